@@ -1,0 +1,122 @@
+"""Changes to the graph of an encoder-markers package."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import GraphProto, TensorProto, helper, numpy_helper
+from onnxruntime.quantization import QuantType, quantize_dynamic
+
+from noise import with_noise
+from package import DeriveError, Package
+
+
+def linear_weights(graph: GraphProto) -> list[TensorProto]:
+    """The float32 matrices that MatMul nodes multiply by, in the order of first use."""
+    matrices = {
+        tensor.name: tensor
+        for tensor in graph.initializer
+        if len(tensor.dims) == 2 and tensor.data_type == TensorProto.FLOAT
+    }
+    operands = dict.fromkeys(node.input[1] for node in graph.node if node.op_type == "MatMul")
+    weights = [matrices[name] for name in operands if name in matrices]
+    if not weights:
+        raise DeriveError("no MatMul of this graph takes a float32 initializer")
+    return weights
+
+
+def assign(tensor: TensorProto, values: NDArray[np.float32]) -> None:
+    tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+
+
+def round_to_int8(tensor: TensorProto) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+    """Symmetric, with one scale per column."""
+    weight = numpy_helper.to_array(tensor)
+    peaks = np.abs(weight).max(axis=0)
+    scales = np.where(peaks > 0, peaks / 127, 1).astype(np.float32)
+    return np.rint(weight / scales).astype(np.int8), scales
+
+
+def store_as_int8(graph: GraphProto) -> None:
+    for tensor in linear_weights(graph):
+        name = tensor.name
+        integers, scales = round_to_int8(tensor)
+        inputs = [f"{name}.int8", f"{name}.scale"]
+        tensor.CopyFrom(numpy_helper.from_array(integers, inputs[0]))
+        graph.initializer.append(numpy_helper.from_array(scales, inputs[1]))
+        node = helper.make_node("DequantizeLinear", inputs, [name], f"{name}.dequantize", axis=1)
+        graph.node.insert(0, node)
+
+
+def store_rounded(graph: GraphProto) -> None:
+    for tensor in linear_weights(graph):
+        integers, scales = round_to_int8(tensor)
+        assign(tensor, integers.astype(np.float32) * scales)
+
+
+def plant_nan(graph: GraphProto) -> None:
+    # In the last matrix, past any softmax kernel that might clamp it away.
+    tensor = linear_weights(graph)[-1]
+    weight = numpy_helper.to_array(tensor).copy()
+    weight[0, 0] = np.nan
+    assign(tensor, weight)
+
+
+def add_noise(graph: GraphProto) -> None:
+    for seed, tensor in enumerate(linear_weights(graph)):
+        assign(tensor, with_noise(numpy_helper.to_array(tensor), seed))
+
+
+def change_weights(change: Callable[[GraphProto], None], package: Package) -> None:
+    model = onnx.load(package.path("weights"))
+    change(model.graph)
+    save(model, package)
+
+
+def save(model: onnx.ModelProto, package: Package) -> None:
+    path, entry = package.path("weights"), package.manifest["weights"]
+    for old in entry.get("data", []):
+        (package.folder / old["path"]).unlink()
+    onnx.save(model, path, save_as_external_data=True, location=f"{path.name}.data")
+    entry["data"] = [{"path": f"{entry['path']}.data"}]
+
+
+def quantize_activations(package: Package) -> None:
+    path = package.path("weights")
+    # The full range is what saturates on x86 processors without VNNI.
+    quantize_dynamic(
+        onnx.load(path),
+        path,
+        op_types_to_quantize=["MatMul"],
+        weight_type=QuantType.QInt8,
+        reduce_range=False,
+    )
+    save(onnx.load(path), package)
+
+
+def insert_cpu_only_nodes(package: Package) -> None:
+    """Sinh and Asinh have no CUDA kernels, and cancel on a softmax's values of 0 to 1."""
+    path = package.path("weights")
+    model = onnx.load(path, load_external_data=False)
+    nodes = model.graph.node
+    index = next((i for i, node in enumerate(nodes) if node.op_type == "Softmax"), None)
+    if index is None:
+        raise DeriveError("this graph has no Softmax to put the nodes after")
+    result = nodes[index].output[0]
+    before, between = f"{result}.plain", f"{result}.sinh"
+    nodes[index].output[0] = before
+    nodes.insert(index + 1, helper.make_node("Sinh", [before], [between], "cpu_only_sinh"))
+    nodes.insert(index + 2, helper.make_node("Asinh", [between], [result], "cpu_only_asinh"))
+    path.write_bytes(model.SerializeToString())
+
+
+CHANGES: dict[str, Callable[[Package], None]] = {
+    "int8-weights": partial(change_weights, store_as_int8),
+    "int8-dequantized": partial(change_weights, store_rounded),
+    "dynamic-int8": quantize_activations,
+    "cpu-only-node": insert_cpu_only_nodes,
+    "nan-weight": partial(change_weights, plant_nan),
+    "noisy-weights": partial(change_weights, add_noise),
+}
