@@ -1,0 +1,16 @@
+//! Cases: requests as they were recorded, and the questions that they ask.
+
+mod json;
+mod question;
+mod request;
+
+pub use json::Json;
+pub use question::{Asking, Kind, NOUL_KEYS, Question, Refusal};
+pub use request::{Outline, Request};
+
+#[derive(Clone, Debug)]
+pub struct Case {
+    pub id: String,
+    pub tags: Vec<String>,
+    pub request: Request,
+}

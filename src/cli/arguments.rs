@@ -1,0 +1,214 @@
+//! The groups of flags that several commands share.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use clap::builder::RangedU64ValueParser;
+
+use crate::failure::{Failure, Result};
+use crate::package::OpenOptions;
+use crate::settings::{Assignments, Decode, Device, Engine, Precision, is_temperature};
+use crate::target::{LocalOptions, Place, Server, Target};
+use crate::verdict::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
+
+const TOKEN_VARIABLE: &str = "DRIFTGATE_TOKEN";
+/// Flags that a server or a command would never see, so a pass must not seem to cover them.
+const LOCAL_ONLY: [&str; 9] =
+    ["precision", "set", "threads", "optimization", "batch_rows", "batch_cache", "ort_lib", "backends", "cpu_variant"];
+
+fn share(text: &str) -> std::result::Result<f64, &'static str> {
+    text.parse().ok().filter(|value| (0.0..=1.0).contains(value)).ok_or("give a number from 0 to 1")
+}
+
+pub fn seconds(text: &str) -> std::result::Result<Duration, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|&value| value > 0.0 && value < 1e8)
+        .map(Duration::from_secs_f64)
+        .ok_or("give a number of seconds above 0")
+}
+
+fn assignment(text: &str) -> std::result::Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("write it as KEY=VALUE")
+}
+
+fn sha256(text: &str) -> std::result::Result<String, &'static str> {
+    hex::decode(text).ok().filter(|bytes| bytes.len() == 32).map(hex::encode).ok_or("give 64 hexadecimal digits")
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Libraries")]
+pub struct LibraryArgs {
+    /// ONNX Runtime's library, in place of the one that is found
+    #[arg(long, value_name = "FILE")]
+    ort_lib: Option<PathBuf>,
+    /// The folder of llama.cpp's backends, in place of the bundle's
+    #[arg(long, value_name = "FOLDER")]
+    backends: Option<PathBuf>,
+    /// One of the bundle's CPU variants, such as haswell, to see how an older CPU would answer
+    #[arg(long, value_name = "NAME")]
+    cpu_variant: Option<String>,
+}
+
+impl LibraryArgs {
+    pub fn options(&self) -> LocalOptions {
+        LocalOptions {
+            ort_lib: self.ort_lib.clone(),
+            backends: self.backends.clone(),
+            cpu_variant: self.cpu_variant.clone(),
+            ..LocalOptions::default()
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Package")]
+pub struct PackageArgs {
+    /// Do not verify the files' hashes
+    #[arg(long)]
+    no_hashes: bool,
+    /// The tokenizer for an OpenJevX folder that has none
+    #[arg(long, value_name = "FILE")]
+    pub tokenizer: Option<PathBuf>,
+}
+
+impl PackageArgs {
+    pub fn options(&self) -> OpenOptions {
+        OpenOptions { skip_hashes: self.no_hashes, tokenizer: self.tokenizer.clone() }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Target")]
+pub struct TargetArgs {
+    /// cpu (the default), cuda, cuda:N, cuda:all, metal, coreml, gpu, auto, or an ONNX Runtime provider's name
+    #[arg(long, value_name = "D")]
+    pub device: Option<Device>,
+    /// How to compute [default: fast; for record, float32]
+    #[arg(long)]
+    precision: Option<Precision>,
+    /// One setting that changes the numbers, such as flash_attention=disabled (docs/precision.md)
+    #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
+    set: Vec<(String, String)>,
+    /// Threads [default: the cores that this process may use]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=512))]
+    threads: Option<usize>,
+    /// ONNX: the graph optimization level
+    #[arg(long, value_name = "LEVEL", value_parser = ["disable", "basic", "extended", "all"])]
+    optimization: Option<String>,
+    /// GGUF: decode this many rows together, as a batching server does
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..))]
+    batch_rows: Option<u8>,
+    /// GGUF: one cache for a batch, or one for each row
+    #[arg(long, value_name = "KIND", value_parser = ["shared", "per-row"])]
+    batch_cache: Option<String>,
+    /// Ask this /v1/systemone server in place of the local runtime
+    #[arg(long, conflicts_with = "command", conflicts_with_all = LOCAL_ONLY)]
+    url: Option<String>,
+    /// The model to name in each request to the server
+    #[arg(long, value_name = "ID", requires = "url")]
+    model: Option<String>,
+    /// Requests in flight to the server [default: 1]
+    #[arg(long, value_name = "N", requires = "url", value_parser = RangedU64ValueParser::<usize>::new().range(1..=256))]
+    jobs: Option<usize>,
+    /// The variable that holds the server's bearer token [default: DRIFTGATE_TOKEN]
+    #[arg(long, value_name = "NAME", requires = "url")]
+    token_env: Option<String>,
+    /// Ask this shell command, a JSON request and reply a line, in place of the local runtime
+    #[arg(long, value_name = "CMD", conflicts_with_all = LOCAL_ONLY)]
+    command: Option<String>,
+    /// The longest wait with no progress
+    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds)]
+    timeout: Duration,
+    /// The run's name in reports [default: the host's name]
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub label: Option<String>,
+    #[command(flatten)]
+    libraries: LibraryArgs,
+}
+
+impl TargetArgs {
+    /// `engines` are those of the packages at hand: a key that none of them has would change nothing.
+    pub fn target(&self, default: Precision, engines: &[Engine]) -> Result<Target> {
+        let place = match (&self.url, &self.command) {
+            (Some(url), _) => Place::Url(
+                Server::new(url, self.model.clone(), self.jobs.unwrap_or(1), self.token()?)?,
+                self.device.clone(),
+            ),
+            (_, Some(command)) => Place::Command(command.clone(), self.device.clone()),
+            _ => Place::Local(self.local(default, engines)?),
+        };
+        Ok(Target { place, timeout: self.timeout })
+    }
+
+    fn token(&self) -> Result<Option<String>> {
+        let name = self.token_env.as_deref().unwrap_or(TOKEN_VARIABLE);
+        match std::env::var(name).ok().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()) {
+            // The name is not repeated: it may be the token itself, given by mistake.
+            None if self.token_env.is_some() => Err(Failure::usage(
+                "the variable that --token-env names is not set",
+                "give the variable's name, not its value",
+            )),
+            token => Ok(token),
+        }
+    }
+
+    fn local(&self, default: Precision, engines: &[Engine]) -> Result<LocalOptions> {
+        let flags = [
+            ("optimization", self.optimization.clone()),
+            ("batch_rows", self.batch_rows.map(|rows| rows.to_string())),
+            ("batch_cache", self.batch_cache.clone()),
+        ];
+        let flags = flags.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?)));
+        let assignments: Assignments = flags.chain(self.set.iter().cloned()).collect();
+        let (device, precision) = (self.device.clone().unwrap_or_default(), self.precision.unwrap_or(default));
+        let options =
+            LocalOptions { device, precision, assignments, threads: self.threads, ..self.libraries.options() };
+        options.settings(Decode::default())?;
+        let applies = |key: &String| {
+            engines.is_empty()
+                || is_temperature(key)
+                || engines.iter().any(|engine| engine.keys().contains(&key.as_str()))
+        };
+        match self.set.iter().find(|(key, _)| !applies(key)) {
+            Some((key, _)) => Err(Failure::usage(
+                format!("--set {key} is no setting of {}", engines[0].name()),
+                format!("its keys are {}", engines[0].keys().join(", ")),
+            )),
+            None => Ok(options),
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Policy")]
+pub struct PolicyArgs {
+    /// The most that any probability may move
+    #[arg(long, value_name = "DP", default_value_t = STANDARD_TOLERANCE, value_parser = share)]
+    tolerance: f64,
+    /// Forgive a flip between options this close in the reference; 0 forgives none
+    #[arg(long, value_name = "DP", default_value_t = STANDARD_TIE_MARGIN, value_parser = share)]
+    tie_margin: f64,
+    /// Fail an option that crosses this probability (repeatable)
+    #[arg(long, value_name = "P", value_parser = share)]
+    threshold: Vec<f64>,
+    /// Let this operator run on the CPU in a GPU run (repeatable)
+    #[arg(long, value_name = "OP")]
+    allow_cpu_op: Vec<String>,
+    /// Fail unless the manifest has this SHA-256
+    #[arg(long, value_name = "HASH", value_parser = sha256)]
+    expect_sha256: Option<String>,
+}
+
+impl PolicyArgs {
+    pub fn policy(&self) -> Policy {
+        Policy {
+            max_abs_dp: self.tolerance,
+            tie_margin: self.tie_margin,
+            thresholds: self.threshold.clone(),
+            allowed_cpu_ops: self.allow_cpu_op.clone(),
+            expected_sha256: self.expect_sha256.clone(),
+        }
+    }
+}

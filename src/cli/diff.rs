@@ -1,0 +1,74 @@
+//! `diff`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use jiff::{SignedDuration, Span, SpanRelativeTo};
+
+use super::arguments::PolicyArgs;
+use crate::failure::{Outcome, Result};
+use crate::fleet::Fleet;
+use crate::package;
+use crate::report::{Comparison, Layout, Outputs};
+use crate::run::Run;
+use crate::verdict::Host;
+
+#[derive(Args)]
+pub struct Diff {
+    /// A run, a conformance file, or a package for its own
+    reference: PathBuf,
+    /// Reports of `check` or `noulxp check`, recorded runs, or folders of them
+    #[arg(value_name = "RUN", required = true)]
+    runs: Vec<PathBuf>,
+    /// Fail unless there is a run for each label in this file, one a line
+    #[arg(long, value_name = "FILE")]
+    expect_hosts: Option<PathBuf>,
+    /// Fail a run that is older than this, such as 90m, 24h or 7d
+    #[arg(long, value_name = "AGE", value_parser = age)]
+    max_age: Option<SignedDuration>,
+    #[command(flatten)]
+    policy: PolicyArgs,
+    #[command(flatten)]
+    outputs: Outputs,
+}
+
+fn age(text: &str) -> std::result::Result<SignedDuration, &'static str> {
+    let duration = text.parse::<Span>().and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
+    duration
+        .ok()
+        .filter(SignedDuration::is_positive)
+        .ok_or("give a length of time with its unit, such as 90m, 24h or 7d")
+}
+
+impl Diff {
+    pub fn run(self) -> Result<Outcome> {
+        let fleet = Fleet {
+            reference: self.reference,
+            runs: self.runs,
+            expected_hosts: self.expect_hosts,
+            max_age: self.max_age,
+        };
+        let (policy, blank, title) = (self.policy.policy(), Run::named("diff"), fleet.reference.display().to_string());
+        let pending = [Comparison::unfinished(title.clone(), &blank, &policy)];
+        // The report too must stay out of a folder of runs, or the next diff would read it as one.
+        let in_folders =
+            fleet.runs.iter().filter_map(|folder| Some(folder.join(self.outputs.report.as_ref()?.file_name()?)));
+        let named = [fleet.reference.clone()]
+            .into_iter()
+            .chain(fleet.expected_hosts.clone())
+            .chain(package::files_of(&fleet.reference));
+        self.outputs.check(
+            &pending,
+            Layout::Diff,
+            &named.chain(fleet.run_files()).chain(in_folders).collect::<Vec<_>>(),
+        )?;
+        // A report that cannot be written shows again at the end.
+        let _ = self.outputs.reserve(&pending, Layout::Diff);
+        let failed = |failure| Comparison {
+            title,
+            hosts: vec![Host::judge(blank.failed(failure), None, &policy)],
+            ..Comparison::default()
+        };
+        super::deliver(vec![fleet.compare(&policy).unwrap_or_else(failed)], &self.outputs, Layout::Diff)
+    }
+}

@@ -1,0 +1,77 @@
+//! `validate` and `doctor`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use serde_json::json;
+
+use super::arguments::{LibraryArgs, PackageArgs, seconds};
+use crate::diagnose::{self, Examination};
+use crate::failure::{Failure, Outcome, Result};
+use crate::report::terminal::Screen;
+use crate::settings::Device;
+use crate::{files, package};
+
+#[derive(Args)]
+pub struct Validate {
+    /// A package's folder, its manifest, or a folder of packages
+    #[arg(value_name = "PACKAGE", required = true)]
+    packages: Vec<PathBuf>,
+    /// List the tensors whose type is narrower than in this package or weights file
+    #[arg(long, value_name = "ORIGINAL")]
+    against: Option<PathBuf>,
+    /// What was found, as JSON; - is stdout
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    #[command(flatten)]
+    files: PackageArgs,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Fail unless this device runs, and passes the probe of exact
+    #[arg(long, value_name = "D")]
+    device: Option<Device>,
+    /// The longest wait for a driver or a runtime
+    #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
+    timeout: Duration,
+    /// What was found, as JSON; - is stdout
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    #[command(flatten)]
+    libraries: LibraryArgs,
+}
+
+impl Validate {
+    pub fn run(self) -> Result<Outcome> {
+        let packages = package::expand(&self.packages);
+        let mut inputs = packages.iter().chain(&self.against).flat_map(|path| package::files_of(path));
+        if let Some(input) =
+            inputs.find(|input| self.report.as_ref().is_some_and(|report| files::same_file(report, input)))
+        {
+            return Err(Failure::usage(
+                format!("--report would replace {}", input.display()),
+                "write it to a file of its own",
+            ));
+        }
+        let examine = |path: &PathBuf| diagnose::examine_package(path, &self.files.options(), self.against.as_deref());
+        deliver(&packages.iter().map(examine).collect::<Vec<_>>(), self.report)
+    }
+}
+
+impl Doctor {
+    pub fn run(self) -> Result<Outcome> {
+        deliver(&[diagnose::examine_host(&self.libraries.options(), self.device.as_ref(), self.timeout)], self.report)
+    }
+}
+
+fn deliver(examinations: &[Examination], report: Option<PathBuf>) -> Result<Outcome> {
+    let outcome = Outcome::worst(examinations.iter().map(Examination::outcome));
+    Screen::show(report.as_deref().is_some_and(files::is_stdio), |screen| {
+        examinations.iter().for_each(|each| screen.examination(each))
+    })?;
+    let json =
+        json!({"passed": outcome == Outcome::Passed, "exit_code": outcome.exit_code(), "examined": examinations});
+    report.map_or(Ok(()), |path| files::write_json(&path, &json)).map(|()| outcome)
+}

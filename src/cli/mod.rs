@@ -1,0 +1,182 @@
+//! The command line. Its commands, flags and exit codes only ever grow.
+
+mod arguments;
+mod check;
+mod diff;
+mod examine;
+mod record;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::parser::ValueSource;
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::failure::{Outcome, Result};
+use crate::report::terminal::Screen;
+use crate::report::{self, Comparison, Layout, Outputs};
+use crate::run::Run;
+use crate::settings::{Decode, Engine};
+use crate::target::{LocalOptions, worker};
+use crate::{engine, files, library};
+
+const EXIT_CODES: &str = "Exit codes: 0 passed, 1 the answers differ, 2 wrong usage, 3 it did not run as asked, 4 an input is invalid, 5 it could not run.";
+/// For questions to a driver or a runtime that involve no model.
+const QUICK: Duration = Duration::from_secs(60);
+
+/// A deploy gate for decision models: replays recorded answers, and fails on CPU fallback, a flipped decision or drift.
+#[derive(Parser)]
+#[command(name = "driftgate", after_help = EXIT_CODES, args_override_self = true, arg_required_else_help = true, max_term_width = 120)]
+struct Cli {
+    /// Print the version, and those of both runtimes
+    #[arg(short = 'V', long)]
+    version: bool,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Replay a reference on this host, and fail if anything moved
+    #[command(after_help = EXIT_CODES)]
+    Check(check::Check),
+    /// Record a float32 reference
+    Record(record::Record),
+    /// Judge saved runs against a reference, side by side
+    Diff(diff::Diff),
+    /// Find why a check fails, and a setting that passes
+    Explain(check::Explain),
+    /// Check packages with no inference
+    Validate(examine::Validate),
+    /// Measure what this host can really run
+    Doctor(examine::Doctor),
+    /// Manage ONNX Runtime
+    #[command(subcommand)]
+    Runtime(Runtime),
+    /// Print the JSON Schema of a run file
+    Schema,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page
+    Man,
+    #[command(name = worker::SUBCOMMAND, hide = true)]
+    Worker { scratch: PathBuf },
+}
+
+#[derive(Subcommand)]
+enum Runtime {
+    /// Fetch ONNX Runtime's official wheel with pip, and keep its libraries in your data folder
+    Install {
+        /// A GPU build that suits this host's driver
+        #[arg(long)]
+        cuda: bool,
+        /// This version, such as 1.23.2, and not the newest that suits
+        #[arg(long, value_name = "V")]
+        version: Option<String>,
+    },
+}
+
+pub fn run() -> Result<Outcome> {
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let stdout = Path::new("-");
+    match cli.command.filter(|_| !cli.version) {
+        Some(Command::Check(check)) => return check.run(&given_again(&matches)),
+        Some(Command::Explain(explain)) => return explain.run(&given_again(&matches)),
+        Some(Command::Record(record)) => return record.run(),
+        Some(Command::Diff(diff)) => return diff.run(),
+        Some(Command::Validate(validate)) => return validate.run(),
+        Some(Command::Doctor(doctor)) => return doctor.run(),
+        Some(Command::Runtime(Runtime::Install { cuda, version })) => install(cuda, version.as_deref())?,
+        Some(Command::Schema) => files::write_json(stdout, &schemars::schema_for!(Run))?,
+        Some(Command::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "driftgate", &mut script);
+            files::write_with(stdout, |out| out.write_all(&script))?;
+        }
+        Some(Command::Man) => files::write_with(stdout, manual)?,
+        Some(Command::Worker { scratch }) => engine::serve(scratch)?,
+        None => files::write_text(stdout, &versions())?,
+    }
+    Ok(Outcome::Passed)
+}
+
+fn versions() -> String {
+    let started = LocalOptions::default().start(Engine::Onnx, Decode::default(), QUICK);
+    let onnx = started.map_or("onnxruntime: not found; run `driftgate runtime install`".to_owned(), |(.., started)| {
+        format!("{} ({})", started.backend, started.library.unwrap_or_default())
+    });
+    format!("{}\n{}\n{onnx}\n", crate::run::IMPLEMENTATION, engine::llama_version())
+}
+
+fn install(cuda: bool, version: Option<&str>) -> Result<()> {
+    let host = cuda.then(|| worker::survey_cuda(QUICK)).transpose()?;
+    let installed = library::install(host.as_ref(), version)?;
+    let used = library::OrtLibrary::find(None);
+    if used.path != installed {
+        crate::text::notice(format_args!(
+            "warning: {} comes first, from {}; --ort-lib chooses another",
+            used.path.display(),
+            used.source
+        ));
+    }
+    files::write_text(Path::new("-"), &format!("{}\n", installed.display()))
+}
+
+/// One page, with a part for each command.
+fn manual(out: &mut dyn std::io::Write) -> std::io::Result<()> {
+    let mut command =
+        Cli::command().version(env!("CARGO_PKG_VERSION")).disable_version_flag(true).disable_help_subcommand(true);
+    command.build();
+    clap_mangen::Man::new(command.clone()).render(out)?;
+    for subcommand in command.get_subcommands().filter(|subcommand| !subcommand.is_hide_set()) {
+        let (name, mut part) = (subcommand.get_name().to_uppercase(), Vec::new());
+        let page = clap_mangen::Man::new(subcommand.clone());
+        page.render_synopsis_section(&mut part).and_then(|()| page.render_options_section(&mut part))?;
+        write!(out, ".SH \"DRIFTGATE {name}\"\n{}", String::from_utf8_lossy(&part).replace(".SH ", ".SS "))?;
+    }
+    Ok(())
+}
+
+/// The flags that were given, less those that name a package or an output: the stem of a suggested next command.
+fn given_again(matches: &ArgMatches) -> Vec<String> {
+    const LEFT_OUT: [&str; 8] = ["report", "junit", "markdown", "html", "from", "reference", "fail-fast", "invariance"];
+    let (Some((name, matches)), command) = (matches.subcommand(), Cli::command()) else { return Vec::new() };
+    let mut words = Vec::new();
+    for argument in command.find_subcommand(name).into_iter().flat_map(clap::Command::get_arguments) {
+        let id = argument.get_id().as_str();
+        let Some(flag) = argument
+            .get_long()
+            .filter(|flag| !LEFT_OUT.contains(flag) && matches.value_source(id) == Some(ValueSource::CommandLine))
+        else {
+            continue;
+        };
+        for value in matches.get_raw(id).into_iter().flatten() {
+            words.push(format!("--{flag}"));
+            words.extend(argument.get_action().takes_values().then(|| value.to_string_lossy().into_owned()));
+        }
+    }
+    words
+}
+
+/// Writes the reports and shows the result. A report that cannot be written fails the command, and the others say so.
+fn deliver(mut comparisons: Vec<Comparison>, outputs: &Outputs, layout: Layout) -> Result<Outcome> {
+    if outputs.redact {
+        comparisons.iter_mut().for_each(Comparison::redact);
+    }
+    if let Err(failure) = outputs.write(&comparisons, layout) {
+        for host in comparisons
+            .iter_mut()
+            .flat_map(|comparison| &mut comparison.hosts)
+            .filter(|host| !host.verdict.problems.contains(&failure))
+        {
+            host.run.error.get_or_insert(failure.clone());
+            host.verdict.problems.push(failure.clone());
+            host.verdict.conclude();
+        }
+        let _ = outputs.reserve(&comparisons, layout);
+    }
+    let shown = Screen::show(outputs.takes_stdout(), |screen| screen.comparisons(&comparisons));
+    let outcome = report::outcome(&comparisons);
+    shown.map(|()| outcome).or_else(|failure| if outcome > failure.outcome { Ok(outcome) } else { Err(failure) })
+}

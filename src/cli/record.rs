@@ -1,0 +1,122 @@
+//! `record`. It writes nothing unless the whole run is sound, so an old reference is never lost to a failure.
+
+use std::path::{Path, PathBuf};
+
+use clap::{ArgGroup, Args};
+
+use super::arguments::{PackageArgs, TargetArgs};
+use crate::case::Case;
+use crate::failure::{Failure, Outcome, Result};
+use crate::files;
+use crate::gate::placed;
+use crate::package::{self, Package};
+use crate::report::terminal::Screen;
+use crate::run::{self, Run, TargetKind};
+use crate::settings::{Device, Precision};
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("destination").required(true))]
+pub struct Record {
+    /// A package's folder or its manifest
+    #[arg(required_unless_present_any = ["url", "command"])]
+    package: Option<PathBuf>,
+    /// JSON Lines of requests, a conformance file or a run; gzip too, and - is stdin [default: the package's cases, else a built-in set]
+    #[arg(long, value_name = "FILE")]
+    requests: Option<PathBuf>,
+    /// The run to write; - is stdout
+    #[arg(long, short, value_name = "FILE", group = "destination")]
+    output: Option<PathBuf>,
+    /// Write the package's conformance file. Only from a --command that states its provenance
+    #[arg(long, group = "destination", requires_all = ["command", "package"], conflicts_with = "redact")]
+    into_package: bool,
+    /// Replace a reference that is already there
+    #[arg(long)]
+    force: bool,
+    /// Keep a server's refusals as expected ones. It may refuse a request for its dialect alone
+    #[arg(long)]
+    allow_refusals: bool,
+    /// Leave the requests' text out. Checking against such a run needs --requests
+    #[arg(long)]
+    redact: bool,
+    #[command(flatten)]
+    target: TargetArgs,
+    #[command(flatten)]
+    files: PackageArgs,
+}
+
+impl Record {
+    pub fn run(self) -> Result<Outcome> {
+        self.record().map_err(|failure| Failure { detail: failure.detail.filter(|_| !self.redact), ..failure })
+    }
+
+    fn record(&self) -> Result<Outcome> {
+        if self.target.device == Some(Device::CudaAll) {
+            return Err(Failure::usage("a reference is one run", "name one card, as --device cuda:N"));
+        }
+        let package = self.package.as_ref().map(|path| Package::open(path, &self.files.options())).transpose()?;
+        let target = self.target.target(Precision::Float32, package.as_ref().map(Package::engine).as_slice())?;
+        let cases = self.cases(package.as_ref())?;
+        let destination = self.destination(package.as_ref())?;
+        let model = package.as_ref().filter(|_| target.local().is_some()).map(Package::model).transpose()?;
+        let mut blank = Run::begin(self.target.label.as_deref());
+        package.iter().for_each(|package| package.describe(&mut blank));
+
+        let mut run = placed(target.ask(model.as_ref(), &cases, None, blank));
+        if self.redact {
+            run.redact();
+        }
+        let on_stderr = self.output.as_deref().is_some_and(files::is_stdio);
+        let keeps_refusals = run.runtime.target != TargetKind::Url || self.allow_refusals;
+        let fate = if keeps_refusals { "kept as expected refusals" } else { "left out; --allow-refusals keeps them" };
+        Screen::show(on_stderr, |screen| screen.refusals(&run, fate))?;
+        run.results.retain(|result| keeps_refusals || result.refusal.is_none());
+        run.check_recording()?;
+        match (&self.output, &package) {
+            (Some(path), _) => files::write_json(path, &run)?,
+            (None, package) => package.iter().try_for_each(|package| package.store_conformance(&run))?,
+        }
+        Screen::show(on_stderr, |screen| screen.recording(&run, &destination))?;
+        Ok(Outcome::Passed)
+    }
+
+    fn cases(&self, package: Option<&Package>) -> Result<Vec<Case>> {
+        if let Some(path) = &self.requests {
+            return run::read_cases(path);
+        }
+        package
+            .map(Package::conformance)
+            .transpose()?
+            .flatten()
+            .map_or_else(|| Ok(run::builtin_cases()), |own| own.cases())
+    }
+
+    /// Finds out before the work starts that the result can be kept.
+    fn destination(&self, package: Option<&Package>) -> Result<String> {
+        let path = match (&self.output, package) {
+            (Some(path), _) => self.own_file(path)?,
+            (None, Some(package)) => package.path().join(package.conformance_name()?),
+            (None, None) => unreachable!("--into-package requires a package"),
+        };
+        if !files::is_stream(&path) && path.exists() && !self.force {
+            return Err(Failure::usage(format!("{} already exists", path.display()), "pass --force to replace it"));
+        }
+        files::check_writable(&path)?;
+        Ok(path.display().to_string())
+    }
+
+    fn own_file(&self, path: &Path) -> Result<PathBuf> {
+        let mut inputs = self
+            .package
+            .iter()
+            .flat_map(|package| package::files_of(package))
+            .chain(self.requests.clone())
+            .chain(self.files.tokenizer.clone());
+        if !files::is_stream(path) && inputs.any(|input| files::same_file(&input, path)) {
+            return Err(Failure::usage(
+                format!("{} is an input, and would be replaced", path.display()),
+                "record to a file of its own",
+            ));
+        }
+        Ok(path.to_owned())
+    }
+}

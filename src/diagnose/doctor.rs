@@ -1,0 +1,160 @@
+//! `doctor`: what this host can really run, and how exactly.
+
+use std::time::Duration;
+
+use super::Examination;
+use crate::engine::protocol::{Cuda, Order, Product, Report, Started};
+use crate::failure::{Failure, Result};
+use crate::run::Machine;
+use crate::settings::{self, Decode, Device, Engine, Precision};
+use crate::target::worker::{order, survey_cuda};
+use crate::target::{EXACT_ERROR, LocalOptions};
+use crate::text::{Table, scientific, some_of};
+
+struct Measured {
+    device: Device,
+    started: Started,
+    products: Vec<Product>,
+}
+
+fn measure(options: &LocalOptions, engine: Engine, timeout: Duration) -> Result<Measured> {
+    let (mut worker, setup, started) = options.start(engine, Decode::default(), timeout)?;
+    let (products, placement) =
+        order!(worker, Order::Probe, Report::Probed(products, placement) => (products, placement))?;
+    placement
+        .and_then(|placement| placement.judge(&[]))
+        .map_or(Ok(Measured { device: setup.device, started, products }), Err)
+}
+
+fn reading(product: &Product) -> &'static str {
+    match (product.error <= EXACT_ERROR, product.weights.as_str()) {
+        (true, _) => "exact",
+        (_, "F32") => "narrowed: TF32 or 16 bits",
+        (_, "INT8") => "activations rounded to int8",
+        (_, "U8xS8") => "saturates",
+        _ => "activations rounded to 16 bits",
+    }
+}
+
+/// With `asked`, the host fails unless some runtime computes there, and every one that does passes the probe of exact.
+pub fn examine_host(options: &LocalOptions, asked: Option<&Device>, timeout: Duration) -> Examination {
+    let machine = Machine::this();
+    let mut found = Examination { subject: machine.host.clone(), ..Examination::default() };
+    found.fact("system", format!("{}, {}", machine.platform, machine.machine));
+    found.fact("CPU", format!("{}, {} cores; {}", machine.processor, machine.cpus, machine.cpu_flags.join(" ")));
+    let cards = survey(&mut found, options, timeout);
+    let variables = settings::inherited_variables().into_iter().map(|(name, value)| format!("{name}={value}"));
+    found.warnings.extend(variables.map(|variable| format!("{variable} is inherited, and can change the numbers")));
+    found.warnings.extend(options.ort_library().clashing_wheels());
+
+    let accelerators =
+        if cfg!(target_os = "macos") { vec![Device::Gpu] } else { (0..cards).map(Device::Cuda).collect() };
+    let devices = match asked {
+        Some(Device::CudaAll) => (0..cards.max(1)).map(Device::Cuda).collect(),
+        Some(device) => vec![device.clone()],
+        None => [vec![Device::Cpu], accelerators].concat(),
+    };
+    let mut rows = Vec::new();
+    for device in devices {
+        let mut unable = Vec::new();
+        for engine in Engine::ALL {
+            let options = LocalOptions { device: device.clone(), ..options.clone() };
+            unable.extend(
+                try_engine(&mut found, &mut rows, &options, engine, timeout)
+                    .err()
+                    .map(|failure| failure.at(format_args!("{} on {device}", engine.name()))),
+            );
+        }
+        if asked.is_some() && unable.len() == Engine::ALL.len() {
+            found.problems.append(&mut unable);
+        }
+        found.warnings.extend(unable.into_iter().map(|failure| format!("{}. Next: {}", failure.message, failure.next)));
+    }
+    if asked.is_none() {
+        found.warnings.extend(found.problems.drain(..).map(|failure| failure.message));
+    }
+    let header = ["runtime", "device", "precision", "weights", "error", "so"];
+    found.tables.push(Table::new("A small product, measured against float64", &header, rows));
+    found
+}
+
+/// Notes the GPUs and their libraries, and counts the cards.
+fn survey(found: &mut Examination, options: &LocalOptions, timeout: Duration) -> usize {
+    let cuda =
+        survey_cuda(timeout).unwrap_or_else(|failure| Cuda { problem: Some(failure.message), ..Cuda::default() });
+    let cards = cuda.cards.iter().enumerate().map(|(index, name)| format!("cuda:{index} {name}"));
+    found.fact(
+        "NVIDIA GPUs",
+        cuda.problem.as_ref().map_or_else(|| some_of(cards, 16), |problem| format!("none: {problem}")),
+    );
+    if let Some((major, minor)) = cuda.version {
+        found.fact(
+            "NVIDIA driver",
+            format!("{}, for CUDA up to {major}.{minor}", cuda.driver.as_deref().unwrap_or("version unknown")),
+        );
+    }
+    let folders = options.ort_library().cuda_folders();
+    if !folders.is_empty() && !cuda.has_libraries {
+        let folders = some_of(folders.iter().map(|folder| folder.display()), 4);
+        found.warnings.push(format!(
+            "CUDA libraries are installed by pip but not on the loader's path: {folders}. driftgate uses them; \
+             a server must call onnxruntime.preload_dlls() or add them to LD_LIBRARY_PATH"
+        ));
+    }
+    cuda.cards.len()
+}
+
+fn try_engine(
+    found: &mut Examination,
+    rows: &mut Vec<Vec<String>>,
+    options: &LocalOptions,
+    engine: Engine,
+    timeout: Duration,
+) -> Result<()> {
+    for precision in [Precision::Fast, Precision::Exact] {
+        let Measured { device, started, products } =
+            measure(&LocalOptions { precision, ..options.clone() }, engine, timeout)?;
+        found.fact(engine.name(), describe(engine, &started, options));
+        let row = |product: &Product| {
+            vec![
+                engine.name().into(),
+                device.to_string(),
+                precision.to_string(),
+                product.weights.clone(),
+                scientific(product.error),
+                reading(product).into(),
+            ]
+        };
+        rows.extend(products.iter().map(row));
+        if device == Device::Metal {
+            break;
+        }
+        if precision == Precision::Exact && products.first().is_none_or(|float32| float32.error > EXACT_ERROR) {
+            let message = format!("{} on {device} failed the probe of exact", engine.name());
+            found.problems.push(Failure::not_as_asked(
+                message,
+                "gate this device at --precision fast, and let the numbers decide",
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn describe(engine: Engine, started: &Started, options: &LocalOptions) -> String {
+    let offers = started.offers.join(", ");
+    if engine == Engine::Llama {
+        return format!(
+            "{}; CPU variant {}; backends: {offers}",
+            started.backend,
+            started.libraries.get("CPU variant").map_or("", String::as_str)
+        );
+    }
+    let library = options.ort_library();
+    let cuda = library.built_for_cuda().map_or(String::new(), |major| format!(", built for CUDA {major}"));
+    format!(
+        "{}{cuda}, from {}: {}; providers: {offers}",
+        started.backend,
+        library.source,
+        started.library.as_deref().unwrap_or_default()
+    )
+}

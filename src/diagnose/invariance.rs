@@ -1,0 +1,119 @@
+//! `--invariance`: does an answer depend on anything but its question?
+
+use indexmap::IndexMap;
+use serde_json::value::RawValue;
+
+use crate::case::Case;
+use crate::failure::{Failure, Result};
+use crate::gate::{Gate, placed};
+use crate::run::{Answer, CaseResult, Run};
+use crate::settings::Engine;
+use crate::target::{Place, Target};
+use crate::text::notice;
+use crate::verdict::{Effect, Host, Rounding, judge_question};
+
+const COMPANION: &str = "driftgate-companion";
+const LOAD_JOBS: usize = 8;
+
+/// Each question's answer, by case and question.
+type Answers = IndexMap<(String, String), Answer>;
+
+pub fn check_invariance(gate: &Gate, host: &mut Host) {
+    if host.verdict.problems.is_empty() && !host.run.stopped_early {
+        match effects(gate, &host.run) {
+            Ok(effects) => host.verdict.invariance = effects,
+            Err(failure) => {
+                let failure = failure.at("--invariance");
+                host.run.error = Some(failure.clone());
+                host.verdict.problems.push(failure);
+            }
+        }
+        host.verdict.conclude();
+    }
+}
+
+fn effects(gate: &Gate, first: &Run) -> Result<Vec<Effect>> {
+    let answered: Vec<Case> =
+        first.results.iter().filter(|result| !result.answers.is_empty()).filter_map(CaseResult::case).collect();
+    let ask = |how: &str, target: &Target, cases: &[Case]| -> Result<Answers> {
+        notice(format_args!("invariance: asking {how}"));
+        let mut run = placed(target.ask(gate.model, cases, None, gate.blank.clone()));
+        run.error.take().map_or_else(|| Ok(answers(run.results)), Err)
+    };
+    let (recorded, mut target) = (answers(first.results.clone()), gate.target.clone());
+    let effect = |name, base: &Answers, other: &Answers| effect(name, base, other, gate, Rounding::of(first, first));
+    let mut effects = vec![effect("asked again", &recorded, &ask("again", &target, &answered)?)];
+
+    let onnx = gate.model.is_some_and(|model| model.weights.engine() == Engine::Onnx);
+    if let (Place::Local(options), true) = (&mut target.place, onnx) {
+        // As a server does, even where a plain check would spare the padding.
+        options.assignments.entry("batch".into()).or_insert("request".into());
+    }
+    let alone = ask("each question alone", &target, &each_alone(&answered)?)?;
+    effects.push(effect("asked alone", &recorded, &alone));
+
+    let crowded = ask("among other questions and padding", &target, &in_company(&answered)?)?;
+    // A strict model may refuse a request that has grown.
+    let accepted: Answers = alone.into_iter().filter(|(key, _)| crowded.contains_key(key)).collect();
+    effects.push(effect("among others and padding", &accepted, &crowded));
+
+    if let Place::Url(server, _) = &mut target.place {
+        server.jobs = server.jobs.max(LOAD_JOBS);
+        effects.push(effect("under concurrent load", &recorded, &ask("under concurrent load", &target, &answered)?));
+    }
+    match effects.iter().find(|effect| effect.questions == 0 && effect.passed) {
+        Some(effect) => Err(Failure::could_not_run(
+            format!("no question was answered when {}", effect.name),
+            "use requests with room for one more question",
+        )),
+        None => Ok(effects),
+    }
+}
+
+fn answers(results: Vec<CaseResult>) -> Answers {
+    let keyed = |result: CaseResult| {
+        result.answers.into_iter().map(move |(question, answer)| ((result.id.clone(), question), answer))
+    };
+    results.into_iter().flat_map(keyed).collect()
+}
+
+fn effect(name: &'static str, base: &Answers, other: &Answers, gate: &Gate, rounding: Rounding) -> Effect {
+    let mut effect = Effect { name, questions: 0, max_abs_dp: 0.0, flips: 0, worst: String::new(), passed: true };
+    for (key @ (case, question), answer) in base {
+        let Some(verdict) = other.get(key).and_then(|other| judge_question(answer, other, gate.policy, rounding))
+        else {
+            return Effect { worst: format!("{case}, {question}: no answer"), passed: false, ..effect };
+        };
+        if verdict.dp > effect.max_abs_dp {
+            (effect.max_abs_dp, effect.worst) = (verdict.dp, format!("{case}, {question}"));
+        }
+        effect.questions += 1;
+        effect.flips += usize::from(!verdict.argmax_ok);
+        effect.passed &= verdict.ok;
+    }
+    effect
+}
+
+fn each_alone(cases: &[Case]) -> Result<Vec<Case>> {
+    let alone = cases.iter().flat_map(|case| {
+        case.request.questions().into_iter().map(move |question| with_questions(case, [question].into()))
+    });
+    alone.collect()
+}
+
+/// Each request with its questions reversed, behind the longest question of all.
+fn in_company(cases: &[Case]) -> Result<Vec<Case>> {
+    let longest = cases
+        .iter()
+        .flat_map(|case| case.request.questions().into_values())
+        .max_by_key(|question| question.get().len());
+    let crowd = |case: &Case| {
+        let companion = longest.map(|question| (COMPANION.to_owned(), question));
+        with_questions(case, companion.into_iter().chain(case.request.questions().into_iter().rev()).collect())
+    };
+    cases.iter().map(crowd).collect()
+}
+
+fn with_questions(case: &Case, questions: IndexMap<String, &RawValue>) -> Result<Case> {
+    Ok(Case { request: case.request.with_questions(&questions)?, ..case.clone() })
+}

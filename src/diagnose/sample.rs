@@ -1,0 +1,65 @@
+//! Choosing the worst questions to experiment on, so that all the experiments cost less than one check.
+
+use crate::gate::Gate;
+use crate::profile::{self, Row};
+use crate::run::{CaseResult, Run};
+use crate::settings::Engine;
+use crate::verdict::Verdict;
+
+/// Of a plain check's tokens. The rest is left for loading the model each time.
+const BUDGET: f64 = 0.5;
+const MOST_CASES: usize = 24;
+
+/// Failing cases that were asked as the reference was, the worst first.
+pub fn choose(gate: &Gate, first: &Run, verdict: &Verdict, experiments: usize) -> Vec<CaseResult> {
+    let expected = gate.reference.run.by_id();
+    // Only where questions never share a pass can one be taken from its request.
+    let separable = gate.model.is_some_and(|model| model.weights.engine() == Engine::Llama)
+        && first.runtime.settings.get("batch_rows").is_some_and(|rows| rows == "1")
+        && first.runtime.settings.get("reading").is_some_and(|reading| reading != "shared");
+    let comparable =
+        verdict.failures.iter().filter(|case| case.questions.values().all(|question| !question.tokens_differ));
+    let candidates = comparable.map(|case| {
+        let (whole, worst) =
+            (expected[case.id.as_str()], case.failing().max_by(|a, b| a.1.gravity().total_cmp(&b.1.gravity())));
+        worst.filter(|_| separable).and_then(|(id, _)| only_question(whole, id)).unwrap_or_else(|| whole.clone())
+    });
+    let candidates: Vec<CaseResult> = candidates.take(4 * MOST_CASES).collect();
+
+    let shares_prefixes = first.runtime.reading.as_ref().is_some_and(|reading| reading.starts_with("shared"));
+    let cost = |results: &[CaseResult]| cost(gate, results, shares_prefixes);
+    let all = &gate.reference.run.results;
+    let measured = &all[..all.len().min(200)];
+    let mut left = BUDGET * cost(measured) * (all.len() as f64 / measured.len() as f64) / experiments as f64;
+    let mut priced: Vec<(f64, CaseResult)> =
+        candidates.into_iter().map(|case| (cost(std::slice::from_ref(&case)), case)).collect();
+    let affordable = priced.extract_if(.., |(price, _)| {
+        *price <= left && {
+            left -= *price;
+            true
+        }
+    });
+    let chosen: Vec<CaseResult> = affordable.take(MOST_CASES).map(|(_, case)| case).collect();
+    if chosen.is_empty() {
+        priced.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, case)| case).into_iter().collect()
+    } else {
+        chosen
+    }
+}
+
+fn only_question(whole: &CaseResult, id: &str) -> Option<CaseResult> {
+    let request = whole.request.as_ref()?;
+    let request = request.with_questions(&[request.questions().swap_remove_entry(id)?].into()).ok()?;
+    let answers = [(id.to_owned(), whole.answers.get(id)?.clone())].into();
+    Some(CaseResult { request_sha256: request.sha256().to_owned(), request: Some(request), answers, ..whole.clone() })
+}
+
+/// In tokens for the local runtime, else in requests.
+fn cost(gate: &Gate, results: &[CaseResult], shares_prefixes: bool) -> f64 {
+    let Some(model) = gate.model else { return results.len() as f64 };
+    let plans = results.iter().filter_map(|result| model.profile.plan(result.request.as_ref()?).ok()).flatten();
+    let rows: Vec<Row> = plans.flat_map(|plan| plan.rows).collect();
+    let mut sorted: Vec<&Row> = rows.iter().collect();
+    sorted.sort();
+    (if shares_prefixes { profile::prefixes::cost(&sorted) } else { rows.iter().map(|row| row.ids.len()).sum() }) as f64
+}

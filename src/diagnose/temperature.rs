@@ -1,0 +1,111 @@
+//! Would another temperature account for the difference? Dividing logits by r·T raises each probability to 1/r.
+
+use std::collections::BTreeMap;
+
+use crate::gate::Gate;
+use crate::run::{Answer, Run};
+
+/// With fewer, almost any drift can be fitted.
+const FEWEST_QUESTIONS: usize = 3;
+/// A fit must leave no more than this share of the error.
+const MOST_LEFT: f64 = 0.4;
+
+pub struct Fit {
+    /// The `--set` key of this temperature.
+    pub key: String,
+    /// The reference's temperature over the run's.
+    pub ratio: f64,
+    /// The run's own, where its package is at hand.
+    pub current: Option<f64>,
+    pub questions: usize,
+    pub before: f64,
+    pub after: f64,
+}
+
+impl Fit {
+    pub fn fitted(&self) -> Option<String> {
+        let temperature = self.current? * self.ratio;
+        Some(format!("{temperature:.3e}").parse::<f64>().ok()?.to_string())
+    }
+}
+
+fn tempered(answer: &Answer, ratio: f64) -> Answer {
+    let (mut answer, top) = (answer.clone(), answer.decision().1);
+    answer.probabilities.values_mut().for_each(|p| *p = (p.max(0.0) / top).powf(1.0 / ratio));
+    let total: f64 = answer.probabilities.values().sum();
+    answer.probabilities.values_mut().for_each(|p| *p /= total);
+    answer
+}
+
+fn key(gate: &Gate, answer: &Answer) -> String {
+    gate.model.map_or_else(
+        || format!("temperature.{}", answer.kind),
+        |model| model.calibration.key(answer.kind, answer.probabilities.len()),
+    )
+}
+
+/// One for each of the run's temperatures that is wrong.
+pub fn fit(gate: &Gate, run: &Run) -> Vec<Fit> {
+    let mut groups: BTreeMap<String, Vec<(&Answer, &Answer)>> = BTreeMap::new();
+    let observed = run.by_id();
+    for result in &gate.reference.run.results {
+        for (id, expected) in &result.answers {
+            let given = observed.get(result.id.as_str()).and_then(|result| result.answers.get(id));
+            let same_tokens = |given: &&Answer| {
+                expected.token_hashes.is_empty()
+                    || given.token_hashes.is_empty()
+                    || given.token_hashes == expected.token_hashes
+            };
+            groups.entry(key(gate, expected)).or_default().extend(
+                given
+                    .filter(same_tokens)
+                    .filter(|given| given.distance(expected).is_some())
+                    .map(|given| (expected, given)),
+            );
+        }
+    }
+    groups.into_iter().filter_map(|(key, pairs)| fit_group(gate, run, key, &pairs[..pairs.len().min(2000)])).collect()
+}
+
+fn fit_group(gate: &Gate, run: &Run, key: String, pairs: &[(&Answer, &Answer)]) -> Option<Fit> {
+    let errors = |ratio: f64| -> Vec<f64> {
+        pairs.iter().filter_map(|(expected, given)| tempered(given, ratio).distance(expected)).collect()
+    };
+    // The sum and not the squares, so that a few questions with a fault of their own do not steer it.
+    let total = |errors: &[f64]| errors.iter().sum::<f64>();
+    let (mut low, mut high) = (-3.0_f64, 3.0_f64);
+    for _ in 0..40 {
+        let (a, b) = (low + (high - low) / 3.0, high - (high - low) / 3.0);
+        if total(&errors(a.exp())) < total(&errors(b.exp())) { high = b } else { low = a }
+    }
+    let ratio = f64::midpoint(low, high).exp();
+    let (before, after) = (errors(1.0), errors(ratio));
+    let largest = |errors: &[f64]| errors.iter().copied().fold(0.0, f64::max);
+    let helped = before.iter().zip(&after).filter(|(before, after)| **after < **before / 2.0).count();
+    let explains = helped >= FEWEST_QUESTIONS
+        && total(&after) <= MOST_LEFT * total(&before)
+        && largest(&before) > gate.policy.max_abs_dp / 2.0;
+    let example = pairs.first()?.0;
+    let own = gate.model.map(|model| model.calibration.temperature(example.kind, example.probabilities.len()));
+    let current = run.runtime.settings.get(&key).and_then(|set| set.parse().ok()).or(own);
+    explains.then(|| Fit {
+        key,
+        ratio,
+        current,
+        questions: pairs.len(),
+        before: largest(&before),
+        after: largest(&after),
+    })
+}
+
+/// The run as it would have been at the fitted temperatures.
+pub fn apply(gate: &Gate, run: &Run, fits: &[Fit]) -> Run {
+    let mut run = run.clone();
+    for answer in run.results.iter_mut().flat_map(|result| result.answers.values_mut()) {
+        let key = key(gate, answer);
+        if let Some(fit) = fits.iter().find(|fit| fit.key == key) {
+            *answer = tempered(answer, fit.ratio);
+        }
+    }
+    run
+}

@@ -1,0 +1,110 @@
+//! The settings worth trying on a failing run. Each is one that `check` accepts.
+
+use crate::package::{Model, Weights};
+use crate::run::Run;
+use crate::settings::{Assignments, Device, Precision, Settings, is_temperature};
+use crate::target::LocalOptions;
+
+/// More than the 16 rows up to which CUDA's own kernels sum 16-bit products in 16 bits.
+const CUBLAS_LOGIT_ROWS: &str = "32";
+
+/// Arguments to add to a `check`.
+#[derive(Clone, Default)]
+pub struct Change {
+    pub device: Option<Device>,
+    pub precision: Option<Precision>,
+    pub assignments: Assignments,
+}
+
+impl Change {
+    fn set(key: &str, value: &str) -> Self {
+        Self { assignments: [(key.to_owned(), value.to_owned())].into(), ..Self::default() }
+    }
+
+    pub fn and(mut self, assignments: &Assignments) -> Self {
+        self.assignments.extend(assignments.clone());
+        self
+    }
+
+    pub fn args(&self) -> Vec<String> {
+        let device = self.device.iter().map(|device| ("--device", device.to_string()));
+        let precision = self.precision.iter().map(|precision| ("--precision", precision.to_string()));
+        let assignments = self.assignments.iter().map(|(key, value)| ("--set", format!("{key}={value}")));
+        device.chain(precision).chain(assignments).flat_map(|(flag, value)| [flag.to_owned(), value]).collect()
+    }
+
+    pub fn apply(&self, options: &LocalOptions) -> LocalOptions {
+        let mut options = options.clone();
+        options.device = self.device.clone().unwrap_or(options.device);
+        options.precision = self.precision.unwrap_or(options.precision);
+        options.assignments.extend(self.assignments.clone());
+        options
+    }
+}
+
+pub struct Plan {
+    pub changes: Vec<Change>,
+    /// Which of them computes in float32 throughout; `None` if the run already does.
+    pub float32: Option<usize>,
+}
+
+/// The settings that can move this model's numbers on this device.
+fn effective(settings: &Settings, model: &Model, device: &Device) -> Assignments {
+    let mut assignments = settings.assignments(model.weights.engine());
+    let narrow = model.weights.tensors().iter().any(|tensor| tensor.is_narrow());
+    assignments.retain(|key, _| match (key.as_str(), &model.weights) {
+        ("tf32" | "cublas_type", _) => device.is_cuda(),
+        ("gpu_layers", _) => false,
+        ("weights", _) => narrow,
+        ("int8_activations", Weights::Onnx { graph, .. }) => graph.dequantizes_weights && *device == Device::Cpu,
+        ("int8_saturation", Weights::Onnx { graph, .. }) => graph.quantizes_activations && *device == Device::Cpu,
+        _ => true,
+    });
+    assignments
+}
+
+pub fn plan(options: &LocalOptions, model: &Model, device: &Device, reference: &Run) -> Plan {
+    let decode = model.weights.decode();
+    let at = |precision| effective(&Settings::new(precision, decode), model, device);
+    let outcome = |change: &Change| {
+        let settings = change.apply(options).settings(decode).ok()?;
+        Some((change.device.clone(), effective(&settings, model, device)))
+    };
+    // An earlier --set outranks --precision, so it must be undone by name.
+    let precision = |precision: Precision, device: Option<Device>| {
+        let mut assignments = Settings::new(precision, decode).assignments(model.weights.engine());
+        assignments.retain(|key, value| options.assignments.get(key).is_some_and(|given| given != value));
+        Change { device, precision: Some(precision), assignments }
+    };
+    let mut recorded = reference.runtime.settings.clone();
+    recorded.retain(|key, _| !is_temperature(key) && at(Precision::Fast).contains_key(key));
+
+    let values = [at(options.precision), at(Precision::Float32), recorded.clone()].into_iter().flatten();
+    let mut changes: Vec<Change> = values.map(|(key, value)| Change::set(&key, &value)).collect();
+    if matches!(model.weights, Weights::Onnx { .. }) {
+        changes.push(Change::set("optimization", "basic"));
+    }
+    // Metal has no exact mode.
+    let float32 = precision(Precision::Float32, (*device == Device::Metal).then_some(Device::Cpu));
+    if *device != Device::Metal {
+        changes.push(precision(Precision::Exact, None));
+    }
+    if device.is_cuda()
+        && matches!(model.weights, Weights::Gguf { .. })
+        && model.info.weight_types.iter().any(|kind| kind == "F16")
+    {
+        changes.push(precision(Precision::Exact, None).and(&Change::set("logit_rows", CUBLAS_LOGIT_ROWS).assignments));
+    }
+    changes.extend([float32.clone(), Change::default().and(&recorded)]);
+    if *device != Device::Cpu {
+        changes.push(Change { device: Some(Device::Cpu), ..Change::default() });
+    }
+    let mut seen = vec![None, outcome(&Change::default())];
+    changes.retain(|change| {
+        !seen.contains(&outcome(change)) && {
+            seen.push(outcome(change));
+            true
+        }
+    });
+    Plan { float32: changes.iter().position(|change| outcome(change) == outcome(&float32)), changes }
+}

@@ -1,0 +1,154 @@
+//! One llama.cpp context: a cache, the tokens that it holds, and what was seen to run.
+
+use std::collections::HashSet;
+use std::ptr::NonNull;
+
+use anyhow::{Context as _, ensure};
+use llama_cpp_sys_2 as sys;
+
+use super::model::Model;
+use super::{Llama, watch};
+use crate::engine::lanes::Meter;
+use crate::engine::protocol::to_bits;
+use crate::failure::Failure;
+use crate::placement::Sighting;
+use crate::profile::{Row, prefixes};
+use crate::settings::{BatchCache, CacheType, FlashAttention};
+
+pub struct Context {
+    pointer: NonNull<sys::llama_context>,
+    batch: sys::llama_batch,
+    /// Written by `watch::observe` during a decode, and at no other time.
+    sightings: *mut HashSet<Sighting>,
+    held: Vec<u32>,
+    /// A NaN in the cache would spoil later rows, even where it is masked.
+    spoilt: bool,
+    capacity: usize,
+    logit_rows: usize,
+}
+
+// SAFETY: a context may move between threads; `&mut` keeps two from using it at once.
+unsafe impl Send for Context {}
+
+impl Context {
+    /// `capacity` is the most tokens in one decode.
+    pub fn new(llama: &Llama, model: &Model, capacity: usize, threads: usize) -> anyhow::Result<Self> {
+        let settings = &llama.setup.settings;
+        let cache = if settings.kv_cache == CacheType::F32 { sys::GGML_TYPE_F32 } else { sys::GGML_TYPE_F16 };
+        let (sequences, logit_rows) = (u32::from(settings.batch_rows.get()), settings.logit_rows.get());
+        let sightings = Box::into_raw(Box::default());
+        let parameters = sys::llama_context_params {
+            n_ctx: capacity as u32,
+            n_batch: capacity as u32,
+            n_ubatch: settings.ubatch.get().min(capacity as u32),
+            n_seq_max: sequences,
+            n_outputs_max: (sequences * u32::from(logit_rows)).min(capacity as u32),
+            kv_unified: sequences > 1 && settings.batch_cache == BatchCache::Shared,
+            n_threads: threads as i32,
+            n_threads_batch: threads as i32,
+            flash_attn_type: match settings.flash_attention {
+                FlashAttention::Auto => sys::LLAMA_FLASH_ATTN_TYPE_AUTO,
+                FlashAttention::Enabled => sys::LLAMA_FLASH_ATTN_TYPE_ENABLED,
+                FlashAttention::Disabled => sys::LLAMA_FLASH_ATTN_TYPE_DISABLED,
+            },
+            type_k: cache,
+            type_v: cache,
+            op_offload: !llama.on_cpu(),
+            offload_kqv: !llama.on_cpu(),
+            cb_eval: Some(watch::observe),
+            cb_eval_user_data: <*mut HashSet<Sighting>>::cast(sightings),
+            // SAFETY: it only returns a struct.
+            ..unsafe { sys::llama_context_default_params() }
+        };
+        // SAFETY: the model lives as long as the worker, and `sightings` until this context is dropped.
+        let pointer =
+            NonNull::new(unsafe { sys::llama_init_from_model(model.pointer(), parameters) }).ok_or_else(|| {
+                Failure::could_not_run(
+                    format!("llama.cpp cannot make a context for {capacity} tokens"),
+                    "free memory on the device, or use fewer --threads",
+                )
+            })?;
+        // SAFETY: it only allocates.
+        let batch = unsafe { sys::llama_batch_init(capacity as i32, 0, 1) };
+        Ok(Self { pointer, batch, sightings, held: Vec::new(), spoilt: false, capacity, logit_rows: logit_rows.into() })
+    }
+
+    pub fn take_sightings(&mut self) -> HashSet<Sighting> {
+        // SAFETY: no decode is running, since we hold `&mut self`.
+        std::mem::take(unsafe { &mut *self.sightings })
+    }
+
+    /// Each row as its own sequence from empty memory, all in one decode.
+    pub fn read_fresh(&mut self, rows: &[&Row], meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
+        self.forget();
+        self.decode(rows, 0, meter)
+    }
+
+    /// Keeps what the cache holds of the row's start.
+    pub fn read_on(&mut self, row: &Row, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
+        let kept = prefixes::reusable(&self.held, &row.ids).min(row.ids.len().saturating_sub(self.logit_rows));
+        // SAFETY: the context is live.
+        let cut =
+            || unsafe { sys::llama_memory_seq_rm(sys::llama_get_memory(self.pointer.as_ptr()), 0, kept as i32, -1) };
+        if kept == 0 || self.spoilt || !cut() {
+            self.read_fresh(&[row], meter)
+        } else {
+            self.decode(&[row], kept, meter)
+        }
+    }
+
+    fn forget(&mut self) {
+        // SAFETY: the context is live.
+        unsafe {
+            sys::llama_memory_clear(sys::llama_get_memory(self.pointer.as_ptr()), std::mem::take(&mut self.spoilt))
+        };
+    }
+
+    /// The caller has checked every id against the vocabulary.
+    fn decode(&mut self, rows: &[&Row], kept: usize, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
+        let tokens: usize = rows.iter().map(|row| row.ids.len() - kept).sum();
+        ensure!(tokens <= self.capacity, "{tokens} tokens do not fit a context of {}", self.capacity);
+        let (mut slot, mut last_slots) = (0, Vec::new());
+        for (sequence, row) in rows.iter().enumerate() {
+            for (position, &id) in row.ids.iter().enumerate().skip(kept) {
+                // SAFETY: the batch has `capacity` slots with one sequence each, and `slot` is below `tokens`.
+                unsafe {
+                    *self.batch.token.add(slot) = id as i32;
+                    *self.batch.pos.add(slot) = position as i32;
+                    *self.batch.n_seq_id.add(slot) = 1;
+                    **self.batch.seq_id.add(slot) = sequence as i32;
+                    *self.batch.logits.add(slot) = i8::from(position + self.logit_rows >= row.ids.len());
+                }
+                slot += 1;
+            }
+            last_slots.push(slot as i32 - 1);
+        }
+        self.batch.n_tokens = tokens as i32;
+        let context = self.pointer.as_ptr();
+        // SAFETY: the batch is filled, and the logits of a last slot span the vocabulary.
+        let read = meter.compute(tokens, || unsafe {
+            let status = sys::llama_decode(context, self.batch);
+            ensure!(status == 0, "llama.cpp failed to decode {tokens} tokens (status {status})");
+            let labels = rows.iter().zip(last_slots).map(|(row, slot)| {
+                let logits =
+                    NonNull::new(sys::llama_get_logits_ith(context, slot)).context("llama.cpp gave no logits")?;
+                Ok(to_bits(row.reads.iter().map(|&label| logits.add(label as usize).read())))
+            });
+            labels.collect::<anyhow::Result<Vec<_>>>()
+        })?;
+        self.spoilt = read.iter().flatten().any(|&bits| !f32::from_bits(bits).is_finite());
+        self.held.clone_from(&rows[0].ids);
+        Ok(read)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: each was made in `new`, and the context goes before the set that it writes to.
+        unsafe {
+            sys::llama_free(self.pointer.as_ptr());
+            sys::llama_batch_free(self.batch);
+            drop(Box::from_raw(self.sightings));
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! llama.cpp. The safe crate has no hook for watching nodes, so models and contexts use its `sys` crate.
+
+mod backends;
+mod context;
+mod model;
+mod probe;
+mod reader;
+mod watch;
+
+use std::path::Path;
+
+use llama_cpp_2::llama_backend::LlamaBackend;
+use llama_cpp_sys_2 as sys;
+
+use super::protocol::{ModelFile, Product, Setup, Started};
+use super::system::text;
+use super::{Progress, Reader, Runtime};
+use crate::placement::Placement;
+use crate::settings::Device;
+
+pub struct Llama {
+    setup: Setup,
+    device: sys::ggml_backend_dev_t,
+    /// As the evidence names it: `CPU`, `CUDA0`.
+    device_name: String,
+    _backend: LlamaBackend,
+}
+
+pub fn version() -> String {
+    // SAFETY: both return static strings, and need no set-up.
+    unsafe { format!("llama.cpp {} (ggml {})", text(sys::llama_version()), text(sys::ggml_version())) }
+}
+
+impl Llama {
+    pub fn start(setup: Setup) -> anyhow::Result<(Self, Started)> {
+        backends::log_errors_only();
+        let mut started = Started { backend: version(), ..Started::default() };
+        let variant = backends::load(&setup)?;
+        let backend = LlamaBackend::init()?;
+        let found = backends::find_device(&setup)?;
+        started.libraries.insert("CPU variant".into(), variant);
+        started.device_name = (setup.device != Device::Cpu).then_some(found.description);
+        started.offers = backends::offered(&setup.library);
+        // SAFETY: the index comes from the registry, which never shrinks here.
+        let device = unsafe { sys::ggml_backend_dev_get(found.index) };
+        Ok((Self { setup, device, device_name: found.name, _backend: backend }, started))
+    }
+
+    fn on_cpu(&self) -> bool {
+        self.setup.device == Device::Cpu
+    }
+}
+
+impl Runtime for Llama {
+    /// The product is given to the device's own backend, so it has nowhere else to run.
+    fn probe(&self) -> anyhow::Result<(Vec<Product>, Option<Placement>)> {
+        Ok((probe::run(self.device)?, None))
+    }
+
+    fn load(&self, model: ModelFile, progress: Progress) -> anyhow::Result<Box<dyn Reader + '_>> {
+        let ModelFile::Gguf(file) = model else { anyhow::bail!("llama.cpp was given an ONNX file") };
+        Ok(Box::new(reader::Decoder::new(self, model::Model::load(self, &file, progress)?)))
+    }
+
+    fn tokenize(&self, weights: &Path, texts: &[String]) -> anyhow::Result<Vec<Vec<u32>>> {
+        let model = model::Model::vocabulary_only(weights)?;
+        Ok(texts.iter().map(|text| model.tokenize(text)).collect())
+    }
+}

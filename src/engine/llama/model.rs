@@ -1,0 +1,133 @@
+//! A GGUF model in memory, as it is stored or widened to F32.
+
+use std::ffi::{CString, c_void};
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::ptr::{self, NonNull};
+
+use anyhow::{Context, ensure};
+use llama_cpp_sys_2 as sys;
+
+use super::Llama;
+use crate::engine::Progress;
+use crate::engine::protocol::GgufFile;
+use crate::failure::Failure;
+
+/// Never freed: it lives as long as the worker.
+pub struct Model(NonNull<sys::llama_model>);
+
+// SAFETY: contexts only read a loaded model.
+unsafe impl Sync for Model {}
+
+fn c_path(path: &Path) -> anyhow::Result<CString> {
+    Ok(CString::new(path.as_os_str().as_bytes())?)
+}
+
+impl Model {
+    pub fn load(llama: &Llama, file: &GgufFile, progress: Progress) -> anyhow::Result<Self> {
+        unsafe extern "C" fn alive(_: f32, progress: *mut c_void) -> bool {
+            // SAFETY: it points to `progress` below, which outlives the load.
+            unsafe { (*progress.cast::<Progress>())(0, 1) };
+            true
+        }
+        let widened = file.widen.then(|| widen(&file.path, llama.setup.threads)).transpose()?;
+        // An empty list keeps the GPU out of a CPU run altogether.
+        let devices =
+            Box::leak(Box::new([if llama.on_cpu() { ptr::null_mut() } else { llama.device }, ptr::null_mut()]));
+        let parameters = sys::llama_model_params {
+            devices: devices.as_mut_ptr(),
+            n_gpu_layers: if llama.on_cpu() { 0 } else { llama.setup.settings.gpu_layers },
+            progress_callback: Some(alive),
+            progress_callback_user_data: ptr::from_ref(&progress).cast_mut().cast(),
+            // SAFETY: it only returns a struct.
+            ..unsafe { sys::llama_model_default_params() }
+        };
+        let path = widened.as_ref().map_or(file.path.clone(), descriptor_path);
+        Self::open(&path, parameters)?.ok_or_else(|| unloadable(&file.path).into())
+    }
+
+    pub fn vocabulary_only(path: &Path) -> anyhow::Result<Self> {
+        // SAFETY: it only returns a struct.
+        let parameters = sys::llama_model_params { vocab_only: true, ..unsafe { sys::llama_model_default_params() } };
+        Self::open(path, parameters)?.ok_or_else(|| unloadable(path).into())
+    }
+
+    fn open(path: &Path, parameters: sys::llama_model_params) -> anyhow::Result<Option<Self>> {
+        let path = c_path(path)?;
+        // SAFETY: the path and all that the parameters point to outlive the call.
+        Ok(NonNull::new(unsafe { sys::llama_model_load_from_file(path.as_ptr(), parameters) }).map(Self))
+    }
+
+    pub fn pointer(&self) -> *mut sys::llama_model {
+        self.0.as_ptr()
+    }
+
+    pub fn vocabulary_size(&self) -> u32 {
+        // SAFETY: the model is loaded, and owns its vocabulary.
+        unsafe { sys::llama_vocab_n_tokens(sys::llama_model_get_vocab(self.pointer())) }.unsigned_abs()
+    }
+
+    /// Such a model folds its past into one state, which cannot be cut back to a prefix.
+    pub fn is_recurrent(&self) -> bool {
+        // SAFETY: the model is loaded.
+        unsafe { sys::llama_model_is_recurrent(self.pointer()) || sys::llama_model_is_hybrid(self.pointer()) }
+    }
+
+    pub fn tokenize(&self, text: &str) -> Vec<u32> {
+        // A token holds a byte at least, and some vocabularies add a leading space.
+        let mut ids = vec![0; text.len() * 2 + 8];
+        // SAFETY: both lengths are those of the buffers.
+        let count = unsafe {
+            let vocabulary = sys::llama_model_get_vocab(self.pointer());
+            sys::llama_tokenize(
+                vocabulary,
+                text.as_ptr().cast(),
+                text.len() as i32,
+                ids.as_mut_ptr(),
+                ids.len() as i32,
+                false,
+                true,
+            )
+        };
+        ids[..count.max(0) as usize].iter().map(|id| id.unsigned_abs()).collect()
+    }
+}
+
+fn unloadable(path: &Path) -> Failure {
+    Failure::could_not_run(
+        format!("llama.cpp cannot load {}", path.display()),
+        "check that the device has the memory for it, and that this llama.cpp knows its architecture",
+    )
+}
+
+fn descriptor_path(file: &File) -> PathBuf {
+    format!("/dev/fd/{}", file.as_raw_fd()).into()
+}
+
+/// An F32 copy in a file with no name, which the system removes however the process ends.
+fn widen(path: &Path, threads: usize) -> anyhow::Result<File> {
+    let copy = tempfile::tempfile().context("cannot make a temporary file")?;
+    let (source, target) = (c_path(path)?, c_path(&descriptor_path(&copy))?);
+    // SAFETY: the paths and the parameters outlive the call.
+    let status = unsafe {
+        let parameters = sys::llama_model_quantize_params {
+            nthread: threads as i32,
+            ftype: sys::LLAMA_FTYPE_ALL_F32,
+            allow_requantize: true,
+            quantize_output_tensor: true,
+            pure_: true,
+            ..sys::llama_model_quantize_default_params()
+        };
+        sys::llama_model_quantize(source.as_ptr(), target.as_ptr(), &parameters)
+    };
+    ensure!(
+        status == 0,
+        Failure::could_not_run(
+            format!("cannot widen {} to F32", path.display()),
+            "set TMPDIR to a folder with more room"
+        )
+    );
+    Ok(copy)
+}

@@ -1,0 +1,66 @@
+//! The probe's product on one of ggml's devices, for each float type of weights.
+
+use std::ptr;
+
+use anyhow::ensure;
+use llama_cpp_sys_2 as sys;
+
+use crate::engine::probe::{self, COLUMNS, INNER, ROWS};
+use crate::engine::protocol::Product;
+
+pub fn run(device: sys::ggml_backend_dev_t) -> anyhow::Result<Vec<Product>> {
+    let activations = probe::activations();
+    let weights: Vec<f32> =
+        (0..COLUMNS).flat_map(|column| (0..INNER).map(move |inner| probe::scaled_weight(inner, column))).collect();
+    let measure = |(name, element)| {
+        let observed = product(device, element, &weights, &activations)?.into_iter().map(f64::from);
+        Ok(probe::measure(name, observed, &activations, probe::scaled_weight))
+    };
+    [("F32", sys::GGML_TYPE_F32), ("BF16", sys::GGML_TYPE_BF16), ("F16", sys::GGML_TYPE_F16)]
+        .into_iter()
+        .map(measure)
+        .collect()
+}
+
+fn product(
+    device: sys::ggml_backend_dev_t,
+    element: sys::ggml_type,
+    weights: &[f32],
+    activations: &[f32],
+) -> anyhow::Result<Vec<f32>> {
+    let mut stored = vec![0f32; weights.len()];
+    let mut result = vec![0f32; ROWS * COLUMNS];
+    // SAFETY: each copy is of its tensor's own size, which no vector here is short of.
+    unsafe {
+        let backend = sys::ggml_backend_dev_init(device, ptr::null());
+        ensure!(!backend.is_null(), "llama.cpp cannot start the device");
+        let context =
+            sys::ggml_init(sys::ggml_init_params { mem_size: 1 << 20, mem_buffer: ptr::null_mut(), no_alloc: true });
+        let w = sys::ggml_new_tensor_2d(context, element, INNER as i64, COLUMNS as i64);
+        let x = sys::ggml_new_tensor_2d(context, sys::GGML_TYPE_F32, INNER as i64, ROWS as i64);
+        let (y, graph) = (sys::ggml_mul_mat(context, w, x), sys::ggml_new_graph(context));
+        sys::ggml_build_forward_expand(graph, y);
+        let buffer = sys::ggml_backend_alloc_ctx_tensors(context, backend);
+        ensure!(!buffer.is_null(), "llama.cpp cannot allocate memory on the device");
+
+        sys::ggml_quantize_chunk(
+            element,
+            weights.as_ptr(),
+            stored.as_mut_ptr().cast(),
+            0,
+            COLUMNS as i64,
+            INNER as i64,
+            ptr::null(),
+        );
+        sys::ggml_backend_tensor_set(w, stored.as_ptr().cast(), 0, sys::ggml_nbytes(w));
+        sys::ggml_backend_tensor_set(x, activations.as_ptr().cast(), 0, sys::ggml_nbytes(x));
+        let status = sys::ggml_backend_graph_compute(backend, graph);
+        sys::ggml_backend_tensor_get(y, result.as_mut_ptr().cast(), 0, sys::ggml_nbytes(y));
+
+        sys::ggml_backend_buffer_free(buffer);
+        sys::ggml_free(context);
+        sys::ggml_backend_free(backend);
+        ensure!(status == sys::GGML_STATUS_SUCCESS, "llama.cpp cannot compute on the device (status {status})");
+    }
+    Ok(result)
+}

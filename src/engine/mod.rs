@@ -1,0 +1,50 @@
+//! Rows to logits, with evidence of where they ran. This runs in the worker process, and holds all the `unsafe`.
+#![allow(unsafe_code)]
+
+mod cuda;
+mod lanes;
+mod llama;
+mod onnx;
+mod probe;
+pub mod protocol;
+pub mod system;
+mod worker;
+
+pub use llama::version as llama_version;
+pub use worker::serve;
+
+use crate::placement::Placement;
+use crate::profile::Row;
+use crate::settings::{Device, Engine};
+use protocol::{Logits, Product, Setup};
+
+/// Told of each pass as it ends: how many tokens are done, and how many there are in all.
+type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
+
+/// A runtime that has found its device.
+trait Runtime {
+    fn probe(&self) -> anyhow::Result<(Vec<Product>, Option<Placement>)>;
+    fn load(&self, model: protocol::ModelFile, progress: Progress) -> anyhow::Result<Box<dyn Reader + '_>>;
+    fn tokenize(&self, _weights: &std::path::Path, _texts: &[String]) -> anyhow::Result<Vec<Vec<u32>>> {
+        anyhow::bail!("only a GGUF file has a tokenizer of its own")
+    }
+}
+
+/// A loaded model.
+trait Reader {
+    /// Each request's rows. `None` means that sharing prefixes changed a bit, and so nothing was read.
+    fn read(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>>;
+    fn placement(&self) -> Placement;
+}
+
+fn start(setup: Setup) -> anyhow::Result<(Box<dyn Runtime>, protocol::Started)> {
+    let device = setup.device.clone();
+    let (runtime, mut started): (Box<dyn Runtime>, _) = match setup.engine {
+        Engine::Onnx => onnx::Onnx::start(setup).map(|(onnx, started)| (Box::new(onnx) as _, started))?,
+        Engine::Llama => llama::Llama::start(setup).map(|(llama, started)| (Box::new(llama) as _, started))?,
+    };
+    if let Device::Cuda(card) = device {
+        cuda::describe(card, &mut started)?;
+    }
+    Ok((runtime, started))
+}

@@ -1,0 +1,83 @@
+//! The probe's product as three one-layer graphs: float32 weights, int8 weights, and integers throughout.
+
+use std::collections::HashSet;
+
+use ort::value::{DynValue, Tensor};
+use prost::Message;
+
+use super::{Onnx, session};
+use crate::engine::probe::{self, COLUMNS, INNER, ROWS, WEIGHT_SCALE};
+use crate::engine::protocol::Product;
+use crate::placement::{Placement, Sighting, provider_device};
+use crate::settings::Device;
+use crate::weights::onnx_proto::{self as proto, FLOAT, INT8, INT32, UINT8};
+
+pub fn run(onnx: &Onnx) -> anyhow::Result<(Vec<Product>, Option<Placement>)> {
+    let activations = probe::activations();
+    let floats = || Tensor::from_array(([ROWS, INNER], activations.clone())).map(Tensor::into_dyn);
+    let measure = |name, output: DynValue| -> anyhow::Result<Product> {
+        let observed = output.try_extract_tensor::<f32>()?.1.iter().map(|&value| value.into());
+        Ok(probe::measure(name, observed, &activations, probe::scaled_weight))
+    };
+    let cells = || (0..INNER).flat_map(|inner| (0..COLUMNS).map(move |column| (inner, column)));
+    let constant = |name: &str, element, dimensions: &[usize]| proto::Tensor {
+        name: name.into(),
+        element,
+        dimensions: dimensions.iter().map(|&length| length as i64).collect(),
+        ..proto::Tensor::default()
+    };
+    let float_weights = proto::Tensor {
+        floats: cells().map(|(i, c)| probe::scaled_weight(i, c)).collect(),
+        ..constant("w", FLOAT, &[INNER, COLUMNS])
+    };
+    let int8_weights = || proto::Tensor {
+        integers: cells().map(|(i, c)| probe::weight(i, c).into()).collect(),
+        ..constant("q", INT8, &[INNER, COLUMNS])
+    };
+    let product = || node("MatMul", &["x", "w"], "y");
+
+    let (output, sightings) = compute(onnx, vec![product()], vec![float_weights], floats()?, (FLOAT, FLOAT))?;
+    let mut products = vec![measure("F32", output)?];
+    // Only the CPU's kernels narrow the activations of these two.
+    if onnx.setup.device == Device::Cpu {
+        let scales = proto::Tensor { floats: vec![WEIGHT_SCALE; COLUMNS], ..constant("s", FLOAT, &[COLUMNS]) };
+        let nodes = vec![node("DequantizeLinear", &["q", "s"], "w"), product()];
+        products
+            .push(measure("INT8", compute(onnx, nodes, vec![int8_weights(), scales], floats()?, (FLOAT, FLOAT))?.0)?);
+
+        // Without VNNI, two large u8 x s8 products overflow a 16-bit sum.
+        let bytes = Tensor::from_array(([ROWS, INNER], vec![u8::MAX; ROWS * INNER]))?.into_dyn();
+        let (output, _) =
+            compute(onnx, vec![node("MatMulInteger", &["x", "q"], "y")], vec![int8_weights()], bytes, (UINT8, INT32))?;
+        let observed = output.try_extract_tensor::<i32>()?.1.iter().map(|&value| value.into());
+        products.push(probe::measure("U8xS8", observed, &[255.0; ROWS * INNER], |i, c| probe::weight(i, c).into()));
+    }
+    Ok((products, Some(Placement::new(provider_device(&onnx.provider), &sightings))))
+}
+
+fn node(op: &str, inputs: &[&str], output: &str) -> proto::Node {
+    let inputs = inputs.iter().map(|&name| name.into()).collect();
+    proto::Node { inputs, outputs: vec![output.into()], name: op.into(), op_type: op.into(), attributes: Vec::new() }
+}
+
+fn compute(
+    onnx: &Onnx,
+    nodes: Vec<proto::Node>,
+    initializers: Vec<proto::Tensor>,
+    input: DynValue,
+    elements: (i32, i32),
+) -> anyhow::Result<(DynValue, Vec<Sighting>)> {
+    let graph = proto::Graph {
+        name: "probe".into(),
+        nodes,
+        initializers,
+        inputs: vec![proto::ValueInfo::new("x", elements.0, [ROWS, INNER])],
+        outputs: vec![proto::ValueInfo::new("y", elements.1, [ROWS, COLUMNS])],
+        ..proto::Graph::default()
+    };
+    let opsets = vec![proto::Opset { domain: String::new(), version: 18 }];
+    let model = proto::Model { ir_version: 8, graph: Some(graph), opsets, functions: Vec::new() };
+    let mut session = onnx.builder(1)?.commit_from_memory(&model.encode_to_vec())?;
+    let output = session::run(&session, &[("x", input)], "y")?;
+    Ok((output, session::sightings(&mut session, &HashSet::new())?))
+}

@@ -1,0 +1,45 @@
+//! Registering an execution provider by name. Any error is fatal: `ort` by itself would only log it.
+
+use std::ffi::{CString, c_char};
+use std::ptr;
+
+use ort::AsPointer;
+use ort::ep::{ArbitrarilyConfigurableExecutionProvider, CUDA, ExecutionProvider};
+use ort::session::builder::SessionBuilder;
+
+use super::session::checked;
+use crate::engine::system::text;
+
+pub fn available() -> anyhow::Result<Vec<String>> {
+    let (mut names, mut count) = (ptr::null_mut(), 0);
+    // SAFETY: the runtime fills `names` with `count` C strings, which are copied before they are released.
+    unsafe {
+        checked((ort::api().GetAvailableProviders)(&mut names, &mut count))?;
+        let providers = (0..count as usize).map(|index| text(*names.add(index))).collect();
+        checked((ort::api().ReleaseAvailableProviders)(names, count))?;
+        Ok(providers)
+    }
+}
+
+pub fn register(builder: &mut SessionBuilder, provider: &str, options: &[(&str, String)]) -> anyhow::Result<()> {
+    match provider {
+        "CPUExecutionProvider" => {}
+        "CUDAExecutionProvider" => {
+            options
+                .iter()
+                .fold(CUDA::default(), |cuda, (key, value)| cuda.with_arbitrary_config(key, value))
+                .register(builder)?;
+        }
+        "TensorrtExecutionProvider" => ort::ep::TensorRT::default().register(builder)?,
+        _ => {
+            let strings = options.iter().map(|(key, value)| Ok((CString::new(*key)?, CString::new(value.as_str())?)));
+            let strings: Vec<(CString, CString)> = strings.collect::<anyhow::Result<_>>()?;
+            let (keys, values): (Vec<*const c_char>, Vec<_>) =
+                strings.iter().map(|(key, value)| (key.as_ptr(), value.as_ptr())).unzip();
+            let (name, append) = (CString::new(provider)?, ort::api().SessionOptionsAppendExecutionProvider);
+            // SAFETY: `keys` and `values` are equally long, and every string outlives the call.
+            checked(unsafe { append(builder.ptr_mut(), name.as_ptr(), keys.as_ptr(), values.as_ptr(), keys.len()) })?;
+        }
+    }
+    Ok(())
+}

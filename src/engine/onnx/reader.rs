@@ -1,0 +1,216 @@
+//! Reading an encoder's rows.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Mutex;
+use std::{fs, slice};
+
+use anyhow::ensure;
+use ort::ErrorCode;
+use ort::session::Session;
+use ort::value::Tensor;
+
+use super::Onnx;
+use super::session::{self, built};
+use crate::engine::lanes::{self, Meter};
+use crate::engine::protocol::{Logits, OnnxFile, to_bits};
+use crate::engine::{Progress, Reader};
+use crate::failure::Failure;
+use crate::placement::{Placement, Sighting, provider_device};
+use crate::profile::Row;
+use crate::settings::{Device, Shapes};
+
+const MOST_LANES: usize = 8;
+/// Attention's memory grows with the square of a row, so longer passes take turns.
+const LONG_PASS: usize = 2048;
+
+/// The tokens and options that a pass is padded to.
+type Shape = (usize, usize);
+type Pass<'a> = &'a [Row];
+
+pub struct Encoder<'a> {
+    onnx: &'a Onnx,
+    file: OnnxFile,
+    lanes: usize,
+    fixed_shapes: bool,
+    /// One at a time: each compiled shape holds its own copy of the weights.
+    open: Option<Open>,
+    sightings: HashSet<Sighting>,
+}
+
+struct Open {
+    session: Session,
+    bucket: Option<Shape>,
+    profiling: bool,
+}
+
+impl<'a> Encoder<'a> {
+    pub fn load(onnx: &'a Onnx, file: OnnxFile) -> anyhow::Result<Self> {
+        let setup = &onnx.setup;
+        let fixed_shapes = match setup.settings.shapes {
+            Shapes::Auto => ["CoreMLExecutionProvider", "QNNExecutionProvider"].contains(&onnx.provider.as_str()),
+            shapes => shapes == Shapes::Fixed,
+        };
+        let lanes = if setup.device == Device::Cpu { setup.threads.min(MOST_LANES) } else { 1 };
+        let mut encoder = Self { onnx, file, lanes, fixed_shapes, open: None, sightings: HashSet::new() };
+        if !fixed_shapes {
+            encoder.open = Some(encoder.open_session(None)?);
+        }
+        Ok(encoder)
+    }
+
+    fn open_session(&self, bucket: Option<Shape>) -> anyhow::Result<Open> {
+        // Each lane is a thread too, and they share the pool's others.
+        let mut builder = self.onnx.builder(self.onnx.setup.threads - self.lanes + 1)?;
+        for (name, size) in
+            bucket.into_iter().flat_map(|(tokens, options)| [("batch", 1), ("tokens", tokens), ("options", options)])
+        {
+            builder = built(builder.with_dimension_override(name, size as i64))?;
+        }
+        let path = &self.file.path;
+        for location in &self.file.external {
+            // Some versions refuse a link that leaves the graph's folder, as every link in a hub cache does.
+            let data = path.with_file_name("").join(location);
+            if data.is_symlink() {
+                builder = built(builder.with_external_initializer_file_in_memory(location, fs::read(data)?.into()))?;
+            }
+        }
+        let session = builder.commit_from_file(path).map_err(|error| {
+            let message = format!("ONNX Runtime cannot load {}", path.display());
+            match error.code() {
+                ErrorCode::InvalidProtobuf | ErrorCode::InvalidGraph => {
+                    Failure::invalid(message, "export the graph again")
+                }
+                _ => Failure::could_not_run(
+                    message,
+                    "if the graph is newer than this ONNX Runtime, run `driftgate runtime install`",
+                ),
+            }
+            .with_detail(error.message())
+        })?;
+        Ok(Open { session, bucket, profiling: true })
+    }
+
+    fn bucket(&self, pass: Pass) -> Option<Shape> {
+        let (tokens, options) = shape(pass);
+        let options = options.max(self.file.max_options.min(crate::limits::OPTIONS.most));
+        self.fixed_shapes.then(|| (tokens.next_power_of_two().max(64).min(self.file.max_tokens), options))
+    }
+
+    fn read_pass(&self, open: &Open, pass: Pass, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
+        let (tokens, options) = open.bucket.unwrap_or_else(|| shape(pass));
+        let pad = i64::from(self.file.pad_id);
+        let values = [
+            padded(pass, tokens, |row, index| row.ids.get(index).map_or(pad, |&id| id.into()))?.into_dyn(),
+            padded(pass, tokens, |row, index| i64::from(index < row.ids.len()))?.into_dyn(),
+            padded(pass, options, |row, index| row.reads.get(index).map_or(0, |&at| i64::from(at)))?.into_dyn(),
+            padded(pass, options, |row, index| index < row.reads.len())?.into_dyn(),
+            Tensor::from_array(([pass.len()], pass.iter().map(|row| row.question_type).collect::<Vec<_>>()))?
+                .into_dyn(),
+        ];
+        let inputs: Vec<_> = self.file.names.inputs.iter().map(String::as_str).zip(values).collect();
+        let output = meter.compute(size(pass), || session::run(&open.session, &inputs, &self.file.names.output))?;
+        let (dimensions, logits) = output.try_extract_tensor::<f32>()?;
+        ensure!(
+            **dimensions == [pass.len() as i64, options as i64],
+            Failure::invalid(
+                format!("the graph gave logits of shape {dimensions}, not [{}, {options}]", pass.len()),
+                "export the graph again"
+            )
+        );
+        Ok(pass
+            .iter()
+            .zip(logits.chunks(options))
+            .map(|(row, logits)| to_bits(logits[..row.reads.len()].iter().copied()))
+            .collect())
+    }
+
+    fn read_passes(&self, open: &Open, passes: &[Pass], meter: &Meter) -> anyhow::Result<Vec<Vec<Vec<u32>>>> {
+        let turn = Mutex::new(());
+        lanes::run(&mut vec![(); self.lanes], passes, |(), pass| {
+            let _turn = (shape(pass).0 > LONG_PASS).then(|| turn.lock());
+            self.read_pass(open, pass, meter)
+        })
+    }
+
+    /// `passes` share a bucket, and come longest first.
+    fn read_bucket(
+        &mut self,
+        bucket: Option<Shape>,
+        passes: &[Pass],
+        meter: &Meter,
+    ) -> anyhow::Result<Vec<Vec<Vec<u32>>>> {
+        let mut open = match self.open.take().filter(|open| open.bucket == bucket) {
+            Some(open) => open,
+            None => self.open_session(bucket)?,
+        };
+        // A session places its nodes once, so one pass shows them all, unless the graph branches.
+        let on_cpu = self.onnx.setup.device == Device::Cpu;
+        let watch_all = self.file.has_branches && !on_cpu;
+        let watched = match (open.profiling, watch_all, on_cpu) {
+            (false, ..) => 0..0,
+            (true, true, _) => 0..passes.len(),
+            // Elsewhere the longest pass, whose large tensors best tell work from shapes; here the cheapest.
+            (true, false, true) => passes.len() - 1..passes.len(),
+            (true, false, false) => 0..1,
+        };
+        let observed = self.read_passes(&open, &passes[watched.clone()], meter)?;
+        if std::mem::take(&mut open.profiling) {
+            self.sightings.extend(session::sightings(&mut open.session, &self.file.shape_only)?);
+        }
+        let mut logits =
+            self.read_passes(&open, &[&passes[..watched.start], &passes[watched.end..]].concat(), meter)?;
+        logits.splice(watched.start..watched.start, observed);
+        // A profile cannot be started again, but a session can.
+        self.open = (!watch_all).then_some(open);
+        Ok(logits)
+    }
+}
+
+impl Reader for Encoder<'_> {
+    fn read(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>> {
+        let batched = self.file.batched && !self.fixed_shapes;
+        let split = |rows| -> Vec<Pass> {
+            if batched { vec![rows] } else { <[Row]>::iter(rows).map(slice::from_ref).collect() }
+        };
+        let wanted: Vec<Pass> = requests.iter().flat_map(|rows| split(rows)).collect();
+        let mut buckets: BTreeMap<Option<Shape>, Vec<Pass>> = BTreeMap::new();
+        for &pass in wanted.iter().collect::<indexmap::IndexSet<_>>() {
+            buckets.entry(self.bucket(pass)).or_default().push(pass);
+        }
+        let meter = Meter::new(buckets.values().flatten().map(|pass| size(pass)).sum(), progress);
+        let mut read = HashMap::new();
+        for (bucket, mut passes) in buckets {
+            passes.sort_by_key(|pass| Reverse(size(pass)));
+            read.extend(passes.iter().copied().zip(self.read_bucket(bucket, &passes, &meter)?));
+        }
+        let reading = match (self.fixed_shapes, batched) {
+            (true, _) => "each row alone, padded to a fixed shape",
+            (_, true) => "each request as one padded batch",
+            _ => "each row alone",
+        };
+        let bits = wanted.iter().flat_map(|pass| read[pass].clone()).collect();
+        Ok(Some(Logits { bits, compute_ms: meter.milliseconds(self.lanes), reading: reading.into() }))
+    }
+
+    fn placement(&self) -> Placement {
+        Placement::new(provider_device(&self.onnx.provider), &self.sightings)
+    }
+}
+
+fn shape(pass: Pass) -> Shape {
+    pass.iter().fold((0, 0), |(tokens, options), row| (tokens.max(row.ids.len()), options.max(row.reads.len())))
+}
+
+fn size(pass: Pass) -> usize {
+    pass.len() * shape(pass).0
+}
+
+fn padded<T>(pass: Pass, width: usize, cell: impl Fn(&Row, usize) -> T) -> ort::Result<Tensor<T>>
+where
+    T: ort::value::PrimitiveTensorElementType + std::fmt::Debug + Clone + 'static,
+{
+    let cells: Vec<T> =
+        pass.iter().flat_map(|row| (0..width).map(|index| cell(row, index)).collect::<Vec<_>>()).collect();
+    Tensor::from_array(([pass.len(), width], cells))
+}

@@ -1,0 +1,90 @@
+//! A session at the run's settings, with a profile that shows where its nodes ran.
+
+use std::collections::HashSet;
+use std::ffi::CString;
+use std::fs;
+use std::ptr::{self, NonNull};
+
+use anyhow::{Context, ensure};
+use ort::AsPointer;
+use ort::logging::LogLevel;
+use ort::session::Session;
+use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
+use ort::value::DynValue;
+
+use super::{Onnx, provider};
+use crate::placement::{ProfileEvent, Sighting};
+use crate::settings::Optimization;
+
+pub const PROFILE_PREFIX: &str = "onnx-profile";
+/// ONNX Runtime drops every event past this many.
+const PROFILE_CAPACITY: usize = 1_000_000;
+
+pub fn checked(status: ort::sys::OrtStatusPtr) -> ort::Result<()> {
+    // SAFETY: every caller passes a status that the runtime has just returned.
+    unsafe { ort::Error::result_from_status(status) }
+}
+
+/// Drops the builder that an error carries, which cannot cross threads.
+pub fn built(step: ort::session::builder::BuilderResult) -> ort::Result<SessionBuilder> {
+    Ok(step?)
+}
+
+impl Onnx {
+    pub fn builder(&self, threads: usize) -> anyhow::Result<SessionBuilder> {
+        let settings = &self.setup.settings;
+        let level = match settings.optimization {
+            Optimization::Disable => GraphOptimizationLevel::Disable,
+            Optimization::Basic => GraphOptimizationLevel::Level1,
+            Optimization::Extended => GraphOptimizationLevel::Level2,
+            Optimization::All => GraphOptimizationLevel::All,
+        };
+        let configured = Session::builder(&self.environment)?
+            .with_optimization_level(level)
+            .and_then(|builder| builder.with_intra_threads(threads))
+            .and_then(|builder| builder.with_log_level(LogLevel::Error))
+            // A pattern is kept for each shape, and rows come in hundreds of lengths.
+            .and_then(|builder| builder.with_memory_pattern(false))
+            .and_then(|builder| builder.with_profiling(std::env::temp_dir().join(PROFILE_PREFIX)));
+        let mut builder = built(configured)?;
+        for (key, value) in settings.session_options() {
+            builder = built(builder.with_config_entry(key, value))?;
+        }
+        provider::register(&mut builder, &self.provider, &settings.provider_options(&self.setup.device))?;
+        Ok(builder)
+    }
+}
+
+/// The C API lets threads share a session, which `ort`'s own `run` forbids.
+pub fn run(session: &Session, inputs: &[(&str, DynValue)], output: &str) -> anyhow::Result<DynValue> {
+    let names = inputs.iter().map(|(name, _)| CString::new(*name)).collect::<Result<Vec<_>, _>>()?;
+    let names: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
+    let values: Vec<_> = inputs.iter().map(|(_, value)| value.ptr()).collect();
+    let (output, mut result) = (CString::new(output)?, ptr::null_mut());
+    // SAFETY: Run is thread-safe, the arrays are `inputs.len()` long, and the result is ours to own.
+    unsafe {
+        let (allocator, session) = (session.allocator(), session.ptr().cast_mut());
+        checked((ort::api().Run)(
+            session,
+            ptr::null(),
+            names.as_ptr(),
+            values.as_ptr(),
+            inputs.len(),
+            &output.as_ptr(),
+            1,
+            &mut result,
+        ))?;
+        Ok(DynValue::from_ptr(NonNull::new(result).context("the graph gave no output")?, Some(allocator)))
+    }
+}
+
+/// Ends the profile, and gives every node that has run.
+pub fn sightings(session: &mut Session, shape_only: &HashSet<String>) -> anyhow::Result<Vec<Sighting>> {
+    let path = session.end_profiling()?;
+    let profile = fs::read(&path).with_context(|| format!("cannot read ONNX Runtime's profile, {path}"))?;
+    let _ = fs::remove_file(&path);
+    let events: Vec<ProfileEvent> = serde_json::from_slice(&profile)
+        .with_context(|| format!("ONNX Runtime's profile, {path}, is damaged; is that disk full?"))?;
+    ensure!(events.len() < PROFILE_CAPACITY, "ONNX Runtime's profile overflowed, so some nodes were not observed");
+    Ok(events.iter().filter_map(|event| event.sighting(shape_only)).collect())
+}

@@ -1,0 +1,124 @@
+//! What the gate and its worker say to each other, one JSON value a line.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::failure::Failure;
+use crate::placement::Placement;
+use crate::profile::Row;
+use crate::settings::{Assignments, Device, Engine, Settings};
+use crate::weights::TensorNames;
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    /// Which NVIDIA cards can be used?
+    Survey,
+    Start(Box<Setup>),
+    Probe,
+    Tokenize {
+        weights: PathBuf,
+        texts: Vec<String>,
+    },
+    Load(ModelFile),
+    Read(Vec<Vec<Row>>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Report {
+    Progress {
+        done: usize,
+        total: usize,
+    },
+    Surveyed(Cuda),
+    Started(Started),
+    Probed(Vec<Product>, Option<Placement>),
+    Tokenized(Vec<Vec<u32>>),
+    Loaded,
+    /// With the evidence of every read so far.
+    Read(Logits, Placement),
+    PrefixesDiffer,
+    Failed(Failure),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Setup {
+    pub engine: Engine,
+    pub device: Device,
+    pub settings: Settings,
+    pub threads: usize,
+    /// ONNX Runtime's file, or the folder of llama.cpp's backends.
+    pub library: PathBuf,
+    pub cpu_variant: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum ModelFile {
+    Onnx(OnnxFile),
+    Gguf(GgufFile),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct OnnxFile {
+    pub path: PathBuf,
+    pub external: Vec<String>,
+    pub names: TensorNames,
+    pub pad_id: u32,
+    pub max_tokens: usize,
+    pub max_options: usize,
+    /// One padded pass for each request, as a server has it.
+    pub batched: bool,
+    pub has_branches: bool,
+    pub shape_only: HashSet<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct GgufFile {
+    pub path: PathBuf,
+    pub widen: bool,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Started {
+    pub backend: String,
+    pub library: Option<String>,
+    pub device_name: Option<String>,
+    pub libraries: Assignments,
+    /// The providers or backends that this build has. That does not mean that they load.
+    pub offers: Vec<String>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Cuda {
+    pub driver: Option<String>,
+    /// The newest CUDA that the driver runs, as major and minor.
+    pub version: Option<(i32, i32)>,
+    pub cards: Vec<String>,
+    /// Why there are no cards.
+    pub problem: Option<String>,
+    /// The system's loader finds cuBLAS and cuDNN for that version.
+    pub has_libraries: bool,
+}
+
+/// A small matrix product, measured against float64.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Product {
+    /// The type of its weights.
+    pub weights: String,
+    /// The largest error, as a share of the result's root mean square.
+    pub error: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Logits {
+    /// For each row in order. As bits, since JSON has no NaN.
+    pub bits: Vec<Vec<u32>>,
+    /// Time inside the runtime's compute calls, averaged over the parallel lanes.
+    pub compute_ms: f64,
+    pub reading: String,
+}
+
+pub fn to_bits(logits: impl IntoIterator<Item = f32>) -> Vec<u32> {
+    logits.into_iter().map(f32::to_bits).collect()
+}

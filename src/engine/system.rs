@@ -1,0 +1,48 @@
+//! The few system calls that the standard library lacks.
+
+use std::ffi::{CStr, c_void};
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+
+pub fn kill_group(leader: u32) {
+    // SAFETY: kill takes no memory. The leader is our own child, which has its own group.
+    unsafe { libc::kill(-(leader as libc::pid_t), libc::SIGKILL) };
+}
+
+/// Takes standard output for the protocol, and sends what libraries print to standard error.
+pub(super) fn take_stdout() -> io::Result<File> {
+    let private = io::stdout().as_fd().try_clone_to_owned()?;
+    // SAFETY: both descriptors are open for the life of the process.
+    if unsafe { libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(private.into())
+}
+
+/// Exits with no destructors: the runtimes' own can hang or crash while another thread computes.
+pub(super) fn exit_now() -> ! {
+    // SAFETY: _exit has no preconditions.
+    unsafe { libc::_exit(0) }
+}
+
+/// The file that the loader mapped at `address`.
+pub(super) fn file_at(address: *const c_void) -> Option<String> {
+    // SAFETY: dladdr only fills `info`, whose name then lives as long as the library.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(address, &mut info) != 0).then(|| text(info.dli_fname))
+    }
+}
+
+/// # Safety
+/// `pointer` is null or a C string.
+pub(super) unsafe fn text(pointer: *const libc::c_char) -> String {
+    if pointer.is_null() { String::new() } else { unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned() }
+}
+
+/// A loader's error with its cause, which the library keeps one level down.
+pub(super) fn open_library(path: impl AsRef<std::ffi::OsStr>) -> anyhow::Result<libloading::Library> {
+    // SAFETY: only runtimes and drivers are opened, and only in the worker, where a crash is a message.
+    Ok(unsafe { libloading::Library::new(path.as_ref()) }?)
+}

@@ -1,0 +1,78 @@
+//! The worker process: takes orders on standard input until it closes.
+
+use std::io::{self, BufRead, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, mpsc};
+use std::{fs, thread};
+
+use anyhow::{Context, bail};
+
+use super::protocol::{Order, Report};
+use super::{Reader, Runtime, cuda, system};
+
+/// `scratch` is ours to remove, since the gate may be killed before it can.
+pub fn serve(scratch: PathBuf) -> anyhow::Result<()> {
+    let reports = Mutex::new(system::take_stdout()?);
+    let send = |report: Report| {
+        let line = serde_json::to_string(&report).expect("a report is JSON") + "\n";
+        // If the gate is gone, the thread below is about to end the process.
+        let _ = reports.lock().expect("no writer panics").write_all(line.as_bytes());
+    };
+    let (orders, inbox) = mpsc::channel();
+    thread::spawn(move || {
+        for line in io::stdin().lock().lines().map_while(Result::ok) {
+            let _ = orders.send(line);
+        }
+        remove_scratch(&scratch);
+        system::exit_now()
+    });
+    let mut orders =
+        inbox.into_iter().map(|line| serde_json::from_str(&line).context("the worker got a garbled order"));
+    if let Err(error) = obey(&mut orders, &send) {
+        send(Report::Failed(error.into()));
+    }
+    orders.for_each(drop);
+    Ok(())
+}
+
+/// Only our own profiles, so that a mistaken path loses nothing.
+fn remove_scratch(scratch: &Path) {
+    let files = fs::read_dir(scratch).into_iter().flatten().flatten();
+    for file in files.filter(|file| file.file_name().to_string_lossy().starts_with(super::onnx::PROFILE_PREFIX)) {
+        let _ = fs::remove_file(file.path());
+    }
+    let _ = fs::remove_dir(scratch);
+}
+
+fn obey(orders: &mut dyn Iterator<Item = anyhow::Result<Order>>, send: &(dyn Fn(Report) + Sync)) -> anyhow::Result<()> {
+    let runtime: Box<dyn Runtime> = match orders.next().transpose()? {
+        Some(Order::Start(setup)) => {
+            let (runtime, started) = super::start(*setup)?;
+            send(Report::Started(started));
+            runtime
+        }
+        Some(Order::Survey) => {
+            send(Report::Surveyed(cuda::survey()));
+            return Ok(());
+        }
+        _ => bail!("the worker was not started"),
+    };
+    let progress = |done, total| send(Report::Progress { done, total });
+    let mut reader: Option<Box<dyn Reader>> = None;
+    for order in orders {
+        send(match (order?, &mut reader) {
+            (Order::Probe, _) => runtime.probe().map(|(products, placement)| Report::Probed(products, placement))?,
+            (Order::Tokenize { weights, texts }, _) => Report::Tokenized(runtime.tokenize(&weights, &texts)?),
+            (Order::Load(model), reader) => {
+                *reader = Some(runtime.load(model, &progress)?);
+                Report::Loaded
+            }
+            (Order::Read(requests), Some(reader)) => match reader.read(&requests, &progress)? {
+                Some(logits) => Report::Read(logits, reader.placement()),
+                None => Report::PrefixesDiffer,
+            },
+            _ => bail!("the worker got an order out of turn"),
+        });
+    }
+    Ok(())
+}

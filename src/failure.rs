@@ -1,0 +1,124 @@
+//! How a command ends: the exit codes, and failures that say what to do next.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub type Result<T> = std::result::Result<T, Failure>;
+
+/// Ordered by precedence: where several apply, the greatest is reported.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Passed,
+    Differs,
+    #[default]
+    CouldNotRun,
+    NotAsAsked,
+    Invalid,
+    Usage,
+}
+
+impl Outcome {
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Self::Passed => 0,
+            Self::Differs => 1,
+            Self::Usage => 2,
+            Self::NotAsAsked => 3,
+            Self::Invalid => 4,
+            Self::CouldNotRun => 5,
+        }
+    }
+
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Passed => "passed",
+            Self::Differs => "the answers differ",
+            Self::Usage => "wrong usage",
+            Self::NotAsAsked => "it did not run as asked",
+            Self::Invalid => "an input is invalid",
+            Self::CouldNotRun => "it could not run",
+        }
+    }
+
+    /// Nothing judged is not a pass.
+    pub fn worst(outcomes: impl IntoIterator<Item = Self>) -> Self {
+        outcomes.into_iter().max().unwrap_or(Self::CouldNotRun)
+    }
+}
+
+/// What happened and where, and what to do next.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Failure {
+    pub outcome: Outcome,
+    pub message: String,
+    pub next: String,
+    /// Another program's own words. They may quote a request, so `--redact` drops them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+}
+
+impl Failure {
+    pub fn new(outcome: Outcome, message: impl Into<String>, next: impl Into<String>) -> Self {
+        Self { outcome, message: message.into(), next: next.into(), detail: None }
+    }
+
+    pub fn usage(message: impl Into<String>, next: impl Into<String>) -> Self {
+        Self::new(Outcome::Usage, message, next)
+    }
+
+    pub fn invalid(message: impl Into<String>, next: impl Into<String>) -> Self {
+        Self::new(Outcome::Invalid, message, next)
+    }
+
+    pub fn not_as_asked(message: impl Into<String>, next: impl Into<String>) -> Self {
+        Self::new(Outcome::NotAsAsked, message, next)
+    }
+
+    pub fn could_not_run(message: impl Into<String>, next: impl Into<String>) -> Self {
+        Self::new(Outcome::CouldNotRun, message, next)
+    }
+
+    pub fn with_detail(mut self, detail: &str) -> Self {
+        self.detail = Some(detail.trim().to_owned()).filter(|detail| !detail.is_empty());
+        self
+    }
+
+    /// Puts the place in front of the message.
+    pub fn at(mut self, place: impl fmt::Display) -> Self {
+        self.message = format!("{place}: {}", self.message);
+        self
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Failure {}
+
+/// An error that nothing foresaw still ends as "could not run", never as a pass.
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        error.downcast().unwrap_or_else(|error| {
+            Self::could_not_run(format!("{error:#}"), "run `driftgate doctor` to see what this host can run")
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Outcome::{self, *};
+
+    #[test]
+    fn precedence_is_4_3_5_1() {
+        let mut outcomes = [Differs, Invalid, Passed, CouldNotRun, NotAsAsked];
+        outcomes.sort();
+        assert_eq!(outcomes.map(Outcome::exit_code), [0, 1, 5, 3, 4]);
+        assert_eq!(Outcome::worst([]), CouldNotRun);
+    }
+}

@@ -1,0 +1,164 @@
+//! Reading users' files as text or JSON, hashing them, and writing ours atomically.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::path::Path;
+
+use atomic_write_file::AtomicWriteFile;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::failure::{Failure, Result};
+use crate::limits::Limit;
+
+const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
+const LFS_MAGIC: &[u8] = b"version https://git-lfs";
+
+/// `-` stands for standard input or output.
+pub fn is_stdio(path: &Path) -> bool {
+    path.as_os_str() == "-"
+}
+
+pub fn unreadable(path: &Path, error: &io::Error) -> Failure {
+    let next = match error.kind() {
+        io::ErrorKind::NotFound => "check the path, or download the file again",
+        _ => "check the file and its permissions",
+    };
+    Failure::invalid(format!("cannot read {}: {error}", path.display()), next)
+}
+
+/// The bytes of a file or of standard input, unpacked if they are gzip.
+pub fn read_bytes(path: &Path, limit: &Limit) -> Result<Vec<u8>> {
+    let unreadable = |error| unreadable(path, &error);
+    let admit = |size| limit.admit(size).map_err(|failure| failure.at(path.display()));
+    let source: Box<dyn Read> = if is_stdio(path) {
+        Box::new(io::stdin())
+    } else {
+        admit(fs::metadata(path).map_err(unreadable)?.len() as usize)?;
+        Box::new(File::open(path).map_err(unreadable)?)
+    };
+    let mut source = BufReader::new(source);
+    let packed = source.fill_buf().map_err(unreadable)?.starts_with(GZIP_MAGIC);
+    let source: Box<dyn Read> =
+        if packed { Box::new(flate2::bufread::MultiGzDecoder::new(source)) } else { Box::new(source) };
+    let mut bytes = Vec::new();
+    source.take(limit.most as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    admit(bytes.len())?;
+    refuse_lfs_pointer(path, &bytes)?;
+    Ok(bytes)
+}
+
+pub fn read_text(path: &Path, limit: &Limit) -> Result<String> {
+    let bytes = read_bytes(path, limit)?;
+    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed || text.contains('\0') {
+        let line = text.split(['\u{fffd}', '\0']).next().map_or(0, |sound| sound.matches('\n').count()) + 1;
+        return Err(Failure::invalid(
+            format!("{} line {line}: not {} text", path.display(), encoding.name()),
+            "save the file as UTF-8",
+        ));
+    }
+    Ok(text.into_owned())
+}
+
+pub fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
+    if !start.starts_with(LFS_MAGIC) {
+        return Ok(());
+    }
+    let pointer = String::from_utf8_lossy(start);
+    let size = pointer.lines().find_map(|line| line.strip_prefix("size ")).unwrap_or("?").trim();
+    Err(Failure::invalid(
+        format!("{} is a Git LFS pointer of {} bytes, not the file of {size} bytes", path.display(), start.len()),
+        "run `git lfs pull` in the repository that holds it",
+    ))
+}
+
+/// Parses JSON, and names the member at fault.
+pub fn parse_json<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
+    let invalid = |message: String| Failure::invalid(message, "correct the file, or download it again");
+    let mut json = serde_json::Deserializer::from_str(text);
+    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| invalid(error.to_string()))?;
+    json.end().map_err(|error| invalid(error.to_string()))?;
+    Ok(value)
+}
+
+pub fn read_json<T: for<'a> Deserialize<'a>>(path: &Path, limit: &Limit) -> Result<T> {
+    parse_json(&read_text(path, limit)?).map_err(|failure| failure.at(path.display()))
+}
+
+pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
+pub fn sha256_of_file(path: &Path) -> Result<String> {
+    let hash = || -> io::Result<String> {
+        let mut file = BufReader::with_capacity(1 << 18, File::open(path)?);
+        let mut hasher = Sha256::new();
+        while let block @ [_, ..] = file.fill_buf()? {
+            hasher.update(block);
+            let length = block.len();
+            file.consume(length);
+        }
+        Ok(hex::encode(hasher.finalize()))
+    };
+    hash().map_err(|error| unreadable(path, &error))
+}
+
+pub fn same_file(a: &Path, b: &Path) -> bool {
+    // A file that is not there yet is known by its folder and its name.
+    let in_folder =
+        |path: &Path| Some(fs::canonicalize(std::path::absolute(path).ok()?.parent()?).ok()?.join(path.file_name()?));
+    let resolved = |path: &Path| fs::canonicalize(path).ok().or_else(|| in_folder(path));
+    a == b || resolved(a).is_some_and(|a| Some(a) == resolved(b))
+}
+
+/// A device or a pipe: written in place and once, since a rename would replace it.
+pub fn is_stream(path: &Path) -> bool {
+    is_stdio(path) || path.starts_with("/dev/fd") || path.parent() == Some(Path::new("/dev")) || {
+        fs::metadata(path).is_ok_and(|metadata| !metadata.is_file())
+    }
+}
+
+pub fn unwritable(path: &Path, error: &io::Error) -> Failure {
+    Failure::could_not_run(
+        format!("cannot write {}: {error}", path.display()),
+        "check that its folder exists, is writable and has room",
+    )
+}
+
+pub fn check_writable(path: &Path) -> Result<()> {
+    let opened = match is_stream(path) {
+        true if path.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
+        true => Ok(()),
+        false => AtomicWriteFile::open(path).and_then(AtomicWriteFile::discard),
+    };
+    opened.map_err(|error| unwritable(path, &error))
+}
+
+/// Readers see the old file or the new one, whole.
+pub fn write_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let buffered = |sink: &mut dyn Write| {
+        let mut sink = BufWriter::new(sink);
+        fill(&mut sink)?;
+        sink.flush()
+    };
+    let written = if is_stdio(path) {
+        buffered(&mut io::stdout().lock())
+    } else if is_stream(path) {
+        File::options().append(true).open(path).and_then(|mut file| buffered(&mut file))
+    } else {
+        AtomicWriteFile::open(path).and_then(|mut file| buffered(&mut file).and_then(|()| file.commit()))
+    };
+    written.map_err(|error| unwritable(path, &error))
+}
+
+pub fn write_text(path: &Path, text: &str) -> Result<()> {
+    write_with(path, |sink| sink.write_all(text.as_bytes()))
+}
+
+pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    write_with(path, |sink| {
+        serde_json::to_writer_pretty(&mut *sink, value)?;
+        sink.write_all(b"\n")
+    })
+}

@@ -1,0 +1,88 @@
+//! Asking a reference's cases of a target, and judging the answers.
+
+use std::path::Path;
+
+use crate::failure::{Failure, Result};
+use crate::package::Model;
+use crate::run::{CaseResult, Run, decimals, half_unit, read_run};
+use crate::target::{StopAt, Target};
+use crate::verdict::{Host, Policy, Reference, Rounding, judge_case, judge_placement};
+
+#[derive(Clone, Copy)]
+pub struct Gate<'a> {
+    pub target: &'a Target,
+    pub model: Option<&'a Model>,
+    pub reference: &'a Reference,
+    pub policy: &'a Policy,
+    /// A run with its host and package filled in, and nothing asked yet.
+    pub blank: &'a Run,
+}
+
+impl Gate<'_> {
+    pub fn run(&self) -> Host {
+        self.ask(self.reference.run.results.iter().collect(), None)
+    }
+
+    /// A saved run in place of a new one. It must be of this package, at these settings.
+    pub fn recall(&self, path: &Path) -> Result<Host> {
+        let run = read_run(path)?;
+        let same_settings = self.target.local().zip(self.model).is_none_or(|(options, model)| {
+            let settings =
+                options.settings(model.weights.decode()).map(|settings| settings.assignments(model.weights.engine()));
+            let same = settings
+                .is_ok_and(|settings| settings.iter().all(|(key, value)| run.runtime.settings.get(key) == Some(value)));
+            same && options.device.is_claimed_by(&run.runtime.device) && run.package.files == model.info.files
+        });
+        if !same_settings || run.redacted || run.package.manifest_sha256 != self.blank.package.manifest_sha256 {
+            let message = format!(
+                "{} is redacted, or a run of another package, device or settings than those given",
+                path.display()
+            );
+            return Err(Failure::invalid(
+                message,
+                "give explain the arguments of the check that wrote it, or leave out --from",
+            ));
+        }
+        let host = Host::judge(run, Some(self.reference), self.policy);
+        // Only a failure can be taken on trust: a pass must be measured on this host, now.
+        Ok(if host.verdict.passed { self.run() } else { host })
+    }
+
+    /// Riskiest cases first, and no more after one fails.
+    pub fn run_until_failure(&self) -> Host {
+        let mut order: Vec<(f64, &CaseResult)> =
+            self.reference.run.results.iter().map(|result| (self.safety(result), result)).collect();
+        order.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let expected = self.reference.run.by_id();
+        let fails = |observed: &CaseResult| {
+            let probabilities = observed.answers.values().flat_map(|answer| answer.probabilities.values().copied());
+            let rounded = decimals(probabilities).filter(|_| self.target.local().is_none());
+            let rounding =
+                Rounding { expected: half_unit(self.reference.run.runtime.decimals), observed: half_unit(rounded) };
+            !judge_case(expected[observed.id.as_str()], observed, self.policy, rounding).ok
+        };
+        self.ask(order.into_iter().map(|(_, result)| result).collect(), Some(&fails))
+    }
+
+    /// How far a case is from changing a decision. Close calls are also where probabilities move most.
+    fn safety(&self, result: &CaseResult) -> f64 {
+        let answers = result.answers.values();
+        let probabilities = answers.clone().flat_map(|answer| answer.probabilities.values());
+        let to_thresholds =
+            probabilities.flat_map(|p| self.policy.thresholds.iter().map(move |threshold| (p - threshold).abs()));
+        answers.map(|answer| answer.margin() / 2.0).chain(to_thresholds).fold(1.0, f64::min)
+    }
+
+    fn ask(&self, expected: Vec<&CaseResult>, stop_at: StopAt) -> Host {
+        let cases: Vec<_> = expected.into_iter().filter_map(CaseResult::case).collect();
+        let run = placed(self.target.ask(self.model, &cases, stop_at, self.blank.clone()));
+        Host::judge(run, Some(self.reference), self.policy)
+    }
+}
+
+/// Makes a fallback the run's own error, unless it has a graver one, so that the saved run says it.
+pub fn placed(mut run: Run) -> Run {
+    let fallback = judge_placement(&run, &[]);
+    run.error = run.error.take().into_iter().chain(fallback).max_by_key(|failure| failure.outcome);
+    run
+}

@@ -1,0 +1,143 @@
+//! Finding the runtimes' libraries on this host, without loading them.
+
+mod install;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+pub use install::install;
+
+const LIBRARY_FOLDER: &str = "onnxruntime/capi";
+
+/// ONNX Runtime's file, and how it was found.
+#[derive(Clone)]
+pub struct OrtLibrary {
+    /// Absolute, or a bare name for the system's loader.
+    pub path: PathBuf,
+    pub source: &'static str,
+}
+
+fn entries(folder: &Path) -> Vec<PathBuf> {
+    let mut entries: Vec<PathBuf> =
+        fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    entries.sort();
+    entries
+}
+
+fn name_of(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+/// The newest, since a wheel that was installed over another leaves the old file behind.
+fn library_in(folder: &Path) -> Option<PathBuf> {
+    let libraries = entries(folder).into_iter().filter(|path| name_of(path).starts_with("libonnxruntime."));
+    libraries.max_by_key(|path| fs::metadata(path).and_then(|metadata| metadata.modified()).ok())
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+fn python_wheel() -> Option<PathBuf> {
+    if let Some(prefix) = variable("VIRTUAL_ENV").or_else(|| variable("CONDA_PREFIX")) {
+        let in_version = |python: PathBuf| library_in(&python.join("site-packages").join(LIBRARY_FOLDER));
+        if let Some(library) = entries(&prefix.join("lib")).into_iter().find_map(in_version) {
+            return Some(library);
+        }
+    }
+    let paths = Command::new("python3")
+        .args(["-c", "import sys; print(*sys.path, sep='\\n')"])
+        .stdin(Stdio::null())
+        .stderr(Stdio::null())
+        .output();
+    let paths = String::from_utf8(paths.ok()?.stdout).ok()?;
+    // An empty entry is the current folder, which is no place to load code from.
+    paths
+        .lines()
+        .map(Path::new)
+        .filter(|path| path.is_absolute())
+        .find_map(|path| library_in(&path.join(LIBRARY_FOLDER)))
+}
+
+fn beside_binary(name: &str) -> Option<PathBuf> {
+    Some(fs::canonicalize(env::current_exe().ok()?).ok()?.with_file_name(name))
+}
+
+/// Where `runtime install` keeps its copy, laid out as pip lays it out.
+fn installed_folder() -> Option<PathBuf> {
+    Some(dirs::data_dir()?.join("driftgate/runtime"))
+}
+
+/// The folder of llama.cpp's backends, in a build that loads them at run time.
+pub fn backends_folder(named: Option<&Path>) -> PathBuf {
+    named
+        .and_then(|named| std::path::absolute(named).ok())
+        .or_else(|| beside_binary("lib"))
+        .unwrap_or_else(|| "/nonexistent".into())
+}
+
+impl OrtLibrary {
+    pub fn find(named: Option<&Path>) -> Self {
+        let given = |path: PathBuf| std::path::absolute(library_in(&path).unwrap_or(path)).ok();
+        let places: [(&str, &dyn Fn() -> Option<PathBuf>); 5] = [
+            ("--ort-lib", &|| given(named?.to_owned())),
+            ("ORT_DYLIB_PATH", &|| given(variable("ORT_DYLIB_PATH")?)),
+            ("the active Python environment", &python_wheel),
+            ("the bundle", &|| library_in(&beside_binary("lib")?.join(LIBRARY_FOLDER))),
+            ("driftgate runtime install", &|| library_in(&installed_folder()?.join(LIBRARY_FOLDER))),
+        ];
+        let by_loader = if cfg!(target_os = "macos") { "libonnxruntime.dylib" } else { "libonnxruntime.so.1" };
+        let found = places.into_iter().find_map(|(source, look)| Some(Self { path: look()?, source }));
+        found.unwrap_or(Self { path: by_loader.into(), source: "the system's loader" })
+    }
+
+    fn site_packages(&self) -> Option<&Path> {
+        self.path.parent().filter(|folder| folder.ends_with(LIBRARY_FOLDER))?.parent()?.parent()
+    }
+
+    /// The CUDA libraries that pip installed beside this wheel. The system's loader does not look there.
+    pub fn cuda_folders(&self) -> Vec<PathBuf> {
+        let packages = self.site_packages().map(|site| entries(&site.join("nvidia"))).unwrap_or_default();
+        packages.into_iter().map(|package| package.join("lib")).filter(|folder| folder.is_dir()).collect()
+    }
+
+    /// The major version of the cuBLAS that its CUDA provider needs. An ELF file names its needs near its start.
+    pub fn built_for_cuda(&self) -> Option<String> {
+        const NEED: &[u8] = b"libcublasLt.so.";
+        let mut start = Vec::new();
+        File::open(self.path.with_file_name("libonnxruntime_providers_cuda.so"))
+            .ok()?
+            .take(1 << 20)
+            .read_to_end(&mut start)
+            .ok()?;
+        let version = &start[start.windows(NEED.len()).position(|window| window == NEED)? + NEED.len()..];
+        Some(version.iter().take_while(|byte| byte.is_ascii_digit()).map(|&digit| char::from(digit)).collect())
+    }
+
+    /// The CPU and GPU wheels own the same folder, so the later one silently replaces the other's library.
+    pub fn clashing_wheels(&self) -> Option<String> {
+        let site = self.site_packages()?;
+        let records = entries(site);
+        let wheels: Vec<&str> = records.iter().filter_map(|path| name_of(path).strip_suffix(".dist-info")).collect();
+        let rivals = [
+            "onnxruntime-",
+            "onnxruntime_gpu-",
+            "onnxruntime_openvino-",
+            "onnxruntime_rocm-",
+            "onnxruntime_migraphx-",
+            "onnxruntime_qnn-",
+        ];
+        let clashing: Vec<&str> =
+            wheels.into_iter().filter(|wheel| rivals.iter().any(|rival| wheel.starts_with(rival))).collect();
+        (clashing.len() > 1).then(|| {
+            format!(
+                "{} are installed over each other in {}: uninstall both, then install one",
+                clashing.join(" and "),
+                site.display()
+            )
+        })
+    }
+}

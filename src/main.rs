@@ -1,0 +1,37 @@
+//! driftgate: a deploy gate for decision models. CONTRIBUTING.md has the map of the code.
+
+mod case;
+mod cli;
+mod diagnose;
+mod engine;
+mod failure;
+mod files;
+mod fleet;
+mod gate;
+mod library;
+mod limits;
+mod package;
+mod placement;
+mod profile;
+mod report;
+mod run;
+mod settings;
+mod subject;
+mod target;
+mod text;
+mod verdict;
+mod weights;
+
+use std::process::ExitCode;
+
+use failure::Failure;
+use report::terminal::Screen;
+
+fn main() -> ExitCode {
+    let bug = || Err(Failure::could_not_run("driftgate itself failed", "please report this bug, with the lines above"));
+    let outcome = std::panic::catch_unwind(cli::run).unwrap_or_else(|_| bug()).unwrap_or_else(|failure| {
+        let _ = Screen::show(true, |screen| screen.failure(&failure, None));
+        failure.outcome
+    });
+    outcome.exit_code().into()
+}

@@ -1,0 +1,217 @@
+//! Packages on disk: NoulXP and OpenDXP folders, and OpenJevX folders.
+
+mod hashes;
+mod manifest;
+mod noulxp;
+mod openjevx;
+mod store;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use manifest::Manifest;
+
+use crate::failure::{Failure, Result};
+use crate::files;
+use crate::profile::{Calibration, OpenJevXConfig, Profile};
+use crate::run::{PackageInfo, Run};
+use crate::settings::{Assignments, Decode, Engine};
+use crate::weights::{self, Gguf, Graph, Tensor, TensorNames};
+
+const MANIFEST_NAMES: [&str; 2] = ["noulxp.json", "odxp.json"];
+
+#[derive(Clone, Default)]
+pub struct OpenOptions {
+    pub skip_hashes: bool,
+    /// For an OpenJevX folder that has none.
+    pub tokenizer: Option<PathBuf>,
+}
+
+enum Format {
+    NoulXp(Box<Manifest>),
+    OpenJevX(OpenJevXConfig),
+}
+
+/// A package whose manifest has been read. Its model and its reference are read only when they are needed.
+pub struct Package {
+    root: PathBuf,
+    manifest_path: PathBuf,
+    format: Format,
+    options: OpenOptions,
+    pub info: PackageInfo,
+}
+
+pub enum Weights {
+    Onnx { graph: Graph, names: TensorNames },
+    Gguf { header: Gguf, decode: Decode },
+}
+
+/// Everything that a local run needs, verified.
+pub struct Model {
+    pub profile: Profile,
+    pub calibration: Calibration,
+    /// Never resolved: ONNX Runtime looks for external data beside the link, as a hub cache has it.
+    pub weights_path: PathBuf,
+    pub weights: Weights,
+    pub info: PackageInfo,
+}
+
+impl Weights {
+    pub fn engine(&self) -> Engine {
+        match self {
+            Self::Onnx { .. } => Engine::Onnx,
+            Self::Gguf { .. } => Engine::Llama,
+        }
+    }
+
+    pub fn tensors(&self) -> &[Tensor] {
+        match self {
+            Self::Onnx { graph, .. } => &graph.tensors,
+            Self::Gguf { header, .. } => &header.tensors,
+        }
+    }
+
+    pub fn decode(&self) -> Decode {
+        if let Self::Gguf { decode, .. } = self { *decode } else { Decode::default() }
+    }
+
+    /// The types of the weight matrices: the narrow ones, if there are any.
+    fn types(&self) -> Vec<String> {
+        let narrow = weights::count_by_type(self.tensors().iter().filter(|tensor| tensor.is_narrow()));
+        if narrow.is_empty() { vec!["F32".to_owned()] } else { narrow.into_keys().map(str::to_owned).collect() }
+    }
+}
+
+fn manifest_in(folder: &Path) -> Option<PathBuf> {
+    let present = |name: &str| Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok());
+    MANIFEST_NAMES
+        .into_iter()
+        .find_map(present)
+        .or_else(|| present(openjevx::GRAPH).map(|_| folder.join(openjevx::CONFIG)))
+}
+
+/// Whether `path` names a package and not a file of cases.
+pub fn is_package(path: &Path) -> bool {
+    if path.is_dir() { manifest_in(path).is_some() } else { MANIFEST_NAMES.iter().any(|name| path.ends_with(name)) }
+}
+
+/// Replaces each folder of packages by its packages.
+pub fn expand(paths: &[PathBuf]) -> Vec<PathBuf> {
+    paths.iter().flat_map(|path| packages_in(path).unwrap_or_else(|| vec![path.clone()])).collect()
+}
+
+fn packages_in(path: &Path) -> Option<Vec<PathBuf>> {
+    let folders = fs::read_dir(path).ok().filter(|_| !is_package(path))?.flatten().map(|entry| entry.path());
+    // A folder with weights and no manifest is a broken package, which must not be passed over.
+    let has_weights = |folder: &Path| {
+        let mut entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        entries
+            .any(|entry| entry.path().extension().is_some_and(|extension| extension == "onnx" || extension == "gguf"))
+    };
+    let mut packages: Vec<PathBuf> =
+        folders.filter(|folder| folder.is_dir() && (is_package(folder) || has_weights(folder))).collect();
+    packages.sort();
+    Some(packages).filter(|packages| !packages.is_empty())
+}
+
+/// The name of a package's folder, however the package was named.
+pub fn folder_name(path: &Path) -> String {
+    let absolute = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    let folder = if absolute.is_file() { absolute.parent().unwrap_or(&absolute) } else { &absolute };
+    folder.file_name().map_or_else(|| "package".to_owned(), |name| name.to_string_lossy().into_owned())
+}
+
+/// The files that an output must not replace, as far as a possibly broken manifest tells.
+pub fn files_of(path: &Path) -> Vec<PathBuf> {
+    let manifest = if path.is_dir() { manifest_in(path) } else { Some(path.to_owned()) };
+    let opened = manifest
+        .iter()
+        .filter(|path| is_package(path) || path.ends_with(openjevx::CONFIG))
+        .flat_map(|path| Package::open(path, &OpenOptions::default()));
+    let named = opened.flat_map(|package| match &package.format {
+        Format::NoulXp(manifest) => manifest.entries().map(|(_, entry)| package.root.join(&entry.path)).collect(),
+        Format::OpenJevX(_) => [openjevx::GRAPH, openjevx::TOKENIZER].map(|name| package.root.join(name)).to_vec(),
+    });
+    named.chain(manifest.clone()).collect()
+}
+
+impl Package {
+    pub fn open(path: &Path, options: &OpenOptions) -> Result<Self> {
+        let manifest_path = match fs::metadata(path).map_err(|error| files::unreadable(path, &error))?.is_dir() {
+            false if path.ends_with(openjevx::GRAPH) => path.with_file_name(openjevx::CONFIG),
+            false => path.to_owned(),
+            true => manifest_in(path).ok_or_else(|| {
+                Failure::invalid(
+                    format!("{} has no noulxp.json, odxp.json or {}", path.display(), openjevx::GRAPH),
+                    "name a package's folder, its manifest, or a folder of packages",
+                )
+            })?,
+        };
+        let (format, info) = if manifest_path.ends_with(openjevx::CONFIG) {
+            openjevx::open(&manifest_path).map(|(config, info)| (Format::OpenJevX(config), info))?
+        } else {
+            Manifest::read(&manifest_path).map(|(manifest, info)| (Format::NoulXp(Box::new(manifest)), info))?
+        };
+        let info = PackageInfo {
+            path: folder_name(path),
+            manifest_sha256: Some(files::sha256_of_file(&manifest_path)?),
+            ..info
+        };
+        Ok(Self { root: manifest_path.with_file_name(""), manifest_path, format, options: options.clone(), info })
+    }
+
+    pub fn engine(&self) -> Engine {
+        match &self.format {
+            Format::NoulXp(manifest) => manifest.engine(),
+            Format::OpenJevX(_) => Engine::Onnx,
+        }
+    }
+
+    /// Says in a run which package it is of.
+    pub fn describe(&self, run: &mut Run) {
+        run.package = self.info.clone();
+        run.runtime.profile = self.info.profile.clone();
+        if let Format::NoulXp(manifest) = &self.format {
+            run.standard = manifest.standard.clone();
+        }
+        if self.options.skip_hashes {
+            run.narrowed.push("--no-hashes: the package's files were not verified".into());
+        }
+    }
+
+    pub fn model(&self) -> Result<Model> {
+        let mut model = match &self.format {
+            Format::NoulXp(manifest) => self.noulxp_model(manifest)?,
+            Format::OpenJevX(config) => self.openjevx_model(config)?,
+        };
+        model.info.weight_types = model.weights.types();
+        Ok(model)
+    }
+
+    /// The package's own conformance file, if it has one.
+    pub fn conformance(&self) -> Result<Option<Run>> {
+        match &self.format {
+            Format::NoulXp(manifest) => {
+                manifest.conformance.as_ref().map(|entry| self.read_conformance(entry)).transpose()
+            }
+            Format::OpenJevX(_) => Ok(None),
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        if self.root.as_os_str().is_empty() { Path::new(".") } else { self.root.components().as_path() }
+    }
+}
+
+/// Provenance in any shape, as names and texts.
+pub fn flatten_provenance(provenance: &serde_json::Map<String, serde_json::Value>) -> Assignments {
+    let mut flat = Assignments::new();
+    for (name, value) in provenance {
+        match value {
+            serde_json::Value::Object(inner) => flat.extend(flatten_provenance(inner)),
+            serde_json::Value::String(text) => _ = flat.insert(name.clone(), text.clone()),
+            other => _ = flat.insert(name.clone(), other.to_string()),
+        }
+    }
+    flat
+}

@@ -1,0 +1,101 @@
+//! The model and the reference of a NoulXP or OpenDXP folder.
+
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+
+use super::manifest::{ConformanceEntry, FileEntry, Manifest};
+use super::{Model, Package, Weights, flatten_provenance, hashes};
+use crate::failure::{Failure, Result};
+use crate::profile::{Calibration, Profile, Prompt, Tokens};
+use crate::run::{self, Run, TargetKind};
+use crate::settings::Engine;
+use crate::weights::{Gguf, Graph, TensorNames};
+use crate::{files, limits};
+
+fn within<T>(path: &Path, result: Result<T>) -> Result<T> {
+    result.map_err(|failure| failure.at(path.display()))
+}
+
+impl Package {
+    fn file(&self, entry: &FileEntry) -> PathBuf {
+        self.root.join(&entry.path)
+    }
+
+    fn verify(&self, entry: &FileEntry) -> Result<()> {
+        if self.options.skip_hashes { Ok(()) } else { hashes::verify(&self.file(entry), entry.sha256.as_deref()) }
+    }
+
+    pub(super) fn noulxp_model(&self, manifest: &Manifest) -> Result<Model> {
+        let entries: Vec<&FileEntry> = manifest.model_entries().map(|(_, entry)| entry).collect();
+        entries.iter().try_for_each(|entry| hashes::check_present(&self.file(entry)))?;
+        // Parsing runs nothing, so it need not wait for the hashes; a mismatch is still the failure that is told.
+        let (mismatch, model) = rayon::join(
+            || entries.par_iter().find_map_first(|entry| self.verify(entry).err()),
+            || self.parse_model(manifest),
+        );
+        mismatch.map_or(model, Err)
+    }
+
+    fn parse_model(&self, manifest: &Manifest) -> Result<Model> {
+        let path = self.file(&manifest.calibration);
+        let calibration = within(&path, files::read_json::<Calibration>(&path, &limits::SETTINGS_FILE)?.checked())?;
+        let path = self.file(&manifest.tokenizer);
+        let tokens = within(&path, Tokens::parse(&files::read_text(&path, &limits::TOKENIZER_FILE)?))?;
+        let (path, weights_path) = (self.file(manifest.wording()?.1), self.file(&manifest.weights.file));
+        let (profile, weights) = match manifest.engine() {
+            Engine::Onnx => {
+                let template = files::read_json(&path, &limits::SETTINGS_FILE)?;
+                let names = TensorNames::standard();
+                let graph = Graph::read(&weights_path, Some(&names))?;
+                graph.check_external(
+                    &weights_path,
+                    &manifest.weights.data.iter().map(|entry| self.file(entry)).collect::<Vec<_>>(),
+                )?;
+                (within(&path, Profile::encoder(template, tokens, manifest.limits))?, Weights::Onnx { graph, names })
+            }
+            Engine::Llama => {
+                let prompt: Prompt = files::read_json(&path, &limits::SETTINGS_FILE)?;
+                let (decode, header) = (prompt.decode, Gguf::read(&weights_path)?);
+                let profile = within(&path, Profile::causal(prompt, tokens, manifest.limits))?;
+                if let Some(id) = profile.label_ids().into_iter().find(|&id| u64::from(id) >= header.vocabulary_size())
+                {
+                    let message =
+                        format!("a label's token, {id}, is outside the vocabulary of {}", weights_path.display());
+                    return Err(Failure::invalid(message, "use the tokenizer that belongs to these weights"));
+                }
+                (profile, Weights::Gguf { header, decode })
+            }
+        };
+        Ok(Model { profile, calibration, weights_path, weights, info: self.info.clone() })
+    }
+
+    pub(super) fn read_conformance(&self, entry: &ConformanceEntry) -> Result<Run> {
+        let path = self.file(&entry.file);
+        hashes::check_present(&path)?;
+        self.verify(&entry.file)?;
+        let mut run = run::read_run(&path)?;
+        if run.runtime.target != TargetKind::Imported {
+            let message = format!("{} is a run, not a conformance file", path.display());
+            return Err(Failure::invalid(message, "pass a run with --reference instead"));
+        }
+        let counts = [
+            ("cases", Some(entry.cases), run.results.len()),
+            ("questions", entry.questions, run.results.iter().map(|result| result.answers.len()).sum()),
+            ("errors", entry.errors, run.results.iter().filter(|result| result.refusal.is_some()).count()),
+        ];
+        for (name, stated, found) in counts {
+            if let Some(stated) = stated.filter(|&stated| stated != found) {
+                let message = format!("{} holds {found} {name}, and the manifest states {stated}", path.display());
+                return Err(Failure::invalid(
+                    message,
+                    "download the package again, or record its conformance file again",
+                ));
+            }
+        }
+        run.label = entry.file.path.clone();
+        run.package = self.info.clone();
+        run.runtime.libraries = flatten_provenance(&entry.generated_by);
+        Ok(run)
+    }
+}

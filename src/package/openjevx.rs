@@ -1,0 +1,55 @@
+//! An OpenJevX folder: fixed file names, and a config.json that hashes the graph alone.
+
+use std::path::Path;
+
+use super::{Model, Package, Weights, hashes};
+use crate::failure::{Failure, Result};
+use crate::profile::{OpenJevXConfig, Profile};
+use crate::run::PackageInfo;
+use crate::weights::{Graph, TensorNames};
+use crate::{files, limits};
+
+pub const GRAPH: &str = "openjevx.w8.onnx";
+pub const CONFIG: &str = "config.json";
+pub const TOKENIZER: &str = "tokenizer.json";
+
+pub fn open(path: &Path) -> Result<(OpenJevXConfig, PackageInfo)> {
+    let config: OpenJevXConfig = files::read_json(path, &limits::SETTINGS_FILE)?;
+    let name = config.name.clone().filter(|name| !name.is_empty()).unwrap_or_else(|| "openjevx".into());
+    Ok((config, PackageInfo { name, profile: "encoder-markers".into(), ..PackageInfo::default() }))
+}
+
+impl Package {
+    pub(super) fn openjevx_model(&self, config: &OpenJevXConfig) -> Result<Model> {
+        let calibration = config.calibration().map_err(|failure| failure.at(self.manifest_path.display()))?;
+        let weights_path = self.root.join(GRAPH);
+        hashes::check_present(&weights_path)?;
+        let weights_sha256 =
+            match config.sha256.as_deref().filter(|stated| !stated.is_empty() && !self.options.skip_hashes) {
+                Some(stated) => hashes::verify(&weights_path, Some(stated)).map(|()| stated.to_ascii_lowercase())?,
+                None => files::sha256_of_file(&weights_path)?,
+            };
+        let names = TensorNames::openjevx();
+        let graph = Graph::read(&weights_path, Some(&names))?;
+        graph.check_external(&weights_path, &[])?;
+
+        // The server prefers the folder's own.
+        let own = Some(self.root.join(TOKENIZER)).filter(|path| path.exists());
+        let tokenizer = own.or(self.options.tokenizer.clone()).ok_or_else(|| {
+            Failure::invalid(
+                format!("{} has no {TOKENIZER}, so its server uses a built-in one", self.path().display()),
+                "pass ModernBERT's tokenizer.json with --tokenizer FILE",
+            )
+        })?;
+        let tokens = OpenJevXConfig::tokenizer(&files::read_text(&tokenizer, &limits::TOKENIZER_FILE)?);
+        let profile = Profile::openjevx(config, tokens.map_err(|failure| failure.at(tokenizer.display()))?);
+        let hashes = [
+            ("weights", weights_sha256.clone()),
+            ("tokenizer", files::sha256_of_file(&tokenizer)?),
+            ("config", self.info.manifest_sha256.clone().unwrap_or_default()),
+        ];
+        let files = hashes.map(|(role, hash)| (role.to_owned(), hash)).into();
+        let info = PackageInfo { weights_sha256: Some(weights_sha256), files, ..self.info.clone() };
+        Ok(Model { profile, calibration, weights_path, weights: Weights::Onnx { graph, names }, info })
+    }
+}

@@ -1,0 +1,145 @@
+//! causal-letters: what both kinds of prompt share (SPEC.md 6).
+
+use std::collections::HashMap;
+use std::num::NonZeroUsize;
+
+use serde::Deserialize;
+
+use super::forms::{Instructions, OptionForms, fill};
+use super::lettered::{Lettered, QuestionPiece, Score, Span};
+use super::state::StateStyle;
+use super::typed::{Chat, Rotations, TypeSpec, Typed};
+use super::{Plan, Planned, Row, Standard, Tokens, malformed, require};
+use crate::case::{Asking, Json, Kind, Question, Refusal};
+use crate::failure::Result;
+use crate::limits;
+use crate::settings::Decode;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Context {
+    template: String,
+    max_tokens: Option<NonZeroUsize>,
+}
+
+/// prompt.json
+#[derive(Deserialize)]
+pub struct Prompt {
+    standard: Standard,
+    context: Context,
+    options: OptionForms,
+    slot: Option<String>,
+    #[serde(default)]
+    instructions: Instructions,
+    #[serde(default)]
+    state: StateStyle,
+    #[serde(default)]
+    pub decode: Decode,
+    question: Option<QuestionPiece>,
+    labels: Option<Vec<String>>,
+    layouts: Option<Vec<Span>>,
+    score: Option<Score>,
+    types: Option<HashMap<Kind, TypeSpec>>,
+    chat: Option<Chat>,
+    rotations: Option<Rotations>,
+}
+
+pub struct Wording {
+    context: Context,
+    state: StateStyle,
+    pub options: OptionForms,
+    pub instructions: Instructions,
+}
+
+impl Wording {
+    pub fn context(&self, state: &Json) -> String {
+        fill(&self.context.template, &[("state", &self.state.render(state))])
+    }
+}
+
+enum Style {
+    Lettered(Lettered),
+    Typed(Typed),
+}
+
+pub struct Causal {
+    wording: Wording,
+    style: Style,
+}
+
+impl Prompt {
+    pub(super) fn bind(self, tokens: &Tokens) -> Result<Causal> {
+        require(self.context.template.contains("{state}"), "context.template must hold {state}")?;
+        require(self.slot.is_none_or(|slot| slot == "last"), "slot must be \"last\"")?;
+        let newer = self.types.is_some() || self.state.needs_0_2();
+        require(
+            !newer || self.standard >= Standard::V02,
+            "types, state.json, state.messages and state.empty need noulxp/0.2",
+        )?;
+        let style = match (self.types, self.question, self.labels, self.layouts) {
+            (Some(types), None, None, None) if self.score.is_none() => {
+                require(self.context.max_tokens.is_none(), "a typed prompt has no context.max_tokens")?;
+                Style::Typed(Typed::new(types, self.chat, self.rotations.unwrap_or_default(), tokens)?)
+            }
+            (None, Some(piece), Some(labels), Some(spans)) if self.chat.is_none() && self.rotations.is_none() => {
+                Style::Lettered(Lettered::new(piece, labels, spans, self.score, tokens)?)
+            }
+            _ => {
+                return Err(malformed(
+                    "a prompt has either types, chat and rotations, or question, labels, layouts and score",
+                ));
+            }
+        };
+        let Self { context, state, options, instructions, .. } = self;
+        Ok(Causal { wording: Wording { context, state, options, instructions }, style })
+    }
+}
+
+impl Causal {
+    pub(super) fn label_ids(&self) -> Vec<u32> {
+        match &self.style {
+            Style::Lettered(lettered) => lettered.label_ids.clone(),
+            Style::Typed(typed) => typed.label_ids(),
+        }
+    }
+
+    pub(super) fn plan(&self, asking: Asking, tokens: &Tokens, max_tokens: usize) -> Planned<Vec<Plan>> {
+        let context = self.wording.context(&asking.state);
+        let mut context_ids = if let Style::Lettered(_) = self.style { tokens.encode(&context)? } else { Vec::new() };
+        context_ids.truncate(self.wording.context.max_tokens.map_or(usize::MAX, NonZeroUsize::get));
+        let (mut plans, mut row_count) = (Vec::new(), 0);
+        for question in asking.questions {
+            let (lazy_rows, readout) = match &self.style {
+                Style::Lettered(lettered) => lettered.plan(&self.wording, &question, &context_ids, tokens)?,
+                Style::Typed(typed) => typed.plan(&self.wording, &question, &context, tokens)?,
+            };
+            let mut rows = Vec::new();
+            for row in lazy_rows {
+                let row = row?;
+                if !(1..=max_tokens).contains(&row.ids.len()) {
+                    let reason = format!("makes a row of {} tokens; this model reads 1 to {max_tokens}", row.ids.len());
+                    return Err(Refusal::of(&question.id, reason).into());
+                }
+                row_count += 1;
+                limits::REQUEST_ROWS.admit(row_count)?;
+                rows.push(row);
+            }
+            plans.push(Plan { question, rows, readout });
+        }
+        Ok(plans)
+    }
+}
+
+/// Rows are encoded one by one, so that an oversized request is refused at its first.
+pub type LazyRows<'a> = Box<dyn Iterator<Item = Result<Row>> + 'a>;
+
+/// The narrowest layout that holds the question's options.
+pub fn layout_for<'a, T>(
+    layouts: &'a [T],
+    max_options: fn(&T) -> usize,
+    question: &Question,
+    count: usize,
+) -> Planned<&'a T> {
+    let fitting = layouts.iter().filter(|layout| count <= max_options(layout)).min_by_key(|layout| max_options(layout));
+    Ok(fitting.ok_or_else(|| Refusal::of(&question.id, "has more options than this model lays out"))?)
+}

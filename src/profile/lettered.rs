@@ -1,0 +1,138 @@
+//! A 0.1 prompt: one lettered layout for every question type (SPEC.md 6.3 and 6.4).
+
+use fancy_regex::Regex;
+use serde::Deserialize;
+
+use super::causal::{LazyRows, Wording, layout_for};
+use super::forms::fill;
+use super::{Planned, Readout, Row, Tokens, malformed, require};
+use crate::case::{Kind, Question};
+use crate::failure::Result;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct QuestionPiece {
+    head: String,
+    option: String,
+    tail: String,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Encoding {
+    Joined,
+    SplitAtLabel,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Span {
+    max_options: usize,
+    encoding: Encoding,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "mode", rename_all = "lowercase", deny_unknown_fields)]
+pub enum Score {
+    List,
+    Isolated { question: String, options: Vec<String>, read: usize, level_strip: Option<String> },
+}
+
+struct Isolated {
+    question: String,
+    options: Vec<String>,
+    read: usize,
+    level_strip: Regex,
+}
+
+pub struct Lettered {
+    piece: QuestionPiece,
+    labels: Vec<String>,
+    pub label_ids: Vec<u32>,
+    spans: Vec<Span>,
+    isolated: Option<Isolated>,
+}
+
+impl Lettered {
+    pub fn new(
+        piece: QuestionPiece,
+        labels: Vec<String>,
+        spans: Vec<Span>,
+        score: Option<Score>,
+        tokens: &Tokens,
+    ) -> Result<Self> {
+        let sound_option = piece.option.matches("{label}").count() == 1 && piece.option.contains("{text}");
+        require(sound_option, "question.option needs one {label} and a {text}")?;
+        let widest = spans.iter().map(|span| span.max_options).max().unwrap_or(0);
+        require((2..=labels.len()).contains(&widest), "layouts need room for 2 options or more, and a label for each")?;
+        let isolated = match score {
+            Some(Score::Isolated { question, options, read, level_strip }) => {
+                require(read < options.len() && options.len() <= widest, "score.read must name one of score.options")?;
+                let level_strip = Regex::new(&level_strip.unwrap_or_default());
+                let level_strip = level_strip.map_err(|error| malformed(format!("score.level_strip: {error}")))?;
+                Some(Isolated { question, options, read, level_strip })
+            }
+            Some(Score::List) | None => None,
+        };
+        Ok(Self { label_ids: tokens.label_ids(&labels)?, piece, labels, spans, isolated })
+    }
+
+    pub fn plan<'a>(
+        &'a self,
+        wording: &'a Wording,
+        question: &'a Question,
+        context: &'a [u32],
+        tokens: &'a Tokens,
+    ) -> Planned<(LazyRows<'a>, Readout)> {
+        let encoding =
+            |count| layout_for(&self.spans, |span| span.max_options, question, count).map(|span| span.encoding);
+        let listed = encoding(question.options.len())?;
+        let instructions = wording.instructions.text(question)?;
+        let Some(isolated) = self.isolated.as_ref().filter(|_| question.kind == Kind::Score) else {
+            let row = self.row(context, instructions, &wording.options.texts(question)?, listed, tokens);
+            return Ok((Box::new([row].into_iter()), Readout::Direct));
+        };
+        let encoding = encoding(isolated.options.len())?;
+        let rows = question.options.iter().map(move |level| {
+            let level = isolated.level_strip.try_replacen(level.description.as_deref().unwrap_or_default(), 1, "");
+            let level = level.map_err(|error| malformed(format!("score.level_strip: {error}")))?;
+            let text = fill(&isolated.question, &[("instructions", instructions), ("level", &level)]);
+            self.row(context, &text, &isolated.options, encoding, tokens)
+        });
+        Ok((Box::new(rows), Readout::Isolated { read: isolated.read }))
+    }
+
+    fn row(
+        &self,
+        context: &[u32],
+        instructions: &str,
+        options: &[String],
+        encoding: Encoding,
+        tokens: &Tokens,
+    ) -> Result<Row> {
+        let QuestionPiece { head, option, tail } = &self.piece;
+        let head = fill(head, &[("instructions", instructions)]);
+        let mut ids = context.to_vec();
+        match encoding {
+            Encoding::Joined => {
+                let lines = self
+                    .labels
+                    .iter()
+                    .zip(options)
+                    .map(|(label, text)| fill(option, &[("label", label), ("text", text)]));
+                ids.extend(tokens.encode(&format!("{head}{}{tail}", lines.collect::<String>()))?);
+            }
+            Encoding::SplitAtLabel => {
+                let (before, after) = option.split_once("{label}").expect("checked in new");
+                ids.extend(tokens.encode(&head)?);
+                for (&label, text) in self.label_ids.iter().zip(options) {
+                    ids.extend(tokens.encode(before)?);
+                    ids.push(label);
+                    ids.extend(tokens.encode(&fill(after, &[("text", text)]))?);
+                }
+                ids.extend(tokens.encode(tail)?);
+            }
+        }
+        Ok(Row { ids, reads: self.label_ids[..options.len()].to_vec(), question_type: 0 })
+    }
+}

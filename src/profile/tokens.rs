@@ -1,0 +1,48 @@
+//! The package's tokenizer, with no padding, truncation or special tokens of its own (SPEC.md 5.1).
+
+use std::str::FromStr;
+
+use tokenizers::Tokenizer;
+
+use super::malformed;
+use crate::failure::Result;
+
+pub struct Tokens(Tokenizer);
+
+impl Tokens {
+    pub fn parse(json: &str) -> Result<Self> {
+        // The library panics on some malformed members.
+        let parsed =
+            std::panic::catch_unwind(|| Tokenizer::from_str(json)).unwrap_or(Err("a member is corrupt".into()));
+        let mut tokenizer = parsed.map_err(|error| malformed(format!("not a tokenizer: {error}")))?;
+        // Saved tokenizers often carry both settings, which would silently change every row.
+        tokenizer.with_padding(None).with_truncation(None).map_err(|error| malformed(error.to_string()))?;
+        Ok(Self(tokenizer))
+    }
+
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let encoding = self.0.encode_fast(text, false);
+        Ok(encoding.map_err(|error| malformed(format!("the tokenizer failed: {error}")))?.get_ids().to_vec())
+    }
+
+    pub fn token(&self, id: u32) -> Option<String> {
+        self.0.id_to_token(id)
+    }
+
+    pub(super) fn id(&self, token: &str) -> Result<u32> {
+        self.0.token_to_id(token).ok_or_else(|| malformed(format!("the tokenizer has no token '{token}'")))
+    }
+
+    /// The one token of each label; no two may share it.
+    pub(super) fn label_ids(&self, labels: &[String]) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        for label in labels {
+            match self.encode(label)?[..] {
+                [id] if !ids.contains(&id) => ids.push(id),
+                [_] => return Err(malformed(format!("label '{label}' has the same token as another label"))),
+                _ => return Err(malformed(format!("label '{label}' is not one token of the tokenizer"))),
+            }
+        }
+        Ok(ids)
+    }
+}

@@ -1,0 +1,190 @@
+//! The geometry of the HTML report's charts. The template draws it.
+
+use std::collections::{BTreeSet, HashMap};
+
+use crate::run::Run;
+use crate::text::{plain, scientific};
+use crate::verdict::{CaseVerdict, Host, Policy};
+
+/// The side of the square plot, and half the height of the difference plot under it.
+const SIDE: f64 = 200.0;
+const HALF: f64 = 45.0;
+/// The spread's axis runs from 1e-8 to 1, in quarters of a decade.
+const DECADES: f64 = 8.0;
+const BINS: usize = 32;
+const SPREAD_WIDTH: f64 = 640.0;
+const SPREAD_HEIGHT: f64 = 30.0;
+const HEAT_CASES: usize = 64;
+
+/// Marks as one path, with those that would overlap drawn once.
+#[derive(Default)]
+struct Marks(BTreeSet<(i32, i32)>);
+
+impl Marks {
+    fn add(&mut self, x: f64, y: f64) {
+        self.0.insert((x.round() as i32, y.round() as i32));
+    }
+
+    fn path(&self, glyph: &str) -> String {
+        self.0.iter().map(|(x, y)| format!("M{x} {y}{glyph}")).collect()
+    }
+}
+
+pub struct Plot {
+    pub dots: String,
+    pub crosses: String,
+}
+
+/// Reference against observed for one host, and the difference on a scale that shows it.
+pub struct Scatter {
+    pub label: String,
+    pub passed: bool,
+    pub square: Plot,
+    pub difference: Plot,
+    /// The tolerance in each plot's units.
+    pub square_band: f64,
+    pub difference_band: f64,
+    pub reach: String,
+    pub thresholds: Vec<f64>,
+}
+
+/// A round number that holds every host's largest move, so that all panels share a scale.
+pub fn reach(hosts: &[&Host], policy: &Policy) -> f64 {
+    let needed = hosts.iter().map(|host| host.verdict.max_abs_dp).fold((1.2 * policy.max_abs_dp).max(1e-9), f64::max);
+    let decade = 10f64.powf(needed.log10().floor());
+    [1.0, 2.0, 3.0, 5.0, 8.0]
+        .into_iter()
+        .map(|step| step * decade)
+        .find(|&round| round >= needed)
+        .unwrap_or(10.0 * decade)
+}
+
+pub fn scatter(host: &Host, reference: &Run, reach: f64) -> Scatter {
+    let (policy, expected, observed) = (&host.verdict.tolerance, reference.by_id(), host.run.by_id());
+    let mut marks: [[Marks; 2]; 2] = Default::default();
+    for case in &host.verdict.judged {
+        for (id, question) in &case.questions {
+            let (before, after) = (&expected[case.id.as_str()].answers[id], &observed[case.id.as_str()].answers[id]);
+            for ((option, &was), &now) in before.probabilities.iter().zip(after.probabilities.values()) {
+                let moved = question.over_tolerance && (now - was).abs() > policy.max_abs_dp;
+                let flipped = !question.argmax_ok && *option == question.observed_argmax;
+                let [square, difference] = &mut marks[usize::from(
+                    moved || flipped || question.crossed.iter().any(|crossing| crossing.option == *option),
+                )];
+                square.add(was * SIDE, (1.0 - now) * SIDE);
+                difference.add(was * SIDE, (was - now) / reach * HALF);
+            }
+        }
+    }
+    let plot =
+        |index: usize| Plot { dots: marks[0][index].path("h0"), crosses: marks[1][index].path("m-2 -2l4 4m0 -4l-4 4") };
+    Scatter {
+        label: plain(&host.run.label),
+        passed: host.verdict.passed,
+        square: plot(0),
+        difference: plot(1),
+        square_band: (policy.max_abs_dp * SIDE * std::f64::consts::SQRT_2).max(1.0),
+        difference_band: (policy.max_abs_dp / reach * HALF).min(HALF),
+        reach: if reach >= 1e-3 {
+            format!("{reach:.3}").trim_end_matches('0').trim_end_matches('.').to_owned()
+        } else {
+            format!("{reach:.0e}")
+        },
+        thresholds: policy.thresholds.iter().map(|threshold| threshold * SIDE).collect(),
+    }
+}
+
+pub fn log_position(dp: f64) -> f64 {
+    ((dp.log10() / DECADES + 1.0).clamp(0.0, 1.0) * SPREAD_WIDTH).round()
+}
+
+/// A histogram of one host's |dp| by question.
+pub struct Spread {
+    pub label: String,
+    pub within: String,
+    pub over: String,
+    pub largest: String,
+}
+
+pub fn spread(host: &Host) -> Spread {
+    let width = SPREAD_WIDTH / BINS as f64;
+    let mut bins = [[0_usize; 2]; BINS];
+    for question in host.verdict.judged.iter().flat_map(|case| case.questions.values()) {
+        let bin = (((question.dp.log10() / DECADES + 1.0) * BINS as f64).max(0.0) as usize).min(BINS - 1);
+        bins[bin][usize::from(question.over_tolerance)] += 1;
+    }
+    let tallest = bins.iter().map(|[within, over]| within + over).fold(1, usize::max) as f64;
+    // One question among thousands must still show.
+    let height = |count: usize| if count == 0 { 0.0 } else { (count as f64 / tallest * SPREAD_HEIGHT).max(2.0) };
+    let bars = |over: bool| -> String {
+        let bar = |(index, bin): (usize, &[usize; 2])| {
+            let (base, count) = (SPREAD_HEIGHT - if over { height(bin[0]) } else { 0.0 }, bin[usize::from(over)]);
+            (count > 0).then(|| {
+                format!("M{} {base:.1}v-{:.1}h{}V{base:.1}z", index as f64 * width + 1.0, height(count), width - 2.0)
+            })
+        };
+        bins.iter().enumerate().filter_map(bar).collect()
+    };
+    Spread {
+        label: plain(&host.run.label),
+        within: bars(false),
+        over: bars(true),
+        largest: scientific(host.verdict.max_abs_dp),
+    }
+}
+
+/// A shade for the size of the move, and a glyph for a failure, so that colour is never the only sign.
+pub struct Cell {
+    pub class: &'static str,
+    pub glyph: &'static str,
+    pub note: String,
+}
+
+pub struct HeatMap {
+    pub cases: Vec<String>,
+    pub total: usize,
+    pub rows: Vec<(String, Vec<Cell>)>,
+}
+
+fn cell(case: Option<&CaseVerdict>, tolerance: f64) -> Cell {
+    let Some(case) = case else { return Cell { class: "unasked", glyph: "?", note: "not asked".into() } };
+    let (class, glyph) = match case.max_dp / tolerance {
+        _ if case.reason.is_some() => ("flip", "!"),
+        _ if case.failing().any(|(_, question)| !question.argmax_ok) => ("flip", "F"),
+        _ if !case.ok => ("over", "×"),
+        0.5.. => ("h3", ""),
+        0.1.. => ("h2", ""),
+        0.01.. => ("h1", ""),
+        _ => ("h0", ""),
+    };
+    Cell { class, glyph, note: scientific(case.max_dp) }
+}
+
+pub fn heat_map(hosts: &[Host], reference: &Run) -> HeatMap {
+    // Another tool's report has no cases to show; a host that never ran shows as unasked.
+    let hosts = hosts.iter().filter(|host| !host.verdict.judged.is_empty() || host.verdict.questions == 0);
+    let judged: Vec<(&Host, HashMap<&str, &CaseVerdict>)> =
+        hosts.map(|host| (host, host.verdict.judged.iter().map(|case| (case.id.as_str(), case)).collect())).collect();
+    let weight = |id: &str| {
+        judged
+            .iter()
+            .filter_map(|(_, cases)| cases.get(id))
+            .map(|case| case.max_dp + f64::from(u8::from(!case.ok)))
+            .sum::<f64>()
+    };
+    let mut cases: Vec<(f64, &str)> =
+        reference.results.iter().map(|result| (weight(&result.id), result.id.as_str())).collect();
+    cases.sort_by(|a, b| b.0.total_cmp(&a.0));
+    cases.truncate(HEAT_CASES);
+    let rows = judged.iter().map(|(host, verdicts)| {
+        (
+            plain(&host.run.label),
+            cases.iter().map(|(_, id)| cell(verdicts.get(id).copied(), host.verdict.tolerance.max_abs_dp)).collect(),
+        )
+    });
+    HeatMap {
+        rows: rows.collect(),
+        cases: cases.iter().map(|(_, id)| plain(id)).collect(),
+        total: reference.results.len(),
+    }
+}

@@ -1,0 +1,82 @@
+//! JUnit XML: a failure is an answer that differs, and an error is a run that could not be trusted.
+
+use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
+
+use super::{Comparison, tables};
+use crate::text::{plain, plain_lines, scientific};
+use crate::verdict::{CaseVerdict, Host};
+
+pub fn render(comparisons: &[Comparison]) -> String {
+    let mut report = Report::new("driftgate");
+    report.add_test_suites(
+        comparisons.iter().flat_map(|comparison| comparison.hosts.iter().map(|host| suite(&comparison.title, host))),
+    );
+    report.to_string().expect("a report in memory is written whole")
+}
+
+fn unsuccessful(kind: NonSuccessKind, message: &str, description: &str) -> TestCaseStatus {
+    let mut status = TestCaseStatus::non_success(kind);
+    status.set_message(plain(message)).set_description(plain_lines(description));
+    status
+}
+
+fn case_status(case: &CaseVerdict) -> TestCaseStatus {
+    let questions = case
+        .failing()
+        .map(|(id, q)| format!("{id}: {} ({} went from {:.4} to {:.4})", q.why(), q.option, q.expected, q.observed));
+    let reasons: Vec<String> = case.reason.iter().cloned().chain(questions).collect();
+    if case.ok {
+        TestCaseStatus::success()
+    } else {
+        unsuccessful(NonSuccessKind::Failure, &reasons.join("; "), &reasons.join("\n"))
+    }
+}
+
+fn suite(title: &str, Host { run, verdict }: &Host) -> TestSuite {
+    let name = plain(&format!("{title} on {}", run.label));
+    let problems = verdict.problems.iter().map(|problem| {
+        let description = [problem.detail.clone(), Some(format!("Next: {}", problem.next))]
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>()
+            .join("\n");
+        (
+            format!("(the run: {})", problem.outcome.describe()),
+            unsuccessful(NonSuccessKind::Error, &problem.message, &description),
+        )
+    });
+    // Another tool's report names only the cases that failed.
+    let cases = if verdict.judged.is_empty() { &verdict.failures } else { &verdict.judged };
+    let whole = (verdict.passed && cases.is_empty()).then(|| ("(the run)".to_owned(), TestCaseStatus::success()));
+    let unasked = run
+        .stopped_early
+        .then(|| (format!("({} cases not asked)", verdict.cases_not_asked), TestCaseStatus::skipped()));
+    let effects = verdict.invariance.iter().map(|effect| {
+        let message = format!(
+            "max |dp| {}, {} flips; the worst is {}",
+            scientific(effect.max_abs_dp),
+            effect.flips,
+            effect.worst
+        );
+        (
+            format!("(invariance: {})", effect.name),
+            if effect.passed { TestCaseStatus::success() } else { unsuccessful(NonSuccessKind::Failure, &message, "") },
+        )
+    });
+    let all = problems
+        .chain(whole)
+        .chain(cases.iter().map(|case| (case.id.clone(), case_status(case))))
+        .chain(effects)
+        .chain(unasked);
+    let mut suite = TestSuite::new(&name);
+    for (id, status) in all {
+        let mut case = TestCase::new(plain(&id), status);
+        case.set_classname(&name);
+        suite.add_test_case(case);
+    }
+    let narrowed = run.narrowed.iter().map(|narrowing| ("narrowed", narrowing.clone()));
+    for (name, value) in [("summary", verdict.summary())].into_iter().chain(tables::run_facts(run)).chain(narrowed) {
+        suite.add_property((name, plain(&value).as_str()));
+    }
+    suite
+}

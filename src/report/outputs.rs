@@ -1,0 +1,137 @@
+//! Where the reports go, and keeping a stale pass from being left there.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::{Comparison, html, json, junit, markdown};
+use crate::failure::{Failure, Result};
+use crate::files;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Layout {
+    /// `--report` is one run's file.
+    OneRun,
+    /// `--report` is a folder, with a file for each package.
+    ByPackage,
+    /// The same, with a file for each package and card.
+    ByCard,
+    /// `--report` is one file of verdicts on saved runs.
+    Diff,
+}
+
+#[derive(Default, clap::Args)]
+#[command(next_help_heading = "Outputs (- is stdout)")]
+pub struct Outputs {
+    /// JSON: the run with its verdict. A folder, for several packages or cards
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+    /// JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Markdown, for a pull request or a job summary
+    #[arg(long, value_name = "FILE")]
+    markdown: Option<PathBuf>,
+    /// One self-contained HTML page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Leave the requests' text out of every output
+    #[arg(long)]
+    pub redact: bool,
+}
+
+impl Outputs {
+    fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.report, &self.junit, &self.markdown, &self.html].into_iter().flatten()
+    }
+
+    /// Each JSON report's file, with the comparison and the host that it is of.
+    fn report_files(&self, comparisons: &[Comparison], layout: Layout) -> Vec<(PathBuf, usize, usize)> {
+        let Some(report) = &self.report else { return Vec::new() };
+        let runs = comparisons
+            .iter()
+            .enumerate()
+            .flat_map(|(index, each)| (0..each.hosts.len()).map(move |card| (&each.title, index, card)));
+        match layout {
+            Layout::OneRun | Layout::Diff => vec![(report.clone(), 0, 0)],
+            Layout::ByPackage => {
+                runs.map(|(title, index, card)| (report.join(format!("{title}.json")), index, card)).collect()
+            }
+            Layout::ByCard => runs
+                .map(|(title, index, card)| (report.join(format!("{title}.cuda{card}.json")), index, card))
+                .collect(),
+        }
+    }
+
+    /// No output may replace an input, or another output.
+    pub fn check(&self, pending: &[Comparison], layout: Layout, inputs: &[PathBuf]) -> Result<()> {
+        if matches!(layout, Layout::ByPackage | Layout::ByCard) && self.report.as_deref().is_some_and(files::is_stdio) {
+            return Err(Failure::usage(
+                "with several packages or cards, --report names a folder",
+                "give a folder in place of -",
+            ));
+        }
+        let reports = self.report_files(pending, layout).into_iter().map(|(path, ..)| path);
+        let outputs: Vec<PathBuf> =
+            reports.chain([&self.junit, &self.markdown, &self.html].into_iter().flatten().cloned()).collect();
+        for (index, output) in outputs.iter().enumerate() {
+            let inputs = inputs.iter().filter(|_| !files::is_stream(output));
+            if output != Path::new("/dev/null")
+                && inputs.chain(&outputs[..index]).any(|other| files::same_file(output, other))
+            {
+                return Err(Failure::usage(
+                    format!("{} is an input or another output, and would be replaced", output.display()),
+                    "write each report to a file of its own",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes `pending`, which says that the run did not finish: that is what a killed gate leaves.
+    pub fn reserve(&self, pending: &[Comparison], layout: Layout) -> Result<()> {
+        if let (Layout::ByPackage | Layout::ByCard, Some(folder)) = (layout, &self.report) {
+            fs::create_dir_all(folder).map_err(|error| files::unwritable(folder, &error))?;
+            // A card that is gone must not keep its pass.
+            for comparison in pending.iter().filter(|_| layout == Layout::ByCard) {
+                let later_cards = (1..).map(|card| folder.join(format!("{}.cuda{card}.json", comparison.title)));
+                later_cards
+                    .take_while(|path| path.exists())
+                    .try_for_each(|path| files::write_json(&path, &json::check(comparison, &comparison.hosts[0])))?;
+            }
+        }
+        self.write_where(pending, layout, |path| path.is_dir() || !files::is_stream(path))
+    }
+
+    pub fn write(&self, comparisons: &[Comparison], layout: Layout) -> Result<()> {
+        self.write_where(comparisons, layout, |_| true)
+    }
+
+    /// Tries every file, and gives the first failure.
+    fn write_where(&self, comparisons: &[Comparison], layout: Layout, wanted: fn(&Path) -> bool) -> Result<()> {
+        type Render = fn(&[Comparison]) -> String;
+        let texts: [(_, Render); 3] =
+            [(&self.junit, junit::render), (&self.markdown, markdown::render), (&self.html, html::render)];
+        let texts =
+            texts.into_iter().filter_map(|(path, render)| Some((path.clone().filter(|path| wanted(path))?, render)));
+        let texts = texts.map(|(path, render)| (files::write_text(&path, &render(comparisons)), path));
+        let reports = self.report_files(comparisons, layout).into_iter().filter(|(path, ..)| wanted(path)).map(
+            |(path, index, card)| {
+                let comparison = &comparisons[index];
+                let written = if layout == Layout::Diff {
+                    files::write_json(&path, &json::diff(comparison))
+                } else {
+                    files::write_json(&path, &json::check(comparison, &comparison.hosts[card]))
+                };
+                (written, path)
+            },
+        );
+        let failed: Vec<_> = texts.chain(reports).filter(|(written, _)| written.is_err()).collect();
+        // On a full disk the old report is still there, and may be a pass.
+        failed.iter().filter(|(_, path)| !files::is_stream(path)).for_each(|(_, path)| _ = fs::remove_file(path));
+        failed.into_iter().try_for_each(|(written, _)| written)
+    }
+
+    pub fn takes_stdout(&self) -> bool {
+        self.paths().any(|path| files::is_stdio(path))
+    }
+}

@@ -1,0 +1,342 @@
+//! What every format says, as raw text.
+
+use indexmap::IndexMap;
+
+use super::{Comparison, badge};
+use crate::diagnose::Explanation;
+use crate::run::{Run, TargetKind};
+use crate::settings::Assignments;
+use crate::text::{Table, count, scientific, shorten, some_of};
+use crate::verdict::{self, Group, Host, describe_placement};
+
+const MOST_PAIRED: usize = 8;
+const MOST_TAGS: usize = 12;
+
+pub fn ran_on(run: &Run) -> String {
+    let runtime = &run.runtime;
+    let device = match (runtime.target, runtime.device.as_str()) {
+        (TargetKind::Command | TargetKind::Url, "") => "a device that it does not name".to_owned(),
+        (TargetKind::Command | TargetKind::Url, claim) => format!("{claim}, by its own claim"),
+        (_, "") => String::new(),
+        (_, device) => match (&runtime.device_name, device) {
+            (Some(name), _) => format!("{device} ({name})"),
+            (None, "cpu") if !run.machine.processor.is_empty() => format!("cpu ({})", run.machine.processor),
+            (None, _) => device.to_owned(),
+        },
+    };
+    let precision = runtime
+        .precision
+        .map(|precision| if runtime.partly_exact.is_some() { "partly exact".into() } else { precision.to_string() });
+    let parts = [device, precision.unwrap_or_default(), runtime.backend.clone()];
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", ")
+}
+
+/// Where and how one run ran.
+pub fn run_facts(run: &Run) -> Vec<(&'static str, String)> {
+    let (runtime, latency) = (&run.runtime, &run.latency_ms);
+    let pairs = |map: &Assignments, glue: &str| {
+        map.iter().map(|(name, value)| format!("{name}{glue}{value}")).collect::<Vec<_>>().join("; ")
+    };
+    let how = [runtime.threads.map(|threads| count(threads, "thread")), runtime.reading.clone()].into_iter().flatten();
+    let took = (latency.replay > 0.0).then(|| {
+        [format!("{:.2} s, after {:.2} s to load", latency.replay / 1e3, latency.load / 1e3)]
+            .into_iter()
+            .chain(how)
+            .collect::<Vec<_>>()
+            .join("; ")
+    });
+    let probe =
+        runtime.probe_error.map(|error| format!("a float32 product on the device was off by {}", scientific(error)));
+    let facts = [
+        (if runtime.backend.is_empty() { "asked for" } else { "ran on" }, Some(ran_on(run))),
+        (if runtime.target == TargetKind::Local { "library" } else { "asked" }, runtime.address.clone()),
+        ("with", Some(pairs(&runtime.libraries, " "))),
+        ("placement", run.placement.as_ref().map(describe_placement)),
+        ("probe", probe),
+        ("not exact", runtime.partly_exact.clone()),
+        ("serve with", Some(runtime.server_settings.join("; "))),
+        ("inherited", Some(pairs(&runtime.inherited, "="))),
+        ("took", took),
+    ];
+    facts.into_iter().filter_map(|(name, value)| Some((name, value.filter(|value| !value.is_empty())?))).collect()
+}
+
+pub fn facts(comparison: &Comparison) -> Vec<(&'static str, String)> {
+    let mut facts = if let [host] = &comparison.hosts[..] { run_facts(&host.run) } else { Vec::new() };
+    facts.extend(
+        comparison
+            .reference
+            .as_ref()
+            .map(|reference| ("reference", format!("{}: {}", reference.origin.name, reference.origin.trust))),
+    );
+    if let Some(policy) =
+        comparison.hosts.iter().find(|host| host.verdict.questions > 0).map(|host| &host.verdict.tolerance)
+    {
+        let thresholds: String = policy.thresholds.iter().map(|threshold| format!(", threshold {threshold}")).collect();
+        facts
+            .push(("policy", format!("tolerance {}, tie margin {}{thresholds}", policy.max_abs_dp, policy.tie_margin)));
+    }
+    facts
+}
+
+/// The spread and the flip rate, in a line.
+pub fn drift_line(host: &Host) -> Option<String> {
+    let (verdict, drift) = (&host.verdict, host.verdict.drift.as_ref()?);
+    let [mean, p50, p90, p99] = [verdict.mean_abs_dp, drift.p50, drift.p90, drift.p99].map(scientific);
+    let ties = if verdict.ties_forgiven > 0 {
+        format!("; {} forgiven", count(verdict.ties_forgiven, "tie"))
+    } else {
+        String::new()
+    };
+    Some(format!("|dp| mean {mean}, median {p50}, p90 {p90}, p99 {p99}\n{}{ties}", drift.flip_sentence()))
+}
+
+/// Warnings and narrowings, each once, with the hosts that it is about.
+pub fn notes(comparison: &Comparison) -> Vec<(&'static str, String)> {
+    let mut notes: IndexMap<(&str, String), Vec<&str>> = IndexMap::new();
+    for Host { run, verdict } in &comparison.hosts {
+        let unasked =
+            run.stopped_early.then(|| format!("--fail-fast left {} unasked", count(verdict.cases_not_asked, "case")));
+        let warnings = verdict.warnings.iter().cloned().chain(unasked).map(|warning| ("warning", warning));
+        for note in run.narrowed.iter().map(|narrowing| ("narrowed", narrowing.clone())).chain(warnings) {
+            notes.entry(note).or_default().push(&run.label);
+        }
+    }
+    let named = |((kind, text), labels): ((&'static str, String), Vec<&str>)| {
+        (kind, if labels.len() == comparison.hosts.len() { text } else { format!("{}: {text}", some_of(labels, 4)) })
+    };
+    notes.into_iter().map(named).collect()
+}
+
+pub fn hosts(comparison: &Comparison) -> Table {
+    let row = |Host { run, verdict }: &Host| {
+        let result = if verdict.passed {
+            badge(verdict.outcome).to_owned()
+        } else {
+            format!("FAIL (exit {})", verdict.exit_code)
+        };
+        let measured = |value: String| if verdict.questions > 0 { value } else { "-".into() };
+        let flips = format!(
+            "{}/{}",
+            verdict.argmax_agreement.total.saturating_sub(verdict.argmax_agreement.agree),
+            verdict.argmax_agreement.total
+        );
+        let numbers = [
+            format!("{}/{}", verdict.cases_passed, verdict.cases),
+            scientific(verdict.max_abs_dp),
+            scientific(verdict.mean_abs_dp),
+            flips,
+        ];
+        [run.label.clone(), result].into_iter().chain(numbers.map(measured)).chain([ran_on(run)]).collect()
+    };
+    Table::new(
+        "Against the reference",
+        &["host", "result", "cases", "max |dp|", "mean |dp|", "flips", "ran on"],
+        comparison.hosts.iter().map(row),
+    )
+}
+
+/// For each fact that differs, its values and who has each. This stays narrow with any number of hosts.
+pub fn differences(comparison: &Comparison) -> Table {
+    let hosts = comparison.hosts.iter().map(|host| (host.run.label.as_str(), &host.run));
+    let reference = comparison.reference.iter().map(|reference| ("the reference", &reference.run));
+    let (labels, runs): (Vec<&str>, Vec<&Run>) = reference
+        .chain(hosts)
+        .filter(|(_, run)| !run.runtime.backend.is_empty() || !run.runtime.libraries.is_empty())
+        .unzip();
+    let rows = verdict::differences(&runs).into_iter().flat_map(|(fact, values)| {
+        let mut holders: IndexMap<String, Vec<&str>> = IndexMap::new();
+        values
+            .into_iter()
+            .zip(&labels)
+            .filter(|(value, _)| !value.is_empty())
+            .for_each(|(value, label)| holders.entry(value).or_default().push(label));
+        let row = move |(index, (value, labels))| {
+            vec![if index == 0 { fact.clone() } else { String::new() }, value, some_of(labels, 4)]
+        };
+        holders.into_iter().take(MOST_PAIRED).enumerate().map(row)
+    });
+    Table::new("What differs between them", &["what", "value", "on"], rows)
+}
+
+/// The hosts that are compared with each other: the first few that have answers.
+pub fn paired(comparison: &Comparison) -> Vec<&Run> {
+    comparison
+        .hosts
+        .iter()
+        .filter(|host| !host.verdict.judged.is_empty())
+        .map(|host| &host.run)
+        .take(MOST_PAIRED)
+        .collect()
+}
+
+pub fn pairs(comparison: &Comparison) -> Table {
+    let runs = paired(comparison);
+    let cell = |a: &Run, b: &Run| match verdict::distance(a, b) {
+        Some((dp, 0)) => scientific(dp),
+        Some((dp, changed)) => format!("{} ({changed})", scientific(dp)),
+        None => "-".into(),
+    };
+    let header: Vec<&str> =
+        [""].into_iter().chain(runs.iter().rev().skip(1).rev().map(|run| run.label.as_str())).collect();
+    let row = |(index, run): (usize, &&Run)| {
+        let cells = (0..runs.len() - 1).map(|other| if other < index { cell(run, runs[other]) } else { String::new() });
+        [run.label.clone()].into_iter().chain(cells).collect()
+    };
+    let which = if comparison.hosts.len() > MOST_PAIRED { format!(", the first {MOST_PAIRED}") } else { String::new() };
+    Table::new(
+        format!("Against each other{which}: max |dp| (decisions that differ)"),
+        &header,
+        runs.iter().enumerate().skip(1).map(row),
+    )
+}
+
+pub fn worst(comparison: &Comparison, most: usize) -> Table {
+    let mut found = Vec::new();
+    for host in &comparison.hosts {
+        for case in &host.verdict.failures {
+            found.extend(
+                case.reason.iter().map(|_| {
+                    (1.0 + case.max_dp + f64::from(u8::from(!host.verdict.judged.is_empty())), host, case, None)
+                }),
+            );
+            found.extend(case.failing().map(|(id, question)| (question.gravity(), host, case, Some((id, question)))));
+        }
+    }
+    found.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let skip = usize::from(comparison.hosts.len() == 1);
+    let rows = found.iter().take(most).map(|(_, host, case, question)| {
+        let cells = match question {
+            Some((id, q)) => [
+                shorten(id, 28),
+                shorten(&q.option, 28),
+                format!("{:.4}", q.expected),
+                format!("{:.4}", q.observed),
+                scientific(q.dp),
+                shorten(&q.why(), 120),
+            ],
+            None => {
+                ["-", "-", "-", "-", "-", &shorten(case.reason.as_deref().unwrap_or_default(), 200)].map(String::from)
+            }
+        };
+        [host.run.label.clone(), shorten(&case.id, 40)].into_iter().chain(cells).skip(skip).collect()
+    });
+    let title = if found.len() > most {
+        format!("The worst {most} of {} failures", found.len())
+    } else {
+        count(found.len(), "failure")
+    };
+    Table::new(title, &["host", "case", "question", "option", "reference", "observed", "|dp|", "why"][skip..], rows)
+}
+
+pub fn breakdown(host: &Host) -> Table {
+    let rows = host.verdict.drift.iter().flat_map(|drift| {
+        let mut tags: Vec<&Group> = drift.by_tag.iter().collect();
+        tags.sort_by(|a, b| b.max_abs_dp.total_cmp(&a.max_abs_dp));
+        let kinds = [("type", &drift.by_type), ("options", &drift.by_option_count), ("characters", &drift.by_length)];
+        let groups = kinds.into_iter().flat_map(|(by, groups)| groups.iter().map(move |group| (by, group)));
+        groups.chain(tags.into_iter().take(MOST_TAGS).map(|group| ("tag", group)))
+    });
+    let row = |(by, group): (&str, &Group)| {
+        vec![
+            by.into(),
+            group.name.clone(),
+            group.questions.to_string(),
+            scientific(group.max_abs_dp),
+            scientific(group.mean_abs_dp),
+            group.flips.to_string(),
+        ]
+    };
+    Table::new(
+        "Where the drift gathers",
+        &["by", "group", "questions", "max |dp|", "mean |dp|", "flips"],
+        rows.map(row),
+    )
+}
+
+pub fn nearest(host: &Host) -> Table {
+    let nearest = host.verdict.drift.iter().flat_map(|drift| &drift.nearest_to_flipping);
+    let rows = nearest.map(|near| {
+        vec![
+            near.case.clone(),
+            near.question.clone(),
+            near.decision.clone(),
+            scientific(near.margin),
+            scientific(near.dp),
+        ]
+    });
+    Table::new("Nearest to flipping", &["case", "question", "decision", "lead", "|dp|"], rows)
+}
+
+fn invariance(comparison: &Comparison) -> Table {
+    let rows = comparison.hosts.iter().flat_map(|host| &host.verdict.invariance).map(|effect| {
+        let result = if effect.passed { "pass" } else { "FAIL" };
+        vec![
+            effect.name.into(),
+            result.into(),
+            effect.questions.to_string(),
+            scientific(effect.max_abs_dp),
+            effect.flips.to_string(),
+            effect.worst.clone(),
+        ]
+    });
+    Table::new(
+        "Invariance: does an answer depend on anything but its question?",
+        &["effect", "result", "questions", "max |dp|", "flips", "worst"],
+        rows,
+    )
+}
+
+fn experiments(explanation: &Explanation) -> Table {
+    let rows = explanation.experiments.iter().map(|experiment| {
+        vec![
+            if experiment.args.is_empty() { "(the same again)".into() } else { experiment.args.join(" ") },
+            format!("{} {}", if experiment.all_cases { "all" } else { "worst" }, experiment.questions),
+            scientific(experiment.max_abs_dp),
+            experiment.flips.to_string(),
+            experiment.relative_speed.map_or("-".into(), |speed| format!("{speed:.2}×")),
+            if experiment.passed {
+                "pass".into()
+            } else {
+                experiment.problem.as_ref().map_or("fail".into(), |problem| shorten(problem, 60))
+            },
+        ]
+    });
+    Table::new("Experiments", &["setting", "questions", "max |dp|", "flips", "speed", "result"], rows)
+}
+
+/// The tables of `--invariance` and of `explain`.
+pub fn experiment_tables(comparison: &Comparison) -> Vec<Table> {
+    [invariance(comparison)].into_iter().chain(comparison.explanation.as_ref().map(experiments)).collect()
+}
+
+/// What `explain` concluded.
+pub fn findings(comparison: &Comparison) -> Vec<(&'static str, String)> {
+    let Some(explanation) = &comparison.explanation else { return Vec::new() };
+    if explanation.causes.is_empty() {
+        let passed = comparison.hosts.iter().all(|host| host.verdict.passed);
+        return passed.then(|| ("cause", "none: there is nothing to explain".to_owned())).into_iter().collect();
+    }
+    let causes = explanation
+        .causes
+        .iter()
+        .flat_map(|cause| [("cause", format!("{}: {}", cause.name(), cause.evidence)), ("so", cause.next.clone())]);
+    let shares = explanation.shares.map(|shares| {
+        let (weights, kernels) = (scientific(shares.weights), scientific(shares.kernels));
+        (
+            "split",
+            format!(
+                "on {}, {weights} is left at float32, and the kernels move them {kernels} from there",
+                count(shares.questions, "question")
+            ),
+        )
+    });
+    let cure = match &explanation.cure {
+        Some(cure) => vec![
+            ("cure", format!("{} passes every case, at max |dp| {}", cure.args.join(" "), scientific(cure.max_abs_dp))),
+            ("serve with", cure.server_settings.join("\n")),
+        ],
+        None => vec![("cure", "none: no setting that was tried passes every case".to_owned())],
+    };
+    causes.chain(shares).chain(cure).collect()
+}

@@ -1,0 +1,206 @@
+//! The result as an operator reads it: the verdict first, the next command last.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use comfy_table::{ContentArrangement, presets};
+use console::Style;
+
+use super::{Comparison, badge, tables};
+use crate::diagnose::Examination;
+use crate::failure::{Failure, Outcome, Result};
+use crate::files;
+use crate::run::Run;
+use crate::text::{Table, count, plain, plain_lines};
+
+const WORST_SHOWN: usize = 8;
+const LABEL_WIDTH: usize = 11;
+
+/// Every piece of text passes through `plain` on its way in.
+pub struct Screen {
+    text: String,
+    colour: bool,
+    width: Option<u16>,
+}
+
+impl Screen {
+    fn new(on_stderr: bool) -> Self {
+        let (colour, terminal) = if on_stderr {
+            (console::colors_enabled_stderr(), console::Term::stderr())
+        } else {
+            (console::colors_enabled(), console::Term::stdout())
+        };
+        Self {
+            text: String::new(),
+            colour,
+            width: terminal.size_checked().filter(|_| terminal.is_term()).map(|(_, columns)| columns),
+        }
+    }
+
+    /// On stdout, unless a report is going there. A reader that has left changes no outcome.
+    pub fn show(on_stderr: bool, draw: impl FnOnce(&mut Self)) -> Result<()> {
+        let mut screen = Self::new(on_stderr);
+        draw(&mut screen);
+        let text = screen.text;
+        match if on_stderr { io::stderr().write_all(text.as_bytes()) } else { io::stdout().write_all(text.as_bytes()) }
+        {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                Err(files::unwritable(Path::new("the result"), &error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn paint(&self, style: Style, text: &str) -> String {
+        style.force_styling(self.colour).apply_to(text).to_string()
+    }
+
+    fn gap(&mut self) {
+        if !self.text.is_empty() && !self.text.ends_with("\n\n") {
+            self.text.push('\n');
+        }
+    }
+
+    fn heading(&mut self, word: &str, outcome: Outcome, text: &str) {
+        let style = if outcome == Outcome::Passed { Style::new().green() } else { Style::new().red() };
+        self.gap();
+        self.text +=
+            &format!("{}  {}\n", self.paint(style.bold(), word), self.paint(Style::new().bold(), &plain(text)));
+    }
+
+    fn line(&mut self, text: &str) {
+        self.text += &format!("  {}\n", plain(text));
+    }
+
+    fn labelled(&mut self, label: &str, text: &str, width: usize) {
+        let style = match label {
+            "error" => Style::new().red().bold(),
+            "warning" | "narrowed" => Style::new().yellow(),
+            "next" | "cause" | "cure" => Style::new().bold(),
+            _ => Style::new().dim(),
+        };
+        let text = text.replace('\n', &format!("\n  {:width$} ", ""));
+        self.text += &format!("  {} {text}\n", self.paint(style, &format!("{label:width$}")));
+    }
+
+    fn facts(&mut self, facts: Vec<(&str, String)>) {
+        facts.iter().for_each(|(label, text)| self.labelled(label, &plain(text), LABEL_WIDTH));
+    }
+
+    pub fn failure(&mut self, failure: &Failure, host: Option<&str>) {
+        let place = host.map_or(String::new(), |host| format!("{host}: "));
+        self.labelled("error", &plain(&format!("{place}{}", failure.message)), LABEL_WIDTH);
+        failure.detail.iter().for_each(|detail| self.labelled("it said", &plain_lines(detail), LABEL_WIDTH));
+        self.labelled("next", &plain(&failure.next), LABEL_WIDTH);
+    }
+
+    fn table(&mut self, table: &Table) {
+        if table.rows.is_empty() {
+            return;
+        }
+        let mut grid = comfy_table::Table::new();
+        grid.load_style(presets::NOTHING).set_header(table.header.iter().map(|cell| plain(cell)));
+        grid.add_rows(table.rows.iter().map(|row| row.iter().map(|cell| plain(cell)).collect::<Vec<_>>()));
+        if let Some(width) = self.width {
+            grid.set_content_arrangement(ContentArrangement::Dynamic).set_width(width.saturating_sub(2));
+        }
+        self.gap();
+        self.text += &format!("  {}\n", self.paint(Style::new().bold(), &plain(&table.title)));
+        for (index, line) in grid.lines().enumerate() {
+            self.text += &format!(
+                " {}\n",
+                self.paint(if index == 0 { Style::new().dim() } else { Style::new() }, line.trim_end())
+            );
+        }
+    }
+
+    pub fn comparisons(&mut self, comparisons: &[Comparison]) {
+        comparisons.iter().for_each(|comparison| self.comparison(comparison));
+        if comparisons.len() > 1 {
+            let (outcome, passed) = (
+                super::outcome(comparisons),
+                comparisons.iter().filter(|each| each.outcome() == Outcome::Passed).count(),
+            );
+            self.heading(
+                badge(outcome),
+                outcome,
+                &format!("{passed} of {} passed", count(comparisons.len(), "package")),
+            );
+        }
+    }
+
+    fn comparison(&mut self, comparison: &Comparison) {
+        let outcome = comparison.outcome();
+        self.heading(badge(outcome), outcome, &format!("{}: {}", comparison.title, comparison.headline()));
+        let alone = comparison.hosts.len() == 1;
+        if let ([host], true) = (
+            &comparison.hosts[..],
+            comparison.hosts.iter().any(|host| host.verdict.cases > host.verdict.cases_not_asked),
+        ) {
+            self.line(&host.verdict.summary());
+            tables::drift_line(host).iter().flat_map(|lines| lines.lines()).for_each(|line| self.line(line));
+            self.gap();
+        }
+        self.facts(tables::facts(comparison));
+        self.facts(tables::notes(comparison));
+        if !alone {
+            self.table(&tables::hosts(comparison));
+            self.table(&tables::pairs(comparison));
+        }
+        if !alone || comparison.arguments.is_empty() {
+            self.table(&tables::differences(comparison));
+        }
+        self.table(&tables::worst(comparison, WORST_SHOWN));
+        tables::experiment_tables(comparison).iter().for_each(|table| self.table(table));
+        for host in &comparison.hosts {
+            for problem in &host.verdict.problems {
+                self.gap();
+                self.failure(problem, (!alone).then_some(&host.run.label));
+            }
+        }
+        let closing: Vec<_> =
+            tables::findings(comparison).into_iter().chain(comparison.next_step().map(|step| ("next", step))).collect();
+        if !closing.is_empty() {
+            self.gap();
+        }
+        for (label, text) in closing {
+            self.labelled(label, &if label == "serve with" { plain_lines(&text) } else { plain(&text) }, LABEL_WIDTH);
+        }
+    }
+
+    pub fn recording(&mut self, run: &Run, destination: &str) {
+        let questions = count(run.results.iter().map(|result| result.answers.len()).sum(), "question");
+        self.heading(
+            "RECORDED",
+            Outcome::Passed,
+            &format!("{}, {questions}, in {destination}", count(run.results.len(), "case")),
+        );
+        self.facts(tables::run_facts(run));
+        self.facts(run.narrowed.iter().map(|narrowing| ("narrowed", narrowing.clone())).collect());
+    }
+
+    pub fn refusals(&mut self, run: &Run, fate: &str) {
+        let rows: Vec<_> =
+            run.results.iter().filter_map(|result| Some(vec![result.id.clone(), result.refusal.clone()?])).collect();
+        self.table(&Table::new(format!("Refused: {}, {fate}", count(rows.len(), "request")), &["case", "why"], rows));
+    }
+
+    pub fn examination(&mut self, examination: &Examination) {
+        let outcome = examination.outcome();
+        let word = if outcome == Outcome::Passed { "OK" } else { "FAIL" };
+        let why = if outcome == Outcome::Passed {
+            String::new()
+        } else {
+            format!(": {} (exit {})", outcome.describe(), outcome.exit_code())
+        };
+        self.heading(word, outcome, &format!("{}{why}", examination.subject));
+        let width = examination.facts.keys().map(String::len).fold(LABEL_WIDTH, usize::max);
+        examination.facts.iter().for_each(|(label, text)| self.labelled(label, &plain(text), width));
+        for table in &examination.tables {
+            if table.rows.is_empty() { self.line(&table.title) } else { self.table(table) }
+        }
+        self.gap();
+        self.facts(examination.warnings.iter().map(|warning| ("warning", warning.clone())).collect());
+        examination.problems.iter().for_each(|problem| self.failure(problem, None));
+    }
+}

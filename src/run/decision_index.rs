@@ -1,0 +1,111 @@
+//! The Decision Index kit's `results.jsonl`, as a run.
+
+use indexmap::IndexMap;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::read::Line;
+use super::soundness::unsound;
+use super::{CaseResult, Reply, Run, TargetKind, read_reply};
+use crate::case::{Case, Json, Request};
+use crate::failure::{Failure, Result};
+use crate::files;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    Unsupported,
+    Abstained,
+    Error,
+}
+
+#[derive(Deserialize)]
+struct Row {
+    run_id: String,
+    status: Status,
+    payload: Option<Request>,
+    #[serde(default)]
+    payload_sha256: String,
+    #[serde(default)]
+    response: Value,
+    #[serde(default)]
+    error: Value,
+    engine: Option<String>,
+    completed_utc: Option<String>,
+}
+
+pub(super) fn read_results(lines: &[Line]) -> Result<Run> {
+    // A resumed run repeats an id, and the last line wins.
+    let mut rows = IndexMap::new();
+    for line in lines {
+        let row: Row = line.read(Ok)?;
+        rows.insert(row.run_id.clone(), row);
+    }
+    let mut run = Run::named("");
+    run.runtime.target = TargetKind::Imported;
+    run.runtime.implementation = "Decision Index".into();
+    for (id, row) in rows {
+        run.runtime.backend = row.engine.unwrap_or_default();
+        run.checked_at = run.checked_at.max(row.completed_utc.unwrap_or_default());
+        let reason = row.error.as_str().unwrap_or_default();
+        let reply = match row.status {
+            Status::Ok => {
+                let request = row.payload.clone().map_or_else(|| implied_request(&row.response), Ok)?;
+                read_reply(&request, &row.response).ok_or_else(|| unsound(format!("row '{id}' has no answers")))?
+            }
+            Status::Unsupported | Status::Abstained => Reply::Refusal(reason.to_owned()),
+            Status::Error => {
+                let failure =
+                    Failure::could_not_run(format!("row '{id}' ended in an error"), "resume the Decision Index run");
+                run.error.get_or_insert(failure.with_detail(reason));
+                continue;
+            }
+        };
+        let mut result = CaseResult { id, request_sha256: row.payload_sha256, ..CaseResult::default() };
+        row.payload.into_iter().for_each(|request| result.set_request(request));
+        result.set_reply(reply);
+        run.results.push(result);
+    }
+    run.settle_rounding();
+    Ok(run)
+}
+
+/// `--compact` drops the request; the answers still show their questions' types and options.
+fn implied_request(response: &Value) -> Result<Request> {
+    let question = |(id, answer): (&String, &Value)| {
+        let keys: Vec<&String> = answer["probabilities"].as_object().into_iter().flat_map(|map| map.keys()).collect();
+        (id.clone(), json!({"type": answer["type"], "criteria": keys}))
+    };
+    let questions: IndexMap<_, _> = response["answers"].as_object().into_iter().flatten().map(question).collect();
+    Request::compose(None, &questions)
+}
+
+/// The kit's own hash of a request.
+fn payload_sha256(request: &Request) -> String {
+    let json = request.json();
+    let member = |key: &str| (key.to_owned(), json.get(key).cloned().unwrap_or(Json::Null));
+    let payload = [("model".to_owned(), "jev-1.13.0".into()), member("state"), member("questions")];
+    files::sha256(Json::Object(payload.into()).dumps_compact())
+}
+
+impl Run {
+    /// Gives results that were saved without their requests those of `cases`, where id and hash agree.
+    pub fn adopt_requests(&mut self, cases: impl IntoIterator<Item = Case>) {
+        let mut by_id: IndexMap<String, Request> = cases.into_iter().map(|case| (case.id, case.request)).collect();
+        for result in self.results.iter_mut().filter(|result| result.request.is_none()) {
+            let matches = |request: &Request| {
+                [request.sha256(), &payload_sha256(request)].contains(&result.request_sha256.as_str())
+            };
+            let Some(request) = by_id.swap_remove(&result.id).filter(matches) else { continue };
+            for (id, outline) in request.outline() {
+                if let (Some(answer), Some(outline)) = (result.answers.get_mut(&id), outline) {
+                    answer
+                        .probabilities
+                        .sort_by_cached_key(|key, _| outline.keys.iter().position(|asked| asked == key));
+                }
+            }
+            result.set_request(request);
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! A run: a target's unrounded answers, with the host, settings and evidence behind them. References are runs too.
+
+mod decision_index;
+mod host;
+mod read;
+mod redact;
+mod reply;
+mod soundness;
+
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use host::Machine;
+pub use read::{Saved, builtin_cases, read_cases, read_run, read_saved};
+pub use reply::{decimals, half_unit, read_reply, sum_is_one};
+
+use crate::case::{Case, Kind, Request};
+use crate::failure::Failure;
+use crate::placement::Placement;
+use crate::settings::{Assignments, Precision};
+
+pub const FORMAT_VERSION: u32 = 1;
+pub const IMPLEMENTATION: &str = concat!("driftgate ", env!("CARGO_PKG_VERSION"));
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Run {
+    pub format_version: u32,
+    /// The host's name, unless `--label` gave another.
+    pub label: String,
+    /// RFC 3339, UTC.
+    pub checked_at: String,
+    /// The version of the standard that the package declares.
+    pub standard: String,
+    pub package: PackageInfo,
+    pub runtime: Runtime,
+    pub machine: Machine,
+    /// Where the nodes ran. Only a local run has it.
+    pub placement: Option<Placement>,
+    /// Operators that `--allow-cpu-op` excused.
+    pub allowed_cpu_ops: Vec<String>,
+    /// Each way in which the caller made this run prove less.
+    pub narrowed: Vec<String>,
+    pub latency_ms: Latency,
+    /// Why the run stopped short, if it did.
+    pub error: Option<Failure>,
+    /// `--fail-fast` ended it at a failing case.
+    pub stopped_early: bool,
+    /// The requests' text was left out.
+    pub redacted: bool,
+    pub results: Vec<CaseResult>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct PackageInfo {
+    pub name: String,
+    pub profile: String,
+    /// The folder's name.
+    pub path: String,
+    pub manifest_sha256: Option<String>,
+    pub weights_sha256: Option<String>,
+    pub conformance_sha256: Option<String>,
+    /// The SHA-256 of each of the model's files, by its role.
+    pub files: Assignments,
+    /// The types of the weight matrices, such as `BF16` or `Q8_0`.
+    pub weight_types: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum TargetKind {
+    #[default]
+    Local,
+    Command,
+    Url,
+    /// Another tool's file of answers.
+    Imported,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Runtime {
+    pub implementation: String,
+    pub profile: String,
+    pub backend: String,
+    pub target: TargetKind,
+    /// The runtime library's file, the command or the URL.
+    pub address: Option<String>,
+    /// For a command or a server, only its own claim.
+    pub device: String,
+    pub device_name: Option<String>,
+    pub precision: Option<Precision>,
+    /// What `exact` or `float32` could not reach.
+    pub partly_exact: Option<String>,
+    /// The relative error of a float32 product, measured on the device before the run.
+    pub probe_error: Option<f64>,
+    pub threads: Option<usize>,
+    /// Versions of the runtime and the driver, or the provenance that a command stated.
+    pub libraries: Assignments,
+    /// Every key of `--set`, as it ran.
+    pub settings: Assignments,
+    /// The same, as a server would set them.
+    pub server_settings: Vec<String>,
+    /// Variables from the caller's environment that can change the numbers, and that the run kept.
+    pub inherited: Assignments,
+    /// How the rows were read.
+    pub reading: Option<String>,
+    /// The decimals that the target rounds its probabilities to.
+    pub decimals: Option<u8>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Latency {
+    pub load: f64,
+    /// Asking every case, once loaded.
+    pub replay: f64,
+    /// The part of `replay` spent inside the runtime's compute calls.
+    pub compute: f64,
+}
+
+/// One case, and exactly one of: its answers, a refusal, or a fault.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct CaseResult {
+    pub id: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tags: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request: Option<Request>,
+    /// Of the request as Python's `json.dumps` prints it, so spacing does not matter.
+    pub request_sha256: String,
+    /// The length of the state.
+    #[serde(default)]
+    pub characters: usize,
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub answers: IndexMap<String, Answer>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<String>,
+    /// Why the reply is no answer: a non-finite logit, a question left out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fault: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Answer {
+    #[serde(rename = "type")]
+    pub kind: Kind,
+    pub probabilities: IndexMap<String, f64>,
+    /// For each row, the first 16 hex digits of the SHA-256 of its token ids as little-endian 32-bit integers.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub token_hashes: Vec<String>,
+}
+
+impl Answer {
+    /// The first of the most probable options.
+    pub fn decision(&self) -> (&str, f64) {
+        let options = self.probabilities.iter().map(|(key, &p)| (key.as_str(), p));
+        options.reduce(|best, next| if next.1 > best.1 { next } else { best }).unwrap_or(("", f64::NAN))
+    }
+
+    /// The decision's lead over the next option.
+    pub fn margin(&self) -> f64 {
+        let (decision, top) = self.decision();
+        top - self.probabilities.iter().filter(|(key, _)| *key != decision).map(|(_, &p)| p).fold(0.0, f64::max)
+    }
+
+    /// The largest |dp|, where both have the same options in the same order.
+    pub fn distance(&self, other: &Self) -> Option<f64> {
+        let same = self.kind == other.kind && self.probabilities.keys().eq(other.probabilities.keys());
+        let moves = self.probabilities.values().zip(other.probabilities.values()).map(|(a, b)| (a - b).abs());
+        same.then(|| moves.max_by(f64::total_cmp))?
+    }
+}
+
+/// What a target made of one request.
+pub enum Reply {
+    Answers(IndexMap<String, Answer>),
+    Refusal(String),
+    Fault(String),
+}
+
+impl CaseResult {
+    pub fn new(case: &Case, reply: Reply) -> Self {
+        let mut result = Self { id: case.id.clone(), tags: case.tags.clone(), ..Self::default() };
+        result.set_request(case.request.clone());
+        result.set_reply(reply);
+        result
+    }
+
+    fn set_request(&mut self, request: Request) {
+        self.request_sha256 = request.sha256().to_owned();
+        self.characters = request.state_text().chars().count();
+        self.request = Some(request);
+    }
+
+    fn set_reply(&mut self, reply: Reply) {
+        match reply {
+            Reply::Answers(answers) => self.answers = answers,
+            Reply::Refusal(reason) => self.refusal = Some(reason),
+            Reply::Fault(reason) => self.fault = Some(reason),
+        }
+    }
+
+    pub fn case(&self) -> Option<Case> {
+        Some(Case { id: self.id.clone(), tags: self.tags.clone(), request: self.request.clone()? })
+    }
+}
+
+impl Run {
+    /// A run that starts now, on this host.
+    pub fn begin(label: Option<&str>) -> Self {
+        let machine = Machine::this();
+        Self {
+            label: label.unwrap_or(&machine.host).to_owned(),
+            checked_at: format!("{:.0}", jiff::Timestamp::now()),
+            runtime: Runtime { implementation: IMPLEMENTATION.into(), ..Runtime::default() },
+            machine,
+            ..Self::named("")
+        }
+    }
+
+    /// A run of which only the label is known.
+    pub fn named(label: &str) -> Self {
+        Self {
+            format_version: FORMAT_VERSION,
+            label: label.to_owned(),
+            standard: "noulxp/0.2".into(),
+            ..Self::default()
+        }
+    }
+
+    pub fn failed(self, failure: Failure) -> Self {
+        Self { error: Some(failure), ..self }
+    }
+
+    pub fn by_id(&self) -> std::collections::HashMap<&str, &CaseResult> {
+        self.results.iter().map(|result| (result.id.as_str(), result)).collect()
+    }
+
+    pub fn probabilities(&self) -> impl Iterator<Item = f64> + Clone {
+        self.results
+            .iter()
+            .flat_map(|result| result.answers.values())
+            .flat_map(|answer| answer.probabilities.values().copied())
+    }
+
+    /// The requests to ask again.
+    pub fn cases(&self) -> Result<Vec<Case>, Failure> {
+        self.results.iter().map(CaseResult::case).collect::<Option<_>>().ok_or_else(|| {
+            Failure::invalid(
+                "it holds no requests: it was redacted, or written with --compact",
+                "give the requests with --requests FILE",
+            )
+        })
+    }
+
+    /// Everything that could make two runs differ, by name.
+    pub fn facts(&self) -> Assignments {
+        let Self { runtime, machine, package, .. } = self;
+        let short = |hash: &str| hash.chars().take(12).collect::<String>();
+        let mut facts = Assignments::new();
+        let mut add = |name: &str, value: String| {
+            if !value.is_empty() {
+                facts.insert(name.to_owned(), value);
+            }
+        };
+        add("device", runtime.device.clone());
+        add("GPU", runtime.device_name.clone().unwrap_or_default());
+        add("precision", runtime.precision.map(|precision| precision.to_string()).unwrap_or_default());
+        add("weight types", package.weight_types.join(", "));
+        add("weights", package.weights_sha256.as_deref().map(short).unwrap_or_default());
+        package.files.iter().for_each(|(role, hash)| add(role, short(hash)));
+        add("runtime", runtime.backend.clone());
+        add("CPU", machine.processor.clone());
+        add("CPU flags", machine.cpu_flags.join(" "));
+        add("system", machine.platform.clone());
+        for (name, value) in runtime.libraries.iter().chain(&runtime.settings).chain(&runtime.inherited) {
+            add(name, value.clone());
+        }
+        facts
+    }
+}

@@ -1,0 +1,101 @@
+//! Reading a `/v1/systemone` reply in any server's dialect, and telling how it was rounded.
+
+use indexmap::IndexMap;
+use serde_json::Value;
+
+use super::{Answer, Reply};
+use crate::case::{Kind, Outline, Request};
+
+/// No server that we know of keeps fewer.
+const FEWEST_DECIMALS: u8 = 2;
+/// Float32 arithmetic leaves a sum this far from 1.
+const SUM_SLACK: f64 = 2e-5;
+/// However many options there are, rounding explains no more than this.
+const WIDEST_SUM_GAP: f64 = 0.25;
+
+/// `None` where the reply has no `answers` at all.
+pub fn read_reply(request: &Request, reply: &Value) -> Option<Reply> {
+    let given = reply.get("answers")?.as_object()?;
+    let answers = request.outline().into_iter().map(|(id, outline)| {
+        let answer = given.get(&id).ok_or("was left out of the reply").and_then(|answer| read_answer(outline, answer));
+        answer.map(|answer| (id.clone(), answer)).map_err(|problem| format!("question '{id}' {problem}"))
+    });
+    Some(match answers.collect::<Result<IndexMap<_, _>, String>>() {
+        Ok(answers) if answers.is_empty() => Reply::Fault("a request with no questions was not refused".into()),
+        Ok(answers) => Reply::Answers(answers),
+        Err(fault) => Reply::Fault(fault),
+    })
+}
+
+fn read_answer(outline: Option<Outline>, answer: &Value) -> Result<Answer, &'static str> {
+    let Outline { kind, keys } = outline.ok_or("is malformed, and was not refused")?;
+    if answer.get("type").is_some_and(|stated| stated != kind.name()) {
+        return Err("was answered as another type");
+    }
+    let noul = answer.get("noul").filter(|_| kind == Kind::Noul);
+    let scalar = noul.and_then(Value::as_f64);
+    let map = answer.get("probabilities").and_then(Value::as_object).or(noul.and_then(Value::as_object));
+    // Where both are sent the map is read, since a NaN sent as 0 shows only in its sum.
+    let probabilities: IndexMap<String, f64> = match (map, scalar) {
+        (Some(map), _) if map.len() != keys.len() => return Err("has probabilities for other options than were asked"),
+        (Some(map), _) => {
+            let probability = |key: String| map.get(&key)?.as_f64().map(|p| (key, p));
+            keys.into_iter().map(probability).collect::<Option<_>>().ok_or("lacks a probability for an option")?
+        }
+        (None, Some(p)) => keys.into_iter().zip([1.0 - p, p]).collect(),
+        (None, None) => return Err("has no probabilities"),
+    };
+    let values = || probabilities.values().copied();
+    let rounding = decimals(values().chain(scalar));
+    if scalar.is_some_and(|p| (p - probabilities["true"]).abs() > 2.0 * half_unit(rounding) + SUM_SLACK) {
+        return Err("has a noul value that contradicts its probabilities");
+    }
+    if !sum_is_one(values(), rounding) {
+        return Err("has probabilities that are outside 0 to 1 or do not sum to 1 (some servers send NaN as 0)");
+    }
+    Ok(Answer { kind, probabilities, token_hashes: Vec::new() })
+}
+
+/// The decimals that all these were rounded to; `None` if they were not, or if they are too near 0 and 1 to tell.
+pub fn decimals(probabilities: impl Iterator<Item = f64> + Clone) -> Option<u8> {
+    let telling = probabilities.filter(|p| p.min(1.0 - p) > 1e-9);
+    telling.clone().next()?;
+    (FEWEST_DECIMALS..=6).find(|&decimals| {
+        let scale = 10f64.powi(decimals.into());
+        telling.clone().all(|p| (p - (p * scale).round() / scale).abs() < 1e-12)
+    })
+}
+
+/// The most that rounding can have moved one probability.
+pub fn half_unit(decimals: Option<u8>) -> f64 {
+    decimals.map_or(0.0, |decimals| 0.5 * 10f64.powi(-i32::from(decimals.max(FEWEST_DECIMALS))))
+}
+
+pub fn sum_is_one(probabilities: impl Iterator<Item = f64> + Clone, decimals: Option<u8>) -> bool {
+    let allowed = (probabilities.clone().count() as f64 * half_unit(decimals)).min(WIDEST_SUM_GAP) + SUM_SLACK;
+    let in_range = probabilities.clone().all(|p| (-SUM_SLACK..=1.0 + SUM_SLACK).contains(&p));
+    in_range && (probabilities.sum::<f64>() - 1.0).abs() <= allowed
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounding_is_told_from_the_values() {
+        let told = |values: &[f64]| decimals(values.iter().copied());
+        assert_eq!(told(&[0.5, 1.0 - 0.1234, 0.0]), Some(4));
+        assert_eq!(told(&[0.5, 0.5]), Some(2));
+        assert_eq!(told(&[0.123_456_789]), None);
+        assert_eq!(told(&[0.0, 1.0]), None);
+    }
+
+    #[test]
+    fn rounding_explains_a_short_sum_but_not_an_empty_one() {
+        assert!(sum_is_one([0.024; 40].into_iter(), Some(2)));
+        assert!(!sum_is_one([0.024; 40].into_iter(), Some(4)));
+        assert!(!sum_is_one([0.0; 255].into_iter(), Some(2)));
+        assert!(!sum_is_one([1.5, -0.5].into_iter(), None));
+        assert!(!sum_is_one([f64::NAN, 1.0].into_iter(), None));
+    }
+}

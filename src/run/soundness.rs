@@ -1,0 +1,91 @@
+//! What any file of answers must hold before its numbers are compared.
+
+use std::collections::HashSet;
+
+use rayon::prelude::*;
+
+use super::{CaseResult, Run, TargetKind, decimals, sum_is_one};
+use crate::failure::{Failure, Outcome, Result};
+use crate::text::some_of;
+
+pub(super) fn unsound(message: String) -> Failure {
+    Failure::invalid(message, "record it again, or correct the file")
+}
+
+pub(super) fn distinct_ids<'a>(mut ids: impl Iterator<Item = &'a str>) -> Result<()> {
+    let mut seen = HashSet::new();
+    match ids.find(|id| id.is_empty() || !seen.insert(*id)) {
+        Some("") => Err(unsound("a case has an empty id".into())),
+        Some(id) => Err(Failure::invalid(format!("two cases have the id '{id}'"), "give each case an id of its own")),
+        None => Ok(()),
+    }
+}
+
+impl Run {
+    pub(super) fn check_results(&self) -> Result<()> {
+        distinct_ids(self.results.iter().map(|result| result.id.as_str()))?;
+        let rounding = if self.runtime.target == TargetKind::Local { None } else { decimals(self.probabilities()) };
+        let problem = |result: &CaseResult| Some(format!("case '{}' {}", result.id, result.problem(rounding)?));
+        self.results.par_iter().find_map_first(problem).map_or(Ok(()), |problem| Err(unsound(problem)))
+    }
+
+    /// Whether a fresh run is worth keeping as a reference.
+    pub fn check_recording(&self) -> Result<()> {
+        if let Some(failure) = &self.error {
+            return Err(failure.clone());
+        }
+        if let Some((id, fault)) = self.results.iter().find_map(|result| Some((&result.id, result.fault.as_ref()?))) {
+            return Err(Failure::new(
+                Outcome::Differs,
+                format!("case '{id}': {fault}"),
+                "mend the model or the server; nothing was recorded",
+            ));
+        }
+        let all_refused = || {
+            Failure::invalid(
+                "every request was refused, so there is nothing to record",
+                "correct the requests: the reasons are listed above",
+            )
+        };
+        self.probabilities().next().map(|_| ()).ok_or_else(all_refused)
+    }
+
+    /// Reads a server's rounding off all its answers, and holds each sum to it.
+    pub fn settle_rounding(&mut self) {
+        let rounding = decimals(self.probabilities());
+        self.runtime.decimals = rounding;
+        for result in &mut self.results {
+            if let Some(problem) = result.problem(rounding) {
+                result.answers.clear();
+                result.fault = Some(format!("the reply {problem}"));
+            }
+        }
+    }
+}
+
+impl CaseResult {
+    fn problem(&self, rounding: Option<u8>) -> Option<String> {
+        let replies = [!self.answers.is_empty(), self.refusal.is_some(), self.fault.is_some()];
+        if replies.into_iter().filter(|&given| given).count() != 1 {
+            return Some("must have either answers or a refusal".into());
+        }
+        for (id, answer) in &self.answers {
+            let values = answer.probabilities.values().copied();
+            if !sum_is_one(values.clone(), rounding) {
+                let sum: f64 = values.sum();
+                return Some(format!(
+                    "has probabilities for question '{id}' that are outside 0 to 1 or sum to {sum}, not 1"
+                ));
+            }
+        }
+        let request = self.request.as_ref()?;
+        if request.sha256() != self.request_sha256 {
+            return Some("has a request that was changed after it was recorded".into());
+        }
+        let asked = (!self.answers.is_empty()).then(|| request.outline())?;
+        let same = asked.len() == self.answers.len() && asked.keys().all(|id| self.answers.contains_key(id));
+        (!same).then(|| {
+            format!("asks [{}] and has answers to [{}]", some_of(asked.keys(), 8), some_of(self.answers.keys(), 8))
+        })
+    }
+}

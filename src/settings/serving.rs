@@ -1,0 +1,128 @@
+//! Settings in the runtimes' own words. The engines apply these very values, so what is printed is what ran.
+
+use std::env;
+
+use super::{
+    Assignments, CublasType, Device, Engine, FlashAttention, Reading, Settings, Switch, Tf32, WeightWidth, spelling,
+};
+
+const TF32_OVERRIDE: &str = "NVIDIA_TF32_OVERRIDE";
+const CUBLAS_TYPE: &str = "GGML_CUDA_CUBLAS_COMPUTE_TYPE";
+
+/// Variables that choose a kernel, a number format or a card.
+const NUMERIC_VARIABLES: [&str; 20] = [
+    TF32_OVERRIDE,
+    CUBLAS_TYPE,
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_DEVICE_ORDER",
+    "CUBLAS_WORKSPACE_CONFIG",
+    "CUBLAS_EMULATE_SINGLE_PRECISION",
+    "ORT_DISABLE_FLASH_ATTENTION",
+    "ORT_DISABLE_MEMORY_EFFICIENT_ATTENTION",
+    "ORT_DISABLE_FUSED_ATTENTION",
+    "ORT_CUDA_GEMM_OPTIONS",
+    "GGML_CUDA_DISABLE_FUSION",
+    "GGML_CUDA_MMQ_PREC",
+    "GGML_OP_OFFLOAD_MIN_BATCH",
+    "GGML_CPU_DISABLE_FUSION",
+    "GGML_CPU_TILED_MM",
+    "GGML_CPU_TILED_MM_FORCE",
+    "GGML_METAL_BF16_DISABLE",
+    "GGML_METAL_TENSOR_DISABLE",
+    "GGML_METAL_FUSION_DISABLE",
+    "LLAMA_ATTN_ROT_DISABLE",
+];
+
+pub fn inherited_variables() -> Assignments {
+    NUMERIC_VARIABLES.iter().filter_map(|&name| Some((name.to_owned(), env::var(name).ok()?))).collect()
+}
+
+impl Settings {
+    /// The variables that the worker must have (`Some`) or must not have (`None`). CUDA reads them once, at start.
+    pub fn environment(&self, engine: Engine, device: &Device) -> Vec<(&'static str, Option<String>)> {
+        if *device == Device::Cpu {
+            return vec![("CUDA_VISIBLE_DEVICES", Some(String::new()))];
+        }
+        let mut variables = Vec::new();
+        if device.is_cuda() && self.tf32 != Tf32::Auto {
+            // The variable overrules ONNX Runtime's own option, both ways.
+            variables.push((TF32_OVERRIDE, (self.tf32 == Tf32::Off).then(|| "0".to_owned())));
+        }
+        if device.is_cuda() && engine == Engine::Llama {
+            // With CUDA graphs, some small models abort with "an illegal instruction was encountered".
+            variables.push(("GGML_CUDA_DISABLE_GRAPHS", Some("1".to_owned())));
+            if self.cublas_type != CublasType::Auto {
+                variables.push((CUBLAS_TYPE, Some(spelling(&self.cublas_type))));
+            }
+        }
+        variables
+    }
+
+    pub fn provider_options(&self, device: &Device) -> Vec<(&'static str, String)> {
+        match device {
+            Device::Cuda(card) => {
+                vec![("device_id", card.to_string()), ("use_tf32", u8::from(self.tf32 != Tf32::Off).to_string())]
+            }
+            // The default format computes a float32 graph in float16.
+            Device::CoreMl => vec![("ModelFormat", "MLProgram".into()), ("MLComputeUnits", "ALL".into())],
+            Device::Provider(name) if name == "QNNExecutionProvider" => vec![("backend_path", "libQnnHtp.so".into())],
+            _ => Vec::new(),
+        }
+    }
+
+    pub fn session_options(&self) -> Vec<(&'static str, &'static str)> {
+        let wanted = [
+            (self.int8_activations, "session.qdq_matmulnbits_accuracy_level"),
+            (self.int8_saturation, "session.x64quantprecision"),
+        ];
+        wanted.into_iter().filter(|(switch, _)| *switch == Switch::Off).map(|(_, key)| (key, "1")).collect()
+    }
+
+    /// What a server must set for a pass to hold for it.
+    pub fn server_lines(&self, engine: Engine, device: &Device) -> Vec<String> {
+        let variables = if *device == Device::Cpu { Vec::new() } else { self.environment(engine, device) };
+        let variable = |(name, value): (&str, Option<String>)| {
+            value.map_or(format!("unset {name}"), |value| format!("export {name}={value}"))
+        };
+        let mut lines: Vec<String> = variables.into_iter().map(variable).collect();
+        match engine {
+            Engine::Onnx => {
+                lines.extend(
+                    self.provider_options(device).iter().map(|(key, value)| format!("provider option {key}={value}")),
+                );
+                lines.extend(self.session_options().iter().map(|(key, value)| format!("session option {key}={value}")));
+                lines.push(format!("graph optimization level: {}", spelling(&self.optimization)));
+            }
+            Engine::Llama => lines.extend(self.llama_lines(device)),
+        }
+        lines
+    }
+
+    fn llama_lines(&self, device: &Device) -> Vec<String> {
+        let flash = match self.flash_attention {
+            FlashAttention::Auto => "auto",
+            FlashAttention::Enabled => "on",
+            FlashAttention::Disabled => "off",
+        };
+        let place = match device {
+            Device::Cuda(card) => format!("--device CUDA{card} --n-gpu-layers {}", self.gpu_layers),
+            Device::Cpu => "--device none".to_owned(),
+            _ => format!("--n-gpu-layers {}", self.gpu_layers),
+        };
+        let cache = spelling(&self.kv_cache);
+        let flags = format!("{place} --flash-attn {flash} -ctk {cache} -ctv {cache} --ubatch-size {}", self.ubatch);
+        let others = [
+            (
+                self.weights == WeightWidth::F32,
+                "weights widened to F32 (llama-quantize --allow-requantize IN OUT F32)".to_owned(),
+            ),
+            (self.logit_rows.get() > 1, format!("logits asked for the last {} tokens of a row", self.logit_rows)),
+            (self.reading == Reading::Shared, "prompt cache on".to_owned()),
+            (
+                self.batch_rows.get() > 1,
+                format!("{} rows in a decode, cache {}", self.batch_rows, spelling(&self.batch_cache)),
+            ),
+        ];
+        [flags].into_iter().chain(others.into_iter().filter_map(|(applies, line)| applies.then_some(line))).collect()
+    }
+}

@@ -1,0 +1,93 @@
+//! `--command`: one process, with a request and a reply on each line.
+
+use std::process::Command;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::child::Child;
+use super::{Answering, Progress, check_claim};
+use crate::case::Case;
+use crate::failure::{Failure, Result};
+use crate::limits;
+use crate::package::flatten_provenance;
+use crate::run::{CaseResult, Reply, Run, TargetKind, read_reply};
+use crate::settings::Device;
+use crate::text::shorten;
+
+const PROTOCOL: &str = "write one JSON reply a line, and logs to stderr (docs/servers.md)";
+
+pub struct Piped {
+    child: Child,
+    device: Option<Device>,
+    greeted: bool,
+}
+
+impl Piped {
+    pub fn start(line: &str, device: Option<Device>, timeout: Duration, run: &mut Run) -> Result<Self> {
+        run.runtime.target = TargetKind::Command;
+        run.runtime.backend = "command".into();
+        run.runtime.address = Some(line.to_owned());
+        let mut shell = Command::new("/bin/sh");
+        shell.arg("-c").arg(line);
+        let child = Child::spawn("the command", shell, None, timeout, limits::LINE.most);
+        let child = child
+            .map_err(|error| Failure::could_not_run(format!("cannot start the command: {error}"), "run it by hand"))?;
+        Ok(Self { child, device, greeted: false })
+    }
+
+    fn receive(&mut self) -> Result<Value> {
+        let line = self.child.receive()?;
+        super::parse_reply(&line).ok_or_else(|| garbage("a line that is not JSON", &line))
+    }
+
+    fn ask(&mut self, case: &Case, run: &mut Run) -> Result<Reply> {
+        // A line break in JSON is never inside a string.
+        self.child.send(case.request.text().replace(['\r', '\n'], " "));
+        let mut reply = self.receive()?;
+        if !std::mem::replace(&mut self.greeted, true) {
+            let provenance =
+                reply["provenance"].as_object().filter(|_| reply.get("answers").is_none()).map(flatten_provenance);
+            let stated = provenance.is_some();
+            run.runtime.libraries = provenance.unwrap_or_default();
+            let claim = run.runtime.libraries.get("device").cloned();
+            run.runtime.device = claim.clone().unwrap_or_default();
+            check_claim(self.device.as_ref(), claim.as_deref(), "the command")?;
+            if stated {
+                reply = self.receive()?;
+            }
+        }
+        match reply.get("error").filter(|error| !error.is_null()) {
+            Some(error) if error["type"] == "request_refused" => {
+                Ok(Reply::Refusal(error["message"].as_str().unwrap_or_default().to_owned()))
+            }
+            Some(error) => {
+                Err(Failure::could_not_run("the command reported an error that is no refusal", "mend the command")
+                    .with_detail(&shorten(&error.to_string(), 500)))
+            }
+            None => read_reply(&case.request, &reply)
+                .ok_or_else(|| garbage("a reply with no \"answers\"", reply.to_string().as_bytes())),
+        }
+    }
+}
+
+fn garbage(what: &str, line: &[u8]) -> Failure {
+    Failure::could_not_run(format!("the command wrote {what}"), PROTOCOL)
+        .with_detail(&shorten(&String::from_utf8_lossy(line), 300))
+}
+
+impl Answering for Piped {
+    fn answer(&mut self, cases: &[Case], run: &mut Run, progress: &Progress) -> Result<()> {
+        for case in cases {
+            let reply = self.ask(case, run).map_err(|failure| failure.at(format_args!("case '{}'", case.id)))?;
+            run.results.push(CaseResult::new(case, reply));
+            progress.reach(run.results.len() as f64);
+        }
+        Ok(())
+    }
+
+    /// With a line too many, the replies may not belong to the requests that they were matched with.
+    fn finish(&mut self) -> Result<()> {
+        self.child.finish().map_or(Ok(()), |line| Err(garbage("more lines than it was sent requests", &line)))
+    }
+}

@@ -1,0 +1,229 @@
+//! The local runtime: cases become rows, a worker reads them, and their logits become answers.
+
+use std::time::Duration;
+
+use indicatif::HumanBytes;
+use rayon::prelude::*;
+
+use super::worker::{Worker, order, out_of_turn};
+use super::{Answering, EXACT_ERROR, LARGEST_CHUNK, LocalOptions, Progress};
+use crate::case::Case;
+use crate::engine::protocol::{GgufFile, ModelFile, OnnxFile, Order, Report, Setup, Started};
+use crate::failure::{Failure, Result};
+use crate::package::{Model, Weights};
+use crate::profile::{Calibration, Plan, Unplanned};
+use crate::run::{Answer, CaseResult, Reply, Run, Runtime};
+use crate::settings::{self, Batch, CublasType, Device, Precision, Switch, WeightWidth};
+use crate::text::{notice, scientific};
+
+pub struct Local<'a> {
+    model: &'a Model,
+    calibration: Calibration,
+    worker: Worker,
+    guard_fired: bool,
+}
+
+impl<'a> Local<'a> {
+    pub fn start(options: &LocalOptions, model: &'a Model, timeout: Duration, run: &mut Run) -> Result<Self> {
+        run.package = model.info.clone();
+        run.runtime.device = options.device.to_string();
+        run.runtime.precision = Some(options.precision);
+        let calibration = recalibrate(model, options, run)?;
+        let (mut worker, setup, started) = options.start(model.weights.engine(), model.weights.decode(), timeout)?;
+        if options.device == Device::Auto {
+            notice(format_args!("--device auto chose {}; name the device when this is a gate", setup.device));
+        }
+        describe(&setup, started, &mut run.runtime);
+        if options.precision > Precision::Fast {
+            run.runtime.partly_exact = beyond_reach(model, &setup);
+            if setup.device != Device::Cpu {
+                probe(&mut worker, &setup, &mut run.runtime)?;
+            }
+        }
+        order!(worker, Order::Load(model_file(model, &setup)?), Report::Loaded => ())?;
+        Ok(Self { model, calibration, worker, guard_fired: false })
+    }
+
+    fn reply(&self, plans: &[Plan], logits: &mut dyn Iterator<Item = Vec<f32>>) -> Reply {
+        let answer = |plan: &Plan| {
+            let (id, logits): (_, Vec<_>) = (&plan.question.id, logits.take(plan.rows.len()).collect());
+            // Before any maximum is taken, since a NaN loses every comparison.
+            if let Some(logit) = logits.iter().flatten().find(|logit| !logit.is_finite()) {
+                return Err(format!("question '{id}' has a non-finite logit ({logit})"));
+            }
+            let probabilities = plan.probabilities(&logits, &self.calibration);
+            if probabilities.iter().any(|p| !p.is_finite()) {
+                return Err(format!("question '{id}' has a non-finite probability (NaN)"));
+            }
+            let probabilities =
+                plan.question.options.iter().map(|option| option.key.clone()).zip(probabilities).collect();
+            let token_hashes = plan.rows.iter().map(|row| row.token_hash()).collect();
+            Ok((id.clone(), Answer { kind: plan.question.kind, probabilities, token_hashes }))
+        };
+        // Every question takes its rows, even after a fault, so that the next case starts at its own.
+        let answers: Vec<_> = plans.iter().map(answer).collect();
+        answers.into_iter().collect::<std::result::Result<_, _>>().map_or_else(Reply::Fault, Reply::Answers)
+    }
+
+    /// Sharing prefixes changed a bit, so nothing that was read that way can stand.
+    fn start_over(&mut self, cases: &[Case], run: &mut Run, progress: &Progress) -> Result<()> {
+        if std::mem::replace(&mut self.guard_fired, true) {
+            return Err(out_of_turn());
+        }
+        notice("sharing prefixes changed a logit here, so every row is read alone");
+        let all: Vec<Case> =
+            run.results.drain(..).filter_map(|result| result.case()).chain(cases.iter().cloned()).collect();
+        all.chunks(LARGEST_CHUNK).try_for_each(|chunk| self.answer(chunk, run, progress))
+    }
+}
+
+impl Answering for Local<'_> {
+    fn answer(&mut self, cases: &[Case], run: &mut Run, progress: &Progress) -> Result<()> {
+        let profile = &self.model.profile;
+        let plan = |case: &Case| match profile.plan(&case.request) {
+            Ok(plans) => Ok(Ok(plans)),
+            Err(Unplanned::Refused(refusal)) => Ok(Err(refusal)),
+            Err(Unplanned::Failed(failure)) => Err(failure.at(format_args!("case '{}'", case.id))),
+        };
+        let planned: Vec<_> = cases.par_iter().map(plan).collect::<Result<_>>()?;
+        let requests: Vec<Vec<_>> =
+            planned.iter().flatten().map(|plans| plans.iter().flat_map(|plan| plan.rows.clone()).collect()).collect();
+        let widths: Vec<usize> = requests.iter().flatten().map(|row| row.reads.len()).collect();
+        let mut bits = Vec::new();
+        if !requests.is_empty() {
+            let done = run.results.len() as f64;
+            let (logits, placement) = match self
+                .worker
+                .ask(&Order::Read(requests), &|share| progress.reach(done + share * cases.len() as f64))?
+            {
+                Report::Read(logits, placement) if logits.bits.iter().map(Vec::len).eq(widths) => (logits, placement),
+                Report::PrefixesDiffer => return self.start_over(cases, run, progress),
+                _ => return Err(out_of_turn()),
+            };
+            let why = if self.guard_fired { ", since sharing prefixes changed a logit" } else { "" };
+            run.runtime.reading = Some(logits.reading + why);
+            run.latency_ms.compute += logits.compute_ms;
+            run.placement = Some(placement);
+            bits = logits.bits;
+        }
+        let mut logits = bits.into_iter().map(|row| row.into_iter().map(f32::from_bits).collect());
+        for (case, plans) in cases.iter().zip(planned) {
+            let reply = plans.map_or_else(|refusal| Reply::Refusal(refusal.0), |plans| self.reply(&plans, &mut logits));
+            run.results.push(CaseResult::new(case, reply));
+        }
+        Ok(())
+    }
+}
+
+fn recalibrate(model: &Model, options: &LocalOptions, run: &mut Run) -> Result<Calibration> {
+    let mut calibration = model.calibration.clone();
+    for (key, value) in options.assignments.iter().filter(|(key, _)| settings::is_temperature(key)) {
+        let temperature = value.parse().ok().filter(|value: &f64| value.is_finite() && *value > 0.0);
+        if !temperature.is_some_and(|temperature| calibration.set(key, temperature)) {
+            return Err(Failure::usage(
+                format!("--set {key}={value} names no temperature of this package, or no number above 0"),
+                "use temperature.TYPE, or temperature.TYPE.MIN-MAX for an entry of by_option_count",
+            ));
+        }
+        run.narrowed.push(format!("--set {key}={value}: not the package's own calibration"));
+        run.runtime.settings.insert(key.clone(), value.clone());
+        run.runtime.server_settings.push(format!("calibration: {key} = {value}"));
+    }
+    Ok(calibration)
+}
+
+fn describe(setup: &Setup, started: Started, runtime: &mut Runtime) {
+    let Setup { engine, device, settings, .. } = setup;
+    let overruled = settings.environment(*engine, device);
+    runtime.backend = started.backend;
+    runtime.address = started.library;
+    runtime.device = device.to_string();
+    runtime.device_name = started.device_name;
+    runtime.libraries = started.libraries;
+    runtime.threads = Some(setup.threads);
+    runtime.settings.extend(settings.assignments(*engine));
+    runtime.server_settings.extend(settings.server_lines(*engine, device));
+    runtime.inherited = settings::inherited_variables();
+    runtime.inherited.retain(|name, _| overruled.iter().all(|(set, _)| set != name));
+}
+
+/// `exact` is measured, not assumed.
+fn probe(worker: &mut Worker, setup: &Setup, runtime: &mut Runtime) -> Result<()> {
+    let error = order!(worker, Order::Probe, Report::Probed(products, _) => products.first().map_or(f64::MAX, |float32| float32.error))?;
+    runtime.probe_error = Some(error);
+    if error <= EXACT_ERROR {
+        return Ok(());
+    }
+    Err(Failure::not_as_asked(
+        format!(
+            "{} failed the probe of exact: a float32 product was off by {}, and float32 allows {}",
+            setup.device,
+            scientific(error),
+            scientific(EXACT_ERROR)
+        ),
+        "drop any --set that narrows products, or use --precision fast; `driftgate doctor` measures each device",
+    ))
+}
+
+/// The products that still narrow their activations at these settings.
+fn beyond_reach(model: &Model, setup: &Setup) -> Option<String> {
+    match &model.weights {
+        Weights::Onnx { graph, .. } if graph.quantizes_activations => {
+            Some("the graph itself quantizes its activations".into())
+        }
+        Weights::Onnx { graph, .. } => graph.computes_in_half.then(|| "the graph itself computes in 16 bits".into()),
+        Weights::Gguf { .. } => {
+            let reached = |kind: &str| {
+                kind == "F32"
+                    || (kind == "BF16" && setup.device.is_cuda() && setup.settings.cublas_type == CublasType::F32)
+            };
+            let missed: Vec<&str> =
+                model.info.weight_types.iter().map(String::as_str).filter(|kind| !reached(kind)).collect();
+            let stored = setup.settings.weights == WeightWidth::Stored;
+            (stored && !missed.is_empty()).then(|| {
+                format!("products with {} weights round their activations on {}", missed.join(" and "), setup.device)
+            })
+        }
+    }
+}
+
+fn model_file(model: &Model, setup: &Setup) -> Result<ModelFile> {
+    let (path, settings, limits) = (model.weights_path.clone(), &setup.settings, model.profile.limits);
+    Ok(match &model.weights {
+        Weights::Onnx { graph, names } => {
+            let quantized =
+                graph.quantizes_activations || (graph.dequantizes_weights && settings.int8_activations == Switch::On);
+            ModelFile::Onnx(OnnxFile {
+                path,
+                external: graph.external.keys().cloned().collect(),
+                names: names.clone(),
+                pad_id: model.profile.pad_id(),
+                max_tokens: limits.max_tokens,
+                max_options: limits.max_options,
+                batched: settings.batch == Batch::Request || (settings.batch == Batch::Auto && quantized),
+                has_branches: graph.has_branches,
+                shape_only: graph.shape_only.clone(),
+            })
+        }
+        Weights::Gguf { header, .. } => {
+            let widen = settings.weights == WeightWidth::F32 && header.tensors.iter().any(|tensor| tensor.is_narrow());
+            if widen {
+                check_room(header.widened_size())?;
+            }
+            ModelFile::Gguf(GgufFile { path, widen })
+        }
+    })
+}
+
+fn check_room(needed: u64) -> Result<()> {
+    let folder = std::env::temp_dir();
+    let need = format!("widening the weights to F32 needs {} in {}", HumanBytes(needed), folder.display());
+    if let Some(free) = fs4::available_space(&folder).ok().filter(|&free| free < needed) {
+        return Err(Failure::could_not_run(
+            format!("{need}, which has {}", HumanBytes(free)),
+            "set TMPDIR to a folder with more room",
+        ));
+    }
+    notice(need);
+    Ok(())
+}

@@ -1,0 +1,144 @@
+//! What answers cases: the local runtime, a command, or a server.
+
+mod child;
+mod command;
+mod http;
+mod local;
+mod options;
+mod progress;
+pub mod worker;
+
+use std::time::{Duration, Instant};
+
+pub use http::Server;
+pub use options::{EXACT_ERROR, LocalOptions};
+use progress::Progress;
+
+use crate::case::Case;
+use crate::failure::{Failure, Result};
+use crate::package::Model;
+use crate::run::{CaseResult, Run, TargetKind};
+use crate::settings::Device;
+
+/// Bounds the memory that rows take, however many cases there are.
+const LARGEST_CHUNK: usize = 256;
+
+#[derive(Clone)]
+pub enum Place {
+    Local(LocalOptions),
+    /// With the device that it must claim.
+    Command(String, Option<Device>),
+    Url(Server, Option<Device>),
+}
+
+#[derive(Clone)]
+pub struct Target {
+    pub place: Place,
+    /// The longest wait with no progress.
+    pub timeout: Duration,
+}
+
+/// A target that has started.
+trait Answering {
+    /// Adds to `run` a result for each case, or for those before a failure.
+    fn answer(&mut self, cases: &[Case], run: &mut Run, progress: &Progress) -> Result<()>;
+
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Says whether a result is reason to ask no more.
+pub type StopAt<'a> = Option<&'a dyn Fn(&CaseResult) -> bool>;
+
+impl Target {
+    pub fn local(&self) -> Option<&LocalOptions> {
+        if let Place::Local(options) = &self.place { Some(options) } else { None }
+    }
+
+    pub fn with_options(&self, options: LocalOptions) -> Self {
+        Self { place: Place::Local(options), timeout: self.timeout }
+    }
+
+    /// This target, or one for each card of `cuda:all`, with what to add to its run's label.
+    pub fn each_card(&self) -> Result<Vec<(String, Self)>> {
+        let Some(options) = self.local().filter(|options| options.device == Device::CudaAll) else {
+            return Ok(vec![(String::new(), self.clone())]);
+        };
+        // With no card, a run on the first says why.
+        let cards = (0..worker::survey_cuda(self.timeout)?.cards.len().max(1)).map(Device::Cuda);
+        Ok(cards
+            .map(|device| (format!("/{device}"), self.with_options(LocalOptions { device, ..options.clone() })))
+            .collect())
+    }
+
+    /// Fills in `run`. A failure is recorded in it, beside whatever was measured until then.
+    pub fn ask(&self, model: Option<&Model>, cases: &[Case], stop_at: StopAt, mut run: Run) -> Run {
+        let progress = Progress::new(cases.len());
+        run.error = self.replay(model, cases, stop_at, &mut run, &progress).err();
+        if run.runtime.target != TargetKind::Local {
+            run.settle_rounding();
+        }
+        run
+    }
+
+    fn replay(
+        &self,
+        model: Option<&Model>,
+        cases: &[Case],
+        stop_at: StopAt,
+        run: &mut Run,
+        progress: &Progress,
+    ) -> Result<()> {
+        let began = Instant::now();
+        let mut target: Box<dyn Answering> = match (&self.place, model) {
+            (Place::Local(options), Some(model)) => Box::new(local::Local::start(options, model, self.timeout, run)?),
+            (Place::Local(_), None) => {
+                return Err(Failure::usage("a local run needs a package", "name one, or give --url or --command"));
+            }
+            (Place::Command(line, device), _) => {
+                Box::new(command::Piped::start(line, device.clone(), self.timeout, run)?)
+            }
+            (Place::Url(server, device), _) => {
+                Box::new(http::Client::start(server, device.as_ref(), self.timeout, run)?)
+            }
+        };
+        run.latency_ms.load = milliseconds(began);
+        let began = Instant::now();
+        let (mut left, mut size) = (cases, if stop_at.is_some() { 2 } else { LARGEST_CHUNK });
+        while !left.is_empty() {
+            let (chunk, rest) = left.split_at(size.min(left.len()));
+            let before = run.results.len();
+            target.answer(chunk, run, progress)?;
+            run.latency_ms.replay = milliseconds(began);
+            if stop_at.is_some_and(|stop_at| run.results[before..].iter().any(stop_at)) {
+                run.stopped_early = !rest.is_empty();
+                break;
+            }
+            (left, size) = (rest, (size * 2).min(LARGEST_CHUNK));
+        }
+        target.finish()
+    }
+}
+
+fn milliseconds(since: Instant) -> f64 {
+    (since.elapsed().as_secs_f64() * 1e4).round() / 10.0
+}
+
+/// Where the nodes of a server or a command ran cannot be observed, so its own word must match.
+fn check_claim(asked: Option<&Device>, claim: Option<&str>, who: &str) -> Result<()> {
+    let Some(asked) = asked.filter(|&asked| !asked.is_claimed_by(claim.unwrap_or_default())) else { return Ok(()) };
+    let says =
+        claim.map_or("does not say which device it uses".to_owned(), |claim| format!("says that it runs on '{claim}'"));
+    Err(Failure::not_as_asked(
+        format!("--device {asked} was asked for, and {who} {says}"),
+        "start it on that device and have it say so, or leave out --device to gate its numbers alone",
+    ))
+}
+
+/// Python writes `NaN` and `Infinity` into JSON. They are read as null, so that the answer fails as an answer.
+fn parse_reply(bytes: &[u8]) -> Option<serde_json::Value> {
+    let (text, _, _) = encoding_rs::UTF_8.decode(bytes);
+    let finite = || text.replace("-Infinity", "null").replace("Infinity", "null").replace("NaN", "null");
+    serde_json::from_str(&text).or_else(|_| serde_json::from_str(&finite())).ok()
+}

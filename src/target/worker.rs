@@ -1,0 +1,101 @@
+//! The gate's end of the worker process.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+use std::{env, io};
+
+use super::child::Child;
+use crate::engine::protocol::{Cuda, Order, Report, Setup, Started};
+use crate::failure::{Failure, Result};
+
+pub const SUBCOMMAND: &str = "worker";
+const LONGEST_REPORT: usize = 1 << 30;
+
+pub struct Worker(Child);
+
+/// Sends an order, and takes apart the one report that answers it.
+macro_rules! order {
+    ($worker:expr, $order:expr, $answer:pat => $value:expr) => {
+        $worker.ask(&$order, &|_| ()).and_then(|report| match report {
+            $answer => Ok($value),
+            _ => Err($crate::target::worker::out_of_turn()),
+        })
+    };
+}
+pub(crate) use order;
+
+pub fn out_of_turn() -> Failure {
+    Failure::could_not_run(
+        "the worker answered out of turn",
+        "check that the driftgate binary was not replaced while it ran",
+    )
+}
+
+impl Worker {
+    fn spawn(variables: Vec<(&str, Option<OsString>)>, timeout: Duration) -> Result<Self> {
+        let spawn = || -> io::Result<Child> {
+            let scratch = tempfile::Builder::new().prefix("driftgate-").tempdir()?;
+            let mut command = Command::new(env::current_exe()?);
+            command.arg(SUBCOMMAND).arg(scratch.path()).env("TMPDIR", scratch.path());
+            // Official builds of ONNX Runtime phone home by default, and llama.cpp starts a debugger when it aborts.
+            command.env("ORT_DISABLE_TELEMETRY", "1").env("GGML_NO_BACKTRACE", "1");
+            for (name, value) in variables {
+                match value {
+                    Some(value) => command.env(name, value),
+                    None => command.env_remove(name),
+                };
+            }
+            let child = Child::spawn("the worker", command, Some(scratch.path().to_owned()), timeout, LONGEST_REPORT)?;
+            let _ = scratch.keep();
+            Ok(child)
+        };
+        let failure = |error| {
+            Failure::could_not_run(
+                format!("cannot start the worker: {error}"),
+                "set TMPDIR to a folder that can be written",
+            )
+        };
+        spawn().map(Self).map_err(failure)
+    }
+
+    /// `library_folders` go first on the loader's path, as Python's wheel loads them first.
+    pub fn start(setup: &Setup, library_folders: Vec<PathBuf>, timeout: Duration) -> Result<(Self, Started)> {
+        let variables = setup.settings.environment(setup.engine, &setup.device).into_iter();
+        let mut variables: Vec<_> = variables.map(|(name, value)| (name, value.map(OsString::from))).collect();
+        if !library_folders.is_empty() {
+            let inherited = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
+            let path = env::join_paths(library_folders.into_iter().chain(inherited.iter().flat_map(env::split_paths)));
+            variables.push(("LD_LIBRARY_PATH", path.ok().or(inherited)));
+        }
+        let mut worker = Self::spawn(variables, timeout)?;
+        let started = order!(worker, Order::Start(Box::new(setup.clone())), Report::Started(started) => started)?;
+        Ok((worker, started))
+    }
+
+    /// `progress` gets the share of the order that is done.
+    pub fn ask(&mut self, order: &Order, progress: &dyn Fn(f64)) -> Result<Report> {
+        let unsendable = |error| {
+            Failure::invalid(format!("cannot pass a path to the worker: {error}"), "rename it so that it is UTF-8")
+        };
+        self.0.send(serde_json::to_string(order).map_err(unsendable)?);
+        loop {
+            match serde_json::from_slice(&self.0.receive()?).map_err(|_| out_of_turn())? {
+                Report::Progress { done, total } => progress((done as f64 / total.max(1) as f64).min(1.0)),
+                Report::Failed(failure) if failure.detail.is_none() => {
+                    // Lets its log catch up with its report.
+                    self.0.finish();
+                    return Err(failure.with_detail(&self.0.last_words()));
+                }
+                Report::Failed(failure) => return Err(failure),
+                report => return Ok(report),
+            }
+        }
+    }
+}
+
+/// What NVIDIA's driver shows. It is asked in a worker, since a driver can hang.
+pub fn survey_cuda(timeout: Duration) -> Result<Cuda> {
+    order!(Worker::spawn(Vec::new(), timeout)?, Order::Survey, Report::Surveyed(cuda) => cuda)
+}

@@ -1,0 +1,164 @@
+//! What the drift means: its spread, where it gathers, and how often decisions may flip.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::{CaseVerdict, QuestionVerdict};
+use crate::run::Run;
+
+const NEAREST: usize = 5;
+const OPTION_BANDS: [(usize, &str); 4] = [(2, "2"), (5, "3 to 5"), (10, "6 to 10"), (usize::MAX, "over 10")];
+const LENGTH_BANDS: [(usize, &str); 4] =
+    [(99, "under 100"), (499, "100 to 499"), (1999, "500 to 1,999"), (usize::MAX, "2,000 and over")];
+
+#[derive(Clone, Default, Serialize)]
+pub struct Group {
+    pub name: String,
+    pub questions: usize,
+    pub max_abs_dp: f64,
+    pub mean_abs_dp: f64,
+    pub flips: usize,
+}
+
+#[derive(Clone, Serialize)]
+pub struct NearFlip {
+    pub case: String,
+    pub question: String,
+    pub decision: String,
+    pub margin: f64,
+    pub dp: f64,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Drift {
+    pub p50: f64,
+    pub p90: f64,
+    pub p99: f64,
+    pub flips: usize,
+    pub flip_rate: f64,
+    /// One-sided, at 95% (Clopper-Pearson).
+    pub flip_rate_upper_bound: f64,
+    pub threshold_crossings: usize,
+    pub by_type: Vec<Group>,
+    pub by_option_count: Vec<Group>,
+    /// By the characters in the state.
+    pub by_length: Vec<Group>,
+    pub by_tag: Vec<Group>,
+    pub nearest_to_flipping: Vec<NearFlip>,
+    #[serde(skip)]
+    questions: usize,
+}
+
+/// Groups in the order of a rank, then of their names.
+#[derive(Default)]
+struct Groups<'a>(BTreeMap<(usize, &'a str), Group>);
+
+impl<'a> Groups<'a> {
+    fn add(&mut self, key: (usize, &'a str), question: &QuestionVerdict) {
+        let group = self.0.entry(key).or_insert_with(|| Group { name: key.1.to_owned(), ..Group::default() });
+        group.questions += 1;
+        group.max_abs_dp = group.max_abs_dp.max(question.dp);
+        group.mean_abs_dp += (question.dp - group.mean_abs_dp) / group.questions as f64;
+        group.flips += usize::from(!question.argmax_ok);
+    }
+}
+
+impl Drift {
+    pub fn of(judged: &[CaseVerdict], reference: &Run) -> Option<Self> {
+        let band = |bands: [(usize, &'static str); 4], size| {
+            bands.into_iter().find(|(most, _)| size <= *most).unwrap_or(bands[3])
+        };
+        let (expected, mut all) = (reference.by_id(), Vec::new());
+        let [mut types, mut options, mut lengths, mut tags] = std::array::from_fn(|_| Groups::default());
+        for case in judged {
+            let result = expected[case.id.as_str()];
+            for (id, question) in &case.questions {
+                let answer = &result.answers[id];
+                types.add((answer.kind as usize, answer.kind.name()), question);
+                options.add(band(OPTION_BANDS, answer.probabilities.len()), question);
+                lengths.add(band(LENGTH_BANDS, result.characters), question);
+                result.tags.iter().for_each(|tag| tags.add((0, tag), question));
+                all.push((&case.id, id, question));
+            }
+        }
+        let mut moves: Vec<f64> = all.iter().map(|(.., question)| question.dp).collect();
+        moves.sort_by(f64::total_cmp);
+        all.sort_by(|a, b| a.2.margin.total_cmp(&b.2.margin));
+        let nearest =
+            all.iter().filter(|(.., question)| question.argmax_ok).take(NEAREST).map(|(case, id, question)| NearFlip {
+                case: (*case).clone(),
+                question: (*id).clone(),
+                decision: question.observed_argmax.clone(),
+                margin: question.margin,
+                dp: question.dp,
+            });
+        let flips = all.iter().filter(|(.., question)| !question.argmax_ok).count();
+        let [by_type, by_option_count, by_length, by_tag] =
+            [types, options, lengths, tags].map(|groups| groups.0.into_values().collect());
+        Some(Self {
+            p50: percentile(&moves, 0.5)?,
+            p90: percentile(&moves, 0.9)?,
+            p99: percentile(&moves, 0.99)?,
+            flips,
+            flip_rate: flips as f64 / all.len() as f64,
+            flip_rate_upper_bound: upper_bound(flips, all.len()),
+            threshold_crossings: all.iter().map(|(.., question)| question.crossed.len()).sum(),
+            by_type,
+            by_option_count,
+            by_length,
+            by_tag,
+            nearest_to_flipping: nearest.collect(),
+            questions: all.len(),
+        })
+    }
+
+    pub fn flip_sentence(&self) -> String {
+        let percent = 100.0 * self.flip_rate_upper_bound;
+        let decimals = (1.0 - percent.log10().floor()).clamp(1.0, 6.0) as usize;
+        format!("{} of {} flipped: the true rate may be up to {percent:.decimals$}%", self.flips, self.questions)
+    }
+}
+
+/// By nearest rank.
+pub fn percentile(sorted: &[f64], share: f64) -> Option<f64> {
+    sorted.get(((share * sorted.len() as f64).ceil() as usize).saturating_sub(1)).copied()
+}
+
+/// The rate at which so few flips would be seen one time in twenty.
+fn upper_bound(flips: usize, questions: usize) -> f64 {
+    let chance_of_so_few = |rate: f64| {
+        let mut log_term = questions as f64 * (-rate).ln_1p();
+        let term = |seen: usize| {
+            let term = log_term.exp();
+            log_term += ((questions - seen) as f64 / (seen + 1) as f64 * rate / (1.0 - rate)).ln();
+            term
+        };
+        (0..=flips).map(term).sum::<f64>()
+    };
+    let (mut low, mut high) = (0.0, 1.0);
+    for _ in 0..40 {
+        let middle = f64::midpoint(low, high);
+        *(if chance_of_so_few(middle) > 0.05 { &mut low } else { &mut high }) = middle;
+    }
+    high
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bound_is_the_beta_quantile() {
+        // scipy.stats.beta.ppf(0.95, flips + 1, questions - flips)
+        for (flips, questions, bound) in [(0, 91, 0.032384), (1, 10, 0.394163), (5, 100, 0.102253), (10, 10, 1.0)] {
+            assert!((upper_bound(flips, questions) - bound).abs() < 1e-6, "{flips} of {questions}");
+        }
+    }
+
+    #[test]
+    fn percentiles_are_values_that_were_seen() {
+        let sorted: Vec<f64> = (1..=10).map(f64::from).collect();
+        assert_eq!([0.5, 0.9, 0.99].map(|share| percentile(&sorted, share).unwrap()), [5.0, 9.0, 10.0]);
+    }
+}

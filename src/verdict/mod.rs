@@ -1,0 +1,313 @@
+//! The one comparison: a run against a reference, under a policy. Free of I/O.
+
+mod case;
+mod coverage;
+mod drift;
+mod peer;
+mod placement;
+mod reference;
+
+use std::collections::HashSet;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+pub use case::{CaseVerdict, QuestionVerdict, Rounding, judge_case, judge_question};
+pub use coverage::Coverage;
+pub use drift::{Drift, Group};
+pub use peer::peer_host;
+pub use placement::{describe_placement, judge_placement};
+pub use reference::{Origin, Reference, ReferenceKind};
+
+use crate::failure::{Failure, Outcome};
+use crate::run::{CaseResult, Run, TargetKind};
+use crate::text::{count, scientific, some_of};
+
+pub const STANDARD_TOLERANCE: f64 = 0.01;
+pub const STANDARD_TIE_MARGIN: f64 = 0.001;
+
+/// Set by the caller alone: nothing in a package or a run can loosen it.
+#[derive(Clone, Debug, Serialize)]
+pub struct Policy {
+    pub max_abs_dp: f64,
+    pub tie_margin: f64,
+    pub thresholds: Vec<f64>,
+    #[serde(skip)]
+    pub allowed_cpu_ops: Vec<String>,
+    #[serde(skip)]
+    pub expected_sha256: Option<String>,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            max_abs_dp: STANDARD_TOLERANCE,
+            tie_margin: STANDARD_TIE_MARGIN,
+            thresholds: Vec::new(),
+            allowed_cpu_ops: Vec::new(),
+            expected_sha256: None,
+        }
+    }
+}
+
+impl Policy {
+    pub fn narrowings(&self) -> Vec<String> {
+        let looser = |flag, value: f64, standard| {
+            (value > standard).then(|| format!("{flag} {value}: looser than the standard's {standard}"))
+        };
+        let allowed = (!self.allowed_cpu_ops.is_empty())
+            .then(|| format!("--allow-cpu-op: {} may run on the CPU", self.allowed_cpu_ops.join(", ")));
+        let looser = [
+            looser("--tolerance", self.max_abs_dp, STANDARD_TOLERANCE),
+            looser("--tie-margin", self.tie_margin, STANDARD_TIE_MARGIN),
+        ];
+        looser.into_iter().chain([allowed]).flatten().collect()
+    }
+
+    pub fn wrong_package(&self, run: &Run) -> Option<Failure> {
+        let (expected, found) =
+            (self.expected_sha256.as_ref()?, run.package.manifest_sha256.as_deref().unwrap_or("none"));
+        let message =
+            format!("this is not the package that was meant: its manifest's sha256 is {found}, not {expected}");
+        (!expected.eq_ignore_ascii_case(found))
+            .then(|| Failure::invalid(message, "deploy the right package, or update --expect-sha256"))
+    }
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Agreement {
+    pub agree: usize,
+    pub total: usize,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Refusals {
+    pub expected: usize,
+    pub matched: usize,
+}
+
+/// How far one way of asking moved the answers.
+#[derive(Clone, Serialize)]
+pub struct Effect {
+    pub name: &'static str,
+    pub questions: usize,
+    pub max_abs_dp: f64,
+    pub flips: usize,
+    pub worst: String,
+    pub passed: bool,
+}
+
+/// The keys up to `failures` are those of the standard's check report.
+#[derive(Clone, Default, Serialize)]
+pub struct Verdict {
+    pub passed: bool,
+    pub compatible: bool,
+    pub tolerance: Policy,
+    pub cases: usize,
+    pub cases_passed: usize,
+    pub questions: usize,
+    pub max_abs_dp: f64,
+    pub mean_abs_dp: f64,
+    pub argmax_agreement: Agreement,
+    pub errors: Refusals,
+    pub coverage: Coverage,
+    pub package_problems: Vec<String>,
+    pub failures: Vec<CaseVerdict>,
+    pub outcome: Outcome,
+    pub exit_code: u8,
+    pub cases_not_asked: usize,
+    pub ties_forgiven: usize,
+    /// Why the run fails as a whole, the gravest first.
+    pub problems: Vec<Failure>,
+    pub warnings: Vec<String>,
+    pub reference: Option<Origin>,
+    pub drift: Option<Drift>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub invariance: Vec<Effect>,
+    /// Every case that was asked, in the reference's order.
+    #[serde(skip)]
+    pub judged: Vec<CaseVerdict>,
+}
+
+/// A run and its verdict.
+#[derive(Clone)]
+pub struct Host {
+    pub run: Run,
+    pub verdict: Verdict,
+}
+
+impl Host {
+    /// Without a reference, nothing can pass.
+    pub fn judge(mut run: Run, reference: Option<&Reference>, policy: &Policy) -> Self {
+        let mut verdict =
+            Verdict { tolerance: policy.clone(), problems: run.error.iter().cloned().collect(), ..Verdict::default() };
+        for narrowing in policy.narrowings() {
+            if !run.narrowed.contains(&narrowing) {
+                run.narrowed.push(narrowing);
+            }
+        }
+        if run.error.is_none() {
+            verdict.problems.extend(policy.wrong_package(&run));
+            verdict.problems.extend(judge_placement(&run, &policy.allowed_cpu_ops));
+        }
+        if let Some(reference) = reference {
+            verdict.compare(&run, reference);
+        }
+        verdict.conclude();
+        let own = reference.is_some_and(|reference| {
+            reference.origin.kind == ReferenceKind::PackageConformance
+                && reference.run.package.manifest_sha256 == run.package.manifest_sha256
+        });
+        verdict.compatible = verdict.passed
+            && own
+            && verdict.coverage.ok
+            && run.narrowed.is_empty()
+            && run.runtime.target == TargetKind::Local;
+        Self { run, verdict }
+    }
+}
+
+impl Verdict {
+    fn compare(&mut self, run: &Run, reference: &Reference) {
+        let expected = &reference.run.results;
+        self.cases = expected.len();
+        self.errors.expected = expected.iter().filter(|result| result.refusal.is_some()).count();
+        self.coverage = reference.coverage.clone();
+        self.reference = Some(reference.origin.clone());
+        if let Some(failure) = different_requests(run, &reference.run) {
+            return self.problems.push(failure);
+        }
+        let (observed, rounding) = (run.by_id(), Rounding::of(&reference.run, run));
+        let judge = |expected: &CaseResult| {
+            Some(judge_case(expected, observed.get(expected.id.as_str())?, &self.tolerance, rounding))
+        };
+        self.judged = expected.iter().filter_map(judge).collect();
+        self.failures = self.judged.iter().filter(|case| !case.ok).cloned().collect();
+        self.failures.sort_by(|a, b| b.gravity().total_cmp(&a.gravity()));
+        self.cases_passed = self.judged.len() - self.failures.len();
+        self.cases_not_asked = self.cases - self.judged.len();
+        self.errors.matched = self.judged.iter().filter(|case| case.ok && case.questions.is_empty()).count();
+
+        let questions: Vec<&QuestionVerdict> = self.judged.iter().flat_map(|case| case.questions.values()).collect();
+        self.questions = questions.len();
+        self.max_abs_dp = questions.iter().map(|question| question.dp).fold(0.0, f64::max);
+        self.mean_abs_dp =
+            questions.iter().fold(0.0, |sum, question| sum + question.dp) / questions.len().max(1) as f64;
+        self.argmax_agreement =
+            Agreement { agree: questions.iter().filter(|question| question.argmax_ok).count(), total: questions.len() };
+        self.ties_forgiven = questions.iter().filter(|question| question.tie_forgiven).count();
+        let asked_differently = questions.iter().filter(|question| question.tokens_differ).count();
+        self.drift = Drift::of(&self.judged, &reference.run);
+        self.warnings = warnings(run, reference, rounding, asked_differently);
+    }
+
+    pub fn conclude(&mut self) {
+        let differs = !self.failures.is_empty() || self.invariance.iter().any(|effect| !effect.passed);
+        if self.problems.is_empty() && !differs && (self.cases_not_asked > 0 || self.questions == 0) {
+            let message = format!("{} of {} were not asked", self.cases_not_asked, count(self.cases, "case"));
+            self.problems.push(Failure::could_not_run(message, "run the check again, without --fail-fast"));
+        }
+        self.problems.sort_by_key(|problem| std::cmp::Reverse(problem.outcome));
+        let numbers = if differs { Outcome::Differs } else { Outcome::Passed };
+        self.settle(Outcome::worst(
+            self.problems.iter().map(|problem| problem.outcome.max(Outcome::Differs)).chain([numbers]),
+        ));
+        self.package_problems = self
+            .problems
+            .iter()
+            .filter(|problem| problem.outcome == Outcome::Invalid)
+            .map(|problem| problem.message.clone())
+            .collect();
+    }
+
+    fn settle(&mut self, outcome: Outcome) {
+        (self.outcome, self.exit_code, self.passed) = (outcome, outcome.exit_code(), outcome == Outcome::Passed);
+        self.compatible &= self.passed;
+    }
+
+    /// The line that `noulxp check` prints.
+    pub fn summary(&self) -> String {
+        let Self {
+            cases,
+            cases_passed,
+            questions,
+            argmax_agreement: Agreement { agree, total },
+            errors: Refusals { expected, matched },
+            ..
+        } = self;
+        let dp = scientific(self.max_abs_dp);
+        format!(
+            "cases {cases_passed}/{cases} passed, questions {questions}, max |dp| {dp}, argmax {agree}/{total}, errors matched {matched}/{expected}"
+        )
+    }
+}
+
+fn different_requests(run: &Run, reference: &Run) -> Option<Failure> {
+    let expected = reference.by_id();
+    let differing = run.results.iter().filter(|result| {
+        expected.get(result.id.as_str()).is_none_or(|known| known.request_sha256 != result.request_sha256)
+    });
+    let mut ids: Vec<&str> = differing.map(|result| result.id.as_str()).collect();
+    if run.error.is_none() && !run.stopped_early {
+        let asked: HashSet<&str> = run.results.iter().map(|result| result.id.as_str()).collect();
+        ids.extend(reference.results.iter().map(|result| result.id.as_str()).filter(|id| !asked.contains(id)));
+    }
+    let message = format!(
+        "the run and the reference are of different requests: {} differ ({})",
+        count(ids.len(), "case"),
+        some_of(&ids, 5)
+    );
+    (!ids.is_empty())
+        .then(|| Failure::invalid(message, "make the run with `driftgate check --reference` and this reference"))
+}
+
+fn warnings(run: &Run, reference: &Reference, rounding: Rounding, asked_differently: usize) -> Vec<String> {
+    let mut warnings = Vec::new();
+    if reference.origin.kind == ReferenceKind::PackageConformance && !reference.coverage.ok {
+        warnings.push(format!("coverage is under the standard's minimum: {}", reference.coverage.shortfalls()));
+    }
+    if rounding.allowance() > 0.0 {
+        let decimals = run.runtime.decimals.into_iter().chain(reference.run.runtime.decimals).min().unwrap_or_default();
+        warnings.push(format!(
+            "answers were rounded to {decimals} decimals, so {} is allowed on top of the tolerance",
+            scientific(rounding.allowance())
+        ));
+    }
+    if reference.has_other_weights(run) {
+        warnings.push("the weights are not those that the reference was recorded from".into());
+    }
+    if asked_differently > 0 {
+        warnings.push(format!(
+            "{} had other token ids than in the reference: asked differently, not only computed differently",
+            count(asked_differently, "question")
+        ));
+    }
+    warnings
+}
+
+/// The facts on which these runs do not all agree: for each, every run's value.
+pub fn differences(runs: &[&Run]) -> IndexMap<String, Vec<String>> {
+    let facts: Vec<_> = runs.iter().map(|run| run.facts()).collect();
+    let names: indexmap::IndexSet<&String> = facts.iter().flat_map(IndexMap::keys).collect();
+    let values =
+        |name: &String| facts.iter().map(|facts| facts.get(name).cloned().unwrap_or_default()).collect::<Vec<_>>();
+    // A run that does not state a fact does not contradict it; but a GPU or a variable is stated wherever there is one.
+    let differs = |name: &String, values: &[String]| {
+        let counts = |value: &&String| {
+            !value.is_empty() || name == "GPU" || runs.iter().any(|run| run.runtime.inherited.contains_key(name))
+        };
+        values.iter().filter(counts).collect::<HashSet<_>>().len() > 1
+    };
+    names.into_iter().map(|name| (name.clone(), values(name))).filter(|(name, values)| differs(name, values)).collect()
+}
+
+/// The largest |dp| and the number of changed decisions between two runs, over the questions that both answered.
+pub fn distance(a: &Run, b: &Run) -> Option<(f64, usize)> {
+    let others = b.by_id();
+    let pairs = a.results.iter().flat_map(|result| {
+        let other = others.get(result.id.as_str()).copied();
+        result.answers.iter().filter_map(move |(id, answer)| Some((answer, other?.answers.get(id)?)))
+    });
+    let moves = pairs.filter_map(|(a, b)| Some((a.distance(b)?, usize::from(a.decision().0 != b.decision().0))));
+    moves.reduce(|a, b| (a.0.max(b.0), a.1 + b.1))
+}

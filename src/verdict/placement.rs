@@ -1,0 +1,159 @@
+//! Judging where the work ran, both ways.
+
+use crate::failure::Failure;
+use crate::placement::{CPU, NodeGroup, Placement, Role};
+use crate::run::{Run, TargetKind};
+use crate::text::{count, some_of};
+
+/// `Sinh ×2, Asinh`, the commonest first, and their total.
+pub fn tally<'a>(groups: impl IntoIterator<Item = &'a NodeGroup>, most: usize) -> (usize, String) {
+    let mut groups: Vec<&NodeGroup> = groups.into_iter().collect();
+    groups.sort_by_key(|group| std::cmp::Reverse(group.count));
+    let names = groups
+        .iter()
+        .map(|group| if group.count > 1 { format!("{} ×{}", group.op, group.count) } else { group.op.clone() });
+    (groups.iter().map(|group| group.count).sum(), some_of(names, most))
+}
+
+pub fn judge_placement(run: &Run, also_allowed: &[String]) -> Option<Failure> {
+    let allowed: Vec<String> = run.allowed_cpu_ops.iter().chain(also_allowed).cloned().collect();
+    // A run that read no row has nothing to place, and nothing that could pass.
+    let computed = run.results.iter().any(|result| result.refusal.is_none());
+    (run.runtime.target == TargetKind::Local && computed)
+        .then(|| run.placement.clone().unwrap_or_default().judge(&allowed))?
+}
+
+impl Placement {
+    fn with_role(&self, role: Role, on_expected: bool) -> impl Iterator<Item = &NodeGroup> {
+        self.nodes.iter().filter(move |group| {
+            group.role == role && (group.device == self.expected) == on_expected && group.count > 0
+        })
+    }
+
+    pub fn judge(&self, allowed: &[String]) -> Option<Failure> {
+        let expected = &self.expected;
+        let nothing_ran = self.with_role(Role::Work, true).next().is_none();
+        let excused = |group: &NodeGroup| !nothing_ran && group.device == CPU && allowed.contains(&group.op);
+        let bookkeeping = |group: &NodeGroup| {
+            group.device == CPU && matches!(group.role, Role::Shape | Role::Lookup | Role::Transfer)
+        };
+        let astray = self.nodes.iter().filter(|group| group.device != *expected && !bookkeeping(group));
+        let (weights, nodes): (Vec<_>, Vec<_>) = astray
+            .filter(|group| group.role == Role::Weights || !excused(group))
+            .partition(|group| group.role == Role::Weights);
+        let (message, next) = match (nodes.first(), weights.first()) {
+            (Some(group), _) if nothing_ran => {
+                let (total, ops) = tally(nodes.iter().copied(), 40);
+                let message = format!(
+                    "nothing ran on {expected}: all {} of work ran on the {}: {ops}",
+                    count(total, "node"),
+                    group.device
+                );
+                (
+                    message,
+                    "this device takes none of the model's nodes; `driftgate doctor` shows what this host can run",
+                )
+            }
+            (_, Some(group)) => {
+                let total = count(tally(weights.iter().copied(), 0).0, "weight tensor");
+                (
+                    format!("layers were left off {expected}: {total} stayed on the {}", group.device),
+                    "offload every layer (gpu_layers=-1), on a device that holds them all",
+                )
+            }
+            (Some(group), _) => {
+                let (total, ops) = tally(nodes.iter().copied(), 40);
+                let message = format!(
+                    "work fell back from {expected}: {} ran on the {}: {ops}",
+                    count(total, "node"),
+                    group.device
+                );
+                (
+                    message,
+                    "export the model without these operators or upgrade the runtime; --allow-cpu-op OP accepts one knowingly",
+                )
+            }
+            (None, None) if nothing_ran => (
+                "there is no evidence of where the work ran".to_owned(),
+                "run the check again; `driftgate doctor` tests the runtime alone",
+            ),
+            (None, None) => return None,
+        };
+        Some(Failure::not_as_asked(message, next))
+    }
+}
+
+pub fn describe_placement(placement: &Placement) -> String {
+    let on_device = placement
+        .nodes
+        .iter()
+        .filter(|group| group.device == placement.expected && !matches!(group.role, Role::Weights | Role::Transfer));
+    let mut parts = vec![format!("{} on {}", count(tally(on_device, 0).0, "node"), placement.expected)];
+    let elsewhere = [
+        (Role::Shape, "on the CPU for shapes"),
+        (Role::Lookup, "on the CPU for the embedding lookup"),
+        (Role::Work, "of work elsewhere"),
+    ];
+    for (role, what) in elsewhere {
+        if let (total @ 1.., ops) = tally(placement.with_role(role, false), 5) {
+            parts.push(format!("{total} {what} ({ops})"));
+        }
+    }
+    if let (total @ 1.., _) = tally(placement.with_role(Role::Transfer, true), 0) {
+        parts.push(format!("{total} copying between them"));
+    }
+    parts.join("; ")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+    use crate::placement::{ProfileEvent, Sighting};
+
+    fn from_profile(name: &str, expected: &str) -> Placement {
+        let path = format!("{}/fixtures/placement/{name}.json", env!("CARGO_MANIFEST_DIR"));
+        let events: Vec<ProfileEvent> = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+        let sightings: Vec<Sighting> = events.iter().filter_map(|event| event.sighting(&HashSet::new())).collect();
+        Placement::new(expected, &sightings)
+    }
+
+    #[test]
+    fn a_sound_cuda_run_keeps_its_shape_nodes_on_the_cpu() {
+        let placement = from_profile("ort-cuda-sound", "CUDA");
+        assert_eq!(placement.judge(&[]), None);
+        assert!(
+            describe_placement(&placement).contains("35 on the CPU for shapes (Concat ×18, Slice ×15, Squeeze ×2)")
+        );
+    }
+
+    #[test]
+    fn two_float_nodes_on_the_cpu_fail_until_both_are_allowed() {
+        let placement = from_profile("ort-cuda-two-nodes-on-cpu", "CUDA");
+        assert_eq!(
+            placement.judge(&[]).unwrap().message,
+            "work fell back from CUDA: 2 nodes ran on the CPU: Asinh, Sinh"
+        );
+        assert!(placement.judge(&["Sinh".into()]).unwrap().message.ends_with("CPU: Asinh"));
+        assert_eq!(placement.judge(&["Sinh".into(), "Asinh".into()]), None);
+    }
+
+    #[test]
+    fn work_on_a_gpu_fails_a_cpu_run() {
+        assert!(
+            from_profile("ort-cuda-two-nodes-on-cpu", CPU)
+                .judge(&["MatMul".into()])
+                .unwrap()
+                .message
+                .contains("ran on the CUDA: ")
+        );
+    }
+
+    #[test]
+    fn no_evidence_fails_both() {
+        for expected in [CPU, "CUDA"] {
+            assert!(Placement::new(expected, []).judge(&[]).unwrap().message.contains("no evidence"));
+        }
+    }
+}

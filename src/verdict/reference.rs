@@ -1,0 +1,116 @@
+//! A run that is fit to be compared with, and how far it can be trusted.
+
+use serde::Serialize;
+
+use super::{Coverage, judge_placement};
+use crate::failure::{Failure, Result};
+use crate::run::{CaseResult, Run, TargetKind};
+use crate::settings::Precision;
+use crate::text::some_of;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ReferenceKind {
+    PackageConformance,
+    /// A conformance file, or another tool's results, that no package vouches for.
+    File,
+    Float32Run,
+    Run,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Origin {
+    pub kind: ReferenceKind,
+    pub name: String,
+    /// What a pass against it shows.
+    pub trust: String,
+}
+
+#[derive(Clone)]
+pub struct Reference {
+    pub run: Run,
+    pub origin: Origin,
+    pub coverage: Coverage,
+}
+
+impl Reference {
+    pub fn new(run: Run, name: String, of_package: bool) -> Result<Self> {
+        let broke = run.error.clone().or_else(|| judge_placement(&run, &[])).map(|failure| failure.message);
+        let faulty =
+            || run.results.iter().find_map(|result| Some(format!("case '{}': {}", result.id, result.fault.as_ref()?)));
+        let partial = || run.stopped_early.then(|| "--fail-fast stopped it early".to_owned());
+        let empty = || run.probabilities().next().is_none().then(|| "it has no answered question".to_owned());
+        if let Some(problem) = broke.or_else(faulty).or_else(partial).or_else(empty) {
+            return Err(Failure::invalid(
+                format!("{name} cannot be a reference: {problem}"),
+                "record it again with `driftgate record`",
+            ));
+        }
+        let runtime = &run.runtime;
+        let kind = match (runtime.target, runtime.precision) {
+            _ if of_package => ReferenceKind::PackageConformance,
+            (TargetKind::Imported, _) => ReferenceKind::File,
+            (TargetKind::Local, Some(Precision::Float32)) if runtime.partly_exact.is_none() => {
+                ReferenceKind::Float32Run
+            }
+            _ => ReferenceKind::Run,
+        };
+        let mut reference =
+            Self { coverage: Coverage::of(&run.results), origin: Origin { kind, name, trust: String::new() }, run };
+        reference.origin.trust = reference.trust();
+        Ok(reference)
+    }
+
+    fn trust(&self) -> String {
+        let Run { runtime, label, .. } = &self.run;
+        let source = match (self.origin.kind, runtime.target) {
+            (ReferenceKind::PackageConformance, _) => "the package's own conformance file".to_owned(),
+            (ReferenceKind::File, _) => "a file of answers that no package vouches for".to_owned(),
+            (ReferenceKind::Float32Run, _) => {
+                "a float32 run of a package's own graph: it shows drift, not a faulty conversion".to_owned()
+            }
+            (_, TargetKind::Local) => {
+                format!("a run at {} on {label}, {}", runtime.precision.unwrap_or_default(), runtime.device)
+            }
+            _ => format!("a run of a {}, recorded on {label}", runtime.backend),
+        };
+        self.narrow_arithmetic().map_or(source.clone(), |how| format!("{source}; it carries the arithmetic of {how}"))
+    }
+
+    /// What shows that the reference was not computed in float32, and so is tied to the machine that recorded it.
+    pub fn narrow_arithmetic(&self) -> Option<String> {
+        let Run { runtime, package, .. } = &self.run;
+        if runtime.target == TargetKind::Local {
+            let narrow = package.weight_types.iter().any(|kind| kind != "F32")
+                || runtime.settings.get("kv_cache").is_some_and(|cache| cache != "f32");
+            let rounds = runtime.precision == Some(Precision::Fast) && (narrow || runtime.device != "cpu");
+            return (rounds || runtime.partly_exact.is_some())
+                .then(|| format!("{} on {} weights", runtime.backend, package.weight_types.join(", ")));
+        }
+        let telling = runtime.libraries.iter().filter(|(name, value)| {
+            let narrow_type = name.contains("dtype") && !["32", "64"].iter().any(|bits| value.contains(bits));
+            narrow_type || name.starts_with("llama_cpp") || name.starts_with("llama.cpp") || name.contains("quantiz")
+        });
+        Some(some_of(telling.map(|(name, value)| format!("{name} {value}")), 3)).filter(|text| !text.is_empty())
+    }
+
+    pub fn has_other_weights(&self, run: &Run) -> bool {
+        let hashes = |run: &Run| {
+            run.package
+                .files
+                .iter()
+                .filter(|(role, _)| role.starts_with("weights"))
+                .map(|(_, hash)| hash.clone())
+                .collect::<Vec<_>>()
+        };
+        let (ours, theirs) = (hashes(&self.run), hashes(run));
+        !ours.is_empty() && !theirs.is_empty() && ours != theirs
+    }
+
+    /// The same reference, for some of its cases.
+    pub fn with_results(&self, results: Vec<CaseResult>) -> Self {
+        let Run { runtime, package, .. } = &self.run;
+        let run = Run { runtime: runtime.clone(), package: package.clone(), results, ..Run::named(&self.run.label) };
+        Self { run, origin: self.origin.clone(), coverage: self.coverage.clone() }
+    }
+}

@@ -1,0 +1,170 @@
+//! A GGUF file's header. llama.cpp would abort on much of what this refuses with a message.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek};
+use std::path::Path;
+
+use super::{Tensor, damaged};
+use crate::failure::{Failure, Result};
+use crate::files;
+
+const STRING: u32 = 8;
+const ARRAY: u32 = 9;
+/// No sound header comes near this, so a damaged count cannot make us read a whole file into memory.
+const LONGEST_HEADER: u64 = 256 << 20;
+
+/// ggml's types by number: the name, and the weights and bytes in a block. 0 bytes: the size is left to llama.cpp.
+const TYPES: [(u32, &str, u64, u64); 31] = [
+    (0, "F32", 1, 4),
+    (1, "F16", 1, 2),
+    (2, "Q4_0", 32, 18),
+    (3, "Q4_1", 32, 20),
+    (6, "Q5_0", 32, 22),
+    (7, "Q5_1", 32, 24),
+    (8, "Q8_0", 32, 34),
+    (10, "Q2_K", 256, 84),
+    (11, "Q3_K", 256, 110),
+    (12, "Q4_K", 256, 144),
+    (13, "Q5_K", 256, 176),
+    (14, "Q6_K", 256, 210),
+    (16, "IQ2_XXS", 1, 0),
+    (17, "IQ2_XS", 1, 0),
+    (18, "IQ3_XXS", 1, 0),
+    (19, "IQ1_S", 1, 0),
+    (20, "IQ4_NL", 1, 0),
+    (21, "IQ3_S", 1, 0),
+    (22, "IQ2_S", 1, 0),
+    (23, "IQ4_XS", 1, 0),
+    (24, "I8", 1, 1),
+    (25, "I16", 1, 2),
+    (26, "I32", 1, 4),
+    (29, "IQ1_M", 1, 0),
+    (30, "BF16", 1, 2),
+    (34, "TQ1_0", 1, 0),
+    (35, "TQ2_0", 1, 0),
+    (39, "MXFP4", 1, 0),
+    (40, "NVFP4", 1, 0),
+    (41, "Q1_0", 1, 0),
+    (42, "Q2_0", 1, 0),
+];
+
+#[derive(Default)]
+pub struct Gguf {
+    pub tensors: Vec<Tensor>,
+    pub vocabulary: Vec<String>,
+    parts: u64,
+    /// Where the last tensor ends.
+    size: u64,
+}
+
+impl Gguf {
+    pub fn read(path: &Path) -> Result<Self> {
+        let unreadable = |error| files::unreadable(path, &error);
+        let file = File::open(path).map_err(unreadable)?;
+        let size = file.metadata().map_err(unreadable)?.len();
+        let gguf = Header(BufReader::new(file).take(LONGEST_HEADER)).parse().map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => damaged(path, "ends inside its GGUF header"),
+            _ => damaged(path, format_args!("is not a GGUF file that we can read ({error})")),
+        })?;
+        if gguf.parts > 1 {
+            return Err(Failure::invalid(
+                format!("{} is one of {} parts, and the manifest cannot name the others", path.display(), gguf.parts),
+                "join them with `llama-gguf-split --merge`",
+            ));
+        }
+        if size < gguf.size {
+            return Err(damaged(path, format_args!("has {size} of its {} bytes", gguf.size)));
+        }
+        Ok(gguf)
+    }
+
+    /// The size of a copy with every weight in F32.
+    pub fn widened_size(&self) -> u64 {
+        self.tensors.iter().fold(0, |bytes, tensor| tensor.elements().saturating_mul(4).saturating_add(bytes))
+    }
+
+    /// How many tokens the model can embed.
+    pub fn vocabulary_size(&self) -> u64 {
+        let embeddings = self.tensors.iter().find(|tensor| tensor.name == "token_embd.weight");
+        embeddings.and_then(|tensor| tensor.dimensions.get(1).copied()).unwrap_or(self.vocabulary.len() as u64)
+    }
+}
+
+struct Header<R>(io::Take<R>);
+
+impl<R: Read + Seek> Header<R> {
+    fn parse(mut self) -> io::Result<Gguf> {
+        if self.number(4)? != u64::from(u32::from_le_bytes(*b"GGUF")) || !(2..=3).contains(&self.number(4)?) {
+            return Err(io::Error::other("it does not start with GGUF version 2 or 3"));
+        }
+        let (tensor_count, key_count) = (self.number(8)?, self.number(8)?);
+        let (mut gguf, mut alignment) = (Gguf::default(), 32);
+        for _ in 0..key_count {
+            match (self.string()?.as_str(), self.number(4)? as u32) {
+                (key, ARRAY) => {
+                    let (kind, length) = (self.number(4)? as u32, self.number(8)?);
+                    for _ in 0..length {
+                        match (key, kind) {
+                            ("tokenizer.ggml.tokens", STRING) => gguf.vocabulary.push(self.string()?),
+                            _ => _ = self.scalar(kind)?,
+                        }
+                    }
+                }
+                ("general.alignment", kind) => alignment = self.scalar(kind)?,
+                ("split.count", kind) => gguf.parts = self.scalar(kind)?,
+                (_, kind) => _ = self.scalar(kind)?,
+            }
+        }
+        for _ in 0..tensor_count {
+            let (tensor, end) = self.tensor()?;
+            gguf.tensors.push(tensor);
+            gguf.size = gguf.size.max(end);
+        }
+        let data_start = self.0.get_mut().stream_position()?.checked_next_multiple_of(alignment);
+        gguf.size =
+            gguf.size.saturating_add(data_start.ok_or_else(|| io::Error::other("its alignment is impossible"))?);
+        Ok(gguf)
+    }
+
+    /// A tensor, and where its data ends.
+    fn tensor(&mut self) -> io::Result<(Tensor, u64)> {
+        let (name, rank) = (self.string()?, self.number(4)?);
+        if name.is_empty() || rank > 4 {
+            return Err(io::Error::other("a tensor has no name, or more than 4 dimensions"));
+        }
+        let dimensions = (0..rank).map(|_| self.number(8)).collect::<io::Result<_>>()?;
+        let (kind, offset) = (self.number(4)? as u32, self.number(8)?);
+        let known = TYPES.into_iter().find(|(number, ..)| *number == kind);
+        let (_, element, block, bytes) =
+            known.ok_or_else(|| io::Error::other(format!("tensor {name} has the unknown type {kind}")))?;
+        let tensor = Tensor { name, element: element.to_owned(), dimensions };
+        let end = (tensor.elements() / block).saturating_mul(bytes).saturating_add(offset);
+        Ok((tensor, end))
+    }
+
+    /// A value's bits; a string is passed over.
+    fn scalar(&mut self, kind: u32) -> io::Result<u64> {
+        match kind {
+            0 | 1 | 7 => self.number(1),
+            2 | 3 => self.number(2),
+            4..=6 => self.number(4),
+            10..=12 => self.number(8),
+            STRING => self.string().map(|_| 0),
+            _ => Err(io::Error::other(format!("a value has the unknown type {kind}"))),
+        }
+    }
+
+    fn number(&mut self, width: usize) -> io::Result<u64> {
+        let mut bytes = [0; 8];
+        self.0.read_exact(&mut bytes[..width])?;
+        Ok(u64::from_le_bytes(bytes))
+    }
+
+    fn string(&mut self) -> io::Result<String> {
+        let (length, mut bytes) = (self.number(8)?, Vec::new());
+        if (self.0.by_ref().take(length).read_to_end(&mut bytes)? as u64) < length {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+}

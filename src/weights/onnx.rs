@@ -1,0 +1,184 @@
+//! An ONNX graph's signature, external files, weight types and the traits that bear on its numbers.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use prost::Message;
+use serde::{Deserialize, Serialize};
+
+use super::{Tensor, damaged, onnx_proto as proto};
+use crate::failure::{Failure, Result};
+use crate::{files, limits};
+
+/// The graph's names for the five inputs and the output of SPEC.md 5.4.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TensorNames {
+    pub inputs: [String; 5],
+    pub output: String,
+}
+
+impl TensorNames {
+    pub fn standard() -> Self {
+        let inputs = ["input_ids", "attention_mask", "marker_positions", "marker_mask", "question_type"];
+        Self { inputs: inputs.map(String::from), output: "option_logits".into() }
+    }
+
+    pub fn openjevx() -> Self {
+        let inputs = ["input_ids", "attention_mask", "marker_pos", "marker_mask", "qtype"];
+        Self { inputs: inputs.map(String::from), output: "logits".into() }
+    }
+}
+
+#[derive(Default)]
+pub struct Graph {
+    pub opset: i64,
+    pub tensors: Vec<Tensor>,
+    /// Each external file's location, and how long it must be.
+    pub external: BTreeMap<String, u64>,
+    /// The graph itself turns activations into integers, whatever the session's options.
+    pub quantizes_activations: bool,
+    /// The runtime may fuse these products into ones with int8 activations.
+    pub dequantizes_weights: bool,
+    /// Some activation is cast to a 16-bit float, or some product has 16-bit weights.
+    pub computes_in_half: bool,
+    /// Which nodes run depends on the input.
+    pub has_branches: bool,
+    /// Nodes that depend on the inputs' shapes and on constants alone.
+    pub shape_only: HashSet<String>,
+}
+
+impl Graph {
+    pub fn read(path: &Path, signature: Option<&TensorNames>) -> Result<Self> {
+        let bytes = files::read_bytes(path, &limits::ONNX_FILE)?;
+        let model = proto::Model::decode(bytes.as_slice())
+            .map_err(|error| damaged(path, format_args!("is not a whole ONNX graph ({error})")))?;
+        let main = model.graph.as_ref().ok_or_else(|| damaged(path, "holds no ONNX graph"))?;
+        signature.map_or(Ok(()), |names| check_signature(main, names)).map_err(|failure| failure.at(path.display()))?;
+        let opset = model.opsets.iter().find(|opset| matches!(opset.domain.as_str(), "" | "ai.onnx"));
+        let opset = opset.ok_or_else(|| damaged(path, "states no opset"))?.version;
+        let mut graph = Self { opset, shape_only: shape_only(main), ..Self::default() };
+        graph.visit_graph(main);
+        graph.computes_in_half = computes_in_half(main);
+        for function in &model.functions {
+            function.nodes.iter().for_each(|node| graph.visit_node(node));
+            function.default_attributes.iter().for_each(|attribute| graph.visit_attribute(attribute));
+        }
+        Ok(graph)
+    }
+
+    /// Every file that the runtime would open must be one of `named`, and whole.
+    pub fn check_external(&self, path: &Path, named: &[PathBuf]) -> Result<()> {
+        for (location, &needed) in &self.external {
+            let data = path.with_file_name("").join(location);
+            let significant =
+                |path: &Path| path.components().filter(|part| part.as_os_str() != ".").collect::<PathBuf>();
+            if !named.iter().any(|named| significant(named) == significant(&data)) {
+                return Err(Failure::invalid(
+                    format!("{} keeps weights in '{location}', which the package does not name", path.display()),
+                    "list the file with its sha256 under weights.data in the manifest",
+                ));
+            }
+            let size = fs::metadata(&data).map_err(|error| files::unreadable(&data, &error))?.len();
+            if size < needed {
+                return Err(damaged(&data, format_args!("has {size} bytes, and the graph reads up to byte {needed}")));
+            }
+        }
+        Ok(())
+    }
+
+    fn visit_graph(&mut self, graph: &proto::Graph) {
+        for tensor in &graph.initializers {
+            let dimensions = tensor.dimensions.iter().map(|length| length.unsigned_abs()).collect();
+            self.tensors.push(Tensor {
+                name: tensor.name.clone(),
+                element: proto::element_name(tensor.element),
+                dimensions,
+            });
+            self.visit_tensor(tensor);
+        }
+        graph.sparse_initializers.iter().for_each(|sparse| self.visit_sparse(sparse));
+        graph.nodes.iter().for_each(|node| self.visit_node(node));
+    }
+
+    fn visit_node(&mut self, node: &proto::Node) {
+        let op = node.op_type.as_str();
+        let int8_level =
+            node.attributes.iter().any(|attribute| attribute.name == "accuracy_level" && attribute.integer == 4);
+        self.quantizes_activations |=
+            int8_level || ["Quantize", "DynamicQuantize", "QLinear"].iter().any(|start| op.starts_with(start));
+        self.dequantizes_weights |= op == "DequantizeLinear";
+        node.attributes.iter().for_each(|attribute| self.visit_attribute(attribute));
+    }
+
+    fn visit_attribute(&mut self, attribute: &proto::Attribute) {
+        attribute.tensor.iter().chain(&attribute.tensors).for_each(|tensor| self.visit_tensor(tensor));
+        attribute.sparse_tensor.iter().chain(&attribute.sparse_tensors).for_each(|sparse| self.visit_sparse(sparse));
+        for branch in attribute.graph.iter().chain(&attribute.graphs) {
+            self.has_branches = true;
+            self.visit_graph(branch);
+        }
+    }
+
+    fn visit_sparse(&mut self, sparse: &proto::SparseTensor) {
+        sparse.values.iter().chain(&sparse.indices).for_each(|tensor| self.visit_tensor(tensor));
+    }
+
+    fn visit_tensor(&mut self, tensor: &proto::Tensor) {
+        let values = |key: &'static str| {
+            tensor.external_data.iter().filter(move |entry| entry.key == key).map(|entry| &entry.value)
+        };
+        let number = |key| values(key).find_map(|value| value.parse::<u64>().ok()).unwrap_or(0);
+        for location in values("location") {
+            let needed = self.external.entry(location.clone()).or_default();
+            *needed = number("offset").saturating_add(number("length")).max(*needed);
+        }
+    }
+}
+
+fn check_signature(graph: &proto::Graph, names: &TensorNames) -> Result<()> {
+    let describe = |name: &str, element| format!("{name} ({})", proto::element_name(element));
+    let elements = [proto::INT64, proto::INT64, proto::INT64, proto::BOOL, proto::INT64];
+    let mut wanted: Vec<String> =
+        names.inputs.iter().zip(elements).map(|(name, element)| describe(name, element)).collect();
+    let constants: HashSet<&String> = graph.initializers.iter().map(|tensor| &tensor.name).collect();
+    let fed = graph.inputs.iter().filter(|input| !constants.contains(&input.name));
+    let mut found: Vec<String> = fed.map(|input| describe(&input.name, input.element())).collect();
+    wanted.sort();
+    found.sort();
+    let problem = if found != wanted {
+        format!("the graph takes {}, not {}", found.join(", "), wanted.join(", "))
+    } else if !graph.outputs.iter().any(|output| output.name == names.output && output.element() == proto::FLOAT) {
+        format!("the graph has no output {}", describe(&names.output, proto::FLOAT))
+    } else {
+        return Ok(());
+    };
+    Err(Failure::invalid(problem, "export the graph again with that signature"))
+}
+
+/// Weights that are stored in 16 bits and cast to float32 before use do not count.
+fn computes_in_half(graph: &proto::Graph) -> bool {
+    let is_half = |element: i64| [proto::FLOAT16, proto::BFLOAT16].iter().any(|&half| i64::from(half) == element);
+    let halves: HashSet<&String> =
+        graph.initializers.iter().filter(|tensor| is_half(tensor.element.into())).map(|tensor| &tensor.name).collect();
+    graph.nodes.iter().any(|node| match node.op_type.as_str() {
+        "Cast" => node.attributes.iter().any(|attribute| attribute.name == "to" && is_half(attribute.integer)),
+        "MatMul" | "Gemm" => node.inputs.iter().any(|input| halves.contains(input)),
+        _ => false,
+    })
+}
+
+fn shape_only(graph: &proto::Graph) -> HashSet<String> {
+    let sources = graph.initializers.iter().map(|tensor| tensor.name.as_str());
+    let mut from_shapes: HashSet<&str> = sources.chain([""]).collect();
+    let mut nodes = HashSet::new();
+    for node in &graph.nodes {
+        let branches = node.attributes.iter().any(|attribute| !attribute.graph.is_empty());
+        let reads_shape = matches!(node.op_type.as_str(), "Shape" | "Size");
+        if reads_shape || (!branches && node.inputs.iter().all(|input| from_shapes.contains(input.as_str()))) {
+            from_shapes.extend(node.outputs.iter().map(String::as_str));
+            nodes.insert(node.name.clone());
+        }
+    }
+    nodes
+}
