@@ -28,7 +28,7 @@ impl Gate<'_> {
         let run = read_run(path)?;
         let same_settings = self.target.local().zip(self.model).is_none_or(|(options, model)| {
             let settings =
-                options.settings(model.weights.decode()).map(|settings| settings.assignments(model.weights.engine()));
+                options.settings(model.weights.baseline()).map(|settings| settings.assignments(model.weights.engine()));
             let same = settings
                 .is_ok_and(|settings| settings.iter().all(|(key, value)| run.runtime.settings.get(key) == Some(value)));
             same && options.device.is_claimed_by(&run.runtime.device) && run.package.files == model.info.files

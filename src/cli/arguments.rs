@@ -8,7 +8,7 @@ use clap::builder::RangedU64ValueParser;
 
 use crate::failure::{Failure, Result};
 use crate::package::OpenOptions;
-use crate::settings::{Assignments, Decode, Device, Engine, Precision, is_temperature};
+use crate::settings::{Assignments, Baseline, Device, Engine, Precision, is_temperature};
 use crate::target::{LocalOptions, Place, Server, Target};
 use crate::verdict::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
 
@@ -165,7 +165,7 @@ impl TargetArgs {
         let (device, precision) = (self.device.clone().unwrap_or_default(), self.precision.unwrap_or(default));
         let options =
             LocalOptions { device, precision, assignments, threads: self.threads, ..self.libraries.options() };
-        options.settings(Decode::default())?;
+        options.settings(Baseline::default())?;
         let applies = |key: &String| {
             engines.is_empty()
                 || is_temperature(key)

@@ -16,7 +16,7 @@ use crate::failure::{Outcome, Result};
 use crate::report::terminal::Screen;
 use crate::report::{self, Comparison, Layout, Outputs};
 use crate::run::Run;
-use crate::settings::{Decode, Engine};
+use crate::settings::{Baseline, Engine};
 use crate::target::{LocalOptions, worker};
 use crate::{engine, files, library};
 
@@ -102,7 +102,7 @@ pub fn run() -> Result<Outcome> {
 }
 
 fn versions() -> String {
-    let started = LocalOptions::default().start(Engine::Onnx, Decode::default(), QUICK);
+    let started = LocalOptions::default().start(Engine::Onnx, Baseline::default(), QUICK);
     let onnx = started.map_or("onnxruntime: not found; run `driftgate runtime install`".to_owned(), |(.., started)| {
         format!("{} ({})", started.backend, started.library.unwrap_or_default())
     });

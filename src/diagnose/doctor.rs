@@ -3,27 +3,18 @@
 use std::time::Duration;
 
 use super::Examination;
-use crate::engine::protocol::{Cuda, Order, Product, Report, Started};
+use crate::engine::protocol::{Cuda, Order, Product, Report, Setup, Started};
 use crate::failure::{Failure, Result};
 use crate::run::Machine;
-use crate::settings::{self, Decode, Device, Engine, Precision};
-use crate::target::worker::{order, survey_cuda};
+use crate::settings::{self, Baseline, Device, Engine, Precision};
+use crate::target::worker::{Worker, order, survey_cuda};
 use crate::target::{EXACT_ERROR, LocalOptions};
 use crate::text::{Table, scientific, some_of};
 
-struct Measured {
-    device: Device,
-    started: Started,
-    products: Vec<Product>,
-}
-
-fn measure(options: &LocalOptions, engine: Engine, timeout: Duration) -> Result<Measured> {
-    let (mut worker, setup, started) = options.start(engine, Decode::default(), timeout)?;
+fn measure(mut worker: Worker) -> Result<Vec<Product>> {
     let (products, placement) =
         order!(worker, Order::Probe, Report::Probed(products, placement) => (products, placement))?;
-    placement
-        .and_then(|placement| placement.judge(&[]))
-        .map_or(Ok(Measured { device: setup.device, started, products }), Err)
+    placement.and_then(|placement| placement.judge(&[])).map_or(Ok(products), Err)
 }
 
 fn reading(product: &Product) -> &'static str {
@@ -104,6 +95,7 @@ fn survey(found: &mut Examination, options: &LocalOptions, timeout: Duration) ->
     cuda.cards.len()
 }
 
+/// An error is a runtime that does not start on the device. One that starts and then misbehaves is a problem.
 fn try_engine(
     found: &mut Examination,
     rows: &mut Vec<Vec<String>>,
@@ -112,9 +104,17 @@ fn try_engine(
     timeout: Duration,
 ) -> Result<()> {
     for precision in [Precision::Fast, Precision::Exact] {
-        let Measured { device, started, products } =
-            measure(&LocalOptions { precision, ..options.clone() }, engine, timeout)?;
+        let (worker, Setup { device, .. }, started) =
+            LocalOptions { precision, ..options.clone() }.start(engine, Baseline::default(), timeout)?;
         found.fact(engine.name(), describe(engine, &started, options));
+        let place = format!("{} on {device}", engine.name());
+        let products = match measure(worker) {
+            Ok(products) => products,
+            Err(failure) => {
+                found.problems.push(failure.at(place));
+                break;
+            }
+        };
         let row = |product: &Product| {
             vec![
                 engine.name().into(),
@@ -130,11 +130,8 @@ fn try_engine(
             break;
         }
         if precision == Precision::Exact && products.first().is_none_or(|float32| float32.error > EXACT_ERROR) {
-            let message = format!("{} on {device} failed the probe of exact", engine.name());
-            found.problems.push(Failure::not_as_asked(
-                message,
-                "gate this device at --precision fast, and let the numbers decide",
-            ));
+            let next = "gate this device at --precision fast, and let the numbers decide";
+            found.problems.push(Failure::not_as_asked(format!("{place} failed the probe of exact"), next));
         }
     }
     Ok(())

@@ -64,15 +64,15 @@ fn effective(settings: &Settings, model: &Model, device: &Device) -> Assignments
 }
 
 pub fn plan(options: &LocalOptions, model: &Model, device: &Device, reference: &Run) -> Plan {
-    let decode = model.weights.decode();
-    let at = |precision| effective(&Settings::new(precision, decode), model, device);
+    let baseline = model.weights.baseline();
+    let at = |precision| effective(&Settings::new(precision, baseline), model, device);
     let outcome = |change: &Change| {
-        let settings = change.apply(options).settings(decode).ok()?;
+        let settings = change.apply(options).settings(baseline).ok()?;
         Some((change.device.clone(), effective(&settings, model, device)))
     };
     // An earlier --set outranks --precision, so it must be undone by name.
     let precision = |precision: Precision, device: Option<Device>| {
-        let mut assignments = Settings::new(precision, decode).assignments(model.weights.engine());
+        let mut assignments = Settings::new(precision, baseline).assignments(model.weights.engine());
         assignments.retain(|key, value| options.assignments.get(key).is_some_and(|given| given != value));
         Change { device, precision: Some(precision), assignments }
     };

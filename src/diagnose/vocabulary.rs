@@ -58,7 +58,7 @@ fn splits_differently(gate: &Gate, model: &Model, first: &Host) -> Option<Cause>
         .map(|case| Some(expected[case.id.as_str()].request.as_ref()?.state_text()))
         .collect::<Option<_>>()?;
     let options = LocalOptions { device: Device::Cpu, ..gate.target.local()?.clone() };
-    let (mut worker, ..) = options.start(Engine::Llama, model.weights.decode(), gate.target.timeout).ok()?;
+    let (mut worker, ..) = options.start(Engine::Llama, model.weights.baseline(), gate.target.timeout).ok()?;
     let tokenize = Order::Tokenize { weights: model.weights_path.clone(), texts: texts.clone() };
     let theirs = order!(worker, tokenize, Report::Tokenized(ids) => ids).ok()?;
     let first_difference = |(text, theirs): (&String, Vec<u32>)| {

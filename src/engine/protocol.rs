@@ -55,7 +55,7 @@ pub struct Setup {
 
 #[derive(Serialize, Deserialize)]
 pub enum ModelFile {
-    Onnx(OnnxFile),
+    Onnx(Box<OnnxFile>),
     Gguf(GgufFile),
 }
 

@@ -15,7 +15,7 @@ use crate::failure::{Failure, Result};
 use crate::files;
 use crate::profile::{Calibration, OpenJevXConfig, Profile};
 use crate::run::{PackageInfo, Run};
-use crate::settings::{Assignments, Decode, Engine};
+use crate::settings::{Assignments, Baseline, Decode, Engine};
 use crate::weights::{self, Gguf, Graph, Tensor, TensorNames};
 
 const MANIFEST_NAMES: [&str; 2] = ["noulxp.json", "odxp.json"];
@@ -71,8 +71,14 @@ impl Weights {
         }
     }
 
-    pub fn decode(&self) -> Decode {
-        if let Self::Gguf { decode, .. } = self { *decode } else { Decode::default() }
+    pub fn baseline(&self) -> Baseline {
+        match self {
+            Self::Onnx { graph, .. } => Baseline {
+                weight_only_int8: graph.dequantizes_weights && !graph.quantizes_activations,
+                ..Baseline::default()
+            },
+            Self::Gguf { decode, .. } => Baseline { decode: *decode, ..Baseline::default() },
+        }
     }
 
     /// The types of the weight matrices: the narrow ones, if there are any.

@@ -7,15 +7,16 @@ const WORST_SHOWN: usize = 20;
 /// A job summary holds 1 MiB.
 const MOST_DETAILED: usize = 8;
 
+fn escape_html(text: &str) -> String {
+    plain(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+}
+
 fn escape(text: &str) -> String {
     let escape = |c: char| match c {
-        '<' => "&lt;".to_owned(),
-        '>' => "&gt;".to_owned(),
-        '&' => "&amp;".to_owned(),
         '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '~' | '#' | '$' | '@' => format!("\\{c}"),
         _ => c.to_string(),
     };
-    plain(text).chars().map(escape).collect()
+    escape_html(text).chars().map(escape).collect()
 }
 
 fn table(table: &Table) -> Option<String> {
@@ -56,7 +57,7 @@ fn section(comparison: &Comparison) -> String {
     blocks.push(list([tables::findings(comparison), tables::facts(comparison), tables::notes(comparison)].concat()));
     let shown = [tables::worst(comparison, WORST_SHOWN), tables::differences(comparison), tables::pairs(comparison)];
     blocks.extend(shown.iter().chain(&tables::experiment_tables(comparison)).map(table));
-    blocks.push(comparison.next_step().map(|step| format!("Next:\n\n    {}\n", plain(&step))));
+    blocks.push(comparison.next_step().map(|step| format!("Next:\n\n<pre>{}</pre>\n", escape_html(&step))));
     for host in comparison.hosts_by_drift().into_iter().take(MOST_DETAILED) {
         let body = [
             list(tables::drift_line(host).map(|line| ("drift", line))),

@@ -91,14 +91,16 @@ pub fn drift_line(host: &Host) -> Option<String> {
     Some(format!("|dp| mean {mean}, median {p50}, p90 {p90}, p99 {p99}\n{}{ties}", drift.flip_sentence()))
 }
 
-/// Warnings and narrowings, each once, with the hosts that it is about.
+/// Narrowings, notes and warnings, each once, with the hosts that it is about.
 pub fn notes(comparison: &Comparison) -> Vec<(&'static str, String)> {
     let mut notes: IndexMap<(&str, String), Vec<&str>> = IndexMap::new();
     for Host { run, verdict } in &comparison.hosts {
         let unasked =
             run.stopped_early.then(|| format!("--fail-fast left {} unasked", count(verdict.cases_not_asked, "case")));
-        let warnings = verdict.warnings.iter().cloned().chain(unasked).map(|warning| ("warning", warning));
-        for note in run.narrowed.iter().map(|narrowing| ("narrowed", narrowing.clone())).chain(warnings) {
+        let remarks = verdict.notes.iter().cloned().chain(unasked).map(|note| ("note", note));
+        let warnings = verdict.warnings.iter().map(|warning| ("warning", warning.clone()));
+        for note in run.narrowed.iter().map(|narrowing| ("narrowed", narrowing.clone())).chain(remarks).chain(warnings)
+        {
             notes.entry(note).or_default().push(&run.label);
         }
     }

@@ -11,7 +11,7 @@ use crate::diagnose::Examination;
 use crate::failure::{Failure, Outcome, Result};
 use crate::files;
 use crate::run::Run;
-use crate::text::{Table, count, plain, plain_lines};
+use crate::text::{Table, count, notice, plain, plain_lines};
 
 const WORST_SHOWN: usize = 8;
 const LABEL_WIDTH: usize = 11;
@@ -75,7 +75,7 @@ impl Screen {
     fn labelled(&mut self, label: &str, text: &str, width: usize) {
         let style = match label {
             "error" => Style::new().red().bold(),
-            "warning" | "narrowed" => Style::new().yellow(),
+            "warning" | "note" | "narrowed" => Style::new().yellow(),
             "next" | "cause" | "cure" => Style::new().bold(),
             _ => Style::new().dim(),
         };
@@ -142,7 +142,10 @@ impl Screen {
             self.gap();
         }
         self.facts(tables::facts(comparison));
-        self.facts(tables::notes(comparison));
+        let (warnings, notes): (Vec<_>, Vec<_>) =
+            tables::notes(comparison).into_iter().partition(|(kind, _)| *kind == "warning");
+        warnings.iter().for_each(|(_, warning)| notice(format_args!("warning: {}: {warning}", comparison.title)));
+        self.facts(notes);
         if !alone {
             self.table(&tables::hosts(comparison));
             self.table(&tables::pairs(comparison));

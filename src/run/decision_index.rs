@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::read::Line;
 use super::soundness::unsound;
 use super::{CaseResult, Reply, Run, TargetKind, read_reply};
-use crate::case::{Case, Json, Request};
+use crate::case::{Json, Request};
 use crate::failure::{Failure, Result};
 use crate::files;
 
@@ -82,30 +82,9 @@ fn implied_request(response: &Value) -> Result<Request> {
 }
 
 /// The kit's own hash of a request.
-fn payload_sha256(request: &Request) -> String {
+pub(super) fn payload_sha256(request: &Request) -> String {
     let json = request.json();
     let member = |key: &str| (key.to_owned(), json.get(key).cloned().unwrap_or(Json::Null));
     let payload = [("model".to_owned(), "jev-1.13.0".into()), member("state"), member("questions")];
     files::sha256(Json::Object(payload.into()).dumps_compact())
-}
-
-impl Run {
-    /// Gives results that were saved without their requests those of `cases`, where id and hash agree.
-    pub fn adopt_requests(&mut self, cases: impl IntoIterator<Item = Case>) {
-        let mut by_id: IndexMap<String, Request> = cases.into_iter().map(|case| (case.id, case.request)).collect();
-        for result in self.results.iter_mut().filter(|result| result.request.is_none()) {
-            let matches = |request: &Request| {
-                [request.sha256(), &payload_sha256(request)].contains(&result.request_sha256.as_str())
-            };
-            let Some(request) = by_id.swap_remove(&result.id).filter(matches) else { continue };
-            for (id, outline) in request.outline() {
-                if let (Some(answer), Some(outline)) = (result.answers.get_mut(&id), outline) {
-                    answer
-                        .probabilities
-                        .sort_by_cached_key(|key, _| outline.keys.iter().position(|asked| asked == key));
-                }
-            }
-            result.set_request(request);
-        }
-    }
 }

@@ -1,8 +1,16 @@
-//! `--redact`: a run without its requests' text, which still compares with any other.
+//! Taking the requests' text out of a run, so that it still compares with any other, and putting it back.
+
+use std::collections::HashMap;
 
 use super::Run;
-use crate::case::Kind;
+use super::decision_index::payload_sha256;
+use crate::case::{Case, Kind, Outline, Request};
 use crate::files;
+
+/// What stands for a choice's option name, which is request text too.
+fn hidden_name(request_sha256: &str, name: &str) -> String {
+    format!("#{}", &files::sha256(format!("{request_sha256}{name}"))[..12])
+}
 
 impl Run {
     pub fn redact(&mut self) {
@@ -16,11 +24,38 @@ impl Run {
             result.request = None;
             // Another program's refusal may quote the request.
             result.refusal = result.refusal.take().map(|_| "(redacted)".to_owned());
-            // A choice's option names are request text too.
             for answer in result.answers.values_mut().filter(|answer| answer.kind == Kind::Choice) {
-                let hashed = |name| format!("#{}", &files::sha256(format!("{}{name}", result.request_sha256))[..12]);
-                answer.probabilities = answer.probabilities.drain(..).map(|(name, p)| (hashed(name), p)).collect();
+                let hide = |(name, p): (String, f64)| (hidden_name(&result.request_sha256, &name), p);
+                answer.probabilities = answer.probabilities.drain(..).map(hide).collect();
             }
         }
+    }
+
+    /// Gives results that were saved without their requests those of `cases`, where id and hash agree.
+    pub fn adopt_requests(&mut self, cases: impl IntoIterator<Item = Case>) {
+        let mut by_id: HashMap<String, Request> = cases.into_iter().map(|case| (case.id, case.request)).collect();
+        for result in self.results.iter_mut().filter(|result| result.request.is_none()) {
+            let hash = result.request_sha256.clone();
+            let matches = |request: &Request| request.sha256() == hash || payload_sha256(request) == hash;
+            let Some(request) = by_id.remove(&result.id).filter(matches) else { continue };
+            for (id, outline) in request.outline() {
+                let (Some(answer), Some(Outline { keys, .. })) = (result.answers.get_mut(&id), outline) else {
+                    continue;
+                };
+                let find = |key: &String| {
+                    answer
+                        .probabilities
+                        .get(key)
+                        .or_else(|| answer.probabilities.get(&hidden_name(&hash, key)))
+                        .copied()
+                };
+                let named = keys.iter().map(|key| Some((key.clone(), find(key)?))).collect::<Option<_>>();
+                if let Some(named) = named.filter(|_| keys.len() == answer.probabilities.len()) {
+                    answer.probabilities = named;
+                }
+            }
+            result.set_request(request);
+        }
+        self.redacted &= self.results.iter().any(|result| result.request.is_none());
     }
 }

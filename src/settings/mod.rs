@@ -134,6 +134,15 @@ impl Default for Decode {
     }
 }
 
+/// What a model brings to its settings.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Baseline {
+    pub decode: Decode,
+    /// Int8 weights with float activations. Nothing there can saturate, and ONNX Runtime's guard against
+    /// saturation breaks such a graph if it has no zero points.
+    pub weight_only_int8: bool,
+}
+
 /// Keys and values, as `--set` takes them.
 pub type Assignments = IndexMap<String, String>;
 
@@ -143,13 +152,13 @@ pub fn is_temperature(key: &str) -> bool {
 }
 
 impl Settings {
-    pub fn new(precision: Precision, decode: Decode) -> Self {
+    pub fn new(precision: Precision, Baseline { decode, weight_only_int8 }: Baseline) -> Self {
         let (exact, float32) = (precision >= Precision::Exact, precision == Precision::Float32);
         Self {
             tf32: if exact { Tf32::Off } else { Tf32::Auto },
             optimization: if float32 { Optimization::Disable } else { Optimization::All },
             int8_activations: if exact { Switch::Off } else { Switch::On },
-            int8_saturation: if exact { Switch::Off } else { Switch::On },
+            int8_saturation: if exact && !weight_only_int8 { Switch::Off } else { Switch::On },
             batch: Batch::Auto,
             shapes: Shapes::Auto,
             cublas_type: if exact { CublasType::F32 } else { CublasType::Auto },

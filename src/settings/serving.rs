@@ -70,12 +70,12 @@ impl Settings {
         }
     }
 
-    pub fn session_options(&self) -> Vec<(&'static str, &'static str)> {
+    pub fn session_options(&self) -> Vec<(&'static str, String)> {
         let wanted = [
             (self.int8_activations, "session.qdq_matmulnbits_accuracy_level"),
             (self.int8_saturation, "session.x64quantprecision"),
         ];
-        wanted.into_iter().filter(|(switch, _)| *switch == Switch::Off).map(|(_, key)| (key, "1")).collect()
+        wanted.into_iter().filter(|(switch, _)| *switch == Switch::Off).map(|(_, key)| (key, "1".into())).collect()
     }
 
     /// What a server must set for a pass to hold for it.
@@ -87,10 +87,12 @@ impl Settings {
         let mut lines: Vec<String> = variables.into_iter().map(variable).collect();
         match engine {
             Engine::Onnx => {
-                lines.extend(
-                    self.provider_options(device).iter().map(|(key, value)| format!("provider option {key}={value}")),
-                );
-                lines.extend(self.session_options().iter().map(|(key, value)| format!("session option {key}={value}")));
+                for (whose, options) in
+                    [("provider", self.provider_options(device)), ("session", self.session_options())]
+                {
+                    let options: String = options.iter().map(|(key, value)| format!(" {key}={value}")).collect();
+                    lines.extend((!options.is_empty()).then(|| format!("{whose} options{options}")));
+                }
                 lines.push(format!("graph optimization level: {}", spelling(&self.optimization)));
             }
             Engine::Llama => lines.extend(self.llama_lines(device)),

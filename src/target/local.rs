@@ -29,7 +29,7 @@ impl<'a> Local<'a> {
         run.runtime.device = options.device.to_string();
         run.runtime.precision = Some(options.precision);
         let calibration = recalibrate(model, options, run)?;
-        let (mut worker, setup, started) = options.start(model.weights.engine(), model.weights.decode(), timeout)?;
+        let (mut worker, setup, started) = options.start(model.weights.engine(), model.weights.baseline(), timeout)?;
         if options.device == Device::Auto {
             notice(format_args!("--device auto chose {}; name the device when this is a gate", setup.device));
         }
@@ -193,7 +193,7 @@ fn model_file(model: &Model, setup: &Setup) -> Result<ModelFile> {
         Weights::Onnx { graph, names } => {
             let quantized =
                 graph.quantizes_activations || (graph.dequantizes_weights && settings.int8_activations == Switch::On);
-            ModelFile::Onnx(OnnxFile {
+            ModelFile::Onnx(Box::new(OnnxFile {
                 path,
                 external: graph.external.keys().cloned().collect(),
                 names: names.clone(),
@@ -203,7 +203,7 @@ fn model_file(model: &Model, setup: &Setup) -> Result<ModelFile> {
                 batched: settings.batch == Batch::Request || (settings.batch == Batch::Auto && quantized),
                 has_branches: graph.has_branches,
                 shape_only: graph.shape_only.clone(),
-            })
+            }))
         }
         Weights::Gguf { header, .. } => {
             let widen = settings.weights == WeightWidth::F32 && header.tensors.iter().any(|tensor| tensor.is_narrow());

@@ -8,7 +8,7 @@ use super::worker::Worker;
 use crate::engine::protocol::{Setup, Started};
 use crate::failure::{Failure, Outcome, Result};
 use crate::library::{self, OrtLibrary};
-use crate::settings::{Assignments, Decode, Device, Engine, Precision, Settings};
+use crate::settings::{Assignments, Baseline, Device, Engine, Precision, Settings};
 
 /// Float32 leaves the probe's product about 1e-6 off, and TF32 or a 16-bit type about 1e-3.
 pub const EXACT_ERROR: f64 = 2e-5;
@@ -31,13 +31,13 @@ impl LocalOptions {
         self.found_library.get_or_init(|| OrtLibrary::find(self.ort_lib.as_deref()))
     }
 
-    pub fn settings(&self, decode: Decode) -> Result<Settings> {
-        Settings::new(self.precision, decode).with(&self.assignments)
+    pub fn settings(&self, baseline: Baseline) -> Result<Settings> {
+        Settings::new(self.precision, baseline).with(&self.assignments)
     }
 
     /// Starts the runtime on the device asked for. Only `auto` may settle for another.
-    pub fn start(&self, engine: Engine, decode: Decode, timeout: Duration) -> Result<(Worker, Setup, Started)> {
-        let on = |device| self.start_on(device, engine, decode, timeout);
+    pub fn start(&self, engine: Engine, baseline: Baseline, timeout: Duration) -> Result<(Worker, Setup, Started)> {
+        let on = |device| self.start_on(device, engine, baseline, timeout);
         match &self.device {
             Device::Gpu => on(Device::accelerator(engine)),
             // Core ML compiles a graph for each shape, which takes minutes: it must be asked for.
@@ -54,7 +54,7 @@ impl LocalOptions {
         &self,
         device: Device,
         engine: Engine,
-        decode: Decode,
+        baseline: Baseline,
         timeout: Duration,
     ) -> Result<(Worker, Setup, Started)> {
         if device == Device::Metal && self.precision > Precision::Fast {
@@ -67,7 +67,7 @@ impl LocalOptions {
         let setup = Setup {
             engine,
             device,
-            settings: self.settings(decode)?,
+            settings: self.settings(baseline)?,
             threads: self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)),
             library: match engine {
                 Engine::Onnx => self.ort_library().path.clone(),

@@ -120,6 +120,8 @@ pub struct Verdict {
     /// Why the run fails as a whole, the gravest first.
     pub problems: Vec<Failure>,
     pub warnings: Vec<String>,
+    /// What a reader must know to weigh the numbers.
+    pub notes: Vec<String>,
     pub reference: Option<Origin>,
     pub drift: Option<Drift>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -198,7 +200,11 @@ impl Verdict {
         self.ties_forgiven = questions.iter().filter(|question| question.tie_forgiven).count();
         let asked_differently = questions.iter().filter(|question| question.tokens_differ).count();
         self.drift = Drift::of(&self.judged, &reference.run);
-        self.warnings = warnings(run, reference, rounding, asked_differently);
+        self.notes = notes(run, reference, rounding, asked_differently);
+        if reference.origin.kind == ReferenceKind::PackageConformance && !reference.coverage.ok {
+            self.warnings
+                .push(format!("coverage is under the standard's minimum: {}", reference.coverage.shortfalls()));
+        }
     }
 
     pub fn conclude(&mut self) {
@@ -261,28 +267,25 @@ fn different_requests(run: &Run, reference: &Run) -> Option<Failure> {
         .then(|| Failure::invalid(message, "make the run with `driftgate check --reference` and this reference"))
 }
 
-fn warnings(run: &Run, reference: &Reference, rounding: Rounding, asked_differently: usize) -> Vec<String> {
-    let mut warnings = Vec::new();
-    if reference.origin.kind == ReferenceKind::PackageConformance && !reference.coverage.ok {
-        warnings.push(format!("coverage is under the standard's minimum: {}", reference.coverage.shortfalls()));
-    }
+fn notes(run: &Run, reference: &Reference, rounding: Rounding, asked_differently: usize) -> Vec<String> {
+    let mut notes = Vec::new();
     if rounding.allowance() > 0.0 {
         let decimals = run.runtime.decimals.into_iter().chain(reference.run.runtime.decimals).min().unwrap_or_default();
-        warnings.push(format!(
+        notes.push(format!(
             "answers were rounded to {decimals} decimals, so {} is allowed on top of the tolerance",
             scientific(rounding.allowance())
         ));
     }
     if reference.has_other_weights(run) {
-        warnings.push("the weights are not those that the reference was recorded from".into());
+        notes.push("the weights are not those that the reference was recorded from".into());
     }
     if asked_differently > 0 {
-        warnings.push(format!(
+        notes.push(format!(
             "{} had other token ids than in the reference: asked differently, not only computed differently",
             count(asked_differently, "question")
         ));
     }
-    warnings
+    notes
 }
 
 /// The facts on which these runs do not all agree: for each, every run's value.

@@ -70,7 +70,7 @@ pub fn peer_host(report: &Value, label: &str, reference: Option<&Reference>, pol
         argmax_agreement: report.argmax_agreement,
         errors: report.errors,
         failures: report.failures.iter().map(failure).collect(),
-        warnings: vec![format!(
+        notes: vec![format!(
             "this is the verdict of {}: its report holds no answers, and no evidence of where the work ran",
             run.runtime.implementation
         )],

@@ -103,6 +103,6 @@ impl Runtime for Onnx {
 
     fn load(&self, model: ModelFile, _: Progress) -> anyhow::Result<Box<dyn Reader + '_>> {
         let ModelFile::Onnx(file) = model else { anyhow::bail!("ONNX Runtime was given a GGUF file") };
-        Ok(Box::new(reader::Encoder::load(self, file)?))
+        Ok(Box::new(reader::Encoder::load(self, *file)?))
     }
 }

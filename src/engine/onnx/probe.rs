@@ -41,9 +41,12 @@ pub fn run(onnx: &Onnx) -> anyhow::Result<(Vec<Product>, Option<Placement>)> {
     // Only the CPU's kernels narrow the activations of these two.
     if onnx.setup.device == Device::Cpu {
         let scales = proto::Tensor { floats: vec![WEIGHT_SCALE; COLUMNS], ..constant("s", FLOAT, &[COLUMNS]) };
-        let nodes = vec![node("DequantizeLinear", &["q", "s"], "w"), product()];
-        products
-            .push(measure("INT8", compute(onnx, nodes, vec![int8_weights(), scales], floats()?, (FLOAT, FLOAT))?.0)?);
+        let zeros = proto::Tensor { integers: vec![0; COLUMNS], ..constant("z", INT8, &[COLUMNS]) };
+        let nodes = vec![node("DequantizeLinear", &["q", "s", "z"], "w"), product()];
+        products.push(measure(
+            "INT8",
+            compute(onnx, nodes, vec![int8_weights(), scales, zeros], floats()?, (FLOAT, FLOAT))?.0,
+        )?);
 
         // Without VNNI, two large u8 x s8 products overflow a 16-bit sum.
         let bytes = Tensor::from_array(([ROWS, INNER], vec![u8::MAX; ROWS * INNER]))?.into_dyn();

@@ -39,14 +39,12 @@ impl Onnx {
             Optimization::Extended => GraphOptimizationLevel::Level2,
             Optimization::All => GraphOptimizationLevel::All,
         };
-        let configured = Session::builder(&self.environment)?
-            .with_optimization_level(level)
-            .and_then(|builder| builder.with_intra_threads(threads))
-            .and_then(|builder| builder.with_log_level(LogLevel::Error))
-            // A pattern is kept for each shape, and rows come in hundreds of lengths.
-            .and_then(|builder| builder.with_memory_pattern(false))
-            .and_then(|builder| builder.with_profiling(std::env::temp_dir().join(PROFILE_PREFIX)));
-        let mut builder = built(configured)?;
+        let builder = built(Session::builder(&self.environment)?.with_optimization_level(level))?;
+        let builder = built(builder.with_intra_threads(threads))?;
+        let builder = built(builder.with_log_level(LogLevel::Error))?;
+        // A pattern is kept for each shape, and rows come in hundreds of lengths.
+        let builder = built(builder.with_memory_pattern(false))?;
+        let mut builder = built(builder.with_profiling(std::env::temp_dir().join(PROFILE_PREFIX)))?;
         for (key, value) in settings.session_options() {
             builder = built(builder.with_config_entry(key, value))?;
         }

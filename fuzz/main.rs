@@ -1,0 +1,115 @@
+//! libFuzzer's entry into the parsers; `scripts/fuzz` runs it. The crate has no library, so their sources are included.
+#![no_main]
+#![allow(dead_code, unused_imports)]
+
+#[path = "../src"]
+mod source {
+    pub mod case;
+    pub mod failure;
+    pub mod files;
+    pub mod limits;
+    pub mod package;
+    pub mod placement;
+    pub mod profile;
+    pub mod run;
+    pub mod settings;
+    pub mod text;
+    pub mod verdict;
+    pub mod weights;
+}
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use package::{Model, OpenOptions, Package};
+use profile::{Calibration, OpenJevXConfig, Profile, Tokens};
+use run::Saved;
+use source::*;
+use verdict::{Host, Policy, Reference};
+
+static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").unwrap());
+static INPUT: LazyLock<tempfile::NamedTempFile> = LazyLock::new(|| tempfile::NamedTempFile::new().unwrap());
+static CASES: LazyLock<Vec<case::Case>> = LazyLock::new(run::builtin_cases);
+static MODELS: LazyLock<[Model; 2]> = LazyLock::new(|| {
+    ["encoder", "causal"].map(|name| Package::open(&example(name), &OpenOptions::default()).unwrap().model().unwrap())
+});
+
+fn example(name: &str) -> PathBuf {
+    format!("{}/packages/triage-{name}", env!("CARGO_MANIFEST_DIR")).into()
+}
+
+fn tokens() -> Tokens {
+    Tokens::parse(&fs::read_to_string(example("causal").join("tokenizer.json")).unwrap()).unwrap()
+}
+
+fn answer(profile: &Profile, calibration: &Calibration, request: &case::Request) {
+    for plan in profile.plan(request).into_iter().flatten() {
+        let logits: Vec<Vec<f32>> = plan.rows.iter().map(|row| vec![0.5; row.reads.len()]).collect();
+        assert_eq!(plan.probabilities(&logits, calibration).len(), plan.question.options.len());
+    }
+}
+
+fn cases(path: &Path) {
+    for case in run::read_cases(path).into_iter().flatten().take(2) {
+        MODELS.iter().for_each(|model| answer(&model.profile, &model.calibration, &case.request));
+    }
+    match run::read_saved(path) {
+        Ok(Saved::PeerReport(report)) => _ = verdict::peer_host(&report, "", None, &Policy::default()),
+        Ok(Saved::Run(mut run)) => {
+            let reference = Reference::new((*run).clone(), String::new(), false).ok();
+            let verdict = Host::judge((*run).clone(), reference.as_ref(), &Policy::default()).verdict;
+            assert_eq!(verdict.passed, reference.is_some());
+            assert!(!verdict.passed || verdict.questions > 0);
+            run.redact();
+        }
+        Err(_) => {}
+    }
+}
+
+/// The input holds both sides: `{"request": ..., "expected": ANSWERS}`.
+fn reply(bytes: &[u8]) -> Option<()> {
+    let pair: serde_json::Value = serde_json::from_slice(bytes).ok()?;
+    let request = serde_json::from_str(&pair["request"].to_string()).ok()?;
+    if let run::Reply::Answers(answers) = run::read_reply(&request, &serde_json::json!({"answers": pair["expected"]}))?
+    {
+        assert!(answers.keys().eq(request.outline().keys()));
+        assert!(answers.values().all(|answer| (answer.probabilities.values().sum::<f64>() - 1.0).abs() < 0.26));
+    }
+    Some(())
+}
+
+/// The input is tried as each of a package's JSON files.
+fn package(path: &Path, text: &str) {
+    let _ = Package::open(path, &OpenOptions::default());
+    let [encoder, causal] = &*MODELS;
+    let encoder_tokens =
+        || Tokens::parse(&fs::read_to_string(example("encoder").join("tokenizer.json")).unwrap()).unwrap();
+    let profiles = [
+        files::parse_json(text)
+            .and_then(|template| Profile::encoder(template, encoder_tokens(), encoder.profile.limits)),
+        files::parse_json(text).and_then(|prompt| Profile::causal(prompt, tokens(), causal.profile.limits)),
+        files::parse_json::<OpenJevXConfig>(text).map(|config| Profile::openjevx(&config, tokens())),
+    ];
+    let request = &CASES[text.len() % CASES.len()].request;
+    profiles.iter().flatten().for_each(|profile| answer(profile, &encoder.calibration, request));
+    if let Ok(calibration) = files::parse_json(text).and_then(Calibration::checked) {
+        answer(&encoder.profile, &calibration, request);
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let path = INPUT.path();
+    fs::write(path, bytes).unwrap();
+    match PARSER.as_str() {
+        "cases" => cases(path),
+        "reply" => _ = reply(bytes),
+        "package" => package(path, &String::from_utf8_lossy(bytes)),
+        "gguf" => _ = weights::Gguf::read(path).map(|gguf| (gguf.widened_size(), gguf.vocabulary_size())),
+        "onnx" => {
+            _ = weights::Graph::read(path, Some(&weights::TensorNames::standard()))
+                .map(|graph| graph.check_external(path, &[]))
+        }
+        other => panic!("no parser is called {other}"),
+    }
+});

@@ -1,0 +1,54 @@
+# shellcheck shell=bash
+# Shared by the scripts: sourcing this moves to the repository's root.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/../.." || exit
+TARGET=${CARGO_TARGET_DIR:-$PWD/target}
+TOOLS=$TARGET/tools
+
+# need COMMAND:DEBIAN_PACKAGE...   installs the packages whose commands are missing
+need() {
+  local missing=() pair sudo=()
+  for pair in "$@"; do
+    command -v "${pair%%:*}" >/dev/null || missing+=("${pair#*:}")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  if ! command -v apt-get >/dev/null; then
+    echo "Install these, then run this again: ${missing[*]}" >&2
+    return 1
+  fi
+  [ "$(id -u)" = 0 ] || sudo=(sudo)
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+need_build_tools() {
+  command -v cargo >/dev/null || { echo "Install Rust 1.95 or later (https://rustup.rs), then run this again." >&2; return 1; }
+  need cmake:cmake clang:clang c++:g++ make:make python3:python3
+  python3 -c 'import ensurepip, pip' 2>/dev/null || need python3-venv:python3-venv python3-pip:python3-pip
+}
+
+# The Python packages that tests and scripts use, in $TOOLS.
+need_python_tools() {
+  cmp -s scripts/requirements.txt "$TOOLS/requirements.txt" && return
+  python3 -m venv "$TOOLS"
+  "$TOOLS/bin/pip" install --quiet --requirement scripts/requirements.txt >&2
+  cp scripts/requirements.txt "$TOOLS/requirements.txt"
+}
+
+# Sets DRIFTGATE to a fresh bundle's binary, unless the caller has named one.
+need_bundle() {
+  [ -z "${DRIFTGATE:-}" ] || return 0
+  local archive
+  archive=$(scripts/bundle)
+  rm -rf "$TARGET/unpacked" && mkdir -p "$TARGET/unpacked"
+  tar -xzf "$archive" -C "$TARGET/unpacked" --strip-components 1
+  export DRIFTGATE=$TARGET/unpacked/driftgate
+  # A wheel in the active Python environment would otherwise come first.
+  export ORT_DYLIB_PATH=$TARGET/unpacked/lib/onnxruntime/capi
+}
+
+# trial NAME ARGUMENTS...   runs scripts/trials/NAME.py. PYTHON may name a Python that already has the packages.
+trial() {
+  [ -n "${PYTHON:-}" ] || need_python_tools
+  exec "${PYTHON:-$TOOLS/bin/python}" "scripts/trials/$1.py" "${@:2}"
+}

@@ -1,0 +1,109 @@
+//! Finding, installing and explaining real ONNX Runtime wheels.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use crate::support::*;
+
+/// Without the tools' own wheel, and with a Python that has none.
+fn without_python(invocation: Invocation, data: &Path) -> Invocation {
+    invocation.env("VIRTUAL_ENV", "").env("CONDA_PREFIX", "").env("PATH", "/nowhere").env("XDG_DATA_HOME", data)
+}
+
+fn install(data: &Path, flags: &[&str]) -> PathBuf {
+    gate!("runtime", "install").args(flags).env("XDG_DATA_HOME", data).exits(0).stdout.trim().into()
+}
+
+/// Kept between runs, since it is 250 MB.
+static GPU_WHEEL: LazyLock<PathBuf> = LazyLock::new(|| {
+    let data = Path::new(env!("CARGO_TARGET_TMPDIR")).join("gpu-wheel");
+    let library = data.join("driftgate/runtime/onnxruntime/capi/libonnxruntime.so.1.32.0");
+    if library.exists() { library } else { install(&data, &["--cuda", "--version", "1.32.0"]) }
+});
+
+fn host_has_cuda() -> bool {
+    Path::new("/proc/driver/nvidia").exists() || Path::new("/usr/local/cuda").exists()
+}
+
+/// A site-packages folder that holds the GPU wheel.
+fn gpu_site() -> (Folder, PathBuf) {
+    let site = Folder::new();
+    fs::create_dir(site.join("onnxruntime")).unwrap();
+    symlink(GPU_WHEEL.parent().unwrap(), site.join("onnxruntime/capi")).unwrap();
+    let library = site.join("onnxruntime/capi").join(GPU_WHEEL.file_name().unwrap());
+    (site, library)
+}
+
+#[test]
+fn a_missing_library_gives_the_command_that_mends_it_and_1_23_works() {
+    let data = Folder::new();
+    without_python(gate!("check", ENCODER), &data).exits(5).says("driftgate runtime install");
+    let library = install(&data, &["--version", "1.23.2"]);
+    gate!("runtime", "install", "--version", "0.0.0").env("XDG_DATA_HOME", &data).exits(5).says("pip could not fetch");
+
+    let used = |invocation: Invocation| invocation.env("XDG_DATA_HOME", &data).report(0)["runtime"]["backend"].clone();
+    assert_eq!(used(without_python(gate!("check", ENCODER, "--precision", "exact"), &data)), "onnxruntime 1.23.2");
+    assert_eq!(used(gate!("check", ENCODER)), "onnxruntime 1.32.0");
+    assert_eq!(
+        used(gate!("check", ENCODER).env("VIRTUAL_ENV", "").env("PATH", tools().join("bin"))),
+        "onnxruntime 1.32.0"
+    );
+    assert_eq!(used(gate!("check", ENCODER).env("ORT_DYLIB_PATH", &library)), "onnxruntime 1.23.2");
+    assert_eq!(
+        used(gate!("check", ENCODER, "--ort-lib", library).env("ORT_DYLIB_PATH", "/missing.so")),
+        "onnxruntime 1.23.2"
+    );
+}
+
+#[test]
+fn a_named_library_that_does_not_load_is_not_replaced_by_another() {
+    gate!("check", ENCODER, "--ort-lib", format!("{ROOT}/LICENSE")).exits(5).says("LICENSE does not load");
+    gate!("check", ENCODER).env("ORT_DYLIB_PATH", "/missing.so").exits(5).says("/missing.so");
+}
+
+/// danielgatis/rembg#841
+#[test]
+fn the_gpu_wheel_with_no_cuda_names_the_missing_library() {
+    gate!("check", ENCODER, "--ort-lib", *GPU_WHEEL).exits(0);
+    gate!("doctor", "--ort-lib", *GPU_WHEEL).exits(0).says("built for CUDA 13");
+    if !host_has_cuda() {
+        let cuda = gate!("check", ENCODER, "--device", "cuda", "--ort-lib", *GPU_WHEEL);
+        cuda.exits(3).says("libcublasLt.so.13 is missing").says("this ONNX Runtime was built for CUDA 13");
+    }
+}
+
+/// microsoft/onnxruntime#25609
+#[test]
+fn cuda_libraries_that_pip_installed_are_used_and_pointed_out() {
+    let (site, library) = gpu_site();
+    fs::create_dir_all(site.join("nvidia/cu13/lib")).unwrap();
+    site.write("nvidia/cu13/lib/libcublasLt.so.13", "");
+    // The loader's complaint about this empty file shows that it looked there.
+    gate!("check", ENCODER, "--device", "cuda", "--ort-lib", library)
+        .exits(3)
+        .says("nvidia/cu13/lib/libcublasLt.so.13");
+    if !host_has_cuda() {
+        gate!("doctor", "--ort-lib", library).exits(0).says("not on the loader's path").says("nvidia/cu13/lib");
+    }
+}
+
+/// microsoft/onnxruntime#26996
+#[test]
+fn two_wheels_installed_over_each_other_are_named() {
+    let site = Folder::new();
+    for wheel in ["onnxruntime_gpu-1.32.0.dist-info", "onnxruntime-1.32.0.dist-info"] {
+        fs::create_dir(site.join(wheel)).unwrap();
+    }
+    let cpu_library = PathBuf::from(gate!("check", ENCODER).report(0)["runtime"]["address"].as_str().unwrap());
+    symlink(cpu_library.ancestors().nth(2).unwrap(), site.join("onnxruntime")).unwrap();
+    let library = site.join("onnxruntime/capi");
+    gate!("doctor", "--ort-lib", library).exits(0).says("installed over each other");
+    gate!("check", ENCODER, "--device", "cuda", "--ort-lib", library).exits(3).says("uninstall both");
+}
+
+#[test]
+fn the_version_names_both_runtimes() {
+    gate!("--version").exits(0).says("driftgate 0.").says("llama.cpp ").says("onnxruntime 1.32.0");
+}

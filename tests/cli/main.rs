@@ -1,0 +1,19 @@
+//! The binary, run as a user runs it, on real runtimes. `scripts/test` sets up the Python tools that these need.
+
+mod commands;
+mod diff;
+mod docs;
+mod examine;
+mod field_reports;
+mod libraries;
+mod mock_server;
+mod openjevx;
+mod outputs;
+mod packages;
+mod processes;
+mod reading;
+mod record;
+mod references;
+mod servers;
+mod support;
+mod verdict;

@@ -1,0 +1,74 @@
+//! Faster ways of reading rows must give the same answers.
+
+use serde_json::Value;
+
+use crate::support::*;
+
+fn answers(package: &(impl AsRef<std::ffi::OsStr> + ?Sized), flags: &[&str]) -> (Value, String) {
+    let report = gate!("check", *package, "--tolerance", "0.1", "--tie-margin", "0.1").args(flags).report(0);
+    (report["results"].clone(), report["runtime"]["reading"].as_str().unwrap().to_owned())
+}
+
+#[test]
+fn parallel_and_serial_runs_give_the_same_probabilities() {
+    for package in [ENCODER, CAUSAL] {
+        assert!(answers(package, &["--threads", "1"]) == answers(package, &["--threads", "4"]));
+    }
+}
+
+#[test]
+fn shared_prefixes_give_the_same_probabilities_as_rows_read_alone() {
+    for kind in ["f32", "bf16", "q8_0"] {
+        let package = Folder::derived(kind, CAUSAL);
+        let ((shared, how), (alone, _)) = (answers(&package, &[]), answers(&package, &["--set", "reading=alone"]));
+        assert!(how.starts_with("shared prefixes") && shared == alone, "{kind}: {how}");
+    }
+}
+
+#[test]
+fn the_guard_fires_with_flash_attention_and_every_row_is_then_read_alone() {
+    let flash = |reading: &str| {
+        answers(CAUSAL, &["--set", "flash_attention=enabled", "--set", "kv_cache=f16", "--set", reading])
+    };
+    let (alone, guarded, shared) = (flash("reading=auto"), flash("reading=guarded"), flash("reading=shared"));
+    assert_eq!([&alone.1, &guarded.1], ["each row alone", "each row alone, since sharing prefixes changed a logit"]);
+    assert!(guarded.0 == alone.0 && shared.0 != alone.0);
+}
+
+#[test]
+fn serving_settings_run_and_are_recorded() {
+    let ways: [(&str, &[&str], &str); 6] = [
+        (CAUSAL, &["--batch-rows", "4"], "up to 4 rows"),
+        (CAUSAL, &["--batch-rows", "4", "--batch-cache", "per-row"], "up to 4 rows"),
+        (CAUSAL, &["--set", "logit_rows=32"], "last 32 tokens"),
+        (ENCODER, &["--set", "batch=request"], "one padded batch"),
+        (ENCODER, &["--set", "shapes=fixed"], "fixed shape"),
+        (ENCODER, &["--optimization", "disable", "--batch-rows", "4"], "level: disable"),
+    ];
+    for (package, flags, words) in ways {
+        gate!("check", package, "--tolerance", "2e-5").args(flags).exits(0).says(words);
+    }
+}
+
+#[test]
+fn float32_models_are_invariant() {
+    for package in [ENCODER, CAUSAL] {
+        let effects = gate!("check", package, "--invariance", "--tolerance", "2e-5").report(0)["invariance"].clone();
+        assert_eq!(
+            effects.as_array().unwrap().iter().map(|effect| number(&effect["questions"])).collect::<Vec<_>>(),
+            [83.0; 3]
+        );
+    }
+}
+
+#[test]
+fn a_result_prints_the_settings_and_inherited_variables() {
+    let package = Folder::derived("bf16", CAUSAL);
+    let exact = gate!("check", package, "--precision", "exact").env("GGML_CPU_DISABLE_FUSION", "1");
+    exact
+        .exits(0)
+        .says("partly exact")
+        .says("BF16 weights round")
+        .says("--flash-attn off")
+        .says("GGML_CPU_DISABLE_FUSION=1");
+}
