@@ -135,7 +135,7 @@ class RequestMaker:
         names: Json = {}
         while len(names) < count:
             names[self.text(2)] = self.description()
-        if rng.random() < 0.03:
+        if rng.random() < 0.12:
             # Two options that read alike in the form "name: description".
             return {"a": "b", "a: b": None}
         return list(names) if rng.random() < 0.3 else names
