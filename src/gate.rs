@@ -4,6 +4,7 @@ use std::path::Path;
 
 use crate::failure::{Failure, Result};
 use crate::package::Model;
+use crate::profile::Calibration;
 use crate::run::{CaseResult, Run, decimals, half_unit, read_run};
 use crate::target::{StopAt, Target};
 use crate::verdict::{Host, Policy, Reference, Rounding, judge_case, judge_placement};
@@ -12,6 +13,8 @@ use crate::verdict::{Host, Policy, Reference, Rounding, judge_case, judge_placem
 pub struct Gate<'a> {
     pub target: &'a Target,
     pub model: Option<&'a Model>,
+    /// The package's own, even where a server answers.
+    pub calibration: Option<&'a Calibration>,
     pub reference: &'a Reference,
     pub policy: &'a Policy,
     /// A run with its host and package filled in, and nothing asked yet.

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::failure::{Failure, Result};
 use crate::package::{self, Model, OpenOptions, Package};
+use crate::profile::Calibration;
 use crate::run::{self, Run};
 use crate::text::{shell_line, some_of};
 use crate::verdict::{Policy, Reference};
@@ -28,6 +29,7 @@ pub struct Sources {
 pub struct Subject {
     pub reference: Reference,
     pub model: Option<Model>,
+    pub calibration: Option<Calibration>,
 }
 
 impl Sources {
@@ -64,8 +66,9 @@ impl Sources {
         };
         reference.run.cases().map_err(|failure| failure.at(&reference.origin.name))?;
         let reference = self.selection.apply(reference, blank)?;
+        let calibration = package.as_ref().and_then(|package| package.calibration().ok());
         let model = package.filter(|_| self.needs_model).map(|package| package.model()).transpose()?;
-        Ok(Subject { reference, model })
+        Ok(Subject { reference, model, calibration })
     }
 }
 

@@ -1,4 +1,4 @@
-"""Copy the licence of every crate in the binary into a folder: crate_licenses.py FEATURES FOLDER."""
+"""Copy the licence of each crate in the binary: crate_licenses.py FEATURES FOLDER."""
 
 import json
 import shutil

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from string import ascii_uppercase, digits
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -94,7 +95,7 @@ class Causal(DecisionModel):
         rows = []
         for text, shown, label_offsets in prompts(state, question):
             encoding = self.tokenizer.encode(text, add_special_tokens=False)
-            anchors = [encoding.char_to_token(offset) for offset in label_offsets]
+            anchors = [cast(int, encoding.char_to_token(offset)) for offset in label_offsets]
             rows.append(Row(question.type, encoding.ids, shown, anchors, len(encoding) - 1))
         return rows
 
@@ -107,7 +108,7 @@ class Causal(DecisionModel):
             probed, x = x, block(x, rope, None)
         at_slot = self.output_norm(x[torch.arange(len(rows)), [row.slot for row in rows]])
         label_ids = [
-            [self.tokenizer.token_to_id(label) for label in labels(row.type, row.shown)]
+            [self.tokenizer.encode(label).ids[0] for label in labels(row.type, row.shown)]
             for row in rows
         ]
         logits = (self.token_embd(padded(label_ids)) * at_slot[:, None]).sum(-1)

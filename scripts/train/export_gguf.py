@@ -50,12 +50,13 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
     merges = json.loads(tokenizer.to_str())["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([tokenizer.id_to_token(token) for token in ids])
+    vocabulary = tokenizer.get_vocab()
+    writer.add_token_list(sorted(vocabulary, key=vocabulary.__getitem__))
     writer.add_token_types(
         [TokenType.CONTROL if token in special else TokenType.NORMAL for token in ids]
     )
     writer.add_token_merges([" ".join(pair) for pair in merges])
-    end = tokenizer.token_to_id("<|end|>")
+    end = vocabulary["<|end|>"]
     writer.add_bos_token_id(end)
     writer.add_eos_token_id(end)
     writer.add_add_bos_token(False)

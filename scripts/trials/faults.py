@@ -62,7 +62,7 @@ def scale(members: dict[str, float], key: str) -> None:
     members[key] *= 1.4
 
 
-def swap_tokens(tokenizer: Any) -> None:
+def swap_tokens(tokenizer: dict[str, Any]) -> None:
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["e"], vocabulary["t"] = vocabulary["t"], vocabulary["e"]
 

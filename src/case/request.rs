@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
-use super::{Json, Kind, question};
+use super::{Asking, Json, Kind, question};
 use crate::failure::{Failure, Result};
 use crate::{files, limits};
 
@@ -96,6 +96,10 @@ impl Request {
         let json = self.json();
         let questions = json.get("questions").and_then(Json::as_object);
         questions.into_iter().flatten().map(|(id, spec)| (id.clone(), outline(spec))).collect()
+    }
+
+    pub fn is_well_formed(&self) -> bool {
+        Asking::parse(&self.json(), |_| None).is_ok()
     }
 
     pub fn state_text(&self) -> String {

@@ -166,6 +166,12 @@ impl TargetArgs {
         let options =
             LocalOptions { device, precision, assignments, threads: self.threads, ..self.libraries.options() };
         options.settings(Baseline::default())?;
+        if options.cpu_variant.is_some() && !engines.is_empty() && !engines.contains(&Engine::Llama) {
+            return Err(Failure::usage(
+                "--cpu-variant is for GGUF packages: ONNX Runtime chooses its own kernels",
+                "leave it out",
+            ));
+        }
         let applies = |key: &String| {
             engines.is_empty()
                 || is_temperature(key)

@@ -75,11 +75,8 @@ impl Check {
         let packages = package::expand(&self.packages);
         let several = packages != self.packages || packages.len() > 1;
         self.gate.run(packages, several, None, flags, &|gate, comparison| {
-            let mut host = if self.fail_fast { gate.run_until_failure() } else { gate.run() };
-            if self.invariance {
-                diagnose::check_invariance(gate, &mut host);
-            }
-            comparison.hosts.push(host);
+            let host = if self.fail_fast { gate.run_until_failure() } else { gate.run() };
+            comparison.hosts.push(if self.invariance { diagnose::check_invariance(gate, host) } else { host });
             Ok(())
         })
     }
@@ -170,12 +167,22 @@ fn compare(
         ..Comparison::default()
     };
     let ran = match (sources.open(policy, &mut blank), target) {
-        (Ok(Subject { reference, model }), Ok(target)) => {
+        (Ok(Subject { reference, model, calibration }), Ok(target)) => {
             let cards = target.each_card();
             let ran = cards.and_then(|cards| {
                 cards.iter().try_for_each(|(suffix, target)| {
                     let blank = &Run { label: format!("{}{suffix}", blank.label), ..blank.clone() };
-                    work(&Gate { target, model: model.as_ref(), reference: &reference, policy, blank }, &mut comparison)
+                    work(
+                        &Gate {
+                            target,
+                            model: model.as_ref(),
+                            calibration: calibration.as_ref(),
+                            reference: &reference,
+                            policy,
+                            blank,
+                        },
+                        &mut comparison,
+                    )
                 })
             });
             comparison.reference = Some(reference);

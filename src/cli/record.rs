@@ -13,6 +13,7 @@ use crate::package::{self, Package};
 use crate::report::terminal::Screen;
 use crate::run::{self, Run, TargetKind};
 use crate::settings::{Device, Precision};
+use crate::text::{notice, some_of};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("destination").required(true))]
@@ -55,7 +56,17 @@ impl Record {
         }
         let package = self.package.as_ref().map(|path| Package::open(path, &self.files.options())).transpose()?;
         let target = self.target.target(Precision::Float32, package.as_ref().map(Package::engine).as_slice())?;
-        let cases = self.cases(package.as_ref())?;
+        let mut cases = self.cases(package.as_ref())?;
+        if self.into_package {
+            let malformed: Vec<String> =
+                cases.extract_if(.., |case| !case.request.is_well_formed()).map(|case| case.id).collect();
+            if !malformed.is_empty() {
+                notice(format_args!(
+                    "leaving out malformed requests, on which `noulxp check` would stop: {}",
+                    some_of(malformed, 5)
+                ));
+            }
+        }
         let destination = self.destination(package.as_ref())?;
         let model = package.as_ref().filter(|_| target.local().is_some()).map(Package::model).transpose()?;
         let mut blank = Run::begin(self.target.label.as_deref());

@@ -59,8 +59,9 @@ fn changed(from: &Run, to: &Run, wanted: impl Fn(&str) -> bool) -> Option<String
 /// The model was given something else to read than the reference's was.
 pub fn input(gate: &Gate, first: &Host) -> Option<Cause> {
     let (failures, expected, observed) = (&first.verdict.failures, gate.reference.run.by_id(), first.run.by_id());
-    let files =
-        changed(&gate.reference.run, &first.run, |name| ["tokenizer", "template", "prompt", "config"].contains(&name));
+    let files = changed(&gate.reference.run, &first.run, |name| {
+        ["tokenizer file", "template file", "prompt file", "config file"].contains(&name)
+    });
     let files = files.map_or(String::new(), |files| format!("; changed since: {files}"));
     let retokenized: Vec<&String> = failures
         .iter()
@@ -296,7 +297,7 @@ pub fn name(
     let float32_fails = float32.is_none_or(|float32| !float32.verdict.passed);
     let on_cpu_passes = evidence.trials.iter().any(|trial| trial.change.device.is_some() && trial.host.verdict.passed)
         && float32.is_none_or(|host| host.verdict.cases < first.verdict.cases);
-    let remainder = (experimented && float32_fails && !on_cpu_passes).then(|| remainder(gate, first, float32));
+    let remainder = (experimented && float32_fails && !on_cpu_passes).then(|| remainder(gate, tempered, float32));
     // A setting that passes where float32 does not has only matched the reference's own rounding.
     let remainder = remainder.filter(|cause| evidence.cured.is_none() || cause.kind == Kind::Reference);
     let arithmetic = arithmetic(gate, first, evidence, kernels.unwrap_or(0.0));

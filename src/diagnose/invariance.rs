@@ -6,11 +6,11 @@ use serde_json::value::RawValue;
 use crate::case::Case;
 use crate::failure::{Failure, Result};
 use crate::gate::{Gate, placed};
-use crate::run::{Answer, CaseResult, Run};
+use crate::run::{Answer, CaseResult, Effect, Run};
 use crate::settings::Engine;
 use crate::target::{Place, Target};
 use crate::text::notice;
-use crate::verdict::{Effect, Host, Rounding, judge_question};
+use crate::verdict::{Host, Rounding, judge_question};
 
 const COMPANION: &str = "driftgate-companion";
 const LOAD_JOBS: usize = 8;
@@ -18,18 +18,15 @@ const LOAD_JOBS: usize = 8;
 /// Each question's answer, by case and question.
 type Answers = IndexMap<(String, String), Answer>;
 
-pub fn check_invariance(gate: &Gate, host: &mut Host) {
-    if host.verdict.problems.is_empty() && !host.run.stopped_early {
-        match effects(gate, &host.run) {
-            Ok(effects) => host.verdict.invariance = effects,
-            Err(failure) => {
-                let failure = failure.at("--invariance");
-                host.run.error = Some(failure.clone());
-                host.verdict.problems.push(failure);
-            }
-        }
-        host.verdict.conclude();
+pub fn check_invariance(gate: &Gate, host: Host) -> Host {
+    if !host.verdict.problems.is_empty() || host.run.stopped_early {
+        return host;
     }
+    let run = match effects(gate, &host.run) {
+        Ok(invariance) => Run { invariance, ..host.run },
+        Err(failure) => host.run.failed(failure.at("--invariance")),
+    };
+    Host::judge(run, Some(gate.reference), gate.policy)
 }
 
 fn effects(gate: &Gate, first: &Run) -> Result<Vec<Effect>> {
@@ -61,7 +58,7 @@ fn effects(gate: &Gate, first: &Run) -> Result<Vec<Effect>> {
         server.jobs = server.jobs.max(LOAD_JOBS);
         effects.push(effect("under concurrent load", &recorded, &ask("under concurrent load", &target, &answered)?));
     }
-    match effects.iter().find(|effect| effect.questions == 0 && effect.passed) {
+    match effects.iter().find(|effect| effect.questions == 0) {
         Some(effect) => Err(Failure::could_not_run(
             format!("no question was answered when {}", effect.name),
             "use requests with room for one more question",
@@ -77,19 +74,20 @@ fn answers(results: Vec<CaseResult>) -> Answers {
     results.into_iter().flat_map(keyed).collect()
 }
 
-fn effect(name: &'static str, base: &Answers, other: &Answers, gate: &Gate, rounding: Rounding) -> Effect {
-    let mut effect = Effect { name, questions: 0, max_abs_dp: 0.0, flips: 0, worst: String::new(), passed: true };
+fn effect(name: &str, base: &Answers, other: &Answers, gate: &Gate, rounding: Rounding) -> Effect {
+    let mut effect = Effect { name: name.to_owned(), questions: base.len(), ..Effect::default() };
     for (key @ (case, question), answer) in base {
         let Some(verdict) = other.get(key).and_then(|other| judge_question(answer, other, gate.policy, rounding))
         else {
-            return Effect { worst: format!("{case}, {question}: no answer"), passed: false, ..effect };
+            (effect.unanswered, effect.worst) = (effect.unanswered + 1, format!("{case}, {question}: no answer"));
+            continue;
         };
-        if verdict.dp > effect.max_abs_dp {
-            (effect.max_abs_dp, effect.worst) = (verdict.dp, format!("{case}, {question}"));
+        if verdict.dp > effect.max_abs_dp && effect.unanswered == 0 {
+            effect.worst = format!("{case}, {question}");
         }
-        effect.questions += 1;
+        effect.max_abs_dp = effect.max_abs_dp.max(verdict.dp);
         effect.flips += usize::from(!verdict.argmax_ok);
-        effect.passed &= verdict.ok;
+        effect.crossings += verdict.crossed.len();
     }
     effect
 }

@@ -38,9 +38,9 @@ fn tempered(answer: &Answer, ratio: f64) -> Answer {
 }
 
 fn key(gate: &Gate, answer: &Answer) -> String {
-    gate.model.map_or_else(
+    gate.calibration.map_or_else(
         || format!("temperature.{}", answer.kind),
-        |model| model.calibration.key(answer.kind, answer.probabilities.len()),
+        |calibration| calibration.key(answer.kind, answer.probabilities.len()),
     )
 }
 

@@ -50,6 +50,8 @@ pub fn install(cuda: Option<&Cuda>, version: Option<&str>) -> Result<PathBuf> {
     notice(format_args!("fetching {requirement} with pip"));
     let mut pip = Command::new("python3");
     pip.args(["-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:", "--target"]).arg(&wheel);
+    // Only the library is kept, so an old Python must not hold its version back.
+    pip.args(["--python-version", "3.12"]);
     pip.args((!with_libraries).then_some("--no-deps"))
         .arg(&requirement)
         .current_dir(staging.path())

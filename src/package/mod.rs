@@ -12,11 +12,11 @@ use std::path::{Path, PathBuf};
 use manifest::Manifest;
 
 use crate::failure::{Failure, Result};
-use crate::files;
 use crate::profile::{Calibration, OpenJevXConfig, Profile};
 use crate::run::{PackageInfo, Run};
 use crate::settings::{Assignments, Baseline, Decode, Engine};
 use crate::weights::{self, Gguf, Graph, Tensor, TensorNames};
+use crate::{files, limits};
 
 const MANIFEST_NAMES: [&str; 2] = ["noulxp.json", "odxp.json"];
 
@@ -192,6 +192,19 @@ impl Package {
         };
         model.info.weight_types = model.weights.types();
         Ok(model)
+    }
+
+    pub fn calibration(&self) -> Result<Calibration> {
+        let (path, calibration) = match &self.format {
+            Format::NoulXp(manifest) => {
+                let path = self.root.join(&manifest.calibration.path);
+                hashes::check_present(&path)?;
+                let calibration: Calibration = files::read_json(&path, &limits::SETTINGS_FILE)?;
+                (path, calibration.checked())
+            }
+            Format::OpenJevX(config) => (self.manifest_path.clone(), config.calibration()),
+        };
+        calibration.map_err(|failure| failure.at(path.display()))
     }
 
     /// The package's own conformance file, if it has one.

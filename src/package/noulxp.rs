@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::manifest::{ConformanceEntry, FileEntry, Manifest};
 use super::{Model, Package, Weights, flatten_provenance, hashes};
 use crate::failure::{Failure, Result};
-use crate::profile::{Calibration, Profile, Prompt, Tokens};
+use crate::profile::{Profile, Prompt, Tokens};
 use crate::run::{self, Run, TargetKind};
 use crate::settings::Engine;
 use crate::weights::{Gguf, Graph, TensorNames};
@@ -38,8 +38,7 @@ impl Package {
     }
 
     fn parse_model(&self, manifest: &Manifest) -> Result<Model> {
-        let path = self.file(&manifest.calibration);
-        let calibration = within(&path, files::read_json::<Calibration>(&path, &limits::SETTINGS_FILE)?.checked())?;
+        let calibration = self.calibration()?;
         let path = self.file(&manifest.tokenizer);
         let tokens = within(&path, Tokens::parse(&files::read_text(&path, &limits::TOKENIZER_FILE)?))?;
         let (path, weights_path) = (self.file(manifest.wording()?.1), self.file(&manifest.weights.file));

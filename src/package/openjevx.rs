@@ -21,7 +21,7 @@ pub fn open(path: &Path) -> Result<(OpenJevXConfig, PackageInfo)> {
 
 impl Package {
     pub(super) fn openjevx_model(&self, config: &OpenJevXConfig) -> Result<Model> {
-        let calibration = config.calibration().map_err(|failure| failure.at(self.manifest_path.display()))?;
+        let calibration = self.calibration()?;
         let weights_path = self.root.join(GRAPH);
         hashes::check_present(&weights_path)?;
         let weights_sha256 =

@@ -45,6 +45,24 @@ struct Isolated {
     level_strip: Regex,
 }
 
+/// Patterns are written for Python, whose `\s` has four more characters and whose `$` also matches before a last newline.
+fn from_python(pattern: &str) -> String {
+    let (mut characters, mut in_class, mut translated) = (pattern.chars(), false, String::new());
+    while let Some(c) = characters.next() {
+        in_class = (in_class || c == '[') && c != ']';
+        match (c, if c == '\\' { characters.next() } else { None }) {
+            (_, Some('s')) => translated += r"[\s\x1c-\x1f]",
+            (_, Some('S')) => translated += r"[^\s\x1c-\x1f]",
+            (_, Some('w')) => translated += r"[\p{L}\p{N}_]",
+            (_, Some('W')) => translated += r"[^\p{L}\p{N}_]",
+            (_, Some('Z')) => translated += r"\z",
+            ('$', _) if !in_class && !pattern.starts_with("(?m") => translated += r"(?=\n?\z)",
+            (c, escaped) => translated.extend([c].into_iter().chain(escaped)),
+        }
+    }
+    translated
+}
+
 pub struct Lettered {
     piece: QuestionPiece,
     labels: Vec<String>,
@@ -68,7 +86,7 @@ impl Lettered {
         let isolated = match score {
             Some(Score::Isolated { question, options, read, level_strip }) => {
                 require(read < options.len() && options.len() <= widest, "score.read must name one of score.options")?;
-                let level_strip = Regex::new(&level_strip.unwrap_or_default());
+                let level_strip = Regex::new(&from_python(&level_strip.unwrap_or_default()));
                 let level_strip = level_strip.map_err(|error| malformed(format!("score.level_strip: {error}")))?;
                 Some(Isolated { question, options, read, level_strip })
             }
@@ -134,5 +152,23 @@ impl Lettered {
             }
         }
         Ok(Row { ids, reads: self.label_ids[..options.len()].to_vec(), question_type: 0 })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn level_strip_matches_as_python_does() {
+        let cases = [
+            (r"^\s*-?\d+\s*:\s*", "\u{1f}5: a", "a"),
+            (r"^\S+$", "a\n", "\n"),
+            (r"^\w+", "²e\u{301}x", "\u{301}x"),
+            (r"^[$\s]+", "$ 5", "5"),
+        ];
+        for (pattern, level, stripped) in cases {
+            assert_eq!(Regex::new(&from_python(pattern)).unwrap().replacen(level, 1, ""), stripped);
+        }
     }
 }

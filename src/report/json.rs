@@ -7,7 +7,7 @@ use serde_json::json;
 use super::{Comparison, tables};
 use crate::diagnose::Explanation;
 use crate::failure::Failure;
-use crate::run::Run;
+use crate::run::{Effect, Run};
 use crate::verdict::{self, Host, Verdict};
 
 /// A run file, and also a check report of the standard.
@@ -31,6 +31,7 @@ struct HostRow<'a> {
     checked_at: &'a str,
     facts: IndexMap<String, String>,
     narrowed: &'a [String],
+    invariance: &'a [Effect],
     #[serde(flatten)]
     verdict: &'a Verdict,
 }
@@ -59,6 +60,7 @@ pub fn diff(comparison: &Comparison) -> impl Serialize {
         checked_at: &run.checked_at,
         facts: run.facts(),
         narrowed: &run.narrowed,
+        invariance: &run.invariance,
         verdict,
     });
     DiffReport {

@@ -51,7 +51,7 @@ fn suite(title: &str, Host { run, verdict }: &Host) -> TestSuite {
     let unasked = run
         .stopped_early
         .then(|| (format!("({} cases not asked)", verdict.cases_not_asked), TestCaseStatus::skipped()));
-    let effects = verdict.invariance.iter().map(|effect| {
+    let effects = run.invariance.iter().map(|effect| {
         let message = format!(
             "max |dp| {}, {} flips; the worst is {}",
             scientific(effect.max_abs_dp),

@@ -38,7 +38,7 @@ fn list(items: impl IntoIterator<Item = (&'static str, String)>) -> Option<Strin
 
 fn section(comparison: &Comparison) -> String {
     let mut blocks = vec![Some(format!(
-        "## {}: {}\n\n{}.\n",
+        "## {}: {}\n\nResult: {}.\n",
         badge(comparison.outcome()),
         escape(&comparison.title),
         escape(&comparison.headline())

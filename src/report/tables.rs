@@ -7,7 +7,7 @@ use crate::diagnose::Explanation;
 use crate::run::{Run, TargetKind};
 use crate::settings::Assignments;
 use crate::text::{Table, count, scientific, shorten, some_of};
-use crate::verdict::{self, Group, Host, describe_placement};
+use crate::verdict::{self, Drift, Group, Host, describe_placement};
 
 const MOST_PAIRED: usize = 8;
 const MOST_TAGS: usize = 12;
@@ -15,8 +15,10 @@ const MOST_TAGS: usize = 12;
 pub fn ran_on(run: &Run) -> String {
     let runtime = &run.runtime;
     let device = match (runtime.target, runtime.device.as_str()) {
-        (TargetKind::Command | TargetKind::Url, "") => "a device that it does not name".to_owned(),
-        (TargetKind::Command | TargetKind::Url, claim) => format!("{claim}, by its own claim"),
+        (TargetKind::Command | TargetKind::Url, "") => return format!("a {} that names no device", runtime.backend),
+        (TargetKind::Command | TargetKind::Url, claim) => {
+            return format!("a {}, on {claim} by its own claim", runtime.backend);
+        }
         (_, "") => String::new(),
         (_, device) => match (&runtime.device_name, device) {
             (Some(name), _) => format!("{device} ({name})"),
@@ -38,13 +40,13 @@ pub fn run_facts(run: &Run) -> Vec<(&'static str, String)> {
         map.iter().map(|(name, value)| format!("{name}{glue}{value}")).collect::<Vec<_>>().join("; ")
     };
     let how = [runtime.threads.map(|threads| count(threads, "thread")), runtime.reading.clone()].into_iter().flatten();
-    let took = (latency.replay > 0.0).then(|| {
-        [format!("{:.2} s, after {:.2} s to load", latency.replay / 1e3, latency.load / 1e3)]
-            .into_iter()
-            .chain(how)
-            .collect::<Vec<_>>()
-            .join("; ")
-    });
+    let loading = if runtime.target == TargetKind::Local {
+        format!(", after {:.2} s to load", latency.load / 1e3)
+    } else {
+        String::new()
+    };
+    let time = format!("{:.2} s{loading}", latency.replay / 1e3);
+    let took = (latency.replay > 0.0).then(|| [time].into_iter().chain(how).collect::<Vec<_>>().join("; "));
     let probe =
         runtime.probe_error.map(|error| format!("a float32 product on the device was off by {}", scientific(error)));
     let facts = [
@@ -129,11 +131,15 @@ pub fn hosts(comparison: &Comparison) -> Table {
             scientific(verdict.mean_abs_dp),
             flips,
         ];
-        [run.label.clone(), result].into_iter().chain(numbers.map(measured)).chain([ran_on(run)]).collect()
+        [run.label.clone(), result]
+            .into_iter()
+            .chain(numbers.map(measured))
+            .chain([verdict.drift.as_ref().map_or("-".into(), Drift::flip_bound), ran_on(run)])
+            .collect()
     };
     Table::new(
         "Against the reference",
-        &["host", "result", "cases", "max |dp|", "mean |dp|", "flips", "ran on"],
+        &["host", "result", "cases", "max |dp|", "mean |dp|", "flips", "true rate", "ran on"],
         comparison.hosts.iter().map(row),
     )
 }
@@ -271,22 +277,25 @@ pub fn nearest(host: &Host) -> Table {
 }
 
 fn invariance(comparison: &Comparison) -> Table {
-    let rows = comparison.hosts.iter().flat_map(|host| &host.verdict.invariance).map(|effect| {
+    let skip = usize::from(comparison.hosts.len() == 1);
+    let effects =
+        comparison.hosts.iter().flat_map(|host| host.run.invariance.iter().map(|effect| (&host.run.label, effect)));
+    let rows = effects.map(|(host, effect)| {
         let result = if effect.passed { "pass" } else { "FAIL" };
-        vec![
-            effect.name.into(),
-            result.into(),
-            effect.questions.to_string(),
-            scientific(effect.max_abs_dp),
-            effect.flips.to_string(),
-            effect.worst.clone(),
+        [
+            host,
+            &effect.name,
+            result,
+            &effect.questions.to_string(),
+            &scientific(effect.max_abs_dp),
+            &effect.flips.to_string(),
+            &effect.worst,
         ]
+        .map(String::from)[skip..]
+            .to_vec()
     });
-    Table::new(
-        "Invariance: does an answer depend on anything but its question?",
-        &["effect", "result", "questions", "max |dp|", "flips", "worst"],
-        rows,
-    )
+    let header = ["host", "effect", "result", "questions", "max |dp|", "flips", "worst"];
+    Table::new("Invariance: does an answer depend on anything but its question?", &header[skip..], rows)
 }
 
 fn experiments(explanation: &Explanation) -> Table {

@@ -18,7 +18,7 @@ pub use reply::{decimals, half_unit, read_reply, sum_is_one};
 use crate::case::{Case, Kind, Request};
 use crate::failure::Failure;
 use crate::placement::Placement;
-use crate::settings::{Assignments, Precision};
+use crate::settings::{Assignments, GPU_KEYS, Precision};
 
 pub const FORMAT_VERSION: u32 = 1;
 pub const IMPLEMENTATION: &str = concat!("driftgate ", env!("CARGO_PKG_VERSION"));
@@ -48,6 +48,9 @@ pub struct Run {
     pub stopped_early: bool,
     /// The requests' text was left out.
     pub redacted: bool,
+    /// What `--invariance` measured.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub invariance: Vec<Effect>,
     pub results: Vec<CaseResult>,
 }
 
@@ -118,6 +121,22 @@ pub struct Latency {
     pub replay: f64,
     /// The part of `replay` spent inside the runtime's compute calls.
     pub compute: f64,
+}
+
+/// How far one way of asking moved the answers.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Effect {
+    pub name: String,
+    pub questions: usize,
+    pub max_abs_dp: f64,
+    pub flips: usize,
+    /// Of a threshold.
+    pub crossings: usize,
+    pub unanswered: usize,
+    /// The case and the question.
+    pub worst: String,
+    /// At the tolerance that it was last judged by.
+    pub passed: bool,
 }
 
 /// One case, and exactly one of: its answers, a refusal, or a fault.
@@ -269,13 +288,16 @@ impl Run {
         add("GPU", runtime.device_name.clone().unwrap_or_default());
         add("precision", runtime.precision.map(|precision| precision.to_string()).unwrap_or_default());
         add("weight types", package.weight_types.join(", "));
-        add("weights", package.weights_sha256.as_deref().map(short).unwrap_or_default());
-        package.files.iter().for_each(|(role, hash)| add(role, short(hash)));
+        add("weights file", package.weights_sha256.as_deref().map(short).unwrap_or_default());
+        package.files.iter().for_each(|(role, hash)| add(&format!("{role} file"), short(hash)));
         add("runtime", runtime.backend.clone());
         add("CPU", machine.processor.clone());
         add("CPU flags", machine.cpu_flags.join(" "));
         add("system", machine.platform.clone());
-        for (name, value) in runtime.libraries.iter().chain(&runtime.settings).chain(&runtime.inherited) {
+        let applies = |(key, _): &(&String, &String)| runtime.device != "cpu" || !GPU_KEYS.contains(&key.as_str());
+        for (name, value) in
+            runtime.libraries.iter().chain(runtime.settings.iter().filter(applies)).chain(&runtime.inherited)
+        {
             add(name, value.clone());
         }
         facts

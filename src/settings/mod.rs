@@ -146,6 +146,9 @@ pub struct Baseline {
 /// Keys and values, as `--set` takes them.
 pub type Assignments = IndexMap<String, String>;
 
+/// These mean nothing on a CPU.
+pub const GPU_KEYS: [&str; 3] = ["tf32", "cublas_type", "gpu_layers"];
+
 /// Such a key replaces one of the package's temperatures, and is no engine's setting.
 pub fn is_temperature(key: &str) -> bool {
     key.starts_with("temperature.")

@@ -212,6 +212,7 @@ impl<'a> Client<'a> {
             _ if REFUSALS.contains(&status) => {
                 return Ok(Reply::Refusal(format!("HTTP {status}: {}", self.excerpt(&body))));
             }
+            401 | 403 if self.server.token.is_some() => "it did not accept the token: check its value",
             401 | 403 => "put its token in DRIFTGATE_TOKEN, or name the variable with --token-env",
             404 => "check the URL and --model",
             300..=399 => "redirects are not followed: give the final URL",

@@ -132,7 +132,7 @@ fn check_claim(asked: Option<&Device>, claim: Option<&str>, who: &str) -> Result
         claim.map_or("does not say which device it uses".to_owned(), |claim| format!("says that it runs on '{claim}'"));
     Err(Failure::not_as_asked(
         format!("--device {asked} was asked for, and {who} {says}"),
-        "start it on that device and have it say so, or leave out --device to gate its numbers alone",
+        "start it on that device and have it say so (`noulxp serve` does with --check), or leave out --device to gate its numbers alone",
     ))
 }
 

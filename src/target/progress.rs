@@ -27,6 +27,11 @@ impl Progress {
     }
 
     pub fn reach(&self, cases_done: f64) {
+        // Loading says nothing of the time left.
+        if self.bar.position() == 0 {
+            self.bar.reset_eta();
+            self.logged.set(Instant::now());
+        }
         self.bar.set_position((cases_done * STEPS_PER_CASE) as u64);
         if self.bar.is_hidden() && self.logged.get().elapsed() > LOG_EVERY {
             self.logged.set(Instant::now());

@@ -12,6 +12,8 @@ use crate::failure::{Failure, Result};
 
 pub const SUBCOMMAND: &str = "worker";
 const LONGEST_REPORT: usize = 1 << 30;
+/// Loading a model is mostly page faults, which huge pages cut; and what a load frees should go back to the system.
+const ALLOCATOR: &str = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=1000000";
 
 pub struct Worker(Child);
 
@@ -41,6 +43,9 @@ impl Worker {
             command.arg(SUBCOMMAND).arg(scratch.path()).env("TMPDIR", scratch.path());
             // Official builds of ONNX Runtime phone home by default, and llama.cpp starts a debugger when it aborts.
             command.env("ORT_DISABLE_TELEMETRY", "1").env("GGML_NO_BACKTRACE", "1");
+            if env::var_os("GLIBC_TUNABLES").is_none() {
+                command.env("GLIBC_TUNABLES", ALLOCATOR);
+            }
             for (name, value) in variables {
                 match value {
                     Some(value) => command.env(name, value),
@@ -54,7 +59,7 @@ impl Worker {
         let failure = |error| {
             Failure::could_not_run(
                 format!("cannot start the worker: {error}"),
-                "set TMPDIR to a folder that can be written",
+                "check that TMPDIR can be written, and that the driftgate binary was not just replaced",
             )
         };
         spawn().map(Self).map_err(failure)

@@ -113,10 +113,14 @@ impl Drift {
         })
     }
 
-    pub fn flip_sentence(&self) -> String {
+    pub fn flip_bound(&self) -> String {
         let percent = 100.0 * self.flip_rate_upper_bound;
         let decimals = (1.0 - percent.log10().floor()).clamp(1.0, 6.0) as usize;
-        format!("{} of {} flipped: the true rate may be up to {percent:.decimals$}%", self.flips, self.questions)
+        format!("up to {percent:.decimals$}%")
+    }
+
+    pub fn flip_sentence(&self) -> String {
+        format!("{} of {} flipped: the true rate may be {}", self.flips, self.questions, self.flip_bound())
     }
 }
 

@@ -86,17 +86,6 @@ pub struct Refusals {
     pub matched: usize,
 }
 
-/// How far one way of asking moved the answers.
-#[derive(Clone, Serialize)]
-pub struct Effect {
-    pub name: &'static str,
-    pub questions: usize,
-    pub max_abs_dp: f64,
-    pub flips: usize,
-    pub worst: String,
-    pub passed: bool,
-}
-
 /// The keys up to `failures` are those of the standard's check report.
 #[derive(Clone, Default, Serialize)]
 pub struct Verdict {
@@ -124,8 +113,9 @@ pub struct Verdict {
     pub notes: Vec<String>,
     pub reference: Option<Origin>,
     pub drift: Option<Drift>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub invariance: Vec<Effect>,
+    /// Some way of asking moved the answers too far.
+    #[serde(skip)]
+    pub varies: bool,
     /// Every case that was asked, in the reference's order.
     #[serde(skip)]
     pub judged: Vec<CaseVerdict>,
@@ -147,6 +137,11 @@ impl Host {
             if !run.narrowed.contains(&narrowing) {
                 run.narrowed.push(narrowing);
             }
+        }
+        let allowed = policy.max_abs_dp + Rounding::of(&run, &run).allowance();
+        for effect in &mut run.invariance {
+            effect.passed = effect.max_abs_dp <= allowed && effect.flips + effect.crossings + effect.unanswered == 0;
+            verdict.varies |= !effect.passed;
         }
         if run.error.is_none() {
             verdict.problems.extend(policy.wrong_package(&run));
@@ -208,7 +203,7 @@ impl Verdict {
     }
 
     pub fn conclude(&mut self) {
-        let differs = !self.failures.is_empty() || self.invariance.iter().any(|effect| !effect.passed);
+        let differs = !self.failures.is_empty() || self.varies;
         if self.problems.is_empty() && !differs && (self.cases_not_asked > 0 || self.questions == 0) {
             let message = format!("{} of {} were not asked", self.cases_not_asked, count(self.cases, "case"));
             self.problems.push(Failure::could_not_run(message, "run the check again, without --fail-fast"));

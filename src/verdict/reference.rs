@@ -70,9 +70,9 @@ impl Reference {
                 "a float32 run of a package's own graph: it shows drift, not a faulty conversion".to_owned()
             }
             (_, TargetKind::Local) => {
-                format!("a run at {} on {label}, {}", runtime.precision.unwrap_or_default(), runtime.device)
+                format!("the run '{label}', at {} on {}", runtime.precision.unwrap_or_default(), runtime.device)
             }
-            _ => format!("a run of a {}, recorded on {label}", runtime.backend),
+            _ => format!("the run '{label}', of a {}", runtime.backend),
         };
         self.narrow_arithmetic().map_or(source.clone(), |how| format!("{source}; it carries the arithmetic of {how}"))
     }

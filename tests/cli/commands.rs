@@ -65,7 +65,9 @@ fn into_package_writes_both_files_or_neither() {
     record("dies").arg("--force").exits(5);
     assert!(files() == before);
 
-    record("older").arg("--force").exits(0);
+    let requests = Folder::new();
+    let with_malformed = requests.write("requests.jsonl", before.1 + r#"{"id": "no-questions", "questions": {}}"#);
+    record("older").arg("--force").arg("--requests").arg(&with_malformed).exits(0).says("malformed requests");
     assert_eq!(files().2, before.2);
     assert_eq!(read_json(package.join("noulxp.json"))["conformance"]["generated_by"]["transformers"], json!("4.0"));
     assert_eq!(gate!("check", package).report(0)["compatible"], true);

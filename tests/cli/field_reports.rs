@@ -66,7 +66,9 @@ fn dynamic_quantization_makes_an_answer_depend_on_its_batch() {
     gate!("check", quantized, "--reference", own, "--precision", "exact", "--tolerance", "1", "--tie-margin", "1")
         .exits(0)
         .says("partly exact");
-    let report = gate!("check", quantized, "--reference", own, "--invariance").report(1);
+    let run = folder.save("run.json", 1, gate!("check", quantized, "--reference", own, "--invariance"));
+    gate!("diff", own, run).exits(1).says("among others and padding");
+    let report = read_json(run);
     assert_eq!(
         (&report["cases_passed"], &report["invariance"][0]["max_abs_dp"], &report["invariance"][2]["passed"]),
         (&json!(51), &json!(0.0), &json!(false))

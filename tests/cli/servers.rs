@@ -145,7 +145,7 @@ fn a_busy_server_is_waited_for() {
 
 #[test]
 fn a_device_is_only_the_server_s_claim() {
-    gate!("check", ENCODER, "--url", OPENJEVX.url(), "--device", "cpu").exits(0).says("cpu, by its own claim");
+    gate!("check", ENCODER, "--url", OPENJEVX.url(), "--device", "cpu").exits(0).says("on cpu by its own claim");
     gate!("check", ENCODER, "--url", OPENJEVX.url(), "--device", "cuda").exits(3).says("runs on 'cpu'");
     gate!("check", ENCODER, "--url", REAX.url(), "--device", "cpu").exits(3).says("does not say");
 }

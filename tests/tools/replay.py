@@ -1,4 +1,4 @@
-"""A --command that answers from a conformance file, faithfully or with a fault: replay.py FILE MODE."""
+"""A --command that answers from a conformance file, or with a fault: replay.py FILE MODE."""
 
 import json
 import random
