@@ -29,6 +29,11 @@ fn stem(path: &Path) -> String {
     path.file_stem().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
 }
 
+/// A run of `cuda:all` is labelled `HOST/cuda:N`, and answers to its host's name too.
+fn names(label: &str) -> [String; 2] {
+    [label, label.split("/cuda:").next().unwrap_or(label)].map(str::to_owned)
+}
+
 impl Fleet {
     /// Each run's file. A folder stands for the `.json` files in it.
     pub fn run_files(&self) -> Vec<PathBuf> {
@@ -80,7 +85,7 @@ impl Fleet {
             .zip(&paths)
             .map(|(saved, path)| self.judge(saved, path, reference.as_ref(), policy))
             .collect();
-        let present: HashSet<String> = hosts.iter().map(|host| host.run.label.clone()).collect();
+        let present: HashSet<String> = hosts.iter().flat_map(|host| names(&host.run.label)).collect();
         tell_apart(&mut hosts, &paths);
         for label in expected.iter().filter(|&label| !present.contains(label)) {
             let failure = Failure::could_not_run(

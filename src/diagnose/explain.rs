@@ -64,6 +64,16 @@ pub struct Evidence {
     pub cured: Option<Trial>,
 }
 
+impl Evidence {
+    pub fn passes_at_float32(&self) -> bool {
+        self.float32.as_ref().is_some_and(|host| host.verdict.passed)
+    }
+
+    pub fn passes_on_cpu(&self) -> bool {
+        self.trials.iter().any(|trial| trial.change.device.is_some() && trial.host.verdict.passed)
+    }
+}
+
 struct Lab<'a> {
     gate: &'a Gate<'a>,
     experiments: Vec<Experiment>,

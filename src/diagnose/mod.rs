@@ -1,9 +1,11 @@
 //! Finding out why: experiments on a failing run, on a host, and on a package.
 
+mod arithmetic;
 mod causes;
 mod doctor;
 mod explain;
 mod invariance;
+mod remainder;
 mod sample;
 mod temperature;
 mod trials;

@@ -26,6 +26,12 @@ impl Change {
         self
     }
 
+    /// The one setting that this changes, temperatures aside.
+    pub fn only_key(&self) -> Option<&str> {
+        let mut keys = self.assignments.keys().filter(|key| !is_temperature(key));
+        keys.next().filter(|_| keys.next().is_none() && self.precision.is_none()).map(String::as_str)
+    }
+
     pub fn args(&self) -> Vec<String> {
         let device = self.device.iter().map(|device| ("--device", device.to_string()));
         let precision = self.precision.iter().map(|precision| ("--precision", precision.to_string()));

@@ -1,25 +1,28 @@
 //! Running independent jobs side by side over one copy of the weights.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::thread;
 use std::time::Instant;
+use std::{iter, thread};
 
 use super::Progress;
 
-/// Each lane takes the next job when it is free, so put the longest first. Results come back in the jobs' order.
+/// Lane N starts with job N, and then takes the next that is free, so put the longest first. Results keep the jobs' order.
 pub fn run<Lane: Send, Job: Sync, Done: Send>(
     lanes: &mut [Lane],
     jobs: &[Job],
     work: impl Fn(&mut Lane, &Job) -> anyhow::Result<Done> + Sync,
 ) -> anyhow::Result<Vec<Done>> {
-    let next = AtomicUsize::new(0);
-    let drain = |lane: &mut Lane| {
-        let mine = std::iter::from_fn(|| Some(next.fetch_add(1, Relaxed)).filter(|&index| index < jobs.len()));
+    let next = AtomicUsize::new(lanes.len());
+    let drain = |first: usize, lane: &mut Lane| {
+        let mine = iter::once(first)
+            .chain(iter::repeat_with(|| next.fetch_add(1, Relaxed)))
+            .take_while(|&index| index < jobs.len());
         let done = mine.map(|index| Ok((index, work(lane, &jobs[index])?))).collect::<anyhow::Result<Vec<_>>>();
         done.inspect_err(|_| next.store(jobs.len(), Relaxed))
     };
     let by_lane: anyhow::Result<Vec<_>> = thread::scope(|scope| {
-        let running: Vec<_> = lanes.iter_mut().map(|lane| scope.spawn(|| drain(lane))).collect();
+        let running: Vec<_> =
+            lanes.iter_mut().enumerate().map(|(first, lane)| scope.spawn(move || drain(first, lane))).collect();
         running.into_iter().map(|lane| lane.join().expect("a lane panicked")).collect()
     });
     let mut done: Vec<_> = by_lane?.into_iter().flatten().collect();

@@ -4,7 +4,7 @@ use askama::Template;
 use indexmap::IndexMap;
 
 use super::charts::{self, HeatMap, Scatter, Spread};
-use super::{Comparison, badge, tables};
+use super::{Comparison, badge, experiments, tables};
 use crate::case::Json;
 use crate::failure::Outcome;
 use crate::run::{Answer, CaseResult, IMPLEMENTATION};
@@ -217,12 +217,12 @@ fn section(comparison: &Comparison) -> Section {
             })
             .flatten()
             .collect(),
-        alerts: inert_facts(problems.chain(tables::findings(comparison))),
+        alerts: inert_facts(problems.chain(experiments::findings(comparison))),
         facts: inert_facts([tables::facts(comparison), tables::notes(comparison)].concat()),
         next_step: comparison.next_step().filter(|_| !comparison.arguments.is_empty()).map(|step| plain(&step)),
         hosts: inert(tables::hosts(comparison)),
         tables: shown(
-            tables::experiment_tables(comparison)
+            experiments::tables(comparison)
                 .into_iter()
                 .chain([tables::differences(comparison), tables::pairs(comparison)])
                 .chain(unplotted),

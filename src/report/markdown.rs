@@ -1,6 +1,6 @@
 //! Markdown, for a pull request or a job summary.
 
-use super::{Comparison, badge, tables};
+use super::{Comparison, badge, experiments, tables};
 use crate::text::{Table, plain};
 
 const WORST_SHOWN: usize = 20;
@@ -54,9 +54,10 @@ fn section(comparison: &Comparison) -> String {
             ("error", format!("{}: {}. Next: {}", host.run.label, problem.message, problem.next))
         }),
     ));
-    blocks.push(list([tables::findings(comparison), tables::facts(comparison), tables::notes(comparison)].concat()));
+    blocks
+        .push(list([experiments::findings(comparison), tables::facts(comparison), tables::notes(comparison)].concat()));
     let shown = [tables::worst(comparison, WORST_SHOWN), tables::differences(comparison), tables::pairs(comparison)];
-    blocks.extend(shown.iter().chain(&tables::experiment_tables(comparison)).map(table));
+    blocks.extend(shown.iter().chain(&experiments::tables(comparison)).map(table));
     blocks.push(comparison.next_step().map(|step| format!("Next:\n\n<pre>{}</pre>\n", escape_html(&step))));
     for host in comparison.hosts_by_drift().into_iter().take(MOST_DETAILED) {
         let body = [

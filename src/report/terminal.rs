@@ -6,7 +6,7 @@ use std::path::Path;
 use comfy_table::{ContentArrangement, presets};
 use console::Style;
 
-use super::{Comparison, badge, tables};
+use super::{Comparison, badge, experiments, tables};
 use crate::diagnose::Examination;
 use crate::failure::{Failure, Outcome, Result};
 use crate::files;
@@ -154,15 +154,17 @@ impl Screen {
             self.table(&tables::differences(comparison));
         }
         self.table(&tables::worst(comparison, WORST_SHOWN));
-        tables::experiment_tables(comparison).iter().for_each(|table| self.table(table));
+        experiments::tables(comparison).iter().for_each(|table| self.table(table));
         for host in &comparison.hosts {
             for problem in &host.verdict.problems {
                 self.gap();
                 self.failure(problem, (!alone).then_some(&host.run.label));
             }
         }
-        let closing: Vec<_> =
-            tables::findings(comparison).into_iter().chain(comparison.next_step().map(|step| ("next", step))).collect();
+        let closing: Vec<_> = experiments::findings(comparison)
+            .into_iter()
+            .chain(comparison.next_step().map(|step| ("next", step)))
+            .collect();
         if !closing.is_empty() {
             self.gap();
         }

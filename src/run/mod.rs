@@ -1,5 +1,6 @@
 //! A run: a target's unrounded answers, with the host, settings and evidence behind them. References are runs too.
 
+mod answer;
 mod decision_index;
 mod host;
 mod read;
@@ -7,15 +8,17 @@ mod redact;
 mod reply;
 mod soundness;
 
-use indexmap::IndexMap;
+use std::collections::HashMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use answer::{Answer, CaseResult, Reply};
 pub use host::Machine;
 pub use read::{Saved, builtin_cases, read_cases, read_run, read_saved};
 pub use reply::{decimals, half_unit, read_reply, sum_is_one};
 
-use crate::case::{Case, Kind, Request};
+use crate::case::Case;
 use crate::failure::Failure;
 use crate::placement::Placement;
 use crate::settings::{Assignments, GPU_KEYS, Precision};
@@ -139,93 +142,6 @@ pub struct Effect {
     pub passed: bool,
 }
 
-/// One case, and exactly one of: its answers, a refusal, or a fault.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-pub struct CaseResult {
-    pub id: String,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub tags: Vec<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub request: Option<Request>,
-    /// Of the request as Python's `json.dumps` prints it, so spacing does not matter.
-    pub request_sha256: String,
-    /// The length of the state.
-    #[serde(default)]
-    pub characters: usize,
-    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
-    pub answers: IndexMap<String, Answer>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub refusal: Option<String>,
-    /// Why the reply is no answer: a non-finite logit, a question left out.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub fault: Option<String>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Answer {
-    #[serde(rename = "type")]
-    pub kind: Kind,
-    pub probabilities: IndexMap<String, f64>,
-    /// For each row, the first 16 hex digits of the SHA-256 of its token ids as little-endian 32-bit integers.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub token_hashes: Vec<String>,
-}
-
-impl Answer {
-    /// The first of the most probable options.
-    pub fn decision(&self) -> (&str, f64) {
-        let options = self.probabilities.iter().map(|(key, &p)| (key.as_str(), p));
-        options.reduce(|best, next| if next.1 > best.1 { next } else { best }).unwrap_or(("", f64::NAN))
-    }
-
-    /// The decision's lead over the next option.
-    pub fn margin(&self) -> f64 {
-        let (decision, top) = self.decision();
-        top - self.probabilities.iter().filter(|(key, _)| *key != decision).map(|(_, &p)| p).fold(0.0, f64::max)
-    }
-
-    /// The largest |dp|, where both have the same options in the same order.
-    pub fn distance(&self, other: &Self) -> Option<f64> {
-        let same = self.kind == other.kind && self.probabilities.keys().eq(other.probabilities.keys());
-        let moves = self.probabilities.values().zip(other.probabilities.values()).map(|(a, b)| (a - b).abs());
-        same.then(|| moves.max_by(f64::total_cmp))?
-    }
-}
-
-/// What a target made of one request.
-pub enum Reply {
-    Answers(IndexMap<String, Answer>),
-    Refusal(String),
-    Fault(String),
-}
-
-impl CaseResult {
-    pub fn new(case: &Case, reply: Reply) -> Self {
-        let mut result = Self { id: case.id.clone(), tags: case.tags.clone(), ..Self::default() };
-        result.set_request(case.request.clone());
-        result.set_reply(reply);
-        result
-    }
-
-    fn set_request(&mut self, request: Request) {
-        self.request_sha256 = request.sha256().to_owned();
-        self.characters = request.state_text().chars().count();
-        self.request = Some(request);
-    }
-
-    fn set_reply(&mut self, reply: Reply) {
-        match reply {
-            Reply::Answers(answers) => self.answers = answers,
-            Reply::Refusal(reason) => self.refusal = Some(reason),
-            Reply::Fault(reason) => self.fault = Some(reason),
-        }
-    }
-
-    pub fn case(&self) -> Option<Case> {
-        Some(Case { id: self.id.clone(), tags: self.tags.clone(), request: self.request.clone()? })
-    }
-}
-
 impl Run {
     /// A run that starts now, on this host.
     pub fn begin(label: Option<&str>) -> Self {
@@ -253,7 +169,7 @@ impl Run {
         Self { error: Some(failure), ..self }
     }
 
-    pub fn by_id(&self) -> std::collections::HashMap<&str, &CaseResult> {
+    pub fn by_id(&self) -> HashMap<&str, &CaseResult> {
         self.results.iter().map(|result| (result.id.as_str(), result)).collect()
     }
 

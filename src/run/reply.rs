@@ -10,6 +10,8 @@ use crate::case::{Kind, Outline, Request};
 const FEWEST_DECIMALS: u8 = 2;
 /// Float32 arithmetic leaves a sum this far from 1.
 const SUM_SLACK: f64 = 2e-5;
+/// A rounded value that went through a float32 is this close to its decimal.
+const FLOAT32_STEP: f64 = 6e-8;
 /// However many options there are, rounding explains no more than this.
 const WIDEST_SUM_GAP: f64 = 0.25;
 
@@ -58,11 +60,11 @@ fn read_answer(outline: Option<Outline>, answer: &Value) -> Result<Answer, &'sta
 
 /// The decimals that all these were rounded to; `None` if they were not, or if they are too near 0 and 1 to tell.
 pub fn decimals(probabilities: impl Iterator<Item = f64> + Clone) -> Option<u8> {
-    let telling = probabilities.filter(|p| p.min(1.0 - p) > 1e-9);
+    let telling = probabilities.filter(|p| p.min(1.0 - p) > 10.0 * FLOAT32_STEP);
     telling.clone().next()?;
     (FEWEST_DECIMALS..=6).find(|&decimals| {
         let scale = 10f64.powi(decimals.into());
-        telling.clone().all(|p| (p - (p * scale).round() / scale).abs() < 1e-12)
+        telling.clone().all(|p| (p - (p * scale).round() / scale).abs() < FLOAT32_STEP)
     })
 }
 
@@ -85,9 +87,10 @@ mod tests {
     fn rounding_is_told_from_the_values() {
         let told = |values: &[f64]| decimals(values.iter().copied());
         assert_eq!(told(&[0.5, 1.0 - 0.1234, 0.0]), Some(4));
+        assert_eq!(told(&[0.1234_f32.into()]), Some(4));
         assert_eq!(told(&[0.5, 0.5]), Some(2));
         assert_eq!(told(&[0.123_456_789]), None);
-        assert_eq!(told(&[0.0, 1.0]), None);
+        assert_eq!(told(&[3e-8, 1.0]), None);
     }
 
     #[test]

@@ -13,7 +13,7 @@ use crate::failure::{Failure, Result};
 use crate::package::{Model, Weights};
 use crate::profile::{Calibration, Plan, Unplanned};
 use crate::run::{Answer, CaseResult, Reply, Run, Runtime};
-use crate::settings::{self, Batch, CublasType, Device, Precision, Switch, WeightWidth};
+use crate::settings::{self, Baseline, Batch, CublasType, Device, Precision, Settings, Switch, WeightWidth};
 use crate::text::{notice, scientific};
 
 pub struct Local<'a> {
@@ -35,7 +35,7 @@ impl<'a> Local<'a> {
         }
         describe(&setup, started, &mut run.runtime);
         if options.precision > Precision::Fast {
-            run.runtime.partly_exact = beyond_reach(model, &setup);
+            run.runtime.partly_exact = overruled(options, model).or_else(|| beyond_reach(model, &setup));
             if setup.device != Device::Cpu {
                 probe(&mut worker, &setup, &mut run.runtime)?;
             }
@@ -163,6 +163,19 @@ fn probe(worker: &mut Worker, setup: &Setup, runtime: &mut Runtime) -> Result<()
         ),
         "drop any --set that narrows products, or use --precision fast; `driftgate doctor` measures each device",
     ))
+}
+
+/// A `--set` that takes back something which the precision had set.
+fn overruled(options: &LocalOptions, model: &Model) -> Option<String> {
+    let at = |precision| Settings::new(precision, Baseline::default()).assignments(model.weights.engine());
+    let (fast, asked) = (at(Precision::Fast), at(options.precision));
+    let takes_back =
+        |(key, value): &(&String, &String)| asked.get(*key).is_some_and(|set| set != *value && *set != fast[*key]);
+    options
+        .assignments
+        .iter()
+        .find(takes_back)
+        .map(|(key, value)| format!("{key}={value} overrules {}", options.precision))
 }
 
 /// The products that still narrow their activations at these settings.

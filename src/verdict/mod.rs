@@ -1,78 +1,30 @@
 //! The one comparison: a run against a reference, under a policy. Free of I/O.
 
+mod between;
 mod case;
 mod coverage;
 mod drift;
 mod peer;
 mod placement;
+mod policy;
 mod reference;
 
 use std::collections::HashSet;
 
-use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
+pub use between::{differences, distance};
 pub use case::{CaseVerdict, QuestionVerdict, Rounding, judge_case, judge_question};
 pub use coverage::Coverage;
 pub use drift::{Drift, Group};
 pub use peer::peer_host;
 pub use placement::{describe_placement, judge_placement};
+pub use policy::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
 pub use reference::{Origin, Reference, ReferenceKind};
 
 use crate::failure::{Failure, Outcome};
 use crate::run::{CaseResult, Run, TargetKind};
 use crate::text::{count, scientific, some_of};
-
-pub const STANDARD_TOLERANCE: f64 = 0.01;
-pub const STANDARD_TIE_MARGIN: f64 = 0.001;
-
-/// Set by the caller alone: nothing in a package or a run can loosen it.
-#[derive(Clone, Debug, Serialize)]
-pub struct Policy {
-    pub max_abs_dp: f64,
-    pub tie_margin: f64,
-    pub thresholds: Vec<f64>,
-    #[serde(skip)]
-    pub allowed_cpu_ops: Vec<String>,
-    #[serde(skip)]
-    pub expected_sha256: Option<String>,
-}
-
-impl Default for Policy {
-    fn default() -> Self {
-        Self {
-            max_abs_dp: STANDARD_TOLERANCE,
-            tie_margin: STANDARD_TIE_MARGIN,
-            thresholds: Vec::new(),
-            allowed_cpu_ops: Vec::new(),
-            expected_sha256: None,
-        }
-    }
-}
-
-impl Policy {
-    pub fn narrowings(&self) -> Vec<String> {
-        let looser = |flag, value: f64, standard| {
-            (value > standard).then(|| format!("{flag} {value}: looser than the standard's {standard}"))
-        };
-        let allowed = (!self.allowed_cpu_ops.is_empty())
-            .then(|| format!("--allow-cpu-op: {} may run on the CPU", self.allowed_cpu_ops.join(", ")));
-        let looser = [
-            looser("--tolerance", self.max_abs_dp, STANDARD_TOLERANCE),
-            looser("--tie-margin", self.tie_margin, STANDARD_TIE_MARGIN),
-        ];
-        looser.into_iter().chain([allowed]).flatten().collect()
-    }
-
-    pub fn wrong_package(&self, run: &Run) -> Option<Failure> {
-        let (expected, found) =
-            (self.expected_sha256.as_ref()?, run.package.manifest_sha256.as_deref().unwrap_or("none"));
-        let message =
-            format!("this is not the package that was meant: its manifest's sha256 is {found}, not {expected}");
-        (!expected.eq_ignore_ascii_case(found))
-            .then(|| Failure::invalid(message, "deploy the right package, or update --expect-sha256"))
-    }
-}
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Agreement {
@@ -281,31 +233,4 @@ fn notes(run: &Run, reference: &Reference, rounding: Rounding, asked_differently
         ));
     }
     notes
-}
-
-/// The facts on which these runs do not all agree: for each, every run's value.
-pub fn differences(runs: &[&Run]) -> IndexMap<String, Vec<String>> {
-    let facts: Vec<_> = runs.iter().map(|run| run.facts()).collect();
-    let names: indexmap::IndexSet<&String> = facts.iter().flat_map(IndexMap::keys).collect();
-    let values =
-        |name: &String| facts.iter().map(|facts| facts.get(name).cloned().unwrap_or_default()).collect::<Vec<_>>();
-    // A run that does not state a fact does not contradict it; but a GPU or a variable is stated wherever there is one.
-    let differs = |name: &String, values: &[String]| {
-        let counts = |value: &&String| {
-            !value.is_empty() || name == "GPU" || runs.iter().any(|run| run.runtime.inherited.contains_key(name))
-        };
-        values.iter().filter(counts).collect::<HashSet<_>>().len() > 1
-    };
-    names.into_iter().map(|name| (name.clone(), values(name))).filter(|(name, values)| differs(name, values)).collect()
-}
-
-/// The largest |dp| and the number of changed decisions between two runs, over the questions that both answered.
-pub fn distance(a: &Run, b: &Run) -> Option<(f64, usize)> {
-    let others = b.by_id();
-    let pairs = a.results.iter().flat_map(|result| {
-        let other = others.get(result.id.as_str()).copied();
-        result.answers.iter().filter_map(move |(id, answer)| Some((answer, other?.answers.get(id)?)))
-    });
-    let moves = pairs.filter_map(|(a, b)| Some((a.distance(b)?, usize::from(a.decision().0 != b.decision().0))));
-    moves.reduce(|a, b| (a.0.max(b.0), a.1 + b.1))
 }

@@ -62,6 +62,14 @@ fn float32_models_are_invariant() {
 }
 
 #[test]
+fn a_setting_that_overrules_the_precision_is_said() {
+    let folder = Folder::new();
+    let narrowed = folder.save("run.json", 0, gate!("record", CAUSAL, "--set", "kv_cache=f16"));
+    assert_eq!(read_json(&narrowed)["runtime"]["partly_exact"], "kv_cache=f16 overrules float32");
+    assert_eq!(gate!("check", CAUSAL, "--reference", narrowed).report(0)["reference"]["kind"], "run");
+}
+
+#[test]
 fn a_result_prints_the_settings_and_inherited_variables() {
     let package = Folder::derived("bf16", CAUSAL);
     let exact = gate!("check", package, "--precision", "exact").env("GGML_CPU_DISABLE_FUSION", "1");

@@ -23,7 +23,7 @@ pub struct Context {
     held: Vec<u32>,
     /// A NaN in the cache would spoil later rows, even where it is masked.
     spoilt: bool,
-    capacity: usize,
+    pub capacity: usize,
     logit_rows: usize,
 }
 

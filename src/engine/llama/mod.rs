@@ -2,6 +2,7 @@
 
 mod backends;
 mod context;
+mod jobs;
 mod model;
 mod probe;
 mod reader;

@@ -1,17 +1,17 @@
 //! Reading a language model's rows: alone, in batches, or continuing from shared prefixes.
 
-use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
 use super::Llama;
 use super::context::Context;
+use super::jobs::{self, Job, Step};
 use super::model::Model;
 use crate::engine::lanes::{self, Meter};
 use crate::engine::protocol::Logits;
 use crate::engine::{Progress, Reader};
 use crate::failure::Failure;
 use crate::placement::{Placement, Sighting};
-use crate::profile::{Row, prefixes};
+use crate::profile::Row;
 use crate::settings::{FlashAttention, Reading};
 
 /// Each lane has a cache of its own, so there are few, and long rows get one.
@@ -20,42 +20,12 @@ const LONG_ROW: usize = 4096;
 /// llama.cpp rounds a cache up to this.
 const CACHE_STEP: usize = 256;
 
-enum Job<'a> {
-    /// One decode, from empty memory.
-    Fresh(Vec<&'a Row>),
-    /// Each row continues from the one before.
-    Chain(Vec<&'a Row>),
-    /// A row of some chain again, from empty memory.
-    Guard(&'a Row),
-}
-
-impl Job<'_> {
-    fn cost(&self) -> usize {
-        match self {
-            Self::Fresh(rows) => rows.iter().map(|row| row.ids.len()).sum(),
-            Self::Chain(rows) => prefixes::cost(rows),
-            Self::Guard(row) => row.ids.len(),
-        }
-    }
-
-    fn run(&self, context: &mut Context, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
-        match self {
-            Self::Fresh(rows) => context.read_fresh(rows, meter),
-            Self::Chain(rows) => {
-                Ok(rows.iter().map(|row| context.read_on(row, meter)).collect::<anyhow::Result<Vec<_>>>()?.concat())
-            }
-            Self::Guard(row) => context.read_fresh(&[row], meter),
-        }
-    }
-}
-
 pub struct Decoder<'a> {
     llama: &'a Llama,
     model: Model,
     reading: Reading,
     batch_rows: usize,
     contexts: Vec<Context>,
-    longest: usize,
     sightings: HashSet<Sighting>,
 }
 
@@ -69,53 +39,35 @@ impl<'a> Decoder<'a> {
             Reading::Auto => Reading::Alone,
             asked => asked,
         };
-        Self { llama, model, reading, batch_rows, contexts: Vec::new(), longest: 0, sightings: HashSet::new() }
+        Self { llama, model, reading, batch_rows, contexts: Vec::new(), sightings: HashSet::new() }
     }
 
-    /// Contexts no larger than the rows need: a package may declare 40,960 tokens.
-    fn make_room(&mut self, longest: usize) -> anyhow::Result<()> {
-        if longest > self.longest {
-            self.longest = longest.next_multiple_of(CACHE_STEP);
-            let threads = self.llama.setup.threads;
-            // Unguarded sharing lets a row's numbers depend on the one before, so the order must not vary.
-            let parallel =
-                self.llama.on_cpu() && self.reading != Reading::Shared && self.longest * self.batch_rows <= LONG_ROW;
-            let lanes = (1..=MOST_LANES).rfind(|&lanes| parallel && threads.is_multiple_of(lanes)).unwrap_or(1);
+    fn lanes(&self, jobs: &[Job]) -> usize {
+        let parallel = self.llama.on_cpu() && !self.keeps_order() && jobs.iter().all(|job| job.longest <= LONG_ROW);
+        let most = if parallel { MOST_LANES.min(jobs.len()) } else { 1 };
+        (1..=most).rfind(|&lanes| self.llama.setup.threads.is_multiple_of(lanes)).unwrap_or(1)
+    }
+
+    fn keeps_order(&self) -> bool {
+        self.batch_rows > 1 || self.reading == Reading::Shared
+    }
+
+    /// Contexts no larger than their rows need: a package may declare 40,960 tokens.
+    fn make_room(&mut self, jobs: &[Job], lanes: usize) -> anyhow::Result<()> {
+        let room = |jobs: &[Job]| {
+            jobs.iter().map(|job| job.longest).fold(1, usize::max).next_multiple_of(CACHE_STEP) * self.batch_rows
+        };
+        // Only the first lane takes the first job.
+        let needed: Vec<usize> = (0..lanes).map(|lane| room(&jobs[lane.min(1)..])).collect();
+        if self.contexts.len() != lanes
+            || self.contexts.iter().zip(&needed).any(|(context, &needed)| context.capacity < needed)
+        {
             self.contexts.clear();
-            for _ in 0..lanes {
-                self.contexts.push(Context::new(
-                    self.llama,
-                    &self.model,
-                    self.longest * self.batch_rows,
-                    threads / lanes,
-                )?);
+            for capacity in needed {
+                self.contexts.push(Context::new(self.llama, &self.model, capacity, self.llama.setup.threads / lanes)?);
             }
         }
         Ok(())
-    }
-
-    fn jobs<'r>(&self, requests: &'r [Vec<Row>]) -> Vec<Job<'r>> {
-        if self.batch_rows > 1 {
-            return requests
-                .iter()
-                .flat_map(|rows| rows.chunks(self.batch_rows))
-                .map(|rows| Job::Fresh(rows.iter().collect()))
-                .collect();
-        }
-        let mut rows: Vec<&Row> = requests.iter().flatten().collect();
-        if self.reading == Reading::Shared {
-            return vec![Job::Chain(rows)];
-        }
-        rows.sort();
-        rows.dedup();
-        let mut jobs: Vec<Job> = if self.reading == Reading::Guarded {
-            let chains = prefixes::chains(&rows);
-            prefixes::guards(&chains).into_iter().map(Job::Guard).chain(chains.into_iter().map(Job::Chain)).collect()
-        } else {
-            rows.into_iter().map(|row| Job::Fresh(vec![row])).collect()
-        };
-        jobs.sort_by_cached_key(|job| Reverse(job.cost()));
-        jobs
     }
 
     fn describe(&self) -> String {
@@ -135,20 +87,31 @@ impl Reader for Decoder<'_> {
             let message = format!("the tokenizer gave token {id}, and the GGUF's vocabulary has {vocabulary}");
             return Err(Failure::invalid(message, "use the tokenizer that belongs to these weights").into());
         }
-        self.make_room(rows().map(|row| row.ids.len()).max().unwrap_or(0))?;
-        let jobs = self.jobs(requests);
-        let meter = Meter::new(jobs.iter().map(Job::cost).sum(), progress);
-        let done = lanes::run(&mut self.contexts, &jobs, |context, job| job.run(context, &meter))?;
+        let jobs = jobs::divide(requests, self.reading, self.batch_rows);
+        let lanes = self.lanes(&jobs);
+        let jobs = if lanes > 1 { jobs::arrange(jobs, lanes) } else { jobs };
+        self.make_room(&jobs, lanes)?;
+        let meter = Meter::new(jobs.iter().map(|job| job.tokens).sum(), progress);
+        let take = |context: &mut Context, step: &Step| match step {
+            Step::Fresh(rows) => context.read_fresh(rows, &meter),
+            Step::Continued(row) => context.read_on(row, &meter),
+            Step::Guard(row) => context.read_fresh(&[row], &meter),
+        };
+        let work = |context: &mut Context, job: &Job| {
+            job.steps.iter().map(|step| take(context, step)).collect::<anyhow::Result<Vec<_>>>()
+        };
+        let done = lanes::run(&mut self.contexts, &jobs, work)?;
         self.sightings.extend(self.contexts.iter_mut().flat_map(Context::take_sightings));
 
         let (mut read, mut guards) = (Vec::new(), Vec::new());
-        for (job, logits) in jobs.iter().zip(done) {
-            match job {
-                Job::Fresh(rows) | Job::Chain(rows) => read.extend(rows.iter().copied().zip(logits)),
-                Job::Guard(row) => guards.push((*row, logits.concat())),
+        for (step, logits) in jobs.iter().flat_map(|job| &job.steps).zip(done.into_iter().flatten()) {
+            match step {
+                Step::Fresh(rows) => read.extend(rows.iter().copied().zip(logits)),
+                Step::Continued(row) => read.push((*row, logits.concat())),
+                Step::Guard(row) => guards.push((*row, logits.concat())),
             }
         }
-        let bits = if self.batch_rows > 1 || self.reading == Reading::Shared {
+        let bits = if self.keeps_order() {
             read.into_iter().map(|(_, logits)| logits).collect()
         } else {
             let read: HashMap<&Row, Vec<u32>> = read.into_iter().collect();

@@ -1,0 +1,80 @@
+//! What `--invariance` and `explain` found, as raw text.
+
+use super::Comparison;
+use crate::diagnose::Explanation;
+use crate::text::{Table, count, scientific, shorten};
+
+fn invariance(comparison: &Comparison) -> Table {
+    let skip = usize::from(comparison.hosts.len() == 1);
+    let effects =
+        comparison.hosts.iter().flat_map(|host| host.run.invariance.iter().map(|effect| (&host.run.label, effect)));
+    let rows = effects.map(|(host, effect)| {
+        let result = if effect.passed { "pass" } else { "FAIL" };
+        [
+            host,
+            &effect.name,
+            result,
+            &effect.questions.to_string(),
+            &scientific(effect.max_abs_dp),
+            &effect.flips.to_string(),
+            &effect.worst,
+        ]
+        .map(String::from)[skip..]
+            .to_vec()
+    });
+    let header = ["host", "effect", "result", "questions", "max |dp|", "flips", "worst"];
+    Table::new("Invariance: does an answer depend on anything but its question?", &header[skip..], rows)
+}
+
+fn experiments(explanation: &Explanation) -> Table {
+    let rows = explanation.experiments.iter().map(|experiment| {
+        vec![
+            if experiment.args.is_empty() { "(the same again)".into() } else { experiment.args.join(" ") },
+            format!("{} {}", if experiment.all_cases { "all" } else { "worst" }, experiment.questions),
+            scientific(experiment.max_abs_dp),
+            experiment.flips.to_string(),
+            experiment.relative_speed.map_or("-".into(), |speed| format!("{speed:.2}×")),
+            if experiment.passed {
+                "pass".into()
+            } else {
+                experiment.problem.as_ref().map_or("fail".into(), |problem| shorten(problem, 60))
+            },
+        ]
+    });
+    Table::new("Experiments", &["setting", "questions", "max |dp|", "flips", "speed", "result"], rows)
+}
+
+pub fn tables(comparison: &Comparison) -> Vec<Table> {
+    [invariance(comparison)].into_iter().chain(comparison.explanation.as_ref().map(experiments)).collect()
+}
+
+/// What `explain` concluded.
+pub fn findings(comparison: &Comparison) -> Vec<(&'static str, String)> {
+    let Some(explanation) = &comparison.explanation else { return Vec::new() };
+    if explanation.causes.is_empty() {
+        let passed = comparison.hosts.iter().all(|host| host.verdict.passed);
+        return passed.then(|| ("cause", "none: there is nothing to explain".to_owned())).into_iter().collect();
+    }
+    let causes = explanation
+        .causes
+        .iter()
+        .flat_map(|cause| [("cause", format!("{}: {}", cause.name(), cause.evidence)), ("so", cause.next.clone())]);
+    let shares = explanation.shares.map(|shares| {
+        let (weights, kernels) = (scientific(shares.weights), scientific(shares.kernels));
+        (
+            "split",
+            format!(
+                "on {}, {weights} is left at float32, and the kernels move them {kernels} from there",
+                count(shares.questions, "question")
+            ),
+        )
+    });
+    let cure = match &explanation.cure {
+        Some(cure) => vec![
+            ("cure", format!("{} passes every case, at max |dp| {}", cure.args.join(" "), scientific(cure.max_abs_dp))),
+            ("serve with", cure.server_settings.join("\n")),
+        ],
+        None => vec![("cure", "none: no setting that was tried passes every case".to_owned())],
+    };
+    causes.chain(shares).chain(cure).collect()
+}

@@ -1,0 +1,34 @@
+//! How runs differ from each other, with no verdict.
+
+use std::collections::HashSet;
+
+use indexmap::{IndexMap, IndexSet};
+
+use crate::run::Run;
+
+/// The facts on which these runs do not all agree: for each, every run's value.
+pub fn differences(runs: &[&Run]) -> IndexMap<String, Vec<String>> {
+    let facts: Vec<_> = runs.iter().map(|run| run.facts()).collect();
+    let names: IndexSet<&String> = facts.iter().flat_map(IndexMap::keys).collect();
+    let values =
+        |name: &String| facts.iter().map(|facts| facts.get(name).cloned().unwrap_or_default()).collect::<Vec<_>>();
+    // A run that does not state a fact does not contradict it; but a GPU or a variable is stated wherever there is one.
+    let differs = |name: &String, values: &[String]| {
+        let counts = |value: &&String| {
+            !value.is_empty() || name == "GPU" || runs.iter().any(|run| run.runtime.inherited.contains_key(name))
+        };
+        values.iter().filter(counts).collect::<HashSet<_>>().len() > 1
+    };
+    names.into_iter().map(|name| (name.clone(), values(name))).filter(|(name, values)| differs(name, values)).collect()
+}
+
+/// The largest |dp| and the number of changed decisions between two runs, over the questions that both answered.
+pub fn distance(a: &Run, b: &Run) -> Option<(f64, usize)> {
+    let others = b.by_id();
+    let pairs = a.results.iter().flat_map(|result| {
+        let other = others.get(result.id.as_str()).copied();
+        result.answers.iter().filter_map(move |(id, answer)| Some((answer, other?.answers.get(id)?)))
+    });
+    let moves = pairs.filter_map(|(a, b)| Some((a.distance(b)?, usize::from(a.decision().0 != b.decision().0))));
+    moves.reduce(|a, b| (a.0.max(b.0), a.1 + b.1))
+}
