@@ -1,28 +1,25 @@
 //! Running independent jobs side by side over one copy of the weights.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::thread;
 use std::time::Instant;
-use std::{iter, thread};
 
 use super::Progress;
 
-/// Lane N starts with job N, and then takes the next that is free, so put the longest first. Results keep the jobs' order.
+/// Each lane takes the next job when it is free, so put the longest first. Results come back in the jobs' order.
 pub fn run<Lane: Send, Job: Sync, Done: Send>(
     lanes: &mut [Lane],
     jobs: &[Job],
     work: impl Fn(&mut Lane, &Job) -> anyhow::Result<Done> + Sync,
 ) -> anyhow::Result<Vec<Done>> {
-    let next = AtomicUsize::new(lanes.len());
-    let drain = |first: usize, lane: &mut Lane| {
-        let mine = iter::once(first)
-            .chain(iter::repeat_with(|| next.fetch_add(1, Relaxed)))
-            .take_while(|&index| index < jobs.len());
+    let next = AtomicUsize::new(0);
+    let drain = |lane: &mut Lane| {
+        let mine = std::iter::from_fn(|| Some(next.fetch_add(1, Relaxed)).filter(|&index| index < jobs.len()));
         let done = mine.map(|index| Ok((index, work(lane, &jobs[index])?))).collect::<anyhow::Result<Vec<_>>>();
         done.inspect_err(|_| next.store(jobs.len(), Relaxed))
     };
     let by_lane: anyhow::Result<Vec<_>> = thread::scope(|scope| {
-        let running: Vec<_> =
-            lanes.iter_mut().enumerate().map(|(first, lane)| scope.spawn(move || drain(first, lane))).collect();
+        let running: Vec<_> = lanes.iter_mut().map(|lane| scope.spawn(|| drain(lane))).collect();
         running.into_iter().map(|lane| lane.join().expect("a lane panicked")).collect()
     });
     let mut done: Vec<_> = by_lane?.into_iter().flatten().collect();
@@ -35,23 +32,29 @@ pub struct Meter<'a> {
     progress: Progress<'a>,
     total: usize,
     done: AtomicUsize,
+    lanes: AtomicU64,
     nanoseconds: AtomicU64,
 }
 
 impl<'a> Meter<'a> {
     pub fn new(total: usize, progress: Progress<'a>) -> Self {
-        Self { progress, total, done: AtomicUsize::new(0), nanoseconds: AtomicU64::new(0) }
+        Self { progress, total, done: AtomicUsize::new(0), lanes: AtomicU64::new(1), nanoseconds: AtomicU64::new(0) }
+    }
+
+    /// From now on this many calls run at once, so each counts for its share of the time.
+    pub fn share_among(&self, lanes: usize) {
+        self.lanes.store(lanes as u64, Relaxed);
     }
 
     pub fn compute<T>(&self, tokens: usize, call: impl FnOnce() -> T) -> T {
         let began = Instant::now();
         let result = call();
-        self.nanoseconds.fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
+        self.nanoseconds.fetch_add(began.elapsed().as_nanos() as u64 / self.lanes.load(Relaxed), Relaxed);
         (self.progress)(self.done.fetch_add(tokens, Relaxed) + tokens, self.total);
         result
     }
 
-    pub fn milliseconds(&self, lanes: usize) -> f64 {
-        self.nanoseconds.load(Relaxed) as f64 / 1e6 / lanes as f64
+    pub fn milliseconds(&self) -> f64 {
+        self.nanoseconds.load(Relaxed) as f64 / 1e6
     }
 }

@@ -3,7 +3,7 @@
 use super::Row;
 
 /// A lone token takes other kernels than a run of them, so a few are always read again.
-const SHORTEST_TAIL: usize = 4;
+pub const SHORTEST_TAIL: usize = 4;
 const ROWS_PER_GUARD: usize = 48;
 
 /// How much of `held` a row can keep.

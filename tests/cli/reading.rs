@@ -50,6 +50,24 @@ fn serving_settings_run_and_are_recorded() {
     }
 }
 
+/// llama.cpp's unused branch for mixed batches lies between two lookups, and so on the CPU even in a GPU run.
+#[test]
+fn only_nodes_that_compute_are_evidence() {
+    let nodes = gate!("check", CAUSAL).report(0)["placement"]["nodes"].clone();
+    let count = |role: &str, op: &str| {
+        nodes
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|group| group["role"] == role && group["op"] == op)
+            .map(|group| number(&group["count"]))
+    };
+    assert_eq!(
+        [count("work", "DUP"), count("lookup", "GET_ROWS"), count("weights", "MUL_MAT")],
+        [None, Some(1.0), Some(22.0)]
+    );
+}
+
 #[test]
 fn float32_models_are_invariant() {
     for package in [ENCODER, CAUSAL] {

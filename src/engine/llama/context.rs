@@ -15,6 +15,9 @@ use crate::placement::Sighting;
 use crate::profile::{Row, prefixes};
 use crate::settings::{BatchCache, CacheType, FlashAttention};
 
+/// llama.cpp rounds a cache, and the part of it that attention reads, up to this.
+pub const CACHE_STEP: usize = 256;
+
 pub struct Context {
     pointer: NonNull<sys::llama_context>,
     batch: sys::llama_batch,
@@ -84,17 +87,24 @@ impl Context {
         self.decode(rows, 0, meter)
     }
 
-    /// Keeps what the cache holds of the row's start.
-    pub fn read_on(&mut self, row: &Row, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
-        let kept = prefixes::reusable(&self.held, &row.ids).min(row.ids.len().saturating_sub(self.logit_rows));
+    /// Keeps what the cache holds of the row's start. `in_pieces` reads the rest a step at a time, which spares
+    /// the masked half of a long row's attention, and most of its memory.
+    pub fn read_on(&mut self, row: &Row, in_pieces: bool, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
+        let latest = row.ids.len().saturating_sub(self.logit_rows.max(prefixes::SHORTEST_TAIL));
+        let mut kept = prefixes::reusable(&self.held, &row.ids).min(latest);
         // SAFETY: the context is live.
         let cut =
             || unsafe { sys::llama_memory_seq_rm(sys::llama_get_memory(self.pointer.as_ptr()), 0, kept as i32, -1) };
         if kept == 0 || self.spoilt || !cut() {
-            self.read_fresh(&[row], meter)
-        } else {
-            self.decode(&[row], kept, meter)
+            self.forget();
+            kept = 0;
         }
+        let first_end = (kept + prefixes::SHORTEST_TAIL).next_multiple_of(CACHE_STEP);
+        for end in (first_end..=latest).step_by(CACHE_STEP).filter(|_| in_pieces) {
+            let piece = Row { ids: row.ids[..end].to_vec(), reads: Vec::new(), question_type: 0 };
+            self.decode(&[&piece], std::mem::replace(&mut kept, end), meter)?;
+        }
+        self.decode(&[row], kept, meter)
     }
 
     fn forget(&mut self) {
@@ -117,7 +127,8 @@ impl Context {
                     *self.batch.pos.add(slot) = position as i32;
                     *self.batch.n_seq_id.add(slot) = 1;
                     **self.batch.seq_id.add(slot) = sequence as i32;
-                    *self.batch.logits.add(slot) = i8::from(position + self.logit_rows >= row.ids.len());
+                    *self.batch.logits.add(slot) =
+                        i8::from(!row.reads.is_empty() && position + self.logit_rows >= row.ids.len());
                 }
                 slot += 1;
             }
@@ -129,7 +140,7 @@ impl Context {
         let read = meter.compute(tokens, || unsafe {
             let status = sys::llama_decode(context, self.batch);
             ensure!(status == 0, "llama.cpp failed to decode {tokens} tokens (status {status})");
-            let labels = rows.iter().zip(last_slots).map(|(row, slot)| {
+            let labels = rows.iter().zip(last_slots).filter(|(row, _)| !row.reads.is_empty()).map(|(row, slot)| {
                 let logits =
                     NonNull::new(sys::llama_get_logits_ith(context, slot)).context("llama.cpp gave no logits")?;
                 Ok(to_bits(row.reads.iter().map(|&label| logits.add(label as usize).read())))

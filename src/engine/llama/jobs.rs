@@ -1,12 +1,7 @@
-//! Dividing rows among the lanes.
-
-use std::cmp::Reverse;
+//! Dividing rows into jobs that lanes can take apart.
 
 use crate::profile::{Row, prefixes};
 use crate::settings::Reading;
-
-/// Of one lane's fair share. Long rows cost more for each token, so the first lane is not given all of it.
-const LONG_SHARE: f64 = 0.6;
 
 /// One decode.
 pub enum Step<'a> {
@@ -19,7 +14,6 @@ pub enum Step<'a> {
 }
 
 /// Steps that one lane takes in order.
-#[derive(Default)]
 pub struct Job<'a> {
     pub steps: Vec<Step<'a>>,
     pub tokens: usize,
@@ -62,18 +56,4 @@ pub fn divide(requests: &[Vec<Row>], reading: Reading, batch_rows: usize) -> Vec
     let chains = prefixes::chains(&rows);
     let guards = prefixes::guards(&chains).into_iter().map(|row| Job::new(vec![Step::Guard(row)], &[row]));
     guards.chain(chains.iter().map(|chain| Job::chain(chain))).collect()
-}
-
-/// Puts the longest rows together in the first job, so that one lane alone needs the memory for them; then the dearest first.
-pub fn arrange(mut jobs: Vec<Job<'_>>, lanes: usize) -> Vec<Job<'_>> {
-    let share = LONG_SHARE * jobs.iter().map(|job| job.tokens).sum::<usize>() as f64 / lanes as f64;
-    jobs.sort_by_key(|job| job.longest);
-    let mut long = Job::default();
-    while let Some(job) = jobs.pop_if(|job| long.steps.is_empty() || (long.tokens + job.tokens) as f64 <= share) {
-        long.steps.extend(job.steps);
-        (long.tokens, long.longest) = (long.tokens + job.tokens, long.longest.max(job.longest));
-    }
-    jobs.sort_by_key(|job| Reverse(job.tokens));
-    jobs.insert(0, long);
-    jobs
 }

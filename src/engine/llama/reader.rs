@@ -1,9 +1,10 @@
 //! Reading a language model's rows: alone, in batches, or continuing from shared prefixes.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
 use super::Llama;
-use super::context::Context;
+use super::context::{CACHE_STEP, Context};
 use super::jobs::{self, Job, Step};
 use super::model::Model;
 use crate::engine::lanes::{self, Meter};
@@ -14,11 +15,10 @@ use crate::placement::{Placement, Sighting};
 use crate::profile::Row;
 use crate::settings::{FlashAttention, Reading};
 
-/// Each lane has a cache of its own, so there are few, and long rows get one.
+/// Each lane has a cache of its own, so there are few.
 const MOST_LANES: usize = 4;
+/// Attention's memory grows with the square of a row, so longer ones take turns, with every thread.
 const LONG_ROW: usize = 4096;
-/// llama.cpp rounds a cache up to this.
-const CACHE_STEP: usize = 256;
 
 pub struct Decoder<'a> {
     llama: &'a Llama,
@@ -42,32 +42,32 @@ impl<'a> Decoder<'a> {
         Self { llama, model, reading, batch_rows, contexts: Vec::new(), sightings: HashSet::new() }
     }
 
-    fn lanes(&self, jobs: &[Job]) -> usize {
-        let parallel = self.llama.on_cpu() && !self.keeps_order() && jobs.iter().all(|job| job.longest <= LONG_ROW);
-        let most = if parallel { MOST_LANES.min(jobs.len()) } else { 1 };
-        (1..=most).rfind(|&lanes| self.llama.setup.threads.is_multiple_of(lanes)).unwrap_or(1)
-    }
-
     fn keeps_order(&self) -> bool {
         self.batch_rows > 1 || self.reading == Reading::Shared
     }
 
-    /// Contexts no larger than their rows need: a package may declare 40,960 tokens.
-    fn make_room(&mut self, jobs: &[Job], lanes: usize) -> anyhow::Result<()> {
-        let room = |jobs: &[Job]| {
-            jobs.iter().map(|job| job.longest).fold(1, usize::max).next_multiple_of(CACHE_STEP) * self.batch_rows
-        };
-        // Only the first lane takes the first job.
-        let needed: Vec<usize> = (0..lanes).map(|lane| room(&jobs[lane.min(1)..])).collect();
-        if self.contexts.len() != lanes
-            || self.contexts.iter().zip(&needed).any(|(context, &needed)| context.capacity < needed)
-        {
+    /// Each job's logits, step by step. Contexts are no larger than these rows need: a package may declare 40,960 tokens.
+    fn run(&mut self, jobs: &[Job], most_lanes: usize, meter: &Meter) -> anyhow::Result<Vec<Vec<Vec<u32>>>> {
+        let Some(longest) = jobs.iter().map(|job| job.longest).max() else { return Ok(Vec::new()) };
+        let (capacity, threads) = (longest.next_multiple_of(CACHE_STEP) * self.batch_rows, self.llama.setup.threads);
+        let lanes = (1..=most_lanes).rfind(|&lanes| threads.is_multiple_of(lanes)).unwrap_or(1);
+        if self.contexts.len() != lanes || self.contexts[0].capacity < capacity {
             self.contexts.clear();
-            for capacity in needed {
-                self.contexts.push(Context::new(self.llama, &self.model, capacity, self.llama.setup.threads / lanes)?);
+            for _ in 0..lanes {
+                self.contexts.push(Context::new(self.llama, &self.model, capacity, threads / lanes)?);
             }
         }
-        Ok(())
+        meter.share_among(lanes);
+        let guarded = self.reading == Reading::Guarded;
+        let take = |context: &mut Context, step: &Step| match step {
+            Step::Fresh(rows) => context.read_fresh(rows, meter),
+            Step::Continued(row) => context.read_on(row, guarded, meter),
+            Step::Guard(row) => context.read_fresh(&[row], meter),
+        };
+        let work = |context: &mut Context, job: &Job| job.steps.iter().map(|step| take(context, step)).collect();
+        let done: Vec<Vec<_>> = lanes::run(&mut self.contexts, jobs, work)?;
+        self.sightings.extend(self.contexts.iter_mut().flat_map(Context::take_sightings));
+        Ok(done.into_iter().flatten().collect())
     }
 
     fn describe(&self) -> String {
@@ -87,21 +87,14 @@ impl Reader for Decoder<'_> {
             let message = format!("the tokenizer gave token {id}, and the GGUF's vocabulary has {vocabulary}");
             return Err(Failure::invalid(message, "use the tokenizer that belongs to these weights").into());
         }
-        let jobs = jobs::divide(requests, self.reading, self.batch_rows);
-        let lanes = self.lanes(&jobs);
-        let jobs = if lanes > 1 { jobs::arrange(jobs, lanes) } else { jobs };
-        self.make_room(&jobs, lanes)?;
+        let mut jobs = jobs::divide(requests, self.reading, self.batch_rows);
+        let mut in_turn = jobs.len();
+        if self.llama.on_cpu() && !self.keeps_order() {
+            jobs.sort_by_key(|job| Reverse((job.longest > LONG_ROW, job.tokens)));
+            in_turn = jobs.partition_point(|job| job.longest > LONG_ROW);
+        }
         let meter = Meter::new(jobs.iter().map(|job| job.tokens).sum(), progress);
-        let take = |context: &mut Context, step: &Step| match step {
-            Step::Fresh(rows) => context.read_fresh(rows, &meter),
-            Step::Continued(row) => context.read_on(row, &meter),
-            Step::Guard(row) => context.read_fresh(&[row], &meter),
-        };
-        let work = |context: &mut Context, job: &Job| {
-            job.steps.iter().map(|step| take(context, step)).collect::<anyhow::Result<Vec<_>>>()
-        };
-        let done = lanes::run(&mut self.contexts, &jobs, work)?;
-        self.sightings.extend(self.contexts.iter_mut().flat_map(Context::take_sightings));
+        let done = [self.run(&jobs[..in_turn], 1, &meter)?, self.run(&jobs[in_turn..], MOST_LANES, &meter)?];
 
         let (mut read, mut guards) = (Vec::new(), Vec::new());
         for (step, logits) in jobs.iter().flat_map(|job| &job.steps).zip(done.into_iter().flatten()) {
@@ -121,7 +114,7 @@ impl Reader for Decoder<'_> {
             }
             rows().map(|row| read[row].clone()).collect()
         };
-        Ok(Some(Logits { bits, compute_ms: meter.milliseconds(self.contexts.len()), reading: self.describe() }))
+        Ok(Some(Logits { bits, compute_ms: meter.milliseconds(), reading: self.describe() }))
     }
 
     fn placement(&self) -> Placement {

@@ -18,7 +18,8 @@ const VIEWS: [sys::ggml_op; 5] =
 /// `node` is an allocated tensor, and `sightings` a `HashSet<Sighting>` that nothing else is using.
 pub unsafe extern "C" fn observe(node: *mut sys::ggml_tensor, _ask: bool, sightings: *mut c_void) -> bool {
     let (node, sightings) = unsafe { (&*node, &mut *sightings.cast::<HashSet<Sighting>>()) };
-    if VIEWS.contains(&node.op) {
+    // A graph also holds branches that this batch does not take, wherever the scheduler left them.
+    if VIEWS.contains(&node.op) || node.flags & sys::GGML_TENSOR_FLAG_COMPUTE as i32 == 0 {
         return false;
     }
     let weights: Vec<(String, String)> =

@@ -179,6 +179,7 @@ impl Reader for Encoder<'_> {
             buckets.entry(self.bucket(pass)).or_default().push(pass);
         }
         let meter = Meter::new(buckets.values().flatten().map(|pass| size(pass)).sum(), progress);
+        meter.share_among(self.lanes);
         let mut read = HashMap::new();
         for (bucket, mut passes) in buckets {
             passes.sort_by_key(|pass| Reverse(size(pass)));
@@ -190,7 +191,7 @@ impl Reader for Encoder<'_> {
             _ => "each row alone",
         };
         let bits = wanted.iter().flat_map(|pass| read[pass].clone()).collect();
-        Ok(Some(Logits { bits, compute_ms: meter.milliseconds(self.lanes), reading: reading.into() }))
+        Ok(Some(Logits { bits, compute_ms: meter.milliseconds(), reading: reading.into() }))
     }
 
     fn placement(&self) -> Placement {
