@@ -77,8 +77,10 @@ pub fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
 pub fn parse_json<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
     let invalid = |message: String| Failure::invalid(message, "correct the file, or download it again");
     let mut json = serde_json::Deserializer::from_str(text);
-    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| invalid(error.to_string()))?;
-    json.end().map_err(|error| invalid(error.to_string()))?;
+    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
+        invalid(if error.inner().is_data() { error.to_string() } else { format!("not JSON: {error}") })
+    })?;
+    json.end().map_err(|error| invalid(format!("not JSON: {error}")))?;
     Ok(value)
 }
 

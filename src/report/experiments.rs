@@ -64,7 +64,7 @@ pub fn findings(comparison: &Comparison) -> Vec<(&'static str, String)> {
         (
             "split",
             format!(
-                "on {}, {weights} is left at float32, and the kernels move them {kernels} from there",
+                "on {}: {weights} is left with these weights at float32, and {kernels} comes from the kernels",
                 count(shares.questions, "question")
             ),
         )

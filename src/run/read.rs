@@ -9,7 +9,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::soundness::{distinct_ids, unsound};
+use super::soundness::distinct_ids;
 use super::{Answer, CaseResult, FORMAT_VERSION, Reply, Run, TargetKind, decision_index};
 use crate::case::{Case, Request};
 use crate::failure::{Failure, Result};
@@ -32,7 +32,7 @@ impl<'a> Line<'a> {
         let parsed = if self.text.starts_with('{') {
             files::parse_json(self.text)
         } else {
-            Err(unsound("not a JSON object".into()))
+            Err(Failure::invalid("not a JSON object", "write one object a line; `jq -c .[]` does that to an array"))
         };
         parsed.and_then(convert).map_err(|mut failure| {
             // The parser counts lines from the start of the value.

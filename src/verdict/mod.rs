@@ -206,7 +206,7 @@ fn different_requests(run: &Run, reference: &Run) -> Option<Failure> {
         ids.extend(reference.results.iter().map(|result| result.id.as_str()).filter(|id| !asked.contains(id)));
     }
     let message = format!(
-        "the run and the reference are of different requests: {} differ ({})",
+        "the run and the reference are of different requests, in {} ({})",
         count(ids.len(), "case"),
         some_of(&ids, 5)
     );
