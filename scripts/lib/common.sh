@@ -23,7 +23,7 @@ need() {
 
 need_build_tools() {
   command -v cargo >/dev/null || { echo "Install Rust 1.95 or later (https://rustup.rs), then run this again." >&2; return 1; }
-  need cmake:cmake clang:clang c++:g++ make:make python3:python3
+  need cmake:cmake clang:clang clang:libclang-dev c++:g++ make:make python3:python3
   python3 -c 'import ensurepip, pip' 2>/dev/null || need python3-venv:python3-venv python3-pip:python3-pip
 }
 

@@ -182,12 +182,11 @@ impl Run {
 
     /// The requests to ask again.
     pub fn cases(&self) -> Result<Vec<Case>, Failure> {
-        self.results.iter().map(CaseResult::case).collect::<Option<_>>().ok_or_else(|| {
-            Failure::invalid(
-                "it holds no requests: it was redacted, or written with --compact",
-                "give the requests with --requests FILE",
-            )
-        })
+        let missing = |id: &str| {
+            let message = format!("case '{id}' has no request: the file was redacted, or written with --compact");
+            Failure::invalid(message, "give the very requests that it was made from with --requests FILE")
+        };
+        self.results.iter().map(|result| result.case().ok_or_else(|| missing(&result.id))).collect()
     }
 
     /// Everything that could make two runs differ, by name.
