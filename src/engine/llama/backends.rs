@@ -42,6 +42,7 @@ pub fn offered(folder: &Path) -> Vec<String> {
     let name =
         |file: fs::DirEntry| Some(file.file_name().to_str()?.strip_prefix("libggml-")?.strip_suffix(".so")?.to_owned());
     let mut names: Vec<String> = fs::read_dir(folder).into_iter().flatten().flatten().filter_map(name).collect();
+    names.retain(|name| name != "base");
     names.sort();
     names
 }
