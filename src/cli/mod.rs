@@ -12,7 +12,7 @@ use std::time::Duration;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::failure::{Outcome, Result};
+use crate::failure::{Failure, Outcome, Result};
 use crate::report::terminal::Screen;
 use crate::report::{self, Comparison, Layout, Outputs};
 use crate::run::Run;
@@ -80,7 +80,10 @@ pub fn run() -> Result<Outcome> {
     let matches = Cli::command().get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let stdout = Path::new("-");
-    match cli.command.filter(|_| !cli.version) {
+    if cli.version && cli.command.is_some() {
+        return Err(Failure::usage("--version runs no command", "give one or the other"));
+    }
+    match cli.command {
         Some(Command::Check(check)) => return check.run(&given_again(&matches)),
         Some(Command::Explain(explain)) => return explain.run(&given_again(&matches)),
         Some(Command::Record(record)) => return record.run(),

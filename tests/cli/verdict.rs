@@ -198,6 +198,11 @@ fn the_package_that_was_meant_is_told_by_its_manifest() {
 }
 
 #[test]
+fn the_version_flag_cannot_stand_in_for_a_check() {
+    gate!("--version", "check", "/missing").exits(2).says("runs no command");
+}
+
+#[test]
 fn wrong_usage_is_exit_2() {
     let mistakes: [(&[&str], &str); 9] = [
         (&["--tolerance", "NaN"], "from 0 to 1"),
