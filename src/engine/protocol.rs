@@ -1,12 +1,11 @@
 //! What the gate and its worker say to each other, one JSON value a line.
 
-use std::collections::HashSet;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
-use crate::placement::Placement;
+use crate::placement::{NodeRoles, Placement};
 use crate::profile::Row;
 use crate::settings::{Assignments, Device, Engine, Settings};
 use crate::weights::TensorNames;
@@ -70,7 +69,7 @@ pub struct OnnxFile {
     /// One padded pass for each request, as a server has it.
     pub batched: bool,
     pub has_branches: bool,
-    pub shape_only: HashSet<String>,
+    pub roles: NodeRoles,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -215,7 +215,7 @@ fn model_file(model: &Model, setup: &Setup) -> Result<ModelFile> {
                 max_options: limits.max_options,
                 batched: settings.batch == Batch::Request || (settings.batch == Batch::Auto && quantized),
                 has_branches: graph.has_branches,
-                shape_only: graph.shape_only.clone(),
+                roles: graph.roles.clone(),
             }))
         }
         Weights::Gguf { header, .. } => {

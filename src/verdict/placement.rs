@@ -15,6 +15,13 @@ pub fn tally<'a>(groups: impl IntoIterator<Item = &'a NodeGroup>, most: usize) -
     (groups.iter().map(|group| group.count).sum(), some_of(names, most))
 }
 
+/// ` (node_a, node_b, ...)`, where the run has the names.
+fn some_names(groups: &[&NodeGroup]) -> String {
+    let names: Vec<&str> = groups.iter().flat_map(|group| &group.names).take(5).map(String::as_str).collect();
+    let more = if names.len() < groups.iter().map(|group| group.count).sum() { ", ..." } else { "" };
+    if names.is_empty() { String::new() } else { format!(" ({}{more})", names.join(", ")) }
+}
+
 pub fn judge_placement(run: &Run, also_allowed: &[String]) -> Option<Failure> {
     let allowed: Vec<String> = run.allowed_cpu_ops.iter().chain(also_allowed).cloned().collect();
     // A run that read no row has nothing to place, and nothing that could pass.
@@ -64,9 +71,10 @@ impl Placement {
             (Some(group), _) => {
                 let (total, ops) = tally(nodes.iter().copied(), 40);
                 let message = format!(
-                    "work fell back from {expected}: {} ran on the {}: {ops}",
+                    "work fell back from {expected}: {} ran on the {}: {ops}{}",
                     count(total, "node"),
-                    group.device
+                    group.device,
+                    some_names(&nodes)
                 );
                 (
                     message,
@@ -90,7 +98,7 @@ pub fn describe_placement(placement: &Placement) -> String {
         .filter(|group| group.device == placement.expected && !matches!(group.role, Role::Weights | Role::Transfer));
     let mut parts = vec![format!("{} on {}", count(tally(on_device, 0).0, "node"), placement.expected)];
     let elsewhere = [
-        (Role::Shape, "on the CPU for shapes"),
+        (Role::Shape, "on the CPU for shapes, masks and positions"),
         (Role::Lookup, "on the CPU for the embedding lookup"),
         (Role::Work, "of work elsewhere"),
     ];
@@ -107,15 +115,14 @@ pub fn describe_placement(placement: &Placement) -> String {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::HashSet;
-
     use super::*;
-    use crate::placement::{ProfileEvent, Sighting};
+    use crate::placement::{NodeRoles, ProfileEvent, Sighting};
 
     fn from_profile(name: &str, expected: &str) -> Placement {
         let path = format!("{}/fixtures/placement/{name}.json", env!("CARGO_MANIFEST_DIR"));
         let events: Vec<ProfileEvent> = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
-        let sightings: Vec<Sighting> = events.iter().filter_map(|event| event.sighting(&HashSet::new())).collect();
+        let sightings: Vec<Sighting> =
+            events.iter().filter_map(|event| event.sighting(&NodeRoles::default())).collect();
         Placement::new(expected, &sightings)
     }
 
@@ -124,7 +131,8 @@ mod tests {
         let placement = from_profile("ort-cuda-sound", "CUDA");
         assert_eq!(placement.judge(&[]), None);
         assert!(
-            describe_placement(&placement).contains("35 on the CPU for shapes (Concat ×18, Slice ×15, Squeeze ×2)")
+            describe_placement(&placement)
+                .contains("35 on the CPU for shapes, masks and positions (Concat ×18, Slice ×15, Squeeze ×2)")
         );
     }
 
@@ -133,9 +141,9 @@ mod tests {
         let placement = from_profile("ort-cuda-two-nodes-on-cpu", "CUDA");
         assert_eq!(
             placement.judge(&[]).unwrap().message,
-            "work fell back from CUDA: 2 nodes ran on the CPU: Asinh, Sinh"
+            "work fell back from CUDA: 2 nodes ran on the CPU: Asinh, Sinh (planted_asinh, planted_sinh)"
         );
-        assert!(placement.judge(&["Sinh".into()]).unwrap().message.ends_with("CPU: Asinh"));
+        assert!(placement.judge(&["Sinh".into()]).unwrap().message.contains("CPU: Asinh ("));
         assert_eq!(placement.judge(&["Sinh".into(), "Asinh".into()]), None);
     }
 

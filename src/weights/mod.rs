@@ -2,6 +2,7 @@
 
 mod gguf;
 mod onnx;
+mod onnx_flow;
 pub mod onnx_proto;
 
 use std::collections::BTreeMap;

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use super::{Tensor, damaged, onnx_proto as proto};
+use super::{Tensor, damaged, onnx_flow, onnx_proto as proto};
 use crate::failure::{Failure, Result};
+use crate::placement::NodeRoles;
 use crate::{files, limits};
 
 /// The graph's names for the five inputs and the output of SPEC.md 5.4.
@@ -44,8 +45,7 @@ pub struct Graph {
     pub computes_in_half: bool,
     /// Which nodes run depends on the input.
     pub has_branches: bool,
-    /// Nodes that depend on the inputs' shapes and on constants alone.
-    pub shape_only: HashSet<String>,
+    pub roles: NodeRoles,
 }
 
 impl Graph {
@@ -57,7 +57,7 @@ impl Graph {
         signature.map_or(Ok(()), |names| check_signature(main, names)).map_err(|failure| failure.at(path.display()))?;
         let opset = model.opsets.iter().find(|opset| matches!(opset.domain.as_str(), "" | "ai.onnx"));
         let opset = opset.ok_or_else(|| damaged(path, "states no opset"))?.version;
-        let mut graph = Self { opset, shape_only: shape_only(main), ..Self::default() };
+        let mut graph = Self { opset, roles: onnx_flow::node_roles(&model), ..Self::default() };
         graph.visit_graph(main);
         graph.computes_in_half = computes_in_half(main);
         for function in &model.functions {
@@ -166,19 +166,4 @@ fn computes_in_half(graph: &proto::Graph) -> bool {
         "MatMul" | "Gemm" => node.inputs.iter().any(|input| halves.contains(input)),
         _ => false,
     })
-}
-
-fn shape_only(graph: &proto::Graph) -> HashSet<String> {
-    let sources = graph.initializers.iter().map(|tensor| tensor.name.as_str());
-    let mut from_shapes: HashSet<&str> = sources.chain([""]).collect();
-    let mut nodes = HashSet::new();
-    for node in &graph.nodes {
-        let branches = node.attributes.iter().any(|attribute| !attribute.graph.is_empty());
-        let reads_shape = matches!(node.op_type.as_str(), "Shape" | "Size");
-        if reads_shape || (!branches && node.inputs.iter().all(|input| from_shapes.contains(input.as_str()))) {
-            from_shapes.extend(node.outputs.iter().map(String::as_str));
-            nodes.insert(node.name.clone());
-        }
-    }
-    nodes
 }

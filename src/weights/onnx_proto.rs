@@ -178,6 +178,21 @@ pub struct Dimension {
     pub length: i64,
 }
 
+impl Node {
+    pub fn new(op: &str, inputs: &[&str], output: &str) -> Self {
+        let inputs = inputs.iter().map(|&name| name.into()).collect();
+        Self { inputs, outputs: vec![output.into()], op_type: op.into(), ..Self::default() }
+    }
+}
+
+impl Tensor {
+    /// With no values yet.
+    pub fn new(name: &str, element: i32, lengths: &[usize]) -> Self {
+        let dimensions = lengths.iter().map(|&length| length as i64).collect();
+        Self { name: name.into(), element, dimensions, ..Self::default() }
+    }
+}
+
 impl ValueInfo {
     pub fn new(name: &str, element: i32, lengths: [usize; 2]) -> Self {
         let shape = Some(Shape { dimensions: lengths.map(|length| Dimension { length: length as i64 }).into() });

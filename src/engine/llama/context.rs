@@ -6,8 +6,9 @@ use std::ptr::NonNull;
 use anyhow::{Context as _, ensure};
 use llama_cpp_sys_2 as sys;
 
+use super::Llama;
 use super::model::Model;
-use super::{Llama, watch};
+use super::watch::{self, Watch};
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::to_bits;
 use crate::failure::Failure;
@@ -22,7 +23,7 @@ pub struct Context {
     pointer: NonNull<sys::llama_context>,
     batch: sys::llama_batch,
     /// Written by `watch::observe` during a decode, and at no other time.
-    sightings: *mut HashSet<Sighting>,
+    watch: *mut Watch,
     held: Vec<u32>,
     /// A NaN in the cache would spoil later rows, even where it is masked.
     spoilt: bool,
@@ -39,7 +40,7 @@ impl Context {
         let settings = &llama.setup.settings;
         let cache = if settings.kv_cache == CacheType::F32 { sys::GGML_TYPE_F32 } else { sys::GGML_TYPE_F16 };
         let (sequences, logit_rows) = (u32::from(settings.batch_rows.get()), settings.logit_rows.get());
-        let sightings = Box::into_raw(Box::default());
+        let watch = Box::into_raw(Box::default());
         let parameters = sys::llama_context_params {
             n_ctx: capacity as u32,
             n_batch: capacity as u32,
@@ -59,11 +60,11 @@ impl Context {
             op_offload: !llama.on_cpu(),
             offload_kqv: !llama.on_cpu(),
             cb_eval: Some(watch::observe),
-            cb_eval_user_data: <*mut HashSet<Sighting>>::cast(sightings),
+            cb_eval_user_data: <*mut Watch>::cast(watch),
             // SAFETY: it only returns a struct.
             ..unsafe { sys::llama_context_default_params() }
         };
-        // SAFETY: the model lives as long as the worker, and `sightings` until this context is dropped.
+        // SAFETY: the model lives as long as the worker, and `watch` until this context is dropped.
         let pointer =
             NonNull::new(unsafe { sys::llama_init_from_model(model.pointer(), parameters) }).ok_or_else(|| {
                 Failure::could_not_run(
@@ -73,12 +74,12 @@ impl Context {
             })?;
         // SAFETY: it only allocates.
         let batch = unsafe { sys::llama_batch_init(capacity as i32, 0, 1) };
-        Ok(Self { pointer, batch, sightings, held: Vec::new(), spoilt: false, capacity, logit_rows: logit_rows.into() })
+        Ok(Self { pointer, batch, watch, held: Vec::new(), spoilt: false, capacity, logit_rows: logit_rows.into() })
     }
 
     pub fn take_sightings(&mut self) -> HashSet<Sighting> {
         // SAFETY: no decode is running, since we hold `&mut self`.
-        std::mem::take(unsafe { &mut *self.sightings })
+        std::mem::take(unsafe { &mut (*self.watch).sightings })
     }
 
     /// Each row as its own sequence from empty memory, all in one decode.
@@ -155,11 +156,11 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: each was made in `new`, and the context goes before the set that it writes to.
+        // SAFETY: each was made in `new`, and the context goes before the watch that it writes to.
         unsafe {
             sys::llama_free(self.pointer.as_ptr());
             sys::llama_batch_free(self.batch);
-            drop(Box::from_raw(self.sightings));
+            drop(Box::from_raw(self.watch));
         }
     }
 }

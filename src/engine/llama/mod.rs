@@ -6,6 +6,7 @@ mod jobs;
 mod model;
 mod probe;
 mod reader;
+mod tensor;
 mod watch;
 
 use std::path::Path;

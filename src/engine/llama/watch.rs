@@ -1,69 +1,71 @@
 //! Watching every node of llama.cpp's graphs, and the weights that each one reads.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ffi::c_void;
 
 use llama_cpp_sys_2 as sys;
 
-use crate::engine::system::text;
-use crate::placement::{CPU, Role, Sighting, buffer_device};
+use super::tensor::Tensor;
+use crate::placement::flow::{self, Operation, Source};
+use crate::placement::{Role, Sighting};
 
 /// These only rename memory.
 const VIEWS: [sys::ggml_op; 5] =
     [sys::GGML_OP_NONE, sys::GGML_OP_VIEW, sys::GGML_OP_RESHAPE, sys::GGML_OP_PERMUTE, sys::GGML_OP_TRANSPOSE];
+const ADJUSTMENTS: [sys::ggml_op; 4] = [sys::GGML_OP_SCALE, sys::GGML_OP_MUL, sys::GGML_OP_PAD, sys::GGML_OP_CONT];
+const PRODUCTS: [sys::ggml_op; 4] =
+    [sys::GGML_OP_MUL_MAT, sys::GGML_OP_MUL_MAT_ID, sys::GGML_OP_OUT_PROD, sys::GGML_OP_FLASH_ATTN_EXT];
+
+#[derive(Default)]
+pub struct Watch {
+    pub sightings: HashSet<Sighting>,
+    /// By each node's address. A node is seen before those that read it, so an older graph's entry is never read.
+    sources: HashMap<usize, Source>,
+}
 
 /// `cb_eval`. It answers false, so that llama.cpp copies nothing back and computes as it would unwatched.
 ///
 /// # Safety
-/// `node` is an allocated tensor, and `sightings` a `HashSet<Sighting>` that nothing else is using.
-pub unsafe extern "C" fn observe(node: *mut sys::ggml_tensor, _ask: bool, sightings: *mut c_void) -> bool {
-    let (node, sightings) = unsafe { (&*node, &mut *sightings.cast::<HashSet<Sighting>>()) };
-    // A graph also holds branches that this batch does not take, wherever the scheduler left them.
-    if VIEWS.contains(&node.op) || node.flags & sys::GGML_TENSOR_FLAG_COMPUTE as i32 == 0 {
-        return false;
-    }
-    let weights: Vec<(String, String)> =
-        node.src.iter().filter_map(|&source| weights(unsafe { source.as_ref() }?)).collect();
-    let op = unsafe { text(sys::ggml_op_name(node.op)) };
-    let lookup = node.op == sys::GGML_OP_GET_ROWS && weights.iter().any(|(name, _)| name.contains("_embd"));
-    if !lookup {
-        sightings.extend(weights.into_iter().map(|(name, device)| Sighting {
-            device,
-            role: Role::Weights,
-            op: op.clone(),
-            name,
-        }));
-    }
-    let role = if lookup { Role::Lookup } else { Role::Work };
-    sightings.insert(Sighting { device: device(node), role, op, name: name(node) });
+/// `node` is an allocated tensor, and `watch` a `Watch` that nothing else is using.
+pub unsafe extern "C" fn observe(node: *mut sys::ggml_tensor, _ask: bool, watch: *mut c_void) -> bool {
+    unsafe { (*watch.cast::<Watch>()).see(Tensor::new(&*node)) };
     false
 }
 
-/// A weight's name and the device that holds it.
-fn weights(source: &sys::ggml_tensor) -> Option<(String, String)> {
-    let name = name(source);
-    // A layer left on the CPU still computes on the GPU, from copies that are named like `CUDA0#blk.0.attn_q.weight#0`.
-    if let Some(original) = name.split('#').nth(1) {
-        return [".weight", ".bias"]
-            .iter()
-            .any(|end| original.ends_with(end))
-            .then(|| (original.to_owned(), CPU.to_owned()));
+impl Watch {
+    fn see(&mut self, node: Tensor) {
+        let operation = operation(node);
+        let table = usize::from(operation == Operation::EmbeddingLookup);
+        let (role, source) = flow::classify(operation, node.inputs().skip(table).map(|input| self.source(input)));
+        self.sources.insert(node.address(), source);
+        // A graph also holds branches that this batch does not take, wherever the scheduler left them.
+        if VIEWS.contains(&node.op()) || !node.is_computed() {
+            return;
+        }
+        let op = node.op_name();
+        for (name, device) in node.inputs().skip(table).filter_map(Tensor::as_weights) {
+            self.sightings.insert(Sighting { device, role: Role::Weights, op: op.clone(), name });
+        }
+        self.sightings.insert(Sighting { device: node.device(), role, op, name: node.name() });
     }
-    // SAFETY: the buffer is live while its tensor is.
-    let held = !source.buffer.is_null()
-        && unsafe { sys::ggml_backend_buffer_get_usage(source.buffer) } == sys::GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
-    held.then(|| (name, device(source)))
+
+    /// Weights, the cache and copies from another device are no nodes of this graph, and all count as weights.
+    fn source(&self, tensor: Tensor) -> Source {
+        match tensor.op() {
+            sys::GGML_OP_NONE if tensor.is_graph_input() => Source::Inputs,
+            sys::GGML_OP_NONE => Source::Weights,
+            _ => self.sources.get(&tensor.address()).copied().unwrap_or(Source::Weights),
+        }
+    }
 }
 
-fn name(tensor: &sys::ggml_tensor) -> String {
-    // SAFETY: ggml keeps the name terminated.
-    unsafe { text(tensor.name.as_ptr()) }
-}
-
-fn device(tensor: &sys::ggml_tensor) -> String {
-    if tensor.buffer.is_null() {
-        return "an unknown device".to_owned();
+fn operation(node: Tensor) -> Operation {
+    let reads_embeddings =
+        || node.inputs().next().and_then(Tensor::as_weights).is_some_and(|(name, _)| name.contains("_embd"));
+    match node.op() {
+        sys::GGML_OP_GET_ROWS if reads_embeddings() => Operation::EmbeddingLookup,
+        op if PRODUCTS.contains(&op) => Operation::Product,
+        op if VIEWS.contains(&op) || ADJUSTMENTS.contains(&op) => Operation::Adjusts,
+        _ => Operation::Other,
     }
-    // SAFETY: the buffer is live while its tensor is.
-    buffer_device(&unsafe { text(sys::ggml_backend_buffer_name(tensor.buffer)) }).to_owned()
 }

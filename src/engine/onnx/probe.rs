@@ -1,14 +1,12 @@
 //! The probe's product as three one-layer graphs: float32 weights, int8 weights, and integers throughout.
 
-use std::collections::HashSet;
-
 use ort::value::{DynValue, Tensor};
 use prost::Message;
 
 use super::{Onnx, session};
 use crate::engine::probe::{self, COLUMNS, INNER, ROWS, WEIGHT_SCALE};
 use crate::engine::protocol::Product;
-use crate::placement::{Placement, Sighting, provider_device};
+use crate::placement::{NodeRoles, Placement, Sighting, provider_device};
 use crate::settings::Device;
 use crate::weights::onnx_proto::{self as proto, FLOAT, INT8, INT32, UINT8};
 
@@ -20,12 +18,7 @@ pub fn run(onnx: &Onnx) -> anyhow::Result<(Vec<Product>, Option<Placement>)> {
         Ok(probe::measure(name, observed, &activations, probe::scaled_weight))
     };
     let cells = || (0..INNER).flat_map(|inner| (0..COLUMNS).map(move |column| (inner, column)));
-    let constant = |name: &str, element, dimensions: &[usize]| proto::Tensor {
-        name: name.into(),
-        element,
-        dimensions: dimensions.iter().map(|&length| length as i64).collect(),
-        ..proto::Tensor::default()
-    };
+    let (constant, node) = (proto::Tensor::new, proto::Node::new);
     let float_weights = proto::Tensor {
         floats: cells().map(|(i, c)| probe::scaled_weight(i, c)).collect(),
         ..constant("w", FLOAT, &[INNER, COLUMNS])
@@ -58,11 +51,6 @@ pub fn run(onnx: &Onnx) -> anyhow::Result<(Vec<Product>, Option<Placement>)> {
     Ok((products, Some(Placement::new(provider_device(&onnx.provider), &sightings))))
 }
 
-fn node(op: &str, inputs: &[&str], output: &str) -> proto::Node {
-    let inputs = inputs.iter().map(|&name| name.into()).collect();
-    proto::Node { inputs, outputs: vec![output.into()], name: op.into(), op_type: op.into(), attributes: Vec::new() }
-}
-
 fn compute(
     onnx: &Onnx,
     nodes: Vec<proto::Node>,
@@ -82,5 +70,5 @@ fn compute(
     let model = proto::Model { ir_version: 8, graph: Some(graph), opsets, functions: Vec::new() };
     let mut session = onnx.builder(1)?.commit_from_memory(&model.encode_to_vec())?;
     let output = session::run(&session, &[("x", input)], "y")?;
-    Ok((output, session::sightings(&mut session, &HashSet::new())?))
+    Ok((output, session::sightings(&mut session, &NodeRoles::default())?))
 }

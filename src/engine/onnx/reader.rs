@@ -145,18 +145,15 @@ impl<'a> Encoder<'a> {
             None => self.open_session(bucket)?,
         };
         // A session places its nodes once, so one pass shows them all, unless the graph branches.
-        let on_cpu = self.onnx.setup.device == Device::Cpu;
-        let watch_all = self.file.has_branches && !on_cpu;
-        let watched = match (open.profiling, watch_all, on_cpu) {
-            (false, ..) => 0..0,
-            (true, true, _) => 0..passes.len(),
-            // Elsewhere the longest pass, whose large tensors best tell work from shapes; here the cheapest.
-            (true, false, true) => passes.len() - 1..passes.len(),
-            (true, false, false) => 0..1,
+        let watch_all = self.file.has_branches && self.onnx.setup.device != Device::Cpu;
+        let watched = match (open.profiling, watch_all) {
+            (false, _) => 0..0,
+            (true, true) => 0..passes.len(),
+            (true, false) => passes.len() - 1..passes.len(),
         };
         let observed = self.read_passes(&open, &passes[watched.clone()], meter)?;
         if std::mem::take(&mut open.profiling) {
-            self.sightings.extend(session::sightings(&mut open.session, &self.file.shape_only)?);
+            self.sightings.extend(session::sightings(&mut open.session, &self.file.roles)?);
         }
         let mut logits =
             self.read_passes(&open, &[&passes[..watched.start], &passes[watched.end..]].concat(), meter)?;

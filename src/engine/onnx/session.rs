@@ -1,6 +1,5 @@
 //! A session at the run's settings, with a profile that shows where its nodes ran.
 
-use std::collections::HashSet;
 use std::ffi::CString;
 use std::fs;
 use std::ptr::{self, NonNull};
@@ -13,7 +12,7 @@ use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
 use ort::value::DynValue;
 
 use super::{Onnx, provider};
-use crate::placement::{ProfileEvent, Sighting};
+use crate::placement::{NodeRoles, ProfileEvent, Sighting};
 use crate::settings::Optimization;
 
 pub const PROFILE_PREFIX: &str = "onnx-profile";
@@ -77,12 +76,12 @@ pub fn run(session: &Session, inputs: &[(&str, DynValue)], output: &str) -> anyh
 }
 
 /// Ends the profile, and gives every node that has run.
-pub fn sightings(session: &mut Session, shape_only: &HashSet<String>) -> anyhow::Result<Vec<Sighting>> {
+pub fn sightings(session: &mut Session, roles: &NodeRoles) -> anyhow::Result<Vec<Sighting>> {
     let path = session.end_profiling()?;
     let profile = fs::read(&path).with_context(|| format!("cannot read ONNX Runtime's profile, {path}"))?;
     let _ = fs::remove_file(&path);
     let events: Vec<ProfileEvent> = serde_json::from_slice(&profile)
         .with_context(|| format!("ONNX Runtime's profile, {path}, is damaged; is that disk full?"))?;
     ensure!(events.len() < PROFILE_CAPACITY, "ONNX Runtime's profile overflowed, so some nodes were not observed");
-    Ok(events.iter().filter_map(|event| event.sighting(shape_only)).collect())
+    Ok(events.iter().filter_map(|event| event.sighting(roles)).collect())
 }

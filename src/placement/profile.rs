@@ -1,0 +1,124 @@
+//! Reading ONNX Runtime's profile, which names each node that ran and its provider.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Role, Sighting, provider_device};
+
+/// Parts of operators' names, so that `MatMulNBits` and `FusedConv` count too.
+const PRODUCTS: [&str; 8] = ["MatMul", "Gemm", "Conv", "Einsum", "Attention", "LSTM", "GRU", "RNN"];
+
+pub fn is_product(op: &str) -> bool {
+    PRODUCTS.iter().any(|product| op.contains(product))
+}
+
+/// The roles of a graph's nodes, by operator and name. An optimizer may reuse a name for another operator.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct NodeRoles(HashMap<String, HashMap<String, Role>>);
+
+impl NodeRoles {
+    /// Two branches may use one name. It is then work if either node is.
+    pub fn insert(&mut self, op: &str, name: String, role: Role) {
+        let known = self.0.entry(op.to_owned()).or_default().entry(name).or_insert(role);
+        if role == Role::Work {
+            *known = role;
+        }
+    }
+
+    pub fn get(&self, op: &str, name: &str) -> Option<Role> {
+        self.0.get(op)?.get(name).copied()
+    }
+}
+
+#[derive(Deserialize)]
+pub struct ProfileEvent {
+    name: String,
+    #[serde(default)]
+    args: EventArgs,
+}
+
+/// Each tensor is `{"type": [dimensions]}`.
+type Tensors = Vec<HashMap<String, Vec<u64>>>;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct EventArgs {
+    provider: String,
+    op_name: String,
+    input_type_shape: Tensors,
+    output_type_shape: Tensors,
+}
+
+impl ProfileEvent {
+    pub fn sighting(&self, roles: &NodeRoles) -> Option<Sighting> {
+        let (name, args) = (self.name.strip_suffix("_kernel_time")?, &self.args);
+        Some(Sighting {
+            device: provider_device(&args.provider).to_owned(),
+            role: roles.get(&args.op_name, name).unwrap_or_else(|| args.role_by_types()),
+            op: args.op_name.clone(),
+            name: name.to_owned(),
+        })
+    }
+}
+
+impl EventArgs {
+    /// For a node that the runtime itself made, since a profile does not show what flows into it.
+    fn role_by_types(&self) -> Role {
+        let mut tensors = self.input_type_shape.iter().chain(&self.output_type_shape).flatten();
+        match self.op_name.as_str() {
+            "MemcpyToHost" | "MemcpyFromHost" => Role::Transfer,
+            "Shape" | "Size" => Role::Shape,
+            op if is_product(op) || self.output_type_shape.is_empty() => Role::Work,
+            _ if tensors.all(|(element, dimensions)| holds_no_activations(element, dimensions)) => Role::Shape,
+            _ => Role::Work,
+        }
+    }
+}
+
+/// This must not depend on a request's length, or placement would depend on which request was profiled.
+fn holds_no_activations(element: &str, dimensions: &[u64]) -> bool {
+    match element {
+        "int64" | "bool" => true,
+        // Quantized products give matrices of int32.
+        "int32" => dimensions.len() <= 1,
+        _ => matches!(dimensions, [] | [1]),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn role(op: &str, element: &str, dimensions: &[u64], roles: &NodeRoles) -> Role {
+        let tensors = json!([{element: dimensions}]);
+        let args = json!({"op_name": op, "input_type_shape": tensors, "output_type_shape": tensors});
+        let event: ProfileEvent = serde_json::from_value(json!({"name": "n_kernel_time", "args": args})).unwrap();
+        event.sighting(roles).unwrap().role
+    }
+
+    #[test]
+    fn a_node_that_the_runtime_made_is_judged_by_its_types_at_any_length() {
+        let unknown = NodeRoles::default();
+        for tokens in [4, 512] {
+            assert_eq!(role("Gather", "int64", &[1, tokens], &unknown), Role::Shape);
+            assert_eq!(role("Sinh", "float", &[1, tokens], &unknown), Role::Work);
+            assert_eq!(role("Add", "int32", &[1, tokens], &unknown), Role::Work);
+        }
+        assert_eq!(role("Sqrt", "float", &[1], &unknown), Role::Shape);
+        assert_eq!(role("MatMul", "int64", &[2, 2], &unknown), Role::Work);
+    }
+
+    #[test]
+    fn the_graph_outranks_the_types_but_a_name_excuses_no_other_operator() {
+        let mut roles = NodeRoles::default();
+        roles.insert("Cast", "n".into(), Role::Shape);
+        roles.insert("Gather", "n".into(), Role::Work);
+        roles.insert("Gather", "n".into(), Role::Shape);
+        assert_eq!(role("Cast", "float", &[1, 512], &roles), Role::Shape);
+        assert_eq!(role("Gather", "int64", &[4], &roles), Role::Work);
+        assert_eq!(role("BiasGelu", "float", &[1, 512], &roles), Role::Work);
+    }
+}
