@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, BufReader, Read, Seek};
 use std::path::Path;
 
+use super::ggml_type::GgmlType;
 use super::{Tensor, damaged};
 use crate::failure::{Failure, Result};
 use crate::files;
@@ -12,41 +13,6 @@ const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 /// No sound header comes near this, so a damaged count cannot make us read a whole file into memory.
 const LONGEST_HEADER: u64 = 256 << 20;
-
-/// ggml's types by number: the name, and the weights and bytes in a block. 0 bytes: the size is left to llama.cpp.
-const TYPES: [(u32, &str, u64, u64); 31] = [
-    (0, "F32", 1, 4),
-    (1, "F16", 1, 2),
-    (2, "Q4_0", 32, 18),
-    (3, "Q4_1", 32, 20),
-    (6, "Q5_0", 32, 22),
-    (7, "Q5_1", 32, 24),
-    (8, "Q8_0", 32, 34),
-    (10, "Q2_K", 256, 84),
-    (11, "Q3_K", 256, 110),
-    (12, "Q4_K", 256, 144),
-    (13, "Q5_K", 256, 176),
-    (14, "Q6_K", 256, 210),
-    (16, "IQ2_XXS", 1, 0),
-    (17, "IQ2_XS", 1, 0),
-    (18, "IQ3_XXS", 1, 0),
-    (19, "IQ1_S", 1, 0),
-    (20, "IQ4_NL", 1, 0),
-    (21, "IQ3_S", 1, 0),
-    (22, "IQ2_S", 1, 0),
-    (23, "IQ4_XS", 1, 0),
-    (24, "I8", 1, 1),
-    (25, "I16", 1, 2),
-    (26, "I32", 1, 4),
-    (29, "IQ1_M", 1, 0),
-    (30, "BF16", 1, 2),
-    (34, "TQ1_0", 1, 0),
-    (35, "TQ2_0", 1, 0),
-    (39, "MXFP4", 1, 0),
-    (40, "NVFP4", 1, 0),
-    (41, "Q1_0", 1, 0),
-    (42, "Q2_0", 1, 0),
-];
 
 #[derive(Default)]
 pub struct Gguf {
@@ -134,11 +100,10 @@ impl<R: Read + Seek> Header<R> {
         }
         let dimensions = (0..rank).map(|_| self.number(8)).collect::<io::Result<_>>()?;
         let (kind, offset) = (self.number(4)? as u32, self.number(8)?);
-        let known = TYPES.into_iter().find(|(number, ..)| *number == kind);
-        let (_, element, block, bytes) =
-            known.ok_or_else(|| io::Error::other(format!("tensor {name} has the unknown type {kind}")))?;
-        let tensor = Tensor { name, element: element.to_owned(), dimensions };
-        let end = (tensor.elements() / block).saturating_mul(bytes).saturating_add(offset);
+        let element = GgmlType::numbered(kind)
+            .ok_or_else(|| io::Error::other(format!("tensor {name} has the unknown type {kind}")))?;
+        let tensor = Tensor { name, element: element.name, dimensions };
+        let end = (tensor.elements() / element.block_length).saturating_mul(element.block_bytes).saturating_add(offset);
         Ok((tensor, end))
     }
 

@@ -1,5 +1,6 @@
 //! What a weights file says of itself, read without a runtime.
 
+mod ggml_type;
 mod gguf;
 mod onnx;
 mod onnx_flow;
