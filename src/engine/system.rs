@@ -1,9 +1,11 @@
 //! The few system calls that the standard library lacks.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, CString, c_void};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 pub fn kill_group(leader: u32) {
     // SAFETY: kill takes no memory. The leader is our own child, which has its own group.
@@ -39,6 +41,10 @@ pub(super) fn file_at(address: *const c_void) -> Option<String> {
 /// `pointer` is null or a C string.
 pub(super) unsafe fn text(pointer: *const libc::c_char) -> String {
     if pointer.is_null() { String::new() } else { unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned() }
+}
+
+pub(super) fn c_path(path: &Path) -> io::Result<CString> {
+    Ok(CString::new(path.as_os_str().as_bytes())?)
 }
 
 /// A loader's error with its cause, which the library keeps one level down.

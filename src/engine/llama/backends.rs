@@ -1,9 +1,8 @@
 //! Loading llama.cpp's backends, and finding the device that was asked for.
 
-use std::ffi::{CString, c_char, c_void};
+use std::ffi::{c_char, c_void};
 use std::fs;
 use std::io::{self, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use llama_cpp_2::{LlamaBackendDevice, list_llama_ggml_backend_devices};
@@ -11,7 +10,7 @@ use llama_cpp_sys_2 as sys;
 
 use crate::engine::cuda;
 use crate::engine::protocol::{Setup, Started};
-use crate::engine::system::{open_library, text};
+use crate::engine::system::{c_path, open_library, text};
 use crate::failure::Failure;
 use crate::placement::CPU;
 use crate::settings::Device;
@@ -50,7 +49,7 @@ pub fn offered(folder: &Path) -> Vec<String> {
 fn register(file: &Path) -> anyhow::Result<()> {
     // llama.cpp keeps the loader's reason to itself.
     std::mem::forget(open_library(file)?);
-    let path = CString::new(file.as_os_str().as_bytes())?;
+    let path = c_path(file)?;
     // SAFETY: the path is a C string.
     anyhow::ensure!(
         !unsafe { sys::ggml_backend_load(path.as_ptr()) }.is_null(),

@@ -8,6 +8,7 @@ mod probe;
 mod reader;
 mod tensor;
 mod watch;
+mod widen;
 
 use std::path::Path;
 

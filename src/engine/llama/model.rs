@@ -1,18 +1,20 @@
 //! A GGUF model in memory, as it is stored or widened to F32.
 
-use std::ffi::{CString, c_void};
+use std::ffi::c_void;
 use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::io;
+use std::os::fd::IntoRawFd;
+use std::path::Path;
 use std::ptr::{self, NonNull};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use llama_cpp_sys_2 as sys;
 
 use super::Llama;
+use super::widen::widen;
 use crate::engine::Progress;
 use crate::engine::protocol::GgufFile;
+use crate::engine::system::c_path;
 use crate::failure::Failure;
 
 /// Never freed: it lives as long as the worker.
@@ -21,10 +23,6 @@ pub struct Model(NonNull<sys::llama_model>);
 // SAFETY: contexts only read a loaded model.
 unsafe impl Sync for Model {}
 
-fn c_path(path: &Path) -> anyhow::Result<CString> {
-    Ok(CString::new(path.as_os_str().as_bytes())?)
-}
-
 impl Model {
     pub fn load(llama: &Llama, file: &GgufFile, progress: Progress) -> anyhow::Result<Self> {
         unsafe extern "C" fn alive(_: f32, progress: *mut c_void) -> bool {
@@ -32,7 +30,6 @@ impl Model {
             unsafe { (*progress.cast::<Progress>())(0, 1) };
             true
         }
-        let widened = file.widen.then(|| widen(&file.path, llama.setup.threads)).transpose()?;
         // An empty list keeps the GPU out of a CPU run altogether.
         let devices =
             Box::leak(Box::new([if llama.on_cpu() { ptr::null_mut() } else { llama.device }, ptr::null_mut()]));
@@ -44,8 +41,11 @@ impl Model {
             // SAFETY: it only returns a struct.
             ..unsafe { sys::llama_model_default_params() }
         };
-        let path = widened.as_ref().map_or(file.path.clone(), descriptor_path);
-        Self::open(&path, parameters)?.ok_or_else(|| unloadable(&file.path).into())
+        let model = match file.widen {
+            true => Self::open_nameless(widen(&file.path, progress)?, parameters)?,
+            false => Self::open(&file.path, parameters)?,
+        };
+        model.ok_or_else(|| unloadable(&file.path).into())
     }
 
     pub fn vocabulary_only(path: &Path) -> anyhow::Result<Self> {
@@ -58,6 +58,16 @@ impl Model {
         let path = c_path(path)?;
         // SAFETY: the path and all that the parameters point to outlive the call.
         Ok(NonNull::new(unsafe { sys::llama_model_load_from_file(path.as_ptr(), parameters) }).map(Self))
+    }
+
+    /// By its descriptor, and not as `/dev/fd/N`: on macOS, every open of that path shares one offset.
+    fn open_nameless(file: File, parameters: sys::llama_model_params) -> anyhow::Result<Option<Self>> {
+        // SAFETY: the stream takes the descriptor, and stays open as long as the worker.
+        unsafe {
+            let stream = libc::fdopen(file.into_raw_fd(), c"rb".as_ptr());
+            ensure!(!stream.is_null(), io::Error::last_os_error());
+            Ok(NonNull::new(sys::llama_model_load_from_file_ptr(stream.cast(), parameters)).map(Self))
+        }
     }
 
     pub fn pointer(&self) -> *mut sys::llama_model {
@@ -100,34 +110,4 @@ fn unloadable(path: &Path) -> Failure {
         format!("llama.cpp cannot load {}", path.display()),
         "check that the device has the memory for it, and that this llama.cpp knows its architecture",
     )
-}
-
-fn descriptor_path(file: &File) -> PathBuf {
-    format!("/dev/fd/{}", file.as_raw_fd()).into()
-}
-
-/// An F32 copy in a file with no name, which the system removes however the process ends.
-fn widen(path: &Path, threads: usize) -> anyhow::Result<File> {
-    let copy = tempfile::tempfile().context("cannot make a temporary file")?;
-    let (source, target) = (c_path(path)?, c_path(&descriptor_path(&copy))?);
-    // SAFETY: the paths and the parameters outlive the call.
-    let status = unsafe {
-        let parameters = sys::llama_model_quantize_params {
-            nthread: threads as i32,
-            ftype: sys::LLAMA_FTYPE_ALL_F32,
-            allow_requantize: true,
-            quantize_output_tensor: true,
-            pure_: true,
-            ..sys::llama_model_quantize_default_params()
-        };
-        sys::llama_model_quantize(source.as_ptr(), target.as_ptr(), &parameters)
-    };
-    ensure!(
-        status == 0,
-        Failure::could_not_run(
-            format!("cannot widen {} to F32", path.display()),
-            "set TMPDIR to a folder with more room"
-        )
-    );
-    Ok(copy)
 }

@@ -1,0 +1,133 @@
+//! Copying a GGUF with every float tensor in F32. llama.cpp's own quantizer leaves some tensors as they are.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::{ptr, slice};
+
+use llama_cpp_sys_2 as sys;
+
+use crate::engine::Progress;
+use crate::engine::system::c_path;
+use crate::failure::Failure;
+
+/// How many values are converted at a time. Every type's block length divides it.
+const PIECE: usize = 1 << 20;
+
+/// A tensor's type, and its place among a file's data.
+struct Stored {
+    element: sys::ggml_type,
+    offset: u64,
+    bytes: usize,
+}
+
+/// The copy has no name, so the system removes it however the process ends.
+pub fn widen(path: &Path, progress: Progress) -> Result<File, Failure> {
+    write_copy(path, progress).map_err(|error| {
+        Failure::could_not_run(
+            format!("cannot widen {} to F32: {error}", path.display()),
+            "set TMPDIR to a folder with more room",
+        )
+    })
+}
+
+fn write_copy(path: &Path, progress: Progress) -> io::Result<File> {
+    let (source, copy, mut header) = (File::open(path)?, tempfile::tempfile()?, Header::read(path)?);
+    let (old_start, old_tensors) = (header.data_start(), header.tensors());
+    header.widen_types();
+    let new_header = header.bytes();
+    copy.write_all_at(&new_header, 0)?;
+    for (old, new) in old_tensors.into_iter().zip(header.tensors()) {
+        let (from, to) = (old_start + old.offset, new_header.len() as u64 + new.offset);
+        copy_tensor(&old, (&source, from), (&copy, to))?;
+        progress(0, 1);
+    }
+    Ok(copy)
+}
+
+fn traits(element: sys::ggml_type) -> &'static sys::ggml_type_traits {
+    // SAFETY: ggml checked the type when it read the header, and its table is static.
+    unsafe { &*sys::ggml_get_type_traits(element) }
+}
+
+fn copy_tensor(tensor: &Stored, (source, from): (&File, u64), (copy, mut to): (&File, u64)) -> io::Result<()> {
+    let traits = traits(tensor.element);
+    let block_length = traits.blck_size as usize;
+    let piece_bytes = PIECE / block_length * traits.type_size;
+    for start in (0..tensor.bytes).step_by(piece_bytes) {
+        let mut piece = vec![0u8; piece_bytes.min(tensor.bytes - start)];
+        source.read_exact_at(&mut piece, from + start as u64)?;
+        let mut values;
+        let bytes = match traits.to_float {
+            // SAFETY: `piece` holds whole blocks, `values` has room for all their values, and any float is four bytes.
+            Some(to_float) => unsafe {
+                values = vec![0f32; piece.len() / traits.type_size * block_length];
+                to_float(piece.as_ptr().cast(), values.as_mut_ptr(), values.len() as i64);
+                slice::from_raw_parts(values.as_ptr().cast(), size_of_val(&values[..]))
+            },
+            None => &piece[..],
+        };
+        copy.write_all_at(bytes, to)?;
+        to += bytes.len() as u64;
+    }
+    Ok(())
+}
+
+/// A GGUF's header in ggml's memory. The pointer is valid until it is dropped.
+struct Header(*mut sys::gguf_context);
+
+impl Header {
+    fn read(path: &Path) -> io::Result<Self> {
+        let (path, no_data) = (c_path(path)?, sys::gguf_init_params { no_alloc: true, ctx: ptr::null_mut() });
+        // SAFETY: the path is a C string.
+        let header = unsafe { sys::gguf_init_from_file(path.as_ptr(), no_data) };
+        if header.is_null() { Err(io::Error::other("ggml cannot read its header")) } else { Ok(Self(header)) }
+    }
+
+    fn data_start(&self) -> u64 {
+        // SAFETY: the header is live.
+        unsafe { sys::gguf_get_data_offset(self.0) as u64 }
+    }
+
+    fn tensors(&self) -> Vec<Stored> {
+        // SAFETY: the header is live, and each index is below its count.
+        unsafe {
+            let stored = |index| Stored {
+                element: sys::gguf_get_tensor_type(self.0, index),
+                offset: sys::gguf_get_tensor_offset(self.0, index) as u64,
+                bytes: sys::gguf_get_tensor_size(self.0, index),
+            };
+            (0..sys::gguf_get_n_tensors(self.0)).map(stored).collect()
+        }
+    }
+
+    /// Integers have no conversion to float, and keep their type. ggml moves the later tensors' offsets itself.
+    fn widen_types(&mut self) {
+        for (index, tensor) in (0..).zip(self.tensors()) {
+            if traits(tensor.element).to_float.is_some() {
+                // SAFETY: the header is live, and owns the name.
+                unsafe {
+                    sys::gguf_set_tensor_type(self.0, sys::gguf_get_tensor_name(self.0, index), sys::GGML_TYPE_F32)
+                };
+            }
+        }
+    }
+
+    /// With the padding that comes before the data.
+    fn bytes(&self) -> Vec<u8> {
+        // SAFETY: the buffer has the size that ggml asked for.
+        unsafe {
+            let mut bytes = vec![0u8; sys::gguf_get_meta_size(self.0)];
+            sys::gguf_get_meta_data(self.0, bytes.as_mut_ptr().cast());
+            bytes
+        }
+    }
+}
+
+impl Drop for Header {
+    fn drop(&mut self) {
+        // SAFETY: it is freed once.
+        unsafe { sys::gguf_free(self.0) };
+    }
+}
