@@ -106,10 +106,12 @@ impl Settings {
             FlashAttention::Enabled => "on",
             FlashAttention::Disabled => "off",
         };
+        // On llama.cpp's command line -1 is "auto", which may leave layers on the CPU.
+        let layers = if self.gpu_layers < 0 { "all".to_owned() } else { self.gpu_layers.to_string() };
         let place = match device {
-            Device::Cuda(card) => format!("--device CUDA{card} --n-gpu-layers {}", self.gpu_layers),
+            Device::Cuda(card) => format!("--device CUDA{card} --n-gpu-layers {layers}"),
             Device::Cpu => "--device none".to_owned(),
-            _ => format!("--n-gpu-layers {}", self.gpu_layers),
+            _ => format!("--n-gpu-layers {layers}"),
         };
         let cache = spelling(&self.kv_cache);
         let flags = format!("{place} --flash-attn {flash} -ctk {cache} -ctv {cache} --ubatch-size {}", self.ubatch);
@@ -126,5 +128,17 @@ impl Settings {
             ),
         ];
         [flags].into_iter().chain(others.into_iter().filter_map(|(applies, line)| applies.then_some(line))).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{Baseline, Precision};
+    use super::*;
+
+    #[test]
+    fn a_server_is_told_to_offload_all_layers_and_not_to_choose() {
+        let lines = Settings::new(Precision::Fast, Baseline::default()).server_lines(Engine::Llama, &Device::Cuda(1));
+        assert!(lines.iter().any(|line| line.starts_with("--device CUDA1 --n-gpu-layers all ")), "{lines:?}");
     }
 }
