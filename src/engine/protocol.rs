@@ -1,5 +1,6 @@
 //! What the gate and its worker say to each other, one JSON value a line.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -8,7 +9,7 @@ use crate::failure::Failure;
 use crate::placement::{NodeRoles, Placement};
 use crate::profile::Row;
 use crate::settings::{Assignments, Device, Engine, Settings};
-use crate::weights::TensorNames;
+use crate::weights::{Axis, TensorNames};
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
@@ -70,6 +71,7 @@ pub struct OnnxFile {
     pub batched: bool,
     pub has_branches: bool,
     pub roles: NodeRoles,
+    pub axes: BTreeMap<String, Axis>,
 }
 
 #[derive(Serialize, Deserialize)]

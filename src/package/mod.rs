@@ -42,7 +42,7 @@ pub struct Package {
 }
 
 pub enum Weights {
-    Onnx { graph: Graph, names: TensorNames },
+    Onnx { graph: Box<Graph>, names: TensorNames },
     Gguf { header: Gguf, decode: Decode },
 }
 

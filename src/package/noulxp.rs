@@ -51,7 +51,10 @@ impl Package {
                     &weights_path,
                     &manifest.weights.data.iter().map(|entry| self.file(entry)).collect::<Vec<_>>(),
                 )?;
-                (within(&path, Profile::encoder(template, tokens, manifest.limits))?, Weights::Onnx { graph, names })
+                (
+                    within(&path, Profile::encoder(template, tokens, manifest.limits))?,
+                    Weights::Onnx { graph: graph.into(), names },
+                )
             }
             Engine::Llama => {
                 let prompt: Prompt = files::read_json(&path, &limits::SETTINGS_FILE)?;

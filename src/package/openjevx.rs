@@ -50,6 +50,6 @@ impl Package {
         ];
         let files = hashes.map(|(role, hash)| (role.to_owned(), hash)).into();
         let info = PackageInfo { weights_sha256: Some(weights_sha256), files, ..self.info.clone() };
-        Ok(Model { profile, calibration, weights_path, weights: Weights::Onnx { graph, names }, info })
+        Ok(Model { profile, calibration, weights_path, weights: Weights::Onnx { graph: graph.into(), names }, info })
     }
 }

@@ -216,6 +216,7 @@ fn model_file(model: &Model, setup: &Setup) -> Result<ModelFile> {
                 batched: settings.batch == Batch::Request || (settings.batch == Batch::Auto && quantized),
                 has_branches: graph.has_branches,
                 roles: graph.roles.clone(),
+                axes: graph.axes.clone(),
             }))
         }
         Weights::Gguf { header, .. } => {

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 pub use gguf::Gguf;
-pub use onnx::{Graph, TensorNames};
+pub use onnx::{Axis, Graph, TensorNames};
 
 use crate::failure::Failure;
 

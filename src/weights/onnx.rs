@@ -31,6 +31,14 @@ impl TensorNames {
     }
 }
 
+/// What a dimension of the inputs counts.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Axis {
+    Rows,
+    Tokens,
+    Options,
+}
+
 #[derive(Default)]
 pub struct Graph {
     pub opset: i64,
@@ -46,6 +54,8 @@ pub struct Graph {
     /// Which nodes run depends on the input.
     pub has_branches: bool,
     pub roles: NodeRoles,
+    /// The inputs' dimensions that vary, by the graph's own names for them.
+    pub axes: BTreeMap<String, Axis>,
 }
 
 impl Graph {
@@ -58,6 +68,7 @@ impl Graph {
         let opset = model.opsets.iter().find(|opset| matches!(opset.domain.as_str(), "" | "ai.onnx"));
         let opset = opset.ok_or_else(|| damaged(path, "states no opset"))?.version;
         let mut graph = Self { opset, roles: onnx_flow::node_roles(&model), ..Self::default() };
+        graph.axes = signature.map(|names| axes(main, names)).unwrap_or_default();
         graph.visit_graph(main);
         graph.computes_in_half = computes_in_half(main);
         for function in &model.functions {
@@ -154,6 +165,16 @@ fn check_signature(graph: &proto::Graph, names: &TensorNames) -> Result<()> {
         return Ok(());
     };
     Err(Failure::invalid(problem, "export the graph again with that signature"))
+}
+
+fn axes(graph: &proto::Graph, names: &TensorNames) -> BTreeMap<String, Axis> {
+    let second_axes = [Axis::Tokens, Axis::Tokens, Axis::Options, Axis::Options, Axis::Rows];
+    let mut axes = BTreeMap::new();
+    for (name, second) in names.inputs.iter().zip(second_axes) {
+        let dimensions = graph.inputs.iter().filter(|input| input.name == *name).flat_map(proto::ValueInfo::dimensions);
+        axes.extend(dimensions.zip([Axis::Rows, second]).filter_map(|(it, axis)| Some((it.name.clone()?, axis))));
+    }
+    axes
 }
 
 /// Weights that are stored in 16 bits and cast to float32 before use do not count.

@@ -176,6 +176,9 @@ pub struct Shape {
 pub struct Dimension {
     #[prost(int64, tag = "1")]
     pub length: i64,
+    /// For a dimension that varies.
+    #[prost(string, optional, tag = "2")]
+    pub name: Option<String>,
 }
 
 impl Node {
@@ -195,8 +198,14 @@ impl Tensor {
 
 impl ValueInfo {
     pub fn new(name: &str, element: i32, lengths: [usize; 2]) -> Self {
-        let shape = Some(Shape { dimensions: lengths.map(|length| Dimension { length: length as i64 }).into() });
+        let shape =
+            Some(Shape { dimensions: lengths.map(|length| Dimension { length: length as i64, name: None }).into() });
         Self { name: name.to_owned(), kind: Some(Type { tensor: Some(TensorType { element, shape }) }) }
+    }
+
+    pub fn dimensions(&self) -> &[Dimension] {
+        let shape = self.kind.as_ref().and_then(|kind| kind.tensor.as_ref()?.shape.as_ref());
+        shape.map_or(&[], |shape| &shape.dimensions)
     }
 
     pub fn element(&self) -> i32 {

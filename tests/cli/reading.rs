@@ -98,3 +98,14 @@ fn a_result_prints_the_settings_and_inherited_variables() {
         .says("--flash-attn off")
         .says("GGML_CPU_DISABLE_FUSION=1");
 }
+
+#[test]
+fn fixed_shapes_reach_the_graph_whatever_it_calls_its_dimensions() {
+    let (renamed, folder) = (Folder::derived("openjevx", ENCODER), Folder::new());
+    let shape_nodes = |shapes: &str| {
+        let run = read_json(folder.save(shapes, 0, gate!("record", renamed, "--precision", "exact", "--set", shapes)));
+        run["placement"]["nodes"].as_array().unwrap().iter().filter(|group| group["op"] == "Shape").count()
+    };
+    // The runtime folds a shape that is fixed into a constant.
+    assert_eq!(["shapes=dynamic", "shapes=fixed"].map(shape_nodes), [1, 0]);
+}

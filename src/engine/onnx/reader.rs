@@ -19,6 +19,7 @@ use crate::failure::Failure;
 use crate::placement::{Placement, Sighting, provider_device};
 use crate::profile::Row;
 use crate::settings::{Device, Shapes};
+use crate::weights::Axis;
 
 const MOST_LANES: usize = 8;
 /// Attention's memory grows with the square of a row, so longer passes take turns.
@@ -62,10 +63,15 @@ impl<'a> Encoder<'a> {
     fn open_session(&self, bucket: Option<Shape>) -> anyhow::Result<Open> {
         // Each lane is a thread too, and they share the pool's others.
         let mut builder = self.onnx.builder(self.onnx.setup.threads - self.lanes + 1)?;
-        for (name, size) in
-            bucket.into_iter().flat_map(|(tokens, options)| [("batch", 1), ("tokens", tokens), ("options", options)])
-        {
-            builder = built(builder.with_dimension_override(name, size as i64))?;
+        if let Some((tokens, options)) = bucket {
+            for (name, axis) in &self.file.axes {
+                let length = match axis {
+                    Axis::Rows => 1,
+                    Axis::Tokens => tokens,
+                    Axis::Options => options,
+                };
+                builder = built(builder.with_dimension_override(name, length as i64))?;
+            }
         }
         let path = &self.file.path;
         for location in &self.file.external {
