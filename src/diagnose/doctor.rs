@@ -73,7 +73,7 @@ pub fn examine_host(options: &LocalOptions, asked: Option<&Device>, timeout: Dur
 fn survey(found: &mut Examination, options: &LocalOptions, timeout: Duration) -> usize {
     let cuda =
         survey_cuda(timeout).unwrap_or_else(|failure| Cuda { problem: Some(failure.message), ..Cuda::default() });
-    let cards = cuda.cards.iter().enumerate().map(|(index, name)| format!("cuda:{index} {name}"));
+    let cards = cuda.cards.iter().enumerate().map(|(index, card)| format!("cuda:{index} {}", card.name));
     found.fact(
         "NVIDIA GPUs",
         cuda.problem.as_ref().map_or_else(|| some_of(cards, 16), |problem| format!("none: {problem}")),
@@ -85,7 +85,7 @@ fn survey(found: &mut Examination, options: &LocalOptions, timeout: Duration) ->
         );
     }
     let folders = options.ort_library().cuda_folders();
-    if !folders.is_empty() && !cuda.has_libraries {
+    if !folders.is_empty() && cuda.toolkits.is_empty() {
         let folders = some_of(folders.iter().map(|folder| folder.display()), 4);
         found.warnings.push(format!(
             "CUDA libraries are installed by pip but not on the loader's path: {folders}. driftgate uses them; \

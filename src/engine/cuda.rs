@@ -1,22 +1,36 @@
 //! Asking NVIDIA's driver which cards this process can use, and explaining a library that will not load.
 
 use std::ffi::{c_char, c_int};
+use std::fs::File;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use elf::ElfStream;
+use elf::endian::AnyEndian;
+use indexmap::IndexSet;
 
-use super::protocol::{Cuda, Started};
+use super::protocol::{Cuda, CudaCard, Started};
 use super::system::{open_library, text};
 use crate::failure::Failure;
+use crate::text::some_of;
 
+const DRIVER: &str = "libcuda.so.1";
 const NO_DEVICE: c_int = 100;
+/// The attributes that give a card's compute capability.
+const CAPABILITY_MAJOR: c_int = 75;
+const CAPABILITY_MINOR: c_int = 76;
 
 pub fn survey() -> Cuda {
     let mut cuda = cards();
-    if let Some((major, _)) = cuda.version {
-        cuda.has_libraries =
-            [&format!("libcublasLt.so.{major}"), "libcudnn.so.9"].iter().all(|name| open_library(name).is_ok());
-    }
+    cuda.toolkits = [12, 13].into_iter().filter(|&major| has_toolkit(major)).collect();
     cuda
+}
+
+/// Whether the loader finds all that ONNX Runtime's CUDA provider may need.
+fn has_toolkit(major: i32) -> bool {
+    let versions =
+        [("cudart", major), ("cublas", major), ("cublasLt", major), ("cufft", major - 1), ("curand", 10), ("cudnn", 9)];
+    versions.iter().all(|(name, version)| open_library(format!("lib{name}.so.{version}")).is_ok())
 }
 
 fn cards() -> Cuda {
@@ -30,7 +44,7 @@ fn cards() -> Cuda {
 
 /// The driver and not NVML, since only it honours CUDA_VISIBLE_DEVICES and numbers cards as the runtimes do.
 fn ask_driver(cuda: &mut Cuda) -> anyhow::Result<()> {
-    let driver = open_library("libcuda.so.1").context("this host has no NVIDIA driver (libcuda.so.1 does not load)")?;
+    let driver = open_library(DRIVER).context(format!("this host has no NVIDIA driver ({DRIVER} does not load)"))?;
     let driver = Box::leak(Box::new(driver));
     // SAFETY: the signatures are those of cuda.h, and every pointer is to a live local.
     unsafe {
@@ -49,7 +63,12 @@ fn ask_driver(cuda: &mut Cuda) -> anyhow::Result<()> {
                 255,
                 card,
             );
-            cuda.cards.push(text(name.as_ptr()));
+            let attribute =
+                driver.get::<unsafe extern "C" fn(*mut c_int, c_int, c_int) -> c_int>(b"cuDeviceGetAttribute")?;
+            let mut capability = (0, 0);
+            attribute(&mut capability.0, CAPABILITY_MAJOR, card);
+            attribute(&mut capability.1, CAPABILITY_MINOR, card);
+            cuda.cards.push(CudaCard { name: text(name.as_ptr()), capability });
         }
     }
     Ok(())
@@ -60,18 +79,26 @@ fn visibility() -> String {
         .map_or(String::new(), |value| format!(" under CUDA_VISIBLE_DEVICES='{value}'"))
 }
 
+/// Why `card` cannot be used, if it cannot.
+fn absence(cuda: &Cuda, card: usize) -> Option<Failure> {
+    if card < cuda.cards.len() {
+        return None;
+    }
+    let names = cuda.cards.iter().map(|card| &card.name);
+    let problem =
+        cuda.problem.clone().unwrap_or_else(|| format!("the driver shows {} only{}", some_of(names, 16), visibility()));
+    let next = match cuda.version {
+        None => "install the NVIDIA driver, or give the container the GPU (docker run --gpus all)",
+        Some(_) => "check `nvidia-smi`, CUDA_VISIBLE_DEVICES, and that a container was given the GPU",
+    };
+    Some(Failure::not_as_asked(format!("cuda:{card} is missing: {problem}"), next))
+}
+
 /// Names the card in `started`, or says why there is no such card.
 pub fn describe(card: usize, started: &mut Started) -> Result<(), Failure> {
     let cuda = cards();
-    let Some(name) = cuda.cards.get(card) else {
-        let problem =
-            cuda.problem.unwrap_or_else(|| format!("the driver shows {} only{}", cuda.cards.join(", "), visibility()));
-        return Err(Failure::not_as_asked(
-            format!("cuda:{card} is missing: {problem}"),
-            "check `nvidia-smi`, CUDA_VISIBLE_DEVICES, and that a container was given the GPU",
-        ));
-    };
-    started.device_name = Some(name.clone());
+    absence(&cuda, card).map_or(Ok(()), Err)?;
+    started.device_name = Some(cuda.cards[card].name.clone());
     started.libraries.extend(cuda.driver.map(|driver| ("NVIDIA driver".to_owned(), driver)));
     started
         .libraries
@@ -79,19 +106,44 @@ pub fn describe(card: usize, started: &mut Started) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Reads a loader's error: which library is missing, and what that implies for `built`.
-pub fn missing_library(built: &str, error: &str, install: &str) -> Option<Failure> {
-    let library = error.split(": cannot open shared object file").next().filter(|start| start.len() < error.len())?;
-    let library = library.rsplit([' ', '/']).next()?;
-    let of_toolkit = ["libcublas", "libcudart", "libnvrtc"].iter().any(|name| library.starts_with(name));
-    let implies = match library.rsplit_once(".so.") {
-        Some(("libcuda", _)) => "; this host has no NVIDIA driver".to_owned(),
-        Some(("libcudnn", major)) => format!("; {built} was built for cuDNN {major}"),
-        Some((_, major)) if of_toolkit => format!("; {built} was built for CUDA {major}"),
-        _ => String::new(),
-    };
-    Some(Failure::not_as_asked(
-        format!("CUDA did not load: {library} is missing{implies}"),
-        format!("put that library's folder on LD_LIBRARY_PATH{install}"),
-    ))
+/// Why a runtime's CUDA `backends` did not load: the driver first, then every missing library, where the loader
+/// names only one. `or_else` is another way to get the libraries.
+pub fn explain_load_failure(card: usize, runtime: &str, backends: &[PathBuf], or_else: &str) -> Option<Failure> {
+    let needed: IndexSet<String> = backends.iter().flat_map(|backend| cuda_libraries_of(backend)).collect();
+    let missing: Vec<&String> = needed.iter().filter(|name| open_library(name).is_err()).collect();
+    let absent = absence(&cards(), card);
+    if missing.is_empty() {
+        return absent;
+    }
+    let built = cuda_major(&needed).map_or(String::new(), |major| format!("; {runtime} was built for CUDA {major}"));
+    let libraries =
+        format!("{} {} missing{built}", some_of(&missing, 16), if missing.len() == 1 { "is" } else { "are" });
+    let remedy = format!("put the folder of CUDA's libraries on LD_LIBRARY_PATH{or_else}");
+    Some(match absent {
+        Some(Failure { message, next, .. }) => {
+            Failure::not_as_asked(format!("{message}. Also, {libraries}"), format!("{next}; then {remedy}"))
+        }
+        None => Failure::not_as_asked(format!("CUDA did not load: {libraries}"), remedy),
+    })
+}
+
+/// The libraries of NVIDIA's that a shared library is linked against, but for the driver's own.
+pub fn cuda_libraries_of(library: &Path) -> Vec<String> {
+    let mut names = linked_libraries(library).unwrap_or_default();
+    names.retain(|name| (name.starts_with("libcu") || name.starts_with("libnv")) && name != DRIVER);
+    names
+}
+
+/// The CUDA version that these libraries belong to.
+pub fn cuda_major<'a>(libraries: impl IntoIterator<Item = &'a String>) -> Option<&'a str> {
+    libraries.into_iter().find_map(|name| name.strip_prefix("libcublas.so."))
+}
+
+/// An ELF file's `DT_NEEDED` entries.
+fn linked_libraries(library: &Path) -> Option<Vec<String>> {
+    let mut elf = ElfStream::<AnyEndian, _>::open_stream(File::open(library).ok()?).ok()?;
+    let entries = elf.dynamic().ok()??.iter().filter(|entry| entry.d_tag == elf::abi::DT_NEEDED);
+    let offsets: Vec<usize> = entries.map(|entry| entry.d_val() as usize).collect();
+    let (_, strings) = elf.dynamic_symbol_table().ok()??;
+    offsets.into_iter().map(|offset| Some(strings.get(offset).ok()?.to_owned())).collect()
 }

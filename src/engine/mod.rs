@@ -10,6 +10,7 @@ pub mod protocol;
 pub mod system;
 mod worker;
 
+pub use cuda::{cuda_libraries_of, cuda_major};
 pub use llama::version as llama_version;
 pub use worker::serve;
 

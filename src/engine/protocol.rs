@@ -95,11 +95,18 @@ pub struct Cuda {
     pub driver: Option<String>,
     /// The newest CUDA that the driver runs, as major and minor.
     pub version: Option<(i32, i32)>,
-    pub cards: Vec<String>,
+    pub cards: Vec<CudaCard>,
     /// Why there are no cards.
     pub problem: Option<String>,
-    /// The system's loader finds cuBLAS and cuDNN for that version.
-    pub has_libraries: bool,
+    /// The major versions of CUDA whose libraries, and cuDNN, the system's loader finds.
+    pub toolkits: Vec<i32>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct CudaCard {
+    pub name: String,
+    /// The compute capability, as major and minor.
+    pub capability: (i32, i32),
 }
 
 /// A small matrix product, measured against float64.

@@ -6,29 +6,49 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use super::{LIBRARY_FOLDER, entries, installed_folder, library_in, name_of};
-use crate::engine::protocol::Cuda;
+use crate::engine::protocol::{Cuda, CudaCard};
 use crate::failure::{Failure, Result};
 use crate::files::unwritable;
 use crate::text::notice;
 
-/// Later GPU wheels need CUDA 13.
-const LAST_FOR_CUDA_12: &str = "1.23.*";
+/// The last wheel for CUDA 12. It is built with 12.8, for Pascal and every later card.
+const LAST_FOR_CUDA_12: &str = "1.26.*";
+const FOR_EARLY_CUDA_12: &str = "1.23.*";
+
+/// The wheels for CUDA 13 hold kernels for these cards alone, and no PTX to compile for others such as the V100 or B200.
+fn newest_wheel_runs_on(card: &CudaCard) -> bool {
+    matches!(card.capability, (7, 5) | (8, _) | (9, 0) | (12, 0))
+}
+
+/// The version that suits a driver and its cards, unless that is the newest, and the CUDA that it needs.
+fn suitable_wheel(driver: (i32, i32), cards: &[CudaCard]) -> Result<(Option<&'static str>, i32)> {
+    if let Some(card) = cards.iter().find(|card| card.capability.0 < 6) {
+        let message = format!("no wheel of ONNX Runtime has kernels for the {}", card.name);
+        return Err(Failure::not_as_asked(message, "hide that card with CUDA_VISIBLE_DEVICES, or use --device cpu"));
+    }
+    match driver {
+        (..12, _) => {
+            Err(Failure::not_as_asked("this host's driver is older than CUDA 12", "upgrade the NVIDIA driver"))
+        }
+        (12, ..8) => Ok((Some(FOR_EARLY_CUDA_12), 12)),
+        (13.., _) if cards.iter().all(newest_wheel_runs_on) => Ok((None, 13)),
+        _ => Ok((Some(LAST_FOR_CUDA_12), 12)),
+    }
+}
 
 /// pip's requirement, and whether NVIDIA's libraries come with it.
 fn requirement(cuda: Option<&Cuda>, version: Option<&str>) -> Result<(String, bool)> {
-    let major = cuda.and_then(|cuda| cuda.version).map(|(major, _)| major);
-    let suitable = match major {
-        Some(..12) => {
-            return Err(Failure::not_as_asked("this host's driver is older than CUDA 12", "upgrade the NVIDIA driver"));
+    let (name, suitable, with_libraries) = match cuda {
+        None => ("onnxruntime", None, false),
+        Some(Cuda { version: None, .. }) => ("onnxruntime-gpu", None, false),
+        Some(Cuda { version: Some(driver), cards, toolkits, .. }) => {
+            let (suitable, toolkit) = suitable_wheel(*driver, cards)?;
+            (
+                if toolkits.contains(&toolkit) { "onnxruntime-gpu" } else { "onnxruntime-gpu[cuda,cudnn]" },
+                suitable,
+                !toolkits.contains(&toolkit),
+            )
         }
-        Some(12) => Some(LAST_FOR_CUDA_12),
-        _ => None,
-    };
-    let with_libraries = major.is_some() && cuda.is_some_and(|cuda| !cuda.has_libraries);
-    let name = match (cuda, with_libraries) {
-        (None, _) => "onnxruntime",
-        (_, false) => "onnxruntime-gpu",
-        (_, true) => "onnxruntime-gpu[cuda,cudnn]",
     };
     Ok((version.or(suitable).map_or(name.to_owned(), |version| format!("{name}=={version}")), with_libraries))
 }
@@ -93,13 +113,21 @@ fn keep_libraries(wheel: &Path, kept: &Path) -> io::Result<()> {
 mod tests {
     use super::*;
 
+    fn chosen(driver: (i32, i32), capability: (i32, i32), toolkits: &[i32]) -> Result<String> {
+        let cards = vec![CudaCard { capability, ..CudaCard::default() }];
+        let host = Cuda { version: Some(driver), cards, toolkits: toolkits.to_vec(), ..Cuda::default() };
+        requirement(Some(&host), None).map(|(requirement, _)| requirement)
+    }
+
     #[test]
-    fn the_wheel_suits_the_driver() {
-        let host = |major, has_libraries| Cuda { version: Some((major, 4)), has_libraries, ..Cuda::default() };
-        let chosen = |cuda: Option<&Cuda>, version| requirement(cuda, version).map(|(requirement, _)| requirement);
-        assert_eq!(chosen(None, Some("1.23.2")).unwrap(), "onnxruntime==1.23.2");
-        assert_eq!(chosen(Some(&host(12, true)), None).unwrap(), "onnxruntime-gpu==1.23.*");
-        assert_eq!(chosen(Some(&host(13, false)), None).unwrap(), "onnxruntime-gpu[cuda,cudnn]");
-        assert!(chosen(Some(&host(11, true)), None).is_err());
+    fn the_wheel_suits_the_driver_and_the_card() {
+        let (v100, h100, b200) = ((7, 0), (9, 0), (10, 0));
+        assert_eq!(requirement(None, Some("1.23.2")).unwrap().0, "onnxruntime==1.23.2");
+        assert_eq!(chosen((12, 4), h100, &[12]).unwrap(), "onnxruntime-gpu==1.23.*");
+        assert_eq!(chosen((12, 8), h100, &[12]).unwrap(), "onnxruntime-gpu==1.26.*");
+        assert_eq!(chosen((13, 0), h100, &[12]).unwrap(), "onnxruntime-gpu[cuda,cudnn]");
+        assert_eq!(chosen((13, 0), v100, &[12]).unwrap(), "onnxruntime-gpu==1.26.*");
+        assert_eq!(chosen((13, 0), b200, &[13]).unwrap(), "onnxruntime-gpu[cuda,cudnn]==1.26.*");
+        assert!(chosen((11, 8), v100, &[]).is_err() && chosen((12, 8), (5, 2), &[12]).is_err());
     }
 }

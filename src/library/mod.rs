@@ -2,13 +2,13 @@
 
 mod install;
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
 pub use install::install;
+
+use crate::engine::{cuda_libraries_of, cuda_major};
 
 const LIBRARY_FOLDER: &str = "onnxruntime/capi";
 
@@ -104,17 +104,9 @@ impl OrtLibrary {
         packages.into_iter().map(|package| package.join("lib")).filter(|folder| folder.is_dir()).collect()
     }
 
-    /// The major version of the cuBLAS that its CUDA provider needs. An ELF file names its needs near its start.
+    /// The major version of CUDA that its CUDA provider needs.
     pub fn built_for_cuda(&self) -> Option<String> {
-        const NEED: &[u8] = b"libcublasLt.so.";
-        let mut start = Vec::new();
-        File::open(self.path.with_file_name("libonnxruntime_providers_cuda.so"))
-            .ok()?
-            .take(1 << 20)
-            .read_to_end(&mut start)
-            .ok()?;
-        let version = &start[start.windows(NEED.len()).position(|window| window == NEED)? + NEED.len()..];
-        Some(version.iter().take_while(|byte| byte.is_ascii_digit()).map(|&digit| char::from(digit)).collect())
+        cuda_major(&cuda_libraries_of(&self.path.with_file_name("libonnxruntime_providers_cuda.so"))).map(str::to_owned)
     }
 
     /// The CPU and GPU wheels own the same folder, so the later one silently replaces the other's library.

@@ -65,12 +65,18 @@ fn a_named_library_that_does_not_load_is_not_replaced_by_another() {
 
 /// danielgatis/rembg#841
 #[test]
-fn the_gpu_wheel_with_no_cuda_names_the_missing_library() {
+fn the_gpu_wheel_with_no_cuda_names_the_driver_first_and_then_every_missing_library() {
     gate!("check", ENCODER, "--ort-lib", *GPU_WHEEL).exits(0);
     gate!("doctor", "--ort-lib", *GPU_WHEEL).exits(0).says("built for CUDA 13");
     if !host_has_cuda() {
         let cuda = gate!("check", ENCODER, "--device", "cuda", "--ort-lib", *GPU_WHEEL);
-        cuda.exits(3).says("libcublasLt.so.13 is missing").says("this ONNX Runtime was built for CUDA 13");
+        let problem = &cuda.report(3)["problems"][0];
+        assert_eq!(
+            problem["message"],
+            "cuda:0 is missing: this host has no NVIDIA driver (libcuda.so.1 does not load). Also, libcublasLt.so.13, \
+             libcublas.so.13, libcurand.so.10, libcudart.so.13 are missing; this ONNX Runtime was built for CUDA 13"
+        );
+        assert!(problem["next"].as_str().unwrap().starts_with("install the NVIDIA driver"));
     }
 }
 

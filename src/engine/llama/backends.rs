@@ -102,21 +102,20 @@ pub fn load(setup: &Setup) -> anyhow::Result<String> {
         .into());
     }
     register(&backend_file(folder, &format!("cpu-{variant}")))?;
-    let gpu = backend_name(&setup.device).filter(|name| offered.iter().any(|offered| offered == name));
-    if let Some(Err(error)) = gpu.map(|name| register(&backend_file(folder, name))) {
-        let error = format!("{error:#}");
-        let other = || {
-            Failure::not_as_asked(
-                format!("llama.cpp's backend for {} did not load", setup.device),
-                "unpack the bundle again",
-            )
-        };
-        return Err(cuda::missing_library("this llama.cpp", &error, "")
-            .unwrap_or_else(other)
-            .with_detail(&error)
-            .into());
+    if let Some(name) = backend_name(&setup.device).filter(|name| offered.iter().any(|offered| offered == name)) {
+        let file = backend_file(folder, name);
+        register(&file).map_err(|error| unloadable(&setup.device, file).with_detail(&format!("{error:#}")))?;
     }
     Ok(variant.to_owned())
+}
+
+fn unloadable(device: &Device, file: PathBuf) -> Failure {
+    let explained = match device {
+        Device::Cuda(card) => cuda::explain_load_failure(*card, "this llama.cpp", &[file], ""),
+        _ => None,
+    };
+    let message = format!("llama.cpp's backend for {device} did not load");
+    explained.unwrap_or_else(|| Failure::not_as_asked(message, "unpack the bundle again"))
 }
 
 fn linked_features() -> String {

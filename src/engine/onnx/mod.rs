@@ -47,27 +47,25 @@ impl Onnx {
         }
         let onnx = Self { environment, setup, provider };
         // Registering loads the provider's libraries, so a missing one shows before any model is read.
-        onnx.builder(1).map_err(|error| onnx.unloadable(&error))?;
+        onnx.builder(1).map_err(|error| onnx.unloadable(Path::new(&file), &error))?;
         let backend = format!("onnxruntime {version}");
         Ok((onnx, Started { backend, library: Some(file), offers, ..Started::default() }))
     }
 
-    fn unloadable(&self, error: &anyhow::Error) -> Failure {
-        let error = format!("{error:#}");
+    fn unloadable(&self, runtime: &Path, error: &anyhow::Error) -> Failure {
         let install = ", or run `driftgate runtime install --cuda` for a build that suits this host";
-        let mut card = Started::default();
-        let no_card =
-            || if let Device::Cuda(index) = self.setup.device { cuda::describe(index, &mut card).err() } else { None };
+        let backends = [runtime.with_file_name("libonnxruntime_providers_cuda.so")];
+        let explained = match self.setup.device {
+            Device::Cuda(card) => cuda::explain_load_failure(card, "this ONNX Runtime", &backends, install),
+            _ => None,
+        };
         let other = || {
             Failure::not_as_asked(
                 format!("{} did not load", self.provider),
                 "check the libraries that this provider needs",
             )
         };
-        cuda::missing_library("this ONNX Runtime", &error, install)
-            .or_else(no_card)
-            .unwrap_or_else(other)
-            .with_detail(&error)
+        explained.unwrap_or_else(other).with_detail(&format!("{error:#}"))
     }
 }
 
