@@ -6,7 +6,8 @@ use crate::failure::{Failure, Result};
 use crate::package::Model;
 use crate::profile::Calibration;
 use crate::run::{CaseResult, Run, decimals, half_unit, read_run};
-use crate::target::{StopAt, Target};
+use crate::settings::Device;
+use crate::target::{LocalOptions, StopAt, Target};
 use crate::verdict::{Host, Policy, Reference, Rounding, judge_case, judge_placement};
 
 #[derive(Clone, Copy)]
@@ -29,13 +30,8 @@ impl Gate<'_> {
     /// A saved run in place of a new one. It must be of this package, at these settings.
     pub fn recall(&self, path: &Path) -> Result<Host> {
         let run = read_run(path)?;
-        let same_settings = self.target.local().zip(self.model).is_none_or(|(options, model)| {
-            let settings =
-                options.settings(model.weights.baseline()).map(|settings| settings.assignments(model.weights.engine()));
-            let same = settings
-                .is_ok_and(|settings| settings.iter().all(|(key, value)| run.runtime.settings.get(key) == Some(value)));
-            same && options.device.is_claimed_by(&run.runtime.device) && run.package.files == model.info.files
-        });
+        let local = self.target.local().zip(self.model);
+        let same_settings = local.is_none_or(|(options, model)| was_made_with(&run, options, model));
         if !same_settings || run.redacted || run.package.manifest_sha256 != self.blank.package.manifest_sha256 {
             let message = format!(
                 "{} is redacted, or a run of another package, device or settings than those given",
@@ -81,6 +77,19 @@ impl Gate<'_> {
         let run = placed(self.target.ask(self.model, &cases, stop_at, self.blank.clone()));
         Host::judge(run, Some(self.reference), self.policy)
     }
+}
+
+fn was_made_with(run: &Run, options: &LocalOptions, model: &Model) -> bool {
+    let runtime = &run.runtime;
+    let (Ok(device), Ok(settings)) = (runtime.device.parse::<Device>(), options.settings(model.weights.baseline()))
+    else {
+        return false;
+    };
+    let mut settings = settings.assignments(model.weights.engine()).into_iter().filter(|(key, _)| device.uses(key));
+    settings.all(|(key, value)| runtime.settings.get(&key) == Some(&value))
+        && options.device.is_claimed_by(&runtime.device)
+        && options.provider_options == runtime.provider_options
+        && run.package.files == model.info.files
 }
 
 /// Makes a fallback the run's own error, unless it has a graver one, so that the saved run says it.

@@ -14,8 +14,20 @@ use crate::verdict::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
 
 const TOKEN_VARIABLE: &str = "DRIFTGATE_TOKEN";
 /// Flags that a server or a command would never see, so a pass must not seem to cover them.
-const LOCAL_ONLY: [&str; 9] =
-    ["precision", "set", "threads", "optimization", "batch_rows", "batch_cache", "ort_lib", "backends", "cpu_variant"];
+const LOCAL_ONLY: [&str; 12] = [
+    "precision",
+    "set",
+    "threads",
+    "optimization",
+    "batch_rows",
+    "batch_cache",
+    "ort_lib",
+    "backends",
+    "cpu_variant",
+    "provider_option",
+    "provider_lib",
+    "allow_software_device",
+];
 
 fn share(text: &str) -> std::result::Result<f64, &'static str> {
     text.parse().ok().filter(|value| (0.0..=1.0).contains(value)).ok_or("give a number from 0 to 1")
@@ -38,7 +50,7 @@ fn sha256(text: &str) -> std::result::Result<String, &'static str> {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Libraries")]
+#[command(next_help_heading = "Libraries and providers")]
 pub struct LibraryArgs {
     /// ONNX Runtime's library, in place of the one that is found
     #[arg(long, value_name = "FILE")]
@@ -49,16 +61,49 @@ pub struct LibraryArgs {
     /// One of the bundle's CPU variants, such as haswell, to see how an older CPU would answer
     #[arg(long, value_name = "NAME")]
     cpu_variant: Option<String>,
+    /// ONNX: an option for the device's provider, such as device_type=GPU (repeatable)
+    #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
+    provider_option: Vec<(String, String)>,
+    /// ONNX: the library of a plugin provider
+    #[arg(long, value_name = "FILE")]
+    provider_lib: Option<PathBuf>,
+    /// Accept a "GPU" that is a program on the CPU, such as Mesa's llvmpipe. This narrows a pass
+    #[arg(long)]
+    allow_software_device: bool,
 }
 
 impl LibraryArgs {
-    pub fn options(&self) -> LocalOptions {
-        LocalOptions {
+    /// `engines` are those of the packages at hand, if any. A flag that would change nothing is refused.
+    pub fn options(&self, device: Device, engines: &[Engine]) -> Result<LocalOptions> {
+        let lacks = |engine| !engines.is_empty() && !engines.contains(&engine);
+        if self.cpu_variant.is_some() && lacks(Engine::Llama) {
+            return Err(Failure::usage(
+                "--cpu-variant is for GGUF packages: ONNX Runtime chooses its own kernels",
+                "leave it out",
+            ));
+        }
+        let provider_options: Assignments = self.provider_option.iter().cloned().collect();
+        let on_cuda = device.is_cuda() || device == Device::CudaAll;
+        let names_provider = on_cuda || (device != Device::Cpu && device.onnx_provider().is_some());
+        if (self.provider_lib.is_some() || !provider_options.is_empty()) && (lacks(Engine::Onnx) || !names_provider) {
+            return Err(Failure::usage(
+                "--provider-option and --provider-lib are for an ONNX package, on a provider that --device names",
+                "name it, as in --device webgpu, or leave them out",
+            ));
+        }
+        if on_cuda && provider_options.contains_key("device_id") {
+            return Err(Failure::usage("--provider-option device_id would overrule --device", "use --device cuda:N"));
+        }
+        Ok(LocalOptions {
+            device,
             ort_lib: self.ort_lib.clone(),
             backends: self.backends.clone(),
             cpu_variant: self.cpu_variant.clone(),
+            provider_options,
+            provider_lib: self.provider_lib.clone(),
+            allow_software_device: self.allow_software_device,
             ..LocalOptions::default()
-        }
+        })
     }
 }
 
@@ -82,8 +127,7 @@ impl PackageArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Target")]
 pub struct TargetArgs {
-    /// cpu (the default), cuda, cuda:N, cuda:all, metal, coreml, gpu, auto, or an ONNX Runtime provider's name
-    #[arg(long, value_name = "D")]
+    #[arg(long, value_name = "D", help = format!("{} [default: cpu]", Device::CHOICES))]
     pub device: Option<Device>,
     /// How to compute [default: fast; for record, float32]
     #[arg(long)]
@@ -162,16 +206,14 @@ impl TargetArgs {
         ];
         let flags = flags.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?)));
         let assignments: Assignments = flags.chain(self.set.iter().cloned()).collect();
-        let (device, precision) = (self.device.clone().unwrap_or_default(), self.precision.unwrap_or(default));
-        let options =
-            LocalOptions { device, precision, assignments, threads: self.threads, ..self.libraries.options() };
+        let libraries = self.libraries.options(self.device.clone().unwrap_or_default(), engines)?;
+        let options = LocalOptions {
+            precision: self.precision.unwrap_or(default),
+            assignments,
+            threads: self.threads,
+            ..libraries
+        };
         options.settings(Baseline::default())?;
-        if options.cpu_variant.is_some() && !engines.is_empty() && !engines.contains(&Engine::Llama) {
-            return Err(Failure::usage(
-                "--cpu-variant is for GGUF packages: ONNX Runtime chooses its own kernels",
-                "leave it out",
-            ));
-        }
         let applies = |key: &String| {
             engines.is_empty()
                 || is_temperature(key)

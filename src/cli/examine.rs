@@ -62,7 +62,8 @@ impl Validate {
 
 impl Doctor {
     pub fn run(self) -> Result<Outcome> {
-        deliver(&[diagnose::examine_host(&self.libraries.options(), self.device.as_ref(), self.timeout)], self.report)
+        let options = self.libraries.options(self.device.clone().unwrap_or_default(), &[])?;
+        deliver(&[diagnose::examine_host(&options, self.device.as_ref(), self.timeout)], self.report)
     }
 }
 

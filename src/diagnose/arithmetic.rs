@@ -60,6 +60,7 @@ fn meaning(key: &str, gate: &Gate, first: &Run) -> String {
     match key {
         "tf32" => "TF32 keeps 10 bits of each float32 factor".into(),
         "cublas_type" => "cuBLAS computes the products in 16 bits".into(),
+        "half_precision" => format!("{device} computes the products in 16 bits"),
         "flash_attention" => "flash attention computes in 16 bits".into(),
         "kv_cache" => "the cache keeps 16 bits".into(),
         "ubatch" => "the micro-batch size selects other kernels".into(),

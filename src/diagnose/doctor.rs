@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use super::Examination;
-use crate::engine::protocol::{Cuda, Order, Product, Report, Setup, Started};
+use crate::engine::protocol::{Cuda, Order, Product, Report, Setup, Started, VulkanDevice};
 use crate::failure::{Failure, Result};
+use crate::placement::Hardware;
 use crate::run::Machine;
 use crate::settings::{self, Baseline, Device, Engine, Precision};
-use crate::target::worker::{Worker, order, survey_cuda};
+use crate::target::worker::{Worker, order, survey_cuda, survey_vulkan};
 use crate::target::{EXACT_ERROR, LocalOptions};
 use crate::text::{Table, scientific, some_of};
 
@@ -33,30 +34,31 @@ pub fn examine_host(options: &LocalOptions, asked: Option<&Device>, timeout: Dur
     let mut found = Examination { subject: machine.host.clone(), ..Examination::default() };
     found.fact("system", format!("{}, {}", machine.platform, machine.machine));
     found.fact("CPU", format!("{}, {} cores; {}", machine.processor, machine.cpus, machine.cpu_flags.join(" ")));
-    let cards = survey(&mut found, options, timeout);
+    let cards = survey_nvidia(&mut found, options, timeout);
+    let vulkan = survey_vulkan_devices(&mut found, options, timeout);
     let variables = settings::inherited_variables().into_iter().map(|(name, value)| format!("{name}={value}"));
     found.warnings.extend(variables.map(|variable| format!("{variable} is inherited, and can change the numbers")));
     found.warnings.extend(options.ort_library().clashing_wheels());
 
-    let accelerators =
-        if cfg!(target_os = "macos") { vec![Device::Gpu] } else { (0..cards).map(Device::Cuda).collect() };
     let devices = match asked {
         Some(Device::CudaAll) => (0..cards.max(1)).map(Device::Cuda).collect(),
         Some(device) => vec![device.clone()],
-        None => [vec![Device::Cpu], accelerators].concat(),
+        None if cfg!(target_os = "macos") => vec![Device::Cpu, Device::Gpu],
+        None => [vec![Device::Cpu], (0..cards).map(Device::Cuda).collect(), vulkan].concat(),
     };
     let mut rows = Vec::new();
     for device in devices {
+        let options = LocalOptions { device: device.clone(), ..options.clone() };
+        let any_engine = matches!(device, Device::Gpu | Device::Auto);
+        let engines: Vec<Engine> =
+            Engine::ALL.into_iter().filter(|&engine| any_engine || device.backend_in(engine).is_some()).collect();
         let mut unable = Vec::new();
-        for engine in Engine::ALL {
-            let options = LocalOptions { device: device.clone(), ..options.clone() };
-            unable.extend(
-                try_engine(&mut found, &mut rows, &options, engine, timeout)
-                    .err()
-                    .map(|failure| failure.at(format_args!("{} on {device}", engine.name()))),
-            );
+        for &engine in &engines {
+            if let Err(failure) = try_engine(&mut found, &mut rows, &options, engine, timeout) {
+                unable.push(failure.at(format_args!("{} on {device}", engine.name())));
+            }
         }
-        if asked.is_some() && unable.len() == Engine::ALL.len() {
+        if asked.is_some() && unable.len() == engines.len() {
             found.problems.append(&mut unable);
         }
         found.warnings.extend(unable.into_iter().map(|failure| format!("{}. Next: {}", failure.message, failure.next)));
@@ -69,8 +71,8 @@ pub fn examine_host(options: &LocalOptions, asked: Option<&Device>, timeout: Dur
     found
 }
 
-/// Notes the GPUs and their libraries, and counts the cards.
-fn survey(found: &mut Examination, options: &LocalOptions, timeout: Duration) -> usize {
+/// Notes NVIDIA's GPUs and their libraries, and counts the cards.
+fn survey_nvidia(found: &mut Examination, options: &LocalOptions, timeout: Duration) -> usize {
     let cuda =
         survey_cuda(timeout).unwrap_or_else(|failure| Cuda { problem: Some(failure.message), ..Cuda::default() });
     let cards = cuda.cards.iter().enumerate().map(|(index, card)| format!("cuda:{index} {}", card.name));
@@ -95,6 +97,29 @@ fn survey(found: &mut Examination, options: &LocalOptions, timeout: Duration) ->
     cuda.cards.len()
 }
 
+/// Notes Vulkan's devices, and gives the values of `--device` that are worth trying on them.
+fn survey_vulkan_devices(found: &mut Examination, options: &LocalOptions, timeout: Duration) -> Vec<Device> {
+    let devices = match survey_vulkan(timeout) {
+        Ok(devices) => devices,
+        Err(failure) => {
+            found.fact("Vulkan", format!("none: {failure}"));
+            return Vec::new();
+        }
+    };
+    let describe = |device: &VulkanDevice| {
+        format!("{}, {}driver {}", device.name, if device.software { "a software device, " } else { "" }, device.driver)
+    };
+    found.fact("Vulkan", devices.iter().map(describe).collect::<Vec<_>>().join("; "));
+    if devices.iter().all(|device| device.software) && !options.allow_software_device {
+        return Vec::new();
+    }
+    let first = LocalOptions { device: Device::Vulkan(0), ..options.clone() };
+    // If it does not start, trying it again will say why.
+    let count =
+        first.start(Engine::Llama, Baseline::default(), timeout).map_or(1, |(.., started)| started.discrete.len());
+    (0..count).map(Device::Vulkan).chain([Device::WebGpu]).collect()
+}
+
 /// An error is a runtime that does not start on the device. One that starts and then misbehaves is a problem.
 fn try_engine(
     found: &mut Examination,
@@ -107,6 +132,9 @@ fn try_engine(
         let (worker, Setup { device, .. }, started) =
             LocalOptions { precision, ..options.clone() }.start(engine, Baseline::default(), timeout)?;
         found.fact(engine.name(), describe(engine, &started, options));
+        if device != Device::Cpu {
+            found.fact(&device.to_string(), describe_hardware(&started));
+        }
         let place = format!("{} on {device}", engine.name());
         let products = match measure(worker) {
             Ok(products) => products,
@@ -135,6 +163,16 @@ fn try_engine(
         }
     }
     Ok(())
+}
+
+fn describe_hardware(started: &Started) -> String {
+    let kind = match started.hardware {
+        Hardware::Cpu => "the CPU",
+        Hardware::Gpu => "a GPU",
+        Hardware::Software => "a software device",
+        Hardware::Unobserved => "hardware that cannot be observed, perhaps the CPU",
+    };
+    started.device_name.as_ref().map_or(kind.to_owned(), |name| format!("{kind}: {name}"))
 }
 
 fn describe(engine: Engine, started: &Started, options: &LocalOptions) -> String {

@@ -59,12 +59,11 @@ fn effective(settings: &Settings, model: &Model, device: &Device) -> Assignments
     let mut assignments = settings.assignments(model.weights.engine());
     let narrow = model.weights.tensors().iter().any(|tensor| tensor.is_narrow());
     assignments.retain(|key, _| match (key.as_str(), &model.weights) {
-        ("tf32" | "cublas_type", _) => device.is_cuda(),
         ("gpu_layers", _) => false,
         ("weights", _) => narrow,
         ("int8_activations", Weights::Onnx { graph, .. }) => graph.dequantizes_weights && *device == Device::Cpu,
         ("int8_saturation", Weights::Onnx { graph, .. }) => graph.quantizes_activations && *device == Device::Cpu,
-        _ => true,
+        _ => device.uses(key),
     });
     assignments
 }

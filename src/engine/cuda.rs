@@ -12,6 +12,7 @@ use indexmap::IndexSet;
 use super::protocol::{Cuda, CudaCard, Started};
 use super::system::{open_library, text};
 use crate::failure::Failure;
+use crate::placement::Hardware;
 use crate::text::some_of;
 
 const DRIVER: &str = "libcuda.so.1";
@@ -98,6 +99,7 @@ fn absence(cuda: &Cuda, card: usize) -> Option<Failure> {
 pub fn describe(card: usize, started: &mut Started) -> Result<(), Failure> {
     let cuda = cards();
     absence(&cuda, card).map_or(Ok(()), Err)?;
+    started.hardware = Hardware::Gpu;
     started.device_name = Some(cuda.cards[card].name.clone());
     started.libraries.extend(cuda.driver.map(|driver| ("NVIDIA driver".to_owned(), driver)));
     started

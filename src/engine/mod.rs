@@ -8,6 +8,7 @@ mod onnx;
 mod probe;
 pub mod protocol;
 pub mod system;
+mod vulkan;
 mod worker;
 
 pub use cuda::{cuda_libraries_of, cuda_major};
@@ -16,8 +17,8 @@ pub use worker::serve;
 
 use crate::placement::Placement;
 use crate::profile::Row;
-use crate::settings::{Device, Engine};
-use protocol::{Logits, Product, Setup};
+use crate::settings::Engine;
+use protocol::{Logits, Product, Setup, Started};
 
 /// Told of each pass as it ends: how many tokens are done, and how many there are in all.
 type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
@@ -38,14 +39,18 @@ trait Reader {
     fn placement(&self) -> Placement;
 }
 
-fn start(setup: Setup) -> anyhow::Result<(Box<dyn Runtime>, protocol::Started)> {
-    let device = setup.device.clone();
-    let (runtime, mut started): (Box<dyn Runtime>, _) = match setup.engine {
+fn start(setup: Setup) -> anyhow::Result<(Box<dyn Runtime>, Started)> {
+    Ok(match setup.engine {
         Engine::Onnx => onnx::Onnx::start(setup).map(|(onnx, started)| (Box::new(onnx) as _, started))?,
         Engine::Llama => llama::Llama::start(setup).map(|(llama, started)| (Box::new(llama) as _, started))?,
-    };
-    if let Device::Cuda(card) = device {
-        cuda::describe(card, &mut started)?;
+    })
+}
+
+impl Started {
+    /// Only while a runtime starts, before it has threads of its own.
+    fn set_variable(&mut self, name: &str, value: &str) {
+        // SAFETY: the worker's one other thread only reads standard input.
+        unsafe { std::env::set_var(name, value) };
+        self.variables.insert(name.to_owned(), value.to_owned());
     }
-    Ok((runtime, started))
 }

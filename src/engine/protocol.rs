@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
-use crate::placement::{NodeRoles, Placement};
+use crate::placement::{Hardware, NodeRoles, Placement};
 use crate::profile::Row;
 use crate::settings::{Assignments, Device, Engine, Settings};
 use crate::weights::{Axis, TensorNames};
@@ -14,7 +14,8 @@ use crate::weights::{Axis, TensorNames};
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     /// Which NVIDIA cards can be used?
-    Survey,
+    SurveyCuda,
+    SurveyVulkan,
     Start(Box<Setup>),
     Probe,
     Tokenize {
@@ -31,7 +32,8 @@ pub enum Report {
         done: usize,
         total: usize,
     },
-    Surveyed(Cuda),
+    SurveyedCuda(Cuda),
+    SurveyedVulkan(Vec<VulkanDevice>),
     Started(Started),
     Probed(Vec<Product>, Option<Placement>),
     Tokenized(Vec<Vec<u32>>),
@@ -51,6 +53,21 @@ pub struct Setup {
     /// ONNX Runtime's file, or the folder of llama.cpp's backends.
     pub library: PathBuf,
     pub cpu_variant: Option<String>,
+    /// The caller's own.
+    pub provider_options: Assignments,
+    pub plugin: Option<PathBuf>,
+    pub allow_software: bool,
+}
+
+impl Setup {
+    pub fn all_provider_options(&self) -> Assignments {
+        self.settings.provider_options(&self.device, &self.provider_options)
+    }
+
+    /// The card that the run uses, if it is on one of NVIDIA's through CUDA.
+    pub fn nvidia_card(&self) -> Option<usize> {
+        if let Device::Cuda(card) = self.device { Some(card) } else { None }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -84,10 +101,22 @@ pub struct GgufFile {
 pub struct Started {
     pub backend: String,
     pub library: Option<String>,
+    pub hardware: Hardware,
     pub device_name: Option<String>,
     pub libraries: Assignments,
     /// The providers or backends that this build has. That does not mean that they load.
     pub offers: Vec<String>,
+    /// Variables that the worker had to set to reach the device, as a server must too.
+    pub variables: Assignments,
+    /// For each of llama.cpp's devices of this backend, whether it is a card of its own, and not part of the CPU.
+    pub discrete: Vec<bool>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct VulkanDevice {
+    pub name: String,
+    pub driver: String,
+    pub software: bool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use std::{fs, thread};
 use anyhow::{Context, bail};
 
 use super::protocol::{Order, Report};
-use super::{Reader, Runtime, cuda, system};
+use super::{Reader, Runtime, cuda, system, vulkan};
 
 /// `scratch` is ours to remove, since the gate may be killed before it can.
 pub fn serve(scratch: PathBuf) -> anyhow::Result<()> {
@@ -51,8 +51,12 @@ fn obey(orders: &mut dyn Iterator<Item = anyhow::Result<Order>>, send: &(dyn Fn(
             send(Report::Started(started));
             runtime
         }
-        Some(Order::Survey) => {
-            send(Report::Surveyed(cuda::survey()));
+        Some(Order::SurveyCuda) => {
+            send(Report::SurveyedCuda(cuda::survey()));
+            return Ok(());
+        }
+        Some(Order::SurveyVulkan) => {
+            send(Report::SurveyedVulkan(vulkan::survey()?));
             return Ok(());
         }
         _ => bail!("the worker was not started"),

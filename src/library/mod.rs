@@ -121,6 +121,7 @@ impl OrtLibrary {
             "onnxruntime_rocm-",
             "onnxruntime_migraphx-",
             "onnxruntime_qnn-",
+            "onnxruntime_webgpu-",
         ];
         let clashing: Vec<&str> =
             wheels.into_iter().filter(|wheel| rivals.iter().any(|rival| wheel.starts_with(rival))).collect();

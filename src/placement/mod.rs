@@ -29,6 +29,19 @@ pub enum Role {
     Weights,
 }
 
+/// What is behind a device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Hardware {
+    Cpu,
+    Gpu,
+    /// A program on the CPU that presents itself as a GPU, such as Mesa's llvmpipe.
+    Software,
+    /// The provider chooses for itself, perhaps the CPU, and does not say.
+    #[default]
+    Unobserved,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NodeGroup {
     pub device: String,
@@ -88,7 +101,8 @@ mod tests {
 
     #[test]
     fn pinned_host_memory_is_the_cpu() {
-        let devices = ["CUDA_Host", "CPU_Mapped", "CPU_REPACK", "CUDA1", "MTL0_Mapped"].map(buffer_device);
-        assert_eq!(devices, [CPU, CPU, CPU, "CUDA1", "MTL0"]);
+        let devices =
+            ["CUDA_Host", "CPU_Mapped", "CPU_REPACK", "Vulkan_Host", "CUDA1", "MTL0_Mapped"].map(buffer_device);
+        assert_eq!(devices, [CPU, CPU, CPU, CPU, "CUDA1", "MTL0"]);
     }
 }

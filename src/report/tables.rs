@@ -3,6 +3,7 @@
 use indexmap::IndexMap;
 
 use super::{Comparison, badge};
+use crate::placement::Hardware;
 use crate::run::{Run, TargetKind};
 use crate::settings::Assignments;
 use crate::text::{Table, count, scientific, shorten, some_of};
@@ -10,6 +11,17 @@ use crate::verdict::{self, Drift, Group, Host, describe_placement};
 
 const MOST_PAIRED: usize = 8;
 const MOST_TAGS: usize = 12;
+
+fn hardware(run: &Run) -> Option<String> {
+    let (runtime, processor) = (&run.runtime, &run.machine.processor);
+    match (runtime.hardware, &runtime.device_name) {
+        _ if runtime.device == "cpu" => Some(processor.clone()).filter(|processor| !processor.is_empty()),
+        (Some(Hardware::Cpu), _) => Some(format!("the CPU: {processor}")),
+        (Some(Hardware::Software), Some(name)) => Some(format!("software: {name}")),
+        (Some(Hardware::Unobserved), None) => Some("hardware not observed".into()),
+        (_, name) => name.clone(),
+    }
+}
 
 pub fn ran_on(run: &Run) -> String {
     let runtime = &run.runtime;
@@ -19,11 +31,7 @@ pub fn ran_on(run: &Run) -> String {
             return format!("a {}, on {claim} by its own claim", runtime.backend);
         }
         (_, "") => String::new(),
-        (_, device) => match (&runtime.device_name, device) {
-            (Some(name), _) => format!("{device} ({name})"),
-            (None, "cpu") if !run.machine.processor.is_empty() => format!("cpu ({})", run.machine.processor),
-            (None, _) => device.to_owned(),
-        },
+        (_, device) => hardware(run).map_or(device.to_owned(), |hardware| format!("{device} ({hardware})")),
     };
     let precision = runtime
         .precision

@@ -20,8 +20,8 @@ pub use reply::{decimals, half_unit, read_reply, sum_is_one};
 
 use crate::case::Case;
 use crate::failure::Failure;
-use crate::placement::Placement;
-use crate::settings::{Assignments, GPU_KEYS, Precision};
+use crate::placement::{Hardware, Placement};
+use crate::settings::{Assignments, Device, Precision};
 
 pub const FORMAT_VERSION: u32 = 1;
 pub const IMPLEMENTATION: &str = concat!("driftgate ", env!("CARGO_PKG_VERSION"));
@@ -96,6 +96,10 @@ pub struct Runtime {
     /// For a command or a server, only its own claim.
     pub device: String,
     pub device_name: Option<String>,
+    /// What is behind the device. Only a local run has it.
+    pub hardware: Option<Hardware>,
+    /// Those of `--provider-option`.
+    pub provider_options: Assignments,
     pub precision: Option<Precision>,
     /// What `exact` or `float32` could not reach.
     pub partly_exact: Option<String>,
@@ -200,7 +204,7 @@ impl Run {
             }
         };
         add("device", runtime.device.clone());
-        add("GPU", runtime.device_name.clone().unwrap_or_default());
+        add("GPU", runtime.device_name.clone().filter(|_| runtime.hardware != Some(Hardware::Cpu)).unwrap_or_default());
         add("precision", runtime.precision.map(|precision| precision.to_string()).unwrap_or_default());
         add("weight types", package.weight_types.join(", "));
         add("weights file", package.weights_sha256.as_deref().map(short).unwrap_or_default());
@@ -209,7 +213,9 @@ impl Run {
         add("CPU", machine.processor.clone());
         add("CPU flags", machine.cpu_flags.join(" "));
         add("system", machine.platform.clone());
-        let applies = |(key, _): &(&String, &String)| runtime.device != "cpu" || !GPU_KEYS.contains(&key.as_str());
+        runtime.provider_options.iter().for_each(|(key, value)| add(&format!("provider option {key}"), value.clone()));
+        let device = runtime.device.parse::<Device>().ok();
+        let applies = |(key, _): &(&String, &String)| device.as_ref().is_none_or(|device| device.uses(key));
         for (name, value) in
             runtime.libraries.iter().chain(runtime.settings.iter().filter(applies)).chain(&runtime.inherited)
         {

@@ -7,12 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use super::Engine;
 
+pub const TENSORRT: &str = "TensorrtExecutionProvider";
+pub const OPENVINO: &str = "OpenVINOExecutionProvider";
+
 /// Providers that the standard's reference runtime knows by a short name.
 const SHORT_NAMES: [(&str, &str); 6] = [
-    ("tensorrt", "TensorrtExecutionProvider"),
+    ("tensorrt", TENSORRT),
     ("rocm", "ROCMExecutionProvider"),
     ("migraphx", "MIGraphXExecutionProvider"),
-    ("openvino", "OpenVINOExecutionProvider"),
+    ("openvino", OPENVINO),
     ("qnn", "QNNExecutionProvider"),
     ("directml", "DmlExecutionProvider"),
 ];
@@ -23,6 +26,9 @@ pub enum Device {
     Cpu,
     Cuda(usize),
     CudaAll,
+    /// Numbered as llama.cpp numbers them.
+    Vulkan(usize),
+    WebGpu,
     Metal,
     CoreMl,
     Gpu,
@@ -31,27 +37,69 @@ pub enum Device {
 }
 
 impl Device {
-    /// What `gpu` means on this host.
-    pub fn accelerator(engine: Engine) -> Self {
-        match (cfg!(target_os = "macos"), engine) {
-            (true, Engine::Onnx) => Self::CoreMl,
-            (true, Engine::Llama) => Self::Metal,
-            (false, _) => Self::Cuda(0),
-        }
-    }
+    pub const CHOICES: &str = "cpu, cuda, cuda:N, cuda:all, vulkan, vulkan:N, webgpu, openvino, tensorrt, metal, coreml, gpu, auto, \
+        or an ONNX Runtime provider's name";
 
     pub fn onnx_provider(&self) -> Option<&str> {
         match self {
             Self::Cpu => Some("CPUExecutionProvider"),
             Self::Cuda(_) => Some("CUDAExecutionProvider"),
+            Self::WebGpu => Some("WebGpuExecutionProvider"),
             Self::CoreMl => Some("CoreMLExecutionProvider"),
             Self::Provider(name) => Some(name),
-            Self::CudaAll | Self::Metal | Self::Gpu | Self::Auto => None,
+            Self::CudaAll | Self::Vulkan(_) | Self::Metal | Self::Gpu | Self::Auto => None,
+        }
+    }
+
+    pub fn llama_backend(&self) -> Option<&'static str> {
+        match self {
+            Self::Cpu => Some("cpu"),
+            Self::Cuda(_) => Some("cuda"),
+            Self::Vulkan(_) => Some("vulkan"),
+            Self::Metal => Some("metal"),
+            _ => None,
+        }
+    }
+
+    /// As llama.cpp's `--device` and its buffers name it.
+    pub fn llama_name(&self) -> Option<String> {
+        match self {
+            Self::Cpu => Some("CPU".to_owned()),
+            Self::Cuda(card) => Some(format!("CUDA{card}")),
+            Self::Vulkan(card) => Some(format!("Vulkan{card}")),
+            Self::Metal => Some("MTL0".to_owned()),
+            _ => None,
+        }
+    }
+
+    /// The runtime's name for its code for this device, if it can have any.
+    pub fn backend_in(&self, engine: Engine) -> Option<&str> {
+        match engine {
+            Engine::Onnx => self.onnx_provider(),
+            Engine::Llama => self.llama_backend(),
         }
     }
 
     pub fn is_cuda(&self) -> bool {
         matches!(self, Self::Cuda(_))
+    }
+
+    pub fn is_vulkan(&self) -> bool {
+        matches!(self, Self::Vulkan(_))
+    }
+
+    pub fn is_provider(&self, provider: &str) -> bool {
+        self.onnx_provider() == Some(provider)
+    }
+
+    /// Whether a key of `--set` can change anything on this device.
+    pub fn uses(&self, key: &str) -> bool {
+        match key {
+            "tf32" | "cublas_type" => self.is_cuda(),
+            "half_precision" => self.is_vulkan() || self.is_provider(OPENVINO),
+            "gpu_layers" => *self != Self::Cpu,
+            _ => true,
+        }
     }
 
     /// Whether another program's word for its device names this one.
@@ -62,7 +110,7 @@ impl Device {
         };
         match (self, claimed) {
             (Self::Auto, _) => true,
-            (Self::Gpu, Ok(claimed)) => matches!(claimed, Self::Gpu | Self::Cuda(_) | Self::Metal | Self::CoreMl),
+            (Self::Gpu, Ok(claimed)) => !matches!(claimed, Self::Cpu | Self::CudaAll | Self::Auto | Self::Provider(_)),
             (asked, claimed) => claimed.is_ok_and(|claimed| claimed == *asked),
         }
     }
@@ -73,25 +121,24 @@ impl FromStr for Device {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let lower = text.to_ascii_lowercase();
-        let short = SHORT_NAMES.iter().find(|(short, _)| *short == lower);
-        let card = lower.strip_prefix("cuda:").and_then(|card| card.parse::<u16>().ok());
-        Ok(match (lower.as_str(), short, card) {
-            (_, Some((_, provider)), _) => Self::Provider((*provider).to_owned()),
-            (_, _, Some(card)) => Self::Cuda(card.into()),
-            ("cpu" | "cpuexecutionprovider", ..) => Self::Cpu,
-            ("cuda" | "cudaexecutionprovider", ..) => Self::Cuda(0),
-            ("cuda:all", ..) => Self::CudaAll,
-            ("metal", ..) => Self::Metal,
-            ("coreml" | "coremlexecutionprovider", ..) => Self::CoreMl,
-            ("gpu", ..) => Self::Gpu,
-            ("auto", ..) => Self::Auto,
+        if let Some((_, provider)) = SHORT_NAMES.iter().find(|(short, _)| *short == lower) {
+            return Ok(Self::Provider((*provider).to_owned()));
+        }
+        let numbered = lower.split_once(':').and_then(|(name, card)| Some((name, card.parse::<u16>().ok()?.into())));
+        Ok(match (lower.as_str(), numbered) {
+            (_, Some(("cuda", card))) => Self::Cuda(card),
+            (_, Some(("vulkan", card))) => Self::Vulkan(card),
+            ("cpu" | "cpuexecutionprovider", _) => Self::Cpu,
+            ("cuda" | "cudaexecutionprovider", _) => Self::Cuda(0),
+            ("cuda:all", _) => Self::CudaAll,
+            ("vulkan", _) => Self::Vulkan(0),
+            ("webgpu" | "webgpuexecutionprovider", _) => Self::WebGpu,
+            ("metal", _) => Self::Metal,
+            ("coreml" | "coremlexecutionprovider", _) => Self::CoreMl,
+            ("gpu", _) => Self::Gpu,
+            ("auto", _) => Self::Auto,
             _ if text.ends_with("ExecutionProvider") => Self::Provider(text.to_owned()),
-            _ => {
-                return Err(
-                    "use cpu, cuda, cuda:N, cuda:all, metal, coreml, gpu, auto or an ONNX Runtime provider's name"
-                        .into(),
-                );
-            }
+            _ => return Err(format!("use {}", Self::CHOICES)),
         })
     }
 }
@@ -100,7 +147,9 @@ impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
             Self::Cuda(card) => return write!(f, "cuda:{card}"),
+            Self::Vulkan(card) => return write!(f, "vulkan:{card}"),
             Self::Cpu => "cpu",
+            Self::WebGpu => "webgpu",
             Self::CudaAll => "cuda:all",
             Self::Metal => "metal",
             Self::CoreMl => "coreml",
@@ -119,6 +168,7 @@ mod tests {
     fn a_vague_claim_does_not_prove_a_named_device() {
         let holds = |asked: &str, claim| asked.parse::<Device>().unwrap().is_claimed_by(claim);
         assert!(holds("cuda", "CUDAExecutionProvider") && holds("gpu", "cuda:1") && holds("metal", "mps"));
+        assert!(holds("gpu", "vulkan:1") && holds("webgpu", "WebGpuExecutionProvider") && !holds("gpu", "openvino"));
         assert!(!holds("cuda", "gpu") && !holds("cuda:1", "cuda") && !holds("gpu", "auto") && !holds("gpu", "cpu"));
     }
 }

@@ -11,8 +11,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use device::Device;
-pub use serving::inherited_variables;
+pub use device::{Device, OPENVINO, TENSORRT};
+pub use serving::{inherited_variables, variable_line};
 
 use crate::failure::{Failure, Result};
 
@@ -34,10 +34,13 @@ impl Engine {
 
     pub fn keys(self) -> &'static [&'static str] {
         match self {
-            Self::Onnx => &["tf32", "optimization", "int8_activations", "int8_saturation", "batch", "shapes"],
+            Self::Onnx => {
+                &["tf32", "half_precision", "optimization", "int8_activations", "int8_saturation", "batch", "shapes"]
+            }
             Self::Llama => &[
                 "tf32",
                 "cublas_type",
+                "half_precision",
                 "flash_attention",
                 "kv_cache",
                 "ubatch",
@@ -78,6 +81,8 @@ values! {
     Switch: On | Off;
     /// `auto` is the runtime's default, which an inherited variable may overrule.
     Tf32: Auto | On | Off;
+    /// Whether Vulkan's and OpenVINO's kernels may compute in fewer than 32 bits.
+    HalfPrecision: Auto | Off;
     CublasType: Auto | F32 | F16 | Bf16;
     Optimization: Disable | Basic | Extended | All;
     /// What one ONNX pass holds. `auto` is a whole request where activations are quantized, else one row.
@@ -96,6 +101,7 @@ values! {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     pub tf32: Tf32,
+    pub half_precision: HalfPrecision,
     pub optimization: Optimization,
     pub int8_activations: Switch,
     pub int8_saturation: Switch,
@@ -146,9 +152,6 @@ pub struct Baseline {
 /// Keys and values, as `--set` takes them.
 pub type Assignments = IndexMap<String, String>;
 
-/// These mean nothing on a CPU.
-pub const GPU_KEYS: [&str; 3] = ["tf32", "cublas_type", "gpu_layers"];
-
 /// Such a key replaces one of the package's temperatures, and is no engine's setting.
 pub fn is_temperature(key: &str) -> bool {
     key.starts_with("temperature.")
@@ -159,6 +162,7 @@ impl Settings {
         let (exact, float32) = (precision >= Precision::Exact, precision == Precision::Float32);
         Self {
             tf32: if exact { Tf32::Off } else { Tf32::Auto },
+            half_precision: if exact { HalfPrecision::Off } else { HalfPrecision::Auto },
             optimization: if float32 { Optimization::Disable } else { Optimization::All },
             int8_activations: if exact { Switch::Off } else { Switch::On },
             int8_saturation: if exact && !weight_only_int8 { Switch::Off } else { Switch::On },

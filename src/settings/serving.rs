@@ -1,16 +1,29 @@
 //! Settings in the runtimes' own words. The engines apply these very values, so what is printed is what ran.
 
 use std::env;
+use std::fmt::Display;
 
 use super::{
-    Assignments, CublasType, Device, Engine, FlashAttention, Reading, Settings, Switch, Tf32, WeightWidth, spelling,
+    Assignments, CublasType, Device, Engine, FlashAttention, HalfPrecision, OPENVINO, Reading, Settings, Switch, Tf32,
+    WeightWidth, spelling,
 };
+use crate::text::shell_line;
 
 const TF32_OVERRIDE: &str = "NVIDIA_TF32_OVERRIDE";
 const CUBLAS_TYPE: &str = "GGML_CUDA_CUBLAS_COMPUTE_TYPE";
+/// Each turns off a family of Vulkan kernels that compute in 16 or 8 bits.
+const VULKAN_NARROW_KERNELS: [&str; 7] = [
+    "GGML_VK_DISABLE_F16",
+    "GGML_VK_DISABLE_BFLOAT16",
+    "GGML_VK_DISABLE_COOPMAT",
+    "GGML_VK_DISABLE_COOPMAT2",
+    "GGML_VK_DISABLE_DOT2",
+    "GGML_VK_DISABLE_INTEGER_DOT_PRODUCT",
+    "GGML_VK_DISABLE_MMVQ",
+];
 
-/// Variables that choose a kernel, a number format or a card.
-const NUMERIC_VARIABLES: [&str; 20] = [
+/// Other variables that choose a kernel, a number format or a card.
+const NUMERIC_VARIABLES: [&str; 33] = [
     TF32_OVERRIDE,
     CUBLAS_TYPE,
     "CUDA_VISIBLE_DEVICES",
@@ -30,11 +43,38 @@ const NUMERIC_VARIABLES: [&str; 20] = [
     "GGML_METAL_BF16_DISABLE",
     "GGML_METAL_TENSOR_DISABLE",
     "GGML_METAL_FUSION_DISABLE",
+    "GGML_VK_VISIBLE_DEVICES",
+    "GGML_VK_DISABLE_FUSION",
+    "GGML_VK_DISABLE_MULTI_ADD",
+    "GGML_VK_FORCE_MMVQ",
     "LLAMA_ATTN_ROT_DISABLE",
+    "VK_DRIVER_FILES",
+    "VK_ICD_FILENAMES",
+    "VK_LOADER_DRIVERS_DISABLE",
+    "VK_LOADER_DRIVERS_SELECT",
+    "MESA_VK_DEVICE_SELECT",
+    "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER",
+    "ORT_TENSORRT_FP16_ENABLE",
+    "ORT_TENSORRT_INT8_ENABLE",
+    "ORT_MIGRAPHX_FP16_ENABLE",
 ];
 
 pub fn inherited_variables() -> Assignments {
-    NUMERIC_VARIABLES.iter().filter_map(|&name| Some((name.to_owned(), env::var(name).ok()?))).collect()
+    NUMERIC_VARIABLES
+        .iter()
+        .chain(&VULKAN_NARROW_KERNELS)
+        .filter_map(|&name| Some((name.to_owned(), env::var(name).ok()?)))
+        .collect()
+}
+
+/// Sets or unsets a variable in a shell.
+pub fn variable_line(name: &str, value: Option<&str>) -> String {
+    value.map_or(format!("unset {name}"), |value| format!("export {name}={}", shell_line([value])))
+}
+
+fn options_line(whose: &str, options: impl IntoIterator<Item = (impl Display, String)>) -> Option<String> {
+    let options: String = options.into_iter().map(|(key, value)| format!(" {key}={value}")).collect();
+    (!options.is_empty()).then(|| format!("{whose} options{options}"))
 }
 
 impl Settings {
@@ -55,19 +95,29 @@ impl Settings {
                 variables.push((CUBLAS_TYPE, Some(spelling(&self.cublas_type))));
             }
         }
+        if device.is_vulkan() && self.half_precision == HalfPrecision::Off {
+            variables.extend(VULKAN_NARROW_KERNELS.map(|name| (name, Some("1".to_owned()))));
+        }
         variables
     }
 
-    pub fn provider_options(&self, device: &Device) -> Vec<(&'static str, String)> {
-        match device {
+    /// `given` are the caller's own, which outrank ours.
+    pub fn provider_options(&self, device: &Device, given: &Assignments) -> Assignments {
+        let mut options: Vec<(&str, String)> = match device {
             Device::Cuda(card) => {
                 vec![("device_id", card.to_string()), ("use_tf32", u8::from(self.tf32 != Tf32::Off).to_string())]
             }
             // The default format computes a float32 graph in float16.
             Device::CoreMl => vec![("ModelFormat", "MLProgram".into()), ("MLComputeUnits", "ALL".into())],
-            Device::Provider(name) if name == "QNNExecutionProvider" => vec![("backend_path", "libQnnHtp.so".into())],
+            // Its own default depends on how it was built.
+            _ if device.is_provider(OPENVINO) => vec![("device_type", "CPU".into())],
+            _ if device.is_provider("QNNExecutionProvider") => vec![("backend_path", "libQnnHtp.so".into())],
             _ => Vec::new(),
+        };
+        if device.is_provider(OPENVINO) && self.half_precision == HalfPrecision::Off {
+            options.push(("precision", "FP32".into()));
         }
+        options.into_iter().map(|(key, value)| (key.to_owned(), value)).chain(given.clone()).collect()
     }
 
     pub fn session_options(&self) -> Vec<(&'static str, String)> {
@@ -79,20 +129,14 @@ impl Settings {
     }
 
     /// What a server must set for a pass to hold for it.
-    pub fn server_lines(&self, engine: Engine, device: &Device) -> Vec<String> {
+    pub fn server_lines(&self, engine: Engine, device: &Device, given_options: &Assignments) -> Vec<String> {
         let variables = if *device == Device::Cpu { Vec::new() } else { self.environment(engine, device) };
-        let variable = |(name, value): (&str, Option<String>)| {
-            value.map_or(format!("unset {name}"), |value| format!("export {name}={value}"))
-        };
-        let mut lines: Vec<String> = variables.into_iter().map(variable).collect();
+        let mut lines: Vec<String> =
+            variables.iter().map(|(name, value)| variable_line(name, value.as_deref())).collect();
         match engine {
             Engine::Onnx => {
-                for (whose, options) in
-                    [("provider", self.provider_options(device)), ("session", self.session_options())]
-                {
-                    let options: String = options.iter().map(|(key, value)| format!(" {key}={value}")).collect();
-                    lines.extend((!options.is_empty()).then(|| format!("{whose} options{options}")));
-                }
+                lines.extend(options_line("provider", self.provider_options(device, given_options)));
+                lines.extend(options_line("session", self.session_options()));
                 lines.push(format!("graph optimization level: {}", spelling(&self.optimization)));
             }
             Engine::Llama => lines.extend(self.llama_lines(device)),
@@ -108,10 +152,9 @@ impl Settings {
         };
         // On llama.cpp's command line -1 is "auto", which may leave layers on the CPU.
         let layers = if self.gpu_layers < 0 { "all".to_owned() } else { self.gpu_layers.to_string() };
-        let place = match device {
-            Device::Cuda(card) => format!("--device CUDA{card} --n-gpu-layers {layers}"),
-            Device::Cpu => "--device none".to_owned(),
-            _ => format!("--n-gpu-layers {layers}"),
+        let place = match device.llama_name().filter(|_| *device != Device::Cpu) {
+            Some(name) => format!("--device {name} --n-gpu-layers {layers}"),
+            None => "--device none".to_owned(),
         };
         let cache = spelling(&self.kv_cache);
         let flags = format!("{place} --flash-attn {flash} -ctk {cache} -ctv {cache} --ubatch-size {}", self.ubatch);
@@ -138,7 +181,11 @@ mod tests {
 
     #[test]
     fn a_server_is_told_to_offload_all_layers_and_not_to_choose() {
-        let lines = Settings::new(Precision::Fast, Baseline::default()).server_lines(Engine::Llama, &Device::Cuda(1));
+        let lines = Settings::new(Precision::Fast, Baseline::default()).server_lines(
+            Engine::Llama,
+            &Device::Cuda(1),
+            &Assignments::new(),
+        );
         assert!(lines.iter().any(|line| line.starts_with("--device CUDA1 --n-gpu-layers all ")), "{lines:?}");
     }
 }

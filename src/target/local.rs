@@ -11,6 +11,7 @@ use crate::case::Case;
 use crate::engine::protocol::{GgufFile, ModelFile, OnnxFile, Order, Report, Setup, Started};
 use crate::failure::{Failure, Result};
 use crate::package::{Model, Weights};
+use crate::placement::Hardware;
 use crate::profile::{Calibration, Plan, Unplanned};
 use crate::run::{Answer, CaseResult, Reply, Run, Runtime};
 use crate::settings::{self, Baseline, Batch, CublasType, Device, Precision, Settings, Switch, WeightWidth};
@@ -33,6 +34,7 @@ impl<'a> Local<'a> {
         if options.device == Device::Auto {
             notice(format_args!("--device auto chose {}; name the device when this is a gate", setup.device));
         }
+        run.narrowed.extend(hardware_narrowing(&setup.device, started.hardware));
         describe(&setup, started, &mut run.runtime);
         if options.precision > Precision::Fast {
             run.runtime.partly_exact = overruled(options, model).or_else(|| beyond_reach(model, &setup));
@@ -132,17 +134,33 @@ fn recalibrate(model: &Model, options: &LocalOptions, run: &mut Run) -> Result<C
     Ok(calibration)
 }
 
+fn hardware_narrowing(device: &Device, hardware: Hardware) -> Option<String> {
+    match hardware {
+        Hardware::Cpu | Hardware::Gpu => None,
+        Hardware::Software => {
+            Some(format!("--allow-software-device: {device} is a software device, so this shows nothing of a real GPU"))
+        }
+        Hardware::Unobserved => Some(format!("the hardware behind {device} cannot be observed, and may be the CPU")),
+    }
+}
+
 fn describe(setup: &Setup, started: Started, runtime: &mut Runtime) {
     let Setup { engine, device, settings, .. } = setup;
     let overruled = settings.environment(*engine, device);
     runtime.backend = started.backend;
     runtime.address = started.library;
     runtime.device = device.to_string();
+    runtime.hardware = Some(started.hardware);
+    runtime.provider_options = setup.provider_options.clone();
     runtime.device_name = started.device_name;
     runtime.libraries = started.libraries;
     runtime.threads = Some(setup.threads);
     runtime.settings.extend(settings.assignments(*engine));
-    runtime.server_settings.extend(settings.server_lines(*engine, device));
+    runtime
+        .server_settings
+        .extend(started.variables.iter().map(|(name, value)| settings::variable_line(name, Some(value))));
+    runtime.server_settings.extend(setup.plugin.iter().map(|file| format!("register the plugin {}", file.display())));
+    runtime.server_settings.extend(settings.server_lines(*engine, device, &setup.provider_options));
     runtime.inherited = settings::inherited_variables();
     runtime.inherited.retain(|name, _| overruled.iter().all(|(set, _)| set != name));
 }

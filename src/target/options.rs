@@ -4,10 +4,11 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::worker::Worker;
+use super::worker::{Worker, survey_cuda};
 use crate::engine::protocol::{Setup, Started};
 use crate::failure::{Failure, Outcome, Result};
 use crate::library::{self, OrtLibrary};
+use crate::placement::Hardware;
 use crate::settings::{Assignments, Baseline, Device, Engine, Precision, Settings};
 
 /// Float32 leaves the probe's product about 1e-6 off, and TF32 or a 16-bit type about 1e-3.
@@ -22,6 +23,9 @@ pub struct LocalOptions {
     pub ort_lib: Option<PathBuf>,
     pub backends: Option<PathBuf>,
     pub cpu_variant: Option<String>,
+    pub provider_options: Assignments,
+    pub provider_lib: Option<PathBuf>,
+    pub allow_software_device: bool,
     /// Looking may start Python, so it is done once.
     pub found_library: Arc<OnceLock<OrtLibrary>>,
 }
@@ -39,15 +43,37 @@ impl LocalOptions {
     pub fn start(&self, engine: Engine, baseline: Baseline, timeout: Duration) -> Result<(Worker, Setup, Started)> {
         let on = |device| self.start_on(device, engine, baseline, timeout);
         match &self.device {
-            Device::Gpu => on(Device::accelerator(engine)),
+            Device::Gpu => on(self.accelerator(engine, timeout)?),
             // Core ML compiles a graph for each shape, which takes minutes: it must be asked for.
-            Device::Auto if Device::accelerator(engine) == Device::CoreMl => on(Device::Cpu),
-            Device::Auto => on(Device::accelerator(engine)).or_else(|failure| match failure.outcome {
+            Device::Auto if cfg!(target_os = "macos") && engine == Engine::Onnx => on(Device::Cpu),
+            Device::Auto => self.accelerator(engine, timeout).and_then(on).or_else(|failure| match failure.outcome {
                 Outcome::NotAsAsked => on(Device::Cpu),
                 _ => Err(failure),
             }),
             device => on(device.clone()),
         }
+    }
+
+    /// What `gpu` means on this host. With NVIDIA's driver and a CUDA backend it is CUDA, even where CUDA is broken:
+    /// a server would then run on the CPU, and a pass through Vulkan would hide that.
+    fn accelerator(&self, engine: Engine, timeout: Duration) -> Result<Device> {
+        let portable = match (cfg!(target_os = "macos"), engine) {
+            (true, Engine::Onnx) => return Ok(Device::CoreMl),
+            (true, Engine::Llama) => return Ok(Device::Metal),
+            (false, Engine::Onnx) => Device::WebGpu,
+            (false, Engine::Llama) => Device::Vulkan(0),
+        };
+        let start = |device| self.start_on(device, engine, Baseline::default(), timeout).map(|(.., started)| started);
+        let offers = start(Device::Cpu)?.offers;
+        let has = |device: &Device| offers.iter().any(|offered| device.backend_in(engine) == Some(offered));
+        if !has(&portable) || (has(&Device::Cuda(0)) && survey_cuda(timeout)?.version.is_some()) {
+            return Ok(Device::Cuda(0));
+        }
+        if !portable.is_vulkan() {
+            return Ok(portable);
+        }
+        // A card of its own comes before the graphics in the CPU.
+        Ok(Device::Vulkan(start(portable)?.discrete.iter().position(|&discrete| discrete).unwrap_or(0)))
     }
 
     fn start_on(
@@ -64,6 +90,8 @@ impl LocalOptions {
             ));
         }
         let cuda_folders = if device == Device::Cpu { Vec::new() } else { self.ort_library().cuda_folders() };
+        // `explain` also tries the CPU, which takes no other provider's options.
+        let has_provider = engine == Engine::Onnx && device != Device::Cpu;
         let setup = Setup {
             engine,
             device,
@@ -74,11 +102,21 @@ impl LocalOptions {
                 Engine::Llama => library::backends_folder(self.backends.as_deref()),
             },
             cpu_variant: self.cpu_variant.clone(),
+            provider_options: if has_provider { self.provider_options.clone() } else { Assignments::new() },
+            plugin: self.provider_lib.as_ref().filter(|_| has_provider).and_then(|file| std::path::absolute(file).ok()),
+            allow_software: self.allow_software_device,
         };
         let (worker, started) = Worker::start(&setup, cuda_folders, timeout).map_err(|failure| {
             let clash = (engine == Engine::Onnx).then(|| self.ort_library().clashing_wheels()).flatten();
             Failure { next: clash.unwrap_or(failure.next), ..failure }
         })?;
+        if started.hardware == Hardware::Software && !self.allow_software_device {
+            let name = started.device_name.unwrap_or_default();
+            return Err(Failure::not_as_asked(
+                format!("{} is a software device, a program on the CPU and no GPU: {name}", setup.device),
+                "install the GPU's Vulkan driver, and give a container /dev/dri; --allow-software-device accepts it knowingly",
+            ));
+        }
         Ok((worker, setup, started))
     }
 }

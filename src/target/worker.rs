@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{env, io};
 
 use super::child::Child;
-use crate::engine::protocol::{Cuda, Order, Report, Setup, Started};
+use crate::engine::protocol::{Cuda, Order, Report, Setup, Started, VulkanDevice};
 use crate::failure::{Failure, Result};
 
 pub const SUBCOMMAND: &str = "worker";
@@ -102,5 +102,10 @@ impl Worker {
 
 /// What NVIDIA's driver shows. It is asked in a worker, since a driver can hang.
 pub fn survey_cuda(timeout: Duration) -> Result<Cuda> {
-    order!(Worker::spawn(Vec::new(), timeout)?, Order::Survey, Report::Surveyed(cuda) => cuda)
+    order!(Worker::spawn(Vec::new(), timeout)?, Order::SurveyCuda, Report::SurveyedCuda(cuda) => cuda)
+}
+
+/// What the Vulkan loader shows: at least one device.
+pub fn survey_vulkan(timeout: Duration) -> Result<Vec<VulkanDevice>> {
+    order!(Worker::spawn(Vec::new(), timeout)?, Order::SurveyVulkan, Report::SurveyedVulkan(devices) => devices)
 }

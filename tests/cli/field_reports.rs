@@ -26,6 +26,7 @@ fn a_build_with_no_gpu_backend_says_that_it_is_the_build() {
     for device in ["cuda", "cuda:all", "gpu"] {
         gate!("check", CAUSAL, "--device", device).exits(3).says("this build of driftgate has no CUDA backend");
     }
+    gate!("check", CAUSAL, "--device", "vulkan").exits(3).says("has no Vulkan backend").says("use a Linux bundle");
     gate!("check", CAUSAL, "--device", "metal", "--precision", "exact").exits(3).says("Metal has no exact mode");
     gate!("check", CAUSAL, "--device", "auto").exits(0).says("--device auto chose cpu");
 }

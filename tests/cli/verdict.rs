@@ -181,6 +181,13 @@ fn a_provider_that_takes_no_node_fails_on_the_evidence_alone() {
 }
 
 #[test]
+fn hardware_that_cannot_be_observed_is_a_narrowing() {
+    let report = gate!("check", ENCODER, "--device", "AzureExecutionProvider").report(3);
+    assert_eq!(report["runtime"]["hardware"], "unobserved");
+    assert!(report["narrowed"][0].as_str().unwrap().contains("cannot be observed"));
+}
+
+#[test]
 fn the_graver_exit_code_wins() {
     let (noisy, broken) = (Folder::derived("noisy-weights", ENCODER), Folder::copy_of(ENCODER));
     broken.write("template.json", "{}");
@@ -204,13 +211,16 @@ fn the_version_flag_cannot_stand_in_for_a_check() {
 
 #[test]
 fn wrong_usage_is_exit_2() {
-    let mistakes: [(&[&str], &str); 9] = [
+    let mistakes: [(&[&str], &str); 12] = [
         (&["--tolerance", "NaN"], "from 0 to 1"),
         (&["--device", "cdua"], "cuda:N"),
         (&["--set", "use_tf32=0"], "no key 'use_tf32'"),
         (&["--set", "optimization=some"], "expected one of"),
         (&["--set", "kv_cache=f32"], "no setting of ONNX Runtime"),
         (&["--set", "temperature.choise=1"], "names no temperature"),
+        (&["--provider-option", "a=b"], "a provider that --device names"),
+        (&["--device", "gpu", "--provider-lib", "plugin.so"], "a provider that --device names"),
+        (&["--device", "cuda", "--provider-option", "device_id=1"], "use --device cuda:N"),
         (&["--case", "nothing"], "matches no case"),
         (&["--tag", "nothing"], "matches no case"),
         (&["--url", "http://127.0.0.1:1", "--precision", "exact"], "cannot be used with"),

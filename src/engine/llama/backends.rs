@@ -1,18 +1,16 @@
-//! Loading llama.cpp's backends, and finding the device that was asked for.
+//! Loading llama.cpp's backends.
 
 use std::ffi::{c_char, c_void};
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use llama_cpp_2::{LlamaBackendDevice, list_llama_ggml_backend_devices};
 use llama_cpp_sys_2 as sys;
 
 use crate::engine::cuda;
-use crate::engine::protocol::{Setup, Started};
+use crate::engine::protocol::Setup;
 use crate::engine::system::{c_path, open_library, text};
 use crate::failure::Failure;
-use crate::placement::CPU;
 use crate::settings::Device;
 
 const DYNAMIC: bool = cfg!(feature = "dynamic-backends");
@@ -35,7 +33,12 @@ fn backend_file(folder: &Path, name: &str) -> PathBuf {
 /// The backends that this build has: linked in, or as files in `folder`.
 pub fn offered(folder: &Path) -> Vec<String> {
     if !DYNAMIC {
-        let linked = [("cpu", true), ("cuda", cfg!(feature = "cuda")), ("metal", cfg!(target_os = "macos"))];
+        let linked = [
+            ("cpu", true),
+            ("cuda", cfg!(feature = "cuda")),
+            ("vulkan", cfg!(feature = "vulkan")),
+            ("metal", cfg!(target_os = "macos")),
+        ];
         return linked.into_iter().filter(|(_, linked)| *linked).map(|(name, _)| name.to_owned()).collect();
     }
     let name =
@@ -80,33 +83,37 @@ pub fn load(setup: &Setup) -> anyhow::Result<String> {
         }
         return Ok(format!("linked ({})", linked_features()));
     }
-    let (folder, offered) = (&setup.library, offered(&setup.library));
-    let variants = offered
-        .iter()
-        .filter_map(|name| Some((score(&backend_file(folder, name.starts_with("cpu-").then_some(name)?)), &name[4..])));
-    let mut usable: Vec<(i32, &str)> = variants.filter(|(score, _)| *score > 0).collect();
-    usable.sort();
-    let best = usable.last().map(|(_, name)| *name).ok_or_else(|| {
-        Failure::could_not_run(
-            format!("{} holds no CPU backend for this processor", folder.display()),
-            "unpack the whole bundle, or name the folder with --backends",
-        )
-    })?;
-    let variant = setup.cpu_variant.as_deref().unwrap_or(best);
-    if usable.iter().all(|(_, name)| *name != variant) {
-        let names: Vec<&str> = usable.iter().map(|(_, name)| *name).collect();
-        return Err(Failure::not_as_asked(
-            format!("the CPU variant '{variant}' does not run here"),
-            format!("choose one of {}", names.join(", ")),
-        )
-        .into());
-    }
-    register(&backend_file(folder, &format!("cpu-{variant}")))?;
-    if let Some(name) = backend_name(&setup.device).filter(|name| offered.iter().any(|offered| offered == name)) {
-        let file = backend_file(folder, name);
+    let (variant, file) = choose_cpu_variant(&setup.library, setup.cpu_variant.as_deref())?;
+    register(&file)?;
+    if let Some(name) = setup.device.llama_backend().filter(|_| setup.device != Device::Cpu) {
+        let file = backend_file(&setup.library, name);
         register(&file).map_err(|error| unloadable(&setup.device, file).with_detail(&format!("{error:#}")))?;
     }
-    Ok(variant.to_owned())
+    Ok(variant)
+}
+
+/// The one that was asked for, or else the best that runs here, and its file.
+fn choose_cpu_variant(folder: &Path, asked: Option<&str>) -> Result<(String, PathBuf), Failure> {
+    let mut usable = Vec::new();
+    for name in offered(folder) {
+        // A build with one variant does not name it.
+        let Some(variant) = name.strip_prefix("cpu-").or((name == "cpu").then_some("default")) else { continue };
+        let file = backend_file(folder, &name);
+        usable.extend(Some((score(&file), variant.to_owned(), file)).filter(|(score, ..)| *score > 0));
+    }
+    usable.sort();
+    let names = usable.iter().map(|(_, name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
+    let chosen = usable.into_iter().rfind(|(_, name, _)| asked.is_none_or(|asked| asked == name));
+    chosen.map(|(_, name, file)| (name, file)).ok_or_else(|| match asked.filter(|_| !names.is_empty()) {
+        Some(asked) => Failure::not_as_asked(
+            format!("the CPU variant '{asked}' does not run here"),
+            format!("choose one of {names}"),
+        ),
+        None => Failure::could_not_run(
+            format!("{} holds no CPU backend for this processor", folder.display()),
+            "unpack the whole bundle, or name the folder with --backends",
+        ),
+    })
 }
 
 fn unloadable(device: &Device, file: PathBuf) -> Failure {
@@ -115,7 +122,11 @@ fn unloadable(device: &Device, file: PathBuf) -> Failure {
         _ => None,
     };
     let message = format!("llama.cpp's backend for {device} did not load");
-    explained.unwrap_or_else(|| Failure::not_as_asked(message, "unpack the bundle again"))
+    let next = match device {
+        Device::Vulkan(_) => "check GGML_VK_VISIBLE_DEVICES, and that the loader has Vulkan 1.2 or later",
+        _ => "unpack the bundle again",
+    };
+    explained.unwrap_or_else(|| Failure::not_as_asked(message, next))
 }
 
 fn linked_features() -> String {
@@ -126,44 +137,4 @@ fn linked_features() -> String {
     let telling =
         |flag: &&str| flag.starts_with("AVX") || ["NEON", "SVE", "DOTPROD", "MATMUL_INT8", "AMX_INT8"].contains(flag);
     features.filter(telling).collect::<Vec<_>>().join(" ")
-}
-
-fn backend_name(device: &Device) -> Option<&'static str> {
-    match device {
-        Device::Cuda(_) => Some("cuda"),
-        Device::Metal => Some("metal"),
-        _ => None,
-    }
-}
-
-pub fn find_device(setup: &Setup) -> Result<LlamaBackendDevice, Failure> {
-    let wanted = match &setup.device {
-        Device::Cpu => CPU.to_owned(),
-        Device::Cuda(card) => format!("CUDA{card}"),
-        Device::Metal => "MTL0".to_owned(),
-        other => {
-            return Err(Failure::not_as_asked(
-                format!("llama.cpp cannot run on {other}"),
-                "for a GGUF package, use --device cpu, cuda or metal",
-            ));
-        }
-    };
-    if let Some(device) = list_llama_ggml_backend_devices().into_iter().find(|device| device.name == wanted) {
-        return Ok(device);
-    }
-    let backend = backend_name(&setup.device).unwrap_or("cpu");
-    if !offered(&setup.library).iter().any(|offered| offered == backend) {
-        return Err(Failure::not_as_asked(
-            format!("this build of driftgate has no {} backend for llama.cpp", backend.to_uppercase()),
-            format!("use a bundle that has it, or build with `--features {backend}`"),
-        ));
-    }
-    if let Device::Cuda(card) = setup.device {
-        cuda::describe(card, &mut Started::default())
-            .map_err(|failure| failure.at("this build has CUDA, but on this host"))?;
-    }
-    Err(Failure::not_as_asked(
-        format!("llama.cpp has its {backend} backend, but finds no device {wanted}"),
-        "check that the driver is as new as the build's toolkit",
-    ))
 }

@@ -2,6 +2,7 @@
 
 mod backends;
 mod context;
+mod devices;
 mod jobs;
 mod model;
 mod probe;
@@ -37,13 +38,13 @@ pub fn version() -> String {
 impl Llama {
     pub fn start(setup: Setup) -> anyhow::Result<(Self, Started)> {
         backends::log_errors_only();
-        let mut started = Started { backend: version(), ..Started::default() };
+        let mut started =
+            Started { backend: version(), offers: backends::offered(&setup.library), ..Started::default() };
+        let vulkan = devices::prepare(&setup.device, &mut started)?;
         let variant = backends::load(&setup)?;
         let backend = LlamaBackend::init()?;
-        let found = backends::find_device(&setup)?;
         started.libraries.insert("CPU variant".into(), variant);
-        started.device_name = (setup.device != Device::Cpu).then_some(found.description);
-        started.offers = backends::offered(&setup.library);
+        let found = devices::find(&setup.device, vulkan, &mut started)?;
         // SAFETY: the index comes from the registry, which never shrinks here.
         let device = unsafe { sys::ggml_backend_dev_get(found.index) };
         Ok((Self { setup, device, device_name: found.name, _backend: backend }, started))

@@ -1,5 +1,8 @@
 //! ONNX Runtime, loaded from the host's own library.
 
+mod hardware;
+mod openvino;
+mod plugin;
 mod probe;
 mod provider;
 mod reader;
@@ -15,7 +18,7 @@ use super::protocol::{ModelFile, Product, Setup, Started};
 use super::{Progress, Reader, Runtime, cuda, system};
 use crate::failure::Failure;
 use crate::placement::Placement;
-use crate::settings::Device;
+use crate::settings::{Device, OPENVINO};
 
 const OLDEST_MINOR: u32 = ort::MINOR_VERSION;
 
@@ -23,6 +26,7 @@ pub struct Onnx {
     environment: Environment,
     setup: Setup,
     provider: String,
+    plugin: Option<plugin::PluginDevice>,
 }
 
 impl Onnx {
@@ -30,39 +34,49 @@ impl Onnx {
         let provider = setup.device.onnx_provider().map(str::to_owned).ok_or_else(|| {
             Failure::not_as_asked(
                 format!("ONNX Runtime cannot run on {}", setup.device),
-                "on a Mac, use --device coreml or --device gpu",
+                "for an ONNX package, use --device cpu, cuda, webgpu, openvino or coreml",
             )
         })?;
         let (version, file) = identify(&setup.library)?;
         let environment = ort::init_from(&file)?.with_telemetry(false).build()?;
-        let offers = provider::available()?;
-        if !offers.contains(&provider) {
-            let next = if setup.device.is_cuda() {
-                "run `driftgate runtime install --cuda`, or name the server's library with --ort-lib"
-            } else {
-                "name a build that has it with --ort-lib"
-            };
-            let message = format!("this ONNX Runtime has no {provider}: {file} offers {}", offers.join(", "));
-            return Err(Failure::not_as_asked(message, next).into());
+        let (backend, offers) = (format!("onnxruntime {version}"), provider::available()?);
+        let mut started = Started { backend, library: Some(file.clone()), offers, ..Started::default() };
+        let plugin = setup.plugin.as_ref().map(|plugin| plugin::load(&environment, plugin, &setup, &mut started));
+        let onnx = Self { plugin: plugin.transpose()?, environment, setup, provider };
+        if !started.offers.contains(&onnx.provider) {
+            return Err(onnx.not_offered(&file, &started.offers).into());
         }
-        let onnx = Self { environment, setup, provider };
+        hardware::describe(&onnx.setup, Path::new(&file), &mut started)?;
         // Registering loads the provider's libraries, so a missing one shows before any model is read.
         onnx.builder(1).map_err(|error| onnx.unloadable(Path::new(&file), &error))?;
-        let backend = format!("onnxruntime {version}");
-        Ok((onnx, Started { backend, library: Some(file), offers, ..Started::default() }))
+        hardware::describe_card(&onnx.setup, &mut started)?;
+        Ok((onnx, started))
+    }
+
+    fn not_offered(&self, file: &str, offers: &[String]) -> Failure {
+        let next = match &self.setup.device {
+            Device::Cuda(_) => "run `driftgate runtime install --cuda`, or name the server's library with --ort-lib",
+            Device::WebGpu => "install the wheel onnxruntime-webgpu, or name its plugin with --provider-lib",
+            device if device.is_provider(OPENVINO) => {
+                "install the wheel onnxruntime-openvino, or name its plugin with --provider-lib"
+            }
+            _ => "name a build that has it with --ort-lib, or its plugin with --provider-lib",
+        };
+        let message = format!("this ONNX Runtime has no {}: {file} offers {}", self.provider, offers.join(", "));
+        Failure::not_as_asked(message, next)
     }
 
     fn unloadable(&self, runtime: &Path, error: &anyhow::Error) -> Failure {
         let install = ", or run `driftgate runtime install --cuda` for a build that suits this host";
         let backends = [runtime.with_file_name("libonnxruntime_providers_cuda.so")];
-        let explained = match self.setup.device {
-            Device::Cuda(card) => cuda::explain_load_failure(card, "this ONNX Runtime", &backends, install),
-            _ => None,
-        };
+        let explained = self
+            .setup
+            .nvidia_card()
+            .and_then(|card| cuda::explain_load_failure(card, "this ONNX Runtime", &backends, install));
         let other = || {
             Failure::not_as_asked(
                 format!("{} did not load", self.provider),
-                "check the libraries that this provider needs",
+                "check each --provider-option, and the libraries that this provider needs",
             )
         };
         explained.unwrap_or_else(other).with_detail(&format!("{error:#}"))

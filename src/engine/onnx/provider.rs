@@ -9,6 +9,7 @@ use ort::session::builder::SessionBuilder;
 
 use super::session::checked;
 use crate::engine::system::text;
+use crate::settings::Assignments;
 
 pub fn available() -> anyhow::Result<Vec<String>> {
     let (mut names, mut count) = (ptr::null_mut(), 0);
@@ -21,7 +22,7 @@ pub fn available() -> anyhow::Result<Vec<String>> {
     }
 }
 
-pub fn register(builder: &mut SessionBuilder, provider: &str, options: &[(&str, String)]) -> anyhow::Result<()> {
+pub fn register(builder: &mut SessionBuilder, provider: &str, options: &Assignments) -> anyhow::Result<()> {
     match provider {
         "CPUExecutionProvider" => {}
         "CUDAExecutionProvider" => {
@@ -32,7 +33,8 @@ pub fn register(builder: &mut SessionBuilder, provider: &str, options: &[(&str, 
         }
         "TensorrtExecutionProvider" => ort::ep::TensorRT::default().register(builder)?,
         _ => {
-            let strings = options.iter().map(|(key, value)| Ok((CString::new(*key)?, CString::new(value.as_str())?)));
+            let strings =
+                options.iter().map(|(key, value)| Ok((CString::new(key.as_str())?, CString::new(value.as_str())?)));
             let strings: Vec<(CString, CString)> = strings.collect::<anyhow::Result<_>>()?;
             let (keys, values): (Vec<*const c_char>, Vec<_>) =
                 strings.iter().map(|(key, value)| (key.as_ptr(), value.as_ptr())).unzip();

@@ -47,7 +47,11 @@ impl Onnx {
         for (key, value) in settings.session_options() {
             builder = built(builder.with_config_entry(key, value))?;
         }
-        provider::register(&mut builder, &self.provider, &settings.provider_options(&self.setup.device))?;
+        let options = self.setup.all_provider_options();
+        match &self.plugin {
+            Some(plugin) => builder = plugin.register(builder, &self.environment, options)?,
+            None => provider::register(&mut builder, &self.provider, &options)?,
+        }
         Ok(builder)
     }
 }

@@ -1,0 +1,62 @@
+//! Finding the device that was asked for among llama.cpp's, and naming the hardware behind it.
+
+use llama_cpp_2::{LlamaBackendDevice, LlamaBackendDeviceType, list_llama_ggml_backend_devices};
+
+use crate::engine::protocol::{Started, VulkanDevice};
+use crate::engine::{cuda, vulkan};
+use crate::failure::Failure;
+use crate::placement::Hardware;
+use crate::settings::Device;
+
+/// What must hold before the backends load. Gives Vulkan's devices, if one of them is wanted.
+pub fn prepare(device: &Device, started: &mut Started) -> Result<Vec<VulkanDevice>, Failure> {
+    let Some(backend) = device.llama_backend() else {
+        let next = "for a GGUF package, use --device cpu, cuda, vulkan or metal";
+        return Err(Failure::not_as_asked(format!("llama.cpp cannot run on {device}"), next));
+    };
+    if *device != Device::Cpu && !started.offers.iter().any(|offered| offered == backend) {
+        let (name, bundle) = match device {
+            Device::Cuda(_) => ("CUDA", "a CUDA bundle"),
+            Device::Vulkan(_) => ("Vulkan", "a Linux bundle (scripts/bundle makes one)"),
+            _ => ("Metal", "a Mac"),
+        };
+        return Err(Failure::not_as_asked(
+            format!("this build of driftgate has no {name} backend for llama.cpp"),
+            format!("use {bundle}, or build with `--features {backend}`"),
+        ));
+    }
+    if device.is_vulkan() { vulkan::survey_for_llama(started) } else { Ok(Vec::new()) }
+}
+
+pub fn find(
+    device: &Device,
+    mut vulkan: Vec<VulkanDevice>,
+    started: &mut Started,
+) -> Result<LlamaBackendDevice, Failure> {
+    if let Device::Cuda(card) = device {
+        cuda::describe(*card, started).map_err(|failure| failure.at("this build has CUDA, but on this host"))?;
+    }
+    let all = list_llama_ggml_backend_devices();
+    let Some(found) = all.iter().find(|found| Some(&found.name) == device.llama_name().as_ref()).cloned() else {
+        return Err(missing(device, &all));
+    };
+    let siblings = all.iter().filter(|other| other.backend == found.backend);
+    started.discrete = siblings.map(|other| other.device_type == LlamaBackendDeviceType::Gpu).collect();
+    started.hardware = if *device == Device::Cpu { Hardware::Cpu } else { Hardware::Gpu };
+    started.device_name = (*device != Device::Cpu).then(|| found.description.clone());
+    if device.is_vulkan() {
+        // llama.cpp numbers them in its own way, and calls a software device a GPU.
+        vulkan.retain(|candidate| candidate.name == found.description);
+        vulkan::describe_choice(&vulkan, started);
+    }
+    Ok(found)
+}
+
+fn missing(device: &Device, all: &[LlamaBackendDevice]) -> Failure {
+    let found: Vec<String> = all.iter().map(|found| format!("{} ({})", found.name, found.description)).collect();
+    let next = match device {
+        Device::Vulkan(_) => "check GGML_VK_VISIBLE_DEVICES; `driftgate doctor` lists this host's Vulkan devices",
+        _ => "check that the driver is as new as the build's toolkit",
+    };
+    Failure::not_as_asked(format!("{device} is missing: llama.cpp finds only {}", found.join(", ")), next)
+}
