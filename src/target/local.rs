@@ -5,8 +5,9 @@ use std::time::Duration;
 use indicatif::HumanBytes;
 use rayon::prelude::*;
 
+use super::exact::{beyond_reach, overruled, probe};
 use super::worker::{Worker, order, out_of_turn};
-use super::{Answering, EXACT_ERROR, LARGEST_CHUNK, LocalOptions, Progress};
+use super::{Answering, LARGEST_CHUNK, LocalOptions, Progress};
 use crate::case::Case;
 use crate::engine::protocol::{GgufFile, ModelFile, OnnxFile, Order, Report, Setup, Started};
 use crate::failure::{Failure, Result};
@@ -14,8 +15,8 @@ use crate::package::{Model, Weights};
 use crate::placement::Hardware;
 use crate::profile::{Calibration, Plan, Unplanned};
 use crate::run::{Answer, CaseResult, Reply, Run, Runtime};
-use crate::settings::{self, Baseline, Batch, CublasType, Device, Precision, Settings, Switch, WeightWidth};
-use crate::text::{notice, scientific};
+use crate::settings::{self, Batch, Device, Precision, Switch, WeightWidth};
+use crate::text::notice;
 
 pub struct Local<'a> {
     model: &'a Model,
@@ -163,59 +164,6 @@ fn describe(setup: &Setup, started: Started, runtime: &mut Runtime) {
     runtime.server_settings.extend(settings.server_lines(*engine, device, &setup.provider_options));
     runtime.inherited = settings::inherited_variables();
     runtime.inherited.retain(|name, _| overruled.iter().all(|(set, _)| set != name));
-}
-
-/// `exact` is measured, not assumed.
-fn probe(worker: &mut Worker, setup: &Setup, runtime: &mut Runtime) -> Result<()> {
-    let error = order!(worker, Order::Probe, Report::Probed(products, _) => products.first().map_or(f64::MAX, |float32| float32.error))?;
-    runtime.probe_error = Some(error);
-    if error <= EXACT_ERROR {
-        return Ok(());
-    }
-    Err(Failure::not_as_asked(
-        format!(
-            "{} failed the probe of exact: a float32 product was off by {}, and float32 allows {}",
-            setup.device,
-            scientific(error),
-            scientific(EXACT_ERROR)
-        ),
-        "drop any --set that narrows products, or use --precision fast; `driftgate doctor` measures each device",
-    ))
-}
-
-/// A `--set` that takes back something which the precision had set.
-fn overruled(options: &LocalOptions, model: &Model) -> Option<String> {
-    let at = |precision| Settings::new(precision, Baseline::default()).assignments(model.weights.engine());
-    let (fast, asked) = (at(Precision::Fast), at(options.precision));
-    let takes_back =
-        |(key, value): &(&String, &String)| asked.get(*key).is_some_and(|set| set != *value && *set != fast[*key]);
-    options
-        .assignments
-        .iter()
-        .find(takes_back)
-        .map(|(key, value)| format!("{key}={value} overrules {}", options.precision))
-}
-
-/// The products that still narrow their activations at these settings.
-fn beyond_reach(model: &Model, setup: &Setup) -> Option<String> {
-    match &model.weights {
-        Weights::Onnx { graph, .. } if graph.quantizes_activations => {
-            Some("the graph itself quantizes its activations".into())
-        }
-        Weights::Onnx { graph, .. } => graph.computes_in_half.then(|| "the graph itself computes in 16 bits".into()),
-        Weights::Gguf { .. } => {
-            let reached = |kind: &str| {
-                kind == "F32"
-                    || (kind == "BF16" && setup.device.is_cuda() && setup.settings.cublas_type == CublasType::F32)
-            };
-            let missed: Vec<&str> =
-                model.info.weight_types.iter().map(String::as_str).filter(|kind| !reached(kind)).collect();
-            let stored = setup.settings.weights == WeightWidth::Stored;
-            (stored && !missed.is_empty()).then(|| {
-                format!("products with {} weights round their activations on {}", missed.join(" and "), setup.device)
-            })
-        }
-    }
 }
 
 fn model_file(model: &Model, setup: &Setup) -> Result<ModelFile> {

@@ -2,6 +2,7 @@
 
 mod child;
 mod command;
+mod exact;
 mod http;
 mod local;
 mod options;
@@ -10,8 +11,9 @@ pub mod worker;
 
 use std::time::{Duration, Instant};
 
+pub use exact::EXACT_ERROR;
 pub use http::Server;
-pub use options::{EXACT_ERROR, LocalOptions};
+pub use options::LocalOptions;
 use progress::Progress;
 
 use crate::case::Case;

@@ -11,9 +11,6 @@ use crate::library::{self, OrtLibrary};
 use crate::placement::Hardware;
 use crate::settings::{Assignments, Baseline, Device, Engine, Precision, Settings};
 
-/// Float32 leaves the probe's product about 1e-6 off, and TF32 or a 16-bit type about 1e-3.
-pub const EXACT_ERROR: f64 = 2e-5;
-
 #[derive(Clone, Default)]
 pub struct LocalOptions {
     pub device: Device,
