@@ -81,10 +81,8 @@ impl Gate<'_> {
 
 fn was_made_with(run: &Run, options: &LocalOptions, model: &Model) -> bool {
     let runtime = &run.runtime;
-    let (Ok(device), Ok(settings)) = (runtime.device.parse::<Device>(), options.settings(model.weights.baseline()))
-    else {
-        return false;
-    };
+    let Ok(device) = runtime.device.parse::<Device>() else { return false };
+    let Ok(settings) = options.settings(model.weights.baseline(), &device) else { return false };
     let mut settings = settings.assignments(model.weights.engine()).into_iter().filter(|(key, _)| device.uses(key));
     settings.all(|(key, value)| runtime.settings.get(&key) == Some(&value))
         && options.device.is_claimed_by(&runtime.device)

@@ -213,7 +213,7 @@ impl TargetArgs {
             threads: self.threads,
             ..libraries
         };
-        options.settings(Baseline::default())?;
+        options.settings(Baseline::default(), &options.device)?;
         let applies = |key: &String| {
             engines.is_empty()
                 || is_temperature(key)

@@ -4,6 +4,7 @@ use super::causes::{Cause, Kind};
 use super::explain::{Evidence, Trial};
 use crate::gate::Gate;
 use crate::run::Run;
+use crate::settings::Device;
 use crate::text::scientific;
 use crate::verdict::distance;
 
@@ -63,6 +64,9 @@ fn meaning(key: &str, gate: &Gate, first: &Run) -> String {
         "half_precision" => format!("{device} computes the products in 16 bits"),
         "flash_attention" => "flash attention computes in 16 bits".into(),
         "kv_cache" => "the cache keeps 16 bits".into(),
+        "ubatch" if first.runtime.device.parse().is_ok_and(|device: Device| device.is_vulkan()) => {
+            "over more than one token, Vulkan rounds the operands of attention to 16 bits".into()
+        }
         "ubatch" => "the micro-batch size selects other kernels".into(),
         "weights" => format!("{device} rounds activations to suit the {types} weights"),
         "optimization" => "graph optimization fuses nodes into kernels with other arithmetic".into(),

@@ -15,13 +15,14 @@ use crate::text::{Table, scientific, some_of};
 fn measure(mut worker: Worker) -> Result<Vec<Product>> {
     let (products, placement) =
         order!(worker, Order::Probe, Report::Probed(products, placement) => (products, placement))?;
-    placement.and_then(|placement| placement.judge(&[])).map_or(Ok(products), Err)
+    placement.judge(&[]).map_or(Ok(products), Err)
 }
 
 fn reading(product: &Product) -> &'static str {
     match (product.error <= EXACT_ERROR, product.weights.as_str()) {
         (true, _) => "exact",
         (_, "F32") => "narrowed: TF32 or 16 bits",
+        (_, "F32 cache") => "attention in TF32 or 16 bits",
         (_, "INT8") => "activations rounded to int8",
         (_, "U8xS8") => "saturates",
         _ => "activations rounded to 16 bits",

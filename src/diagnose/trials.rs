@@ -70,16 +70,16 @@ fn effective(settings: &Settings, model: &Model, device: &Device) -> Assignments
 
 pub fn plan(options: &LocalOptions, model: &Model, device: &Device, reference: &Run) -> Plan {
     let baseline = model.weights.baseline();
-    let at = |precision| effective(&Settings::new(precision, baseline), model, device);
+    let at = |precision| effective(&Settings::new(precision, baseline, device), model, device);
     let outcome = |change: &Change| {
-        let settings = change.apply(options).settings(baseline).ok()?;
+        let settings = change.apply(options).settings(baseline, device).ok()?;
         Some((change.device.clone(), effective(&settings, model, device)))
     };
     // An earlier --set outranks --precision, so it must be undone by name.
-    let precision = |precision: Precision, device: Option<Device>| {
-        let mut assignments = Settings::new(precision, baseline).assignments(model.weights.engine());
+    let precision = |precision: Precision, moved_to: Option<Device>| {
+        let mut assignments = Settings::new(precision, baseline, device).assignments(model.weights.engine());
         assignments.retain(|key, value| options.assignments.get(key).is_some_and(|given| given != value));
-        Change { device, precision: Some(precision), assignments }
+        Change { device: moved_to, precision: Some(precision), assignments }
     };
     let mut recorded = reference.runtime.settings.clone();
     recorded.retain(|key, _| !is_temperature(key) && at(Precision::Fast).contains_key(key));

@@ -18,14 +18,14 @@ pub use worker::serve;
 use crate::placement::Placement;
 use crate::profile::Row;
 use crate::settings::Engine;
-use protocol::{Logits, Product, Setup, Started};
+use protocol::{Evidence, Logits, Product, Setup, Started};
 
 /// Told of each pass as it ends: how many tokens are done, and how many there are in all.
 type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 /// A runtime that has found its device.
 trait Runtime {
-    fn probe(&self) -> anyhow::Result<(Vec<Product>, Option<Placement>)>;
+    fn probe(&self) -> anyhow::Result<(Vec<Product>, Placement)>;
     fn load(&self, model: protocol::ModelFile, progress: Progress) -> anyhow::Result<Box<dyn Reader + '_>>;
     fn tokenize(&self, _weights: &std::path::Path, _texts: &[String]) -> anyhow::Result<Vec<Vec<u32>>> {
         anyhow::bail!("only a GGUF file has a tokenizer of its own")
@@ -36,7 +36,7 @@ trait Runtime {
 trait Reader {
     /// Each request's rows. `None` means that sharing prefixes changed a bit, and so nothing was read.
     fn read(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>>;
-    fn placement(&self) -> Placement;
+    fn evidence(&self) -> Evidence;
 }
 
 fn start(setup: Setup) -> anyhow::Result<(Box<dyn Runtime>, Started)> {

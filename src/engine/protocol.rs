@@ -1,6 +1,6 @@
 //! What the gate and its worker say to each other, one JSON value a line.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -35,11 +35,11 @@ pub enum Report {
     SurveyedCuda(Cuda),
     SurveyedVulkan(Vec<VulkanDevice>),
     Started(Started),
-    Probed(Vec<Product>, Option<Placement>),
+    Probed(Vec<Product>, Placement),
     Tokenized(Vec<Vec<u32>>),
     Loaded,
     /// With the evidence of every read so far.
-    Read(Logits, Placement),
+    Read(Logits, Evidence),
     PrefixesDiffer,
     Failed(Failure),
 }
@@ -145,6 +145,24 @@ pub struct Product {
     pub weights: String,
     /// The largest error, as a share of the result's root mean square.
     pub error: f64,
+}
+
+/// What was seen of the nodes that ran.
+#[derive(Serialize, Deserialize)]
+pub struct Evidence {
+    pub placement: Placement,
+    pub narrow: BTreeSet<Narrow>,
+}
+
+/// Arithmetic in fewer than 32 bits that the settings of `exact` do not reach.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Narrow {
+    /// Products round their activations to suit weights of this type.
+    Weights(String),
+    FlashAttention,
+    Cache,
+    VulkanAttention,
+    CudaFewTokens,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -72,7 +72,7 @@ fn obey(orders: &mut dyn Iterator<Item = anyhow::Result<Order>>, send: &(dyn Fn(
                 Report::Loaded
             }
             (Order::Read(requests), Some(reader)) => match reader.read(&requests, &progress)? {
-                Some(logits) => Report::Read(logits, reader.placement()),
+                Some(logits) => Report::Read(logits, reader.evidence()),
                 None => Report::PrefixesDiffer,
             },
             _ => bail!("the worker got an order out of turn"),

@@ -83,6 +83,12 @@ impl Placement {
         }
         Self { expected: expected.to_owned(), nodes }
     }
+
+    /// False too where no work was seen.
+    pub fn all_work_is_on_device(&self) -> bool {
+        let mut work = self.nodes.iter().filter(|group| group.role == Role::Work).peekable();
+        work.peek().is_some() && work.all(|group| group.device == self.expected)
+    }
 }
 
 pub fn provider_device(provider: &str) -> &str {

@@ -158,7 +158,7 @@ pub fn is_temperature(key: &str) -> bool {
 }
 
 impl Settings {
-    pub fn new(precision: Precision, Baseline { decode, weight_only_int8 }: Baseline) -> Self {
+    pub fn new(precision: Precision, Baseline { decode, weight_only_int8 }: Baseline, device: &Device) -> Self {
         let (exact, float32) = (precision >= Precision::Exact, precision == Precision::Float32);
         Self {
             tf32: if exact { Tf32::Off } else { Tf32::Auto },
@@ -171,7 +171,8 @@ impl Settings {
             cublas_type: if exact { CublasType::F32 } else { CublasType::Auto },
             flash_attention: if float32 { FlashAttention::Disabled } else { decode.flash_attention },
             kv_cache: if float32 { CacheType::F32 } else { decode.kv_cache },
-            ubatch: decode.ubatch,
+            // Over more than one token, Vulkan rounds the operands of attention to 16 bits.
+            ubatch: if float32 && device.is_vulkan() { NonZeroU32::MIN } else { decode.ubatch },
             weights: if float32 { WeightWidth::F32 } else { WeightWidth::Stored },
             logit_rows: NonZeroU16::MIN,
             gpu_layers: -1,

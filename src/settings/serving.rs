@@ -181,7 +181,7 @@ mod tests {
 
     #[test]
     fn a_server_is_told_to_offload_all_layers_and_not_to_choose() {
-        let lines = Settings::new(Precision::Fast, Baseline::default()).server_lines(
+        let lines = Settings::new(Precision::Fast, Baseline::default(), &Device::Cuda(1)).server_lines(
             Engine::Llama,
             &Device::Cuda(1),
             &Assignments::new(),

@@ -1,12 +1,14 @@
 //! Holding a run to `exact`: the probe before it, and naming what still computes in fewer than 32 bits.
 
+use std::collections::BTreeSet;
+
 use super::LocalOptions;
 use super::worker::{Worker, order};
-use crate::engine::protocol::{Order, Report, Setup};
+use crate::engine::protocol::{Narrow, Order, Report, Setup};
 use crate::failure::{Failure, Result};
 use crate::package::{Model, Weights};
 use crate::run::Runtime;
-use crate::settings::{Baseline, CublasType, Precision, Settings, WeightWidth};
+use crate::settings::{Assignments, Baseline, Precision, Settings};
 use crate::text::scientific;
 
 /// Float32 leaves the probe's product about 1e-6 off, and TF32 or a 16-bit type about 1e-3.
@@ -14,7 +16,15 @@ pub const EXACT_ERROR: f64 = 2e-5;
 
 /// `exact` is measured, not assumed.
 pub fn probe(worker: &mut Worker, setup: &Setup, runtime: &mut Runtime) -> Result<()> {
-    let error = order!(worker, Order::Probe, Report::Probed(products, _) => products.first().map_or(f64::MAX, |float32| float32.error))?;
+    let (products, placement) =
+        order!(worker, Order::Probe, Report::Probed(products, placement) => (products, placement))?;
+    if !placement.all_work_is_on_device() {
+        return Err(Failure::not_as_asked(
+            format!("nothing ran on {} in the probe of exact, so it proves nothing of that device", placement.expected),
+            "this device does not take a float32 product; `driftgate doctor` shows what this host can run",
+        ));
+    }
+    let error = products.first().map_or(f64::MAX, |float32| float32.error);
     runtime.probe_error = Some(error);
     if error <= EXACT_ERROR {
         return Ok(());
@@ -30,37 +40,49 @@ pub fn probe(worker: &mut Worker, setup: &Setup, runtime: &mut Runtime) -> Resul
     ))
 }
 
-/// A `--set` that takes back something which the precision had set.
-pub fn overruled(options: &LocalOptions, model: &Model) -> Option<String> {
-    let at = |precision| Settings::new(precision, Baseline::default()).assignments(model.weights.engine());
-    let (fast, asked) = (at(Precision::Fast), at(options.precision));
-    let takes_back =
-        |(key, value): &(&String, &String)| asked.get(*key).is_some_and(|set| set != *value && *set != fast[*key]);
-    options
-        .assignments
-        .iter()
-        .find(takes_back)
-        .map(|(key, value)| format!("{key}={value} overrules {}", options.precision))
+/// What is known before the run to keep it from the precision asked for.
+pub fn known_shortfall(options: &LocalOptions, model: &Model, setup: &Setup) -> Option<String> {
+    let of_graph = || match &model.weights {
+        Weights::Onnx { graph, .. } if graph.quantizes_activations => {
+            Some("the graph itself quantizes its activations")
+        }
+        Weights::Onnx { graph, .. } if graph.computes_in_half => Some("the graph itself computes in 16 bits"),
+        _ => None,
+    };
+    overruled(options, setup).or_else(|| of_graph().map(str::to_owned))
 }
 
-/// The products that still narrow their activations at these settings.
-pub fn beyond_reach(model: &Model, setup: &Setup) -> Option<String> {
-    match &model.weights {
-        Weights::Onnx { graph, .. } if graph.quantizes_activations => {
-            Some("the graph itself quantizes its activations".into())
-        }
-        Weights::Onnx { graph, .. } => graph.computes_in_half.then(|| "the graph itself computes in 16 bits".into()),
-        Weights::Gguf { .. } => {
-            let reached = |kind: &str| {
-                kind == "F32"
-                    || (kind == "BF16" && setup.device.is_cuda() && setup.settings.cublas_type == CublasType::F32)
-            };
-            let missed: Vec<&str> =
-                model.info.weight_types.iter().map(String::as_str).filter(|kind| !reached(kind)).collect();
-            let stored = setup.settings.weights == WeightWidth::Stored;
-            (stored && !missed.is_empty()).then(|| {
-                format!("products with {} weights round their activations on {}", missed.join(" and "), setup.device)
-            })
+/// A `--set` or a `--provider-option` that takes back something which the precision had set.
+fn overruled(options: &LocalOptions, setup: &Setup) -> Option<String> {
+    let set_by = |precision| -> Assignments {
+        let settings = Settings::new(precision, Baseline::default(), &setup.device);
+        let provider = settings.provider_options(&setup.device, &Assignments::new());
+        settings.assignments(setup.engine).into_iter().chain(provider).collect()
+    };
+    let (fast, asked) = (set_by(Precision::Fast), set_by(options.precision));
+    let takes_back = |(key, value): &(&String, &String)| {
+        asked.get(*key).is_some_and(|set| set != *value && Some(set) != fast.get(*key))
+    };
+    let (key, value) = options.assignments.iter().chain(&setup.provider_options).find(takes_back)?;
+    Some(format!("{key}={value} overrules {}", options.precision))
+}
+
+/// Names the arithmetic that the worker saw, and the setting that avoids it.
+pub fn describe_narrow(seen: &BTreeSet<Narrow>, device: &str) -> Vec<String> {
+    let (mut types, mut parts) = (Vec::new(), Vec::new());
+    for narrow in seen {
+        match narrow {
+            Narrow::Weights(element) => types.push(element.as_str()),
+            Narrow::FlashAttention => {
+                parts.push("flash attention computes in 16 bits (flash_attention=disabled avoids it)")
+            }
+            Narrow::Cache => parts.push("the KV cache keeps 16 bits (kv_cache=f32 avoids it)"),
+            Narrow::VulkanAttention => {
+                parts.push("Vulkan rounds the operands of attention to 16 bits (ubatch=1 avoids it, slowly)");
+            }
+            Narrow::CudaFewTokens => parts.push("CUDA's own kernel for products of a few tokens uses TF32 or 16 bits"),
         }
     }
+    let weights = format!("products with {} weights round their activations on {device}", types.join(" and "));
+    (!types.is_empty()).then_some(weights).into_iter().chain(parts.into_iter().map(str::to_owned)).collect()
 }

@@ -5,11 +5,10 @@ use std::time::Duration;
 use indicatif::HumanBytes;
 use rayon::prelude::*;
 
-use super::exact::{beyond_reach, overruled, probe};
 use super::worker::{Worker, order, out_of_turn};
-use super::{Answering, LARGEST_CHUNK, LocalOptions, Progress};
+use super::{Answering, LARGEST_CHUNK, LocalOptions, Progress, exact};
 use crate::case::Case;
-use crate::engine::protocol::{GgufFile, ModelFile, OnnxFile, Order, Report, Setup, Started};
+use crate::engine::protocol::{Evidence, GgufFile, ModelFile, OnnxFile, Order, Report, Setup, Started};
 use crate::failure::{Failure, Result};
 use crate::package::{Model, Weights};
 use crate::placement::Hardware;
@@ -22,6 +21,8 @@ pub struct Local<'a> {
     model: &'a Model,
     calibration: Calibration,
     worker: Worker,
+    /// Of `exact`, from the settings and the graph.
+    known_shortfall: Option<String>,
     guard_fired: bool,
 }
 
@@ -37,14 +38,16 @@ impl<'a> Local<'a> {
         }
         run.narrowed.extend(hardware_narrowing(&setup.device, started.hardware));
         describe(&setup, started, &mut run.runtime);
+        let mut known_shortfall = None;
         if options.precision > Precision::Fast {
-            run.runtime.partly_exact = overruled(options, model).or_else(|| beyond_reach(model, &setup));
+            known_shortfall = exact::known_shortfall(options, model, &setup);
+            run.runtime.partly_exact = known_shortfall.clone();
             if setup.device != Device::Cpu {
-                probe(&mut worker, &setup, &mut run.runtime)?;
+                exact::probe(&mut worker, &setup, &mut run.runtime)?;
             }
         }
         order!(worker, Order::Load(model_file(model, &setup)?), Report::Loaded => ())?;
-        Ok(Self { model, calibration, worker, guard_fired: false })
+        Ok(Self { model, calibration, worker, known_shortfall, guard_fired: false })
     }
 
     fn reply(&self, plans: &[Plan], logits: &mut dyn Iterator<Item = Vec<f32>>) -> Reply {
@@ -66,6 +69,15 @@ impl<'a> Local<'a> {
         // Every question takes its rows, even after a fault, so that the next case starts at its own.
         let answers: Vec<_> = plans.iter().map(answer).collect();
         answers.into_iter().collect::<std::result::Result<_, _>>().map_or_else(Reply::Fault, Reply::Answers)
+    }
+
+    fn note_evidence(&self, evidence: Evidence, run: &mut Run) {
+        run.placement = Some(evidence.placement);
+        if run.runtime.precision > Some(Precision::Fast) {
+            let seen = exact::describe_narrow(&evidence.narrow, &run.runtime.device);
+            let shortfalls: Vec<String> = self.known_shortfall.iter().cloned().chain(seen).collect();
+            run.runtime.partly_exact = (!shortfalls.is_empty()).then(|| shortfalls.join("; "));
+        }
     }
 
     /// Sharing prefixes changed a bit, so nothing that was read that way can stand.
@@ -95,18 +107,18 @@ impl Answering for Local<'_> {
         let mut bits = Vec::new();
         if !requests.is_empty() {
             let done = run.results.len() as f64;
-            let (logits, placement) = match self
+            let (logits, evidence) = match self
                 .worker
                 .ask(&Order::Read(requests), &|share| progress.reach(done + share * cases.len() as f64))?
             {
-                Report::Read(logits, placement) if logits.bits.iter().map(Vec::len).eq(widths) => (logits, placement),
+                Report::Read(logits, evidence) if logits.bits.iter().map(Vec::len).eq(widths) => (logits, evidence),
                 Report::PrefixesDiffer => return self.start_over(cases, run, progress),
                 _ => return Err(out_of_turn()),
             };
             let why = if self.guard_fired { ", since sharing prefixes changed a logit" } else { "" };
             run.runtime.reading = Some(logits.reading + why);
             run.latency_ms.compute += logits.compute_ms;
-            run.placement = Some(placement);
+            self.note_evidence(evidence, run);
             bits = logits.bits;
         }
         let mut logits = bits.into_iter().map(|row| row.into_iter().map(f32::from_bits).collect());

@@ -32,8 +32,8 @@ impl LocalOptions {
         self.found_library.get_or_init(|| OrtLibrary::find(self.ort_lib.as_deref()))
     }
 
-    pub fn settings(&self, baseline: Baseline) -> Result<Settings> {
-        Settings::new(self.precision, baseline).with(&self.assignments)
+    pub fn settings(&self, baseline: Baseline, device: &Device) -> Result<Settings> {
+        Settings::new(self.precision, baseline, device).with(&self.assignments)
     }
 
     /// Starts the runtime on the device asked for. Only `auto` may settle for another.
@@ -91,8 +91,8 @@ impl LocalOptions {
         let has_provider = engine == Engine::Onnx && device != Device::Cpu;
         let setup = Setup {
             engine,
+            settings: self.settings(baseline, &device)?,
             device,
-            settings: self.settings(baseline)?,
             threads: self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)),
             library: match engine {
                 Engine::Onnx => self.ort_library().path.clone(),

@@ -9,6 +9,7 @@ pub mod onnx_proto;
 use std::collections::BTreeMap;
 use std::path::Path;
 
+pub use ggml_type::GgmlType;
 pub use gguf::Gguf;
 pub use onnx::{Axis, Graph, TensorNames};
 

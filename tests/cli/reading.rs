@@ -83,7 +83,8 @@ fn float32_models_are_invariant() {
 fn a_setting_that_overrules_the_precision_is_said() {
     let folder = Folder::new();
     let narrowed = folder.save("run.json", 0, gate!("record", CAUSAL, "--set", "kv_cache=f16"));
-    assert_eq!(read_json(&narrowed)["runtime"]["partly_exact"], "kv_cache=f16 overrules float32");
+    let said = read_json(&narrowed)["runtime"]["partly_exact"].to_string();
+    assert!(said.contains("kv_cache=f16 overrules float32"), "{said}");
     assert_eq!(gate!("check", CAUSAL, "--reference", narrowed).report(0)["reference"]["kind"], "run");
 }
 
@@ -108,4 +109,28 @@ fn fixed_shapes_reach_the_graph_whatever_it_calls_its_dimensions() {
     };
     // The runtime folds a shape that is fixed into a constant.
     assert_eq!(["shapes=dynamic", "shapes=fixed"].map(shape_nodes), [1, 0]);
+}
+
+#[test]
+fn exact_names_flash_attention_and_a_16_bit_cache_where_they_ran() {
+    let shortfall = |flash: &str, cache: &str| {
+        let package = Folder::copy_of(CAUSAL);
+        package.edit_hashed("prompt.json", |prompt| {
+            (prompt["decode"]["flash_attention"], prompt["decode"]["kv_cache"]) = (flash.into(), cache.into());
+        });
+        let report = gate!("check", package, "--precision", "exact", "--tag", "lang:de").report(0);
+        let said = report["runtime"]["partly_exact"].as_str().unwrap_or_default();
+        [said.contains("flash attention"), said.contains("KV cache"), said.contains("weights")]
+    };
+    assert_eq!(shortfall("disabled", "f32"), [false, false, false]);
+    assert_eq!(shortfall("auto", "f32"), [true, false, false]);
+    assert_eq!(shortfall("disabled", "f16"), [false, true, false]);
+    assert_eq!(shortfall("enabled", "f16"), [true, true, false]);
+}
+
+#[test]
+fn a_probe_that_ran_on_the_cpu_proves_nothing_of_the_device() {
+    let report = gate!("check", ENCODER, "--device", "AzureExecutionProvider", "--precision", "exact").report(3);
+    assert!(report["error"]["message"].as_str().unwrap().contains("in the probe of exact"));
+    assert!(report["runtime"]["probe_error"].is_null());
 }

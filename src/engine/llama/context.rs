@@ -1,6 +1,5 @@
 //! One llama.cpp context: a cache, the tokens that it holds, and what was seen to run.
 
-use std::collections::HashSet;
 use std::ptr::NonNull;
 
 use anyhow::{Context as _, ensure};
@@ -8,11 +7,10 @@ use llama_cpp_sys_2 as sys;
 
 use super::Llama;
 use super::model::Model;
-use super::watch::{self, Watch};
+use super::watch::{self, Seen, Watch};
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::to_bits;
 use crate::failure::Failure;
-use crate::placement::Sighting;
 use crate::profile::{Row, prefixes};
 use crate::settings::{BatchCache, CacheType, FlashAttention};
 
@@ -40,7 +38,7 @@ impl Context {
         let settings = &llama.setup.settings;
         let cache = if settings.kv_cache == CacheType::F32 { sys::GGML_TYPE_F32 } else { sys::GGML_TYPE_F16 };
         let (sequences, logit_rows) = (u32::from(settings.batch_rows.get()), settings.logit_rows.get());
-        let watch = Box::into_raw(Box::default());
+        let watch = Box::into_raw(Box::new(Watch::new(llama.setup.device.clone())));
         let parameters = sys::llama_context_params {
             n_ctx: capacity as u32,
             n_batch: capacity as u32,
@@ -77,9 +75,9 @@ impl Context {
         Ok(Self { pointer, batch, watch, held: Vec::new(), spoilt: false, capacity, logit_rows: logit_rows.into() })
     }
 
-    pub fn take_sightings(&mut self) -> HashSet<Sighting> {
+    pub fn take_seen(&mut self) -> Seen {
         // SAFETY: no decode is running, since we hold `&mut self`.
-        std::mem::take(unsafe { &mut (*self.watch).sightings })
+        std::mem::take(unsafe { &mut (*self.watch).seen })
     }
 
     /// Each row as its own sequence from empty memory, all in one decode.

@@ -5,6 +5,7 @@ mod context;
 mod devices;
 mod jobs;
 mod model;
+mod narrow;
 mod probe;
 mod reader;
 mod tensor;
@@ -56,9 +57,9 @@ impl Llama {
 }
 
 impl Runtime for Llama {
-    /// The product is given to the device's own backend, so it has nowhere else to run.
-    fn probe(&self) -> anyhow::Result<(Vec<Product>, Option<Placement>)> {
-        Ok((probe::run(self.device)?, None))
+    fn probe(&self) -> anyhow::Result<(Vec<Product>, Placement)> {
+        let (products, sightings) = probe::run(self.device)?;
+        Ok((products, Placement::new(&self.device_name, &sightings)))
     }
 
     fn load(&self, model: ModelFile, progress: Progress) -> anyhow::Result<Box<dyn Reader + '_>> {

@@ -5,29 +5,39 @@ use std::ptr;
 use anyhow::ensure;
 use llama_cpp_sys_2 as sys;
 
+use super::tensor::Tensor;
 use crate::engine::probe::{self, COLUMNS, INNER, ROWS};
 use crate::engine::protocol::Product;
+use crate::placement::{Role, Sighting};
 
-pub fn run(device: sys::ggml_backend_dev_t) -> anyhow::Result<Vec<Product>> {
-    let activations = probe::activations();
+/// Each product's name, the type of its weights, and whether the rows of its activations lie apart, as a head's do.
+const PRODUCTS: [(&str, sys::ggml_type, bool); 4] = [
+    ("F32", sys::GGML_TYPE_F32, false),
+    ("BF16", sys::GGML_TYPE_BF16, false),
+    ("F16", sys::GGML_TYPE_F16, false),
+    ("F32 cache", sys::GGML_TYPE_F32, true),
+];
+
+pub fn run(device: sys::ggml_backend_dev_t) -> anyhow::Result<(Vec<Product>, Vec<Sighting>)> {
+    let (activations, mut products, mut sightings) = (probe::activations(), Vec::new(), Vec::new());
     let weights: Vec<f32> =
         (0..COLUMNS).flat_map(|column| (0..INNER).map(move |inner| probe::scaled_weight(inner, column))).collect();
-    let measure = |(name, element)| {
-        let observed = product(device, element, &weights, &activations)?.into_iter().map(f64::from);
-        Ok(probe::measure(name, observed, &activations, probe::scaled_weight))
-    };
-    [("F32", sys::GGML_TYPE_F32), ("BF16", sys::GGML_TYPE_BF16), ("F16", sys::GGML_TYPE_F16)]
-        .into_iter()
-        .map(measure)
-        .collect()
+    let strided: Vec<f32> = activations.chunks(INNER).flat_map(|row| row.repeat(2)).collect();
+    for (name, element, apart) in PRODUCTS {
+        let (observed, device) = product(device, element, &weights, if apart { &strided } else { &activations })?;
+        products.push(probe::measure(name, observed.into_iter().map(f64::from), &activations, probe::scaled_weight));
+        sightings.push(Sighting { device, role: Role::Work, op: "MUL_MAT".into(), name: name.into() });
+    }
+    Ok((products, sightings))
 }
 
+/// Reads the first `INNER` activations of each row. Gives the result, and the device that held it.
 fn product(
     device: sys::ggml_backend_dev_t,
     element: sys::ggml_type,
     weights: &[f32],
     activations: &[f32],
-) -> anyhow::Result<Vec<f32>> {
+) -> anyhow::Result<(Vec<f32>, String)> {
     let mut stored = vec![0f32; weights.len()];
     let mut result = vec![0f32; ROWS * COLUMNS];
     // SAFETY: each copy is of its tensor's own size, which no vector here is short of.
@@ -37,8 +47,9 @@ fn product(
         let context =
             sys::ggml_init(sys::ggml_init_params { mem_size: 1 << 20, mem_buffer: ptr::null_mut(), no_alloc: true });
         let w = sys::ggml_new_tensor_2d(context, element, INNER as i64, COLUMNS as i64);
-        let x = sys::ggml_new_tensor_2d(context, sys::GGML_TYPE_F32, INNER as i64, ROWS as i64);
-        let (y, graph) = (sys::ggml_mul_mat(context, w, x), sys::ggml_new_graph(context));
+        let x = sys::ggml_new_tensor_2d(context, sys::GGML_TYPE_F32, (activations.len() / ROWS) as i64, ROWS as i64);
+        let read = sys::ggml_view_2d(context, x, INNER as i64, ROWS as i64, (*x).nb[1], 0);
+        let (y, graph) = (sys::ggml_mul_mat(context, w, read), sys::ggml_new_graph(context));
         sys::ggml_build_forward_expand(graph, y);
         let buffer = sys::ggml_backend_alloc_ctx_tensors(context, backend);
         ensure!(!buffer.is_null(), "llama.cpp cannot allocate memory on the device");
@@ -56,11 +67,12 @@ fn product(
         sys::ggml_backend_tensor_set(x, activations.as_ptr().cast(), 0, sys::ggml_nbytes(x));
         let status = sys::ggml_backend_graph_compute(backend, graph);
         sys::ggml_backend_tensor_get(y, result.as_mut_ptr().cast(), 0, sys::ggml_nbytes(y));
+        let held_by = Tensor::new(&*y).device();
 
         sys::ggml_backend_buffer_free(buffer);
         sys::ggml_free(context);
         sys::ggml_backend_free(backend);
         ensure!(status == sys::GGML_STATUS_SUCCESS, "llama.cpp cannot compute on the device (status {status})");
+        Ok((result, held_by))
     }
-    Ok(result)
 }

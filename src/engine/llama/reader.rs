@@ -1,17 +1,18 @@
 //! Reading a language model's rows: alone, in batches, or continuing from shared prefixes.
 
 use std::cmp::Reverse;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use super::Llama;
 use super::context::{CACHE_STEP, Context};
 use super::jobs::{self, Job, Step};
 use super::model::Model;
+use super::watch::Seen;
 use crate::engine::lanes::{self, Meter};
-use crate::engine::protocol::Logits;
+use crate::engine::protocol::{Evidence, Logits};
 use crate::engine::{Progress, Reader};
 use crate::failure::Failure;
-use crate::placement::{Placement, Sighting};
+use crate::placement::Placement;
 use crate::profile::Row;
 use crate::settings::{FlashAttention, Reading};
 
@@ -26,7 +27,7 @@ pub struct Decoder<'a> {
     reading: Reading,
     batch_rows: usize,
     contexts: Vec<Context>,
-    sightings: HashSet<Sighting>,
+    seen: Seen,
 }
 
 impl<'a> Decoder<'a> {
@@ -39,7 +40,7 @@ impl<'a> Decoder<'a> {
             Reading::Auto => Reading::Alone,
             asked => asked,
         };
-        Self { llama, model, reading, batch_rows, contexts: Vec::new(), sightings: HashSet::new() }
+        Self { llama, model, reading, batch_rows, contexts: Vec::new(), seen: Seen::default() }
     }
 
     fn keeps_order(&self) -> bool {
@@ -66,7 +67,10 @@ impl<'a> Decoder<'a> {
         };
         let work = |context: &mut Context, job: &Job| job.steps.iter().map(|step| take(context, step)).collect();
         let done: Vec<Vec<_>> = lanes::run(&mut self.contexts, jobs, work)?;
-        self.sightings.extend(self.contexts.iter_mut().flat_map(Context::take_sightings));
+        for seen in self.contexts.iter_mut().map(Context::take_seen) {
+            self.seen.sightings.extend(seen.sightings);
+            self.seen.narrow.extend(seen.narrow);
+        }
         Ok(done.into_iter().flatten().collect())
     }
 
@@ -117,7 +121,8 @@ impl Reader for Decoder<'_> {
         Ok(Some(Logits { bits, compute_ms: meter.milliseconds(), reading: self.describe() }))
     }
 
-    fn placement(&self) -> Placement {
-        Placement::new(&self.llama.device_name, &self.sightings)
+    fn evidence(&self) -> Evidence {
+        let placement = Placement::new(&self.llama.device_name, &self.seen.sightings);
+        Evidence { placement, narrow: self.seen.narrow.clone() }
     }
 }

@@ -40,6 +40,22 @@ impl<'a> Tensor<'a> {
         self.0.src.iter().filter_map(|input| unsafe { input.as_ref() }).map(Self)
     }
 
+    pub fn element(self) -> sys::ggml_type {
+        self.0.type_
+    }
+
+    pub fn lengths(self) -> [i64; 4] {
+        self.0.ne
+    }
+
+    /// Each row starts where the one before it ends.
+    pub fn has_packed_rows(self) -> bool {
+        // SAFETY: both only look up a valid type.
+        let (block, row) =
+            unsafe { (sys::ggml_type_size(self.0.type_), sys::ggml_row_size(self.0.type_, self.0.ne[0])) };
+        self.0.nb[..2] == [block, row]
+    }
+
     pub fn is_graph_input(self) -> bool {
         self.0.flags & sys::GGML_TENSOR_FLAG_INPUT as i32 != 0
     }

@@ -1,13 +1,16 @@
 //! Watching every node of llama.cpp's graphs, and the weights that each one reads.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::c_void;
 
 use llama_cpp_sys_2 as sys;
 
+use super::narrow::narrow_arithmetic;
 use super::tensor::Tensor;
+use crate::engine::protocol::Narrow;
 use crate::placement::flow::{self, Operation, Source};
 use crate::placement::{Role, Sighting};
+use crate::settings::Device;
 
 /// These only rename memory.
 const VIEWS: [sys::ggml_op; 5] =
@@ -17,8 +20,14 @@ const PRODUCTS: [sys::ggml_op; 4] =
     [sys::GGML_OP_MUL_MAT, sys::GGML_OP_MUL_MAT_ID, sys::GGML_OP_OUT_PROD, sys::GGML_OP_FLASH_ATTN_EXT];
 
 #[derive(Default)]
-pub struct Watch {
+pub struct Seen {
     pub sightings: HashSet<Sighting>,
+    pub narrow: BTreeSet<Narrow>,
+}
+
+pub struct Watch {
+    pub seen: Seen,
+    device: Device,
     /// By each node's address. A node is seen before those that read it, so an older graph's entry is never read.
     sources: HashMap<usize, Source>,
 }
@@ -33,6 +42,10 @@ pub unsafe extern "C" fn observe(node: *mut sys::ggml_tensor, _ask: bool, watch:
 }
 
 impl Watch {
+    pub fn new(device: Device) -> Self {
+        Self { seen: Seen::default(), device, sources: HashMap::new() }
+    }
+
     fn see(&mut self, node: Tensor) {
         let operation = operation(node);
         let table = usize::from(operation == Operation::EmbeddingLookup);
@@ -42,11 +55,12 @@ impl Watch {
         if VIEWS.contains(&node.op()) || !node.is_computed() {
             return;
         }
+        self.seen.narrow.extend(narrow_arithmetic(node, &self.device));
         let op = node.op_name();
         for (name, device) in node.inputs().skip(table).filter_map(Tensor::as_weights) {
-            self.sightings.insert(Sighting { device, role: Role::Weights, op: op.clone(), name });
+            self.seen.sightings.insert(Sighting { device, role: Role::Weights, op: op.clone(), name });
         }
-        self.sightings.insert(Sighting { device: node.device(), role, op, name: node.name() });
+        self.seen.sightings.insert(Sighting { device: node.device(), role, op, name: node.name() });
     }
 
     /// Weights, the cache and copies from another device are no nodes of this graph, and all count as weights.

@@ -109,7 +109,7 @@ fn identify(path: &Path) -> Result<(String, String), Failure> {
 }
 
 impl Runtime for Onnx {
-    fn probe(&self) -> anyhow::Result<(Vec<Product>, Option<Placement>)> {
+    fn probe(&self) -> anyhow::Result<(Vec<Product>, Placement)> {
         probe::run(self)
     }
 

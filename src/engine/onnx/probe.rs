@@ -10,7 +10,7 @@ use crate::placement::{NodeRoles, Placement, Sighting, provider_device};
 use crate::settings::Device;
 use crate::weights::onnx_proto::{self as proto, FLOAT, INT8, INT32, UINT8};
 
-pub fn run(onnx: &Onnx) -> anyhow::Result<(Vec<Product>, Option<Placement>)> {
+pub fn run(onnx: &Onnx) -> anyhow::Result<(Vec<Product>, Placement)> {
     let activations = probe::activations();
     let floats = || Tensor::from_array(([ROWS, INNER], activations.clone())).map(Tensor::into_dyn);
     let measure = |name, output: DynValue| -> anyhow::Result<Product> {
@@ -48,7 +48,7 @@ pub fn run(onnx: &Onnx) -> anyhow::Result<(Vec<Product>, Option<Placement>)> {
         let observed = output.try_extract_tensor::<i32>()?.1.iter().map(|&value| value.into());
         products.push(probe::measure("U8xS8", observed, &[255.0; ROWS * INNER], |i, c| probe::weight(i, c).into()));
     }
-    Ok((products, Some(Placement::new(provider_device(&onnx.provider), &sightings))))
+    Ok((products, Placement::new(provider_device(&onnx.provider), &sightings)))
 }
 
 fn compute(

@@ -13,7 +13,7 @@ use ort::value::Tensor;
 use super::Onnx;
 use super::session::{self, built};
 use crate::engine::lanes::{self, Meter};
-use crate::engine::protocol::{Logits, OnnxFile, to_bits};
+use crate::engine::protocol::{Evidence, Logits, OnnxFile, to_bits};
 use crate::engine::{Progress, Reader};
 use crate::failure::Failure;
 use crate::placement::{Placement, Sighting, provider_device};
@@ -197,8 +197,9 @@ impl Reader for Encoder<'_> {
         Ok(Some(Logits { bits, compute_ms: meter.milliseconds(), reading: reading.into() }))
     }
 
-    fn placement(&self) -> Placement {
-        Placement::new(provider_device(&self.onnx.provider), &self.sightings)
+    fn evidence(&self) -> Evidence {
+        let placement = Placement::new(provider_device(&self.onnx.provider), &self.sightings);
+        Evidence { placement, narrow: Default::default() }
     }
 }
 

@@ -1,0 +1,98 @@
+//! Which of ggml's nodes compute in fewer than 32 bits at the settings of `exact`. A backend chooses its kernel by
+//! the operands' types and shapes, so one probe cannot speak for a whole model. These rules follow its source.
+
+use llama_cpp_sys_2 as sys;
+
+use super::tensor::Tensor;
+use crate::engine::protocol::Narrow;
+use crate::settings::Device;
+use crate::weights::GgmlType;
+
+/// Up to this many tokens, Vulkan uses its matrix-vector kernel, which keeps its operands' types.
+const VULKAN_VECTOR_TOKENS: i64 = 8;
+/// Up to this many tokens, CUDA uses its own tensor-core kernel and not cuBLAS; for experts, up to the second.
+const CUDA_OWN_KERNEL_TOKENS: [i64; 2] = [16, 512];
+
+/// What decides a product's kernel.
+#[derive(Clone, Copy)]
+struct Product {
+    /// The type of the first operand: the weights, or the cache.
+    element: sys::ggml_type,
+    tokens: i64,
+    /// One product for each head of attention.
+    per_head: bool,
+    of_experts: bool,
+    /// Both operands have their rows side by side.
+    packed: bool,
+}
+
+pub fn narrow_arithmetic(node: Tensor, device: &Device) -> Option<Narrow> {
+    let mut inputs = node.inputs();
+    let (first, second) = (inputs.next()?, inputs.next()?);
+    match node.op() {
+        sys::GGML_OP_FLASH_ATTN_EXT => Some(Narrow::FlashAttention),
+        sys::GGML_OP_SET_ROWS if is_narrow_cache(node) => Some(Narrow::Cache),
+        op @ (sys::GGML_OP_MUL_MAT | sys::GGML_OP_MUL_MAT_ID) => {
+            let ([_, columns, heads, sequences], of_experts) = (second.lengths(), op == sys::GGML_OP_MUL_MAT_ID);
+            let product = Product {
+                element: first.element(),
+                tokens: if of_experts { heads } else { columns },
+                per_head: !of_experts && heads * sequences > 1,
+                of_experts,
+                packed: first.has_packed_rows() && second.has_packed_rows(),
+            };
+            if is_narrow_cache(first) { Some(Narrow::Cache) } else { product.narrow(device) }
+        }
+        _ => None,
+    }
+}
+
+fn is_narrow_cache(tensor: Tensor) -> bool {
+    tensor.element() != sys::GGML_TYPE_F32 && tensor.name().starts_with("cache_")
+}
+
+impl Product {
+    fn narrow(self, device: &Device) -> Option<Narrow> {
+        let for_weights = || Some(Narrow::Weights(GgmlType::numbered(self.element)?.name));
+        let vulkan_vector = self.tokens == 1 || (self.tokens <= VULKAN_VECTOR_TOKENS && !self.per_head);
+        let cuda_own_from =
+            |fewest| (fewest..=CUDA_OWN_KERNEL_TOKENS[usize::from(self.of_experts)]).contains(&self.tokens);
+        match (device, self.element) {
+            (Device::Vulkan(_), sys::GGML_TYPE_F32 | sys::GGML_TYPE_F16 | sys::GGML_TYPE_BF16) if vulkan_vector => None,
+            // ggml_vk_mul_mat_q_f16 copies an operand that is not packed to F16, whatever the device can do.
+            (Device::Vulkan(_), sys::GGML_TYPE_F32 | sys::GGML_TYPE_F16) => {
+                (!self.packed).then_some(Narrow::VulkanAttention)
+            }
+            (Device::Cuda(_), sys::GGML_TYPE_F32) => cuda_own_from(4).then_some(Narrow::CudaFewTokens),
+            (Device::Cuda(_), sys::GGML_TYPE_BF16) => cuda_own_from(2).then_some(Narrow::CudaFewTokens),
+            (_, sys::GGML_TYPE_F32) => None,
+            _ => for_weights(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn product(element: sys::ggml_type, tokens: i64) -> Product {
+        Product { element, tokens, per_head: false, of_experts: false, packed: true }
+    }
+
+    #[test]
+    fn cuda_is_exact_for_one_token_and_for_many() {
+        let narrow = |element, tokens| product(element, tokens).narrow(&Device::Cuda(0));
+        let few = || Some(Narrow::CudaFewTokens);
+        assert_eq!([3, 4, 16, 17].map(|tokens| narrow(sys::GGML_TYPE_F32, tokens)), [None, few(), few(), None]);
+        assert_eq!([1, 2, 17].map(|tokens| narrow(sys::GGML_TYPE_BF16, tokens)), [None, few(), None]);
+        assert_eq!(narrow(sys::GGML_TYPE_F16, 100), Some(Narrow::Weights("F16".into())));
+    }
+
+    #[test]
+    fn vulkan_rounds_attention_over_more_than_one_token() {
+        let attention = |tokens| Product { per_head: true, packed: false, ..product(sys::GGML_TYPE_F32, tokens) };
+        let narrow = [1, 2].map(|tokens| attention(tokens).narrow(&Device::Vulkan(0)));
+        assert_eq!(narrow, [None, Some(Narrow::VulkanAttention)]);
+        assert_eq!(attention(2).narrow(&Device::Cpu), None);
+    }
+}
