@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use device::{Device, OPENVINO, TENSORRT};
-pub use serving::{inherited_variables, variable_line};
+pub use serving::{inherited_variables, library_path_line, variable_line};
 
 use crate::failure::{Failure, Result};
 

@@ -2,6 +2,7 @@
 
 use std::env;
 use std::fmt::Display;
+use std::path::PathBuf;
 
 use super::{
     Assignments, CublasType, Device, Engine, FlashAttention, HalfPrecision, OPENVINO, Reading, Settings, Switch, Tf32,
@@ -70,6 +71,15 @@ pub fn inherited_variables() -> Assignments {
 /// Sets or unsets a variable in a shell.
 pub fn variable_line(name: &str, value: Option<&str>) -> String {
     value.map_or(format!("unset {name}"), |value| format!("export {name}={}", shell_line([value])))
+}
+
+/// A server finds pip's CUDA libraries only if it is told where they are, and otherwise falls back to the CPU.
+pub fn library_path_line(folders: &[PathBuf]) -> Option<String> {
+    let path = env::join_paths(folders).ok().filter(|path| !path.is_empty())?;
+    Some(format!(
+        "export LD_LIBRARY_PATH={}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}",
+        shell_line([path.to_string_lossy()])
+    ))
 }
 
 fn options_line(whose: &str, options: impl IntoIterator<Item = (impl Display, String)>) -> Option<String> {
@@ -187,5 +197,12 @@ mod tests {
             &Assignments::new(),
         );
         assert!(lines.iter().any(|line| line.starts_with("--device CUDA1 --n-gpu-layers all ")), "{lines:?}");
+    }
+
+    #[test]
+    fn a_server_is_told_where_pip_put_the_cuda_libraries() {
+        let line = library_path_line(&["/my env/nvidia/cu13/lib".into(), "/b".into()]).unwrap();
+        assert_eq!(line, "export LD_LIBRARY_PATH='/my env/nvidia/cu13/lib:/b'${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}");
+        assert_eq!(library_path_line(&[]), None);
     }
 }

@@ -37,6 +37,7 @@ impl<'a> Local<'a> {
             notice(format_args!("--device auto chose {}; name the device when this is a gate", setup.device));
         }
         run.narrowed.extend(hardware_narrowing(&setup.device, started.hardware));
+        run.runtime.server_settings.extend(settings::library_path_line(&options.cuda_folders(&setup)));
         describe(&setup, started, &mut run.runtime);
         let mut known_shortfall = None;
         if options.precision > Precision::Fast {

@@ -36,6 +36,11 @@ impl LocalOptions {
         Settings::new(self.precision, baseline, device).with(&self.assignments)
     }
 
+    /// The folders of pip's CUDA libraries, which the run puts on the loader's path.
+    pub fn cuda_folders(&self, setup: &Setup) -> Vec<PathBuf> {
+        setup.nvidia_card().map(|_| self.ort_library().cuda_folders()).unwrap_or_default()
+    }
+
     /// Starts the runtime on the device asked for. Only `auto` may settle for another.
     pub fn start(&self, engine: Engine, baseline: Baseline, timeout: Duration) -> Result<(Worker, Setup, Started)> {
         let on = |device| self.start_on(device, engine, baseline, timeout);
@@ -86,7 +91,6 @@ impl LocalOptions {
                 "use --precision fast, or --device cpu",
             ));
         }
-        let cuda_folders = if device == Device::Cpu { Vec::new() } else { self.ort_library().cuda_folders() };
         // `explain` also tries the CPU, which takes no other provider's options.
         let has_provider = engine == Engine::Onnx && device != Device::Cpu;
         let setup = Setup {
@@ -103,7 +107,7 @@ impl LocalOptions {
             plugin: self.provider_lib.as_ref().filter(|_| has_provider).and_then(|file| std::path::absolute(file).ok()),
             allow_software: self.allow_software_device,
         };
-        let (worker, started) = Worker::start(&setup, cuda_folders, timeout).map_err(|failure| {
+        let (worker, started) = Worker::start(&setup, self.cuda_folders(&setup), timeout).map_err(|failure| {
             let clash = (engine == Engine::Onnx).then(|| self.ort_library().clashing_wheels()).flatten();
             Failure { next: clash.unwrap_or(failure.next), ..failure }
         })?;
