@@ -29,7 +29,12 @@ pub fn run(onnx: &Onnx) -> anyhow::Result<(Vec<Product>, Placement)> {
     };
     let product = || node("MatMul", &["x", "w"], "y");
 
-    let (output, sightings) = compute(onnx, vec![product()], vec![float_weights], floats()?, (FLOAT, FLOAT))?;
+    // cuBLAS has kernels for every card, and a wheel may not. Negating twice runs one of the wheel's own.
+    let nodes = match onnx.setup.device {
+        Device::Cuda(_) => vec![node("Neg", &["x"], "a"), node("MatMul", &["a", "w"], "b"), node("Neg", &["b"], "y")],
+        _ => vec![product()],
+    };
+    let (output, sightings) = compute(onnx, nodes, vec![float_weights], floats()?, (FLOAT, FLOAT))?;
     let mut products = vec![measure("F32", output)?];
     // Only the CPU's kernels narrow the activations of these two.
     if onnx.setup.device == Device::Cpu {

@@ -12,6 +12,7 @@ use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
 use ort::value::DynValue;
 
 use super::{Onnx, provider};
+use crate::failure::Failure;
 use crate::placement::{NodeRoles, ProfileEvent, Sighting};
 use crate::settings::Optimization;
 
@@ -74,9 +75,20 @@ pub fn run(session: &Session, inputs: &[(&str, DynValue)], output: &str) -> anyh
             &output.as_ptr(),
             1,
             &mut result,
-        ))?;
+        ))
+        .map_err(explain_run_error)?;
         Ok(DynValue::from_ptr(NonNull::new(result).context("the graph gave no output")?, Some(allocator)))
     }
+}
+
+fn explain_run_error(error: ort::Error) -> anyhow::Error {
+    if !error.message().contains("no kernel image") {
+        return error.into();
+    }
+    let next = "run `driftgate runtime install --cuda` for a wheel that suits the card, and serve with that version";
+    Failure::not_as_asked("this ONNX Runtime has no CUDA kernels for this card", next)
+        .with_detail(error.message())
+        .into()
 }
 
 /// Ends the profile, and gives every node that has run.
