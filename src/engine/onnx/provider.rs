@@ -4,12 +4,12 @@ use std::ffi::{CString, c_char};
 use std::ptr;
 
 use ort::AsPointer;
-use ort::ep::{ArbitrarilyConfigurableExecutionProvider, CUDA, ExecutionProvider};
+use ort::ep::{ArbitrarilyConfigurableExecutionProvider, CUDA, ExecutionProvider, ROCm, TensorRT};
 use ort::session::builder::SessionBuilder;
 
 use super::session::checked;
 use crate::engine::system::text;
-use crate::settings::Assignments;
+use crate::settings::{Assignments, TENSORRT};
 
 pub fn available() -> anyhow::Result<Vec<String>> {
     let (mut names, mut count) = (ptr::null_mut(), 0);
@@ -22,16 +22,17 @@ pub fn available() -> anyhow::Result<Vec<String>> {
     }
 }
 
+fn with_options<P: ArbitrarilyConfigurableExecutionProvider>(provider: P, options: &Assignments) -> P {
+    options.iter().fold(provider, |provider, (key, value)| provider.with_arbitrary_config(key, value))
+}
+
 pub fn register(builder: &mut SessionBuilder, provider: &str, options: &Assignments) -> anyhow::Result<()> {
     match provider {
         "CPUExecutionProvider" => {}
-        "CUDAExecutionProvider" => {
-            options
-                .iter()
-                .fold(CUDA::default(), |cuda, (key, value)| cuda.with_arbitrary_config(key, value))
-                .register(builder)?;
-        }
-        "TensorrtExecutionProvider" => ort::ep::TensorRT::default().register(builder)?,
+        // These have entry points of their own, and are not in the table of the general one.
+        "CUDAExecutionProvider" => with_options(CUDA::default(), options).register(builder)?,
+        "ROCMExecutionProvider" => with_options(ROCm::default(), options).register(builder)?,
+        TENSORRT => with_options(TensorRT::default(), options).register(builder)?,
         _ => {
             let strings =
                 options.iter().map(|(key, value)| Ok((CString::new(key.as_str())?, CString::new(value.as_str())?)));
