@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::failure::Failure;
 use crate::placement::{Hardware, NodeRoles, Placement};
 use crate::profile::Row;
-use crate::settings::{Assignments, Device, Engine, Settings};
+use crate::settings::{Assignments, Device, Engine, Settings, TENSORRT};
 use crate::weights::{Axis, TensorNames};
 
 #[derive(Serialize, Deserialize)]
@@ -66,7 +66,13 @@ impl Setup {
 
     /// The card that the run uses, if it is on one of NVIDIA's through CUDA.
     pub fn nvidia_card(&self) -> Option<usize> {
-        if let Device::Cuda(card) = self.device { Some(card) } else { None }
+        match self.device {
+            Device::Cuda(card) => Some(card),
+            _ if self.device.is_provider(TENSORRT) => {
+                Some(self.provider_options.get("device_id").and_then(|card| card.parse().ok()).unwrap_or(0))
+            }
+            _ => None,
+        }
     }
 }
 

@@ -84,6 +84,11 @@ impl Placement {
         Self { expected: expected.to_owned(), nodes }
     }
 
+    /// Whether `device` is the hardware that was asked for. CUDA takes what TensorRT leaves, on the same card.
+    pub fn is_expected(&self, device: &str) -> bool {
+        device == self.expected || (self.expected == "Tensorrt" && device == "CUDA")
+    }
+
     /// False too where no work was seen.
     pub fn all_work_is_on_device(&self) -> bool {
         let mut work = self.nodes.iter().filter(|group| group.role == Role::Work).peekable();

@@ -95,8 +95,9 @@ impl Device {
     /// Whether a key of `--set` can change anything on this device.
     pub fn uses(&self, key: &str) -> bool {
         match key {
-            "tf32" | "cublas_type" => self.is_cuda(),
-            "half_precision" => self.is_vulkan() || self.is_provider(OPENVINO),
+            "tf32" => self.is_cuda() || self.is_provider(TENSORRT),
+            "cublas_type" => self.is_cuda(),
+            "half_precision" => self.is_vulkan() || self.is_provider(OPENVINO) || self.is_provider(TENSORRT),
             "gpu_layers" => *self != Self::Cpu,
             _ => true,
         }

@@ -81,7 +81,7 @@ values! {
     Switch: On | Off;
     /// `auto` is the runtime's default, which an inherited variable may overrule.
     Tf32: Auto | On | Off;
-    /// Whether Vulkan's and OpenVINO's kernels may compute in fewer than 32 bits.
+    /// Whether the kernels of Vulkan, OpenVINO and TensorRT may compute in fewer than 32 bits.
     HalfPrecision: Auto | Off;
     CublasType: Auto | F32 | F16 | Bf16;
     Optimization: Disable | Basic | Extended | All;

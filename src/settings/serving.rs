@@ -5,8 +5,8 @@ use std::fmt::Display;
 use std::path::PathBuf;
 
 use super::{
-    Assignments, CublasType, Device, Engine, FlashAttention, HalfPrecision, OPENVINO, Reading, Settings, Switch, Tf32,
-    WeightWidth, spelling,
+    Assignments, CublasType, Device, Engine, FlashAttention, HalfPrecision, OPENVINO, Reading, Settings, Switch,
+    TENSORRT, Tf32, WeightWidth, spelling,
 };
 use crate::text::shell_line;
 
@@ -94,7 +94,7 @@ impl Settings {
             return vec![("CUDA_VISIBLE_DEVICES", Some(String::new()))];
         }
         let mut variables = Vec::new();
-        if device.is_cuda() && self.tf32 != Tf32::Auto {
+        if device.uses("tf32") && self.tf32 != Tf32::Auto {
             // The variable overrules ONNX Runtime's own option, both ways.
             variables.push((TF32_OVERRIDE, (self.tf32 == Tf32::Off).then(|| "0".to_owned())));
         }
@@ -127,6 +127,9 @@ impl Settings {
         if device.is_provider(OPENVINO) && self.half_precision == HalfPrecision::Off {
             options.push(("precision", "FP32".into()));
         }
+        if device.is_provider(TENSORRT) && self.half_precision == HalfPrecision::Off {
+            options.extend(["trt_fp16_enable", "trt_int8_enable"].map(|key| (key, "0".into())));
+        }
         options.into_iter().map(|(key, value)| (key.to_owned(), value)).chain(given.clone()).collect()
     }
 
@@ -146,6 +149,7 @@ impl Settings {
         match engine {
             Engine::Onnx => {
                 lines.extend(options_line("provider", self.provider_options(device, given_options)));
+                lines.extend(device.is_provider(TENSORRT).then(|| "CUDAExecutionProvider after TensorRT".to_owned()));
                 lines.extend(options_line("session", self.session_options()));
                 lines.push(format!("graph optimization level: {}", spelling(&self.optimization)));
             }
@@ -197,6 +201,14 @@ mod tests {
             &Assignments::new(),
         );
         assert!(lines.iter().any(|line| line.starts_with("--device CUDA1 --n-gpu-layers all ")), "{lines:?}");
+    }
+
+    #[test]
+    fn exact_turns_off_tf32_and_16_bits_in_tensorrt() {
+        let device = Device::Provider(TENSORRT.into());
+        let settings = Settings::new(Precision::Exact, Baseline::default(), &device);
+        assert_eq!(settings.environment(Engine::Onnx, &device), [(TF32_OVERRIDE, Some("0".into()))]);
+        assert_eq!(settings.provider_options(&device, &Assignments::new())["trt_fp16_enable"], "0");
     }
 
     #[test]

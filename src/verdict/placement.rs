@@ -44,7 +44,8 @@ impl Placement {
         let bookkeeping = |group: &NodeGroup| {
             group.device == CPU && matches!(group.role, Role::Shape | Role::Lookup | Role::Transfer)
         };
-        let astray = self.nodes.iter().filter(|group| group.device != *expected && !bookkeeping(group));
+        let in_place = |device: &str| if nothing_ran { device == expected } else { self.is_expected(device) };
+        let astray = self.nodes.iter().filter(|group| !in_place(&group.device) && !bookkeeping(group));
         let (weights, nodes): (Vec<_>, Vec<_>) = astray
             .filter(|group| group.role == Role::Weights || !excused(group))
             .partition(|group| group.role == Role::Weights);
@@ -156,6 +157,16 @@ mod tests {
                 .message
                 .contains("ran on the CUDA: ")
         );
+    }
+
+    #[test]
+    fn cuda_may_take_what_tensorrt_leaves_but_not_everything() {
+        let work =
+            |device: &str| Sighting { device: device.into(), role: Role::Work, op: "Add".into(), name: "a".into() };
+        let judge = |seen: &[Sighting]| Placement::new("Tensorrt", seen).judge(&[]).map(|failure| failure.message);
+        assert_eq!(judge(&[work("Tensorrt"), work("CUDA")]), None);
+        assert!(judge(&[work("CUDA")]).unwrap().starts_with("nothing ran on Tensorrt"));
+        assert!(judge(&[work("Tensorrt"), work("CUDA"), work(CPU)]).unwrap().contains("1 node ran on the CPU"));
     }
 
     #[test]

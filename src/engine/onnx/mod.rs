@@ -18,7 +18,7 @@ use super::protocol::{ModelFile, Product, Setup, Started};
 use super::{Progress, Reader, Runtime, cuda, system};
 use crate::failure::Failure;
 use crate::placement::Placement;
-use crate::settings::{Device, OPENVINO};
+use crate::settings::{Device, OPENVINO, TENSORRT};
 
 const OLDEST_MINOR: u32 = ort::MINOR_VERSION;
 
@@ -68,7 +68,9 @@ impl Onnx {
 
     fn unloadable(&self, runtime: &Path, error: &anyhow::Error) -> Failure {
         let install = ", or run `driftgate runtime install --cuda` for a build that suits this host";
-        let backends = [runtime.with_file_name("libonnxruntime_providers_cuda.so")];
+        let names: &[&str] = if self.provider == TENSORRT { &["tensorrt", "cuda"] } else { &["cuda"] };
+        let backends: Vec<_> =
+            names.iter().map(|name| runtime.with_file_name(format!("libonnxruntime_providers_{name}.so"))).collect();
         let explained = self
             .setup
             .nvidia_card()

@@ -18,7 +18,7 @@ use crate::engine::{Progress, Reader};
 use crate::failure::Failure;
 use crate::placement::{Placement, Sighting, provider_device};
 use crate::profile::Row;
-use crate::settings::{Device, Shapes};
+use crate::settings::{Device, Shapes, TENSORRT};
 use crate::weights::Axis;
 
 const MOST_LANES: usize = 8;
@@ -139,7 +139,7 @@ impl<'a> Encoder<'a> {
         })
     }
 
-    /// `passes` share a bucket, and come longest first.
+    /// `passes` share a bucket.
     fn read_bucket(
         &mut self,
         bucket: Option<Shape>,
@@ -155,7 +155,9 @@ impl<'a> Encoder<'a> {
         let watched = match (open.profiling, watch_all) {
             (false, _) => 0..0,
             (true, true) => 0..passes.len(),
-            (true, false) => passes.len() - 1..passes.len(),
+            // On the CPU that one runs alone, so it is the shortest.
+            (true, false) if self.lanes > 1 => passes.len() - 1..passes.len(),
+            (true, false) => 0..1,
         };
         let observed = self.read_passes(&open, &passes[watched.clone()], meter)?;
         if std::mem::take(&mut open.profiling) {
@@ -186,6 +188,9 @@ impl Reader for Encoder<'_> {
         let mut read = HashMap::new();
         for (bucket, mut passes) in buckets {
             passes.sort_by_key(|pass| Reverse(size(pass)));
+            if self.onnx.provider == TENSORRT {
+                extremes_first(&mut passes);
+            }
             read.extend(passes.iter().copied().zip(self.read_bucket(bucket, &passes, &meter)?));
         }
         let reading = match (self.fixed_shapes, batched) {
@@ -211,6 +216,18 @@ fn size(pass: Pass) -> usize {
     pass.len() * shape(pass).0
 }
 
+/// TensorRT builds its engine again for each pass outside the range of shapes that it has seen. Once it has seen
+/// the least and the greatest of each dimension, none is.
+fn extremes_first(passes: &mut [Pass]) {
+    let dimensions = |pass: Pass| [pass.len(), shape(pass).0, shape(pass).1];
+    let mut extremes = Vec::new();
+    for axis in 0..3 {
+        let all = || passes.iter().map(|pass| dimensions(pass));
+        extremes.extend([all().max_by_key(|it| it[axis]), all().min_by_key(|it| it[axis])].into_iter().flatten());
+    }
+    passes.sort_by_key(|pass| !extremes.contains(&dimensions(pass)));
+}
+
 fn padded<T>(pass: Pass, width: usize, cell: impl Fn(&Row, usize) -> T) -> ort::Result<Tensor<T>>
 where
     T: ort::value::PrimitiveTensorElementType + std::fmt::Debug + Clone + 'static,
@@ -218,4 +235,20 @@ where
     let cells: Vec<T> =
         pass.iter().flat_map(|row| (0..width).map(|index| cell(row, index)).collect::<Vec<_>>()).collect();
     Tensor::from_array(([pass.len(), width], cells))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_range_of_shapes_is_known_after_a_few_passes() {
+        let row = |tokens: usize| Row { ids: vec![0; tokens], reads: vec![0; 2 + tokens % 7], question_type: 0 };
+        let rows: Vec<Row> = (10..200).rev().map(row).collect();
+        let mut passes: Vec<Pass> = rows.chunks(1).collect();
+        extremes_first(&mut passes);
+        let first: Vec<Shape> = passes[..6].iter().map(|pass| shape(pass)).collect();
+        assert!([10, 199].iter().all(|length| first.iter().any(|(tokens, _)| tokens == length)));
+        assert!([2, 8].iter().all(|count| first.iter().any(|(_, options)| options == count)));
+    }
 }

@@ -14,7 +14,7 @@ use ort::value::DynValue;
 use super::{Onnx, provider};
 use crate::failure::Failure;
 use crate::placement::{NodeRoles, ProfileEvent, Sighting};
-use crate::settings::Optimization;
+use crate::settings::{Assignments, Device, Optimization, TENSORRT};
 
 pub const PROFILE_PREFIX: &str = "onnx-profile";
 /// ONNX Runtime drops every event past this many.
@@ -52,6 +52,11 @@ impl Onnx {
         match &self.plugin {
             Some(plugin) => builder = plugin.register(builder, &self.environment, options)?,
             None => provider::register(&mut builder, &self.provider, &options)?,
+        }
+        if let Some(card) = self.setup.nvidia_card().filter(|_| self.provider == TENSORRT) {
+            // As servers have it: what TensorRT does not take stays on the same card.
+            let options = settings.provider_options(&Device::Cuda(card), &Assignments::new());
+            provider::register(&mut builder, "CUDAExecutionProvider", &options)?;
         }
         Ok(builder)
     }
