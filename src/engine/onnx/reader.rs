@@ -37,6 +37,8 @@ pub struct Encoder<'a> {
     /// One at a time: each compiled shape holds its own copy of the weights.
     open: Option<Open>,
     sightings: HashSet<Sighting>,
+    /// The most seen so far, in a graph that branches.
+    events_per_pass: Option<usize>,
 }
 
 struct Open {
@@ -53,7 +55,8 @@ impl<'a> Encoder<'a> {
             shapes => shapes == Shapes::Fixed,
         };
         let lanes = if setup.device == Device::Cpu { setup.threads.min(MOST_LANES) } else { 1 };
-        let mut encoder = Self { onnx, file, lanes, fixed_shapes, open: None, sightings: HashSet::new() };
+        let mut encoder =
+            Self { onnx, file, lanes, fixed_shapes, open: None, sightings: HashSet::new(), events_per_pass: None };
         if !fixed_shapes {
             encoder.open = Some(encoder.open_session(None)?);
         }
@@ -146,29 +149,59 @@ impl<'a> Encoder<'a> {
         passes: &[Pass],
         meter: &Meter,
     ) -> anyhow::Result<Vec<Vec<Vec<u32>>>> {
-        let mut open = match self.open.take().filter(|open| open.bucket == bucket) {
-            Some(open) => open,
-            None => self.open_session(bucket)?,
-        };
-        // A session places its nodes once, so one pass shows them all, unless the graph branches.
-        let watch_all = self.file.has_branches && self.onnx.setup.device != Device::Cpu;
-        let watched = match (open.profiling, watch_all) {
+        if self.file.has_branches && self.onnx.setup.device != Device::Cpu {
+            return self.read_all_profiled(bucket, passes, meter);
+        }
+        let mut open = self.session_for(bucket)?;
+        // A session places its nodes once, so one pass shows them all. It runs alone, so among lanes it is the shortest.
+        let profiled = match (open.profiling, self.lanes) {
             (false, _) => 0..0,
-            (true, true) => 0..passes.len(),
-            // On the CPU that one runs alone, so it is the shortest.
-            (true, false) if self.lanes > 1 => passes.len() - 1..passes.len(),
-            (true, false) => 0..1,
+            (true, 1) => 0..1,
+            (true, _) => passes.len() - 1..passes.len(),
         };
-        let observed = self.read_passes(&open, &passes[watched.clone()], meter)?;
-        if std::mem::take(&mut open.profiling) {
-            self.sightings.extend(session::sightings(&mut open.session, &self.file.roles)?);
+        let observed = self.read_passes(&open, &passes[profiled.clone()], meter)?;
+        if open.profiling {
+            self.end_profile(&mut open)?;
         }
         let mut logits =
-            self.read_passes(&open, &[&passes[..watched.start], &passes[watched.end..]].concat(), meter)?;
-        logits.splice(watched.start..watched.start, observed);
-        // A profile cannot be started again, but a session can.
-        self.open = (!watch_all).then_some(open);
+            self.read_passes(&open, &[&passes[..profiled.start], &passes[profiled.end..]].concat(), meter)?;
+        logits.splice(profiled.start..profiled.start, observed);
+        self.open = Some(open);
         Ok(logits)
+    }
+
+    /// In a graph that branches, any pass may run a node that no other did. A profile holds only so many events and
+    /// cannot be restarted, so each group of passes gets a new session, and is sized by the one before it.
+    fn read_all_profiled(
+        &mut self,
+        bucket: Option<Shape>,
+        mut passes: &[Pass],
+        meter: &Meter,
+    ) -> anyhow::Result<Vec<Vec<Vec<u32>>>> {
+        let mut logits = Vec::new();
+        while !passes.is_empty() {
+            let fitting = self.events_per_pass.map_or(1, |events| (session::PROFILE_CAPACITY / 4 / events).max(1));
+            let (group, rest) = passes.split_at(fitting.min(passes.len()));
+            let mut open = self.session_for(bucket)?;
+            logits.extend(self.read_passes(&open, group, meter)?);
+            let events = self.end_profile(&mut open)?.div_ceil(group.len()).max(1);
+            self.events_per_pass = self.events_per_pass.max(Some(events));
+            passes = rest;
+        }
+        Ok(logits)
+    }
+
+    fn session_for(&mut self, bucket: Option<Shape>) -> anyhow::Result<Open> {
+        self.open.take().filter(|open| open.bucket == bucket).map_or_else(|| self.open_session(bucket), Ok)
+    }
+
+    /// Gives how many nodes ran.
+    fn end_profile(&mut self, open: &mut Open) -> anyhow::Result<usize> {
+        open.profiling = false;
+        let sightings = session::sightings(&mut open.session, &self.file.roles)?;
+        let count = sightings.len();
+        self.sightings.extend(sightings);
+        Ok(count)
     }
 }
 

@@ -18,7 +18,7 @@ use crate::settings::{Assignments, Device, Optimization, TENSORRT};
 
 pub const PROFILE_PREFIX: &str = "onnx-profile";
 /// ONNX Runtime drops every event past this many.
-const PROFILE_CAPACITY: usize = 1_000_000;
+pub const PROFILE_CAPACITY: usize = 1_000_000;
 
 pub fn checked(status: ort::sys::OrtStatusPtr) -> ort::Result<()> {
     // SAFETY: every caller passes a status that the runtime has just returned.
