@@ -17,6 +17,8 @@ use crate::{files, limits};
 
 /// Clocks differ a little; a run from further ahead would never grow stale.
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
+/// No host has more, so a damaged count cannot fill the memory with rows.
+const MOST_CARDS: usize = 1024;
 
 pub struct Fleet {
     pub reference: PathBuf,
@@ -32,6 +34,13 @@ fn stem(path: &Path) -> String {
 /// A run of `cuda:all` is labelled `HOST/cuda:N`, and answers to its host's name too.
 fn names(label: &str) -> [String; 2] {
     [label, label.split("/cuda:").next().unwrap_or(label)].map(str::to_owned)
+}
+
+/// An expected host that ran `cuda:all` is expected once for each of its cards.
+fn expected_cards(run: &Run, expected: &indexmap::IndexSet<String>) -> Vec<String> {
+    let [_, host] = names(&run.label);
+    let cards = run.runtime.cards.filter(|_| expected.contains(&host)).unwrap_or(0);
+    (0..cards.min(MOST_CARDS)).map(|card| format!("{host}/cuda:{card}")).collect()
 }
 
 impl Fleet {
@@ -51,7 +60,7 @@ impl Fleet {
     }
 
     pub fn compare(&self, policy: &Policy) -> Result<Comparison> {
-        let expected = self.expected_hosts.as_deref().map(read_hosts).transpose()?.unwrap_or_default();
+        let mut expected = self.expected_hosts.as_deref().map(read_hosts).transpose()?.unwrap_or_default();
         let mut paths = self.run_files();
         let mut reference = match read_reference(&self.reference, None, &OpenOptions::default()) {
             Ok(reference) => Some(reference),
@@ -86,6 +95,8 @@ impl Fleet {
             .map(|(saved, path)| self.judge(saved, path, reference.as_ref(), policy))
             .collect();
         let present: HashSet<String> = hosts.iter().flat_map(|host| names(&host.run.label)).collect();
+        let cards: Vec<String> = hosts.iter().flat_map(|host| expected_cards(&host.run, &expected)).collect();
+        expected.extend(cards);
         tell_apart(&mut hosts, &paths);
         for label in expected.iter().filter(|&label| !present.contains(label)) {
             let failure = Failure::could_not_run(

@@ -168,10 +168,9 @@ fn compare(
     };
     let ran = match (sources.open(policy, &mut blank), target) {
         (Ok(Subject { reference, model, calibration }), Ok(target)) => {
-            let cards = target.each_card();
+            let cards = target.each_card(&blank);
             let ran = cards.and_then(|cards| {
-                cards.iter().try_for_each(|(suffix, target)| {
-                    let blank = &Run { label: format!("{}{suffix}", blank.label), ..blank.clone() };
+                cards.iter().try_for_each(|(target, blank)| {
                     work(
                         &Gate {
                             target,

@@ -8,6 +8,8 @@ use anyhow::{Context, ensure};
 use elf::ElfStream;
 use elf::endian::AnyEndian;
 use indexmap::IndexSet;
+use nvml_wrapper::Nvml;
+use nvml_wrapper::error::NvmlError;
 
 use super::protocol::{Cuda, CudaCard, Started};
 use super::system::{open_library, text};
@@ -37,8 +39,11 @@ fn has_toolkit(major: i32) -> bool {
 fn cards() -> Cuda {
     let mut cuda = Cuda::default();
     cuda.problem = ask_driver(&mut cuda).err().map(|error| error.to_string());
-    if cuda.version.is_some() {
-        cuda.driver = nvml_wrapper::Nvml::init().and_then(|nvml| nvml.sys_driver_version()).ok();
+    if let Some(nvml) = cuda.version.and_then(|_| Nvml::init().ok()) {
+        cuda.driver = nvml.sys_driver_version().ok();
+        // A scheduler may keep other jobs' cards from this one.
+        let ours = |index: &u32| !matches!(nvml.device_by_index(*index), Err(NvmlError::NoPermission));
+        cuda.attached = (0..nvml.device_count().unwrap_or(0)).filter(ours).count();
     }
     cuda
 }

@@ -131,6 +131,8 @@ pub struct Cuda {
     /// The newest CUDA that the driver runs, as major and minor.
     pub version: Option<(i32, i32)>,
     pub cards: Vec<CudaCard>,
+    /// How many cards the driver knows of, with those that are hidden or have failed.
+    pub attached: usize,
     /// Why there are no cards.
     pub problem: Option<String>,
     /// The major versions of CUDA whose libraries, and cuDNN, the system's loader finds.

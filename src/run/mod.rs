@@ -98,6 +98,8 @@ pub struct Runtime {
     pub device_name: Option<String>,
     /// What is behind the device. Only a local run has it.
     pub hardware: Option<Hardware>,
+    /// For `cuda:all`, how many cards the host has a run for.
+    pub cards: Option<usize>,
     /// Those of `--provider-option`.
     pub provider_options: Assignments,
     pub precision: Option<Precision>,

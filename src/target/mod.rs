@@ -62,16 +62,24 @@ impl Target {
         Self { place: Place::Local(options), timeout: self.timeout }
     }
 
-    /// This target, or one for each card of `cuda:all`, with what to add to its run's label.
-    pub fn each_card(&self) -> Result<Vec<(String, Self)>> {
+    /// This target, or one for each card of `cuda:all`, each with the run to fill in.
+    pub fn each_card(&self, blank: &Run) -> Result<Vec<(Self, Run)>> {
         let Some(options) = self.local().filter(|options| options.device == Device::CudaAll) else {
-            return Ok(vec![(String::new(), self.clone())]);
+            return Ok(vec![(self.clone(), blank.clone())]);
         };
-        // With no card, a run on the first says why.
-        let cards = (0..worker::survey_cuda(self.timeout)?.cards.len().max(1)).map(Device::Cuda);
-        Ok(cards
-            .map(|device| (format!("/{device}"), self.with_options(LocalOptions { device, ..options.clone() })))
-            .collect())
+        let (cuda, mut blank) = (worker::survey_cuda(self.timeout)?, blank.clone());
+        // A run on a card that is missing says why.
+        let mut cards = cuda.cards.len().max(cuda.attached).max(1);
+        if std::env::var_os("CUDA_VISIBLE_DEVICES").is_some() && (1..cards).contains(&cuda.cards.len()) {
+            cards = cuda.cards.len();
+            blank.narrowed.push(format!("CUDA_VISIBLE_DEVICES: {cards} of this host's {} cards", cuda.attached));
+        }
+        blank.runtime.cards = Some(cards);
+        let on = |device: Device| {
+            let run = Run { label: format!("{}/{device}", blank.label), ..blank.clone() };
+            (self.with_options(LocalOptions { device, ..options.clone() }), run)
+        };
+        Ok((0..cards).map(Device::Cuda).map(on).collect())
     }
 
     /// Fills in `run`. A failure is recorded in it, beside whatever was measured until then.

@@ -120,3 +120,18 @@ fn decision_index_rows_are_requests_and_its_results_are_runs() {
     gate!("check", ENCODER, "--reference", compact).exits(4).says("--requests");
     gate!("check", ENCODER, "--reference", compact, "--requests", rows).exits(0);
 }
+
+#[test]
+fn an_expected_host_needs_a_run_for_each_of_its_cards() {
+    let (runs, lists) = (Folder::new(), Folder::new());
+    let save = |card: usize| {
+        let (name, label) = (format!("{card}.json"), format!("gpu-1/cuda:{card}"));
+        let text = read(runs.save(&name, 0, gate!("check", ENCODER, "--label", label)));
+        runs.write(&name, text.replace("\"cards\": null", "\"cards\": 2"));
+    };
+    let diff = || gate!("diff", ENCODER, runs, "--expect-hosts", lists.write("hosts", "gpu-1"));
+    save(0);
+    diff().exits(5).says("gpu-1/cuda:1: no run came");
+    save(1);
+    diff().exits(0);
+}

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::LazyLock;
 
 use crate::support::*;
@@ -112,4 +113,28 @@ fn two_wheels_installed_over_each_other_are_named() {
 #[test]
 fn the_version_names_both_runtimes() {
     gate!("--version").exits(0).says("driftgate 0.").says("llama.cpp ").says("onnxruntime 1.32.0");
+}
+
+/// A folder for the loader's path: see tests/tools/nvidia_driver.c.
+fn stand_in_driver() -> Folder {
+    let (folder, source) = (Folder::new(), format!("{ROOT}/tests/tools/nvidia_driver.c"));
+    succeed(Command::new("cc").args(["-shared", "-fPIC", &source, "-o"]).arg(folder.join("libcuda.so.1")));
+    for name in ["libnvidia-ml.so.1", "libnvidia-ml.so"] {
+        symlink("libcuda.so.1", folder.join(name)).unwrap();
+    }
+    folder
+}
+
+#[test]
+fn a_card_that_cuda_lost_fails_cuda_all_and_a_hidden_one_narrows_it() {
+    let driver = stand_in_driver();
+    let all =
+        || gate!("check", ENCODER, "--device", "cuda:all", "--ort-lib", *GPU_WHEEL).env("LD_LIBRARY_PATH", &driver);
+    let lost = all().exits(3).says("cuda:1 is missing: the driver shows Stand-in only").never_says("no NVIDIA driver");
+    if !host_has_cuda() {
+        lost.says(
+            "CUDA did not load: libcublasLt.so.13, libcublas.so.13, libcurand.so.10, libcudart.so.13 are missing",
+        );
+    }
+    all().env("CUDA_VISIBLE_DEVICES", "0").exits(3).says("1 of this host's 2 cards").never_says("cuda:1");
 }
