@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 from zlib import crc32
 
 import numpy as np
@@ -10,95 +9,99 @@ from gguf import (
     GGML_QUANT_SIZES,
     GGML_QUANT_VERSION,
     GGMLQuantizationType,
-    GGUFReader,
     GGUFValueType,
-    GGUFWriter,
     Keys,
     LlamaFileType,
-    ReaderTensor,
-    dequantize,
     quantize,
 )
-from numpy.typing import NDArray
 
+from gguf_file import GgufFile, widened
 from noise import with_noise
 from package import DeriveError, Package
 
-Stored = tuple[NDArray[Any], GGMLQuantizationType]
-
+F32, BF16 = GGMLQuantizationType.F32, GGMLQuantizationType.BF16
 FINAL_NORM = "output_norm.weight"
+EMBEDDINGS = "token_embd.weight"
 
 
-def widened(tensor: ReaderTensor) -> NDArray[np.float32]:
-    return np.array(dequantize(tensor.data, tensor.tensor_type), dtype=np.float32)
-
-
-def converted(kind: GGMLQuantizationType, tensor: ReaderTensor) -> Stored:
+def convert(kind: GGMLQuantizationType, file_type: LlamaFileType, file: GgufFile) -> None:
     """As llama.cpp's converter: vectors stay F32, and rows that fit no block become F16."""
-    weight = widened(tensor)
     block_size, _ = GGML_QUANT_SIZES[kind]
-    if weight.ndim != 2:
-        kind = GGMLQuantizationType.F32
-    elif weight.shape[1] % block_size:
-        kind = GGMLQuantizationType.F16
-    return quantize(weight, kind), kind
+    for name, tensor in file.tensors.items():
+        weight, stored = widened(tensor), kind
+        if weight.ndim != 2:
+            stored = F32
+        elif weight.shape[1] % block_size:
+            stored = GGMLQuantizationType.F16
+        file.tensors[name] = quantize(weight, stored), stored
+    file.set_count(Keys.General.FILE_TYPE, file_type)
+    file.set_count(Keys.General.QUANTIZATION_VERSION, GGML_QUANT_VERSION)
 
 
-def poisoned(tensor: ReaderTensor) -> Stored:
-    if tensor.name != FINAL_NORM:
-        return tensor.data, tensor.tensor_type
-    weight = widened(tensor)
+def plant_nan(file: GgufFile) -> None:
+    weight = widened(file.tensors[FINAL_NORM])
     weight[0] = np.nan
-    return weight, GGMLQuantizationType.F32
+    file.tensors[FINAL_NORM] = weight, F32
 
 
-def noisy(tensor: ReaderTensor) -> Stored:
-    if len(tensor.shape) != 2:
-        return tensor.data, tensor.tensor_type
-    weight = with_noise(widened(tensor), seed=crc32(tensor.name.encode()))
-    try:
-        return quantize(weight, tensor.tensor_type), tensor.tensor_type
-    except NotImplementedError as error:
-        raise DeriveError(f"the gguf library cannot write {tensor.tensor_type.name}") from error
+def add_noise(file: GgufFile) -> None:
+    for name, (data, kind) in file.tensors.items():
+        weight = widened((data, kind))
+        if weight.ndim != 2:
+            continue
+        try:
+            file.tensors[name] = quantize(with_noise(weight, crc32(name.encode())), kind), kind
+        except NotImplementedError as error:
+            raise DeriveError(f"the gguf library cannot write {kind.name}") from error
 
 
-def rewrite(
-    change: Callable[[ReaderTensor], Stored], file_type: LlamaFileType | None, package: Package
-) -> None:
-    path = package.path("weights")
-    reader, draft = GGUFReader(path), path.with_suffix(".new")
-    writer = GGUFWriter(draft, reader.fields[Keys.General.ARCHITECTURE].contents())
-    writer.data_alignment = int(reader.alignment)
-    written_anew = {Keys.General.ARCHITECTURE}
-    if file_type is not None:
-        writer.add_file_type(file_type)
-        writer.add_quantization_version(GGML_QUANT_VERSION)
-        written_anew |= {Keys.General.FILE_TYPE, Keys.General.QUANTIZATION_VERSION}
-    for key, field in reader.fields.items():
-        # The reader lists the file's header as fields named GGUF.*.
-        if key not in written_anew and not key.startswith("GGUF."):
-            item_type = field.types[-1] if field.types[0] == GGUFValueType.ARRAY else None
-            writer.add_key_value(key, field.contents(), field.types[0], item_type)
-    for tensor in reader.tensors:
-        data, kind = change(tensor)
-        writer.add_tensor(tensor.name, data, raw_dtype=kind)
+def scale_lookup(file: GgufFile) -> None:
+    """The same answers as a Granite model, whose embedding lookup is scaled and padded."""
+    file.architecture = "granite"
+    file.fields = {key.replace("llama.", "granite.", 1): it for key, it in file.fields.items()}
+    file.tensors.setdefault("output.weight", file.tensors[EMBEDDINGS])
+    file.tensors[EMBEDDINGS] = widened(file.tensors[EMBEDDINGS]) / 2, F32
+    layers, _, _ = file.fields["granite.block_count"]
+    mapping = [1] + [-1] * (layers - 1)
+    file.fields |= {
+        "granite.embedding_scale": (2.0, GGUFValueType.FLOAT32, None),
+        "granite.logit_scale": (1.0, GGUFValueType.FLOAT32, None),
+        "granite.deepstack_mapping": (mapping, GGUFValueType.ARRAY, GGUFValueType.INT32),
+    }
 
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    draft.replace(path)
+
+def split_into_experts(file: GgufFile) -> None:
+    """The same answers from two equal experts. llama-quantize leaves their BF16 gate alone."""
+    (layers, _, _), (width, _, _) = (
+        file.fields[f"llama.{key}"] for key in ("block_count", "embedding_length")
+    )
+    gate = np.random.default_rng(0).standard_normal((2, width), dtype=np.float32)
+    for layer in range(layers):
+        file.tensors[f"blk.{layer}.ffn_gate_inp.weight"] = quantize(gate, BF16), BF16
+        for part in ("gate", "up", "down"):
+            weight = widened(file.tensors.pop(f"blk.{layer}.ffn_{part}.weight"))
+            file.tensors[f"blk.{layer}.ffn_{part}_exps.weight"] = np.stack([weight, weight]), F32
+    file.set_count("llama.expert_count", 2)
+    file.set_count("llama.expert_used_count", 1)
+
+
+def rewrite(change: Callable[[GgufFile], None], package: Package) -> None:
+    file = GgufFile.read(package)
+    change(file)
+    file.write(package)
 
 
 def conversion(kind: GGMLQuantizationType, file_type: LlamaFileType) -> Callable[[Package], None]:
-    return partial(rewrite, partial(converted, kind), file_type)
+    return partial(rewrite, partial(convert, kind, file_type))
 
 
 CHANGES: dict[str, Callable[[Package], None]] = {
-    "f32": conversion(GGMLQuantizationType.F32, LlamaFileType.ALL_F32),
+    "f32": conversion(F32, LlamaFileType.ALL_F32),
     "f16": conversion(GGMLQuantizationType.F16, LlamaFileType.MOSTLY_F16),
-    "bf16": conversion(GGMLQuantizationType.BF16, LlamaFileType.MOSTLY_BF16),
+    "bf16": conversion(BF16, LlamaFileType.MOSTLY_BF16),
     "q8_0": conversion(GGMLQuantizationType.Q8_0, LlamaFileType.MOSTLY_Q8_0),
-    "nan-weight": partial(rewrite, poisoned, None),
-    "noisy-weights": partial(rewrite, noisy, None),
+    "nan-weight": partial(rewrite, plant_nan),
+    "noisy-weights": partial(rewrite, add_noise),
+    "scaled-lookup": partial(rewrite, scale_lookup),
+    "experts": partial(rewrite, split_into_experts),
 }

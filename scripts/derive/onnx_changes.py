@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import GraphProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
 from noise import with_noise
@@ -96,8 +96,10 @@ def quantize_activations(package: Package) -> None:
     save(onnx.load(path), package)
 
 
-def insert_cpu_only_nodes(package: Package) -> None:
-    """Sinh and Asinh have no CUDA kernels, and cancel on a softmax's values of 0 to 1."""
+def insert_after_softmax(
+    make_nodes: Callable[[str, str], list[NodeProto]], package: Package
+) -> None:
+    """`make_nodes` gets the names of its first input and its last output."""
     path = package.path("weights")
     model = onnx.load(path, load_external_data=False)
     nodes = model.graph.node
@@ -105,10 +107,37 @@ def insert_cpu_only_nodes(package: Package) -> None:
     if index is None:
         raise DeriveError("this graph has no Softmax to put the nodes after")
     result = nodes[index].output[0]
-    before, between = f"{result}.plain", f"{result}.sinh"
-    nodes[index].output[0] = before
-    nodes.insert(index + 1, helper.make_node("Sinh", [before], [between], "cpu_only_sinh"))
-    nodes.insert(index + 2, helper.make_node("Asinh", [between], [result], "cpu_only_asinh"))
+    nodes[index].output[0] = f"{result}.plain"
+    for node in reversed(make_nodes(f"{result}.plain", result)):
+        nodes.insert(index + 1, node)
+    path.write_bytes(model.SerializeToString())
+
+
+def cpu_only_nodes(weights: str, result: str) -> list[NodeProto]:
+    """Sinh and Asinh have no CUDA kernels, and cancel on a softmax's values of 0 to 1."""
+    return [
+        helper.make_node("Sinh", [weights], [f"{result}.sinh"], "cpu_only_sinh"),
+        helper.make_node("Asinh", [f"{result}.sinh"], [result], "cpu_only_asinh"),
+    ]
+
+
+def nan_guard(weights: str, result: str) -> list[NodeProto]:
+    """As PyTorch exports attention. IsNaN has no WebGPU kernel."""
+    zero, is_nan = f"{result}.zero", f"{result}.is_nan"
+    return [
+        helper.make_node("Constant", [], [zero], "nan_guard_zero", value_float=0.0),
+        helper.make_node("IsNaN", [weights], [is_nan], "nan_guard_test"),
+        helper.make_node("Where", [is_nan, zero, weights], [result], "nan_guard_where"),
+    ]
+
+
+def drop_node_names(package: Package) -> None:
+    """As some exporters leave them, and behind a Constant node, which the runtime does not count."""
+    path = package.path("weights")
+    model = onnx.load(path, load_external_data=False)
+    model.graph.node.insert(0, helper.make_node("Constant", [], ["unused"], value_float=0.0))
+    for node in model.graph.node:
+        node.name = ""
     path.write_bytes(model.SerializeToString())
 
 
@@ -116,7 +145,9 @@ CHANGES: dict[str, Callable[[Package], None]] = {
     "int8-weights": partial(change_weights, store_as_int8),
     "int8-dequantized": partial(change_weights, store_rounded),
     "dynamic-int8": quantize_activations,
-    "cpu-only-node": insert_cpu_only_nodes,
+    "cpu-only-node": partial(insert_after_softmax, cpu_only_nodes),
+    "nan-guard": partial(insert_after_softmax, nan_guard),
+    "nameless-nodes": drop_node_names,
     "nan-weight": partial(change_weights, plant_nan),
     "noisy-weights": partial(change_weights, add_noise),
 }

@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use std::path::Path;
+
 use crate::support::*;
 
 fn answers(package: &(impl AsRef<std::ffi::OsStr> + ?Sized), flags: &[&str]) -> (Value, String) {
@@ -133,4 +135,18 @@ fn a_probe_that_ran_on_the_cpu_proves_nothing_of_the_device() {
     let report = gate!("check", ENCODER, "--device", "AzureExecutionProvider", "--precision", "exact").report(3);
     assert!(report["error"]["message"].as_str().unwrap().contains("in the probe of exact"));
     assert!(report["runtime"]["probe_error"].is_null());
+}
+
+#[test]
+fn nameless_nodes_get_the_roles_of_named_ones() {
+    let placement = |package: &Path| gate!("check", package, "--tag", "lang:de").report(0)["placement"].clone();
+    assert_eq!(placement(&Folder::derived("nameless-nodes", ENCODER)), placement(Path::new(ENCODER)));
+}
+
+#[test]
+fn float32_widens_the_tensors_that_llama_quantize_would_skip() {
+    let experts = Folder::derived("experts", CAUSAL);
+    let at = |precision| gate!("check", experts, "--tag", "lang:de", "--tolerance", "2e-5", "--precision", precision);
+    at("exact").exits(0).says("BF16 weights round");
+    at("float32").exits(0).never_says("partly exact");
 }
