@@ -35,6 +35,24 @@ need_python_tools() {
   cp scripts/requirements.txt "$TOOLS/requirements.txt"
 }
 
+# build_with_backends FOLDER CARGO_ARGUMENT...   puts the binary in FOLDER, and llama.cpp's libraries in FOLDER/lib
+build_with_backends() {
+  local folder=$1 messages llama binary
+  messages=$(cargo build --locked --message-format json-render-diagnostics "${@:2}")
+  llama=$(sed -n '/"build-script-executed".*llama-cpp-sys-2/s/.*"out_dir":"\([^"]*\)".*/\1/p' <<<"$messages")
+  binary=$(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' <<<"$messages")
+  mkdir -p "$folder/lib"
+  cp "$binary" "$folder"
+  cp "$llama"/backends/* "$folder/lib"
+  find "$llama"/lib* -maxdepth 1 ! -name '*common*' \( -name 'lib*.so*' -o -name 'lib*.dylib' \) -exec cp -P {} "$folder/lib" \;
+}
+
+# fetch_wheel FOLDER REQUIREMENT   unpacks a wheel for its libraries, which no Python will run
+fetch_wheel() {
+  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --no-deps --no-compile --only-binary=:all: \
+    --python-version 3.12 --target "$1" "$2" >&2
+}
+
 # Sets DRIFTGATE to a fresh bundle's binary, unless the caller has named one.
 need_bundle() {
   [ -z "${DRIFTGATE:-}" ] || return 0
