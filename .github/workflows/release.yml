@@ -20,39 +20,41 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # Old systems, since a bundle may need a C library as new as its builder's.
+        # Old systems, since a bundle may need a C library as new as its builder's. Rocky's GCC 13 links what is
+        # newer than the system's libstdc++ statically.
         include:
           - platform: linux-x86_64
             runner: ubuntu-24.04
-            image: debian:12
-            compiler: 12
+            image: rockylinux:9
           - platform: linux-x86_64-cuda12
             runner: ubuntu-24.04
-            image: nvidia/cuda:12.8.1-devel-ubuntu22.04
-            compiler: 12
-          # With Ubuntu 22.04's Python, pip would pick an ONNX Runtime for CUDA 12.
+            image: nvidia/cuda:12.8.1-devel-rockylinux9
           - platform: linux-x86_64-cuda13
             runner: ubuntu-24.04
-            image: nvidia/cuda:13.0.1-devel-ubuntu24.04
-            compiler: 13
+            image: nvidia/cuda:13.0.1-devel-rockylinux9
           # llama.cpp's SME variants need GCC 14.
           - platform: linux-aarch64
             runner: ubuntu-24.04-arm
             image: ubuntu:24.04
-            compiler: 14
           - platform: darwin-arm64
             runner: macos-15
     steps:
-      - name: Install the build tools
-        if: runner.os == 'Linux'
+      - name: Install the build tools on Rocky Linux
+        if: contains(matrix.image, 'rockylinux')
+        run: |
+          dnf install -y -q bzip2 clang-devel cmake findutils gcc-toolset-13-gcc-c++ git make python3-pip which
+          echo /opt/rh/gcc-toolset-13/root/usr/bin >>"$GITHUB_PATH"
+      - name: Install the build tools on Ubuntu
+        if: startsWith(matrix.image, 'ubuntu')
         env:
           DEBIAN_FRONTEND: noninteractive
-          GCC_VERSION: ${{ matrix.compiler }}
         run: |
           apt-get update -qq
           apt-get install -y -qq --no-install-recommends \
-            ca-certificates curl git "g++-$GCC_VERSION" libclang-dev python3-pip python3-venv
-          printf 'CC=gcc-%s\nCXX=g++-%s\n' "$GCC_VERSION" "$GCC_VERSION" >>"$GITHUB_ENV"
+            bzip2 ca-certificates curl git g++-14 libclang-dev python3-pip python3-venv
+          printf 'CC=gcc-14\nCXX=g++-14\n' >>"$GITHUB_ENV"
+      - uses: mamba-org/setup-micromamba@v2
+        if: runner.os == 'Linux'
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
@@ -84,8 +86,29 @@ jobs:
           compression-level: 0
           if-no-files-found: error
 
-  publish:
+  starts:
+    name: The x86-64 bundles start on ${{ matrix.image }}
     needs: bundle
+    runs-on: ubuntu-24.04
+    container: ${{ matrix.image }}
+    timeout-minutes: 30
+    strategy:
+      matrix:
+        image: ["debian:12", "rockylinux:9"]
+    steps:
+      - uses: actions/download-artifact@v5
+        with:
+          pattern: linux-x86_64*
+          merge-multiple: true
+      - name: Run doctor from each
+        run: |
+          for archive in ./*.tar.gz; do
+            tar -xzf "$archive"
+            "${archive%.tar.gz}/driftgate" doctor --device cpu
+          done
+
+  publish:
+    needs: starts
     runs-on: ubuntu-24.04
     timeout-minutes: 30
     permissions:

@@ -13,7 +13,12 @@ RUN sha256sum --check "${BUNDLE}.sha256" \
     && mkdir /opt/driftgate \
     && tar -xzf "${BUNDLE}" -C /opt/driftgate --strip-components=1 --no-same-owner
 
+# For --url with https. Slim images have no CA certificates.
+FROM debian:13-slim AS certificates
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates
+
 FROM ${BASE}
+COPY --from=certificates /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/ca-certificates.crt
 COPY --from=unpacked /opt/driftgate /opt/driftgate
 ENV PATH=/opt/driftgate:${PATH}
 # Numeric, so that Kubernetes can verify runAsNonRoot.
