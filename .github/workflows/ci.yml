@@ -24,4 +24,5 @@ jobs:
         run: |
           rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt
           rustup default 1.95
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run

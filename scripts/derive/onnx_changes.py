@@ -132,7 +132,7 @@ def nan_guard(weights: str, result: str) -> list[NodeProto]:
 
 
 def drop_node_names(package: Package) -> None:
-    """As some exporters leave them, and behind a Constant node, which the runtime does not count."""
+    """As some exporters leave them. A Constant goes first, which the runtime does not count."""
     path = package.path("weights")
     model = onnx.load(path, load_external_data=False)
     model.graph.node.insert(0, helper.make_node("Constant", [], ["unused"], value_float=0.0))

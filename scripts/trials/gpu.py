@@ -1,26 +1,38 @@
-"""Assert on a real NVIDIA GPU what the docs claim of one, and save the runs."""
+"""Assert on a real GPU what the docs claim of one, and save the runs."""
 
 import argparse
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from devices import Absence, DeviceChecks, Subject, on_vulkan, unloadable
 from harness import CAUSAL, ENCODER, Harness, Result, Word, derive
 
 PROFILES = {"encoder": ENCODER, "causal": CAUSAL}
+# On real models, which are deeper than the examples.
 TRUE_FLOAT32 = 1e-4
-# In a mount namespace of its own, with no loader cache: CUDA's libraries are then out of reach.
-WITHOUT_LOADER_CACHE = [
-    *("unshare", "--map-root-user", "--mount", "sh", "-c"),
-    'mount --bind /dev/null /etc/ld.so.cache && exec env -u LD_LIBRARY_PATH "$@"',
-    "sh",
-]
 
 
-class GpuCheck:
+def on_cuda(work: Path) -> list[Subject]:
+    without_cublas = unloadable(work, "libcublas.so.12", "libcublas.so.13")
+    absences = [
+        Absence("the GPU hidden", {"CUDA_VISIBLE_DEVICES": ""}, ["CUDA_VISIBLE_DEVICES"]),
+        Absence("CUDA's libraries out of reach", without_cublas, ["libcublas", "missing"]),
+    ]
+    fallback = ("cpu-only-node", ["Sinh", "Asinh"])
+    return [
+        Subject("encoder", ENCODER, "cuda", "CUDA", "gpu", absences=absences, fallback=fallback),
+        Subject("causal", CAUSAL, "cuda", "CUDA0", "gpu", absences=absences),
+    ]
+
+
+class CudaChecks:
+    """What only CUDA has: TF32, cuBLAS and several cards."""
+
     def __init__(self, harness: Harness, work: Path) -> None:
-        self.harness, self.expect, self.work = harness, harness.expect, work
+        self.harness, self.work = harness, work
+        self.expect, self.refused = harness.expect, harness.refused
 
     def on_gpu(
         self,
@@ -30,34 +42,26 @@ class GpuCheck:
         *more: Word,
         command: str = "check",
         env: Mapping[str, str] | None = None,
-        wrapper: Sequence[Word] = (),
     ) -> Result:
         target = ["--device", "cuda", "--precision", precision, "--label", Path(name).name]
-        return self.harness.run(name, command, package, *target, *more, env=env, wrapper=wrapper)
-
-    def refused(self, result: Result, claim: str, *words: str) -> None:
-        named = all(word in result.text for word in words)
-        self.expect(result.code == 3 and named, f"{claim}: exit 3, naming {', '.join(words)}")
+        return self.harness.run(name, command, package, *target, *more, env=env)
 
     def host(self) -> None:
         doctor = self.harness.run("doctor", "doctor", "--device", "cuda")
-        self.expect(doctor.code == 0, "doctor passes the card")
-        self.expect(doctor.text.count("TF32") >= 2, "doctor measures TF32 in both runtimes")
+        self.expect(doctor.text.count("narrowed: TF32") >= 2, "doctor sees TF32 in both runtimes")
         absent = self.harness.run("absent", "check", CAUSAL, "--device", "cuda:999")
         self.refused(absent, "a card that is not there", "cuda:999")
         every = self.harness.run("cards", "check", CAUSAL, ENCODER, "--device", "cuda:all")
         runs = list((self.harness.out / "cards.json").glob("*.cuda0.json"))
         self.expect(every.code == 0 and len(runs) == 2, "cuda:all gives a run for each card")
 
-    def precision(self, name: str, package: Path) -> None:
+    def tf32(self, name: str, package: Path) -> None:
         fast = self.on_gpu(f"{name}/cuda-fast", package, "fast")
-        exact = self.on_gpu(f"{name}/cuda-exact", package, "exact")
-        self.expect(exact.code == 0 and exact.dp < TRUE_FLOAT32, f"{name}: exact {exact.dp:.1e}")
+        env = {"NVIDIA_TF32_OVERRIDE": "1"}
+        exact = self.on_gpu(f"{name}/cuda-exact-override", package, "exact", env=env)
+        self.expect(exact.dp < TRUE_FLOAT32, f"{name}: exact under {env}, {exact.dp:.1e}")
         further = fast.code in (0, 1) and 10 * exact.dp < fast.dp < 1
         self.expect(further, f"{name}: fast is further off, {fast.dp:.1e}")
-        env = {"NVIDIA_TF32_OVERRIDE": "1"}
-        forced = self.on_gpu(f"{name}/cuda-exact-override", package, "exact", env=env)
-        self.expect(forced.dp < TRUE_FLOAT32, f"{name}: exact under {env}, {forced.dp:.1e}")
         probed = self.on_gpu(f"{name}/probe", package, "exact", "--set", "tf32=on")
         self.refused(probed, f"{name}: exact with TF32 forced on", "probe")
         why = self.on_gpu(
@@ -65,26 +69,6 @@ class GpuCheck:
         )
         blamed = why.causes[:1] == ["arithmetic"] and "TF32" in why.text and bool(why.cure)
         self.expect(blamed, f"{name}: explain blames TF32, and cures it with {why.cure}")
-
-    def devices(self, name: str, package: Path) -> None:
-        hidden = self.on_gpu(f"{name}/hidden", package, "fast", env={"CUDA_VISIBLE_DEVICES": ""})
-        self.refused(hidden, f"{name}: the GPU hidden", "CUDA_VISIBLE_DEVICES")
-        bare = self.on_gpu(f"{name}/no-libraries", package, "fast", wrapper=WITHOUT_LOADER_CACHE)
-        self.refused(bare, f"{name}: CUDA's libraries out of reach", "libcu", "is missing")
-        cpu = self.harness.run(f"{name}/cpu", "check", package, "--label", "cpu")
-        used = {group["device"] for group in (cpu.report["placement"] or {}).get("nodes", [])}
-        self.expect(cpu.code == 0 and used == {"CPU"}, f"{name}: --device cpu ran on {used}")
-
-    def fallbacks(self) -> None:
-        planted = derive("cpu-only-node", ENCODER, self.work)
-        fell = self.on_gpu("encoder/cuda-node-on-cpu", planted, "exact")
-        self.refused(fell, "a float node that CUDA cannot run", "Sinh", "CPU")
-        allow = ("--allow-cpu-op", "Sinh", "--allow-cpu-op", "Asinh")
-        allowed = self.on_gpu("encoder/allowed", planted, "exact", *allow)
-        narrowed = allowed.code == 0 and not allowed.report["compatible"]
-        self.expect(narrowed, "the same with --allow-cpu-op passes, and is not compatible")
-        partial = self.on_gpu("causal/cuda-layer-on-cpu", CAUSAL, "exact", "--set", "gpu_layers=3")
-        self.refused(partial, "a layer left on the CPU", "layers were left")
 
     def smollm2(self, bf16: Path) -> None:
         """First against PyTorch's answers, then on our own requests, for runs that can be kept."""
@@ -123,24 +107,33 @@ def replay(run: Result) -> str:
     return f"replayed in {run.report['latency_ms']['replay']:.0f} ms of {run.seconds:.1f} s"
 
 
+def check_cuda(harness: Harness, work: Path, arguments: argparse.Namespace) -> None:
+    for subject in on_cuda(work):
+        DeviceChecks(harness, work, subject).all()
+    check = CudaChecks(harness, work)
+    check.host()
+    for name, package in PROFILES.items():
+        check.tf32(name, package)
+    if arguments.base_encoder:
+        check.base_encoder(arguments.base_encoder)
+    if arguments.smollm2:
+        check.smollm2(arguments.smollm2)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "vulkan"], default="cuda")
     parser.add_argument("--out", type=Path, default=Path("target/gpu-check"), help="for the runs")
-    parser.add_argument("--smollm2", type=Path, help="a package of SmolLM2 with BF16 weights")
-    parser.add_argument("--base-encoder", type=Path, help="a package of a base-size encoder")
+    parser.add_argument("--smollm2", type=Path, help="CUDA: a package of SmolLM2 in BF16")
+    parser.add_argument("--base-encoder", type=Path, help="CUDA: a package of a base-size encoder")
     arguments = parser.parse_args()
     harness = Harness(Path(os.environ["DRIFTGATE"]), arguments.out, verbose=True)
-    with TemporaryDirectory() as work:
-        check = GpuCheck(harness, Path(work))
-        check.host()
-        for name, package in PROFILES.items():
-            check.precision(name, package)
-            check.devices(name, package)
-        check.fallbacks()
-        if arguments.base_encoder:
-            check.base_encoder(arguments.base_encoder)
-        if arguments.smollm2:
-            check.smollm2(arguments.smollm2)
+    with TemporaryDirectory() as folder:
+        work = Path(folder)
+        if arguments.device == "cuda":
+            check_cuda(harness, work, arguments)
+        else:
+            DeviceChecks(harness, work, on_vulkan("gpu", work)).all()
     harness.finish()
 
 

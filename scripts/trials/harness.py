@@ -32,6 +32,10 @@ class Result:
         return float(self.report["max_abs_dp"]) if measured else float("inf")
 
     @property
+    def nodes(self) -> list[Any]:
+        return list((self.report.get("placement") or {}).get("nodes", []))
+
+    @property
     def causes(self) -> list[str]:
         return [cause["kind"] for cause in self.report.get("causes", [])]
 
@@ -71,10 +75,19 @@ class Harness:
         saved = json.loads(report.read_text()) if report.is_file() else {}
         return Result(done.returncode, text, saved, seconds)
 
-    def expect(self, holds: bool, claim: str) -> None:
+    def expect(self, holds: bool, claim: str, result: Result | None = None) -> None:
+        """A failure shows what `result` printed."""
         self.passed += holds
         self.failed += not holds
         print(f"{'ok    ' if holds else 'FAILED'} {claim}", flush=True)
+        if result and not holds and not self.verbose:
+            print(result.text, flush=True)
+
+    def refused(self, result: Result, claim: str, *words: str) -> None:
+        named = all(word in result.text for word in words)
+        self.expect(
+            result.code == 3 and named, f"{claim}: exit 3, naming {', '.join(words)}", result
+        )
 
     def finish(self) -> None:
         print(f"{self.passed} passed, {self.failed} failed")
