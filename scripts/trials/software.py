@@ -42,6 +42,12 @@ class SoftwareChecks:
         )
         checks.expect(why.causes == ["arithmetic"] and cured, f"explain cures it: {why.cure}", why)
 
+        doctor = json.loads((self.harness.out / "vulkan/doctor.json").read_text())
+        rows = doctor["examined"][0]["tables"][0]["rows"]
+        measured = {row[3]: float(row[4]) for row in rows if row[2] == "exact"}
+        seen = measured["F32"] < 2e-5 < measured["F32 cache"]
+        checks.expect(seen, f"doctor measures what exact does not reach: {measured}", why)
+
         without_loader = unloadable(self.work, "libvulkan.so.1")
         bare = self.harness.run("vulkan/no-loader", "check", CAUSAL, *FEW, env=without_loader)
         checks.expect(bare.code == 0, "with no Vulkan loader, the CPU still runs", bare)
@@ -99,6 +105,9 @@ class SoftwareChecks:
     def choosing(self) -> None:
         """`gpu` and `auto`, first with the software device alone, then with a GPU beside it."""
         both = {"VK_DRIVER_FILES": f"{os.environ['VK_DRIVER_FILES']}:{self.pretend_gpu()}"}
+        both["GGML_VK_DISABLE_COOPMAT"] = (
+            "1"  # It is still Mesa's, whose cooperative matrices fail.
+        )
         onnx = (ENCODER, *self.runtime("onnxruntime-webgpu"))
         for name, package in (("vulkan:0", (CAUSAL,)), ("webgpu", onnx)):
             words = ["check", *package, *FEW, "--device"]

@@ -83,10 +83,15 @@ unsafe fn describe(instance: &ash::Instance, device: vk::PhysicalDevice) -> Vulk
 /// llama.cpp hides software devices. Where there is nothing else they are shown to it, and the gate decides.
 pub fn survey_for_llama(started: &mut Started) -> Result<Vec<VulkanDevice>, Failure> {
     let devices = survey()?;
-    if devices.iter().all(|device| device.software) && env::var_os(LLAMA_DEVICES).is_none() {
+    if hardware_of(&devices) != Hardware::Software {
+        return Ok(devices);
+    }
+    if env::var_os(LLAMA_DEVICES).is_none() {
         let indices: Vec<String> = (0..devices.len()).map(|index| index.to_string()).collect();
         started.set_variable(LLAMA_DEVICES, &indices.join(","));
     }
+    // With the cooperative matrices of Mesa 26.2's software device, llama.cpp gives wrong answers.
+    started.set_variable("GGML_VK_DISABLE_COOPMAT", "1");
     Ok(devices)
 }
 

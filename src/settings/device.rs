@@ -103,6 +103,11 @@ impl Device {
         }
     }
 
+    /// False for the variables of Vulkan's loader and backend on a device that never touches Vulkan.
+    pub fn reads_variable(&self, name: &str) -> bool {
+        !name.contains("VK_") || self.is_vulkan() || *self == Self::WebGpu
+    }
+
     /// Whether another program's word for its device names this one.
     pub fn is_claimed_by(&self, claim: &str) -> bool {
         let claimed = match claim.to_ascii_lowercase().as_str() {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use indexmap::IndexSet;
 use indicatif::HumanBytes;
 use rayon::prelude::*;
 
@@ -175,8 +176,14 @@ fn describe(setup: &Setup, started: Started, runtime: &mut Runtime) {
         .extend(started.variables.iter().map(|(name, value)| settings::variable_line(name, Some(value))));
     runtime.server_settings.extend(setup.plugin.iter().map(|file| format!("register the plugin {}", file.display())));
     runtime.server_settings.extend(settings.server_lines(*engine, device, &setup.provider_options));
+    // The worker may have set a variable that the settings set too.
+    runtime.server_settings = runtime.server_settings.drain(..).collect::<IndexSet<_>>().into_iter().collect();
     runtime.inherited = settings::inherited_variables();
-    runtime.inherited.retain(|name, _| overruled.iter().all(|(set, _)| set != name));
+    runtime.inherited.retain(|name, _| {
+        overruled.iter().all(|(set, _)| set != name)
+            && !started.variables.contains_key(name)
+            && device.reads_variable(name)
+    });
 }
 
 fn model_file(model: &Model, setup: &Setup) -> Result<ModelFile> {
