@@ -116,15 +116,58 @@ pub fn describe_placement(placement: &Placement) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
+    use serde::de::DeserializeOwned;
+
     use super::*;
     use crate::placement::{NodeRoles, ProfileEvent, Sighting};
+    use crate::weights::Graph;
 
-    fn from_profile(name: &str, expected: &str) -> Placement {
+    fn fixture<T: DeserializeOwned>(name: &str) -> T {
         let path = format!("{}/fixtures/placement/{name}.json", env!("CARGO_MANIFEST_DIR"));
-        let events: Vec<ProfileEvent> = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
-        let sightings: Vec<Sighting> =
-            events.iter().filter_map(|event| event.sighting(&NodeRoles::default())).collect();
-        Placement::new(expected, &sightings)
+        serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+    }
+
+    fn from_profile_and_roles(name: &str, expected: &str, roles: &NodeRoles) -> Placement {
+        let events: Vec<ProfileEvent> = fixture(name);
+        Placement::new(expected, &events.iter().filter_map(|event| event.sighting(roles)).collect::<Vec<_>>())
+    }
+
+    /// With no graph, every node is judged as one that the runtime made.
+    fn from_profile(name: &str, expected: &str) -> Placement {
+        from_profile_and_roles(name, expected, &NodeRoles::default())
+    }
+
+    fn on_webgpu(name: &str) -> Placement {
+        let graph = Path::new(env!("CARGO_MANIFEST_DIR")).join("packages/triage-encoder/model.onnx");
+        from_profile_and_roles(name, "WebGpu", &Graph::read(&graph, None).unwrap().roles)
+    }
+
+    #[test]
+    fn masks_and_positions_on_the_cpu_are_listed_and_no_alarm() {
+        let placement = on_webgpu("ort-webgpu-sound");
+        assert_eq!(placement.judge(&[]), None);
+        assert!(describe_placement(&placement).contains("on the CPU for shapes, masks and positions ("));
+        // Their types alone would not excuse them.
+        assert!(from_profile("ort-webgpu-sound", "WebGpu").judge(&[]).is_some());
+    }
+
+    #[test]
+    fn one_product_or_a_test_of_attention_weights_on_the_cpu_fails_by_name() {
+        let message = |name| on_webgpu(name).judge(&[]).unwrap().message;
+        assert!(message("ort-webgpu-matmul-on-cpu").ends_with("1 node ran on the CPU: MatMul (node_matmul_3)"));
+        assert!(message("ort-webgpu-isnan-on-cpu").ends_with("1 node ran on the CPU: IsNaN (nan_guard_test)"));
+    }
+
+    #[test]
+    fn a_lookup_and_a_fused_graph_pass_and_no_flag_excuses_a_layer_on_the_cpu() {
+        for name in ["run-vulkan-sound", "run-vulkan-scaled-lookup", "run-openvino-sound"] {
+            assert_eq!(fixture::<Placement>(name).judge(&[]), None, "{name}");
+        }
+        let partial: Placement = fixture("run-vulkan-layer-on-cpu");
+        let every_op: Vec<String> = partial.nodes.iter().map(|group| group.op.clone()).collect();
+        assert!(partial.judge(&every_op).unwrap().message.starts_with("layers were left off Vulkan0"));
     }
 
     #[test]
