@@ -45,7 +45,10 @@ impl LocalOptions {
     pub fn start(&self, engine: Engine, baseline: Baseline, timeout: Duration) -> Result<(Worker, Setup, Started)> {
         let on = |device| self.start_on(device, engine, baseline, timeout);
         match &self.device {
-            Device::Gpu => on(self.accelerator(engine, timeout)?),
+            Device::Gpu => match self.accelerator(engine, timeout)? {
+                Device::Cuda(card) => on(Device::Cuda(card)).map_err(|failure| with_other_vendors(failure, engine)),
+                device => on(device),
+            },
             // Core ML compiles a graph for each shape, which takes minutes: it must be asked for.
             Device::Auto if cfg!(target_os = "macos") && engine == Engine::Onnx => on(Device::Cpu),
             Device::Auto => self.accelerator(engine, timeout).and_then(on).or_else(|failure| match failure.outcome {
@@ -120,4 +123,10 @@ impl LocalOptions {
         }
         Ok((worker, setup, started))
     }
+}
+
+/// `gpu` comes to CUDA also where the runtime has no other GPU backend, and the host's card may not be NVIDIA's.
+fn with_other_vendors(failure: Failure, engine: Engine) -> Failure {
+    let device = if engine == Engine::Onnx { "webgpu" } else { "vulkan" };
+    Failure { next: format!("{}. For an AMD or Intel GPU, see what --device {device} needs", failure.next), ..failure }
 }
