@@ -14,6 +14,7 @@ mod processes;
 mod reading;
 mod record;
 mod references;
+mod release;
 mod servers;
 mod support;
 mod verdict;

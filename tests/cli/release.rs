@@ -1,0 +1,88 @@
+//! What release 0.1.0 wrote still opens whole, and today's reports still have all of its keys.
+
+use serde_json::Value;
+
+use crate::support::*;
+
+fn released(name: &str) -> String {
+    format!("{ROOT}/fixtures/release-0.1.0/{name}")
+}
+
+/// Every member of `old` is in `new`, and `same` holds for each pair of plain values.
+#[track_caller]
+fn assert_kept(old: &Value, new: &Value, place: &str, same: fn(&Value, &Value) -> bool) {
+    match (old, new) {
+        (Value::Object(old), Value::Object(new)) => {
+            for (key, old) in old {
+                let new = new.get(key).unwrap_or_else(|| panic!("{place}.{key} is gone"));
+                assert_kept(old, new, &format!("{place}.{key}"), same);
+            }
+        }
+        (Value::Array(old), Value::Array(new)) => {
+            assert!(new.len() >= old.len(), "{place} is shorter");
+            old.iter().zip(new).for_each(|(old, new)| assert_kept(old, new, &format!("{place}[]"), same));
+        }
+        _ => assert!(same(old, new), "{place} was {old}, and is {new}"),
+    }
+}
+
+fn same_type(old: &Value, new: &Value) -> bool {
+    std::mem::discriminant(old) == std::mem::discriminant(new)
+}
+
+/// Messages may be reworded.
+fn same_figure(old: &Value, new: &Value) -> bool {
+    match (old, new) {
+        (Value::Number(_), Value::Number(_)) => (number(old) - number(new)).abs() < 1e-9,
+        (Value::String(old), Value::String(new)) => old == new || old.contains(' '),
+        _ => old == new,
+    }
+}
+
+#[test]
+fn its_runs_get_the_verdicts_and_figures_that_it_gave_them() {
+    let mut diff = gate!("diff", "reference.json", "runs");
+    diff.0.current_dir(released(""));
+    let (mut old, new) = (read_json(released("diff.json")), diff.report(3));
+    // Settings that cannot apply to a device are no longer listed as facts of it.
+    old["hosts"]
+        .as_array_mut()
+        .unwrap()
+        .iter_mut()
+        .for_each(|host| _ = host["facts"].as_object_mut().unwrap().remove("tf32"));
+    assert_kept(&old, &new, "diff", same_figure);
+}
+
+#[test]
+fn its_references_and_reports_can_be_checked_against() {
+    for name in ["reference.json", "runs/sound.json", "runs/invariance.json", "runs/command.json"] {
+        assert_eq!(gate!("check", ENCODER, "--reference", released(name)).report(0)["cases_passed"], 5, "{name}");
+    }
+    gate!("diff", released("reference.json"), released("redacted.json")).exits(0);
+    gate!("check", ENCODER, "--reference", released("redacted.json"), "--requests", released("reference.json"))
+        .exits(0);
+}
+
+#[test]
+fn reports_keep_its_keys_and_their_types() {
+    let (noisy, faithful) = (Folder::derived("noisy-weights", ENCODER), replay("faithful"));
+    let runs = [
+        ("sound", gate!("check", ENCODER)),
+        ("differs", gate!("check", noisy, "--threshold", "0.9")),
+        ("fallback", gate!("check", ENCODER, "--device", "AzureExecutionProvider")),
+        ("loose", gate!("check", ENCODER, "--no-hashes", "--precision", "exact")),
+        ("invariance", gate!("check", ENCODER, "--invariance")),
+        ("command", gate!("check", ENCODER, "--command", faithful)),
+        ("died", gate!("check", ENCODER, "--command", "false")),
+        ("fail-fast", gate!("check", noisy, "--fail-fast")),
+        ("explained", gate!("explain", noisy)),
+        ("no-cuda", gate!("check", ENCODER, "--device", "cuda")),
+    ];
+    for (name, invocation) in runs {
+        let old = read_json(released(&format!("runs/{name}.json")));
+        let new =
+            invocation.args(&["--reference", &released("reference.json")]).report(number(&old["exit_code"]) as i32);
+        assert_kept(&old, &new, name, same_type);
+    }
+    assert_kept(&read_json(released("validate.json")), &gate!("validate", ENCODER).report(0), "validate", same_type);
+}
