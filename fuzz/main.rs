@@ -8,11 +8,11 @@ mod source {
     pub mod failure;
     pub mod files;
     pub mod limits;
-    pub mod package;
+    pub mod model;
     pub mod placement;
-    pub mod profile;
     pub mod run;
     pub mod settings;
+    pub mod task;
     pub mod text;
     pub mod verdict;
     pub mod weights;
@@ -22,10 +22,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use package::{Model, OpenOptions, Package};
-use profile::{Calibration, OpenJevXConfig, Profile, Tokens};
+use model::{Model, OpenOptions, Package};
 use run::Saved;
 use source::*;
+use task::decision::{Calibration, OpenJevXConfig, Profile, Tokens};
 use verdict::{Host, Policy, Reference};
 
 static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").unwrap());

@@ -2,23 +2,24 @@
 
 mod case;
 mod cli;
-mod diagnose;
+mod doctor;
 mod engine;
+mod examination;
+mod explain;
 mod failure;
 mod files;
-mod fleet;
 mod gate;
 mod library;
 mod limits;
-mod package;
+mod model;
 mod placement;
-mod profile;
 mod report;
 mod run;
 mod settings;
-mod subject;
 mod target;
+mod task;
 mod text;
+mod validate;
 mod verdict;
 mod weights;
 

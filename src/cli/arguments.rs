@@ -7,7 +7,7 @@ use clap::Args;
 use clap::builder::RangedU64ValueParser;
 
 use crate::failure::{Failure, Result};
-use crate::package::OpenOptions;
+use crate::model::OpenOptions;
 use crate::settings::{Assignments, Baseline, Device, Engine, Precision, is_temperature};
 use crate::target::{LocalOptions, Place, Server, Target};
 use crate::verdict::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};

@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use super::arguments::{PackageArgs, PolicyArgs, TargetArgs};
-use crate::diagnose;
+use crate::explain;
 use crate::failure::{Failure, Outcome, Result};
 use crate::gate::Gate;
-use crate::package::{self, Package};
+use crate::gate::subject::{Selection, Sources, Subject};
+use crate::model::{self, Package};
 use crate::report::{Comparison, Layout, Outputs};
 use crate::run::Run;
 use crate::settings::{Device, Precision};
-use crate::subject::{Selection, Sources, Subject};
 use crate::target::Target;
 use crate::verdict::{Host, Policy};
 
@@ -72,11 +72,15 @@ type Work<'a> = &'a dyn Fn(&Gate, &mut Comparison) -> Result<()>;
 
 impl Check {
     pub fn run(&self, flags: &[String]) -> Result<Outcome> {
-        let packages = package::expand(&self.packages);
+        let packages = model::expand(&self.packages);
         let several = packages != self.packages || packages.len() > 1;
         self.gate.run(packages, several, None, flags, &|gate, comparison| {
             let host = if self.fail_fast { gate.run_until_failure() } else { gate.run() };
-            comparison.hosts.push(if self.invariance { diagnose::check_invariance(gate, host) } else { host });
+            comparison.hosts.push(if self.invariance {
+                crate::gate::invariance::check_invariance(gate, host)
+            } else {
+                host
+            });
             Ok(())
         })
     }
@@ -94,7 +98,7 @@ impl Explain {
             flags,
             &|gate, comparison| {
                 let first = self.from.as_ref().map_or_else(|| Ok(gate.run()), |path| gate.recall(path))?;
-                comparison.explanation = Some(diagnose::explain(gate, &first));
+                comparison.explanation = Some(explain::explain(gate, &first));
                 comparison.hosts.push(first);
                 Ok(())
             },
@@ -140,7 +144,7 @@ impl GateArgs {
 
     fn sources(&self, package: Option<PathBuf>, several: bool, needs_model: bool) -> Sources {
         let in_folder = |folder: &PathBuf| {
-            package.as_ref().filter(|_| several).map(|path| folder.join(format!("{}.json", package::folder_name(path))))
+            package.as_ref().filter(|_| several).map(|path| folder.join(format!("{}.json", model::folder_name(path))))
         };
         Sources {
             reference: self.reference.as_ref().map(|path| in_folder(path).unwrap_or(path.clone())),

@@ -7,8 +7,8 @@ use jiff::{SignedDuration, Span, SpanRelativeTo};
 
 use super::arguments::PolicyArgs;
 use crate::failure::{Outcome, Result};
-use crate::fleet::Fleet;
-use crate::package;
+use crate::gate::fleet::Fleet;
+use crate::model;
 use crate::report::{Comparison, Layout, Outputs};
 use crate::run::Run;
 use crate::verdict::Host;
@@ -56,7 +56,7 @@ impl Diff {
         let named = [fleet.reference.clone()]
             .into_iter()
             .chain(fleet.expected_hosts.clone())
-            .chain(package::files_of(&fleet.reference));
+            .chain(model::files_of(&fleet.reference));
         self.outputs.check(
             &pending,
             Layout::Diff,

@@ -7,11 +7,11 @@ use clap::Args;
 use serde_json::json;
 
 use super::arguments::{LibraryArgs, PackageArgs, seconds};
-use crate::diagnose::{self, Examination};
+use crate::examination::Examination;
 use crate::failure::{Failure, Outcome, Result};
 use crate::report::terminal::Screen;
 use crate::settings::Device;
-use crate::{files, package};
+use crate::{doctor, files, model, validate};
 
 #[derive(Args)]
 pub struct Validate {
@@ -45,8 +45,8 @@ pub struct Doctor {
 
 impl Validate {
     pub fn run(self) -> Result<Outcome> {
-        let packages = package::expand(&self.packages);
-        let mut inputs = packages.iter().chain(&self.against).flat_map(|path| package::files_of(path));
+        let packages = model::expand(&self.packages);
+        let mut inputs = packages.iter().chain(&self.against).flat_map(|path| model::files_of(path));
         if let Some(input) =
             inputs.find(|input| self.report.as_ref().is_some_and(|report| files::same_file(report, input)))
         {
@@ -55,7 +55,7 @@ impl Validate {
                 "write it to a file of its own",
             ));
         }
-        let examine = |path: &PathBuf| diagnose::examine_package(path, &self.files.options(), self.against.as_deref());
+        let examine = |path: &PathBuf| validate::examine_package(path, &self.files.options(), self.against.as_deref());
         deliver(&packages.iter().map(examine).collect::<Vec<_>>(), self.report)
     }
 }
@@ -63,7 +63,7 @@ impl Validate {
 impl Doctor {
     pub fn run(self) -> Result<Outcome> {
         let options = self.libraries.options(self.device.clone().unwrap_or_default(), &[])?;
-        deliver(&[diagnose::examine_host(&options, self.device.as_ref(), self.timeout)], self.report)
+        deliver(&[doctor::examine_host(&options, self.device.as_ref(), self.timeout)], self.report)
     }
 }
 

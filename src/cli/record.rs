@@ -9,7 +9,7 @@ use crate::case::Case;
 use crate::failure::{Failure, Outcome, Result};
 use crate::files;
 use crate::gate::placed;
-use crate::package::{self, Package};
+use crate::model::{self, Package};
 use crate::report::terminal::Screen;
 use crate::run::{self, Run, TargetKind};
 use crate::settings::{Device, Precision};
@@ -119,7 +119,7 @@ impl Record {
         let mut inputs = self
             .package
             .iter()
-            .flat_map(|package| package::files_of(package))
+            .flat_map(|package| model::files_of(package))
             .chain(self.requests.clone())
             .chain(self.files.tokenizer.clone());
         if !files::is_stream(path) && inputs.any(|input| files::same_file(&input, path)) {

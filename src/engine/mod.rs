@@ -16,8 +16,8 @@ pub use llama::version as llama_version;
 pub use worker::serve;
 
 use crate::placement::Placement;
-use crate::profile::Row;
 use crate::settings::Engine;
+use crate::task::decision::Row;
 use protocol::{Evidence, Logits, Product, Setup, Started};
 
 /// Told of each pass as it ends: how many tokens are done, and how many there are in all.

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
 use crate::placement::{Hardware, NodeRoles, Placement};
-use crate::profile::Row;
 use crate::settings::{Assignments, Device, Engine, Settings, TENSORRT};
+use crate::task::decision::Row;
 use crate::weights::{Axis, TensorNames};
 
 #[derive(Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 //! What `--invariance` and `explain` found, as raw text.
 
 use super::Comparison;
-use crate::diagnose::Explanation;
+use crate::explain::Explanation;
 use crate::text::{Table, count, scientific, shorten};
 
 fn invariance(comparison: &Comparison) -> Table {

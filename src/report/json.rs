@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{Comparison, tables};
-use crate::diagnose::Explanation;
+use crate::explain::Explanation;
 use crate::failure::Failure;
 use crate::run::{Effect, Run};
 use crate::verdict::{self, Host, Verdict};

@@ -12,7 +12,7 @@ pub mod terminal;
 
 pub use outputs::{Layout, Outputs};
 
-use crate::diagnose::Explanation;
+use crate::explain::Explanation;
 use crate::failure::{Failure, Outcome};
 use crate::run::Run;
 use crate::text::{count, shell_line};

@@ -7,7 +7,7 @@ use comfy_table::{ContentArrangement, presets};
 use console::Style;
 
 use super::{Comparison, badge, experiments, tables};
-use crate::diagnose::Examination;
+use crate::examination::Examination;
 use crate::failure::{Failure, Outcome, Result};
 use crate::files;
 use crate::run::Run;

@@ -10,7 +10,7 @@ use super::{Answering, Progress, check_claim};
 use crate::case::Case;
 use crate::failure::{Failure, Result};
 use crate::limits;
-use crate::package::flatten_provenance;
+use crate::model::flatten_provenance;
 use crate::run::{CaseResult, Reply, Run, TargetKind, read_reply};
 use crate::settings::Device;
 use crate::text::shorten;

@@ -6,7 +6,7 @@ use super::LocalOptions;
 use super::worker::{Worker, order};
 use crate::engine::protocol::{Narrow, Order, Report, Setup};
 use crate::failure::{Failure, Result};
-use crate::package::{Model, Weights};
+use crate::model::{Model, Weights};
 use crate::run::Runtime;
 use crate::settings::{Assignments, Baseline, Precision, Settings};
 use crate::text::scientific;

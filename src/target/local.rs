@@ -11,11 +11,11 @@ use super::{Answering, LARGEST_CHUNK, LocalOptions, Progress, exact};
 use crate::case::Case;
 use crate::engine::protocol::{Evidence, GgufFile, ModelFile, OnnxFile, Order, Report, Setup, Started};
 use crate::failure::{Failure, Result};
-use crate::package::{Model, Weights};
+use crate::model::{Model, Weights};
 use crate::placement::Hardware;
-use crate::profile::{Calibration, Plan, Unplanned};
 use crate::run::{Answer, CaseResult, Reply, Run, Runtime};
 use crate::settings::{self, Batch, Device, Precision, Switch, WeightWidth};
+use crate::task::decision::{Calibration, Plan, Unplanned};
 use crate::text::notice;
 
 pub struct Local<'a> {

@@ -3,22 +3,22 @@
 mod child;
 mod command;
 mod exact;
-mod http;
 mod local;
 mod options;
 mod progress;
+mod server;
 pub mod worker;
 
 use std::time::{Duration, Instant};
 
 pub use exact::EXACT_ERROR;
-pub use http::Server;
 pub use options::LocalOptions;
 use progress::Progress;
+pub use server::Server;
 
 use crate::case::Case;
 use crate::failure::{Failure, Result};
-use crate::package::Model;
+use crate::model::Model;
 use crate::run::{CaseResult, Run, TargetKind};
 use crate::settings::Device;
 
@@ -110,7 +110,7 @@ impl Target {
                 Box::new(command::Piped::start(line, device.clone(), self.timeout, run)?)
             }
             (Place::Url(server, device), _) => {
-                Box::new(http::Client::start(server, device.as_ref(), self.timeout, run)?)
+                Box::new(server::Client::start(server, device.as_ref(), self.timeout, run)?)
             }
         };
         run.latency_ms.load = milliseconds(began);

@@ -11,8 +11,8 @@ use super::watch::{self, Seen, Watch};
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::to_bits;
 use crate::failure::Failure;
-use crate::profile::{Row, prefixes};
 use crate::settings::{BatchCache, CacheType, FlashAttention};
+use crate::task::decision::{Row, prefixes};
 
 /// llama.cpp rounds a cache, and the part of it that attention reads, up to this.
 pub const CACHE_STEP: usize = 256;

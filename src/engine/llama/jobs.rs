@@ -1,7 +1,7 @@
 //! Dividing rows into jobs that lanes can take apart.
 
-use crate::profile::{Row, prefixes};
 use crate::settings::Reading;
+use crate::task::decision::{Row, prefixes};
 
 /// One decode.
 pub enum Step<'a> {

@@ -13,8 +13,8 @@ use crate::engine::protocol::{Evidence, Logits};
 use crate::engine::{Progress, Reader};
 use crate::failure::Failure;
 use crate::placement::Placement;
-use crate::profile::Row;
 use crate::settings::{FlashAttention, Reading};
+use crate::task::decision::Row;
 
 /// Each lane has a cache of its own, so there are few.
 const MOST_LANES: usize = 4;

@@ -17,8 +17,8 @@ use crate::engine::protocol::{Evidence, Logits, OnnxFile, to_bits};
 use crate::engine::{Progress, Reader};
 use crate::failure::Failure;
 use crate::placement::{Placement, Sighting, provider_device};
-use crate::profile::Row;
 use crate::settings::{Device, Shapes, TENSORRT};
+use crate::task::decision::Row;
 use crate::weights::Axis;
 
 const MOST_LANES: usize = 8;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::Examination;
 use crate::engine::protocol::{Cuda, Order, Product, Report, Setup, Started, VulkanDevice};
+use crate::examination::Examination;
 use crate::failure::{Failure, Result};
 use crate::placement::Hardware;
 use crate::run::Machine;

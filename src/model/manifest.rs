@@ -6,9 +6,9 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::failure::{Failure, Result};
-use crate::profile::{RequestLimits, Standard};
 use crate::run::PackageInfo;
 use crate::settings::Engine;
+use crate::task::decision::{RequestLimits, Standard};
 use crate::{files, limits};
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]

@@ -1,7 +1,7 @@
 //! The cause `arithmetic`: which one setting narrows the numbers.
 
 use super::causes::{Cause, Kind};
-use super::explain::{Evidence, Trial};
+use super::experiments::{Evidence, Trial};
 use crate::gate::Gate;
 use crate::run::Run;
 use crate::settings::Device;

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::explain::Evidence;
+use super::experiments::Evidence;
 use super::temperature::Fit;
 use super::{arithmetic, remainder};
 use crate::gate::Gate;

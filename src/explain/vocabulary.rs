@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::causes::{Cause, Kind};
 use crate::engine::protocol::{Order, Report};
 use crate::gate::Gate;
-use crate::package::{Model, Weights};
+use crate::model::{Model, Weights};
 use crate::run::TargetKind;
 use crate::settings::{Device, Engine};
 use crate::target::LocalOptions;

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use jiff::{SignedDuration, Timestamp};
 use rayon::prelude::*;
 
+use super::subject::read_reference;
 use crate::failure::{Failure, Result};
-use crate::package::{self, OpenOptions};
+use crate::model::{self, OpenOptions};
 use crate::report::Comparison;
 use crate::run::{self, CaseResult, Run, Saved};
-use crate::subject::read_reference;
 use crate::verdict::{Host, Policy, Reference, peer_host};
 use crate::{files, limits};
 
@@ -66,7 +66,7 @@ impl Fleet {
             Ok(reference) => Some(reference),
             // Reports of noulxp need no reference, so the first file is then one more row.
             Err(_)
-                if !package::is_package(&self.reference)
+                if !model::is_package(&self.reference)
                     && matches!(run::read_saved(&self.reference), Ok(Saved::PeerReport(_))) =>
             {
                 paths.insert(0, self.reference.clone());

@@ -1,9 +1,9 @@
 //! Choosing the worst questions to experiment on, so that all the experiments cost less than one check.
 
 use crate::gate::Gate;
-use crate::profile::{self, Row};
 use crate::run::{CaseResult, Run};
 use crate::settings::Engine;
+use crate::task::decision::{Row, prefixes};
 use crate::verdict::Verdict;
 
 /// Of a plain check's tokens. The rest is left for loading the model each time.
@@ -61,5 +61,5 @@ fn cost(gate: &Gate, results: &[CaseResult], shares_prefixes: bool) -> f64 {
     let rows: Vec<Row> = plans.flat_map(|plan| plan.rows).collect();
     let mut sorted: Vec<&Row> = rows.iter().collect();
     sorted.sort();
-    (if shares_prefixes { profile::prefixes::cost(&sorted) } else { rows.iter().map(|row| row.ids.len()).sum() }) as f64
+    (if shares_prefixes { prefixes::cost(&sorted) } else { rows.iter().map(|row| row.ids.len()).sum() }) as f64
 }

@@ -1,6 +1,6 @@
 //! The settings worth trying on a failing run. Each is one that `check` accepts.
 
-use crate::package::{Model, Weights};
+use crate::model::{Model, Weights};
 use crate::run::Run;
 use crate::settings::{Assignments, Device, Precision, Settings, is_temperature};
 use crate::target::LocalOptions;

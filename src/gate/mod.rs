@@ -1,13 +1,17 @@
 //! Asking a reference's cases of a target, and judging the answers.
 
+pub mod fleet;
+pub mod invariance;
+pub mod subject;
+
 use std::path::Path;
 
 use crate::failure::{Failure, Result};
-use crate::package::Model;
-use crate::profile::Calibration;
+use crate::model::Model;
 use crate::run::{CaseResult, Run, decimals, half_unit, read_run};
 use crate::settings::Device;
 use crate::target::{LocalOptions, StopAt, Target};
+use crate::task::decision::Calibration;
 use crate::verdict::{Host, Policy, Reference, Rounding, judge_case, judge_placement};
 
 #[derive(Clone, Copy)]

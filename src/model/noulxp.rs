@@ -7,9 +7,9 @@ use rayon::prelude::*;
 use super::manifest::{ConformanceEntry, FileEntry, Manifest};
 use super::{Model, Package, Weights, flatten_provenance, hashes};
 use crate::failure::{Failure, Result};
-use crate::profile::{Profile, Prompt, Tokens};
 use crate::run::{self, Run, TargetKind};
 use crate::settings::Engine;
+use crate::task::decision::{Profile, Prompt, Tokens};
 use crate::weights::{Gguf, Graph, TensorNames};
 use crate::{files, limits};
 

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use crate::failure::{Failure, Result};
-use crate::package::{self, Model, OpenOptions, Package};
-use crate::profile::Calibration;
+use crate::model::{self, Model, OpenOptions, Package};
 use crate::run::{self, Run};
+use crate::task::decision::Calibration;
 use crate::text::{shell_line, some_of};
 use crate::verdict::{Policy, Reference};
 
@@ -35,7 +35,7 @@ pub struct Subject {
 impl Sources {
     pub fn title(&self) -> String {
         let reference = || self.reference.as_ref()?.file_name().map(|name| name.to_string_lossy().into_owned());
-        self.package.as_deref().map(package::folder_name).or_else(reference).unwrap_or_else(|| "check".into())
+        self.package.as_deref().map(model::folder_name).or_else(reference).unwrap_or_else(|| "check".into())
     }
 
     /// The package and the reference, as a command line names them.
@@ -45,7 +45,7 @@ impl Sources {
     }
 
     pub fn files(&self) -> Vec<PathBuf> {
-        let named = self.package.iter().chain(&self.reference).flat_map(|path| package::files_of(path));
+        let named = self.package.iter().chain(&self.reference).flat_map(|path| model::files_of(path));
         named.chain(self.requests.clone()).chain(self.options.tokenizer.clone()).collect()
     }
 
@@ -87,7 +87,7 @@ fn own_reference(package: &Package) -> Result<Reference> {
 
 /// A run, a conformance file, or a package for its own.
 pub fn read_reference(path: &Path, requests: Option<&Path>, options: &OpenOptions) -> Result<Reference> {
-    if package::is_package(path) {
+    if model::is_package(path) {
         return own_reference(&Package::open(path, options)?);
     }
     let mut run = run::read_run(path)?;

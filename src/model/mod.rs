@@ -12,9 +12,9 @@ use std::path::{Path, PathBuf};
 use manifest::Manifest;
 
 use crate::failure::{Failure, Result};
-use crate::profile::{Calibration, OpenJevXConfig, Profile};
 use crate::run::{PackageInfo, Run};
 use crate::settings::{Assignments, Baseline, Decode, Engine};
+use crate::task::decision::{Calibration, OpenJevXConfig, Profile};
 use crate::weights::{self, Gguf, Graph, Tensor, TensorNames};
 use crate::{files, limits};
 

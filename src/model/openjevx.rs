@@ -4,8 +4,8 @@ use std::path::Path;
 
 use super::{Model, Package, Weights, hashes};
 use crate::failure::{Failure, Result};
-use crate::profile::{OpenJevXConfig, Profile};
 use crate::run::PackageInfo;
+use crate::task::decision::{OpenJevXConfig, Profile};
 use crate::weights::{Graph, TensorNames};
 use crate::{files, limits};
 

@@ -9,12 +9,12 @@ use serde_json::Value;
 use ureq::http::{self, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 
-use super::{Answering, Progress, check_claim, parse_reply};
 use crate::case::{Case, Request};
 use crate::failure::{Failure, Result};
 use crate::limits;
 use crate::run::{CaseResult, Reply, Run, TargetKind, read_reply};
 use crate::settings::Device;
+use crate::target::{Answering, Progress, check_claim, parse_reply};
 use crate::text::shorten;
 
 const ROUTE: &str = "/v1/systemone";

@@ -5,11 +5,12 @@ use std::path::Path;
 
 use indexmap::IndexMap;
 
-use super::{Examination, vocabulary};
+use crate::examination::Examination;
+use crate::explain;
 use crate::failure::{Failure, Result};
-use crate::package::{Model, OpenOptions, Package, Weights, folder_name};
-use crate::profile::Unplanned;
+use crate::model::{Model, OpenOptions, Package, Weights, folder_name};
 use crate::run::Run;
+use crate::task::decision::Unplanned;
 use crate::text::{Table, count, some_of};
 use crate::verdict::Reference;
 use crate::weights::{self, Gguf, Graph, Tensor};
@@ -77,7 +78,7 @@ fn examine_weights(found: &mut Examination, model: &Model) {
             }
         }
         Weights::Gguf { header, .. } => {
-            let labels = vocabulary::mismatches(model, model.profile.label_ids());
+            let labels = explain::mismatches(model, model.profile.label_ids());
             if labels.is_empty() {
                 found.fact("labels", "each is one token, and the same token in the GGUF's vocabulary");
             } else {
@@ -86,7 +87,7 @@ fn examine_weights(found: &mut Examination, model: &Model) {
                     "use the tokenizer that belongs to these weights",
                 ));
             }
-            let all = vocabulary::mismatches(model, 0..header.vocabulary.len() as u32);
+            let all = explain::mismatches(model, 0..header.vocabulary.len() as u32);
             found.warnings.extend((!all.is_empty()).then(|| {
                 format!("the tokenizer and the GGUF differ on {}: {}", count(all.len(), "token"), some_of(&all, 2))
             }));

@@ -1,0 +1,13 @@
+//! Finding out why a run fails: experiments, their causes, and a cure.
+
+mod arithmetic;
+mod causes;
+mod experiments;
+mod remainder;
+mod sample;
+mod temperature;
+mod trials;
+mod vocabulary;
+
+pub use experiments::{Explanation, explain};
+pub use vocabulary::mismatches;

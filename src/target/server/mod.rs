@@ -1,0 +1,5 @@
+//! `--url`: one file for each API.
+
+mod systemone;
+
+pub use systemone::{Client, Server};
