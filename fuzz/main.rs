@@ -14,6 +14,7 @@ mod source {
     pub mod settings;
     pub mod task;
     pub mod text;
+    pub mod traffic;
     pub mod verdict;
     pub mod weights;
 }
@@ -23,14 +24,13 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use model::{Model, OpenOptions, Package};
-use run::Saved;
 use source::*;
 use task::decision::{Calibration, OpenJevXConfig, Profile, Tokens};
-use verdict::{Host, Policy, Reference};
+use verdict::{JudgedRun, Policy, Reference};
 
 static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").unwrap());
 static INPUT: LazyLock<tempfile::NamedTempFile> = LazyLock::new(|| tempfile::NamedTempFile::new().unwrap());
-static CASES: LazyLock<Vec<case::Case>> = LazyLock::new(run::builtin_cases);
+static CASES: LazyLock<Vec<case::Case>> = LazyLock::new(traffic::builtin_cases);
 static MODELS: LazyLock<[Model; 2]> = LazyLock::new(|| {
     ["encoder", "causal"].map(|name| Package::open(&example(name), &OpenOptions::default()).unwrap().model().unwrap())
 });
@@ -51,19 +51,16 @@ fn answer(profile: &Profile, calibration: &Calibration, request: &case::Request)
 }
 
 fn cases(path: &Path) {
-    for case in run::read_cases(path).into_iter().flatten().take(2) {
+    for case in traffic::read_cases(path).into_iter().flatten().take(2) {
         MODELS.iter().for_each(|model| answer(&model.profile, &model.calibration, &case.request));
     }
-    match run::read_saved(path) {
-        Ok(Saved::PeerReport(report)) => _ = verdict::peer_host(&report, "", None, &Policy::default()),
-        Ok(Saved::Run(mut run)) => {
-            let reference = Reference::new((*run).clone(), String::new(), false).ok();
-            let verdict = Host::judge((*run).clone(), reference.as_ref(), &Policy::default()).verdict;
-            assert_eq!(verdict.passed, reference.is_some());
-            assert!(!verdict.passed || verdict.questions > 0);
-            run.redact();
-        }
-        Err(_) => {}
+    if let Ok(mut run) = run::read_saved(path) {
+        let reference = Reference::new(run.clone(), String::new(), false).ok();
+        let policy = Policy { allowed_cpu_ops: run.allowed_cpu_ops.clone(), ..Policy::default() };
+        let judged = JudgedRun::new(run.clone(), reference.as_ref(), &policy);
+        assert!(run.summary.is_some() || judged.verdict().passed == reference.is_some());
+        assert!(!judged.verdict().passed || judged.verdict().scores.questions > 0);
+        run.redact();
     }
 }
 

@@ -19,6 +19,7 @@ mod settings;
 mod target;
 mod task;
 mod text;
+mod traffic;
 mod validate;
 mod verdict;
 mod weights;

@@ -26,11 +26,11 @@ pub fn examine_package(path: &Path, options: &OpenOptions, original: Option<&Pat
 }
 
 fn examine(found: &mut Examination, path: &Path, options: &OpenOptions, original: Option<&Path>) -> Result<()> {
-    let (package, mut run) = (Package::open(path, options)?, Run::named(""));
-    package.describe(&mut run);
+    let package = Package::open(path, options)?;
+    let run = package.describe(Run::named(""));
     found.fact("package", format!("{}, {}", run.package.name, run.package.profile));
     found.fact("manifest", format!("sha256 {}", run.package.manifest_sha256.unwrap_or_default()));
-    found.warnings.append(&mut run.narrowed);
+    found.warnings.extend(run.narrowed.iter().map(ToString::to_string));
     let model = package.model()?;
     found.fact("files", some_of(model.info.files.keys(), 8));
     examine_weights(found, &model);

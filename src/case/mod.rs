@@ -1,6 +1,7 @@
 //! Cases: requests as they were recorded, and the questions that they ask.
 
 mod json;
+pub mod lines;
 mod question;
 mod request;
 

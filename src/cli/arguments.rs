@@ -257,6 +257,7 @@ impl PolicyArgs {
             thresholds: self.threshold.clone(),
             allowed_cpu_ops: self.allow_cpu_op.clone(),
             expected_sha256: self.expect_sha256.clone(),
+            ..Policy::default()
         }
     }
 }

@@ -5,16 +5,16 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use super::arguments::{PackageArgs, PolicyArgs, TargetArgs};
-use crate::explain;
+use super::deliver::deliver;
+use crate::explain::explain;
 use crate::failure::{Failure, Outcome, Result};
-use crate::gate::Gate;
-use crate::gate::subject::{Selection, Sources, Subject};
+use crate::gate::{Comparison, Explanation, Gate, Selection, Sources, Subject, check_invariance};
 use crate::model::{self, Package};
-use crate::report::{Comparison, Layout, Outputs};
+use crate::report::{Layout, Outputs};
 use crate::run::Run;
 use crate::settings::{Device, Precision};
 use crate::target::Target;
-use crate::verdict::{Host, Policy};
+use crate::verdict::{JudgedRun, Policy};
 
 #[derive(Args)]
 pub struct Check {
@@ -67,22 +67,19 @@ struct GateArgs {
     outputs: Outputs,
 }
 
-/// Adds one run to the comparison.
-type Work<'a> = &'a dyn Fn(&Gate, &mut Comparison) -> Result<()>;
+/// What to do with each gate, once it is open.
+#[derive(Clone, Copy)]
+enum Action<'a> {
+    Check { fail_fast: bool, invariance: bool },
+    Explain { from: Option<&'a Path> },
+}
 
 impl Check {
     pub fn run(&self, flags: &[String]) -> Result<Outcome> {
         let packages = model::expand(&self.packages);
         let several = packages != self.packages || packages.len() > 1;
-        self.gate.run(packages, several, None, flags, &|gate, comparison| {
-            let host = if self.fail_fast { gate.run_until_failure() } else { gate.run() };
-            comparison.hosts.push(if self.invariance {
-                crate::gate::invariance::check_invariance(gate, host)
-            } else {
-                host
-            });
-            Ok(())
-        })
+        let action = Action::Check { fail_fast: self.fail_fast, invariance: self.invariance };
+        self.gate.run(packages, several, action, flags)
     }
 }
 
@@ -91,112 +88,129 @@ impl Explain {
         if self.gate.target.device == Some(Device::CudaAll) {
             return Err(Failure::usage("explain runs on one card", "name the one that failed, as --device cuda:N"));
         }
-        self.gate.run(
-            self.package.iter().cloned().collect(),
-            false,
-            self.from.as_deref(),
-            flags,
-            &|gate, comparison| {
-                let first = self.from.as_ref().map_or_else(|| Ok(gate.run()), |path| gate.recall(path))?;
-                comparison.explanation = Some(explain::explain(gate, &first));
-                comparison.hosts.push(first);
-                Ok(())
-            },
-        )
+        let action = Action::Explain { from: self.from.as_deref() };
+        self.gate.run(self.package.iter().cloned().collect(), false, action, flags)
     }
 }
 
 impl GateArgs {
-    fn run(
-        &self,
-        packages: Vec<PathBuf>,
-        several: bool,
-        other_input: Option<&Path>,
-        flags: &[String],
-        work: Work,
-    ) -> Result<Outcome> {
-        let layout = match (&self.target.device, several) {
+    fn run(&self, packages: Vec<PathBuf>, several: bool, action: Action, flags: &[String]) -> Result<Outcome> {
+        let all = self.open_manifests(packages, several);
+        let (layout, policy) = (self.layout(several), self.policy.policy());
+        let start = Run { allowed_cpu_ops: policy.allowed_cpu_ops.clone(), ..Run::begin(self.target.label.as_deref()) };
+
+        let pending: Vec<Comparison> =
+            all.iter().map(|sources| Comparison::unfinished(sources.title.clone(), start.clone(), &policy)).collect();
+        self.outputs.check(&pending, layout, &input_files(&all, action))?;
+        let reserved = self.outputs.reserve(&pending, layout);
+
+        let engines: Vec<_> = all.iter().filter_map(Sources::engine).collect();
+        let job = Job { target: reserved.and(self.target.target(Precision::Fast, &engines)), policy, start, action };
+        let compare = |sources: &Sources| Comparison {
+            arguments: [&sources.arguments(), flags].concat(),
+            ..job.compare(sources)
+        };
+        deliver(all.iter().map(compare).collect(), &self.outputs, layout)
+    }
+
+    fn layout(&self, several: bool) -> Layout {
+        match (&self.target.device, several) {
             (Some(Device::CudaAll), _) => Layout::ByCard,
             (_, true) => Layout::ByPackage,
             (_, false) => Layout::OneRun,
-        };
-        let engines: Vec<_> = packages
-            .iter()
-            .filter_map(|path| Some(Package::open(path, &self.files.options()).ok()?.engine()))
-            .collect();
-        let (policy, target) = (self.policy.policy(), self.target.target(Precision::Fast, &engines));
-        let blank = Run { allowed_cpu_ops: policy.allowed_cpu_ops.clone(), ..Run::begin(self.target.label.as_deref()) };
-        let packages: Vec<Option<PathBuf>> =
-            if packages.is_empty() { vec![None] } else { packages.into_iter().map(Some).collect() };
-        let all: Vec<Sources> = packages
-            .into_iter()
-            .map(|package| self.sources(package, several, target.as_ref().is_ok_and(|target| target.local().is_some())))
-            .collect();
-
-        let pending: Vec<Comparison> =
-            all.iter().map(|sources| Comparison::unfinished(sources.title(), &blank, &policy)).collect();
-        let inputs: Vec<PathBuf> = all.iter().flat_map(Sources::files).chain(other_input.map(Path::to_owned)).collect();
-        self.outputs.check(&pending, layout, &inputs)?;
-        let target = self.outputs.reserve(&pending, layout).and(target);
-        let comparisons = all.iter().map(|sources| compare(sources, &target, &policy, blank.clone(), flags, work));
-        super::deliver(comparisons.collect(), &self.outputs, layout)
+        }
     }
 
-    fn sources(&self, package: Option<PathBuf>, several: bool, needs_model: bool) -> Sources {
-        let in_folder = |folder: &PathBuf| {
-            package.as_ref().filter(|_| several).map(|path| folder.join(format!("{}.json", model::folder_name(path))))
-        };
-        Sources {
-            reference: self.reference.as_ref().map(|path| in_folder(path).unwrap_or(path.clone())),
+    /// With no package, one check of a server or a command against `--reference`.
+    fn open_manifests(&self, packages: Vec<PathBuf>, several: bool) -> Vec<Sources> {
+        let sources = |title: String, package, reference| Sources {
+            title,
+            package,
+            reference,
             requests: self.requests.clone(),
             options: self.files.options(),
             selection: Selection { cases: self.case.clone(), tags: self.tag.clone() },
-            package,
-            needs_model,
+        };
+        let mut all = Vec::new();
+        for path in packages {
+            let (title, opened) = (model::folder_name(&path), Package::open(&path, &self.files.options()));
+            let own_file = |folder: PathBuf| if several { folder.join(format!("{title}.json")) } else { folder };
+            let reference = self.reference.clone().map(own_file);
+            all.push(sources(title, Some((path, opened)), reference));
         }
+        if all.is_empty() {
+            let name = self.reference.as_deref().and_then(Path::file_name);
+            all.push(sources(
+                name.map_or("check".into(), |name| name.to_string_lossy().into_owned()),
+                None,
+                self.reference.clone(),
+            ));
+        }
+        all
     }
 }
 
-fn compare(
-    sources: &Sources,
-    target: &Result<Target>,
-    policy: &Policy,
-    mut blank: Run,
-    flags: &[String],
-    work: Work,
-) -> Comparison {
-    let mut comparison = Comparison {
-        title: sources.title(),
-        arguments: [&sources.arguments(), flags].concat(),
-        ..Comparison::default()
-    };
-    let ran = match (sources.open(policy, &mut blank), target) {
-        (Ok(Subject { reference, model, calibration }), Ok(target)) => {
-            let cards = target.each_card(&blank);
-            let ran = cards.and_then(|cards| {
-                cards.iter().try_for_each(|(target, blank)| {
-                    work(
-                        &Gate {
-                            target,
-                            model: model.as_ref(),
-                            calibration: calibration.as_ref(),
-                            reference: &reference,
-                            policy,
-                            blank,
-                        },
-                        &mut comparison,
-                    )
-                })
-            });
-            comparison.reference = Some(reference);
-            ran
-        }
-        (Err(failure), Err(other)) if failure.outcome >= other.outcome => Err(failure),
-        (_, Err(failure)) => Err(failure.clone()),
-        (Err(failure), _) => Err(failure),
-    };
-    if let Err(failure) = ran {
-        comparison.hosts.push(Host::judge(blank.failed(failure), comparison.reference.as_ref(), policy));
+fn input_files(all: &[Sources], action: Action) -> Vec<PathBuf> {
+    let saved_run = if let Action::Explain { from: Some(path) } = action { Some(path.to_owned()) } else { None };
+    all.iter().flat_map(Sources::files).chain(saved_run).collect()
+}
+
+/// What is the same for every package.
+struct Job<'a> {
+    target: Result<Target>,
+    policy: Policy,
+    /// A run that starts now, on this host.
+    start: Run,
+    action: Action<'a>,
+}
+
+impl Job<'_> {
+    fn compare(&self, sources: &Sources) -> Comparison {
+        let (title, mut blank) = (sources.title.clone(), sources.describe(self.start.clone()));
+        let (subject, target) = match self.open(sources) {
+            Ok(opened) => opened,
+            Err(failure) => return Comparison::failed(title, blank, failure, &self.policy),
+        };
+        blank.narrowed.extend(subject.selection.clone());
+        let failed = |failure| JudgedRun::new(blank.clone().failed(failure), Some(&subject.reference), &self.policy);
+        let (hosts, explanation) =
+            self.ask_each_card(&subject, target, &blank).unwrap_or_else(|failure| (vec![failed(failure)], None));
+        Comparison { title, reference: Some(subject.reference), hosts, explanation, arguments: Vec::new() }
     }
-    comparison
+
+    /// Where both the subject and the target fail, the graver failure is told.
+    fn open(&self, sources: &Sources) -> Result<(Subject, &Target)> {
+        let needs_model = self.target.as_ref().is_ok_and(|target| target.local().is_some());
+        match (sources.open(&self.policy, needs_model), &self.target) {
+            (Ok(subject), Ok(target)) => Ok((subject, target)),
+            (Err(failure), Err(other)) if failure.outcome >= other.outcome => Err(failure),
+            (_, Err(failure)) => Err(failure.clone()),
+            (Err(failure), _) => Err(failure),
+        }
+    }
+
+    fn ask_each_card(
+        &self,
+        subject: &Subject,
+        target: &Target,
+        blank: &Run,
+    ) -> Result<(Vec<JudgedRun>, Option<Explanation>)> {
+        let (mut hosts, mut explanation) = (Vec::new(), None);
+        for (target, blank) in &target.each_card(blank)? {
+            let (model, calibration) = (subject.model.as_ref(), subject.calibration.as_ref());
+            let gate = Gate { target, model, calibration, reference: &subject.reference, policy: &self.policy, blank };
+            hosts.push(match self.action {
+                Action::Check { fail_fast, invariance } => {
+                    let host = if fail_fast { gate.run_until_failure() } else { gate.run() };
+                    if invariance { check_invariance(&gate, host) } else { host }
+                }
+                Action::Explain { from } => {
+                    let first = from.map_or_else(|| Ok(gate.run()), |path| gate.recall(path))?;
+                    explanation = Some(explain(&gate, &first));
+                    first
+                }
+            });
+        }
+        Ok((hosts, explanation))
+    }
 }

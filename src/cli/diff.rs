@@ -3,15 +3,16 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use jiff::{SignedDuration, Span, SpanRelativeTo};
+use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp};
 
 use super::arguments::PolicyArgs;
+use super::deliver::deliver;
 use crate::failure::{Outcome, Result};
-use crate::gate::fleet::Fleet;
+use crate::gate::{Comparison, Fleet};
 use crate::model;
-use crate::report::{Comparison, Layout, Outputs};
+use crate::report::{Layout, Outputs};
 use crate::run::Run;
-use crate::verdict::Host;
+use crate::verdict::{MaxAge, Policy};
 
 #[derive(Args)]
 pub struct Diff {
@@ -42,14 +43,10 @@ fn age(text: &str) -> std::result::Result<SignedDuration, &'static str> {
 
 impl Diff {
     pub fn run(self) -> Result<Outcome> {
-        let fleet = Fleet {
-            reference: self.reference,
-            runs: self.runs,
-            expected_hosts: self.expect_hosts,
-            max_age: self.max_age,
-        };
-        let (policy, blank, title) = (self.policy.policy(), Run::named("diff"), fleet.reference.display().to_string());
-        let pending = [Comparison::unfinished(title.clone(), &blank, &policy)];
+        let fleet = Fleet { reference: self.reference, runs: self.runs, expected_hosts: self.expect_hosts };
+        let max_age = self.max_age.map(|most| MaxAge { most, now: Timestamp::now() });
+        let (policy, title) = (Policy { max_age, ..self.policy.policy() }, fleet.reference.display().to_string());
+        let pending = [Comparison::unfinished(title.clone(), Run::named("diff"), &policy)];
         // The report too must stay out of a folder of runs, or the next diff would read it as one.
         let in_folders =
             fleet.runs.iter().filter_map(|folder| Some(folder.join(self.outputs.report.as_ref()?.file_name()?)));
@@ -64,11 +61,7 @@ impl Diff {
         )?;
         // A report that cannot be written shows again at the end.
         let _ = self.outputs.reserve(&pending, Layout::Diff);
-        let failed = |failure| Comparison {
-            title,
-            hosts: vec![Host::judge(blank.failed(failure), None, &policy)],
-            ..Comparison::default()
-        };
-        super::deliver(vec![fleet.compare(&policy).unwrap_or_else(failed)], &self.outputs, Layout::Diff)
+        let failed = |failure| Comparison::failed(title, Run::named("diff"), failure, &policy);
+        deliver(vec![fleet.compare(&policy).unwrap_or_else(failed)], &self.outputs, Layout::Diff)
     }
 }

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod check;
+mod deliver;
 mod diff;
 mod examine;
 mod record;
@@ -13,8 +14,6 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::failure::{Failure, Outcome, Result};
-use crate::report::terminal::Screen;
-use crate::report::{self, Comparison, Layout, Outputs};
 use crate::run::Run;
 use crate::settings::{Baseline, Engine};
 use crate::target::{LocalOptions, worker};
@@ -160,26 +159,4 @@ fn given_again(matches: &ArgMatches) -> Vec<String> {
         }
     }
     words
-}
-
-/// Writes the reports and shows the result. A report that cannot be written fails the command, and the others say so.
-fn deliver(mut comparisons: Vec<Comparison>, outputs: &Outputs, layout: Layout) -> Result<Outcome> {
-    if outputs.redact {
-        comparisons.iter_mut().for_each(Comparison::redact);
-    }
-    if let Err(failure) = outputs.write(&comparisons, layout) {
-        for host in comparisons
-            .iter_mut()
-            .flat_map(|comparison| &mut comparison.hosts)
-            .filter(|host| !host.verdict.problems.contains(&failure))
-        {
-            host.run.error.get_or_insert(failure.clone());
-            host.verdict.problems.push(failure.clone());
-            host.verdict.conclude();
-        }
-        let _ = outputs.reserve(&comparisons, layout);
-    }
-    let shown = Screen::show(outputs.takes_stdout(), |screen| screen.comparisons(&comparisons));
-    let outcome = report::outcome(&comparisons);
-    shown.map(|()| outcome).or_else(|failure| if outcome > failure.outcome { Ok(outcome) } else { Err(failure) })
 }

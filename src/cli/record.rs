@@ -8,12 +8,13 @@ use super::arguments::{PackageArgs, TargetArgs};
 use crate::case::Case;
 use crate::failure::{Failure, Outcome, Result};
 use crate::files;
-use crate::gate::placed;
 use crate::model::{self, Package};
 use crate::report::terminal::Screen;
-use crate::run::{self, Run, TargetKind};
+use crate::run::{Run, TargetKind};
 use crate::settings::{Device, Precision};
 use crate::text::{notice, some_of};
+use crate::traffic;
+use crate::verdict::judge_placement;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("destination").required(true))]
@@ -69,10 +70,9 @@ impl Record {
         }
         let destination = self.destination(package.as_ref())?;
         let model = package.as_ref().filter(|_| target.local().is_some()).map(Package::model).transpose()?;
-        let mut blank = Run::begin(self.target.label.as_deref());
-        package.iter().for_each(|package| package.describe(&mut blank));
+        let blank = package.iter().fold(Run::begin(self.target.label.as_deref()), |run, package| package.describe(run));
 
-        let mut run = placed(target.ask(model.as_ref(), &cases, None, blank));
+        let mut run = target.ask(model.as_ref(), &cases, None, blank);
         if self.redact {
             run.redact();
         }
@@ -81,7 +81,7 @@ impl Record {
         let fate = if keeps_refusals { "kept as expected refusals" } else { "left out; --allow-refusals keeps them" };
         Screen::show(on_stderr, |screen| screen.refusals(&run, fate))?;
         run.results.retain(|result| keeps_refusals || result.refusal.is_none());
-        run.check_recording()?;
+        judge_placement(&run, &[]).map_or_else(|| run.check_recording(), Err)?;
         match (&self.output, &package) {
             (Some(path), _) => files::write_json(path, &run)?,
             (None, package) => package.iter().try_for_each(|package| package.store_conformance(&run))?,
@@ -92,13 +92,13 @@ impl Record {
 
     fn cases(&self, package: Option<&Package>) -> Result<Vec<Case>> {
         if let Some(path) = &self.requests {
-            return run::read_cases(path);
+            return traffic::read_cases(path);
         }
         package
             .map(Package::conformance)
             .transpose()?
             .flatten()
-            .map_or_else(|| Ok(run::builtin_cases()), |own| own.cases())
+            .map_or_else(|| Ok(traffic::builtin_cases()), |own| own.cases())
     }
 
     /// Finds out before the work starts that the result can be kept.

@@ -1,8 +1,7 @@
 //! The cause `arithmetic`: which one setting narrows the numbers.
 
-use super::causes::{Cause, Kind};
-use super::experiments::{Evidence, Trial};
-use crate::gate::Gate;
+use super::evidence::{Evidence, Trial};
+use crate::gate::{Cause, CauseKind, Gate};
 use crate::run::Run;
 use crate::settings::Device;
 use crate::text::scientific;
@@ -10,7 +9,7 @@ use crate::verdict::distance;
 
 /// `kernels` is how far the run is from float32 on the same weights.
 pub fn cause(gate: &Gate, first: &Run, evidence: &Evidence, kernels: f64) -> Option<Cause> {
-    let some_setting_passes = evidence.trials.iter().any(|trial| trial.host.verdict.passed);
+    let some_setting_passes = evidence.trials.iter().any(|trial| trial.host.verdict().passed);
     if !some_setting_passes && kernels <= gate.policy.max_abs_dp / 2.0 {
         return None;
     }
@@ -19,7 +18,7 @@ pub fn cause(gate: &Gate, first: &Run, evidence: &Evidence, kernels: f64) -> Opt
             format!(
                 "{} (max |dp| {} with {})",
                 meaning(key, gate, first),
-                scientific(host.verdict.max_abs_dp),
+                scientific(host.verdict().scores.max_abs_dp),
                 change.args().join(" ")
             )
         }
@@ -33,7 +32,7 @@ pub fn cause(gate: &Gate, first: &Run, evidence: &Evidence, kernels: f64) -> Opt
         None => "no setting passes by itself: see the other causes, or serve on another device",
     };
     Some(Cause::new(
-        Kind::Arithmetic,
+        CauseKind::Arithmetic,
         format!("{what}; the run is {} from float32 on the same weights", scientific(kernels)),
         next,
     ))
@@ -42,11 +41,11 @@ pub fn cause(gate: &Gate, first: &Run, evidence: &Evidence, kernels: f64) -> Opt
 /// The one setting that passes, or else that comes much nearer to float32.
 fn culprit(evidence: &Evidence, kernels: f64) -> Option<(&str, &Trial)> {
     let ranked = evidence.trials.iter().filter_map(|trial| {
-        let (key, passed) = (trial.change.only_key()?, trial.host.verdict.passed);
+        let (key, passed) = (trial.change.only_key()?, trial.host.verdict().passed);
         let gap = evidence
             .float32
             .as_ref()
-            .and_then(|float32| distance(&trial.host.run, &float32.run))
+            .and_then(|float32| distance(trial.host.run(), float32.run()))
             .map_or(1.0, |(dp, _)| dp);
         // Less optimization undoes many things at once, so a setting that does about as well says more.
         let vagueness = if key == "optimization" { kernels / 10.0 } else { 0.0 };
@@ -57,14 +56,14 @@ fn culprit(evidence: &Evidence, kernels: f64) -> Option<(&str, &Trial)> {
 
 fn meaning(key: &str, gate: &Gate, first: &Run) -> String {
     let types = gate.model.map(|model| model.info.weight_types.join(" and ")).unwrap_or_default();
-    let device = if first.runtime.device == "cpu" { "the CPU" } else { &first.runtime.device };
+    let device = if first.runtime.device() == Some(Device::Cpu) { "the CPU" } else { &first.runtime.device };
     match key {
         "tf32" => "TF32 keeps 10 bits of each float32 factor".into(),
         "cublas_type" => "cuBLAS computes the products in 16 bits".into(),
         "half_precision" => format!("{device} computes the products in 16 bits"),
         "flash_attention" => "flash attention computes in 16 bits".into(),
         "kv_cache" => "the cache keeps 16 bits".into(),
-        "ubatch" if first.runtime.device.parse().is_ok_and(|device: Device| device.is_vulkan()) => {
+        "ubatch" if first.runtime.device().is_some_and(|device| device.is_vulkan()) => {
             "over more than one token, Vulkan rounds the operands of attention to 16 bits".into()
         }
         "ubatch" => "the micro-batch size selects other kernels".into(),

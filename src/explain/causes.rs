@@ -1,65 +1,17 @@
 //! Naming causes from the evidence. Where the evidence does not reach, the cause is `unknown`.
 
-use serde::Serialize;
-
-use super::experiments::Evidence;
+use super::evidence::Evidence;
 use super::temperature::Fit;
 use super::{arithmetic, remainder};
-use crate::gate::Gate;
-use crate::run::Run;
+use crate::gate::{Cause, CauseKind, Gate, Shares};
 use crate::text::{count, scientific, some_of};
-use crate::verdict::{Host, Rounding, differences, distance};
-
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Kind {
-    Tokens,
-    Calibration,
-    Arithmetic,
-    Weights,
-    Reference,
-    Noise,
-    Unknown,
-}
-
-#[derive(Clone, Serialize)]
-pub struct Cause {
-    pub kind: Kind,
-    pub evidence: String,
-    pub next: String,
-}
-
-impl Cause {
-    pub fn new(kind: Kind, evidence: String, next: &str) -> Self {
-        Self { kind, evidence, next: next.to_owned() }
-    }
-
-    pub fn name(&self) -> String {
-        serde_json::json!(self.kind).as_str().unwrap_or_default().to_owned()
-    }
-}
-
-/// The drift in two parts, as the largest |dp| over the questions that were tried at float32.
-#[derive(Clone, Copy, Serialize)]
-pub struct Shares {
-    /// From the reference to float32 on these weights.
-    pub weights: f64,
-    /// From there to the run.
-    pub kernels: f64,
-    pub questions: usize,
-}
-
-/// How the facts of two runs differ, for the names that `wanted` picks.
-pub fn changed(from: &Run, to: &Run, wanted: impl Fn(&str) -> bool) -> Option<String> {
-    let differences = differences(&[from, to]).into_iter().filter(|(name, _)| wanted(name));
-    Some(some_of(differences.map(|(name, values)| format!("{name} {} → {}", values[0], values[1])), 6))
-        .filter(|text| !text.is_empty())
-}
+use crate::verdict::{JudgedRun, Rounding, changed, distance};
 
 /// The model was given something else to read than the reference's was.
-pub fn input(gate: &Gate, first: &Host) -> Option<Cause> {
-    let (failures, expected, observed) = (&first.verdict.failures, gate.reference.run.by_id(), first.run.by_id());
-    let files = changed(&gate.reference.run, &first.run, |name| {
+pub fn input(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
+    let (failures, expected, observed) =
+        (&first.verdict().scores.failures, gate.reference.run.by_id(), first.run().by_id());
+    let files = changed(&gate.reference.run, first.run(), |name| {
         ["tokenizer file", "template file", "prompt file", "config file"].contains(&name)
     });
     let files = files.map_or(String::new(), |files| format!("; changed since: {files}"));
@@ -85,7 +37,7 @@ pub fn input(gate: &Gate, first: &Host) -> Option<Cause> {
         _ => return None,
     };
     Some(Cause::new(
-        Kind::Tokens,
+        CauseKind::Tokens,
         format!("{} {what} ({}){files}", count(ids.len(), "failing case"), some_of(&ids, 3)),
         next,
     ))
@@ -108,25 +60,25 @@ fn calibration(fits: &[Fit]) -> Option<Cause> {
     let evidence = fits.iter().map(describe).collect::<Vec<_>>().join("; ");
     (!fits.is_empty()).then(|| {
         Cause::new(
-            Kind::Calibration,
+            CauseKind::Calibration,
             evidence,
             "restore the calibration that the reference was recorded with, or record again at this one",
         )
     })
 }
 
-fn noise(gate: &Gate, first: &Host, again: &Host) -> Option<Cause> {
-    let (dp, flips) = distance(&first.run, &again.run)?;
-    let matters = flips > 0 || dp > gate.policy.max_abs_dp / 4.0 + Rounding::of(&first.run, &again.run).allowance();
+fn noise(gate: &Gate, first: &JudgedRun, again: &JudgedRun) -> Option<Cause> {
+    let (dp, flips) = distance(first.run(), again.run())?;
+    let matters = flips > 0 || dp > gate.policy.max_abs_dp / 4.0 + Rounding::of(first.run(), again.run()).allowance();
     // With --from, the first run may be another host's.
-    matters.then(|| match changed(&first.run, &again.run, |_| true) {
+    matters.then(|| match changed(first.run(), again.run(), |_| true) {
         Some(facts) => Cause::new(
-            Kind::Arithmetic,
+            CauseKind::Arithmetic,
             format!("this host's answers are {} from the saved run's: {facts}", scientific(dp)),
             "run explain on the host that failed",
         ),
         None => Cause::new(
-            Kind::Noise,
+            CauseKind::Noise,
             format!("the same cases, asked twice, differ by {}", scientific(dp)),
             "look for sampling, dropout, a prompt cache or batching across requests; `check --invariance` tells which",
         ),
@@ -136,27 +88,28 @@ fn noise(gate: &Gate, first: &Host, again: &Host) -> Option<Cause> {
 /// `tempered` is the first run at the fitted temperatures.
 pub fn name(
     gate: &Gate,
-    first: &Host,
-    tempered: &Host,
+    first: &JudgedRun,
+    tempered: &JudgedRun,
     input: Option<Cause>,
     evidence: &Evidence,
 ) -> (Vec<Cause>, Option<Shares>) {
     let float32 = evidence.float32.as_ref();
-    let kernels = float32.and_then(|float32| distance(&tempered.run, &float32.run)).map(|(dp, _)| dp);
+    let kernels = float32.and_then(|float32| distance(tempered.run(), float32.run())).map(|(dp, _)| dp);
     let shares = float32.zip(kernels).map(|(host, kernels)| Shares {
-        weights: host.verdict.max_abs_dp,
+        weights: host.verdict().scores.max_abs_dp,
         kernels,
-        questions: host.verdict.questions,
+        questions: host.verdict().scores.questions,
     });
     let noise = evidence.again.as_ref().and_then(|again| noise(gate, first, again));
     let experimented = evidence.again.is_some() && input.is_none() && noise.is_none();
     // A pass on the CPU clears the weights, unless float32 went on to fail on other cases.
-    let device_alone = evidence.passes_on_cpu() && float32.is_none_or(|host| host.verdict.cases < first.verdict.cases);
+    let device_alone = evidence.passes_on_cpu()
+        && float32.is_none_or(|host| host.verdict().scores.cases < first.verdict().scores.cases);
     let unexplained = experimented && !evidence.passes_at_float32() && !device_alone;
     let remainder = unexplained.then(|| remainder::cause(gate, tempered, float32));
     // A setting that passes where float32 does not has only matched the reference's own rounding.
-    let remainder = remainder.filter(|cause| evidence.cured.is_none() || cause.kind == Kind::Reference);
-    let arithmetic = arithmetic::cause(gate, &first.run, evidence, kernels.unwrap_or(0.0));
+    let remainder = remainder.filter(|cause| evidence.cured.is_none() || cause.kind == CauseKind::Reference);
+    let arithmetic = arithmetic::cause(gate, first.run(), evidence, kernels.unwrap_or(0.0));
     // What no setting can cure comes before what one can.
     let mut causes: Vec<Cause> =
         [input, noise, calibration(&evidence.fits), remainder, arithmetic].into_iter().flatten().collect();

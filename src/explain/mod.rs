@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod causes;
+mod evidence;
 mod experiments;
 mod remainder;
 mod sample;
@@ -9,5 +10,5 @@ mod temperature;
 mod trials;
 mod vocabulary;
 
-pub use experiments::{Explanation, explain};
+pub use experiments::explain;
 pub use vocabulary::mismatches;

@@ -18,7 +18,7 @@ pub fn choose(gate: &Gate, first: &Run, verdict: &Verdict, experiments: usize) -
         && first.runtime.settings.get("batch_rows").is_some_and(|rows| rows == "1")
         && first.runtime.settings.get("reading").is_some_and(|reading| reading != "shared");
     let comparable =
-        verdict.failures.iter().filter(|case| case.questions.values().all(|question| !question.tokens_differ));
+        verdict.scores.failures.iter().filter(|case| case.questions.values().all(|question| !question.tokens_differ));
     let candidates = comparable.map(|case| {
         let (whole, worst) =
             (expected[case.id.as_str()], case.failing().max_by(|a, b| a.1.gravity().total_cmp(&b.1.gravity())));

@@ -2,16 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use super::causes::{Cause, Kind};
 use crate::engine::protocol::{Order, Report};
-use crate::gate::Gate;
+use crate::gate::{Cause, CauseKind, Gate};
 use crate::model::{Model, Weights};
 use crate::run::TargetKind;
 use crate::settings::{Device, Engine};
 use crate::target::LocalOptions;
 use crate::target::worker::order;
 use crate::text::{count, some_of};
-use crate::verdict::Host;
+use crate::verdict::JudgedRun;
 
 const MOST_CASES: usize = 200;
 
@@ -27,11 +26,16 @@ pub fn mismatches(model: &Model, ids: impl IntoIterator<Item = u32>) -> Vec<Stri
     ids.into_iter().collect::<BTreeSet<_>>().into_iter().filter_map(mismatch).collect()
 }
 
-pub fn cause(gate: &Gate, first: &Host) -> Option<Cause> {
+pub fn cause(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
     let model = gate.model.filter(|model| model.weights.engine() == Engine::Llama)?;
     let expected = gate.reference.run.by_id();
-    let failing =
-        first.verdict.failures.iter().take(MOST_CASES).filter_map(|case| expected[case.id.as_str()].request.as_ref());
+    let failing = first
+        .verdict()
+        .scores
+        .failures
+        .iter()
+        .take(MOST_CASES)
+        .filter_map(|case| expected[case.id.as_str()].request.as_ref());
     let rows = failing.filter_map(|request| model.profile.plan(request).ok()).flatten().flat_map(|plan| plan.rows);
     let mismatches = mismatches(model, rows.flat_map(|row| [row.ids, row.reads].concat()));
     if mismatches.is_empty() {
@@ -42,17 +46,17 @@ pub fn cause(gate: &Gate, first: &Host) -> Option<Cause> {
         count(mismatches.len(), "token"),
         some_of(&mismatches, 2)
     );
-    Some(Cause::new(Kind::Tokens, evidence, "use the tokenizer.json that these weights were converted with"))
+    Some(Cause::new(CauseKind::Tokens, evidence, "use the tokenizer.json that these weights were converted with"))
 }
 
 /// llama.cpp's tokenizer is a separate implementation. It is the cause only if just the cases that it splits otherwise fail.
-fn splits_differently(gate: &Gate, model: &Model, first: &Host) -> Option<Cause> {
+fn splits_differently(gate: &Gate, model: &Model, first: &JudgedRun) -> Option<Cause> {
     if gate.reference.run.runtime.target == TargetKind::Local {
         return None;
     }
-    let (expected, verdict) = (gate.reference.run.by_id(), &first.verdict);
-    let passing = verdict.judged.iter().filter(|case| case.ok && !case.questions.is_empty());
-    let cases: Vec<_> = verdict.failures.iter().take(MOST_CASES).chain(passing.take(MOST_CASES)).collect();
+    let (expected, verdict) = (gate.reference.run.by_id(), first.verdict());
+    let passing = verdict.scores.judged.iter().filter(|case| case.ok && !case.questions.is_empty());
+    let cases: Vec<_> = verdict.scores.failures.iter().take(MOST_CASES).chain(passing.take(MOST_CASES)).collect();
     let texts: Vec<String> = cases
         .iter()
         .map(|case| Some(expected[case.id.as_str()].request.as_ref()?.state_text()))
@@ -66,7 +70,7 @@ fn splits_differently(gate: &Gate, model: &Model, first: &Host) -> Option<Cause>
         Some(ours.iter().zip(&theirs).take_while(|(a, b)| a == b).count())
     };
     let positions: Vec<Option<usize>> = texts.iter().zip(theirs).map(first_difference).collect();
-    let (failing, passing) = positions.split_at(verdict.failures.len().min(MOST_CASES));
+    let (failing, passing) = positions.split_at(verdict.scores.failures.len().min(MOST_CASES));
     let only_they_fail = failing.iter().all(Option::is_some) && 2 * passing.iter().flatten().count() <= passing.len();
     let position = (*failing.first()?).filter(|_| only_they_fail)?;
     let evidence = format!(
@@ -74,7 +78,7 @@ fn splits_differently(gate: &Gate, model: &Model, first: &Host) -> Option<Cause>
         cases[0].id
     );
     Some(Cause::new(
-        Kind::Tokens,
+        CauseKind::Tokens,
         evidence,
         "tokenize with tokenizer.json wherever the model is served or recorded, or convert the GGUF again",
     ))

@@ -4,19 +4,16 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use jiff::{SignedDuration, Timestamp};
 use rayon::prelude::*;
 
+use super::comparison::Comparison;
 use super::subject::read_reference;
 use crate::failure::{Failure, Result};
 use crate::model::{self, OpenOptions};
-use crate::report::Comparison;
-use crate::run::{self, CaseResult, Run, Saved};
-use crate::verdict::{Host, Policy, Reference, peer_host};
+use crate::run::{self, CaseResult, Run};
+use crate::verdict::{JudgedRun, Policy, Reference};
 use crate::{files, limits};
 
-/// Clocks differ a little; a run from further ahead would never grow stale.
-const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
 /// No host has more, so a damaged count cannot fill the memory with rows.
 const MOST_CARDS: usize = 1024;
 
@@ -24,7 +21,6 @@ pub struct Fleet {
     pub reference: PathBuf,
     pub runs: Vec<PathBuf>,
     pub expected_hosts: Option<PathBuf>,
-    pub max_age: Option<SignedDuration>,
 }
 
 fn stem(path: &Path) -> String {
@@ -60,93 +56,75 @@ impl Fleet {
     }
 
     pub fn compare(&self, policy: &Policy) -> Result<Comparison> {
-        let mut expected = self.expected_hosts.as_deref().map(read_hosts).transpose()?.unwrap_or_default();
-        let mut paths = self.run_files();
-        let mut reference = match read_reference(&self.reference, None, &OpenOptions::default()) {
-            Ok(reference) => Some(reference),
-            // Reports of noulxp need no reference, so the first file is then one more row.
-            Err(_)
-                if !model::is_package(&self.reference)
-                    && matches!(run::read_saved(&self.reference), Ok(Saved::PeerReport(_))) =>
-            {
-                paths.insert(0, self.reference.clone());
-                None
-            }
-            Err(failure) => return Err(failure),
-        };
-        let mut saved: Vec<Result<Saved>> = paths.par_iter().map(|path| run::read_saved(path)).collect();
-        let mut runs: Vec<&mut Run> = saved
-            .iter_mut()
-            .filter_map(|saved| if let Ok(Saved::Run(run)) = saved { Some(&mut **run) } else { None })
-            .collect();
+        let expected = self.expected_hosts.as_deref().map(read_hosts).transpose()?.unwrap_or_default();
+        let mut reference = self.open_reference()?;
+        // Reports of noulxp need no reference, so the first file is then one more row.
+        let paths =
+            [reference.is_none().then(|| self.reference.clone()).into_iter().collect(), self.run_files()].concat();
+        let mut runs: Vec<Run> = paths.par_iter().map(|path| read_row(path)).collect();
         match &mut reference {
             Some(reference) => align(&mut reference.run, &mut runs),
-            None if runs.is_empty() => {}
+            None if runs.iter().all(|run| run.results.is_empty()) => {}
             None => {
-                return Err(Failure::invalid(
-                    format!("{} holds no answers to compare with", self.reference.display()),
-                    "name the package or its conformance file first",
-                ));
+                let message = format!("{} holds no answers to compare with", self.reference.display());
+                return Err(Failure::invalid(message, "name the package or its conformance file first"));
             }
         }
-        let mut hosts: Vec<Host> = saved
-            .into_par_iter()
-            .zip(&paths)
-            .map(|(saved, path)| self.judge(saved, path, reference.as_ref(), policy))
-            .collect();
-        let present: HashSet<String> = hosts.iter().flat_map(|host| names(&host.run.label)).collect();
-        let cards: Vec<String> = hosts.iter().flat_map(|host| expected_cards(&host.run, &expected)).collect();
-        expected.extend(cards);
-        tell_apart(&mut hosts, &paths);
-        for label in expected.iter().filter(|&label| !present.contains(label)) {
-            let failure = Failure::could_not_run(
-                "no run came from this host",
-                "check that it is reachable, and that its run has this --label",
-            );
-            hosts.push(Host::judge(Run::named(label).failed(failure), reference.as_ref(), policy));
-        }
-        if hosts.is_empty() {
+        let missing = missing_hosts(&runs, expected);
+        tell_apart(&mut runs, &paths);
+        runs.extend(missing);
+        if runs.is_empty() {
             return Err(Failure::invalid(
                 "there is no run to compare",
                 "name the runs' files, or a folder that holds some",
             ));
         }
-        let names = reference
-            .iter()
-            .map(|reference| &reference.run)
-            .chain(hosts.iter().map(|host| &host.run))
-            .map(|run| run.package.name.clone());
-        let title = names.into_iter().find(|name| !name.is_empty()).unwrap_or_else(|| stem(&self.reference));
+        let names = reference.iter().map(|reference| &reference.run).chain(&runs).map(|run| &run.package.name);
+        let title = names.into_iter().find(|name| !name.is_empty()).cloned().unwrap_or_else(|| stem(&self.reference));
+        let hosts = runs.into_par_iter().map(|run| JudgedRun::new(run, reference.as_ref(), policy)).collect();
         Ok(Comparison { title, reference, hosts, ..Comparison::default() })
     }
 
-    fn judge(&self, saved: Result<Saved>, path: &Path, reference: Option<&Reference>, policy: &Policy) -> Host {
-        let judged = saved.and_then(|saved| match saved {
-            Saved::Run(run) if run.label.is_empty() => {
-                Ok(Host::judge(Run { label: stem(path), ..*run }, reference, policy))
-            }
-            Saved::Run(run) => Ok(Host::judge(*run, reference, policy)),
-            Saved::PeerReport(report) => {
-                peer_host(&report, &stem(path), reference, policy).map_err(|failure| failure.at(path.display()))
-            }
-        });
-        let mut host =
-            judged.unwrap_or_else(|failure| Host::judge(Run::named(&stem(path)).failed(failure), reference, policy));
-        if let Some(failure) =
-            self.max_age.filter(|_| host.verdict.questions > 0).and_then(|max_age| stale(&host.run, max_age))
-        {
-            host.verdict.problems.push(failure);
-            host.verdict.conclude();
+    /// `None` where the first file is a report that holds only a summary.
+    fn open_reference(&self) -> Result<Option<Reference>> {
+        let is_summary = || {
+            !model::is_package(&self.reference)
+                && run::read_saved(&self.reference).is_ok_and(|run| run.summary.is_some())
+        };
+        match read_reference(&self.reference, None, &OpenOptions::default()) {
+            Err(_) if is_summary() => Ok(None),
+            reference => reference.map(Some),
         }
-        host
     }
 }
 
+/// A file that cannot be read is a run that failed.
+fn read_row(path: &Path) -> Run {
+    let run = run::read_saved(path).unwrap_or_else(|failure| Run::named("").failed(failure));
+    if run.label.is_empty() { Run { label: stem(path), ..run } } else { run }
+}
+
+/// A failed run for each host, or card of one, that was expected and has none.
+fn missing_hosts(runs: &[Run], mut expected: indexmap::IndexSet<String>) -> Vec<Run> {
+    let present: HashSet<String> = runs.iter().flat_map(|run| names(&run.label)).collect();
+    let cards: Vec<String> = runs.iter().flat_map(|run| expected_cards(run, &expected)).collect();
+    expected.extend(cards);
+    let failure = Failure::could_not_run(
+        "no run came from this host",
+        "check that it is reachable, and that its run has this --label",
+    );
+    expected
+        .iter()
+        .filter(|&label| !present.contains(label))
+        .map(|label| Run::named(label).failed(failure.clone()))
+        .collect()
+}
+
 /// Lets files compare that were saved without requests, or redacted, beside ones that were not.
-fn align(reference: &mut Run, runs: &mut [&mut Run]) {
+fn align(reference: &mut Run, runs: &mut [Run]) {
     if reference.redacted || runs.iter().any(|run| run.redacted) {
         reference.redact();
-        runs.iter_mut().for_each(|run| run.redact());
+        runs.iter_mut().for_each(Run::redact);
         return;
     }
     for run in runs {
@@ -158,29 +136,16 @@ fn align(reference: &mut Run, runs: &mut [&mut Run]) {
 }
 
 /// Runs of one host are told apart by their files' names.
-fn tell_apart(hosts: &mut [Host], paths: &[PathBuf]) {
-    let labels: Vec<String> = hosts.iter().map(|host| host.run.label.clone()).collect();
-    for (host, path) in hosts.iter_mut().zip(paths) {
+fn tell_apart(runs: &mut [Run], paths: &[PathBuf]) {
+    let labels: Vec<String> = runs.iter().map(|run| run.label.clone()).collect();
+    for (run, path) in runs.iter_mut().zip(paths) {
         let namesakes: Vec<&PathBuf> =
-            labels.iter().zip(paths).filter(|(label, _)| **label == host.run.label).map(|(_, path)| path).collect();
+            labels.iter().zip(paths).filter(|(label, _)| **label == run.label).map(|(_, path)| path).collect();
         if namesakes.len() > 1 {
             let unique = namesakes.iter().filter(|other| stem(other) == stem(path)).count() == 1;
-            host.run.label =
-                format!("{} ({})", host.run.label, if unique { stem(path) } else { path.display().to_string() });
+            run.label = format!("{} ({})", run.label, if unique { stem(path) } else { path.display().to_string() });
         }
     }
-}
-
-fn stale(run: &Run, max_age: SignedDuration) -> Option<Failure> {
-    let message = match run.checked_at.parse::<Timestamp>().map(|then| Timestamp::now().duration_since(then)) {
-        Ok(age) if age > max_age => {
-            format!("the run is stale: it is from {}, and --max-age is {max_age:#}", run.checked_at)
-        }
-        Ok(age) if age < -CLOCK_SKEW => format!("the run is dated {}, which is in the future", run.checked_at),
-        Ok(_) => return None,
-        Err(_) => "the run has no date, so its age is unknown".to_owned(),
-    };
-    Some(Failure::could_not_run(message, "run the check on that host again, and check its clock"))
 }
 
 /// One label a line; `#` starts a comment.

@@ -3,14 +3,14 @@
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
+use super::asking::Gate;
 use crate::case::Case;
 use crate::failure::{Failure, Result};
-use crate::gate::{Gate, placed};
 use crate::run::{Answer, CaseResult, Effect, Run};
 use crate::settings::Engine;
 use crate::target::{Place, Target};
 use crate::text::notice;
-use crate::verdict::{Host, Rounding, judge_question};
+use crate::verdict::{JudgedRun, Rounding, judge_placement, judge_question};
 
 const COMPANION: &str = "driftgate-companion";
 const LOAD_JOBS: usize = 8;
@@ -18,15 +18,15 @@ const LOAD_JOBS: usize = 8;
 /// Each question's answer, by case and question.
 type Answers = IndexMap<(String, String), Answer>;
 
-pub fn check_invariance(gate: &Gate, host: Host) -> Host {
-    if !host.verdict.problems.is_empty() || host.run.stopped_early {
+pub fn check_invariance(gate: &Gate, host: JudgedRun) -> JudgedRun {
+    if !host.verdict().problems.is_empty() || host.run().stopped_early {
         return host;
     }
-    let run = match effects(gate, &host.run) {
-        Ok(invariance) => Run { invariance, ..host.run },
-        Err(failure) => host.run.failed(failure.at("--invariance")),
-    };
-    Host::judge(run, Some(gate.reference), gate.policy)
+    let measured = effects(gate, host.run());
+    host.again(Some(gate.reference), |run| match measured {
+        Ok(effects) => run.invariance = effects,
+        Err(failure) => run.error = Some(failure.at("--invariance")),
+    })
 }
 
 fn effects(gate: &Gate, first: &Run) -> Result<Vec<Effect>> {
@@ -34,8 +34,8 @@ fn effects(gate: &Gate, first: &Run) -> Result<Vec<Effect>> {
         first.results.iter().filter(|result| !result.answers.is_empty()).filter_map(CaseResult::case).collect();
     let ask = |how: &str, target: &Target, cases: &[Case]| -> Result<Answers> {
         notice(format_args!("invariance: asking {how}"));
-        let mut run = placed(target.ask(gate.model, cases, None, gate.blank.clone()));
-        run.error.take().map_or_else(|| Ok(answers(run.results)), Err)
+        let run = target.ask(gate.model, cases, None, gate.blank.clone());
+        judge_placement(&run, &gate.policy.allowed_cpu_ops).or(run.error).map_or_else(|| Ok(answers(run.results)), Err)
     };
     let (recorded, mut target) = (answers(first.results.clone()), gate.target.clone());
     let effect = |name, base: &Answers, other: &Answers| effect(name, base, other, gate, Rounding::of(first, first));

@@ -4,9 +4,11 @@ use std::path::{Path, PathBuf};
 
 use crate::failure::{Failure, Result};
 use crate::model::{self, Model, OpenOptions, Package};
-use crate::run::{self, Run};
+use crate::run::{self, Narrowing, Run};
+use crate::settings::Engine;
 use crate::task::decision::Calibration;
 use crate::text::{shell_line, some_of};
+use crate::traffic;
 use crate::verdict::{Policy, Reference};
 
 /// Which cases `--case` and `--tag` ask for. Empty asks for all.
@@ -16,45 +18,60 @@ pub struct Selection {
     pub tags: Vec<String>,
 }
 
+/// What the command line names for one check.
 pub struct Sources {
-    pub package: Option<PathBuf>,
+    pub title: String,
+    /// Its path, and its manifest, which is read once.
+    pub package: Option<(PathBuf, Result<Package>)>,
     pub reference: Option<PathBuf>,
     /// For a reference that was saved without its requests.
     pub requests: Option<PathBuf>,
     pub options: OpenOptions,
     pub selection: Selection,
-    pub needs_model: bool,
 }
 
 pub struct Subject {
+    /// With only the chosen cases.
     pub reference: Reference,
+    pub selection: Option<Narrowing>,
     pub model: Option<Model>,
     pub calibration: Option<Calibration>,
 }
 
 impl Sources {
-    pub fn title(&self) -> String {
-        let reference = || self.reference.as_ref()?.file_name().map(|name| name.to_string_lossy().into_owned());
-        self.package.as_deref().map(model::folder_name).or_else(reference).unwrap_or_else(|| "check".into())
+    fn opened(&self) -> Option<&Package> {
+        self.package.as_ref()?.1.as_ref().ok()
+    }
+
+    pub fn engine(&self) -> Option<Engine> {
+        self.opened().map(Package::engine)
     }
 
     /// The package and the reference, as a command line names them.
     pub fn arguments(&self) -> Vec<String> {
         let reference = self.reference.iter().flat_map(|path| ["--reference".to_owned(), path.display().to_string()]);
-        self.package.iter().map(|path| path.display().to_string()).chain(reference).collect()
+        self.package.iter().map(|(path, _)| path.display().to_string()).chain(reference).collect()
     }
 
     pub fn files(&self) -> Vec<PathBuf> {
-        let named = self.package.iter().chain(&self.reference).flat_map(|path| model::files_of(path));
-        named.chain(self.requests.clone()).chain(self.options.tokenizer.clone()).collect()
+        let own = match &self.package {
+            Some((_, Ok(package))) => package.files(),
+            Some((path, Err(_))) => model::files_of(path),
+            None => Vec::new(),
+        };
+        let others = self.reference.iter().flat_map(|path| model::files_of(path));
+        own.into_iter().chain(others).chain(self.requests.clone()).chain(self.options.tokenizer.clone()).collect()
     }
 
-    /// `blank` learns which package it is of, even where a later step fails.
-    pub fn open(&self, policy: &Policy, blank: &mut Run) -> Result<Subject> {
-        let package = self.package.as_ref().map(|path| Package::open(path, &self.options)).transpose()?;
-        package.iter().for_each(|package| package.describe(blank));
-        policy.wrong_package(blank).map_or(Ok(()), Err)?;
-        let reference = match (&self.reference, &package) {
+    /// `run`, saying which package it is of, so that even a failed check says so.
+    pub fn describe(&self, run: Run) -> Run {
+        self.opened().into_iter().fold(run, |run, package| package.describe(run))
+    }
+
+    pub fn open(&self, policy: &Policy, needs_model: bool) -> Result<Subject> {
+        let package = self.package.as_ref().map(|(_, opened)| opened.as_ref().map_err(Failure::clone)).transpose()?;
+        policy.wrong_package(&self.describe(Run::named(""))).map_or(Ok(()), Err)?;
+        let reference = match (&self.reference, package) {
             (Some(path), _) => read_reference(path, self.requests.as_deref(), &self.options)?,
             (None, Some(package)) => own_reference(package)?,
             (None, None) => {
@@ -65,10 +82,10 @@ impl Sources {
             }
         };
         reference.run.cases().map_err(|failure| failure.at(&reference.origin.name))?;
-        let reference = self.selection.apply(reference, blank)?;
-        let calibration = package.as_ref().and_then(|package| package.calibration().ok());
-        let model = package.filter(|_| self.needs_model).map(|package| package.model()).transpose()?;
-        Ok(Subject { reference, model, calibration })
+        let (reference, selection) = self.selection.apply(reference)?;
+        let calibration = package.and_then(|package| package.calibration().ok());
+        let model = package.filter(|_| needs_model).map(Package::model).transpose()?;
+        Ok(Subject { reference, selection, model, calibration })
     }
 }
 
@@ -92,15 +109,15 @@ pub fn read_reference(path: &Path, requests: Option<&Path>, options: &OpenOption
     }
     let mut run = run::read_run(path)?;
     if let Some(requests) = requests {
-        run.adopt_requests(run::read_cases(requests)?);
+        run.adopt_requests(traffic::read_cases(requests)?);
     }
     Reference::new(run, path.display().to_string(), false)
 }
 
 impl Selection {
-    fn apply(&self, reference: Reference, blank: &mut Run) -> Result<Reference> {
+    fn apply(&self, reference: Reference) -> Result<(Reference, Option<Narrowing>)> {
         if self.cases.is_empty() && self.tags.is_empty() {
-            return Ok(reference);
+            return Ok((reference, None));
         }
         let all = &reference.run.results;
         if let Some(id) = self.cases.iter().find(|&id| all.iter().all(|result| result.id != *id)) {
@@ -132,7 +149,7 @@ impl Selection {
             .iter()
             .map(|id| format!("--case {id}"))
             .chain(self.tags.iter().map(|tag| format!("--tag {tag}")));
-        blank.narrowed.push(format!("{}: {} of {} cases", some_of(flags, 4), chosen.len(), all.len()));
-        Ok(reference.with_results(chosen))
+        let narrowing = Narrowing::SomeCases { flags: some_of(flags, 4), chosen: chosen.len(), all: all.len() };
+        Ok((reference.with_results(chosen), Some(narrowing)))
     }
 }

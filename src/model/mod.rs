@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use manifest::Manifest;
 
 use crate::failure::{Failure, Result};
-use crate::run::{PackageInfo, Run};
+use crate::run::{Narrowing, PackageInfo, Run};
 use crate::settings::{Assignments, Baseline, Decode, Engine};
 use crate::task::decision::{Calibration, OpenJevXConfig, Profile};
 use crate::weights::{self, Gguf, Graph, Tensor, TensorNames};
@@ -134,11 +134,7 @@ pub fn files_of(path: &Path) -> Vec<PathBuf> {
         .iter()
         .filter(|path| is_package(path) || path.ends_with(openjevx::CONFIG))
         .flat_map(|path| Package::open(path, &OpenOptions::default()));
-    let named = opened.flat_map(|package| match &package.format {
-        Format::NoulXp(manifest) => manifest.entries().map(|(_, entry)| package.root.join(&entry.path)).collect(),
-        Format::OpenJevX(_) => [openjevx::GRAPH, openjevx::TOKENIZER].map(|name| package.root.join(name)).to_vec(),
-    });
-    named.chain(manifest.clone()).collect()
+    opened.flat_map(|package| package.files()).chain(manifest.clone()).collect()
 }
 
 impl Package {
@@ -173,16 +169,26 @@ impl Package {
         }
     }
 
-    /// Says in a run which package it is of.
-    pub fn describe(&self, run: &mut Run) {
+    /// The manifest, and every file that it names.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let named = match &self.format {
+            Format::NoulXp(manifest) => manifest.entries().map(|(_, entry)| self.root.join(&entry.path)).collect(),
+            Format::OpenJevX(_) => [openjevx::GRAPH, openjevx::TOKENIZER].map(|name| self.root.join(name)).to_vec(),
+        };
+        [named, vec![self.manifest_path.clone()]].concat()
+    }
+
+    /// `run`, saying which package it is of.
+    pub fn describe(&self, mut run: Run) -> Run {
         run.package = self.info.clone();
         run.runtime.profile = self.info.profile.clone();
         if let Format::NoulXp(manifest) = &self.format {
             run.standard = manifest.standard.clone();
         }
         if self.options.skip_hashes {
-            run.narrowed.push("--no-hashes: the package's files were not verified".into());
+            run.narrowed.push(Narrowing::NoHashes);
         }
+        run
     }
 
     pub fn model(&self) -> Result<Model> {

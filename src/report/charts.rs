@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use crate::run::Run;
 use crate::text::{plain, scientific};
-use crate::verdict::{CaseVerdict, Host, Policy};
+use crate::verdict::{CaseVerdict, JudgedRun, Policy};
 
 /// The side of the square plot, and half the height of the difference plot under it.
 const SIDE: f64 = 200.0;
@@ -49,8 +49,9 @@ pub struct Scatter {
 }
 
 /// A round number that holds every host's largest move, so that all panels share a scale.
-pub fn reach(hosts: &[&Host], policy: &Policy) -> f64 {
-    let needed = hosts.iter().map(|host| host.verdict.max_abs_dp).fold((1.2 * policy.max_abs_dp).max(1e-9), f64::max);
+pub fn reach(hosts: &[&JudgedRun], policy: &Policy) -> f64 {
+    let needed =
+        hosts.iter().map(|host| host.verdict().scores.max_abs_dp).fold((1.2 * policy.max_abs_dp).max(1e-9), f64::max);
     let decade = 10f64.powf(needed.log10().floor());
     [1.0, 2.0, 3.0, 5.0, 8.0]
         .into_iter()
@@ -59,10 +60,10 @@ pub fn reach(hosts: &[&Host], policy: &Policy) -> f64 {
         .unwrap_or(10.0 * decade)
 }
 
-pub fn scatter(host: &Host, reference: &Run, reach: f64) -> Scatter {
-    let (policy, expected, observed) = (&host.verdict.tolerance, reference.by_id(), host.run.by_id());
+pub fn scatter(host: &JudgedRun, reference: &Run, reach: f64) -> Scatter {
+    let (policy, expected, observed) = (&host.verdict().policy, reference.by_id(), host.run().by_id());
     let mut marks: [[Marks; 2]; 2] = Default::default();
-    for case in &host.verdict.judged {
+    for case in &host.verdict().scores.judged {
         for (id, question) in &case.questions {
             let (before, after) = (&expected[case.id.as_str()].answers[id], &observed[case.id.as_str()].answers[id]);
             for ((option, &was), &now) in before.probabilities.iter().zip(after.probabilities.values()) {
@@ -79,8 +80,8 @@ pub fn scatter(host: &Host, reference: &Run, reach: f64) -> Scatter {
     let plot =
         |index: usize| Plot { dots: marks[0][index].path("h0"), crosses: marks[1][index].path("m-2 -2l4 4m0 -4l-4 4") };
     Scatter {
-        label: plain(&host.run.label),
-        passed: host.verdict.passed,
+        label: plain(&host.run().label),
+        passed: host.verdict().passed,
         square: plot(0),
         difference: plot(1),
         square_band: (policy.max_abs_dp * SIDE * std::f64::consts::SQRT_2).max(1.0),
@@ -106,10 +107,10 @@ pub struct Spread {
     pub largest: String,
 }
 
-pub fn spread(host: &Host) -> Spread {
+pub fn spread(host: &JudgedRun) -> Spread {
     let width = SPREAD_WIDTH / BINS as f64;
     let mut bins = [[0_usize; 2]; BINS];
-    for question in host.verdict.judged.iter().flat_map(|case| case.questions.values()) {
+    for question in host.verdict().scores.judged.iter().flat_map(|case| case.questions.values()) {
         let bin = (((question.dp.log10() / DECADES + 1.0) * BINS as f64).max(0.0) as usize).min(BINS - 1);
         bins[bin][usize::from(question.over_tolerance)] += 1;
     }
@@ -126,10 +127,10 @@ pub fn spread(host: &Host) -> Spread {
         bins.iter().enumerate().filter_map(bar).collect()
     };
     Spread {
-        label: plain(&host.run.label),
+        label: plain(&host.run().label),
         within: bars(false),
         over: bars(true),
-        largest: scientific(host.verdict.max_abs_dp),
+        largest: scientific(host.verdict().scores.max_abs_dp),
     }
 }
 
@@ -160,11 +161,13 @@ fn cell(case: Option<&CaseVerdict>, tolerance: f64) -> Cell {
     Cell { class, glyph, note: scientific(case.max_dp) }
 }
 
-pub fn heat_map(hosts: &[Host], reference: &Run) -> HeatMap {
+pub fn heat_map(hosts: &[JudgedRun], reference: &Run) -> HeatMap {
     // Another tool's report has no cases to show; a host that never ran shows as unasked.
-    let hosts = hosts.iter().filter(|host| !host.verdict.judged.is_empty() || host.verdict.questions == 0);
-    let judged: Vec<(&Host, HashMap<&str, &CaseVerdict>)> =
-        hosts.map(|host| (host, host.verdict.judged.iter().map(|case| (case.id.as_str(), case)).collect())).collect();
+    let hosts =
+        hosts.iter().filter(|host| !host.verdict().scores.judged.is_empty() || host.verdict().scores.questions == 0);
+    let judged: Vec<(&JudgedRun, HashMap<&str, &CaseVerdict>)> = hosts
+        .map(|host| (host, host.verdict().scores.judged.iter().map(|case| (case.id.as_str(), case)).collect()))
+        .collect();
     let weight = |id: &str| {
         judged
             .iter()
@@ -178,8 +181,8 @@ pub fn heat_map(hosts: &[Host], reference: &Run) -> HeatMap {
     cases.truncate(HEAT_CASES);
     let rows = judged.iter().map(|(host, verdicts)| {
         (
-            plain(&host.run.label),
-            cases.iter().map(|(_, id)| cell(verdicts.get(id).copied(), host.verdict.tolerance.max_abs_dp)).collect(),
+            plain(&host.run().label),
+            cases.iter().map(|(_, id)| cell(verdicts.get(id).copied(), host.verdict().policy.max_abs_dp)).collect(),
         )
     });
     HeatMap {

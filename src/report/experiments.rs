@@ -1,15 +1,18 @@
 //! What `--invariance` and `explain` found, as raw text.
 
-use super::Comparison;
-use crate::explain::Explanation;
+use crate::gate::Comparison;
+use crate::gate::Explanation;
 use crate::text::{Table, count, scientific, shorten};
+use crate::verdict::JudgedEffect;
 
 fn invariance(comparison: &Comparison) -> Table {
     let skip = usize::from(comparison.hosts.len() == 1);
-    let effects =
-        comparison.hosts.iter().flat_map(|host| host.run.invariance.iter().map(|effect| (&host.run.label, effect)));
-    let rows = effects.map(|(host, effect)| {
-        let result = if effect.passed { "pass" } else { "FAIL" };
+    let effects = comparison
+        .hosts
+        .iter()
+        .flat_map(|host| host.verdict().invariance.iter().map(|effect| (&host.run().label, effect)));
+    let rows = effects.map(|(host, JudgedEffect { effect, passed })| {
+        let result = if *passed { "pass" } else { "FAIL" };
         [
             host,
             &effect.name,
@@ -52,7 +55,7 @@ pub fn tables(comparison: &Comparison) -> Vec<Table> {
 pub fn findings(comparison: &Comparison) -> Vec<(&'static str, String)> {
     let Some(explanation) = &comparison.explanation else { return Vec::new() };
     if explanation.causes.is_empty() {
-        let passed = comparison.hosts.iter().all(|host| host.verdict.passed);
+        let passed = comparison.hosts.iter().all(|host| host.verdict().passed);
         return passed.then(|| ("cause", "none: there is nothing to explain".to_owned())).into_iter().collect();
     }
     let causes = explanation

@@ -4,12 +4,14 @@ use askama::Template;
 use indexmap::IndexMap;
 
 use super::charts::{self, HeatMap, Scatter, Spread};
-use super::{Comparison, badge, experiments, tables};
+use super::wording::badge;
+use super::{experiments, tables};
 use crate::case::Json;
 use crate::failure::Outcome;
+use crate::gate::Comparison;
 use crate::run::{Answer, CaseResult, IMPLEMENTATION};
 use crate::text::{Table, plain, plain_lines, scientific, shorten};
-use crate::verdict::{CaseVerdict, Host};
+use crate::verdict::{CaseVerdict, JudgedRun};
 
 /// These keep the page small enough to open at once, however large the fleet.
 const MOST_PLOTTED: usize = 12;
@@ -94,12 +96,12 @@ fn inert_facts(facts: impl IntoIterator<Item = (&'static str, String)>) -> Facts
 }
 
 /// A failing question's hosts, by case and question. A case that fails with no numbers has no question.
-type Failing<'a> = IndexMap<(&'a str, Option<&'a str>), Vec<(&'a Host, &'a CaseVerdict)>>;
+type Failing<'a> = IndexMap<(&'a str, Option<&'a str>), Vec<(&'a JudgedRun, &'a CaseVerdict)>>;
 
 fn failing(comparison: &Comparison) -> Failing<'_> {
     let mut all = Vec::new();
-    for host in comparison.hosts.iter().filter(|host| !host.verdict.judged.is_empty()) {
-        for case in &host.verdict.failures {
+    for host in comparison.hosts.iter().filter(|host| !host.verdict().scores.judged.is_empty()) {
+        for case in &host.verdict().scores.failures {
             all.extend(case.reason.iter().map(|_| (f64::MAX, None, host, case)));
             all.extend(case.failing().map(|(id, question)| (question.gravity(), Some(id.as_str()), host, case)));
         }
@@ -114,7 +116,7 @@ fn failing(comparison: &Comparison) -> Failing<'_> {
 fn failing_question(
     expected: &CaseResult,
     question: Option<&str>,
-    failures: &[(&Host, &CaseVerdict)],
+    failures: &[(&JudgedRun, &CaseVerdict)],
 ) -> FailingQuestion {
     let (shown, more) = failures.split_at(failures.len().min(HOSTS_PER_QUESTION));
     let request = expected.request.as_ref().map(|request| request.json());
@@ -122,7 +124,8 @@ fn failing_question(
     let why = |case: &CaseVerdict| {
         question.map_or_else(|| case.reason.clone().unwrap_or_default(), |id| case.questions[id].why())
     };
-    let observed = shown.iter().filter_map(|(host, _)| host.run.results.iter().find(|result| result.id == expected.id));
+    let observed =
+        shown.iter().filter_map(|(host, _)| host.run().results.iter().find(|result| result.id == expected.id));
     let answers: Vec<&Answer> =
         [expected].into_iter().chain(observed).filter_map(|result| result.answers.get(question?)).collect();
     let mut options = option_rows(&answers, spec.and_then(|spec| spec.get("criteria")));
@@ -135,7 +138,7 @@ fn failing_question(
         instructions: spec
             .and_then(|spec| spec.get("instructions"))
             .map_or(String::new(), |text| plain(&shorten(&text.to_text(), 400))),
-        hosts: shown.iter().map(|(host, case)| (plain(&host.run.label), plain(&why(case)))).collect(),
+        hosts: shown.iter().map(|(host, case)| (plain(&host.run().label), plain(&why(case)))).collect(),
         more_hosts: more.len(),
         options,
         more_options,
@@ -169,13 +172,14 @@ fn option_rows(answers: &[&Answer], criteria: Option<&Json>) -> Vec<OptionRow> {
     rows
 }
 
-fn detail(host: &Host) -> Detail {
-    let figures =
-        [("summary", host.verdict.summary())].into_iter().chain(tables::drift_line(host).map(|line| ("drift", line)));
+fn detail(host: &JudgedRun) -> Detail {
+    let figures = [("summary", host.verdict().scores.summary())]
+        .into_iter()
+        .chain(tables::drift_line(host).map(|line| ("drift", line)));
     Detail {
-        label: format!("{}: max |dp| {}", plain(&host.run.label), scientific(host.verdict.max_abs_dp)),
+        label: format!("{}: max |dp| {}", plain(&host.run().label), scientific(host.verdict().scores.max_abs_dp)),
         facts: inert_facts(
-            figures.chain(tables::run_facts(&host.run)).chain([("checked at", host.run.checked_at.clone())]),
+            figures.chain(tables::run_facts(host.run())).chain([("checked at", host.run().checked_at.clone())]),
         ),
         tables: shown([tables::breakdown(host), tables::nearest(host)]),
     }
@@ -183,9 +187,10 @@ fn detail(host: &Host) -> Detail {
 
 fn section(comparison: &Comparison) -> Section {
     let (by_drift, failing) = (comparison.hosts_by_drift(), failing(comparison));
-    let measured: Vec<&Host> = comparison.hosts.iter().filter(|host| host.verdict.drift.is_some()).collect();
+    let measured: Vec<&JudgedRun> =
+        comparison.hosts.iter().filter(|host| host.verdict().scores.drift.is_some()).collect();
     let plotted = if measured.len() > MOST_PLOTTED { &by_drift[..MOST_PLOTTED] } else { &measured };
-    let policy = measured.first().map(|host| host.verdict.tolerance.clone()).unwrap_or_default();
+    let policy = measured.first().map(|host| host.verdict().policy.clone()).unwrap_or_default();
     let reference = comparison
         .reference
         .as_ref()
@@ -193,17 +198,17 @@ fn section(comparison: &Comparison) -> Section {
         .filter(|_| !measured.is_empty() || !failing.is_empty());
     let (expected, reach) = (reference.map(|run| run.by_id()).unwrap_or_default(), charts::reach(plotted, &policy));
     let problems = comparison.hosts.iter().flat_map(|host| {
-        host.verdict
+        host.verdict()
             .problems
             .iter()
-            .map(|problem| ("error", format!("{}: {}\nNext: {}", host.run.label, problem.message, problem.next)))
+            .map(|problem| ("error", format!("{}: {}\nNext: {}", host.run().label, problem.message, problem.next)))
     });
     let alone = measured.first().filter(|_| comparison.hosts.len() == 1);
     // The page has no other place for the failures in another tool's report.
     let unplotted = comparison
         .hosts
         .iter()
-        .any(|host| host.verdict.judged.is_empty() && !host.verdict.failures.is_empty())
+        .any(|host| host.verdict().scores.judged.is_empty() && !host.verdict().scores.failures.is_empty())
         .then(|| tables::worst(comparison, 30));
     Section {
         passed: comparison.outcome() == Outcome::Passed,
@@ -213,7 +218,10 @@ fn section(comparison: &Comparison) -> Section {
         summary: alone
             .into_iter()
             .flat_map(|host| {
-                [Some(host.verdict.summary()), host.verdict.drift.as_ref().map(|drift| drift.flip_sentence())]
+                [
+                    Some(host.verdict().scores.summary()),
+                    host.verdict().scores.drift.as_ref().map(|drift| drift.flip_sentence()),
+                ]
             })
             .flatten()
             .collect(),
@@ -246,7 +254,7 @@ fn section(comparison: &Comparison) -> Section {
 
 pub fn render(comparisons: &[Comparison]) -> String {
     let titles: Vec<&str> = comparisons.iter().map(|comparison| comparison.title.as_str()).collect();
-    let title = plain(&format!("{}: {}", badge(super::outcome(comparisons)), titles.join(", ")));
+    let title = plain(&format!("{}: {}", badge(super::wording::outcome(comparisons)), titles.join(", ")));
     // Failures first, so that the top of the page never shows a pass for a gate that failed.
     let mut sections: Vec<Section> = comparisons.iter().map(section).collect();
     sections.sort_by_key(|section| section.passed);

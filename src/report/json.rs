@@ -4,11 +4,12 @@ use indexmap::IndexMap;
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Comparison, tables};
-use crate::explain::Explanation;
-use crate::failure::Failure;
-use crate::run::{Effect, Run};
-use crate::verdict::{self, Host, Verdict};
+use super::tables;
+use crate::failure::{Failure, Outcome};
+use crate::gate::Comparison;
+use crate::gate::Explanation;
+use crate::run::{CaseResult, Narrowing, Run};
+use crate::verdict::{self, JudgedEffect, JudgedRun, Verdict};
 
 /// A run file, and also a check report of the standard.
 #[derive(Serialize)]
@@ -17,12 +18,26 @@ struct CheckReport<'a> {
     verdict: &'a Verdict,
     #[serde(flatten)]
     explanation: Option<&'a Explanation>,
+    /// All but the two members below, which it leaves out when they are empty.
     #[serde(flatten)]
-    run: &'a Run,
+    run: Run,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    invariance: &'a [JudgedEffect],
+    results: &'a [CaseResult],
 }
 
-pub fn check<'a>(comparison: &'a Comparison, host: &'a Host) -> impl Serialize {
-    CheckReport { verdict: &host.verdict, explanation: comparison.explanation.as_ref(), run: &host.run }
+/// Its `error`, `narrowed` and `invariance` show the verdict too. Reading the file takes that out again.
+pub fn check<'a>(comparison: &'a Comparison, host: &'a JudgedRun) -> impl Serialize {
+    let (run, verdict) = (host.run(), host.verdict());
+    let fallback = verdict.problems.iter().find(|problem| problem.outcome == Outcome::NotAsAsked);
+    let error = run.error.as_ref().or(fallback).cloned();
+    CheckReport {
+        verdict,
+        explanation: comparison.explanation.as_ref(),
+        run: Run { error, narrowed: verdict.narrowed.clone(), invariance: Vec::new(), ..run.with_results(Vec::new()) },
+        invariance: &verdict.invariance,
+        results: &run.results,
+    }
 }
 
 #[derive(Serialize)]
@@ -30,8 +45,8 @@ struct HostRow<'a> {
     label: &'a str,
     checked_at: &'a str,
     facts: IndexMap<String, String>,
-    narrowed: &'a [String],
-    invariance: &'a [Effect],
+    narrowed: &'a [Narrowing],
+    invariance: &'a [JudgedEffect],
     #[serde(flatten)]
     verdict: &'a Verdict,
 }
@@ -55,20 +70,20 @@ pub fn diff(comparison: &Comparison) -> impl Serialize {
         verdict::distance(a, b)
             .map(|(dp, flips)| json!({"hosts": [a.label, b.label], "max_abs_dp": dp, "flips": flips}))
     };
-    let rows = hosts.iter().map(|Host { run, verdict }| HostRow {
-        label: &run.label,
-        checked_at: &run.checked_at,
-        facts: run.facts(),
-        narrowed: &run.narrowed,
-        invariance: &run.invariance,
-        verdict,
+    let rows = hosts.iter().map(|host| HostRow {
+        label: &host.run().label,
+        checked_at: &host.run().checked_at,
+        facts: host.run().facts(),
+        narrowed: &host.verdict().narrowed,
+        invariance: &host.verdict().invariance,
+        verdict: host.verdict(),
     });
     DiffReport {
         passed: comparison.outcome().exit_code() == 0,
         exit_code: comparison.outcome().exit_code(),
-        error: hosts.iter().flat_map(|host| &host.verdict.problems).max_by_key(|problem| problem.outcome),
+        error: hosts.iter().flat_map(|host| &host.verdict().problems).max_by_key(|problem| problem.outcome),
         reference: comparison.reference.as_ref().map(|reference| &reference.origin),
-        differences: verdict::differences(&hosts.iter().map(|host| &host.run).collect::<Vec<_>>()),
+        differences: verdict::differences(&hosts.iter().map(|host| host.run()).collect::<Vec<_>>()),
         pairs: pairs.filter_map(pair).collect(),
         hosts: rows.collect(),
     }

@@ -2,9 +2,10 @@
 
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
-use super::{Comparison, tables};
+use super::tables;
+use crate::gate::Comparison;
 use crate::text::{plain, plain_lines, scientific};
-use crate::verdict::{CaseVerdict, Host};
+use crate::verdict::{CaseVerdict, JudgedEffect, JudgedRun};
 
 pub fn render(comparisons: &[Comparison]) -> String {
     let mut report = Report::new("driftgate");
@@ -32,7 +33,8 @@ fn case_status(case: &CaseVerdict) -> TestCaseStatus {
     }
 }
 
-fn suite(title: &str, Host { run, verdict }: &Host) -> TestSuite {
+fn suite(title: &str, host: &JudgedRun) -> TestSuite {
+    let (run, verdict) = (host.run(), host.verdict());
     let name = plain(&format!("{title} on {}", run.label));
     let problems = verdict.problems.iter().map(|problem| {
         let description = [problem.detail.clone(), Some(format!("Next: {}", problem.next))]
@@ -46,12 +48,12 @@ fn suite(title: &str, Host { run, verdict }: &Host) -> TestSuite {
         )
     });
     // Another tool's report names only the cases that failed.
-    let cases = if verdict.judged.is_empty() { &verdict.failures } else { &verdict.judged };
+    let cases = if verdict.scores.judged.is_empty() { &verdict.scores.failures } else { &verdict.scores.judged };
     let whole = (verdict.passed && cases.is_empty()).then(|| ("(the run)".to_owned(), TestCaseStatus::success()));
     let unasked = run
         .stopped_early
-        .then(|| (format!("({} cases not asked)", verdict.cases_not_asked), TestCaseStatus::skipped()));
-    let effects = run.invariance.iter().map(|effect| {
+        .then(|| (format!("({} cases not asked)", verdict.scores.cases_not_asked), TestCaseStatus::skipped()));
+    let effects = verdict.invariance.iter().map(|JudgedEffect { effect, passed }| {
         let message = format!(
             "max |dp| {}, {} flips; the worst is {}",
             scientific(effect.max_abs_dp),
@@ -60,7 +62,7 @@ fn suite(title: &str, Host { run, verdict }: &Host) -> TestSuite {
         );
         (
             format!("(invariance: {})", effect.name),
-            if effect.passed { TestCaseStatus::success() } else { unsuccessful(NonSuccessKind::Failure, &message, "") },
+            if *passed { TestCaseStatus::success() } else { unsuccessful(NonSuccessKind::Failure, &message, "") },
         )
     });
     let all = problems
@@ -74,8 +76,10 @@ fn suite(title: &str, Host { run, verdict }: &Host) -> TestSuite {
         case.set_classname(&name);
         suite.add_test_case(case);
     }
-    let narrowed = run.narrowed.iter().map(|narrowing| ("narrowed", narrowing.clone()));
-    for (name, value) in [("summary", verdict.summary())].into_iter().chain(tables::run_facts(run)).chain(narrowed) {
+    let narrowed = verdict.narrowed.iter().map(|narrowing| ("narrowed", narrowing.to_string()));
+    for (name, value) in
+        [("summary", verdict.scores.summary())].into_iter().chain(tables::run_facts(run)).chain(narrowed)
+    {
         suite.add_property((name, plain(&value).as_str()));
     }
     suite

@@ -1,6 +1,8 @@
 //! Markdown, for a pull request or a job summary.
 
-use super::{Comparison, badge, experiments, tables};
+use super::wording::badge;
+use super::{experiments, tables};
+use crate::gate::Comparison;
 use crate::text::{Table, plain};
 
 const WORST_SHOWN: usize = 20;
@@ -44,16 +46,14 @@ fn section(comparison: &Comparison) -> String {
         escape(&comparison.headline())
     ))];
     blocks.push(match &comparison.hosts[..] {
-        [host] => (host.verdict.questions > 0).then(|| format!("`{}`\n", host.verdict.summary())),
+        [host] => (host.verdict().scores.questions > 0).then(|| format!("`{}`\n", host.verdict().scores.summary())),
         _ => table(&tables::hosts(comparison)),
     });
     let problems =
-        comparison.hosts.iter().flat_map(|host| host.verdict.problems.iter().map(move |problem| (host, problem)));
-    blocks.push(list(
-        problems.map(|(host, problem)| {
-            ("error", format!("{}: {}. Next: {}", host.run.label, problem.message, problem.next))
-        }),
-    ));
+        comparison.hosts.iter().flat_map(|host| host.verdict().problems.iter().map(move |problem| (host, problem)));
+    blocks.push(list(problems.map(|(host, problem)| {
+        ("error", format!("{}: {}. Next: {}", host.run().label, problem.message, problem.next))
+    })));
     blocks
         .push(list([experiments::findings(comparison), tables::facts(comparison), tables::notes(comparison)].concat()));
     let shown = [tables::worst(comparison, WORST_SHOWN), tables::differences(comparison), tables::pairs(comparison)];
@@ -68,7 +68,7 @@ fn section(comparison: &Comparison) -> String {
         let body = body.into_iter().flatten().collect::<Vec<_>>().join("\n");
         blocks.push(Some(format!(
             "<details><summary>The drift in detail</summary>\n\nOn {}:\n\n{body}\n</details>\n",
-            escape(&host.run.label)
+            escape(&host.run().label)
         )));
     }
     blocks.into_iter().flatten().collect::<Vec<_>>().join("\n")

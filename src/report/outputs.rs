@@ -3,9 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{Comparison, html, json, junit, markdown};
+use super::{html, json, junit, markdown};
 use crate::failure::{Failure, Result};
 use crate::files;
+use crate::gate::Comparison;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Layout {

@@ -2,12 +2,13 @@
 
 use indexmap::IndexMap;
 
-use super::{Comparison, badge};
+use super::wording::badge;
+use crate::gate::Comparison;
 use crate::placement::Hardware;
 use crate::run::{Run, TargetKind};
-use crate::settings::Assignments;
+use crate::settings::{Assignments, Device};
 use crate::text::{Table, count, scientific, shorten, some_of};
-use crate::verdict::{self, Drift, Group, Host, describe_placement};
+use crate::verdict::{self, Drift, Group, JudgedRun, describe_placement};
 
 const MOST_PAIRED: usize = 8;
 const MOST_TAGS: usize = 12;
@@ -15,7 +16,7 @@ const MOST_TAGS: usize = 12;
 fn hardware(run: &Run) -> Option<String> {
     let (runtime, processor) = (&run.runtime, &run.machine.processor);
     match (runtime.hardware, &runtime.device_name) {
-        _ if runtime.device == "cpu" => Some(processor.clone()).filter(|processor| !processor.is_empty()),
+        _ if runtime.device() == Some(Device::Cpu) => Some(processor.clone()).filter(|processor| !processor.is_empty()),
         (Some(Hardware::Cpu), _) => Some(format!("the CPU: {processor}")),
         (Some(Hardware::Software), Some(name)) => Some(format!("software: {name}")),
         (Some(Hardware::Unobserved), None) => Some("hardware not observed".into()),
@@ -71,7 +72,7 @@ pub fn run_facts(run: &Run) -> Vec<(&'static str, String)> {
 }
 
 pub fn facts(comparison: &Comparison) -> Vec<(&'static str, String)> {
-    let mut facts = if let [host] = &comparison.hosts[..] { run_facts(&host.run) } else { Vec::new() };
+    let mut facts = if let [host] = &comparison.hosts[..] { run_facts(host.run()) } else { Vec::new() };
     facts.extend(
         comparison
             .reference
@@ -79,7 +80,7 @@ pub fn facts(comparison: &Comparison) -> Vec<(&'static str, String)> {
             .map(|reference| ("reference", format!("{}: {}", reference.origin.name, reference.origin.trust))),
     );
     if let Some(policy) =
-        comparison.hosts.iter().find(|host| host.verdict.questions > 0).map(|host| &host.verdict.tolerance)
+        comparison.hosts.iter().find(|host| host.verdict().scores.questions > 0).map(|host| &host.verdict().policy)
     {
         let thresholds: String = policy.thresholds.iter().map(|threshold| format!(", threshold {threshold}")).collect();
         facts
@@ -89,11 +90,11 @@ pub fn facts(comparison: &Comparison) -> Vec<(&'static str, String)> {
 }
 
 /// The spread and the flip rate, in a line.
-pub fn drift_line(host: &Host) -> Option<String> {
-    let (verdict, drift) = (&host.verdict, host.verdict.drift.as_ref()?);
-    let [mean, p50, p90, p99] = [verdict.mean_abs_dp, drift.p50, drift.p90, drift.p99].map(scientific);
-    let ties = if verdict.ties_forgiven > 0 {
-        format!("; {} forgiven", count(verdict.ties_forgiven, "tie"))
+pub fn drift_line(host: &JudgedRun) -> Option<String> {
+    let (verdict, drift) = (host.verdict(), host.verdict().scores.drift.as_ref()?);
+    let [mean, p50, p90, p99] = [verdict.scores.mean_abs_dp, drift.p50, drift.p90, drift.p99].map(scientific);
+    let ties = if verdict.scores.ties_forgiven > 0 {
+        format!("; {} forgiven", count(verdict.scores.ties_forgiven, "tie"))
     } else {
         String::new()
     };
@@ -103,12 +104,15 @@ pub fn drift_line(host: &Host) -> Option<String> {
 /// Narrowings, notes and warnings, each once, with the hosts that it is about.
 pub fn notes(comparison: &Comparison) -> Vec<(&'static str, String)> {
     let mut notes: IndexMap<(&str, String), Vec<&str>> = IndexMap::new();
-    for Host { run, verdict } in &comparison.hosts {
-        let unasked =
-            run.stopped_early.then(|| format!("--fail-fast left {} unasked", count(verdict.cases_not_asked, "case")));
+    for host in &comparison.hosts {
+        let (run, verdict) = (host.run(), host.verdict());
+        let unasked = run
+            .stopped_early
+            .then(|| format!("--fail-fast left {} unasked", count(verdict.scores.cases_not_asked, "case")));
         let remarks = verdict.notes.iter().cloned().chain(unasked).map(|note| ("note", note));
         let warnings = verdict.warnings.iter().map(|warning| ("warning", warning.clone()));
-        for note in run.narrowed.iter().map(|narrowing| ("narrowed", narrowing.clone())).chain(remarks).chain(warnings)
+        for note in
+            verdict.narrowed.iter().map(|narrowing| ("narrowed", narrowing.to_string())).chain(remarks).chain(warnings)
         {
             notes.entry(note).or_default().push(&run.label);
         }
@@ -120,28 +124,29 @@ pub fn notes(comparison: &Comparison) -> Vec<(&'static str, String)> {
 }
 
 pub fn hosts(comparison: &Comparison) -> Table {
-    let row = |Host { run, verdict }: &Host| {
+    let row = |host: &JudgedRun| {
+        let (run, verdict) = (host.run(), host.verdict());
         let result = if verdict.passed {
             badge(verdict.outcome).to_owned()
         } else {
             format!("FAIL (exit {})", verdict.exit_code)
         };
-        let measured = |value: String| if verdict.questions > 0 { value } else { "-".into() };
+        let measured = |value: String| if verdict.scores.questions > 0 { value } else { "-".into() };
         let flips = format!(
             "{}/{}",
-            verdict.argmax_agreement.total.saturating_sub(verdict.argmax_agreement.agree),
-            verdict.argmax_agreement.total
+            verdict.scores.argmax_agreement.total.saturating_sub(verdict.scores.argmax_agreement.agree),
+            verdict.scores.argmax_agreement.total
         );
         let numbers = [
-            format!("{}/{}", verdict.cases_passed, verdict.cases),
-            scientific(verdict.max_abs_dp),
-            scientific(verdict.mean_abs_dp),
+            format!("{}/{}", verdict.scores.cases_passed, verdict.scores.cases),
+            scientific(verdict.scores.max_abs_dp),
+            scientific(verdict.scores.mean_abs_dp),
             flips,
         ];
         [run.label.clone(), result]
             .into_iter()
             .chain(numbers.map(measured))
-            .chain([verdict.drift.as_ref().map_or("-".into(), Drift::flip_bound), ran_on(run)])
+            .chain([verdict.scores.drift.as_ref().map_or("-".into(), Drift::flip_bound), ran_on(run)])
             .collect()
     };
     Table::new(
@@ -153,7 +158,7 @@ pub fn hosts(comparison: &Comparison) -> Table {
 
 /// For each fact that differs, its values and who has each. This stays narrow with any number of hosts.
 pub fn differences(comparison: &Comparison) -> Table {
-    let hosts = comparison.hosts.iter().map(|host| (host.run.label.as_str(), &host.run));
+    let hosts = comparison.hosts.iter().map(|host| (host.run().label.as_str(), host.run()));
     let reference = comparison.reference.iter().map(|reference| ("the reference", &reference.run));
     let (labels, runs): (Vec<&str>, Vec<&Run>) = reference
         .chain(hosts)
@@ -179,8 +184,8 @@ pub fn paired(comparison: &Comparison) -> Vec<&Run> {
     comparison
         .hosts
         .iter()
-        .filter(|host| !host.verdict.judged.is_empty())
-        .map(|host| &host.run)
+        .filter(|host| !host.verdict().scores.judged.is_empty())
+        .map(|host| host.run())
         .take(MOST_PAIRED)
         .collect()
 }
@@ -209,12 +214,10 @@ pub fn pairs(comparison: &Comparison) -> Table {
 pub fn worst(comparison: &Comparison, most: usize) -> Table {
     let mut found = Vec::new();
     for host in &comparison.hosts {
-        for case in &host.verdict.failures {
-            found.extend(
-                case.reason.iter().map(|_| {
-                    (1.0 + case.max_dp + f64::from(u8::from(!host.verdict.judged.is_empty())), host, case, None)
-                }),
-            );
+        for case in &host.verdict().scores.failures {
+            found.extend(case.reason.iter().map(|_| {
+                (1.0 + case.max_dp + f64::from(u8::from(!host.verdict().scores.judged.is_empty())), host, case, None)
+            }));
             found.extend(case.failing().map(|(id, question)| (question.gravity(), host, case, Some((id, question)))));
         }
     }
@@ -234,7 +237,7 @@ pub fn worst(comparison: &Comparison, most: usize) -> Table {
                 ["-", "-", "-", "-", "-", &shorten(case.reason.as_deref().unwrap_or_default(), 200)].map(String::from)
             }
         };
-        [host.run.label.clone(), shorten(&case.id, 40)].into_iter().chain(cells).skip(skip).collect()
+        [host.run().label.clone(), shorten(&case.id, 40)].into_iter().chain(cells).skip(skip).collect()
     });
     let title = if found.len() > most {
         format!("The worst {most} of {} failures", found.len())
@@ -244,8 +247,8 @@ pub fn worst(comparison: &Comparison, most: usize) -> Table {
     Table::new(title, &["host", "case", "question", "option", "reference", "observed", "|dp|", "why"][skip..], rows)
 }
 
-pub fn breakdown(host: &Host) -> Table {
-    let rows = host.verdict.drift.iter().flat_map(|drift| {
+pub fn breakdown(host: &JudgedRun) -> Table {
+    let rows = host.verdict().scores.drift.iter().flat_map(|drift| {
         let mut tags: Vec<&Group> = drift.by_tag.iter().collect();
         tags.sort_by(|a, b| b.max_abs_dp.total_cmp(&a.max_abs_dp));
         let kinds = [("type", &drift.by_type), ("options", &drift.by_option_count), ("characters", &drift.by_length)];
@@ -269,8 +272,8 @@ pub fn breakdown(host: &Host) -> Table {
     )
 }
 
-pub fn nearest(host: &Host) -> Table {
-    let nearest = host.verdict.drift.iter().flat_map(|drift| &drift.nearest_to_flipping);
+pub fn nearest(host: &JudgedRun) -> Table {
+    let nearest = host.verdict().scores.drift.iter().flat_map(|drift| &drift.nearest_to_flipping);
     let rows = nearest.map(|near| {
         vec![
             near.case.clone(),

@@ -6,10 +6,12 @@ use std::path::Path;
 use comfy_table::{ContentArrangement, presets};
 use console::Style;
 
-use super::{Comparison, badge, experiments, tables};
+use super::wording::badge;
+use super::{experiments, tables};
 use crate::examination::Examination;
 use crate::failure::{Failure, Outcome, Result};
 use crate::files;
+use crate::gate::Comparison;
 use crate::run::Run;
 use crate::text::{Table, count, notice, plain, plain_lines};
 
@@ -118,7 +120,7 @@ impl Screen {
         comparisons.iter().for_each(|comparison| self.comparison(comparison));
         if comparisons.len() > 1 {
             let (outcome, passed) = (
-                super::outcome(comparisons),
+                super::wording::outcome(comparisons),
                 comparisons.iter().filter(|each| each.outcome() == Outcome::Passed).count(),
             );
             self.heading(
@@ -135,9 +137,9 @@ impl Screen {
         let alone = comparison.hosts.len() == 1;
         if let ([host], true) = (
             &comparison.hosts[..],
-            comparison.hosts.iter().any(|host| host.verdict.cases > host.verdict.cases_not_asked),
+            comparison.hosts.iter().any(|host| host.verdict().scores.cases > host.verdict().scores.cases_not_asked),
         ) {
-            self.line(&host.verdict.summary());
+            self.line(&host.verdict().scores.summary());
             tables::drift_line(host).iter().flat_map(|lines| lines.lines()).for_each(|line| self.line(line));
             self.gap();
         }
@@ -156,9 +158,9 @@ impl Screen {
         self.table(&tables::worst(comparison, WORST_SHOWN));
         experiments::tables(comparison).iter().for_each(|table| self.table(table));
         for host in &comparison.hosts {
-            for problem in &host.verdict.problems {
+            for problem in &host.verdict().problems {
                 self.gap();
-                self.failure(problem, (!alone).then_some(&host.run.label));
+                self.failure(problem, (!alone).then_some(&host.run().label));
             }
         }
         let closing: Vec<_> = experiments::findings(comparison)
@@ -181,7 +183,7 @@ impl Screen {
             &format!("{}, {questions}, in {destination}", count(run.results.len(), "case")),
         );
         self.facts(tables::run_facts(run));
-        self.facts(run.narrowed.iter().map(|narrowing| ("narrowed", narrowing.clone())).collect());
+        self.facts(run.narrowed.iter().map(|narrowing| ("narrowed", narrowing.to_string())).collect());
     }
 
     pub fn refusals(&mut self, run: &Run, fate: &str) {

@@ -4,9 +4,9 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::read::Line;
 use super::soundness::unsound;
 use super::{CaseResult, Reply, Run, TargetKind, read_reply};
+use crate::case::lines::Line;
 use crate::case::{Json, Request};
 use crate::failure::{Failure, Result};
 use crate::files;

@@ -3,10 +3,13 @@
 mod answer;
 mod decision_index;
 mod host;
+mod narrowing;
+mod noulxp_report;
 mod read;
 mod redact;
 mod reply;
 mod soundness;
+mod summary;
 
 use std::collections::HashMap;
 
@@ -15,8 +18,11 @@ use serde::{Deserialize, Serialize};
 
 pub use answer::{Answer, CaseResult, Reply};
 pub use host::Machine;
-pub use read::{Saved, builtin_cases, read_cases, read_run, read_saved};
+pub use narrowing::Narrowing;
+pub use read::{Contents, parse, read_run, read_saved};
 pub use reply::{decimals, half_unit, read_reply, sum_is_one};
+pub use soundness::distinct_ids;
+pub use summary::{Agreement, Refusals, Summary};
 
 use crate::case::Case;
 use crate::failure::Failure;
@@ -43,7 +49,7 @@ pub struct Run {
     /// Operators that `--allow-cpu-op` excused.
     pub allowed_cpu_ops: Vec<String>,
     /// Each way in which the caller made this run prove less.
-    pub narrowed: Vec<String>,
+    pub narrowed: Vec<Narrowing>,
     pub latency_ms: Latency,
     /// Why the run stopped short, if it did.
     pub error: Option<Failure>,
@@ -54,7 +60,11 @@ pub struct Run {
     /// What `--invariance` measured.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub invariance: Vec<Effect>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub results: Vec<CaseResult>,
+    /// In place of results, for another tool's report that holds none.
+    #[serde(skip)]
+    pub summary: Option<Summary>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -144,8 +154,13 @@ pub struct Effect {
     pub unanswered: usize,
     /// The case and the question.
     pub worst: String,
-    /// At the tolerance that it was last judged by.
-    pub passed: bool,
+}
+
+impl Runtime {
+    /// `None` where a server claims no device, or one that we do not know.
+    pub fn device(&self) -> Option<Device> {
+        self.device.parse().ok()
+    }
 }
 
 impl Run {
@@ -173,6 +188,27 @@ impl Run {
 
     pub fn failed(self, failure: Failure) -> Self {
         Self { error: Some(failure), ..self }
+    }
+
+    /// The same run with other results.
+    pub fn with_results(&self, results: Vec<CaseResult>) -> Self {
+        Self {
+            label: self.label.clone(),
+            checked_at: self.checked_at.clone(),
+            standard: self.standard.clone(),
+            package: self.package.clone(),
+            runtime: self.runtime.clone(),
+            machine: self.machine.clone(),
+            placement: self.placement.clone(),
+            allowed_cpu_ops: self.allowed_cpu_ops.clone(),
+            narrowed: self.narrowed.clone(),
+            latency_ms: self.latency_ms.clone(),
+            error: self.error.clone(),
+            invariance: self.invariance.clone(),
+            summary: self.summary.clone(),
+            results,
+            ..*self
+        }
     }
 
     pub fn by_id(&self) -> HashMap<&str, &CaseResult> {
@@ -216,7 +252,7 @@ impl Run {
         add("CPU flags", machine.cpu_flags.join(" "));
         add("system", machine.platform.clone());
         runtime.provider_options.iter().for_each(|(key, value)| add(&format!("provider option {key}"), value.clone()));
-        let device = runtime.device.parse::<Device>().ok();
+        let device = runtime.device();
         let applies = |(key, _): &(&String, &String)| device.as_ref().is_none_or(|device| device.uses(key));
         for (name, value) in
             runtime.libraries.iter().chain(runtime.settings.iter().filter(applies)).chain(&runtime.inherited)

@@ -1,74 +1,19 @@
-//! Reading files of cases: requests, conformance files, runs, and other tools' results.
+//! Reading files of answers: runs, conformance files, and other tools' results.
 
 use std::path::Path;
 
 use indexmap::IndexMap;
-use rayon::prelude::*;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::Value;
-use serde_json::value::RawValue;
 
-use super::soundness::distinct_ids;
-use super::{Answer, CaseResult, FORMAT_VERSION, Reply, Run, TargetKind, decision_index};
-use crate::case::{Case, Request};
-use crate::failure::{Failure, Result};
+use super::{Answer, CaseResult, FORMAT_VERSION, Reply, Run, TargetKind, decision_index, noulxp_report};
+use crate::case::lines::{Line, each_line, read_case, split};
+use crate::failure::{Failure, Outcome, Result};
 use crate::{files, limits};
 
-pub enum Saved {
-    Run(Box<Run>),
-    /// A report of `noulxp check`: a verdict with no answers.
-    PeerReport(Value),
-}
-
-/// One JSON value of a file, and the line that it starts on.
-pub(super) struct Line<'a> {
-    pub number: usize,
-    pub text: &'a str,
-}
-
-impl<'a> Line<'a> {
-    pub fn read<T: Deserialize<'a>, U>(&self, convert: impl FnOnce(T) -> Result<U>) -> Result<U> {
-        let parsed = if self.text.starts_with('{') {
-            files::parse_json(self.text)
-        } else {
-            Err(Failure::invalid("not a JSON object", "write one object a line; `jq -c .[]` does that to an array"))
-        };
-        parsed.and_then(convert).map_err(|mut failure| {
-            // The parser counts lines from the start of the value.
-            failure.message = failure.message.replace(" at line 1 column ", " at column ");
-            failure.at(format_args!("line {}", self.number))
-        })
-    }
-}
-
-/// The values before the first that is not JSON, and that failure.
-fn split(text: &str) -> (Vec<Line<'_>>, Option<Failure>) {
-    let mut values = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
-    let (mut lines, mut number, mut counted) = (Vec::new(), 1, 0);
-    loop {
-        let start = text.len() - text[values.byte_offset()..].trim_start_matches([' ', '\t', '\r', '\n']).len();
-        number += text[counted..start].matches('\n').count();
-        counted = start;
-        match values.next() {
-            None => return (lines, None),
-            Some(Ok(value)) => lines.push(Line { number, text: value.get() }),
-            Some(Err(error)) => {
-                let line = text[start..].lines().next().unwrap_or_default();
-                let cause = match () {
-                    () if error.is_eof() => "the file is cut short",
-                    () if line.contains("NaN") || line.contains("Infinity") => {
-                        "NaN and Infinity are not numbers in JSON"
-                    }
-                    () if line.starts_with('\u{feff}') => "a byte order mark is in the middle of the file",
-                    () => "not JSON",
-                };
-                let message = format!("line {number}: {cause} ({error})");
-                return (lines, Some(Failure::invalid(message, "correct that line: each line is one JSON object")));
-            }
-        }
-    }
-}
+/// How the messages start with which a report's `error` repeats its verdict on placement.
+const FALLBACKS: [&str; 4] =
+    ["work fell back from ", "nothing ran on ", "layers were left off ", "there is no evidence of where"];
 
 /// The members by which a file's first value tells its format.
 #[derive(Deserialize)]
@@ -79,12 +24,16 @@ struct Signature {
     status: Option<IgnoredAny>,
 }
 
-enum Contents<'a> {
-    Saved(Saved),
+pub enum Contents<'a> {
+    Run(Box<Run>),
     Lines(Vec<Line<'a>>),
 }
 
-fn parse(text: &str) -> Result<Contents<'_>> {
+pub fn parse(text: &str) -> Result<Contents<'_>> {
+    // Most large files are runs, which this reads in one pass. Any other file fails here within its first line.
+    if let Some(run) = serde_json::from_str::<Run>(text).ok().filter(|run| run.format_version == FORMAT_VERSION) {
+        return Ok(Contents::Run(Box::new(without_verdict(run))));
+    }
     let (lines, broken) = split(text);
     let empty = || Failure::invalid("it holds no cases", "record it again, or name another file");
     let first = lines.first().ok_or_else(|| broken.clone().unwrap_or_else(empty))?;
@@ -103,78 +52,23 @@ fn parse(text: &str) -> Result<Contents<'_>> {
                 format!("it is a run of format version {version}, and this driftgate reads up to {FORMAT_VERSION}");
             return Err(Failure::invalid(message, "upgrade driftgate"));
         }
-        None if signature.cases_passed.is_some() => {
-            return Ok(Contents::Saved(Saved::PeerReport(files::parse_json(text)?)));
-        }
+        None if signature.cases_passed.is_some() => noulxp_report::read_report(text)?,
         None if is_index => decision_index::read_results(&lines)?,
         None => return Ok(Contents::Lines(lines)),
     };
-    Ok(Contents::Saved(Saved::Run(Box::new(run))))
+    Ok(Contents::Run(Box::new(run)))
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "an id is a string or a whole number")]
-enum Id {
-    Text(String),
-    Number(i64),
-}
-
-#[derive(Deserialize)]
-struct Evaluation {
-    run_id: Id,
-}
-
-/// `{id, request, tags}`, a bare request, or a Decision Index row.
-#[derive(Deserialize)]
-struct RequestLine<'a> {
-    id: Option<Id>,
-    tags: Option<Vec<String>>,
-    request: Option<Request>,
-    #[serde(borrow)]
-    questions: Option<&'a RawValue>,
-    #[serde(rename = "_evaluation")]
-    evaluation: Option<Evaluation>,
-}
-
-fn read_case(line: &Line) -> Result<Case> {
-    line.read(|parsed: RequestLine| {
-        let request = match (parsed.request, parsed.questions) {
-            (Some(request), _) => request,
-            (None, Some(questions)) => {
-                let members: IndexMap<String, &RawValue> = files::parse_json(line.text)?;
-                Request::compose(members.get("state").copied(), questions)?
-            }
-            (None, None) => {
-                let shapes = r#"write each line as {"state", "questions"} or {"id", "request", "tags"}"#;
-                return Err(Failure::invalid("has neither \"request\" nor \"questions\"", shapes));
-            }
-        };
-        let id = match parsed.evaluation.map(|evaluation| evaluation.run_id).or(parsed.id) {
-            Some(Id::Text(id)) => id,
-            Some(Id::Number(id)) => id.to_string(),
-            // Not the line's number, which blank lines would change.
-            None => String::new(),
-        };
-        Ok(Case { id, tags: parsed.tags.unwrap_or_default(), request })
-    })
-}
-
-/// In order, so that the first bad line is the one named.
-fn each_line<T: Send>(lines: &[Line], read: fn(&Line) -> Result<T>) -> Result<Vec<T>> {
-    lines.par_iter().map(read).collect::<Vec<_>>().into_iter().collect()
-}
-
-fn parse_cases(text: &str) -> Result<Vec<Case>> {
-    let mut cases = match parse(text)? {
-        Contents::Lines(lines) => each_line(&lines, read_case)?,
-        Contents::Saved(Saved::Run(run)) => run.cases()?,
-        Contents::Saved(Saved::PeerReport(_)) => return Err(holds_no_answers()),
+/// A report is a run with a verdict mixed in. This takes the verdict out again, so that the run can be judged afresh.
+fn without_verdict(mut run: Run) -> Run {
+    let is_fallback = |error: &mut Failure| {
+        error.outcome == Outcome::NotAsAsked && FALLBACKS.iter().any(|start| error.message.starts_with(start))
     };
-    for (index, case) in cases.iter_mut().enumerate().filter(|(_, case)| case.id.is_empty()) {
-        case.id = format!("request-{}", index + 1);
+    if !run.results.is_empty() {
+        run.error.take_if(is_fallback);
     }
-    distinct_ids(cases.iter().map(|case| case.id.as_str()))?;
-    Ok(cases)
+    run.narrowed.retain(|narrowing| !narrowing.is_of_a_policy());
+    run
 }
 
 #[derive(Deserialize)]
@@ -200,48 +94,26 @@ fn read_recorded(line: &Line) -> Result<CaseResult> {
     })
 }
 
-fn parse_saved(text: &str) -> Result<Saved> {
-    let saved = match parse(text)? {
-        Contents::Saved(saved) => saved,
+fn parse_saved(text: &str) -> Result<Run> {
+    let run = match parse(text)? {
+        Contents::Run(run) => *run,
         Contents::Lines(lines) => {
             let mut run = Run { results: each_line(&lines, read_recorded)?, ..Run::named("") };
             run.runtime.target = TargetKind::Imported;
             run.package.conformance_sha256 = Some(files::sha256(text));
-            Saved::Run(Box::new(run))
+            run
         }
     };
-    if let Saved::Run(run) = &saved {
-        run.check_results()?;
-    }
-    Ok(saved)
+    run.check_results().map(|()| run)
 }
 
-fn holds_no_answers() -> Failure {
-    Failure::invalid(
-        "it is a report of `noulxp check`, which holds no requests or answers",
-        "name the package's conformance file instead",
-    )
+/// A run, which may hold only a summary.
+pub fn read_saved(path: &Path) -> Result<Run> {
+    parse_saved(&files::read_text(path, &limits::CASE_FILE)?).map_err(|failure| failure.at(path.display()))
 }
 
-fn read_with<T>(path: &Path, parse: fn(&str) -> Result<T>) -> Result<T> {
-    parse(&files::read_text(path, &limits::CASE_FILE)?).map_err(|failure| failure.at(path.display()))
-}
-
-pub fn read_cases(path: &Path) -> Result<Vec<Case>> {
-    read_with(path, parse_cases)
-}
-
-pub fn builtin_cases() -> Vec<Case> {
-    parse_cases(include_str!("../../fixtures/requests.jsonl")).expect("the built-in requests are well formed")
-}
-
-pub fn read_saved(path: &Path) -> Result<Saved> {
-    read_with(path, parse_saved)
-}
-
+/// A run that holds answers.
 pub fn read_run(path: &Path) -> Result<Run> {
-    match read_saved(path)? {
-        Saved::Run(run) => Ok(*run),
-        Saved::PeerReport(_) => Err(holds_no_answers().at(path.display())),
-    }
+    let run = read_saved(path)?;
+    run.require_answers().map(|()| run).map_err(|failure| failure.at(path.display()))
 }

@@ -12,7 +12,7 @@ pub(super) fn unsound(message: String) -> Failure {
     Failure::invalid(message, "record it again, or correct the file")
 }
 
-pub(super) fn distinct_ids<'a>(mut ids: impl Iterator<Item = &'a str>) -> Result<()> {
+pub fn distinct_ids<'a>(mut ids: impl Iterator<Item = &'a str>) -> Result<()> {
     let mut seen = HashSet::new();
     match ids.find(|id| id.is_empty() || !seen.insert(*id)) {
         Some("") => Err(unsound("a case has an empty id".into())),
@@ -27,6 +27,16 @@ impl Run {
         let rounding = if self.runtime.target == TargetKind::Local { None } else { decimals(self.probabilities()) };
         let problem = |result: &CaseResult| Some(format!("case '{}' {}", result.id, result.problem(rounding)?));
         self.results.par_iter().find_map_first(problem).map_or(Ok(()), |problem| Err(unsound(problem)))
+    }
+
+    pub fn require_answers(&self) -> Result<()> {
+        if self.summary.is_none() {
+            return Ok(());
+        }
+        Err(Failure::invalid(
+            "it is a report of `noulxp check`, which holds no requests or answers",
+            "name the package's conformance file instead",
+        ))
     }
 
     /// Whether a fresh run is worth keeping as a reference.

@@ -13,7 +13,7 @@ use crate::engine::protocol::{Evidence, GgufFile, ModelFile, OnnxFile, Order, Re
 use crate::failure::{Failure, Result};
 use crate::model::{Model, Weights};
 use crate::placement::Hardware;
-use crate::run::{Answer, CaseResult, Reply, Run, Runtime};
+use crate::run::{Answer, CaseResult, Narrowing, Reply, Run, Runtime};
 use crate::settings::{self, Batch, Device, Precision, Switch, WeightWidth};
 use crate::task::decision::{Calibration, Plan, Unplanned};
 use crate::text::notice;
@@ -142,20 +142,18 @@ fn recalibrate(model: &Model, options: &LocalOptions, run: &mut Run) -> Result<C
                 "use temperature.TYPE, or temperature.TYPE.MIN-MAX for an entry of by_option_count",
             ));
         }
-        run.narrowed.push(format!("--set {key}={value}: not the package's own calibration"));
+        run.narrowed.push(Narrowing::Temperature { key: key.clone(), value: value.clone() });
         run.runtime.settings.insert(key.clone(), value.clone());
         run.runtime.server_settings.push(format!("calibration: {key} = {value}"));
     }
     Ok(calibration)
 }
 
-fn hardware_narrowing(device: &Device, hardware: Hardware) -> Option<String> {
+fn hardware_narrowing(device: &Device, hardware: Hardware) -> Option<Narrowing> {
     match hardware {
         Hardware::Cpu | Hardware::Gpu => None,
-        Hardware::Software => {
-            Some(format!("--allow-software-device: {device} is a software device, so this shows nothing of a real GPU"))
-        }
-        Hardware::Unobserved => Some(format!("the hardware behind {device} cannot be observed, and may be the CPU")),
+        Hardware::Software => Some(Narrowing::SoftwareDevice(device.to_string())),
+        Hardware::Unobserved => Some(Narrowing::UnobservedHardware(device.to_string())),
     }
 }
 

@@ -19,7 +19,7 @@ pub use server::Server;
 use crate::case::Case;
 use crate::failure::{Failure, Result};
 use crate::model::Model;
-use crate::run::{CaseResult, Run, TargetKind};
+use crate::run::{CaseResult, Narrowing, Run, TargetKind};
 use crate::settings::Device;
 
 /// Bounds the memory that rows take, however many cases there are.
@@ -72,7 +72,7 @@ impl Target {
         let mut cards = cuda.cards.len().max(cuda.attached).max(1);
         if std::env::var_os("CUDA_VISIBLE_DEVICES").is_some() && (1..cards).contains(&cuda.cards.len()) {
             cards = cuda.cards.len();
-            blank.narrowed.push(format!("CUDA_VISIBLE_DEVICES: {cards} of this host's {} cards", cuda.attached));
+            blank.narrowed.push(Narrowing::HiddenCards { visible: cards, attached: cuda.attached });
         }
         blank.runtime.cards = Some(cards);
         let on = |device: Device| {

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use indexmap::{IndexMap, IndexSet};
 
 use crate::run::Run;
+use crate::text::some_of;
 
 /// The facts on which these runs do not all agree: for each, every run's value.
 pub fn differences(runs: &[&Run]) -> IndexMap<String, Vec<String>> {
@@ -31,4 +32,11 @@ pub fn distance(a: &Run, b: &Run) -> Option<(f64, usize)> {
     });
     let moves = pairs.filter_map(|(a, b)| Some((a.distance(b)?, usize::from(a.decision().0 != b.decision().0))));
     moves.reduce(|a, b| (a.0.max(b.0), a.1 + b.1))
+}
+
+/// How the facts of two runs differ, for the names that `wanted` picks.
+pub fn changed(from: &Run, to: &Run, wanted: impl Fn(&str) -> bool) -> Option<String> {
+    let differences = differences(&[from, to]).into_iter().filter(|(name, _)| wanted(name));
+    Some(some_of(differences.map(|(name, values)| format!("{name} {} → {}", values[0], values[1])), 6))
+        .filter(|text| !text.is_empty())
 }

@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use super::Policy;
+use super::policy::Policy;
 use crate::run::{Answer, CaseResult, Run, half_unit};
 
 /// The most that a server's rounding can have moved a probability on each side.

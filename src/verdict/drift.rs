@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::{CaseVerdict, QuestionVerdict};
+use super::case::{CaseVerdict, QuestionVerdict};
 use crate::run::Run;
 
 const NEAREST: usize = 5;

@@ -22,12 +22,11 @@ fn some_names(groups: &[&NodeGroup]) -> String {
     if names.is_empty() { String::new() } else { format!(" ({}{more})", names.join(", ")) }
 }
 
-pub fn judge_placement(run: &Run, also_allowed: &[String]) -> Option<Failure> {
-    let allowed: Vec<String> = run.allowed_cpu_ops.iter().chain(also_allowed).cloned().collect();
+pub fn judge_placement(run: &Run, allowed: &[String]) -> Option<Failure> {
     // A run that read no row has nothing to place, and nothing that could pass.
     let computed = run.results.iter().any(|result| result.refusal.is_none());
     (run.runtime.target == TargetKind::Local && computed)
-        .then(|| run.placement.clone().unwrap_or_default().judge(&allowed))?
+        .then(|| run.placement.clone().unwrap_or_default().judge(allowed))?
 }
 
 impl Placement {

@@ -1,12 +1,15 @@
 //! What the caller will accept.
 
+use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use crate::failure::Failure;
-use crate::run::Run;
+use crate::run::{Narrowing, Run};
 
 pub const STANDARD_TOLERANCE: f64 = 0.01;
 pub const STANDARD_TIE_MARGIN: f64 = 0.001;
+/// Clocks differ a little; a run from further ahead would never grow stale.
+const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
 
 /// Set by the caller alone: nothing in a package or a run can loosen it.
 #[derive(Clone, Debug, Serialize)]
@@ -18,6 +21,14 @@ pub struct Policy {
     pub allowed_cpu_ops: Vec<String>,
     #[serde(skip)]
     pub expected_sha256: Option<String>,
+    #[serde(skip)]
+    pub max_age: Option<MaxAge>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct MaxAge {
+    pub most: SignedDuration,
+    pub now: Timestamp,
 }
 
 impl Default for Policy {
@@ -28,22 +39,29 @@ impl Default for Policy {
             thresholds: Vec::new(),
             allowed_cpu_ops: Vec::new(),
             expected_sha256: None,
+            max_age: None,
         }
     }
 }
 
 impl Policy {
-    pub fn narrowings(&self) -> Vec<String> {
-        let looser = |flag, value: f64, standard| {
-            (value > standard).then(|| format!("{flag} {value}: looser than the standard's {standard}"))
-        };
-        let allowed = (!self.allowed_cpu_ops.is_empty())
-            .then(|| format!("--allow-cpu-op: {} may run on the CPU", self.allowed_cpu_ops.join(", ")));
-        let looser = [
-            looser("--tolerance", self.max_abs_dp, STANDARD_TOLERANCE),
-            looser("--tie-margin", self.tie_margin, STANDARD_TIE_MARGIN),
+    pub fn narrowings(&self) -> Vec<Narrowing> {
+        let tolerance = Narrowing::Tolerance { given: self.max_abs_dp, standard: STANDARD_TOLERANCE };
+        let tie_margin = Narrowing::TieMargin { given: self.tie_margin, standard: STANDARD_TIE_MARGIN };
+        let all = [
+            (self.max_abs_dp > STANDARD_TOLERANCE, tolerance),
+            (self.tie_margin > STANDARD_TIE_MARGIN, tie_margin),
+            (!self.allowed_cpu_ops.is_empty(), Narrowing::CpuOperators(self.allowed_cpu_ops.clone())),
         ];
-        looser.into_iter().chain([allowed]).flatten().collect()
+        all.into_iter().filter_map(|(applies, narrowing)| applies.then_some(narrowing)).collect()
+    }
+
+    /// What the caller demands of a run besides its numbers, and does not get.
+    pub fn unmet_by(&self, run: &Run) -> Vec<Failure> {
+        [self.wrong_package(run), self.max_age.and_then(|max_age| max_age.exceeded_by(run))]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     pub fn wrong_package(&self, run: &Run) -> Option<Failure> {
@@ -53,5 +71,19 @@ impl Policy {
             format!("this is not the package that was meant: its manifest's sha256 is {found}, not {expected}");
         (!expected.eq_ignore_ascii_case(found))
             .then(|| Failure::invalid(message, "deploy the right package, or update --expect-sha256"))
+    }
+}
+
+impl MaxAge {
+    fn exceeded_by(self, run: &Run) -> Option<Failure> {
+        let message = match run.checked_at.parse::<Timestamp>().map(|then| self.now.duration_since(then)) {
+            Ok(age) if age > self.most => {
+                format!("the run is stale: it is from {}, and --max-age is {:#}", run.checked_at, self.most)
+            }
+            Ok(age) if age < -CLOCK_SKEW => format!("the run is dated {}, which is in the future", run.checked_at),
+            Ok(_) => return None,
+            Err(_) => "the run has no date, so its age is unknown".to_owned(),
+        };
+        Some(Failure::could_not_run(message, "run the check on that host again, and check its clock"))
     }
 }

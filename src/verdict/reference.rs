@@ -2,10 +2,11 @@
 
 use serde::Serialize;
 
-use super::{Coverage, judge_placement};
+use super::coverage::Coverage;
+use super::placement::judge_placement;
 use crate::failure::{Failure, Result};
 use crate::run::{CaseResult, Run, TargetKind};
-use crate::settings::Precision;
+use crate::settings::{Device, Precision};
 use crate::text::some_of;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -35,7 +36,8 @@ pub struct Reference {
 
 impl Reference {
     pub fn new(run: Run, name: String, of_package: bool) -> Result<Self> {
-        let broke = run.error.clone().or_else(|| judge_placement(&run, &[])).map(|failure| failure.message);
+        let broke =
+            run.error.clone().or_else(|| judge_placement(&run, &run.allowed_cpu_ops)).map(|failure| failure.message);
         let faulty =
             || run.results.iter().find_map(|result| Some(format!("case '{}': {}", result.id, result.fault.as_ref()?)));
         let partial = || run.stopped_early.then(|| "--fail-fast stopped it early".to_owned());
@@ -61,6 +63,13 @@ impl Reference {
         Ok(reference)
     }
 
+    pub fn warnings(&self) -> Vec<String> {
+        let thin = self.origin.kind == ReferenceKind::PackageConformance && !self.coverage.ok;
+        thin.then(|| format!("coverage is under the standard's minimum: {}", self.coverage.shortfalls()))
+            .into_iter()
+            .collect()
+    }
+
     fn trust(&self) -> String {
         let Run { runtime, label, .. } = &self.run;
         let source = match (self.origin.kind, runtime.target) {
@@ -83,7 +92,8 @@ impl Reference {
         if runtime.target == TargetKind::Local {
             let narrow = package.weight_types.iter().any(|kind| kind != "F32")
                 || runtime.settings.get("kv_cache").is_some_and(|cache| cache != "f32");
-            let rounds = runtime.precision == Some(Precision::Fast) && (narrow || runtime.device != "cpu");
+            let rounds =
+                runtime.precision == Some(Precision::Fast) && (narrow || runtime.device() != Some(Device::Cpu));
             return (rounds || runtime.partly_exact.is_some())
                 .then(|| format!("{} on {} weights", runtime.backend, package.weight_types.join(", ")));
         }
@@ -109,8 +119,6 @@ impl Reference {
 
     /// The same reference, for some of its cases.
     pub fn with_results(&self, results: Vec<CaseResult>) -> Self {
-        let Run { runtime, package, .. } = &self.run;
-        let run = Run { runtime: runtime.clone(), package: package.clone(), results, ..Run::named(&self.run.label) };
-        Self { run, origin: self.origin.clone(), coverage: self.coverage.clone() }
+        Self { run: self.run.with_results(results), origin: self.origin.clone(), coverage: self.coverage.clone() }
     }
 }

@@ -1,0 +1,111 @@
+//! Files of JSON values, one a line, and the line that holds a request.
+
+use indexmap::IndexMap;
+use rayon::prelude::*;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::{Case, Request};
+use crate::failure::{Failure, Result};
+use crate::files;
+
+/// One JSON value of a file, and the line that it starts on.
+pub struct Line<'a> {
+    pub number: usize,
+    pub text: &'a str,
+}
+
+impl<'a> Line<'a> {
+    pub fn read<T: Deserialize<'a>, U>(&self, convert: impl FnOnce(T) -> Result<U>) -> Result<U> {
+        let parsed = if self.text.starts_with('{') {
+            files::parse_json(self.text)
+        } else {
+            Err(Failure::invalid("not a JSON object", "write one object a line; `jq -c .[]` does that to an array"))
+        };
+        parsed.and_then(convert).map_err(|mut failure| {
+            // The parser counts lines from the start of the value.
+            failure.message = failure.message.replace(" at line 1 column ", " at column ");
+            failure.at(format_args!("line {}", self.number))
+        })
+    }
+}
+
+/// The values before the first that is not JSON, and that failure.
+pub fn split(text: &str) -> (Vec<Line<'_>>, Option<Failure>) {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
+    let (mut lines, mut number, mut counted) = (Vec::new(), 1, 0);
+    loop {
+        let start = text.len() - text[values.byte_offset()..].trim_start_matches([' ', '\t', '\r', '\n']).len();
+        number += text[counted..start].matches('\n').count();
+        counted = start;
+        match values.next() {
+            None => return (lines, None),
+            Some(Ok(value)) => lines.push(Line { number, text: value.get() }),
+            Some(Err(error)) => {
+                let line = text[start..].lines().next().unwrap_or_default();
+                let cause = match () {
+                    () if error.is_eof() => "the file is cut short",
+                    () if line.contains("NaN") || line.contains("Infinity") => {
+                        "NaN and Infinity are not numbers in JSON"
+                    }
+                    () if line.starts_with('\u{feff}') => "a byte order mark is in the middle of the file",
+                    () => "not JSON",
+                };
+                let message = format!("line {number}: {cause} ({error})");
+                return (lines, Some(Failure::invalid(message, "correct that line: each line is one JSON object")));
+            }
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "an id is a string or a whole number")]
+enum Id {
+    Text(String),
+    Number(i64),
+}
+
+#[derive(Deserialize)]
+struct Evaluation {
+    run_id: Id,
+}
+
+/// `{id, request, tags}`, a bare request, or a Decision Index row.
+#[derive(Deserialize)]
+struct RequestLine<'a> {
+    id: Option<Id>,
+    tags: Option<Vec<String>>,
+    request: Option<Request>,
+    #[serde(borrow)]
+    questions: Option<&'a RawValue>,
+    #[serde(rename = "_evaluation")]
+    evaluation: Option<Evaluation>,
+}
+
+pub fn read_case(line: &Line) -> Result<Case> {
+    line.read(|parsed: RequestLine| {
+        let request = match (parsed.request, parsed.questions) {
+            (Some(request), _) => request,
+            (None, Some(questions)) => {
+                let members: IndexMap<String, &RawValue> = files::parse_json(line.text)?;
+                Request::compose(members.get("state").copied(), questions)?
+            }
+            (None, None) => {
+                let shapes = r#"write each line as {"state", "questions"} or {"id", "request", "tags"}"#;
+                return Err(Failure::invalid("has neither \"request\" nor \"questions\"", shapes));
+            }
+        };
+        let id = match parsed.evaluation.map(|evaluation| evaluation.run_id).or(parsed.id) {
+            Some(Id::Text(id)) => id,
+            Some(Id::Number(id)) => id.to_string(),
+            // Not the line's number, which blank lines would change.
+            None => String::new(),
+        };
+        Ok(Case { id, tags: parsed.tags.unwrap_or_default(), request })
+    })
+}
+
+/// In order, so that the first bad line is the one named.
+pub fn each_line<T: Send>(lines: &[Line], read: fn(&Line) -> Result<T>) -> Result<Vec<T>> {
+    lines.par_iter().map(read).collect::<Vec<_>>().into_iter().collect()
+}

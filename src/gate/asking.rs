@@ -1,0 +1,90 @@
+//! Asking a reference's cases of a target, and judging the answers.
+
+use std::path::Path;
+
+use crate::failure::{Failure, Result};
+use crate::model::Model;
+use crate::run::{CaseResult, Run, decimals, half_unit, read_run};
+use crate::target::{LocalOptions, StopAt, Target};
+use crate::task::decision::Calibration;
+use crate::verdict::{JudgedRun, Policy, Reference, Rounding, judge_case};
+
+#[derive(Clone, Copy)]
+pub struct Gate<'a> {
+    pub target: &'a Target,
+    pub model: Option<&'a Model>,
+    /// The package's own, even where a server answers.
+    pub calibration: Option<&'a Calibration>,
+    pub reference: &'a Reference,
+    pub policy: &'a Policy,
+    /// A run with its host and package filled in, and nothing asked yet.
+    pub blank: &'a Run,
+}
+
+impl Gate<'_> {
+    pub fn run(&self) -> JudgedRun {
+        self.ask(self.reference.run.results.iter().collect(), None)
+    }
+
+    /// A saved run in place of a new one. It must be of this package, at these settings.
+    pub fn recall(&self, path: &Path) -> Result<JudgedRun> {
+        let run = read_run(path)?;
+        let local = self.target.local().zip(self.model);
+        let same_settings = local.is_none_or(|(options, model)| was_made_with(&run, options, model));
+        if !same_settings || run.redacted || run.package.manifest_sha256 != self.blank.package.manifest_sha256 {
+            let message = format!(
+                "{} is redacted, or a run of another package, device or settings than those given",
+                path.display()
+            );
+            return Err(Failure::invalid(
+                message,
+                "give explain the arguments of the check that wrote it, or leave out --from",
+            ));
+        }
+        let host = JudgedRun::new(run, Some(self.reference), self.policy);
+        // Only a failure can be taken on trust: a pass must be measured on this host, now.
+        Ok(if host.verdict().passed { self.run() } else { host })
+    }
+
+    /// Riskiest cases first, and no more after one fails.
+    pub fn run_until_failure(&self) -> JudgedRun {
+        let mut order: Vec<(f64, &CaseResult)> =
+            self.reference.run.results.iter().map(|result| (self.safety(result), result)).collect();
+        order.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let expected = self.reference.run.by_id();
+        let fails = |observed: &CaseResult| {
+            let probabilities = observed.answers.values().flat_map(|answer| answer.probabilities.values().copied());
+            let rounded = decimals(probabilities).filter(|_| self.target.local().is_none());
+            let rounding =
+                Rounding { expected: half_unit(self.reference.run.runtime.decimals), observed: half_unit(rounded) };
+            !judge_case(expected[observed.id.as_str()], observed, self.policy, rounding).ok
+        };
+        self.ask(order.into_iter().map(|(_, result)| result).collect(), Some(&fails))
+    }
+
+    /// How far a case is from changing a decision. Close calls are also where probabilities move most.
+    fn safety(&self, result: &CaseResult) -> f64 {
+        let answers = result.answers.values();
+        let probabilities = answers.clone().flat_map(|answer| answer.probabilities.values());
+        let to_thresholds =
+            probabilities.flat_map(|p| self.policy.thresholds.iter().map(move |threshold| (p - threshold).abs()));
+        answers.map(|answer| answer.margin() / 2.0).chain(to_thresholds).fold(1.0, f64::min)
+    }
+
+    fn ask(&self, expected: Vec<&CaseResult>, stop_at: StopAt) -> JudgedRun {
+        let cases: Vec<_> = expected.into_iter().filter_map(CaseResult::case).collect();
+        let run = self.target.ask(self.model, &cases, stop_at, self.blank.clone());
+        JudgedRun::new(run, Some(self.reference), self.policy)
+    }
+}
+
+fn was_made_with(run: &Run, options: &LocalOptions, model: &Model) -> bool {
+    let runtime = &run.runtime;
+    let Some(device) = runtime.device() else { return false };
+    let Ok(settings) = options.settings(model.weights.baseline(), &device) else { return false };
+    let mut settings = settings.assignments(model.weights.engine()).into_iter().filter(|(key, _)| device.uses(key));
+    settings.all(|(key, value)| runtime.settings.get(&key) == Some(&value))
+        && options.device.is_claimed_by(&runtime.device)
+        && options.provider_options == runtime.provider_options
+        && run.package.files == model.info.files
+}

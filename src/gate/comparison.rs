@@ -1,0 +1,56 @@
+//! The runs of one package against one reference: what a command learned, and what reports print.
+
+use super::explanation::Explanation;
+use crate::failure::{Failure, Outcome};
+use crate::run::Run;
+use crate::verdict::{JudgedRun, Policy, Reference};
+
+#[derive(Default)]
+pub struct Comparison {
+    pub title: String,
+    pub reference: Option<Reference>,
+    pub hosts: Vec<JudgedRun>,
+    pub explanation: Option<Explanation>,
+    /// What follows `driftgate check` to run this again. Empty for saved runs.
+    pub arguments: Vec<String>,
+}
+
+impl Comparison {
+    /// For a failure before there was a reference to compare with.
+    pub fn failed(title: String, run: Run, failure: Failure, policy: &Policy) -> Self {
+        Self { title, hosts: vec![JudgedRun::new(run.failed(failure), None, policy)], ..Self::default() }
+    }
+
+    /// What the reports say until the work is done.
+    pub fn unfinished(title: String, run: Run, policy: &Policy) -> Self {
+        let message = "driftgate did not finish: it is still running, or it was interrupted";
+        Self::failed(title, run, Failure::could_not_run(message, "run it again"), policy)
+    }
+
+    pub fn outcome(&self) -> Outcome {
+        Outcome::worst(self.hosts.iter().map(|host| host.verdict().outcome))
+    }
+
+    /// Judged again without the requests' text, so that no verdict quotes it.
+    pub fn redacted(mut self) -> Self {
+        if let Some(reference) = &mut self.reference {
+            reference.run.redact();
+        }
+        for experiment in self.explanation.iter_mut().flat_map(|explanation| &mut explanation.experiments) {
+            experiment.problem = None;
+        }
+        self.judged_again(Run::redact)
+    }
+
+    /// Judged again, with a failure that came after the runs, such as a report that could not be written.
+    pub fn with_failure(self, failure: &Failure) -> Self {
+        self.judged_again(|run| {
+            run.error = [failure.clone()].into_iter().chain(run.error.take()).max_by_key(|error| error.outcome);
+        })
+    }
+
+    fn judged_again(self, change: impl Fn(&mut Run)) -> Self {
+        let hosts = self.hosts.into_iter().map(|host| host.again(self.reference.as_ref(), &change)).collect();
+        Self { hosts, ..self }
+    }
+}

@@ -1,0 +1,65 @@
+//! How every format words a result: its badge, its headline and its next step.
+
+use crate::failure::Outcome;
+use crate::gate::Comparison;
+use crate::text::{count, shell_line};
+use crate::verdict::JudgedRun;
+
+impl Comparison {
+    /// The hosts that have numbers: failing ones first, then by their largest move.
+    pub(super) fn hosts_by_drift(&self) -> Vec<&JudgedRun> {
+        let mut hosts: Vec<&JudgedRun> =
+            self.hosts.iter().filter(|host| host.verdict().scores.drift.is_some()).collect();
+        hosts.sort_by(|a, b| {
+            a.verdict()
+                .passed
+                .cmp(&b.verdict().passed)
+                .then(b.verdict().scores.max_abs_dp.total_cmp(&a.verdict().scores.max_abs_dp))
+        });
+        hosts
+    }
+
+    pub(super) fn headline(&self) -> String {
+        let (outcome, failed) = (self.outcome(), self.hosts.iter().filter(|host| !host.verdict().passed).count());
+        let why = format!("{} (exit {})", outcome.describe(), outcome.exit_code());
+        match &self.hosts[..] {
+            [host] if failed == 0 && !host.verdict().narrowed.is_empty() => {
+                "passed, with limits (see 'narrowed' below)".into()
+            }
+            [_] if failed == 0 => "every recorded question got its recorded answer".into(),
+            [_] => why,
+            hosts if failed == 0 => format!("all {} passed", count(hosts.len(), "run")),
+            hosts => format!("{failed} of {} failed; {why}", count(hosts.len(), "run")),
+        }
+    }
+
+    pub(super) fn command(&self, name: &str, more: &[String]) -> String {
+        shell_line(["driftgate", name].into_iter().chain(self.arguments.iter().chain(more).map(String::as_str)))
+    }
+
+    /// What to do about answers that differ. Every other failure carries its own advice.
+    pub(super) fn next_step(&self) -> Option<String> {
+        let host = self.hosts.iter().find(|host| host.verdict().outcome == Outcome::Differs)?;
+        match &self.explanation {
+            Some(explanation) => explanation.cure.as_ref().map(|cure| self.command("check", &cure.args)),
+            None if self.arguments.is_empty() => Some(
+                "driftgate explain PACKAGE --reference REFERENCE  # on a host that failed, with its settings".into(),
+            ),
+            None if host.verdict().scores.failures.is_empty() => {
+                Some("serve each question alone, or a model that does not quantize its activations".into())
+            }
+            None if self.hosts.len() > 1 => {
+                Some(self.command("explain", &["--device".into(), host.run().runtime.device.clone()]))
+            }
+            None => Some(self.command("explain", &[])),
+        }
+    }
+}
+
+pub fn outcome(comparisons: &[Comparison]) -> Outcome {
+    Outcome::worst(comparisons.iter().map(Comparison::outcome))
+}
+
+pub fn badge(outcome: Outcome) -> &'static str {
+    if outcome == Outcome::Passed { "PASS" } else { "FAIL" }
+}

@@ -1,0 +1,179 @@
+//! The verdict. One function makes it, from a run, a reference and the caller's policy, and nothing changes it.
+
+use std::cmp::Reverse;
+
+use serde::Serialize;
+
+use super::case::Rounding;
+use super::coverage::Coverage;
+use super::placement::judge_placement;
+use super::policy::Policy;
+use super::reference::{Origin, Reference, ReferenceKind};
+use super::scores::{Scores, different_requests};
+use super::summary;
+use crate::failure::{Failure, Outcome};
+use crate::run::{Effect, Narrowing, Run, TargetKind};
+use crate::text::{count, scientific};
+
+#[derive(Clone, Serialize)]
+pub struct Verdict {
+    pub passed: bool,
+    pub compatible: bool,
+    #[serde(rename = "tolerance")]
+    pub policy: Policy,
+    #[serde(flatten)]
+    pub scores: Scores,
+    pub coverage: Coverage,
+    pub package_problems: Vec<String>,
+    pub outcome: Outcome,
+    pub exit_code: u8,
+    /// Why the run fails as a whole, the gravest first.
+    pub problems: Vec<Failure>,
+    pub warnings: Vec<String>,
+    /// What a reader must know to weigh the numbers.
+    pub notes: Vec<String>,
+    pub reference: Option<Origin>,
+    /// The run's own, the reference's and the policy's.
+    #[serde(skip)]
+    pub narrowed: Vec<Narrowing>,
+    #[serde(skip)]
+    pub invariance: Vec<JudgedEffect>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct JudgedEffect {
+    #[serde(flatten)]
+    pub effect: Effect,
+    pub passed: bool,
+}
+
+/// A run and its verdict. Both can only be read, so the verdict is always the one that this run gets.
+#[derive(Clone)]
+pub struct JudgedRun {
+    run: Run,
+    verdict: Verdict,
+}
+
+impl JudgedRun {
+    pub fn new(run: Run, reference: Option<&Reference>, policy: &Policy) -> Self {
+        Self { verdict: judge(&run, reference, policy), run }
+    }
+
+    pub fn run(&self) -> &Run {
+        &self.run
+    }
+
+    pub fn verdict(&self) -> &Verdict {
+        &self.verdict
+    }
+
+    /// A new verdict under the same policy, on the run as `change` leaves it.
+    pub fn again(mut self, reference: Option<&Reference>, change: impl FnOnce(&mut Run)) -> Self {
+        change(&mut self.run);
+        Self::new(self.run, reference, &self.verdict.policy)
+    }
+}
+
+/// With neither a reference nor a summary, nothing can pass.
+fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
+    let (scores, unfit) = score(run, reference.map(|reference| &reference.run), policy);
+    let invariance = judge_effects(run, policy);
+    let differs = !scores.failures.is_empty() || invariance.iter().any(|effect| !effect.passed);
+
+    let mut problems = [problems_of_the_run(run, policy), unfit].concat();
+    if problems.is_empty() && !differs && (scores.cases_not_asked > 0 || scores.questions == 0) {
+        let message = format!("{} of {} were not asked", scores.cases_not_asked, count(scores.cases, "case"));
+        problems.push(Failure::could_not_run(message, "run the check again, without --fail-fast"));
+    }
+    problems.sort_by_key(|problem| Reverse(problem.outcome));
+    // A saved error may claim any outcome, and is still no pass.
+    let gravest = problems.first().map(|problem| problem.outcome.max(Outcome::Differs));
+    let outcome = gravest.unwrap_or(if differs { Outcome::Differs } else { Outcome::Passed });
+
+    let (passed, narrowed) = (outcome == Outcome::Passed, narrowings(run, policy));
+    let invalid = problems.iter().filter(|problem| problem.outcome == Outcome::Invalid);
+    Verdict {
+        passed,
+        compatible: passed && narrowed.is_empty() && reference.is_some_and(|it| shows_conformance(run, it)),
+        policy: policy.clone(),
+        coverage: reference.map(|reference| reference.coverage.clone()).unwrap_or_default(),
+        package_problems: invalid.map(|problem| problem.message.clone()).collect(),
+        outcome,
+        exit_code: outcome.exit_code(),
+        problems,
+        warnings: reference.map(Reference::warnings).unwrap_or_default(),
+        notes: notes(run, reference, &scores),
+        reference: reference.map(|reference| reference.origin.clone()),
+        narrowed,
+        invariance,
+        scores,
+    }
+}
+
+/// The scores, and whatever makes the run unfit to be compared with this reference.
+fn score(run: &Run, reference: Option<&Run>, policy: &Policy) -> (Scores, Vec<Failure>) {
+    match (&run.summary, reference) {
+        (Some(own), _) => (summary::scores(own, policy), summary::problems(run, own, reference, policy)),
+        (None, None) => (Scores::default(), Vec::new()),
+        (None, Some(reference)) => match different_requests(run, reference) {
+            Some(failure) => (Scores::none(reference), vec![failure]),
+            None => (Scores::of(run, reference, policy), Vec::new()),
+        },
+    }
+}
+
+fn judge_effects(run: &Run, policy: &Policy) -> Vec<JudgedEffect> {
+    let allowed = policy.max_abs_dp + Rounding::of(run, run).allowance();
+    let judge = |effect: &Effect| JudgedEffect {
+        passed: effect.max_abs_dp <= allowed && effect.flips + effect.crossings + effect.unanswered == 0,
+        effect: effect.clone(),
+    };
+    run.invariance.iter().map(judge).collect()
+}
+
+/// What fails the run whatever its numbers are.
+fn problems_of_the_run(run: &Run, policy: &Policy) -> Vec<Failure> {
+    let allowed = [&run.allowed_cpu_ops[..], &policy.allowed_cpu_ops].concat();
+    let unmet = if run.error.is_none() { policy.unmet_by(run) } else { Vec::new() };
+    run.error.iter().cloned().chain(judge_placement(run, &allowed)).chain(unmet).collect()
+}
+
+fn narrowings(run: &Run, policy: &Policy) -> Vec<Narrowing> {
+    [run.narrowed.clone(), policy.narrowings()].concat()
+}
+
+/// A local run of a package against its own conformance file, with the standard's minimum coverage.
+fn shows_conformance(run: &Run, reference: &Reference) -> bool {
+    reference.origin.kind == ReferenceKind::PackageConformance
+        && reference.run.package.manifest_sha256 == run.package.manifest_sha256
+        && reference.coverage.ok
+        && run.runtime.target == TargetKind::Local
+}
+
+fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores) -> Vec<String> {
+    if run.summary.is_some() {
+        let tool = &run.runtime.implementation;
+        return vec![format!(
+            "this is the verdict of {tool}: its report holds no answers, and no evidence of where the work ran"
+        )];
+    }
+    let Some(reference) = reference else { return Vec::new() };
+    let mut notes = Vec::new();
+    if let Some(decimals) = run.runtime.decimals.into_iter().chain(reference.run.runtime.decimals).min() {
+        let allowance = scientific(Rounding::of(&reference.run, run).allowance());
+        notes.push(format!(
+            "answers were rounded to {decimals} decimals, so {allowance} is allowed on top of the tolerance"
+        ));
+    }
+    if reference.has_other_weights(run) {
+        notes.push("the weights are not those that the reference was recorded from".into());
+    }
+    let questions = scores.judged.iter().flat_map(|case| case.questions.values());
+    if let retokenized @ 1.. = questions.filter(|question| question.tokens_differ).count() {
+        notes.push(format!(
+            "{} had other token ids than in the reference: asked differently, not only computed differently",
+            count(retokenized, "question")
+        ));
+    }
+    notes
+}

@@ -1,0 +1,97 @@
+//! A run's answers against the reference's, case by case, and their totals.
+
+use std::collections::HashSet;
+
+use serde::Serialize;
+
+use super::case::{CaseVerdict, QuestionVerdict, Rounding, judge_case};
+use super::drift::Drift;
+use super::policy::Policy;
+use crate::failure::Failure;
+use crate::run::{Agreement, CaseResult, Refusals, Run};
+use crate::text::{count, scientific, some_of};
+
+/// The keys up to `failures` are those of the standard's check report.
+#[derive(Clone, Default, Serialize)]
+pub struct Scores {
+    pub cases: usize,
+    pub cases_passed: usize,
+    pub questions: usize,
+    pub max_abs_dp: f64,
+    pub mean_abs_dp: f64,
+    pub argmax_agreement: Agreement,
+    pub errors: Refusals,
+    /// The worst first.
+    pub failures: Vec<CaseVerdict>,
+    pub cases_not_asked: usize,
+    pub ties_forgiven: usize,
+    pub drift: Option<Drift>,
+    /// Every case that was asked, in the reference's order.
+    #[serde(skip)]
+    pub judged: Vec<CaseVerdict>,
+}
+
+impl Scores {
+    /// For a run that cannot be compared.
+    pub fn none(reference: &Run) -> Self {
+        let expected = reference.results.iter().filter(|result| result.refusal.is_some()).count();
+        Self { cases: reference.results.len(), errors: Refusals { expected, matched: 0 }, ..Self::default() }
+    }
+
+    pub fn of(run: &Run, reference: &Run, policy: &Policy) -> Self {
+        let (observed, rounding) = (run.by_id(), Rounding::of(reference, run));
+        let judge =
+            |expected: &CaseResult| Some(judge_case(expected, observed.get(expected.id.as_str())?, policy, rounding));
+        let judged: Vec<CaseVerdict> = reference.results.iter().filter_map(judge).collect();
+        let mut failures: Vec<CaseVerdict> = judged.iter().filter(|case| !case.ok).cloned().collect();
+        failures.sort_by(|a, b| b.gravity().total_cmp(&a.gravity()));
+
+        let questions: Vec<&QuestionVerdict> = judged.iter().flat_map(|case| case.questions.values()).collect();
+        let Self { cases, errors, .. } = Self::none(reference);
+        let matched = judged.iter().filter(|case| case.ok && case.questions.is_empty()).count();
+        let agree = questions.iter().filter(|question| question.argmax_ok).count();
+        Self {
+            cases,
+            cases_passed: judged.len() - failures.len(),
+            questions: questions.len(),
+            max_abs_dp: questions.iter().map(|question| question.dp).fold(0.0, f64::max),
+            mean_abs_dp: questions.iter().fold(0.0, |sum, question| sum + question.dp) / questions.len().max(1) as f64,
+            argmax_agreement: Agreement { agree, total: questions.len() },
+            errors: Refusals { matched, ..errors },
+            failures,
+            cases_not_asked: cases - judged.len(),
+            ties_forgiven: questions.iter().filter(|question| question.tie_forgiven).count(),
+            drift: Drift::of(&judged, reference),
+            judged,
+        }
+    }
+
+    /// The line that `noulxp check` prints.
+    pub fn summary(&self) -> String {
+        let Self { cases, cases_passed, questions, .. } = self;
+        let (Agreement { agree, total }, Refusals { expected, matched }) = (self.argmax_agreement, self.errors);
+        let dp = scientific(self.max_abs_dp);
+        format!(
+            "cases {cases_passed}/{cases} passed, questions {questions}, max |dp| {dp}, argmax {agree}/{total}, errors matched {matched}/{expected}"
+        )
+    }
+}
+
+pub fn different_requests(run: &Run, reference: &Run) -> Option<Failure> {
+    let expected = reference.by_id();
+    let differing = run.results.iter().filter(|result| {
+        expected.get(result.id.as_str()).is_none_or(|known| known.request_sha256 != result.request_sha256)
+    });
+    let mut ids: Vec<&str> = differing.map(|result| result.id.as_str()).collect();
+    if run.error.is_none() && !run.stopped_early {
+        let asked: HashSet<&str> = run.results.iter().map(|result| result.id.as_str()).collect();
+        ids.extend(reference.results.iter().map(|result| result.id.as_str()).filter(|id| !asked.contains(id)));
+    }
+    let message = format!(
+        "the run and the reference are of different requests, in {} ({})",
+        count(ids.len(), "case"),
+        some_of(&ids, 5)
+    );
+    (!ids.is_empty())
+        .then(|| Failure::invalid(message, "make the run with `driftgate check --reference` and this reference"))
+}
