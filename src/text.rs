@@ -70,10 +70,8 @@ pub fn some_of(items: impl IntoIterator<Item = impl Display>, most: usize) -> St
 
 /// A command line that is safe to paste into a shell.
 pub fn shell_line(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    let quote = |word: &str| {
-        let bare = !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:=+,@".contains(c));
-        if bare { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
-    };
+    // Only a NUL cannot be quoted, and no argument or path holds one.
+    let quote = |word: &str| shlex::try_quote(word).map_or_else(|_| plain(word), String::from);
     words.into_iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(" ")
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
+use statrs::distribution::{Beta, ContinuousCDF};
 
 use super::case::{CaseVerdict, QuestionVerdict};
 use crate::run::Run;
@@ -131,21 +132,8 @@ pub fn percentile(sorted: &[f64], share: f64) -> Option<f64> {
 
 /// The rate at which so few flips would be seen one time in twenty.
 fn upper_bound(flips: usize, questions: usize) -> f64 {
-    let chance_of_so_few = |rate: f64| {
-        let mut log_term = questions as f64 * (-rate).ln_1p();
-        let term = |seen: usize| {
-            let term = log_term.exp();
-            log_term += ((questions - seen) as f64 / (seen + 1) as f64 * rate / (1.0 - rate)).ln();
-            term
-        };
-        (0..=flips).map(term).sum::<f64>()
-    };
-    let (mut low, mut high) = (0.0, 1.0);
-    for _ in 0..40 {
-        let middle = f64::midpoint(low, high);
-        *(if chance_of_so_few(middle) > 0.05 { &mut low } else { &mut high }) = middle;
-    }
-    high
+    // With every question flipped there is no such distribution, and the bound is 1.
+    Beta::new((flips + 1) as f64, (questions - flips) as f64).map_or(1.0, |beta| beta.inverse_cdf(0.95))
 }
 
 #[cfg(test)]
@@ -155,7 +143,9 @@ mod tests {
     #[test]
     fn the_bound_is_the_beta_quantile() {
         // scipy.stats.beta.ppf(0.95, flips + 1, questions - flips)
-        for (flips, questions, bound) in [(0, 91, 0.032384), (1, 10, 0.394163), (5, 100, 0.102253), (10, 10, 1.0)] {
+        for (flips, questions, bound) in
+            [(0, 91, 0.032384), (1, 10, 0.394163), (5, 100, 0.102253), (10, 10, 1.0), (0, 100_000, 0.000030)]
+        {
             assert!((upper_bound(flips, questions) - bound).abs() < 1e-6, "{flips} of {questions}");
         }
     }
