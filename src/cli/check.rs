@@ -10,7 +10,7 @@ use crate::explain::explain;
 use crate::failure::{Failure, Outcome, Result};
 use crate::gate::{Comparison, Explanation, Gate, Selection, Sources, Subject, check_invariance};
 use crate::model::{self, Package};
-use crate::report::{Layout, Outputs};
+use crate::report::{Outputs, ReportFiles};
 use crate::run::Run;
 use crate::settings::{Device, Precision};
 use crate::target::Target;
@@ -96,13 +96,13 @@ impl Explain {
 impl GateArgs {
     fn run(&self, packages: Vec<PathBuf>, several: bool, action: Action, flags: &[String]) -> Result<Outcome> {
         let all = self.open_manifests(packages, several);
-        let (layout, policy) = (self.layout(several), self.policy.policy());
+        let (kind, policy) = (self.report_files(several), self.policy.policy());
         let start = Run { allowed_cpu_ops: policy.allowed_cpu_ops.clone(), ..Run::begin(self.target.label.as_deref()) };
 
         let pending: Vec<Comparison> =
             all.iter().map(|sources| Comparison::unfinished(sources.title.clone(), start.clone(), &policy)).collect();
-        self.outputs.check(&pending, layout, &input_files(&all, action))?;
-        let reserved = self.outputs.reserve(&pending, layout);
+        self.outputs.check(&pending, kind, &input_files(&all, action))?;
+        let reserved = self.outputs.reserve(&pending, kind);
 
         let engines: Vec<_> = all.iter().filter_map(Sources::engine).collect();
         let job = Job { target: reserved.and(self.target.target(Precision::Fast, &engines)), policy, start, action };
@@ -110,14 +110,14 @@ impl GateArgs {
             arguments: [&sources.arguments(), flags].concat(),
             ..job.compare(sources)
         };
-        deliver(all.iter().map(compare).collect(), &self.outputs, layout)
+        deliver(all.iter().map(compare).collect(), &self.outputs, kind)
     }
 
-    fn layout(&self, several: bool) -> Layout {
+    fn report_files(&self, several: bool) -> ReportFiles {
         match (&self.target.device, several) {
-            (Some(Device::CudaAll), _) => Layout::ByCard,
-            (_, true) => Layout::ByPackage,
-            (_, false) => Layout::OneRun,
+            (Some(Device::CudaAll), _) => ReportFiles::ByCard,
+            (_, true) => ReportFiles::ByPackage,
+            (_, false) => ReportFiles::OneRun,
         }
     }
 

@@ -10,7 +10,7 @@ use super::deliver::deliver;
 use crate::failure::{Outcome, Result};
 use crate::gate::{Comparison, Fleet};
 use crate::model;
-use crate::report::{Layout, Outputs};
+use crate::report::{Outputs, ReportFiles};
 use crate::run::Run;
 use crate::verdict::{MaxAge, Policy};
 
@@ -56,12 +56,12 @@ impl Diff {
             .chain(model::files_of(&fleet.reference));
         self.outputs.check(
             &pending,
-            Layout::Diff,
+            ReportFiles::Diff,
             &named.chain(fleet.run_files()).chain(in_folders).collect::<Vec<_>>(),
         )?;
         // A report that cannot be written shows again at the end.
-        let _ = self.outputs.reserve(&pending, Layout::Diff);
+        let _ = self.outputs.reserve(&pending, ReportFiles::Diff);
         let failed = |failure| Comparison::failed(title, Run::named("diff"), failure, &policy);
-        deliver(vec![fleet.compare(&policy).unwrap_or_else(failed)], &self.outputs, Layout::Diff)
+        deliver(vec![fleet.compare(&policy).unwrap_or_else(failed)], &self.outputs, ReportFiles::Diff)
     }
 }

@@ -51,7 +51,7 @@ enum Command {
     Doctor(examine::Doctor),
     /// Manage ONNX Runtime
     #[command(subcommand)]
-    Runtime(Runtime),
+    Runtime(RuntimeCommand),
     /// Print the JSON Schema of a run file
     Schema,
     /// Print a shell's completion script
@@ -63,7 +63,7 @@ enum Command {
 }
 
 #[derive(Subcommand)]
-enum Runtime {
+enum RuntimeCommand {
     /// Fetch ONNX Runtime's official wheel with pip, and keep its libraries in your data folder
     Install {
         /// A GPU build that suits this host's driver
@@ -89,7 +89,7 @@ pub fn run() -> Result<Outcome> {
         Some(Command::Diff(diff)) => return diff.run(),
         Some(Command::Validate(validate)) => return validate.run(),
         Some(Command::Doctor(doctor)) => return doctor.run(),
-        Some(Command::Runtime(Runtime::Install { cuda, version })) => install(cuda, version.as_deref())?,
+        Some(Command::Runtime(RuntimeCommand::Install { cuda, version })) => install(cuda, version.as_deref())?,
         Some(Command::Schema) => files::write_json(stdout, &schemars::schema_for!(Run))?,
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();

@@ -24,7 +24,7 @@ use protocol::{Evidence, Logits, Product, Setup, Started};
 type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 /// A runtime that has found its device.
-trait Runtime {
+trait Backend {
     fn probe(&self) -> anyhow::Result<(Vec<Product>, Placement)>;
     fn load(&self, model: protocol::ModelFile, progress: Progress) -> anyhow::Result<Box<dyn Reader + '_>>;
     fn tokenize(&self, _weights: &std::path::Path, _texts: &[String]) -> anyhow::Result<Vec<Vec<u32>>> {
@@ -39,7 +39,7 @@ trait Reader {
     fn evidence(&self) -> Evidence;
 }
 
-fn start(setup: Setup) -> anyhow::Result<(Box<dyn Runtime>, Started)> {
+fn start(setup: Setup) -> anyhow::Result<(Box<dyn Backend>, Started)> {
     Ok(match setup.engine {
         Engine::Onnx => onnx::Onnx::start(setup).map(|(onnx, started)| (Box::new(onnx) as _, started))?,
         Engine::Llama => llama::Llama::start(setup).map(|(llama, started)| (Box::new(llama) as _, started))?,

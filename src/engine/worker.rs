@@ -8,7 +8,7 @@ use std::{fs, thread};
 use anyhow::{Context, bail};
 
 use super::protocol::{Order, Report};
-use super::{Reader, Runtime, cuda, system, vulkan};
+use super::{Backend, Reader, cuda, system, vulkan};
 
 /// `scratch` is ours to remove, since the gate may be killed before it can.
 pub fn serve(scratch: PathBuf) -> anyhow::Result<()> {
@@ -45,7 +45,7 @@ fn remove_scratch(scratch: &Path) {
 }
 
 fn obey(orders: &mut dyn Iterator<Item = anyhow::Result<Order>>, send: &(dyn Fn(Report) + Sync)) -> anyhow::Result<()> {
-    let runtime: Box<dyn Runtime> = match orders.next().transpose()? {
+    let runtime: Box<dyn Backend> = match orders.next().transpose()? {
         Some(Order::Start(setup)) => {
             let (runtime, started) = super::start(*setup)?;
             send(Report::Started(started));

@@ -9,7 +9,7 @@ use crate::files;
 use crate::gate::Comparison;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Layout {
+pub enum ReportFiles {
     /// `--report` is one run's file.
     OneRun,
     /// `--report` is a folder, with a file for each package.
@@ -46,32 +46,34 @@ impl Outputs {
     }
 
     /// Each JSON report's file, with the comparison and the host that it is of.
-    fn report_files(&self, comparisons: &[Comparison], layout: Layout) -> Vec<(PathBuf, usize, usize)> {
+    fn report_files(&self, comparisons: &[Comparison], kind: ReportFiles) -> Vec<(PathBuf, usize, usize)> {
         let Some(report) = &self.report else { return Vec::new() };
         let runs = comparisons
             .iter()
             .enumerate()
             .flat_map(|(index, each)| (0..each.hosts.len()).map(move |card| (&each.title, index, card)));
-        match layout {
-            Layout::OneRun | Layout::Diff => vec![(report.clone(), 0, 0)],
-            Layout::ByPackage => {
+        match kind {
+            ReportFiles::OneRun | ReportFiles::Diff => vec![(report.clone(), 0, 0)],
+            ReportFiles::ByPackage => {
                 runs.map(|(title, index, card)| (report.join(format!("{title}.json")), index, card)).collect()
             }
-            Layout::ByCard => runs
+            ReportFiles::ByCard => runs
                 .map(|(title, index, card)| (report.join(format!("{title}.cuda{card}.json")), index, card))
                 .collect(),
         }
     }
 
     /// No output may replace an input, or another output.
-    pub fn check(&self, pending: &[Comparison], layout: Layout, inputs: &[PathBuf]) -> Result<()> {
-        if matches!(layout, Layout::ByPackage | Layout::ByCard) && self.report.as_deref().is_some_and(files::is_stdio) {
+    pub fn check(&self, pending: &[Comparison], kind: ReportFiles, inputs: &[PathBuf]) -> Result<()> {
+        if matches!(kind, ReportFiles::ByPackage | ReportFiles::ByCard)
+            && self.report.as_deref().is_some_and(files::is_stdio)
+        {
             return Err(Failure::usage(
                 "with several packages or cards, --report names a folder",
                 "give a folder in place of -",
             ));
         }
-        let reports = self.report_files(pending, layout).into_iter().map(|(path, ..)| path);
+        let reports = self.report_files(pending, kind).into_iter().map(|(path, ..)| path);
         let outputs: Vec<PathBuf> =
             reports.chain([&self.junit, &self.markdown, &self.html].into_iter().flatten().cloned()).collect();
         for (index, output) in outputs.iter().enumerate() {
@@ -89,36 +91,36 @@ impl Outputs {
     }
 
     /// Writes `pending`, which says that the run did not finish: that is what a killed gate leaves.
-    pub fn reserve(&self, pending: &[Comparison], layout: Layout) -> Result<()> {
-        if let (Layout::ByPackage | Layout::ByCard, Some(folder)) = (layout, &self.report) {
+    pub fn reserve(&self, pending: &[Comparison], kind: ReportFiles) -> Result<()> {
+        if let (ReportFiles::ByPackage | ReportFiles::ByCard, Some(folder)) = (kind, &self.report) {
             fs::create_dir_all(folder).map_err(|error| files::unwritable(folder, &error))?;
             // A card that is gone must not keep its pass.
-            for comparison in pending.iter().filter(|_| layout == Layout::ByCard) {
+            for comparison in pending.iter().filter(|_| kind == ReportFiles::ByCard) {
                 let later_cards = (1..).map(|card| folder.join(format!("{}.cuda{card}.json", comparison.title)));
                 later_cards
                     .take_while(|path| path.exists())
                     .try_for_each(|path| files::write_json(&path, &json::check(comparison, &comparison.hosts[0])))?;
             }
         }
-        self.write_where(pending, layout, |path| path.is_dir() || !files::is_stream(path))
+        self.write_where(pending, kind, |path| path.is_dir() || !files::is_stream(path))
     }
 
-    pub fn write(&self, comparisons: &[Comparison], layout: Layout) -> Result<()> {
-        self.write_where(comparisons, layout, |_| true)
+    pub fn write(&self, comparisons: &[Comparison], kind: ReportFiles) -> Result<()> {
+        self.write_where(comparisons, kind, |_| true)
     }
 
     /// Tries every file, and gives the first failure.
-    fn write_where(&self, comparisons: &[Comparison], layout: Layout, wanted: fn(&Path) -> bool) -> Result<()> {
+    fn write_where(&self, comparisons: &[Comparison], kind: ReportFiles, wanted: fn(&Path) -> bool) -> Result<()> {
         type Render = fn(&[Comparison]) -> String;
         let texts: [(_, Render); 3] =
             [(&self.junit, junit::render), (&self.markdown, markdown::render), (&self.html, html::render)];
         let texts =
             texts.into_iter().filter_map(|(path, render)| Some((path.clone().filter(|path| wanted(path))?, render)));
         let texts = texts.map(|(path, render)| (files::write_text(&path, &render(comparisons)), path));
-        let reports = self.report_files(comparisons, layout).into_iter().filter(|(path, ..)| wanted(path)).map(
+        let reports = self.report_files(comparisons, kind).into_iter().filter(|(path, ..)| wanted(path)).map(
             |(path, index, card)| {
                 let comparison = &comparisons[index];
-                let written = if layout == Layout::Diff {
+                let written = if kind == ReportFiles::Diff {
                     files::write_json(&path, &json::diff(comparison))
                 } else {
                     files::write_json(&path, &json::check(comparison, &comparison.hosts[card]))

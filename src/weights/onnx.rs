@@ -61,7 +61,7 @@ pub struct Graph {
 impl Graph {
     pub fn read(path: &Path, signature: Option<&TensorNames>) -> Result<Self> {
         let bytes = files::read_bytes(path, &limits::ONNX_FILE)?;
-        let model = proto::Model::decode(bytes.as_slice())
+        let model = proto::File::decode(bytes.as_slice())
             .map_err(|error| damaged(path, format_args!("is not a whole ONNX graph ({error})")))?;
         let main = model.graph.as_ref().ok_or_else(|| damaged(path, "holds no ONNX graph"))?;
         signature.map_or(Ok(()), |names| check_signature(main, names)).map_err(|failure| failure.at(path.display()))?;

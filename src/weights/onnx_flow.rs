@@ -10,7 +10,7 @@ use crate::placement::{NodeRoles, is_product};
 const LONGEST_VECTOR: i64 = 16_384;
 
 /// Nodes that are left out are judged by their tensors' types when they run.
-pub fn node_roles(model: &proto::Model) -> NodeRoles {
+pub fn node_roles(model: &proto::File) -> NodeRoles {
     let mut walk = Walk::default();
     // The runtime inlines functions under new names, so the file does not show the graph that runs.
     if let (Some(graph), []) = (&model.graph, &model.functions[..]) {
@@ -109,7 +109,7 @@ mod tests {
         ];
         let inputs = vec![proto::ValueInfo::new("ids", proto::INT64, [1, 9])];
         let graph = Some(proto::Graph { initializers, inputs, ..graph(nodes) });
-        node_roles(&proto::Model { graph, ..proto::Model::default() })
+        node_roles(&proto::File { graph, ..proto::File::default() })
     }
 
     #[test]

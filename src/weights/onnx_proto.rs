@@ -34,7 +34,7 @@ pub fn element_name(element: i32) -> String {
 }
 
 #[derive(Message)]
-pub struct Model {
+pub struct File {
     #[prost(int64, tag = "1")]
     pub ir_version: i64,
     #[prost(message, optional, tag = "7")]

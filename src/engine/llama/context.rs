@@ -6,7 +6,7 @@ use anyhow::{Context as _, ensure};
 use llama_cpp_sys_2 as sys;
 
 use super::Llama;
-use super::model::Model;
+use super::model::LoadedModel;
 use super::watch::{self, Seen, Watch};
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::to_bits;
@@ -34,7 +34,7 @@ unsafe impl Send for Context {}
 
 impl Context {
     /// `capacity` is the most tokens in one decode.
-    pub fn new(llama: &Llama, model: &Model, capacity: usize, threads: usize) -> anyhow::Result<Self> {
+    pub fn new(llama: &Llama, model: &LoadedModel, capacity: usize, threads: usize) -> anyhow::Result<Self> {
         let settings = &llama.setup.settings;
         let cache = if settings.kv_cache == CacheType::F32 { sys::GGML_TYPE_F32 } else { sys::GGML_TYPE_F16 };
         let (sequences, logit_rows) = (u32::from(settings.batch_rows.get()), settings.logit_rows.get());

@@ -19,7 +19,7 @@ use llama_cpp_sys_2 as sys;
 
 use super::protocol::{ModelFile, Product, Setup, Started};
 use super::system::text;
-use super::{Progress, Reader, Runtime};
+use super::{Backend, Progress, Reader};
 use crate::placement::Placement;
 use crate::settings::Device;
 
@@ -56,7 +56,7 @@ impl Llama {
     }
 }
 
-impl Runtime for Llama {
+impl Backend for Llama {
     fn probe(&self) -> anyhow::Result<(Vec<Product>, Placement)> {
         let (products, sightings) = probe::run(self.device)?;
         Ok((products, Placement::new(&self.device_name, &sightings)))
@@ -64,11 +64,11 @@ impl Runtime for Llama {
 
     fn load(&self, model: ModelFile, progress: Progress) -> anyhow::Result<Box<dyn Reader + '_>> {
         let ModelFile::Gguf(file) = model else { anyhow::bail!("llama.cpp was given an ONNX file") };
-        Ok(Box::new(reader::Decoder::new(self, model::Model::load(self, &file, progress)?)))
+        Ok(Box::new(reader::Decoder::new(self, model::LoadedModel::load(self, &file, progress)?)))
     }
 
     fn tokenize(&self, weights: &Path, texts: &[String]) -> anyhow::Result<Vec<Vec<u32>>> {
-        let model = model::Model::vocabulary_only(weights)?;
+        let model = model::LoadedModel::vocabulary_only(weights)?;
         Ok(texts.iter().map(|text| model.tokenize(text)).collect())
     }
 }

@@ -18,12 +18,12 @@ use crate::engine::system::c_path;
 use crate::failure::Failure;
 
 /// Never freed: it lives as long as the worker.
-pub struct Model(NonNull<sys::llama_model>);
+pub struct LoadedModel(NonNull<sys::llama_model>);
 
 // SAFETY: contexts only read a loaded model.
-unsafe impl Sync for Model {}
+unsafe impl Sync for LoadedModel {}
 
-impl Model {
+impl LoadedModel {
     pub fn load(llama: &Llama, file: &GgufFile, progress: Progress) -> anyhow::Result<Self> {
         unsafe extern "C" fn alive(_: f32, progress: *mut c_void) -> bool {
             // SAFETY: it points to `progress` below, which outlives the load.

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use super::Llama;
 use super::context::{CACHE_STEP, Context};
 use super::jobs::{self, Job, Step};
-use super::model::Model;
+use super::model::LoadedModel;
 use super::watch::Seen;
 use crate::engine::lanes::{self, Meter};
 use crate::engine::protocol::{Evidence, Logits};
@@ -23,7 +23,7 @@ const LONG_ROW: usize = 4096;
 
 pub struct Decoder<'a> {
     llama: &'a Llama,
-    model: Model,
+    model: LoadedModel,
     reading: Reading,
     batch_rows: usize,
     contexts: Vec<Context>,
@@ -31,7 +31,7 @@ pub struct Decoder<'a> {
 }
 
 impl<'a> Decoder<'a> {
-    pub fn new(llama: &'a Llama, model: Model) -> Self {
+    pub fn new(llama: &'a Llama, model: LoadedModel) -> Self {
         let settings = &llama.setup.settings;
         let batch_rows = settings.batch_rows.get().into();
         let same_bits = llama.on_cpu() && settings.flash_attention == FlashAttention::Disabled && !model.is_recurrent();

@@ -15,7 +15,7 @@ use ort::environment::Environment;
 pub use session::PROFILE_PREFIX;
 
 use super::protocol::{ModelFile, Product, Setup, Started};
-use super::{Progress, Reader, Runtime, cuda, system};
+use super::{Backend, Progress, Reader, cuda, system};
 use crate::failure::Failure;
 use crate::placement::Placement;
 use crate::settings::{Device, OPENVINO, TENSORRT};
@@ -110,7 +110,7 @@ fn identify(path: &Path) -> Result<(String, String), Failure> {
     Ok((version, file))
 }
 
-impl Runtime for Onnx {
+impl Backend for Onnx {
     fn probe(&self) -> anyhow::Result<(Vec<Product>, Placement)> {
         probe::run(self)
     }

@@ -72,7 +72,7 @@ fn compute(
         ..proto::Graph::default()
     };
     let opsets = vec![proto::Opset { domain: String::new(), version: 18 }];
-    let model = proto::Model { ir_version: 8, graph: Some(graph), opsets, functions: Vec::new() };
+    let model = proto::File { ir_version: 8, graph: Some(graph), opsets, functions: Vec::new() };
     let mut session = onnx.builder(1)?.commit_from_memory(&model.encode_to_vec())?;
     let output = session::run(&session, &[("x", input)], "y")?;
     Ok((output, session::sightings(&mut session, &NodeRoles::default())?))

@@ -102,54 +102,54 @@ impl RequestLimits {
     }
 }
 
-enum Layout {
+enum Planner {
     Encoder(encoder::Encoder),
     OpenJevX(encoder::Encoder),
     Causal(causal::Causal),
 }
 
 pub struct Profile {
-    layout: Layout,
+    planner: Planner,
     pub tokens: Tokens,
     pub limits: RequestLimits,
 }
 
 impl Profile {
     pub fn encoder(template: Template, tokens: Tokens, limits: RequestLimits) -> Result<Self> {
-        Ok(Self { layout: Layout::Encoder(template.bind(&tokens, &limits)?), tokens, limits })
+        Ok(Self { planner: Planner::Encoder(template.bind(&tokens, &limits)?), tokens, limits })
     }
 
     pub fn causal(prompt: Prompt, tokens: Tokens, limits: RequestLimits) -> Result<Self> {
-        Ok(Self { layout: Layout::Causal(prompt.bind(&tokens)?), tokens, limits })
+        Ok(Self { planner: Planner::Causal(prompt.bind(&tokens)?), tokens, limits })
     }
 
     pub fn openjevx(config: &OpenJevXConfig, tokens: Tokens) -> Self {
         let (encoder, limits) = config.bind();
-        Self { layout: Layout::OpenJevX(encoder), tokens, limits }
+        Self { planner: Planner::OpenJevX(encoder), tokens, limits }
     }
 
     /// The token that pads an encoder's batch.
     pub fn pad_id(&self) -> u32 {
-        match &self.layout {
-            Layout::Encoder(encoder) | Layout::OpenJevX(encoder) => encoder.pad_id,
-            Layout::Causal(_) => 0,
+        match &self.planner {
+            Planner::Encoder(encoder) | Planner::OpenJevX(encoder) => encoder.pad_id,
+            Planner::Causal(_) => 0,
         }
     }
 
     /// Every token whose logit a language model's answers read.
     pub fn label_ids(&self) -> Vec<u32> {
-        if let Layout::Causal(causal) = &self.layout { causal.label_ids() } else { Vec::new() }
+        if let Planner::Causal(causal) = &self.planner { causal.label_ids() } else { Vec::new() }
     }
 
     pub fn plan(&self, request: &Request) -> Planned<Vec<Plan>> {
-        let asking = match self.layout {
-            Layout::OpenJevX(_) => openjevx::parse(request)?,
+        let asking = match self.planner {
+            Planner::OpenJevX(_) => openjevx::parse(request)?,
             _ => Asking::parse(&request.json(), Asking::standard_description)?,
         };
         self.limits.admit(&asking.questions)?;
-        let plans = match &self.layout {
-            Layout::Encoder(encoder) | Layout::OpenJevX(encoder) => encoder.plan(asking, &self.tokens)?,
-            Layout::Causal(causal) => causal.plan(asking, &self.tokens, self.limits.max_tokens)?,
+        let plans = match &self.planner {
+            Planner::Encoder(encoder) | Planner::OpenJevX(encoder) => encoder.plan(asking, &self.tokens)?,
+            Planner::Causal(causal) => causal.plan(asking, &self.tokens, self.limits.max_tokens)?,
         };
         plans.iter().flat_map(|plan| &plan.rows).try_for_each(|row| limits::ROW_TOKENS.admit(row.ids.len()))?;
         Ok(plans)

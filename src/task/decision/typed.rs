@@ -39,7 +39,7 @@ pub struct Rotations {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Layout {
+struct TypedLayout {
     max_options: usize,
     labels: Vec<String>,
     head: String,
@@ -79,7 +79,7 @@ enum Listing {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TypeSpec {
-    layouts: Vec<Layout>,
+    layouts: Vec<TypedLayout>,
     #[serde(default)]
     labels: Labels,
     #[serde(default)]
