@@ -16,6 +16,7 @@ mod source {
     pub mod text;
     pub mod traffic;
     pub mod verdict;
+    pub mod walk;
     pub mod weights;
 }
 

@@ -22,6 +22,7 @@ mod text;
 mod traffic;
 mod validate;
 mod verdict;
+mod walk;
 mod weights;
 
 use std::process::ExitCode;

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::PathBuf;
 
 use serde::Serialize;
 
@@ -78,6 +79,13 @@ pub fn shell_line(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
 /// A line on stderr. One that cannot be written must not change the outcome.
 pub fn notice(message: impl Display) {
     let _ = writeln!(io::stderr(), "{}", plain(&message.to_string()));
+}
+
+/// Whatever a command passed over is named, so that nothing goes missing in silence.
+pub fn notice_left_out(paths: &[PathBuf], why: &str) {
+    if !paths.is_empty() {
+        notice(format_args!("warning: left out, {why}: {}", some_of(paths.iter().map(|path| path.display()), 20)));
+    }
 }
 
 #[cfg(test)]

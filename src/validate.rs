@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use crate::examination::Examination;
 use crate::explain;
 use crate::failure::{Failure, Result};
-use crate::model::{Model, OpenOptions, Package, Weights, folder_name};
+use crate::model::{Located, Model, OpenOptions, Package, Weights};
 use crate::run::Run;
 use crate::task::decision::Unplanned;
 use crate::text::{Table, count, some_of};
@@ -17,9 +17,9 @@ use crate::weights::{self, Gguf, Graph, Tensor};
 
 const OLDEST_OPSET: i64 = 17;
 
-pub fn examine_package(path: &Path, options: &OpenOptions, original: Option<&Path>) -> Examination {
-    let mut found = Examination { subject: folder_name(path), ..Examination::default() };
-    if let Err(failure) = examine(&mut found, path, options, original) {
+pub fn examine_package(package: &Located, options: &OpenOptions, original: Option<&Path>) -> Examination {
+    let mut found = Examination { subject: package.name.clone(), ..Examination::default() };
+    if let Err(failure) = examine(&mut found, &package.path, options, original) {
         found.problems.push(failure);
     }
     found

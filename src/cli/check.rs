@@ -9,11 +9,12 @@ use super::deliver::deliver;
 use crate::explain::explain;
 use crate::failure::{Failure, Outcome, Result};
 use crate::gate::{Comparison, Explanation, Gate, Selection, Sources, Subject, check_invariance};
-use crate::model::{self, Package};
+use crate::model::{self, Found, Located, Package};
 use crate::report::{Outputs, ReportFiles};
 use crate::run::Run;
 use crate::settings::{Device, Precision};
 use crate::target::Target;
+use crate::text::notice_left_out;
 use crate::verdict::{JudgedRun, Policy};
 
 #[derive(Args)]
@@ -76,8 +77,8 @@ enum Action<'a> {
 
 impl Check {
     pub fn run(&self, flags: &[String]) -> Result<Outcome> {
-        let packages = model::expand(&self.packages);
-        let several = packages != self.packages || packages.len() > 1;
+        let Found { packages, left_out, several } = model::discover(&self.packages);
+        notice_left_out(&left_out, "as holding no model");
         let action = Action::Check { fail_fast: self.fail_fast, invariance: self.invariance };
         self.gate.run(packages, several, action, flags)
     }
@@ -88,13 +89,14 @@ impl Explain {
         if self.gate.target.device == Some(Device::CudaAll) {
             return Err(Failure::usage("explain runs on one card", "name the one that failed, as --device cuda:N"));
         }
+        let located = |path: &PathBuf| Located { path: path.clone(), name: model::folder_name(path) };
         let action = Action::Explain { from: self.from.as_deref() };
-        self.gate.run(self.package.iter().cloned().collect(), false, action, flags)
+        self.gate.run(self.package.iter().map(located).collect(), false, action, flags)
     }
 }
 
 impl GateArgs {
-    fn run(&self, packages: Vec<PathBuf>, several: bool, action: Action, flags: &[String]) -> Result<Outcome> {
+    fn run(&self, packages: Vec<Located>, several: bool, action: Action, flags: &[String]) -> Result<Outcome> {
         let all = self.open_manifests(packages, several);
         let (kind, policy) = (self.report_files(several), self.policy.policy());
         let start = Run { allowed_cpu_ops: policy.allowed_cpu_ops.clone(), ..Run::begin(self.target.label.as_deref()) };
@@ -105,12 +107,27 @@ impl GateArgs {
         let reserved = self.outputs.reserve(&pending, kind);
 
         let engines: Vec<_> = all.iter().filter_map(Sources::engine).collect();
-        let job = Job { target: reserved.and(self.target.target(Precision::Fast, &engines)), policy, start, action };
+        let job = Job {
+            target: reserved.and(self.check_reference(several)).and(self.target.target(Precision::Fast, &engines)),
+            policy,
+            start,
+            action,
+        };
         let compare = |sources: &Sources| Comparison {
             arguments: [&sources.arguments(), flags].concat(),
             ..job.compare(sources)
         };
         deliver(all.iter().map(compare).collect(), &self.outputs, kind)
+    }
+
+    fn check_reference(&self, several: bool) -> Result<()> {
+        match &self.reference {
+            Some(file) if several && file.is_file() => Err(Failure::invalid(
+                format!("--reference {} is one file, and there are several packages", file.display()),
+                "check one package, or name a folder that holds NAME.json for each",
+            )),
+            _ => Ok(()),
+        }
     }
 
     fn report_files(&self, several: bool) -> ReportFiles {
@@ -122,7 +139,7 @@ impl GateArgs {
     }
 
     /// With no package, one check of a server or a command against `--reference`.
-    fn open_manifests(&self, packages: Vec<PathBuf>, several: bool) -> Vec<Sources> {
+    fn open_manifests(&self, packages: Vec<Located>, several: bool) -> Vec<Sources> {
         let sources = |title: String, package, reference| Sources {
             title,
             package,
@@ -132,8 +149,8 @@ impl GateArgs {
             selection: Selection { cases: self.case.clone(), tags: self.tag.clone() },
         };
         let mut all = Vec::new();
-        for path in packages {
-            let (title, opened) = (model::folder_name(&path), Package::open(&path, &self.files.options()));
+        for Located { path, name: title } in packages {
+            let opened = Package::open(&path, &self.files.options());
             let own_file = |folder: PathBuf| if several { folder.join(format!("{title}.json")) } else { folder };
             let reference = self.reference.clone().map(own_file);
             all.push(sources(title, Some((path, opened)), reference));

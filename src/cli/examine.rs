@@ -9,8 +9,10 @@ use serde_json::json;
 use super::arguments::{LibraryArgs, PackageArgs, seconds};
 use crate::examination::Examination;
 use crate::failure::{Failure, Outcome, Result};
+use crate::model::Found;
 use crate::report::terminal::Screen;
 use crate::settings::Device;
+use crate::text::notice_left_out;
 use crate::{doctor, files, model, validate};
 
 #[derive(Args)]
@@ -45,8 +47,10 @@ pub struct Doctor {
 
 impl Validate {
     pub fn run(self) -> Result<Outcome> {
-        let packages = model::expand(&self.packages);
-        let mut inputs = packages.iter().chain(&self.against).flat_map(|path| model::files_of(path));
+        let Found { packages, left_out, .. } = model::discover(&self.packages);
+        notice_left_out(&left_out, "as holding no model");
+        let mut inputs =
+            packages.iter().map(|package| &package.path).chain(&self.against).flat_map(|path| model::files_of(path));
         if let Some(input) =
             inputs.find(|input| self.report.as_ref().is_some_and(|report| files::same_file(report, input)))
         {
@@ -55,7 +59,7 @@ impl Validate {
                 "write it to a file of its own",
             ));
         }
-        let examine = |path: &PathBuf| validate::examine_package(path, &self.files.options(), self.against.as_deref());
+        let examine = |package| validate::examine_package(package, &self.files.options(), self.against.as_deref());
         deliver(&packages.iter().map(examine).collect::<Vec<_>>(), self.report)
     }
 }

@@ -47,6 +47,6 @@ pub fn verify(path: &Path, stated: Option<&str>) -> Result<()> {
         format!(
             "{name} ({size} bytes) does not match its sha256: it is half-downloaded or was changed (stated {stated}, found {actual})"
         ),
-        "download the file again",
+        "download the file again; if you changed it on purpose, put the new sha256 in the manifest",
     ))
 }

@@ -1,5 +1,6 @@
 //! Packages on disk: NoulXP and OpenDXP folders, and OpenJevX folders.
 
+mod discover;
 mod hashes;
 mod manifest;
 mod noulxp;
@@ -9,6 +10,7 @@ mod store;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+pub use discover::{Found, Located, discover};
 use manifest::Manifest;
 
 use crate::failure::{Failure, Result};
@@ -101,25 +103,6 @@ pub fn is_package(path: &Path) -> bool {
     if path.is_dir() { manifest_in(path).is_some() } else { MANIFEST_NAMES.iter().any(|name| path.ends_with(name)) }
 }
 
-/// Replaces each folder of packages by its packages.
-pub fn expand(paths: &[PathBuf]) -> Vec<PathBuf> {
-    paths.iter().flat_map(|path| packages_in(path).unwrap_or_else(|| vec![path.clone()])).collect()
-}
-
-fn packages_in(path: &Path) -> Option<Vec<PathBuf>> {
-    let folders = fs::read_dir(path).ok().filter(|_| !is_package(path))?.flatten().map(|entry| entry.path());
-    // A folder with weights and no manifest is a broken package, which must not be passed over.
-    let has_weights = |folder: &Path| {
-        let mut entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        entries
-            .any(|entry| entry.path().extension().is_some_and(|extension| extension == "onnx" || extension == "gguf"))
-    };
-    let mut packages: Vec<PathBuf> =
-        folders.filter(|folder| folder.is_dir() && (is_package(folder) || has_weights(folder))).collect();
-    packages.sort();
-    Some(packages).filter(|packages| !packages.is_empty())
-}
-
 /// The name of a package's folder, however the package was named.
 pub fn folder_name(path: &Path) -> String {
     let absolute = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
@@ -137,17 +120,36 @@ pub fn files_of(path: &Path) -> Vec<PathBuf> {
     opened.flat_map(|package| package.files()).chain(manifest.clone()).collect()
 }
 
+fn no_manifest(folder: &Path) -> Failure {
+    if let Err(error) = fs::read_dir(folder) {
+        return files::unreadable(folder, &error);
+    }
+    Failure::invalid(
+        format!("{} has no noulxp.json, odxp.json or {}", folder.display(), openjevx::GRAPH),
+        "finish copying the package, or name a package's folder, its manifest, or a folder of packages",
+    )
+}
+
+fn not_a_manifest(file: &Path) -> Option<Failure> {
+    let (what, next) = match file.extension().and_then(|extension| extension.to_str()) {
+        Some("onnx" | "gguf" | "safetensors") => (
+            "a file of weights, not a package",
+            "name the package's folder, which has a manifest; `noulxp export` makes one",
+        ),
+        _ if discover::is_archive(file) => {
+            ("an archive, which may hold a model", "unpack it, or move it out of the folder")
+        }
+        _ => return None,
+    };
+    Some(Failure::invalid(format!("{} is {what}", file.display()), next))
+}
+
 impl Package {
     pub fn open(path: &Path, options: &OpenOptions) -> Result<Self> {
         let manifest_path = match fs::metadata(path).map_err(|error| files::unreadable(path, &error))?.is_dir() {
             false if path.ends_with(openjevx::GRAPH) => path.with_file_name(openjevx::CONFIG),
-            false => path.to_owned(),
-            true => manifest_in(path).ok_or_else(|| {
-                Failure::invalid(
-                    format!("{} has no noulxp.json, odxp.json or {}", path.display(), openjevx::GRAPH),
-                    "name a package's folder, its manifest, or a folder of packages",
-                )
-            })?,
+            false => not_a_manifest(path).map_or(Ok(path.to_owned()), Err)?,
+            true => manifest_in(path).ok_or_else(|| no_manifest(path))?,
         };
         let (format, info) = if manifest_path.ends_with(openjevx::CONFIG) {
             openjevx::open(&manifest_path).map(|(config, info)| (Format::OpenJevX(config), info))?

@@ -93,7 +93,10 @@ impl Outputs {
     /// Writes `pending`, which says that the run did not finish: that is what a killed gate leaves.
     pub fn reserve(&self, pending: &[Comparison], kind: ReportFiles) -> Result<()> {
         if let (ReportFiles::ByPackage | ReportFiles::ByCard, Some(folder)) = (kind, &self.report) {
-            fs::create_dir_all(folder).map_err(|error| files::unwritable(folder, &error))?;
+            // A nested package's report is nested too.
+            for (path, ..) in self.report_files(pending, kind) {
+                fs::create_dir_all(path.with_file_name("")).map_err(|error| files::unwritable(folder, &error))?;
+            }
             // A card that is gone must not keep its pass.
             for comparison in pending.iter().filter(|_| kind == ReportFiles::ByCard) {
                 let later_cards = (1..).map(|card| folder.join(format!("{}.cuda{card}.json", comparison.title)));

@@ -13,7 +13,7 @@ use crate::failure::{Failure, Outcome, Result};
 use crate::files;
 use crate::gate::Comparison;
 use crate::run::Run;
-use crate::text::{Table, count, notice, plain, plain_lines};
+use crate::text::{Table, count, notice, plain, plain_lines, some_of};
 
 const WORST_SHOWN: usize = 8;
 const LABEL_WIDTH: usize = 11;
@@ -119,15 +119,12 @@ impl Screen {
     pub fn comparisons(&mut self, comparisons: &[Comparison]) {
         comparisons.iter().for_each(|comparison| self.comparison(comparison));
         if comparisons.len() > 1 {
-            let (outcome, passed) = (
-                super::wording::outcome(comparisons),
-                comparisons.iter().filter(|each| each.outcome() == Outcome::Passed).count(),
-            );
-            self.heading(
-                badge(outcome),
-                outcome,
-                &format!("{passed} of {} passed", count(comparisons.len(), "package")),
-            );
+            let outcome = super::wording::outcome(comparisons);
+            let failed: Vec<&String> =
+                comparisons.iter().filter(|each| each.outcome() != Outcome::Passed).map(|each| &each.title).collect();
+            let names = if failed.is_empty() { String::new() } else { format!("; failed: {}", some_of(&failed, 10)) };
+            let (passed, all) = (comparisons.len() - failed.len(), count(comparisons.len(), "package"));
+            self.heading(badge(outcome), outcome, &format!("{passed} of {all} passed{names}"));
         }
     }
 

@@ -5,6 +5,7 @@ mod diff;
 mod docs;
 mod examine;
 mod field_reports;
+mod folders;
 mod libraries;
 mod mock_server;
 mod openjevx;

@@ -1,0 +1,101 @@
+//! Finding the packages in folders. Whatever may hold a model is kept, so that it fails if it cannot be opened.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::{folder_name, is_package};
+use crate::walk::{self, Visited};
+
+/// Parts of the names of weights, and of the files that come with them.
+const MODEL_FILES: [&str; 9] = [
+    ".onnx",
+    ".gguf",
+    ".safetensors",
+    "pytorch_model",
+    "noulxp.json",
+    "odxp.json",
+    "conformance.json",
+    "calibration.json",
+    "tokenizer.json",
+];
+const ARCHIVES: [&str; 9] = ["tar", "tgz", "gz", "zip", "zst", "xz", "bz2", "7z", "rar"];
+
+pub struct Located {
+    pub path: PathBuf,
+    /// Its folder's name, or its path below the folder that was named.
+    pub name: String,
+}
+
+#[derive(Default)]
+pub struct Found {
+    pub packages: Vec<Located>,
+    /// Files and folders that hold no model.
+    pub left_out: Vec<PathBuf>,
+    /// More than one path was named, or a folder of packages.
+    pub several: bool,
+}
+
+/// Replaces each folder of packages by all that is in it, at any depth.
+pub fn discover(paths: &[PathBuf]) -> Found {
+    let mut found = Found { several: paths.len() > 1, ..Found::default() };
+    for path in paths {
+        let mut search = Search { root: path, visited: Visited::default(), packages: Vec::new(), left_out: Vec::new() };
+        if path.is_dir() && !is_package(path) {
+            search.folder(path, false);
+        }
+        // It is a package, or a broken one, or holds none. Opening it says which.
+        if search.packages.first().is_none_or(|first| first.path == *path) {
+            found.packages.push(Located { path: path.clone(), name: folder_name(path) });
+        } else {
+            found.several = true;
+            found.packages.append(&mut search.packages);
+            found.left_out.append(&mut search.left_out);
+        }
+    }
+    found
+}
+
+struct Search<'a> {
+    root: &'a Path,
+    visited: Visited,
+    packages: Vec<Located>,
+    left_out: Vec<PathBuf>,
+}
+
+impl Search<'_> {
+    /// Inside a package, files and folders of weights are that package's own, and only manifests count.
+    fn folder(&mut self, folder: &Path, in_package: bool) {
+        if !self.visited.is_new(folder) {
+            return;
+        }
+        let Ok(entries) = walk::entries(folder) else { return self.keep(folder) };
+        let holds_model = is_package(folder) || (!in_package && entries.iter().any(|entry| is_model_file(entry)));
+        if holds_model {
+            self.keep(folder);
+        } else if entries.is_empty() && !in_package {
+            self.left_out.push(folder.to_owned());
+        }
+        for entry in entries {
+            match fs::metadata(&entry) {
+                Ok(metadata) if metadata.is_dir() => self.folder(&entry, in_package || holds_model),
+                _ if in_package || holds_model => {}
+                Ok(_) if !is_archive(&entry) => self.left_out.push(entry),
+                _ => self.keep(&entry),
+            }
+        }
+    }
+
+    fn keep(&mut self, path: &Path) {
+        let name = path.strip_prefix(self.root).unwrap_or(path).to_string_lossy().into_owned();
+        self.packages.push(Located { path: path.to_owned(), name });
+    }
+}
+
+fn is_model_file(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    !path.is_dir() && MODEL_FILES.iter().any(|part| name.contains(part))
+}
+
+pub fn is_archive(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| ARCHIVES.iter().any(|known| extension.eq_ignore_ascii_case(known)))
+}

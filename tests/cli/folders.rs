@@ -1,0 +1,76 @@
+//! Folders of packages as teams really keep them. Nothing in one is skipped in silence.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use crate::support::*;
+
+/// A folder that holds a sound package.
+fn models() -> Folder {
+    let models = Folder::new();
+    symlink(ENCODER, models.join("sound")).unwrap();
+    models
+}
+
+#[test]
+fn a_nested_package_is_checked_and_a_failing_one_is_named() {
+    let (models, reports, noisy) = (models(), Folder::new(), Folder::derived("noisy-weights", ENCODER));
+    fs::create_dir(models.join("team")).unwrap();
+    symlink(&*noisy, models.join("team/router")).unwrap();
+    symlink(&*models, models.join("team/loop")).unwrap();
+    gate!("check", models, "--report", reports).exits(1).says("1 of 2 packages passed; failed: team/router");
+    assert_eq!(read_json(reports.join("team/router.json"))["passed"], false);
+    gate!("validate", models).exits(0).says("team/router");
+}
+
+#[test]
+fn an_entry_that_may_hold_a_model_and_cannot_be_opened_is_exit_4() {
+    type Plant = fn(&Folder);
+    let faults: [(Plant, &str); 4] = [
+        (|models| symlink("/nowhere", models.join("router")).unwrap(), "cannot read"),
+        (|models| symlink("router", models.join("router")).unwrap(), "cannot read"),
+        (|models| _ = models.write("router.tar.gz", ""), "is an archive"),
+        (
+            |models| {
+                fs::create_dir(models.join("router")).unwrap();
+                models.write("router/calibration.json", "{}");
+            },
+            "finish copying",
+        ),
+    ];
+    for (plant, words) in faults {
+        let models = models();
+        plant(&models);
+        for command in ["check", "validate"] {
+            gate!(command, models).exits(4).says("router").says(words);
+        }
+    }
+}
+
+#[test]
+fn whatever_else_is_left_out_is_named() {
+    let models = models();
+    models.write("README.md", "");
+    fs::create_dir(models.join("empty")).unwrap();
+    gate!("check", models).exits(0).says("left out").says("README.md").says("empty");
+}
+
+#[test]
+fn a_backup_does_not_stand_in_for_a_package_that_lost_its_manifest() {
+    let package = Folder::copy_of(ENCODER);
+    symlink(ENCODER, package.join("backup")).unwrap();
+    gate!("check", package).exits(0).never_says("backup");
+    fs::remove_file(package.join("noulxp.json")).unwrap();
+    gate!("check", package).exits(4).says("has no noulxp.json");
+}
+
+#[test]
+fn a_wrong_kind_of_path_is_told_as_what_it_is() {
+    gate!("check", format!("{ENCODER}/model.onnx")).exits(4).says("a file of weights, not a package");
+    gate!("record", format!("{CAUSAL}/model.gguf"), "-o", "-").exits(4).says("a file of weights, not a package");
+    let reference = format!("{ENCODER}/conformance.jsonl");
+    gate!("check", ENCODER, CAUSAL, "--reference", reference).exits(4).says("is one file, and there are several");
+    let changed = Folder::copy_of(ENCODER);
+    changed.write("model.onnx.data", "quantized");
+    gate!("check", changed).exits(4).says("if you changed it on purpose");
+}
