@@ -7,9 +7,9 @@ use crate::examination::Examination;
 use crate::failure::{Failure, Result};
 use crate::placement::Hardware;
 use crate::run::Machine;
-use crate::settings::{self, Baseline, Device, Engine, Precision};
+use crate::settings::{self, Baseline, Device, EXACT_ERROR, Engine, Precision};
+use crate::target::LocalOptions;
 use crate::target::worker::{Worker, order, survey_cuda, survey_vulkan};
-use crate::target::{EXACT_ERROR, LocalOptions};
 use crate::text::{Table, scientific, some_of};
 
 fn measure(mut worker: Worker) -> Result<Vec<Product>> {

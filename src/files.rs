@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use crate::failure::{Failure, Result};
 use crate::limits::Limit;
 
-const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
+pub const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 const LFS_MAGIC: &[u8] = b"version https://git-lfs";
 
 /// `-` stands for standard input or output.

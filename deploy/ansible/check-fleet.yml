@@ -116,6 +116,7 @@
               - diff
               - "{{ report_reference | expanduser | realpath }}"
               - "{{ runs_folder }}"
+              - --keep-failures
               - --expect-hosts={{ output_folder }}/expected-hosts.txt
               - --max-age={{ driftgate_max_age | default('6h') }}
               - --html={{ output_folder }}/drift.html

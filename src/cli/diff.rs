@@ -8,10 +8,12 @@ use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp};
 use super::arguments::PolicyArgs;
 use super::deliver::deliver;
 use crate::failure::{Outcome, Result};
-use crate::gate::{Comparison, Fleet};
+use crate::gate::{Comparison, Fleet, RunFiles};
 use crate::model;
 use crate::report::{Outputs, ReportFiles};
 use crate::run::Run;
+use crate::settings::{Device, Precision};
+use crate::text::notice_left_out;
 use crate::verdict::{MaxAge, Policy};
 
 #[derive(Args)]
@@ -27,6 +29,18 @@ pub struct Diff {
     /// Fail a run that is older than this, such as 90m, 24h or 7d
     #[arg(long, value_name = "AGE", value_parser = age)]
     max_age: Option<SignedDuration>,
+    /// Fail a run that was not made on this device; gpu is any real one, and cuda:all any NVIDIA card
+    #[arg(long, value_name = "D")]
+    device: Option<Device>,
+    /// Fail a run that was not made at this precision
+    #[arg(long)]
+    precision: Option<Precision>,
+    /// Let a run on a software device satisfy --device
+    #[arg(long)]
+    allow_software_device: bool,
+    /// Fail a report that failed its own check, even if it passes this one
+    #[arg(long)]
+    keep_failures: bool,
     #[command(flatten)]
     policy: PolicyArgs,
     #[command(flatten)]
@@ -43,13 +57,24 @@ fn age(text: &str) -> std::result::Result<SignedDuration, &'static str> {
 
 impl Diff {
     pub fn run(self) -> Result<Outcome> {
-        let fleet = Fleet { reference: self.reference, runs: self.runs, expected_hosts: self.expect_hosts };
+        let not_runs: Vec<PathBuf> = [self.reference.clone()].into_iter().chain(self.expect_hosts.clone()).collect();
+        let runs = RunFiles::find(&self.runs, &not_runs);
+        notice_left_out(&runs.left_out, "as no run of a host");
+        let fleet = Fleet { reference: self.reference, runs, expected_hosts: self.expect_hosts };
         let max_age = self.max_age.map(|most| MaxAge { most, now: Timestamp::now() });
-        let (policy, title) = (Policy { max_age, ..self.policy.policy() }, fleet.reference.display().to_string());
+        let policy = Policy {
+            max_age,
+            device: self.device,
+            precision: self.precision,
+            allow_software_device: self.allow_software_device,
+            keep_failures: self.keep_failures,
+            ..self.policy.policy()
+        };
+        let title = fleet.reference.display().to_string();
         let pending = [Comparison::unfinished(title.clone(), Run::named("diff"), &policy)];
         // The report too must stay out of a folder of runs, or the next diff would read it as one.
         let in_folders =
-            fleet.runs.iter().filter_map(|folder| Some(folder.join(self.outputs.report.as_ref()?.file_name()?)));
+            self.runs.iter().filter_map(|folder| Some(folder.join(self.outputs.report.as_ref()?.file_name()?)));
         let named = [fleet.reference.clone()]
             .into_iter()
             .chain(fleet.expected_hosts.clone())
@@ -57,7 +82,7 @@ impl Diff {
         self.outputs.check(
             &pending,
             ReportFiles::Diff,
-            &named.chain(fleet.run_files()).chain(in_folders).collect::<Vec<_>>(),
+            &named.chain(fleet.runs.runs.clone()).chain(in_folders).collect::<Vec<_>>(),
         )?;
         // A report that cannot be written shows again at the end.
         let _ = self.outputs.reserve(&pending, ReportFiles::Diff);

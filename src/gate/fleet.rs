@@ -1,16 +1,16 @@
 //! Saved runs side by side. A host that is unreadable, stale or missing gets a failing row, never no row.
 
 use std::collections::HashSet;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
 use super::comparison::Comparison;
+use super::run_files::RunFiles;
 use super::subject::read_reference;
 use crate::failure::{Failure, Result};
 use crate::model::{self, OpenOptions};
-use crate::run::{self, CaseResult, Run};
+use crate::run::{self, CaseResult, Run, TargetKind};
 use crate::verdict::{JudgedRun, Policy, Reference};
 use crate::{files, limits};
 
@@ -19,7 +19,7 @@ const MOST_CARDS: usize = 1024;
 
 pub struct Fleet {
     pub reference: PathBuf,
-    pub runs: Vec<PathBuf>,
+    pub runs: RunFiles,
     pub expected_hosts: Option<PathBuf>,
 }
 
@@ -40,27 +40,12 @@ fn expected_cards(run: &Run, expected: &indexmap::IndexSet<String>) -> Vec<Strin
 }
 
 impl Fleet {
-    /// Each run's file. A folder stands for the `.json` files in it.
-    pub fn run_files(&self) -> Vec<PathBuf> {
-        let expand = |path: &PathBuf| {
-            let Ok(entries) = fs::read_dir(path) else { return vec![path.clone()] };
-            let is_run = |path: &PathBuf| {
-                path.extension().is_some_and(|extension| extension == "json")
-                    && !files::same_file(path, &self.reference)
-            };
-            let mut runs: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).filter(is_run).collect();
-            runs.sort();
-            runs
-        };
-        self.runs.iter().flat_map(expand).collect()
-    }
-
     pub fn compare(&self, policy: &Policy) -> Result<Comparison> {
         let expected = self.expected_hosts.as_deref().map(read_hosts).transpose()?.unwrap_or_default();
         let mut reference = self.open_reference()?;
         // Reports of noulxp need no reference, so the first file is then one more row.
-        let paths =
-            [reference.is_none().then(|| self.reference.clone()).into_iter().collect(), self.run_files()].concat();
+        let paths = [reference.is_none().then(|| self.reference.clone()).into_iter().collect(), self.runs.runs.clone()]
+            .concat();
         let mut runs: Vec<Run> = paths.par_iter().map(|path| read_row(path)).collect();
         match &mut reference {
             Some(reference) => align(&mut reference.run, &mut runs),
@@ -70,12 +55,17 @@ impl Fleet {
                 return Err(Failure::invalid(message, "name the package or its conformance file first"));
             }
         }
-        let missing = missing_hosts(&runs, expected);
+        if let Some(reference) = &reference {
+            runs.iter_mut().filter(|run| is_copy(run, &reference.run)).for_each(refuse_copy);
+        }
+        // Where hosts are expected, their own rows say what an empty folder lacks.
+        let empty = self.runs.empty.iter().filter(|_| expected.is_empty()).map(|folder| empty_row(folder));
+        let missing: Vec<Run> = empty.chain(missing_hosts(&runs, expected.clone())).collect();
         tell_apart(&mut runs, &paths);
         runs.extend(missing);
         if runs.is_empty() {
             return Err(Failure::invalid(
-                "there is no run to compare",
+                "there is no run to compare, besides the reference itself",
                 "name the runs' files, or a folder that holds some",
             ));
         }
@@ -102,6 +92,34 @@ impl Fleet {
 fn read_row(path: &Path) -> Run {
     let run = run::read_saved(path).unwrap_or_else(|failure| Run::named("").failed(failure));
     if run.label.is_empty() { Run { label: stem(path), ..run } } else { run }
+}
+
+/// Equal answers alone do not make a copy: two hosts may well agree to the last bit.
+fn is_copy(run: &Run, reference: &Run) -> bool {
+    if run.results.is_empty() || run.runtime.target != reference.runtime.target {
+        return false;
+    }
+    if run.runtime.target == TargetKind::Imported {
+        let file = &run.package.conformance_sha256;
+        return file.is_some() && *file == reference.package.conformance_sha256;
+    }
+    let made =
+        |run: &Run| (run.checked_at.clone(), run.machine.host.clone(), run.latency_ms.replay, run.latency_ms.compute);
+    run.label == reference.label && made(run) == made(reference)
+}
+
+fn refuse_copy(run: &mut Run) {
+    let failure = Failure::invalid(
+        "this is a copy of the reference, and no run of a host",
+        "remove it, and run `driftgate check --report` on that host",
+    );
+    *run = Run::named(&run.label).failed(failure);
+}
+
+fn empty_row(folder: &Path) -> Run {
+    let failure =
+        Failure::invalid(format!("{} holds no run", folder.display()), "collect the runs into it, or leave it out");
+    Run::named(&stem(folder)).failed(failure)
 }
 
 /// A failed run for each host, or card of one, that was expected and has none.

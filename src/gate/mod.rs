@@ -5,6 +5,7 @@ mod comparison;
 mod explanation;
 mod fleet;
 mod invariance;
+mod run_files;
 mod subject;
 
 pub use asking::Gate;
@@ -12,4 +13,5 @@ pub use comparison::Comparison;
 pub use explanation::{Cause, CauseKind, Cure, Experiment, Explanation, Shares};
 pub use fleet::Fleet;
 pub use invariance::check_invariance;
+pub use run_files::RunFiles;
 pub use subject::{Selection, Sources, Subject};

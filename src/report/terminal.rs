@@ -134,7 +134,10 @@ impl Screen {
         let alone = comparison.hosts.len() == 1;
         if let ([host], true) = (
             &comparison.hosts[..],
-            comparison.hosts.iter().any(|host| host.verdict().scores.cases > host.verdict().scores.cases_not_asked),
+            comparison
+                .hosts
+                .iter()
+                .any(|host| host.verdict().scores.cases_passed + host.verdict().scores.failures.len() > 0),
         ) {
             self.line(&host.verdict().scores.summary());
             tables::drift_line(host).iter().flat_map(|lines| lines.lines()).for_each(|line| self.line(line));

@@ -25,7 +25,7 @@ pub use soundness::distinct_ids;
 pub use summary::{Agreement, Refusals, Summary};
 
 use crate::case::Case;
-use crate::failure::Failure;
+use crate::failure::{Failure, Outcome};
 use crate::placement::{Hardware, Placement};
 use crate::settings::{Assignments, Device, Precision};
 
@@ -46,7 +46,7 @@ pub struct Run {
     pub machine: Machine,
     /// Where the nodes ran. Only a local run has it.
     pub placement: Option<Placement>,
-    /// Operators that `--allow-cpu-op` excused.
+    /// Operators that `--allow-cpu-op` excused when it was made. `diff` goes by its own flags.
     pub allowed_cpu_ops: Vec<String>,
     /// Each way in which the caller made this run prove less.
     pub narrowed: Vec<Narrowing>,
@@ -65,6 +65,10 @@ pub struct Run {
     /// In place of results, for another tool's report that holds none.
     #[serde(skip)]
     pub summary: Option<Summary>,
+    /// How the check that wrote this file ended, if one did.
+    #[serde(default, rename = "outcome", skip_serializing)]
+    #[schemars(skip)]
+    pub own_outcome: Option<Outcome>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

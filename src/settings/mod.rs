@@ -67,6 +67,9 @@ pub enum Precision {
     Float32,
 }
 
+/// Float32 leaves the probe's product about 1e-6 off, and TF32 or a 16-bit type about 1e-3.
+pub const EXACT_ERROR: f64 = 2e-5;
+
 /// An enum whose variants are spelt in lowercase on the command line and in files.
 macro_rules! values {
     ($($(#[$doc:meta])* $name:ident: $($variant:ident)|+;)+) => {$(

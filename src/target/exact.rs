@@ -8,11 +8,8 @@ use crate::engine::protocol::{Narrow, Order, Report, Setup};
 use crate::failure::{Failure, Result};
 use crate::model::{Model, Weights};
 use crate::run::Runtime;
-use crate::settings::{Assignments, Baseline, Precision, Settings};
+use crate::settings::{Assignments, Baseline, EXACT_ERROR, Precision, Settings};
 use crate::text::scientific;
-
-/// Float32 leaves the probe's product about 1e-6 off, and TF32 or a 16-bit type about 1e-3.
-pub const EXACT_ERROR: f64 = 2e-5;
 
 /// `exact` is measured, not assumed.
 pub fn probe(worker: &mut Worker, setup: &Setup, runtime: &mut Runtime) -> Result<()> {

@@ -11,7 +11,6 @@ pub mod worker;
 
 use std::time::{Duration, Instant};
 
-pub use exact::EXACT_ERROR;
 pub use options::LocalOptions;
 use progress::Progress;
 pub use server::Server;

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use serde::Serialize;
 
 use super::case::Rounding;
+use super::claims::contradiction;
 use super::coverage::Coverage;
 use super::placement::judge_placement;
 use super::policy::Policy;
@@ -85,6 +86,9 @@ fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
         let message = format!("{} of {} were not asked", scores.cases_not_asked, count(scores.cases, "case"));
         problems.push(Failure::could_not_run(message, "run the check again, without --fail-fast"));
     }
+    if problems.is_empty() && !differs {
+        problems.extend(policy.own_failure(run));
+    }
     problems.sort_by_key(|problem| Reverse(problem.outcome));
     // A saved error may claim any outcome, and is still no pass.
     let gravest = problems.first().map(|problem| problem.outcome.max(Outcome::Differs));
@@ -133,9 +137,12 @@ fn judge_effects(run: &Run, policy: &Policy) -> Vec<JudgedEffect> {
 
 /// What fails the run whatever its numbers are.
 fn problems_of_the_run(run: &Run, policy: &Policy) -> Vec<Failure> {
-    let allowed = [&run.allowed_cpu_ops[..], &policy.allowed_cpu_ops].concat();
-    let unmet = if run.error.is_none() { policy.unmet_by(run) } else { Vec::new() };
-    run.error.iter().cloned().chain(judge_placement(run, &allowed)).chain(unmet).collect()
+    let fallback = judge_placement(run, &policy.allowed_cpu_ops);
+    let others = match &run.error {
+        Some(error) => vec![error.clone()],
+        None => policy.unmet_by(run).into_iter().chain(contradiction(run)).collect(),
+    };
+    others.into_iter().chain(fallback).collect()
 }
 
 fn narrowings(run: &Run, policy: &Policy) -> Vec<Narrowing> {

@@ -2,6 +2,7 @@
 
 mod between;
 mod case;
+mod claims;
 mod coverage;
 mod drift;
 mod judge;

@@ -3,8 +3,10 @@
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
-use crate::failure::Failure;
+use crate::failure::{Failure, Outcome};
+use crate::placement::Hardware;
 use crate::run::{Narrowing, Run};
+use crate::settings::{Device, Precision};
 
 pub const STANDARD_TOLERANCE: f64 = 0.01;
 pub const STANDARD_TIE_MARGIN: f64 = 0.001;
@@ -23,6 +25,15 @@ pub struct Policy {
     pub expected_sha256: Option<String>,
     #[serde(skip)]
     pub max_age: Option<MaxAge>,
+    /// These four are for saved runs. A new run is made as it is asked for.
+    #[serde(skip)]
+    pub device: Option<Device>,
+    #[serde(skip)]
+    pub precision: Option<Precision>,
+    #[serde(skip)]
+    pub allow_software_device: bool,
+    #[serde(skip)]
+    pub keep_failures: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +51,10 @@ impl Default for Policy {
             allowed_cpu_ops: Vec::new(),
             expected_sha256: None,
             max_age: None,
+            device: None,
+            precision: None,
+            allow_software_device: false,
+            keep_failures: false,
         }
     }
 }
@@ -58,10 +73,50 @@ impl Policy {
 
     /// What the caller demands of a run besides its numbers, and does not get.
     pub fn unmet_by(&self, run: &Run) -> Vec<Failure> {
-        [self.wrong_package(run), self.max_age.and_then(|max_age| max_age.exceeded_by(run))]
+        let stale = self.max_age.and_then(|max_age| max_age.exceeded_by(run));
+        [self.wrong_package(run), stale, self.wrong_device(run), self.wrong_precision(run)]
             .into_iter()
             .flatten()
             .collect()
+    }
+
+    fn wrong_device(&self, run: &Run) -> Option<Failure> {
+        let (asked, runtime) = (self.device.as_ref()?, &run.runtime);
+        // Plain `cuda` is card 0, but a host that ran `cuda:all` has a run for each of its cards.
+        let any_card = *asked == Device::CudaAll || (*asked == Device::Cuda(0) && runtime.cards.is_some());
+        let matches = asked.is_claimed_by(&runtime.device)
+            || (any_card && runtime.device().is_some_and(|device| device.is_cuda()))
+            || (*asked == Device::Gpu && runtime.hardware == Some(Hardware::Gpu));
+        let made = match runtime.device.as_str() {
+            "" => "does not say where it ran".to_owned(),
+            device if !matches => format!("was made on {device}"),
+            _ if runtime.hardware == Some(Hardware::Software) && !self.allow_software_device => {
+                "was made on a software device".to_owned()
+            }
+            _ => return None,
+        };
+        Some(Failure::not_as_asked(
+            format!("--device {asked} was asked for, and the run {made}"),
+            "run the check there again, on that device",
+        ))
+    }
+
+    fn wrong_precision(&self, run: &Run) -> Option<Failure> {
+        let asked = self.precision.filter(|&asked| run.runtime.precision != Some(asked))?;
+        let made =
+            run.runtime.precision.map_or("does not state its own".to_owned(), |made| format!("was made at {made}"));
+        Some(Failure::not_as_asked(
+            format!("--precision {asked} was asked for, and the run {made}"),
+            "run the check there again, at that precision",
+        ))
+    }
+
+    /// For a report that this policy alone would pass.
+    pub fn own_failure(&self, run: &Run) -> Option<Failure> {
+        let outcome = run.own_outcome.filter(|&outcome| self.keep_failures && outcome != Outcome::Passed)?;
+        let message =
+            format!("it failed its own check, whose reference or flags were stricter: {}", outcome.describe());
+        Some(Failure::new(outcome, message, "read that host's own report"))
     }
 
     pub fn wrong_package(&self, run: &Run) -> Option<Failure> {

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::claims::contradiction;
 use super::coverage::Coverage;
 use super::placement::judge_placement;
 use crate::failure::{Failure, Result};
@@ -36,8 +37,12 @@ pub struct Reference {
 
 impl Reference {
     pub fn new(run: Run, name: String, of_package: bool) -> Result<Self> {
-        let broke =
-            run.error.clone().or_else(|| judge_placement(&run, &run.allowed_cpu_ops)).map(|failure| failure.message);
+        let broke = run
+            .error
+            .clone()
+            .or_else(|| judge_placement(&run, &run.allowed_cpu_ops))
+            .or_else(|| contradiction(&run))
+            .map(|failure| failure.message);
         let faulty =
             || run.results.iter().find_map(|result| Some(format!("case '{}': {}", result.id, result.fault.as_ref()?)));
         let partial = || run.stopped_early.then(|| "--fail-fast stopped it early".to_owned());

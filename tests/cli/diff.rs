@@ -45,7 +45,7 @@ fn runs_of_different_requests_are_exit_4() {
         folder.save("all.json", 0, gate!("record", ENCODER)),
         folder.save("some.json", 0, gate!("check", ENCODER, "--tag", "lang:en")),
     );
-    gate!("diff", all, some).exits(4).says("different requests");
+    gate!("diff", all, some).exits(4).says("different requests").never_says("cases 0/");
     gate!("diff", some, all).exits(4).says("different requests");
     let package = Folder::copy_of(ENCODER);
     package.edit_first_case(|case| case["request"]["state"] = "another".into());
@@ -60,8 +60,11 @@ fn a_run_s_own_3_or_5_is_kept_and_so_is_a_lack_of_evidence() {
     gate!("diff", ENCODER, folder.save("died.json", 5, gate!("check", ENCODER, "--command", replay("dies")))).exits(5);
     let run = folder.save("run.json", 0, gate!("check", ENCODER, "--tag", "lang:de"));
     folder.write("blind.json", read(&run));
-    gate!("diff", run, folder.edit("blind.json", |run| run["placement"] = Value::Null)).exits(3).says("no evidence");
-    gate!("diff", run, run, folder.write("cut.json", &read(&run)[..500])).exits(4).says("1 of 2 runs failed");
+    let reference = folder.save("reference.json", 0, gate!("check", ENCODER, "--tag", "lang:de"));
+    gate!("diff", reference, folder.edit("blind.json", |run| run["placement"] = Value::Null))
+        .exits(3)
+        .says("no evidence");
+    gate!("diff", reference, run, folder.write("cut.json", &read(&run)[..500])).exits(4).says("1 of 2 runs failed");
 }
 
 #[test]

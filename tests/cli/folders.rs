@@ -3,6 +3,8 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
+use proptest::prelude::*;
+
 use crate::support::*;
 
 /// A folder that holds a sound package.
@@ -73,4 +75,39 @@ fn a_wrong_kind_of_path_is_told_as_what_it_is() {
     let changed = Folder::copy_of(ENCODER);
     changed.write("model.onnx.data", "quantized");
     gate!("check", changed).exits(4).says("if you changed it on purpose");
+}
+
+#[test]
+fn no_disturbance_lets_a_failing_folder_pass() {
+    let noisy = Folder::derived("noisy-weights", ENCODER);
+    let names = vec!["noulxp.json", "model.onnx", "model.onnx.data", "conformance.jsonl", "tokenizer.json"];
+    let disturbances = prop::collection::vec((0..8_u8, prop::sample::select(names), 0..500_usize), 1..5);
+    let outcome = seeded(24).run(&disturbances, |disturbances| {
+        let (models, copy) = (models(), Folder::copy_of(&*noisy));
+        let mut failing = models.join("router");
+        fs::rename(&*copy, &failing).unwrap();
+        for (step, (kind, name, length)) in disturbances.into_iter().enumerate() {
+            let file = failing.join(name);
+            let mut move_to = |folder: String| {
+                let path = models.join(folder);
+                fs::create_dir_all(path.with_file_name("")).unwrap();
+                fs::rename(&failing, &path).map(|()| failing = path)
+            };
+            // A file that an earlier step took away cannot be disturbed again.
+            let _ = match kind {
+                0 => move_to(format!("team-{step}/old/router")),
+                1 => move_to(format!(".hidden-{step}.bak")),
+                2 => fs::rename(&file, file.with_added_extension("gz")),
+                3 => fs::remove_file(&file),
+                4 => fs::read(&file).and_then(|bytes| fs::write(&file, &bytes[..length.min(bytes.len())])),
+                5 => symlink(ENCODER, failing.join(format!("backup-{step}"))),
+                6 => fs::remove_file(&file).and_then(|()| symlink("/nowhere", &file)),
+                _ => fs::write(models.join(format!("stranger-{step}")), "hello"),
+            };
+        }
+        let output = gate!("check", models).0.output().unwrap();
+        prop_assert!(matches!(output.status.code(), Some(1 | 4)), "{}", String::from_utf8_lossy(&output.stdout));
+        Ok(())
+    });
+    outcome.unwrap();
 }

@@ -5,6 +5,7 @@ mod diff;
 mod docs;
 mod examine;
 mod field_reports;
+mod fleets;
 mod folders;
 mod libraries;
 mod mock_server;

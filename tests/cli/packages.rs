@@ -3,7 +3,6 @@
 use std::fs;
 
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use serde_json::json;
 
 use crate::support::*;
@@ -118,10 +117,8 @@ fn damaged_files_end_in_a_message() {
         (CAUSAL, "prompt.json"),
         (CAUSAL, "conformance.jsonl"),
     ];
-    let config = Config { cases: 40, failure_persistence: None, max_shrink_iters: 0, ..Config::default() };
     let damage = (prop::sample::select(files.to_vec()), 0..2000_usize, 1..=255_u8);
-    let mut seeded = TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha));
-    let outcome = seeded.run(&damage, |((source, name), place, bits)| {
+    let outcome = seeded(40).run(&damage, |((source, name), place, bits)| {
         let package = Folder::copy_of(source);
         let mut bytes = fs::read(package.join(name)).unwrap();
         let place = place % bytes.len();

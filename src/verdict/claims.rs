@@ -1,0 +1,46 @@
+//! Holding what a saved run says of itself to its own evidence.
+
+use crate::failure::Failure;
+use crate::placement::provider_device;
+use crate::run::{Run, TargetKind, decimals};
+use crate::settings::{Device, EXACT_ERROR, Precision};
+use crate::text::scientific;
+
+const NEXT: &str = "run the check again: this file was edited, or is damaged";
+
+/// The first claim of the run's that its evidence does not bear out.
+pub fn contradiction(run: &Run) -> Option<Failure> {
+    if run.runtime.target != TargetKind::Local {
+        let (stated, seen) = (run.runtime.decimals?, decimals(run.probabilities()));
+        let message = format!("the run says that its answers were rounded to {stated} decimals, and they have more");
+        return seen.is_none_or(|seen| seen > stated).then(|| Failure::invalid(message, NEXT));
+    }
+    if run.runtime.decimals.is_some() {
+        return Some(Failure::invalid(
+            "the run claims an allowance for rounding, and a local run is not rounded",
+            NEXT,
+        ));
+    }
+    wrong_device(run).or_else(|| unproven_exact(run)).map(|message| Failure::not_as_asked(message, NEXT))
+}
+
+fn wrong_device(run: &Run) -> Option<String> {
+    let (observed, device) = (&run.placement.as_ref()?.expected, run.runtime.device());
+    let names = |device: Device| {
+        device.llama_name().as_ref() == Some(observed) || device.onnx_provider().map(provider_device) == Some(observed)
+    };
+    (!device.is_some_and(names))
+        .then(|| format!("the run says that it was on '{}', and its evidence is of {observed}", run.runtime.device))
+}
+
+fn unproven_exact(run: &Run) -> Option<String> {
+    let runtime = &run.runtime;
+    let needs_probe = runtime.precision > Some(Precision::Fast) && runtime.device() != Some(Device::Cpu);
+    match runtime.probe_error {
+        Some(error) if error > EXACT_ERROR => {
+            Some(format!("the run's probe of exact was off by {}", scientific(error)))
+        }
+        None if needs_probe => Some("the run says that it was exact on an accelerator, and has no probe".into()),
+        _ => None,
+    }
+}
