@@ -22,6 +22,8 @@ struct Signature {
     cases_passed: Option<IgnoredAny>,
     run_id: Option<IgnoredAny>,
     status: Option<IgnoredAny>,
+    questions: Option<IgnoredAny>,
+    request: Option<IgnoredAny>,
 }
 
 pub enum Contents<'a> {
@@ -38,7 +40,8 @@ pub fn parse(text: &str) -> Result<Contents<'_>> {
     let empty = || Failure::invalid("it holds no cases", "record it again, or name another file");
     let first = lines.first().ok_or_else(|| broken.clone().unwrap_or_else(empty))?;
     let signature: Signature = first.read(Ok)?;
-    let is_index = signature.run_id.is_some() && signature.status.is_some();
+    let is_request = signature.questions.is_some() || signature.request.is_some();
+    let is_index = signature.run_id.is_some() && signature.status.is_some() && !is_request;
     // Decision Index appends as it goes, and discards a last line that it did not finish.
     let unfinished =
         || !text.ends_with('\n') && lines.len() + 1 == text.lines().filter(|line| !line.trim().is_empty()).count();

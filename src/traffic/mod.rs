@@ -1,5 +1,7 @@
 //! Reading requests: JSON lines, or the requests of any file of answers.
 
+mod keys;
+
 use std::path::Path;
 
 use crate::case::Case;
@@ -18,7 +20,9 @@ pub fn builtin_cases() -> Vec<Case> {
 
 fn parse_cases(text: &str) -> Result<Vec<Case>> {
     let mut cases = match run::parse(text)? {
-        Contents::Lines(lines) => each_line(&lines, read_case)?,
+        Contents::Lines(lines) => {
+            each_line(&lines, |line| read_case(line).and_then(|case| keys::check_keys(line).map(|()| case)))?
+        }
         Contents::Run(run) => run.require_answers().and_then(|()| run.cases())?,
     };
     for (index, case) in cases.iter_mut().enumerate().filter(|(_, case)| case.id.is_empty()) {

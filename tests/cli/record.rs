@@ -111,3 +111,29 @@ fn a_package_with_no_cases_gets_the_built_in_set_which_covers_the_minimum() {
         (&json!(52), &json!(3), &json!(true))
     );
 }
+
+#[test]
+fn text_under_another_key_is_refused_and_the_key_is_named() {
+    let (folder, questions) = (Folder::new(), json!({"q": {"type": "noul", "instructions": "Angry?"}}));
+    let record = |line: Value| {
+        gate!("record", ENCODER, "--requests", folder.write("requests.jsonl", line.to_string()), "-o", "-")
+    };
+    let lost = [
+        (json!({"text": "Help", "questions": questions}), "no \"state\", and \"text\" in it"),
+        (json!({"request": {"text": "Help", "questions": questions}}), "no \"state\", and \"text\" in it"),
+        (json!({"state": "Help", "request": {"questions": questions}}), "\"state\" beside the request"),
+        (
+            json!({"state": "Help", "questions": {"q": {"type": "noul", "instruction": "Angry?"}}}),
+            "\"instruction\" in it",
+        ),
+        (
+            json!({"state": "", "questions": {"q": {"type": "choice", "instructions": "", "options": ["a", "b"]}}}),
+            "\"options\"",
+        ),
+    ];
+    for (line, words) in lost {
+        record(line).exits(4).says("line 1").says(words);
+    }
+    record(json!({"questions": questions})).exits(0);
+    record(json!({"state": "Help", "questions": questions, "run_id": "a", "status": 200})).exits(0);
+}
