@@ -76,6 +76,11 @@ impl Record {
         if self.redact {
             run.redact();
         }
+        run.runtime
+            .log
+            .iter()
+            .flat_map(|log| log.lines())
+            .for_each(|line| notice(format_args!("the command said: {line}")));
         let on_stderr = self.output.as_deref().is_some_and(files::is_stdio);
         let keeps_refusals = run.runtime.target != TargetKind::Url || self.allow_refusals;
         let fate = if keeps_refusals { "kept as expected refusals" } else { "left out; --allow-refusals keeps them" };

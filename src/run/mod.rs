@@ -20,7 +20,7 @@ pub use answer::{Answer, CaseResult, Reply};
 pub use host::Machine;
 pub use narrowing::Narrowing;
 pub use read::{Contents, parse, read_run, read_saved};
-pub use reply::{decimals, half_unit, read_reply, sum_is_one};
+pub use reply::{decimals, half_unit, has_error_and_answers, read_reply};
 pub use soundness::distinct_ids;
 pub use summary::{Agreement, Refusals, Summary};
 
@@ -132,6 +132,8 @@ pub struct Runtime {
     pub inherited: Assignments,
     /// How the rows were read.
     pub reading: Option<String>,
+    /// The end of what a command wrote to stderr.
+    pub log: Option<String>,
     /// The decimals that the target rounds its probabilities to.
     pub decimals: Option<u8>,
 }

@@ -17,6 +17,7 @@ impl Run {
         if let Some(error) = &mut self.error {
             error.detail = None;
         }
+        self.runtime.log = None;
         if std::mem::replace(&mut self.redacted, true) {
             return;
         }

@@ -10,6 +10,8 @@ use crate::case::{Kind, Outline, Request};
 const FEWEST_DECIMALS: u8 = 2;
 /// Float32 arithmetic leaves a sum this far from 1.
 const SUM_SLACK: f64 = 2e-5;
+/// A softmax in bfloat16 leaves a sum this far from 1.
+const REPLY_SUM_SLACK: f64 = 0.005;
 /// A rounded value that went through a float32 is this close to its decimal.
 const FLOAT32_STEP: f64 = 6e-8;
 /// However many options there are, rounding explains no more than this.
@@ -48,14 +50,44 @@ fn read_answer(outline: Option<Outline>, answer: &Value) -> Result<Answer, &'sta
         (None, None) => return Err("has no probabilities"),
     };
     let values = || probabilities.values().copied();
-    let rounding = decimals(values().chain(scalar));
-    if scalar.is_some_and(|p| (p - probabilities["true"]).abs() > 2.0 * half_unit(rounding) + SUM_SLACK) {
+    let rounding = decimals(values());
+    // Either of the two may be the rounded one.
+    let slack = half_unit(rounding) + half_unit(decimals(scalar.into_iter())) + SUM_SLACK;
+    if scalar.is_some_and(|p| (p - probabilities["true"]).abs() > slack) {
         return Err("has a noul value that contradicts its probabilities");
     }
-    if !sum_is_one(values(), rounding) {
+    if !reply_sums_to_one(values(), rounding) {
         return Err("has probabilities that are outside 0 to 1 or do not sum to 1 (some servers send NaN as 0)");
     }
-    Ok(Answer { kind, probabilities, token_hashes: Vec::new() })
+    let read = Answer { kind, probabilities, token_hashes: Vec::new() };
+    check_decision(answer, &read, slack).map(|()| read)
+}
+
+/// A client acts on `choice` and `score`, so they must agree with the probabilities that are compared.
+fn check_decision(stated: &Value, answer: &Answer, slack: f64) -> Result<(), &'static str> {
+    let given = |key| stated.get(key).filter(|value| !value.is_null());
+    let is_likeliest = |choice: &Value| {
+        choice
+            .as_str()
+            .and_then(|key| answer.probabilities.get(key))
+            .is_some_and(|p| answer.decision().1 - p <= 2.0 * slack)
+    };
+    let highest = (answer.probabilities.len() - 1) as f64;
+    let is_a_level =
+        |score: &Value| score.as_f64().is_some_and(|score| (0.0..=highest * (1.0 + REPLY_SUM_SLACK)).contains(&score));
+    match answer.kind {
+        Kind::Choice if !given("choice").is_none_or(is_likeliest) => {
+            Err("has a choice that is not its likeliest option")
+        }
+        Kind::Score if !given("score").is_none_or(is_a_level) => Err("has a score outside the range of its levels"),
+        _ => Ok(()),
+    }
+}
+
+/// Whether a reply has an `error` beside its `answers`, so that neither can be trusted.
+pub fn has_error_and_answers(reply: &Value) -> bool {
+    let has = |key| reply.get(key).is_some_and(|value| !value.is_null() && *value != false && *value != "");
+    has("error") && reply["answers"].as_object().is_some_and(|answers| !answers.is_empty())
 }
 
 /// The decimals that all these were rounded to; `None` if they were not, or if they are too near 0 and 1 to tell.
@@ -75,6 +107,15 @@ pub fn half_unit(decimals: Option<u8>) -> f64 {
 
 pub fn sum_is_one(probabilities: impl Iterator<Item = f64> + Clone, decimals: Option<u8>) -> bool {
     let allowed = (probabilities.clone().count() as f64 * half_unit(decimals)).min(WIDEST_SUM_GAP) + SUM_SLACK;
+    sum_is_within(probabilities, allowed)
+}
+
+/// Another program's arithmetic is not ours to choose, so its reply is compared whatever its digits.
+pub fn reply_sums_to_one(probabilities: impl Iterator<Item = f64> + Clone, decimals: Option<u8>) -> bool {
+    sum_is_one(probabilities.clone(), decimals) || sum_is_within(probabilities, REPLY_SUM_SLACK)
+}
+
+fn sum_is_within(probabilities: impl Iterator<Item = f64> + Clone, allowed: f64) -> bool {
     let in_range = probabilities.clone().all(|p| (-SUM_SLACK..=1.0 + SUM_SLACK).contains(&p));
     in_range && (probabilities.sum::<f64>() - 1.0).abs() <= allowed
 }

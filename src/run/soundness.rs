@@ -4,7 +4,8 @@ use std::collections::HashSet;
 
 use rayon::prelude::*;
 
-use super::{CaseResult, Run, TargetKind, decimals, sum_is_one};
+use super::reply::{decimals, reply_sums_to_one, sum_is_one};
+use super::{CaseResult, Run, TargetKind};
 use crate::failure::{Failure, Outcome, Result};
 use crate::text::some_of;
 
@@ -25,7 +26,11 @@ impl Run {
     pub(super) fn check_results(&self) -> Result<()> {
         distinct_ids(self.results.iter().map(|result| result.id.as_str()))?;
         let rounding = if self.runtime.target == TargetKind::Local { None } else { decimals(self.probabilities()) };
-        let problem = |result: &CaseResult| Some(format!("case '{}' {}", result.id, result.problem(rounding)?));
+        // A conformance file is the one import that holds no server's replies.
+        let of_replies = self.runtime.target != TargetKind::Local
+            && (self.runtime.target != TargetKind::Imported || self.package.conformance_sha256.is_none());
+        let problem =
+            |result: &CaseResult| Some(format!("case '{}' {}", result.id, result.problem(rounding, of_replies)?));
         self.results.par_iter().find_map_first(problem).map_or(Ok(()), |problem| Err(unsound(problem)))
     }
 
@@ -65,7 +70,7 @@ impl Run {
         let rounding = decimals(self.probabilities());
         self.runtime.decimals = rounding;
         for result in &mut self.results {
-            if let Some(problem) = result.problem(rounding) {
+            if let Some(problem) = result.problem(rounding, true) {
                 result.answers.clear();
                 result.fault = Some(format!("the reply {problem}"));
             }
@@ -74,14 +79,14 @@ impl Run {
 }
 
 impl CaseResult {
-    fn problem(&self, rounding: Option<u8>) -> Option<String> {
+    fn problem(&self, rounding: Option<u8>, of_replies: bool) -> Option<String> {
         let replies = [!self.answers.is_empty(), self.refusal.is_some(), self.fault.is_some()];
         if replies.into_iter().filter(|&given| given).count() != 1 {
             return Some("must have either answers or a refusal".into());
         }
         for (id, answer) in &self.answers {
             let values = answer.probabilities.values().copied();
-            if !sum_is_one(values.clone(), rounding) {
+            if !(sum_is_one(values.clone(), rounding) || (of_replies && reply_sums_to_one(values.clone(), rounding))) {
                 let sum: f64 = values.sum();
                 return Some(format!(
                     "has probabilities for question '{id}' that are outside 0 to 1 or sum to {sum}, not 1"
@@ -90,7 +95,11 @@ impl CaseResult {
         }
         let request = self.request.as_ref()?;
         if request.sha256() != self.request_sha256 {
-            return Some("has a request that was changed after it was recorded".into());
+            return Some(
+                "has a request that was changed after it was recorded, most likely by a formatter such as jq, which \
+                 turns 1.0 into 1 and so changes the tokens"
+                    .into(),
+            );
         }
         let asked = (!self.answers.is_empty()).then(|| request.outline())?;
         let same = asked.len() == self.answers.len() && asked.keys().all(|id| self.answers.contains_key(id));

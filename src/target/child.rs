@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::time::{Duration, Instant};
@@ -144,13 +144,18 @@ impl Child {
         }
     }
 
-    fn ended(&mut self) -> Failure {
+    /// `None` if it is still running after a short wait.
+    pub fn exit_status(&mut self) -> Option<ExitStatus> {
         let began = Instant::now();
         let _ = self.stderr_open.recv_timeout(GRACE);
         while matches!(self.process.try_wait(), Ok(None)) && began.elapsed() < GRACE {
             thread::sleep(Duration::from_millis(5));
         }
-        let status = self.process.try_wait().ok().flatten();
+        self.process.try_wait().ok().flatten()
+    }
+
+    fn ended(&mut self) -> Failure {
+        let status = self.exit_status();
         let (how, next) = match (status.and_then(|status| status.signal()), status.and_then(|status| status.code())) {
             (Some(libc::SIGKILL), _) => {
                 ("was killed (signal 9)".to_owned(), "check whether the host ran out of memory")

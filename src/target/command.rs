@@ -11,7 +11,7 @@ use crate::case::Case;
 use crate::failure::{Failure, Result};
 use crate::limits;
 use crate::model::flatten_provenance;
-use crate::run::{CaseResult, Reply, Run, TargetKind, read_reply};
+use crate::run::{CaseResult, Reply, Run, TargetKind, has_error_and_answers, read_reply};
 use crate::settings::Device;
 use crate::text::shorten;
 
@@ -57,6 +57,9 @@ impl Piped {
                 reply = self.receive()?;
             }
         }
+        if has_error_and_answers(&reply) {
+            return Err(garbage("a reply with both an error and answers", reply.to_string().as_bytes()));
+        }
         match reply.get("error").filter(|error| !error.is_null()) {
             Some(error) if error["type"] == "request_refused" => {
                 Ok(Reply::Refusal(error["message"].as_str().unwrap_or_default().to_owned()))
@@ -87,7 +90,14 @@ impl Answering for Piped {
     }
 
     /// With a line too many, the replies may not belong to the requests that they were matched with.
-    fn finish(&mut self) -> Result<()> {
-        self.child.finish().map_or(Ok(()), |line| Err(garbage("more lines than it was sent requests", &line)))
+    fn finish(&mut self, run: &mut Run) -> Result<()> {
+        self.child.finish().map_or(Ok(()), |line| Err(garbage("more lines than it was sent requests", &line)))?;
+        let (status, log) = (self.child.exit_status(), self.child.last_words());
+        if let Some(status) = status.filter(|status| !status.success()) {
+            let message = format!("the command answered, and then failed ({status})");
+            return Err(Failure::could_not_run(message, "read its last words, and run it by hand").with_detail(&log));
+        }
+        run.runtime.log = Some(log.trim().to_owned()).filter(|log| !log.is_empty());
+        Ok(())
     }
 }

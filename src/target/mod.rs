@@ -44,7 +44,7 @@ trait Answering {
     /// Adds to `run` a result for each case, or for those before a failure.
     fn answer(&mut self, cases: &[Case], run: &mut Run, progress: &Progress) -> Result<()>;
 
-    fn finish(&mut self) -> Result<()> {
+    fn finish(&mut self, _run: &mut Run) -> Result<()> {
         Ok(())
     }
 }
@@ -126,7 +126,7 @@ impl Target {
             }
             (left, size) = (rest, (size * 2).min(LARGEST_CHUNK));
         }
-        target.finish()
+        target.finish(run)
     }
 }
 

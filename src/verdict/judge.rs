@@ -105,7 +105,7 @@ fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
         outcome,
         exit_code: outcome.exit_code(),
         problems,
-        warnings: reference.map(Reference::warnings).unwrap_or_default(),
+        warnings: warnings(run, reference),
         notes: notes(run, reference, &scores),
         reference: reference.map(|reference| reference.origin.clone()),
         narrowed,
@@ -155,6 +155,11 @@ fn shows_conformance(run: &Run, reference: &Reference) -> bool {
         && reference.run.package.manifest_sha256 == run.package.manifest_sha256
         && reference.coverage.ok
         && run.runtime.target == TargetKind::Local
+}
+
+fn warnings(run: &Run, reference: Option<&Reference>) -> Vec<String> {
+    let log = run.runtime.log.iter().flat_map(|log| log.lines()).map(|line| format!("the command said: {line}"));
+    reference.into_iter().flat_map(Reference::warnings).chain(log).collect()
 }
 
 fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores) -> Vec<String> {

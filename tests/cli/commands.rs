@@ -24,6 +24,10 @@ fn a_faulty_command_never_passes_and_is_named() {
         ("garbage", 5, "the command wrote a line that is not JSON"),
         ("extra", 5, "more lines than it was sent"),
         ("crash-for-refusal", 5, "no refusal"),
+        ("error-too", 5, "both an error and answers"),
+        ("fails-at-the-end", 5, "CUDA error at exit"),
+        ("worst-choice", 1, "not its likeliest option"),
+        ("score-out-of-range", 1, "outside the range of its levels"),
         ("omits", 1, "was left out of the reply"),
         ("nan", 1, "lacks a probability"),
     ];
@@ -31,6 +35,17 @@ fn a_faulty_command_never_passes_and_is_named() {
         gate!("check", ENCODER, "--command", replay(mode), "--timeout", "5").exits(code).says(words);
     }
     gate!("check", ENCODER, "--command", "no-such-program").exits(5).says("not found");
+}
+
+#[test]
+fn narrow_or_partly_rounded_replies_are_compared_and_warnings_are_shown() {
+    let check = |mode| gate!("check", ENCODER, "--command", replay(mode));
+    for mode in ["bfloat16", "rounded-noul"] {
+        let runs = Folder::new();
+        gate!("diff", ENCODER, runs.save("run.json", 0, check(mode))).exits(0);
+    }
+    check("warns").exits(0).says("the command said: Some weights were newly initialized");
+    check("warns").arg("--redact").exits(0).never_says("newly initialized");
 }
 
 #[test]

@@ -98,3 +98,12 @@ fn a_run_of_format_version_1_opens_whole() {
     let newer = folder.write("newer.json", read(path).replace("\"format_version\": 1", "\"format_version\": 2"));
     gate!("diff", newer, newer).exits(4).says("upgrade driftgate");
 }
+
+#[test]
+fn a_reference_that_a_formatter_changed_is_told_so() {
+    let folder = Folder::new();
+    let requests = folder.write("requests.jsonl", r#"{"state": {"n": 1.0}, "questions": {"q": {"type": "noul"}}}"#);
+    let text = read(folder.save("reference.json", 0, gate!("record", ENCODER, "--requests", requests)));
+    let formatted = folder.write("formatted.json", text.replace(r#""n": 1.0"#, r#""n": 1"#));
+    gate!("check", ENCODER, "--reference", formatted).exits(4).says("a formatter such as jq");
+}

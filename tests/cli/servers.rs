@@ -115,7 +115,13 @@ fn a_faulty_server_never_passes_and_is_named() {
         thread::sleep(Duration::from_secs(60));
         String::new()
     };
-    let faults: [(Fault, i32, &str); 8] = [
+    let faults: [(Fault, i32, &str); 10] = [
+        (
+            |answers| respond("200 OK", json!({"answers": answers, "error": "overloaded"})),
+            5,
+            "both an error and answers",
+        ),
+        (|_| respond("404 Missing", ""), 5, "/v1/systemone"),
         (hangs, 5, "timed out"),
         (|_| String::new(), 5, "dropped the connection"),
         (|_| respond("200 OK", "x".repeat(17 << 20)), 5, "floods"),

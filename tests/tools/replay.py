@@ -1,6 +1,7 @@
 """A --command that answers from a conformance file, or with a fault: replay.py FILE MODE."""
 
 import json
+import math
 import random
 import sys
 import time
@@ -21,6 +22,11 @@ def jitter(answer):
     return {**answer, "probabilities": {key: weight / total for key, weight in weights.items()}}
 
 
+def bfloat16(value):
+    mantissa, exponent = math.frexp(value)
+    return math.ldexp(round(mantissa * 256) / 256, exponent)
+
+
 def answer(case):
     if "error" in case:
         kind = "internal_error" if mode == "crash-for-refusal" else "request_refused"
@@ -33,6 +39,18 @@ def answer(case):
             each["probabilities"] = dict.fromkeys(each["probabilities"], float("nan"))
     if mode == "omits" and len(answers) > 1:
         answers.popitem()
+    for each in answers.values():
+        options = each["probabilities"]
+        if mode == "worst-choice" and each["type"] == "choice":
+            each["choice"] = min(options, key=options.get)
+        if mode == "score-out-of-range" and each["type"] == "score":
+            each["score"] = len(options)
+        if mode == "rounded-noul" and each["type"] == "noul":
+            each["noul"] = round(options["true"], 2)
+        if mode == "bfloat16":
+            each["probabilities"] = {key: bfloat16(p) for key, p in options.items()}
+    if mode == "error-too":
+        return {"answers": answers, "error": {"type": "request_refused"}}
     return {"answers": answers}
 
 
@@ -60,3 +78,7 @@ for number, line in enumerate(sys.stdin):
     say(answer(known[json.dumps(json.loads(line))]))
 if mode == "extra":
     say({"answers": {}})
+if mode == "warns":
+    print("Some weights were newly initialized", file=sys.stderr)
+if mode == "fails-at-the-end":
+    sys.exit("CUDA error at exit")

@@ -12,7 +12,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use crate::case::{Case, Request};
 use crate::failure::{Failure, Result};
 use crate::limits;
-use crate::run::{CaseResult, Reply, Run, TargetKind, read_reply};
+use crate::run::{CaseResult, Reply, Run, TargetKind, has_error_and_answers, read_reply};
 use crate::settings::Device;
 use crate::target::{Answering, Progress, check_claim, parse_reply};
 use crate::text::shorten;
@@ -201,8 +201,14 @@ impl<'a> Client<'a> {
             |message: String, next: &str| Failure::could_not_run(message, next).with_detail(&self.excerpt(&body));
         let next = match status {
             200 => {
-                let reply = parse_reply(body.as_bytes()).and_then(|reply| read_reply(&case.request, &reply));
-                return reply.ok_or_else(|| {
+                let reply = parse_reply(body.as_bytes());
+                if reply.as_ref().is_some_and(has_error_and_answers) {
+                    return Err(failure(
+                        "the server's reply has both an error and answers".into(),
+                        "read the server's log",
+                    ));
+                }
+                return reply.and_then(|reply| read_reply(&case.request, &reply)).ok_or_else(|| {
                     failure(
                         "the server's reply is not JSON with \"answers\"".into(),
                         "check that the URL names a /v1/systemone server",
@@ -218,7 +224,7 @@ impl<'a> Client<'a> {
             300..=399 => "redirects are not followed: give the final URL",
             _ => "read the server's log",
         };
-        Err(failure(format!("the server answered HTTP {status}"), next))
+        Err(failure(format!("the server answered HTTP {status} to POST {}{ROUTE}", self.server.base), next))
     }
 }
 
