@@ -15,6 +15,7 @@ mod model;
 mod placement;
 mod report;
 mod run;
+mod secrets;
 mod settings;
 mod target;
 mod task;

@@ -54,6 +54,7 @@ pub struct Child {
     output: Receiver<Option<Vec<u8>>>,
     stderr: Arc<Mutex<VecDeque<u8>>>,
     stderr_open: Receiver<()>,
+    watchdog: Option<std::process::Child>,
 }
 
 impl Child {
@@ -104,7 +105,15 @@ impl Child {
                 kept.drain(..excess);
             }
         });
-        Ok(Self { process, name, timeout, input: Some(input), output, stderr: tail, stderr_open })
+        Ok(Self { process, name, timeout, input: Some(input), output, stderr: tail, stderr_open, watchdog: None })
+    }
+
+    /// Ends the child's group even if the gate is killed outright: a shell in that group waits for our pipe to close.
+    pub fn end_with_the_gate(mut self) -> io::Result<Self> {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", "read _; kill -KILL 0"]).process_group(self.process.id() as i32);
+        self.watchdog = Some(shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?);
+        Ok(self)
     }
 
     /// Never blocks. A child that has died shows at the next `receive`.
@@ -181,6 +190,7 @@ impl Drop for Child {
     fn drop(&mut self) {
         let group = self.process.id();
         lock(&RUNNING).extract_if(.., |(running, _)| *running == group).for_each(|child| end(&child));
+        self.watchdog.iter_mut().for_each(|watchdog| _ = watchdog.wait());
         // A process stuck in a driver ignores even SIGKILL, so the wait is bounded.
         let began = Instant::now();
         while matches!(self.process.try_wait(), Ok(None)) && began.elapsed() < GRACE {

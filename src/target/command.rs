@@ -9,11 +9,11 @@ use super::child::Child;
 use super::{Answering, Progress, check_claim};
 use crate::case::Case;
 use crate::failure::{Failure, Result};
-use crate::limits;
 use crate::model::flatten_provenance;
 use crate::run::{CaseResult, Reply, Run, TargetKind, has_error_and_answers, read_reply};
 use crate::settings::Device;
 use crate::text::shorten;
+use crate::{limits, secrets};
 
 const PROTOCOL: &str = "write one JSON reply a line, and logs to stderr (docs/servers.md)";
 
@@ -27,10 +27,11 @@ impl Piped {
     pub fn start(line: &str, device: Option<Device>, timeout: Duration, run: &mut Run) -> Result<Self> {
         run.runtime.target = TargetKind::Command;
         run.runtime.backend = "command".into();
-        run.runtime.address = Some(line.to_owned());
+        run.runtime.address = Some(secrets::without_secrets(line));
         let mut shell = Command::new("/bin/sh");
         shell.arg("-c").arg(line);
-        let child = Child::spawn("the command", shell, None, timeout, limits::LINE.most);
+        let child =
+            Child::spawn("the command", shell, None, timeout, limits::LINE.most).and_then(Child::end_with_the_gate);
         let child = child
             .map_err(|error| Failure::could_not_run(format!("cannot start the command: {error}"), "run it by hand"))?;
         Ok(Self { child, device, greeted: false })

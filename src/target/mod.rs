@@ -19,6 +19,7 @@ use crate::case::Case;
 use crate::failure::{Failure, Result};
 use crate::model::Model;
 use crate::run::{CaseResult, Narrowing, Run, TargetKind};
+use crate::secrets;
 use crate::settings::Device;
 
 /// Bounds the memory that rows take, however many cases there are.
@@ -85,6 +86,10 @@ impl Target {
     pub fn ask(&self, model: Option<&Model>, cases: &[Case], stop_at: StopAt, mut run: Run) -> Run {
         let progress = Progress::new(cases.len());
         run.error = self.replay(model, cases, stop_at, &mut run, &progress).err();
+        if let Place::Command(line, _) = &self.place {
+            let said = run.error.iter_mut().flat_map(|error| &mut error.detail).chain(&mut run.runtime.log);
+            said.for_each(|text| *text = secrets::scrub(text, line));
+        }
         if run.runtime.target != TargetKind::Local {
             run.settle_rounding();
         }

@@ -1,0 +1,53 @@
+//! Keeping the secrets in a `--command` out of everything that is printed or saved.
+
+use std::sync::LazyLock;
+
+use fancy_regex::{Captures, Regex};
+
+const HIDDEN: &str = "(hidden)";
+
+/// A variable or a flag with a telling name, a bearer token, or the password in a URL; and then its value.
+static SECRET: LazyLock<Regex> = LazyLock::new(|| {
+    let name = r"[\w-]*(?:key|token|secret|passw(?:or)?d|credentials?|auth)(?![a-z])[\w-]*";
+    let value = r#"'[^']*'|"[^"]*"|[^\s'"@]+(?=@[\w.-]+(?:[:/]|$))|[^\s'"]+"#;
+    Regex::new(&format!(r"(?i)((?<![\w-]){name}=|(?<![\w-])--{name}\s+|Bearer\s+|://[^\s:/@]+:(?=[^\s/@]+@))({value})"))
+        .expect("the pattern is valid")
+});
+
+/// A value that only names a variable is no secret, and keeps a suggested command usable.
+fn value_of<'a>(found: &Captures<'a, str>) -> Option<&'a str> {
+    Some(found.get(2)?.as_str().trim_matches(['\'', '"'])).filter(|value| !value.is_empty() && !value.starts_with('$'))
+}
+
+pub fn without_secrets(command: &str) -> String {
+    let hide =
+        |found: &Captures<str>| value_of(found).map_or(found[0].to_owned(), |_| format!("{}{HIDDEN}", &found[1]));
+    SECRET.try_replacen(command, 0, hide).map_or(HIDDEN.into(), String::from)
+}
+
+/// `text` without the secrets of `command`, which a shell or a traceback may repeat.
+pub fn scrub(text: &str, command: &str) -> String {
+    let secrets = SECRET.captures_iter(command).flatten().filter_map(|found| value_of(&found));
+    secrets.fold(text.to_owned(), |text, secret| text.replace(secret, HIDDEN))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::without_secrets;
+
+    #[test]
+    fn secrets_are_hidden_and_settings_are_kept() {
+        for (command, shown) in [
+            ("API_KEY=abc HF_TOKEN='a b' run", "API_KEY=(hidden) HF_TOKEN=(hidden) run"),
+            ("run --api-key abc --password=abc", "run --api-key (hidden) --password=(hidden)"),
+            (
+                "run 'Bearer abc' https://me:abc@example.com/v1",
+                "run 'Bearer (hidden)' https://me:(hidden)@example.com/v1",
+            ),
+        ] {
+            assert_eq!(without_secrets(command), shown);
+        }
+        let kept = "CUDA_VISIBLE_DEVICES=0 KEY=$KEY run --tokenizer t.json --max-tokens 5 http://localhost:80/a";
+        assert_eq!(without_secrets(kept), kept);
+    }
+}
