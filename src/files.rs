@@ -2,7 +2,9 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
-use std::path::Path;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use atomic_write_file::AtomicWriteFile;
 use serde::{Deserialize, Serialize};
@@ -17,6 +19,26 @@ const LFS_MAGIC: &[u8] = b"version https://git-lfs";
 /// `-` stands for standard input or output.
 pub fn is_stdio(path: &Path) -> bool {
     path.as_os_str() == "-"
+}
+
+pub fn is_stdout(path: &Path) -> bool {
+    ["-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"].iter().any(|name| path.as_os_str() == *name)
+}
+
+/// A plain file's first few lines; nothing if it is no such file.
+pub fn start_of(path: &Path) -> String {
+    let mut start = Vec::new();
+    if path.is_file() {
+        let _ = File::open(path).and_then(|file| file.take(1024).read_to_end(&mut start));
+    }
+    String::from_utf8_lossy(&start).into_owned()
+}
+
+/// Where a chain of symbolic links ends, whether or not a file is there yet.
+pub fn link_target(path: &Path) -> PathBuf {
+    const MOST_LINKS: usize = 40;
+    let follow = |path: &PathBuf| Some(path.with_file_name("").join(fs::read_link(path).ok()?));
+    std::iter::successors(Some(path.to_owned()), follow).take(MOST_LINKS).last().unwrap_or_default()
 }
 
 pub fn unreadable(path: &Path, error: &io::Error) -> Failure {
@@ -116,7 +138,7 @@ pub fn same_file(a: &Path, b: &Path) -> bool {
 
 /// A device or a pipe: written in place and once, since a rename would replace it.
 pub fn is_stream(path: &Path) -> bool {
-    is_stdio(path) || path.starts_with("/dev/fd") || path.parent() == Some(Path::new("/dev")) || {
+    is_stdout(path) || path.starts_with("/dev/fd") || path.parent() == Some(Path::new("/dev")) || {
         fs::metadata(path).is_ok_and(|metadata| !metadata.is_file())
     }
 }
@@ -132,7 +154,7 @@ pub fn check_writable(path: &Path) -> Result<()> {
     let opened = match is_stream(path) {
         true if path.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
         true => Ok(()),
-        false => AtomicWriteFile::open(path).and_then(AtomicWriteFile::discard),
+        false => AtomicWriteFile::open(link_target(path)).and_then(AtomicWriteFile::discard),
     };
     opened.map_err(|error| unwritable(path, &error))
 }
@@ -144,14 +166,49 @@ pub fn write_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<(
         fill(&mut sink)?;
         sink.flush()
     };
-    let written = if is_stdio(path) {
+    let written = if is_stdout(path) {
         buffered(&mut io::stdout().lock())
     } else if is_stream(path) {
-        File::options().append(true).open(path).and_then(|mut file| buffered(&mut file))
+        open_stream(path).and_then(|mut file| buffered(&mut file))
     } else {
-        AtomicWriteFile::open(path).and_then(|mut file| buffered(&mut file).and_then(|()| file.commit()))
+        AtomicWriteFile::open(link_target(path)).and_then(|mut file| buffered(&mut file).and_then(|()| file.commit()))
     };
     written.map_err(|error| unwritable(path, &error))
+}
+
+/// Opening a FIFO waits for a reader, and would wait for ever if none came.
+fn open_stream(path: &Path) -> io::Result<File> {
+    const READER_WAIT: Duration = Duration::from_secs(3);
+    let began = Instant::now();
+    loop {
+        match File::options().append(true).custom_flags(libc::O_NONBLOCK).open(path) {
+            // While this is open the reader stays, so the second open does not wait.
+            Ok(_probe) => return File::options().append(true).open(path),
+            Err(error) if error.raw_os_error() != Some(libc::ENXIO) => return Err(error),
+            Err(_) if began.elapsed() > READER_WAIT => return Err(io::Error::other("nothing is reading from it")),
+            Err(_) => std::thread::sleep(Duration::from_millis(20)),
+        }
+    }
+}
+
+pub fn already_exists(path: &Path) -> Failure {
+    Failure::usage(format!("{} already exists", path.display()), "pass --force to replace it")
+}
+
+/// As `write_json`, but of two that create one file at once, only one succeeds.
+pub fn create_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    if is_stream(path) {
+        return write_json(path, value);
+    }
+    let target = std::path::absolute(link_target(path)).map_err(|error| unwritable(path, &error))?;
+    let draft =
+        tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(target.with_file_name(""));
+    let draft = draft.map_err(|error| unwritable(path, &error))?.into_temp_path();
+    write_json(&draft, value)?;
+    draft.persist_noclobber(&target).map_err(|failed| match failed.error.kind() {
+        io::ErrorKind::AlreadyExists => already_exists(path),
+        _ => unwritable(path, &failed.error),
+    })
 }
 
 pub fn write_text(path: &Path, text: &str) -> Result<()> {

@@ -10,6 +10,7 @@ use crate::failure::{Failure, Result};
 use crate::model::OpenOptions;
 use crate::settings::{Assignments, Baseline, Device, Engine, Precision, is_temperature};
 use crate::target::{LocalOptions, Place, Server, Target};
+use crate::text::notice;
 use crate::verdict::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
 
 const TOKEN_VARIABLE: &str = "DRIFTGATE_TOKEN";
@@ -219,6 +220,11 @@ impl TargetArgs {
                 || is_temperature(key)
                 || engines.iter().any(|engine| engine.keys().contains(&key.as_str()))
         };
+        // Scripts written for `noulxp check` pass these flags whatever the package, so they are no error.
+        for key in options.assignments.keys().filter(|key| !applies(key) && self.set.iter().all(|(set, _)| set != *key))
+        {
+            notice(format_args!("warning: --{} does nothing in {}", key.replace('_', "-"), engines[0].name()));
+        }
         match self.set.iter().find(|(key, _)| !applies(key)) {
             Some((key, _)) => Err(Failure::usage(
                 format!("--set {key} is no setting of {}", engines[0].name()),

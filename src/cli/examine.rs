@@ -73,7 +73,7 @@ impl Doctor {
 
 fn deliver(examinations: &[Examination], report: Option<PathBuf>) -> Result<Outcome> {
     let outcome = Outcome::worst(examinations.iter().map(Examination::outcome));
-    Screen::show(report.as_deref().is_some_and(files::is_stdio), |screen| {
+    Screen::show(report.as_deref().is_some_and(files::is_stdout), |screen| {
         examinations.iter().for_each(|each| screen.examination(each))
     })?;
     let json =

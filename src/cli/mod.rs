@@ -5,13 +5,15 @@ mod check;
 mod deliver;
 mod diff;
 mod examine;
+mod given;
 mod record;
+mod stale;
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::parser::ValueSource;
-use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::failure::{Failure, Outcome, Result};
 use crate::run::Run;
@@ -76,15 +78,35 @@ enum RuntimeCommand {
 }
 
 pub fn run() -> Result<Outcome> {
-    let matches = Cli::command().get_matches();
-    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let (words, mut definition): (Vec<OsString>, _) = (std::env::args_os().collect(), Cli::command());
+    let matches = definition.try_get_matches_from_mut(&words).unwrap_or_else(|error| {
+        if error.use_stderr() {
+            stale::retract_passes(&words, &Failure::usage("the command line was not understood", "correct it"));
+        }
+        error.exit()
+    });
+    let mut flags = Vec::new();
+    if let Some((command, given)) =
+        matches.subcommand().and_then(|(name, given)| Some((definition.find_subcommand(name)?, given)))
+    {
+        given::warn_of_overridden(command, &words);
+        flags = given::flags_to_repeat(command, given);
+    }
+    let ended = dispatch(Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()), &flags);
+    ended.inspect_err(|failure| stale::retract_passes(&words, failure))
+}
+
+fn dispatch(cli: Cli, flags: &[String]) -> Result<Outcome> {
     let stdout = Path::new("-");
     if cli.version && cli.command.is_some() {
         return Err(Failure::usage("--version runs no command", "give one or the other"));
     }
+    if !matches!(cli.command, Some(Command::Worker { .. })) {
+        engine::system::exit_on_abort(Outcome::CouldNotRun.exit_code());
+    }
     match cli.command {
-        Some(Command::Check(check)) => return check.run(&given_again(&matches)),
-        Some(Command::Explain(explain)) => return explain.run(&given_again(&matches)),
+        Some(Command::Check(check)) => return check.run(flags),
+        Some(Command::Explain(explain)) => return explain.run(flags),
         Some(Command::Record(record)) => return record.run(),
         Some(Command::Diff(diff)) => return diff.run(),
         Some(Command::Validate(validate)) => return validate.run(),
@@ -138,25 +160,4 @@ fn manual(out: &mut dyn std::io::Write) -> std::io::Result<()> {
         write!(out, ".SH \"DRIFTGATE {name}\"\n{}", String::from_utf8_lossy(&part).replace(".SH ", ".SS "))?;
     }
     Ok(())
-}
-
-/// The flags that were given, less those that name a package or an output: the stem of a suggested next command.
-fn given_again(matches: &ArgMatches) -> Vec<String> {
-    const LEFT_OUT: [&str; 8] = ["report", "junit", "markdown", "html", "from", "reference", "fail-fast", "invariance"];
-    let (Some((name, matches)), command) = (matches.subcommand(), Cli::command()) else { return Vec::new() };
-    let mut words = Vec::new();
-    for argument in command.find_subcommand(name).into_iter().flat_map(clap::Command::get_arguments) {
-        let id = argument.get_id().as_str();
-        let Some(flag) = argument
-            .get_long()
-            .filter(|flag| !LEFT_OUT.contains(flag) && matches.value_source(id) == Some(ValueSource::CommandLine))
-        else {
-            continue;
-        };
-        for value in matches.get_raw(id).into_iter().flatten() {
-            words.push(format!("--{flag}"));
-            words.extend(argument.get_action().takes_values().then(|| value.to_string_lossy().into_owned()));
-        }
-    }
-    words
 }

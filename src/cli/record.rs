@@ -81,14 +81,15 @@ impl Record {
             .iter()
             .flat_map(|log| log.lines())
             .for_each(|line| notice(format_args!("the command said: {line}")));
-        let on_stderr = self.output.as_deref().is_some_and(files::is_stdio);
+        let on_stderr = self.output.as_deref().is_some_and(files::is_stdout);
         let keeps_refusals = run.runtime.target != TargetKind::Url || self.allow_refusals;
         let fate = if keeps_refusals { "kept as expected refusals" } else { "left out; --allow-refusals keeps them" };
         Screen::show(on_stderr, |screen| screen.refusals(&run, fate))?;
         run.results.retain(|result| keeps_refusals || result.refusal.is_none());
         judge_placement(&run, &[]).map_or_else(|| run.check_recording(), Err)?;
         match (&self.output, &package) {
-            (Some(path), _) => files::write_json(path, &run)?,
+            (Some(path), _) if self.force => files::write_json(path, &run)?,
+            (Some(path), _) => files::create_json(path, &run)?,
             (None, package) => package.iter().try_for_each(|package| package.store_conformance(&run))?,
         }
         Screen::show(on_stderr, |screen| screen.recording(&run, &destination))?;
@@ -114,7 +115,7 @@ impl Record {
             (None, None) => unreachable!("--into-package requires a package"),
         };
         if !files::is_stream(&path) && path.exists() && !self.force {
-            return Err(Failure::usage(format!("{} already exists", path.display()), "pass --force to replace it"));
+            return Err(files::already_exists(&path));
         }
         files::check_writable(&path)?;
         Ok(path.display().to_string())

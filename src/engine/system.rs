@@ -12,6 +12,18 @@ pub fn kill_group(leader: u32) {
     unsafe { libc::kill(-(leader as libc::pid_t), libc::SIGKILL) };
 }
 
+/// Rust aborts when memory runs out. A caller should still get one of our exit codes.
+pub fn exit_on_abort(code: u8) {
+    const MESSAGE: &[u8] = b"driftgate was aborted, most likely out of memory: give it more, or use smaller requests\n";
+    // SAFETY: the handler only calls write and _exit, which are safe in one.
+    let _ = unsafe {
+        signal_hook::low_level::register(libc::SIGABRT, move || {
+            libc::write(libc::STDERR_FILENO, MESSAGE.as_ptr().cast(), MESSAGE.len());
+            libc::_exit(code.into())
+        })
+    };
+}
+
 /// Takes standard output for the protocol, and sends what libraries print to standard error.
 pub(super) fn take_stdout() -> io::Result<File> {
     let private = io::stdout().as_fd().try_clone_to_owned()?;

@@ -49,8 +49,12 @@ impl Sources {
 
     /// The package and the reference, as a command line names them.
     pub fn arguments(&self) -> Vec<String> {
-        let reference = self.reference.iter().flat_map(|path| ["--reference".to_owned(), path.display().to_string()]);
-        self.package.iter().map(|(path, _)| path.display().to_string()).chain(reference).collect()
+        let word = |path: &Path| {
+            let text = path.display().to_string();
+            if text.starts_with('-') && text != "-" { format!("./{text}") } else { text }
+        };
+        let reference = self.reference.iter().flat_map(|path| ["--reference".to_owned(), word(path)]);
+        self.package.iter().map(|(path, _)| word(path)).chain(reference).collect()
     }
 
     pub fn files(&self) -> Vec<PathBuf> {

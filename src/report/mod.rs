@@ -11,5 +11,5 @@ mod tables;
 pub mod terminal;
 mod wording;
 
-pub use outputs::{Outputs, ReportFiles};
+pub use outputs::{Format, Outputs, ReportFiles};
 pub use wording::outcome;

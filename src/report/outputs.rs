@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use super::{html, json, junit, markdown};
 use crate::failure::{Failure, Result};
-use crate::files;
 use crate::gate::Comparison;
+use crate::{files, run, traffic};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum ReportFiles {
@@ -18,6 +18,54 @@ pub enum ReportFiles {
     ByCard,
     /// `--report` is one file of verdicts on saved runs.
     Diff,
+}
+
+#[derive(Clone, Copy)]
+pub enum Format {
+    Json,
+    Junit,
+    Markdown,
+    Html,
+}
+
+impl Format {
+    pub fn of_flag(flag: &str) -> Option<Self> {
+        let all = [("report", Self::Json), ("junit", Self::Junit), ("markdown", Self::Markdown), ("html", Self::Html)];
+        all.into_iter().find_map(|(name, format)| (name == flag).then_some(format))
+    }
+
+    /// Whether the file starts as our report of a pass does.
+    pub fn holds_a_pass(self, path: &Path) -> bool {
+        let start = files::start_of(path);
+        match self {
+            Self::Json => start.starts_with("{\n  \"passed\": true"),
+            Self::Junit => start
+                .lines()
+                .take(2)
+                .any(|line| line.contains(r#"name="driftgate""#) && line.contains(r#"failures="0" errors="0""#)),
+            Self::Markdown => start.starts_with("## PASS: "),
+            Self::Html => start.contains("<title>PASS: "),
+        }
+    }
+
+    /// As JSON, a check's file holds only the first run.
+    pub fn write(self, path: &Path, comparisons: &[Comparison], kind: ReportFiles) -> Result<()> {
+        match self {
+            Self::Json if kind == ReportFiles::Diff => files::write_json(path, &json::diff(&comparisons[0])),
+            Self::Json => files::write_json(path, &json::check(&comparisons[0], &comparisons[0].hosts[0])),
+            Self::Junit => files::write_text(path, &junit::render(comparisons)),
+            Self::Markdown => files::write_text(path, &markdown::render(comparisons)),
+            Self::Html => files::write_text(path, &html::render(comparisons)),
+        }
+    }
+}
+
+/// A reference or a file of requests, which a slip of `--report` for `--reference` would lose.
+fn holds_cases(path: &Path) -> bool {
+    let is_report = files::start_of(path).starts_with("{\n  \"passed\"");
+    let is_reference = || run::read_run(path).is_ok_and(|run| run.own_outcome.is_none());
+    let is_requests = || run::read_saved(path).is_err() && traffic::read_cases(path).is_ok();
+    !files::is_stream(path) && !is_report && (is_reference() || is_requests())
 }
 
 #[derive(Default, clap::Args)]
@@ -66,7 +114,7 @@ impl Outputs {
     /// No output may replace an input, or another output.
     pub fn check(&self, pending: &[Comparison], kind: ReportFiles, inputs: &[PathBuf]) -> Result<()> {
         if matches!(kind, ReportFiles::ByPackage | ReportFiles::ByCard)
-            && self.report.as_deref().is_some_and(files::is_stdio)
+            && self.report.as_deref().is_some_and(files::is_stdout)
         {
             return Err(Failure::usage(
                 "with several packages or cards, --report names a folder",
@@ -77,6 +125,12 @@ impl Outputs {
         let outputs: Vec<PathBuf> =
             reports.chain([&self.junit, &self.markdown, &self.html].into_iter().flatten().cloned()).collect();
         for (index, output) in outputs.iter().enumerate() {
+            if holds_cases(output) {
+                return Err(Failure::usage(
+                    format!("{} is a reference or a file of requests, and would be replaced", output.display()),
+                    "to check against it, use --reference; write the report to a file of its own",
+                ));
+            }
             let inputs = inputs.iter().filter(|_| !files::is_stream(output));
             if output != Path::new("/dev/null")
                 && inputs.chain(&outputs[..index]).any(|other| files::same_file(output, other))
@@ -114,12 +168,10 @@ impl Outputs {
 
     /// Tries every file, and gives the first failure.
     fn write_where(&self, comparisons: &[Comparison], kind: ReportFiles, wanted: fn(&Path) -> bool) -> Result<()> {
-        type Render = fn(&[Comparison]) -> String;
-        let texts: [(_, Render); 3] =
-            [(&self.junit, junit::render), (&self.markdown, markdown::render), (&self.html, html::render)];
+        let texts = [(&self.junit, Format::Junit), (&self.markdown, Format::Markdown), (&self.html, Format::Html)];
         let texts =
-            texts.into_iter().filter_map(|(path, render)| Some((path.clone().filter(|path| wanted(path))?, render)));
-        let texts = texts.map(|(path, render)| (files::write_text(&path, &render(comparisons)), path));
+            texts.into_iter().filter_map(|(path, format)| Some((path.clone().filter(|path| wanted(path))?, format)));
+        let texts = texts.map(|(path, format)| (format.write(&path, comparisons, kind), path));
         let reports = self.report_files(comparisons, kind).into_iter().filter(|(path, ..)| wanted(path)).map(
             |(path, index, card)| {
                 let comparison = &comparisons[index];
@@ -133,11 +185,14 @@ impl Outputs {
         );
         let failed: Vec<_> = texts.chain(reports).filter(|(written, _)| written.is_err()).collect();
         // On a full disk the old report is still there, and may be a pass.
-        failed.iter().filter(|(_, path)| !files::is_stream(path)).for_each(|(_, path)| _ = fs::remove_file(path));
+        failed
+            .iter()
+            .filter(|(_, path)| !files::is_stream(path))
+            .for_each(|(_, path)| _ = fs::remove_file(files::link_target(path)));
         failed.into_iter().try_for_each(|(written, _)| written)
     }
 
     pub fn takes_stdout(&self) -> bool {
-        self.paths().any(|path| files::is_stdio(path))
+        self.paths().any(|path| files::is_stdout(path))
     }
 }

@@ -7,6 +7,7 @@ mod examine;
 mod field_reports;
 mod fleets;
 mod folders;
+mod leftovers;
 mod libraries;
 mod mock_server;
 mod openjevx;

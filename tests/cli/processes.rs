@@ -78,13 +78,29 @@ fn an_interrupted_gate_leaves_no_process_no_file_and_no_stale_pass() {
 }
 
 #[test]
-fn ctrl_c_ends_a_command_and_what_it_started() {
-    let mut gate = gate!("check", ENCODER, "--command", "sleep 600; true").0.spawn().unwrap();
-    let shell = eventually(|| child_of(gate.id()));
-    let sleeper = eventually(|| child_of(shell));
-    signal("INT", gate.id());
-    gate.wait().unwrap();
-    eventually(|| has_ended(shell).and(has_ended(sleeper)));
+fn ctrl_c_or_a_kill_ends_a_command_and_what_it_started() {
+    for name in ["INT", "KILL"] {
+        let mut gate = gate!("check", ENCODER, "--command", "sleep 0.5; sleep 600; true").0.spawn().unwrap();
+        let shell = eventually(|| child_of(gate.id()));
+        let is_long = |sleeper: &u32| {
+            fs::read_to_string(format!("/proc/{sleeper}/cmdline"))
+                .is_ok_and(|it| it.contains("600") && it.starts_with("sleep"))
+        };
+        let sleeper = eventually(|| child_of(shell).filter(is_long));
+        signal(name, gate.id());
+        gate.wait().unwrap();
+        eventually(|| has_ended(shell).and(has_ended(sleeper)));
+    }
+}
+
+#[test]
+fn an_abort_as_when_memory_runs_out_is_exit_5() {
+    let gate = gate!("check", ENCODER, "--command", "sleep 600").0.stderr(Stdio::piped()).spawn().unwrap();
+    eventually(|| child_of(gate.id()));
+    signal("ABRT", gate.id());
+    let output = gate.wait_with_output().unwrap();
+    assert_eq!(output.status.code(), Some(5));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("out of memory"));
 }
 
 #[test]

@@ -1,0 +1,56 @@
+//! The flags as they were typed: for suggesting the next command, and for warning of those that do nothing.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+
+use clap::parser::ValueSource;
+use clap::{ArgAction, ArgMatches, Command};
+
+use crate::secrets::without_secrets;
+use crate::text::notice;
+
+/// The flags that were given, less those that name a package or an output: the stem of a suggested next command.
+pub fn flags_to_repeat(command: &Command, matches: &ArgMatches) -> Vec<String> {
+    const LEFT_OUT: [&str; 8] = ["report", "junit", "markdown", "html", "from", "reference", "fail-fast", "invariance"];
+    let mut words = Vec::new();
+    for argument in command.get_arguments() {
+        let id = argument.get_id().as_str();
+        let typed =
+            |flag: &&str| !LEFT_OUT.contains(flag) && matches.value_source(id) == Some(ValueSource::CommandLine);
+        let Some(flag) = argument.get_long().filter(typed) else { continue };
+        for value in matches.get_raw(id).into_iter().flatten().map(|value| value.to_string_lossy().into_owned()) {
+            match flag {
+                _ if !argument.get_action().takes_values() => words.push(format!("--{flag}")),
+                "command" => words.extend([format!("--{flag}"), without_secrets(&value)]),
+                // As a word of its own, it would be read as a flag.
+                _ if value.starts_with('-') => words.push(format!("--{flag}={value}")),
+                _ => words.extend([format!("--{flag}"), value]),
+            }
+        }
+    }
+    words
+}
+
+/// Each flag among `words` with the value that follows it, written either way.
+pub fn flag_values(words: &[OsString]) -> Vec<(String, String)> {
+    let words: Vec<String> =
+        words.iter().map(|word| word.to_string_lossy().into_owned()).take_while(|word| word != "--").collect();
+    let pair = |(index, word): (usize, &String)| {
+        let flag = word.strip_prefix("--")?;
+        let (flag, value) = flag.split_once('=').or_else(|| Some((flag, words.get(index + 1)?.as_str())))?;
+        Some((flag.to_owned(), value.to_owned()))
+    };
+    words.iter().enumerate().filter_map(pair).collect()
+}
+
+/// The last value of a flag wins, so that a suggested command can add to an earlier one.
+pub fn warn_of_overridden(command: &Command, words: &[OsString]) {
+    let given = flag_values(words);
+    let single = command.get_arguments().filter(|argument| matches!(argument.get_action(), ArgAction::Set));
+    for flag in single.filter_map(clap::Arg::get_long) {
+        let values: HashSet<&String> = given.iter().filter(|(name, _)| name == flag).map(|(_, value)| value).collect();
+        if values.len() > 1 {
+            notice(format_args!("warning: --{flag} was given {} values, and only the last one counts", values.len()));
+        }
+    }
+}

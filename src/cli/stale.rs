@@ -1,0 +1,58 @@
+//! A command that ends before it has written its reports must not leave an earlier pass in their place.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use super::given::flag_values;
+use crate::failure::Failure;
+use crate::gate::Comparison;
+use crate::report::{Format, ReportFiles};
+use crate::run::Run;
+use crate::verdict::Policy;
+use crate::{files, model};
+
+/// The command line may not have parsed, so this goes by its words alone, and touches nothing but a passing report.
+pub fn retract_passes(words: &[OsString], failure: &Failure) {
+    let kind = match words.get(1).and_then(|command| command.to_str()) {
+        Some("check" | "explain") => ReportFiles::OneRun,
+        Some("diff") => ReportFiles::Diff,
+        _ => return,
+    };
+    let flags = flag_values(words);
+    let outputs: Vec<(Format, PathBuf)> =
+        flags.iter().filter_map(|(flag, value)| Some((Format::of_flag(flag)?, value.into()))).collect();
+    // Every other word may be an input.
+    let mut others: Vec<PathBuf> = words[2..].iter().map(|word| without_flag(word).into()).collect();
+    for (_, output) in &outputs {
+        if let Some(index) = others.iter().position(|other| other == output) {
+            others.swap_remove(index);
+        }
+    }
+    let is_input = |path: &Path| {
+        let reads_folders = kind == ReportFiles::Diff || flags.iter().any(|(flag, _)| flag == "reference");
+        let mut places = path.ancestors().take(if reads_folders { usize::MAX } else { 1 });
+        places.any(|place| others.iter().any(|other| files::same_file(place, other)))
+    };
+    let failed = [Comparison::failed("driftgate".into(), Run::begin(None), failure.clone(), &Policy::default())];
+    for (format, output) in &outputs {
+        let paths = if output.is_dir() { reports_in(output, &others) } else { vec![output.clone()] };
+        for path in paths.iter().filter(|path| !is_input(path) && format.holds_a_pass(path)) {
+            let _ = format.write(path, &failed, kind);
+        }
+    }
+}
+
+fn without_flag(word: &OsString) -> OsString {
+    let value = word.to_str().filter(|word| word.starts_with("--")).and_then(|word| word.split_once('='));
+    value.map_or(word.clone(), |(_, value)| value.into())
+}
+
+/// The files that a check of `paths` would have written in `folder`.
+fn reports_in(folder: &Path, paths: &[PathBuf]) -> Vec<PathBuf> {
+    let mut reports = Vec::new();
+    for package in model::discover(paths).packages {
+        let cards = (0..).map(|card| folder.join(format!("{}.cuda{card}.json", package.name)));
+        reports.extend(cards.take_while(|path| path.exists()).chain([folder.join(format!("{}.json", package.name))]));
+    }
+    reports
+}
