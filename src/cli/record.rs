@@ -10,11 +10,11 @@ use crate::failure::{Failure, Outcome, Result};
 use crate::files;
 use crate::model::{self, Package};
 use crate::report::terminal::Screen;
-use crate::run::{Run, TargetKind};
+use crate::run::{Narrowing, Run, TargetKind};
 use crate::settings::{Device, Precision};
 use crate::text::{notice, some_of};
 use crate::traffic;
-use crate::verdict::judge_placement;
+use crate::verdict::{Policy, constant_would_pass, judge_placement, mostly_refusals};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("destination").required(true))]
@@ -87,6 +87,11 @@ impl Record {
         Screen::show(on_stderr, |screen| screen.refusals(&run, fate))?;
         run.results.retain(|result| keeps_refusals || result.refusal.is_none());
         judge_placement(&run, &[]).map_or_else(|| run.check_recording(), Err)?;
+        let constant = constant_would_pass(&run, &Policy::default()).then(|| Narrowing::ConstantWouldPass.to_string());
+        constant
+            .into_iter()
+            .chain(mostly_refusals(&run))
+            .for_each(|weakness| notice(format_args!("warning: {weakness}")));
         match (&self.output, &package) {
             (Some(path), _) if self.force => files::write_json(path, &run)?,
             (Some(path), _) => files::create_json(path, &run)?,

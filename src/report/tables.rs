@@ -5,7 +5,7 @@ use indexmap::IndexMap;
 use super::wording::badge;
 use crate::gate::Comparison;
 use crate::placement::Hardware;
-use crate::run::{Run, TargetKind};
+use crate::run::{Agreement, Run, TargetKind};
 use crate::settings::{Assignments, Device};
 use crate::text::{Table, count, scientific, shorten, some_of};
 use crate::verdict::{self, Drift, Group, JudgedRun, describe_placement};
@@ -132,11 +132,10 @@ pub fn hosts(comparison: &Comparison) -> Table {
             format!("FAIL (exit {})", verdict.exit_code)
         };
         let measured = |value: String| if verdict.scores.questions > 0 { value } else { "-".into() };
-        let flips = format!(
-            "{}/{}",
-            verdict.scores.argmax_agreement.total.saturating_sub(verdict.scores.argmax_agreement.agree),
-            verdict.scores.argmax_agreement.total
-        );
+        let Agreement { agree, total } = verdict.scores.argmax_agreement;
+        let counted = verdict.scores.drift.as_ref().map(|drift| (drift.flips, drift.questions));
+        let (flips, questions) = counted.unwrap_or((total.saturating_sub(agree), total));
+        let flips = format!("{flips}/{questions}");
         let numbers = [
             format!("{}/{}", verdict.scores.cases_passed, verdict.scores.cases),
             scientific(verdict.scores.max_abs_dp),

@@ -240,7 +240,9 @@ impl Run {
     /// Everything that could make two runs differ, by name.
     pub fn facts(&self) -> Assignments {
         let Self { runtime, machine, package, .. } = self;
-        let short = |hash: &str| hash.chars().take(12).collect::<String>();
+        let unverified =
+            if matches!(runtime.target, TargetKind::Command | TargetKind::Url) { " (unverified)" } else { "" };
+        let short = |hash: &str| hash.chars().take(12).chain(unverified.chars()).collect::<String>();
         let mut facts = Assignments::new();
         let mut add = |name: &str, value: String| {
             if !value.is_empty() {

@@ -6,6 +6,10 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::text::scientific;
+
+const INHERITED: &str = "from the reference, ";
+
 /// A file holds it as its text.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Narrowing {
@@ -34,15 +38,31 @@ pub enum Narrowing {
         standard: f64,
     },
     CpuOperators(Vec<String>),
+    AutoDevice(String),
+    /// A command or a server answered, with weights of its own.
+    UnverifiedWeights,
+    Rounded {
+        decimals: u8,
+        allowance: f64,
+    },
+    ConstantWouldPass,
+    Inherited(Box<Narrowing>),
     /// As it was read from a file.
     Saved(String),
 }
 
 impl Narrowing {
-    /// A report also lists those of the policy that judged it, and the next policy may be another.
-    pub fn is_of_a_policy(&self) -> bool {
+    /// As a run that is compared with this one's run has it.
+    pub fn inherited(&self) -> Self {
+        if self.to_string().starts_with(INHERITED) { self.clone() } else { Self::Inherited(Box::new(self.clone())) }
+    }
+
+    /// A report also lists those that its verdict added, and the next verdict may be under another policy.
+    pub fn is_of_a_verdict(&self) -> bool {
         let text = self.to_string();
-        ["--tolerance ", "--tie-margin ", "--allow-cpu-op:"].iter().any(|flag| text.starts_with(flag))
+        ["--tolerance ", "--tie-margin ", "--allow-cpu-op:", "rounded answers:", "a weak reference:"]
+            .iter()
+            .any(|flag| text.starts_with(flag))
     }
 }
 
@@ -68,6 +88,19 @@ impl fmt::Display for Narrowing {
                 write!(f, "--tie-margin {given}: looser than the standard's {standard}")
             }
             Self::CpuOperators(operators) => write!(f, "--allow-cpu-op: {} may run on the CPU", operators.join(", ")),
+            Self::AutoDevice(device) => write!(f, "--device auto: any device would have passed, and this was {device}"),
+            Self::UnverifiedWeights => {
+                write!(f, "the package's hashes are unverified: nothing shows which weights answered")
+            }
+            Self::Rounded { decimals, allowance } => {
+                write!(
+                    f,
+                    "rounded answers: with {decimals} decimals, {} is allowed on top of the tolerance",
+                    scientific(*allowance)
+                )
+            }
+            Self::ConstantWouldPass => write!(f, "a weak reference: an answer that ignores the request would pass it"),
+            Self::Inherited(narrowing) => write!(f, "{INHERITED}{narrowing}"),
             Self::Saved(text) => f.write_str(text),
         }
     }

@@ -70,7 +70,7 @@ fn without_verdict(mut run: Run) -> Run {
     if !run.results.is_empty() {
         run.error.take_if(is_fallback);
     }
-    run.narrowed.retain(|narrowing| !narrowing.is_of_a_policy());
+    run.narrowed.retain(|narrowing| !narrowing.is_of_a_verdict());
     run
 }
 

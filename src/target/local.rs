@@ -35,6 +35,7 @@ impl<'a> Local<'a> {
         let calibration = recalibrate(model, options, run)?;
         let (mut worker, setup, started) = options.start(model.weights.engine(), model.weights.baseline(), timeout)?;
         if options.device == Device::Auto {
+            run.narrowed.push(Narrowing::AutoDevice(setup.device.to_string()));
             notice(format_args!("--device auto chose {}; name the device when this is a gate", setup.device));
         }
         run.narrowed.extend(hardware_narrowing(&setup.device, started.hardware));

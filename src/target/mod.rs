@@ -92,6 +92,7 @@ impl Target {
         }
         if run.runtime.target != TargetKind::Local {
             run.settle_rounding();
+            run.narrowed.extend(run.package.manifest_sha256.as_ref().map(|_| Narrowing::UnverifiedWeights));
         }
         run
     }

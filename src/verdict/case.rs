@@ -49,6 +49,11 @@ pub struct QuestionVerdict {
 }
 
 impl QuestionVerdict {
+    /// Whether or not it was forgiven as a tie.
+    pub fn flipped(&self) -> bool {
+        self.expected_argmax != self.observed_argmax
+    }
+
     pub fn why(&self) -> String {
         let flip =
             (!self.argmax_ok).then(|| format!("flipped from {} to {}", self.expected_argmax, self.observed_argmax));

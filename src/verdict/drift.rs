@@ -1,6 +1,6 @@
 //! What the drift means: its spread, where it gathers, and how often decisions may flip.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 use statrs::distribution::{Beta, ContinuousCDF};
@@ -36,6 +36,7 @@ pub struct Drift {
     pub p50: f64,
     pub p90: f64,
     pub p99: f64,
+    /// Forgiven ones too.
     pub flips: usize,
     pub flip_rate: f64,
     /// One-sided, at 95% (Clopper-Pearson).
@@ -47,8 +48,8 @@ pub struct Drift {
     pub by_length: Vec<Group>,
     pub by_tag: Vec<Group>,
     pub nearest_to_flipping: Vec<NearFlip>,
-    #[serde(skip)]
-    questions: usize,
+    /// The distinct ones, which the flips are counted among.
+    pub questions: usize,
 }
 
 /// Groups in the order of a rank, then of their names.
@@ -61,7 +62,7 @@ impl<'a> Groups<'a> {
         group.questions += 1;
         group.max_abs_dp = group.max_abs_dp.max(question.dp);
         group.mean_abs_dp += (question.dp - group.mean_abs_dp) / group.questions as f64;
-        group.flips += usize::from(!question.argmax_ok);
+        group.flips += usize::from(question.flipped());
     }
 }
 
@@ -87,14 +88,21 @@ impl Drift {
         moves.sort_by(f64::total_cmp);
         all.sort_by(|a, b| a.2.margin.total_cmp(&b.2.margin));
         let nearest =
-            all.iter().filter(|(.., question)| question.argmax_ok).take(NEAREST).map(|(case, id, question)| NearFlip {
-                case: (*case).clone(),
-                question: (*id).clone(),
-                decision: question.observed_argmax.clone(),
-                margin: question.margin,
-                dp: question.dp,
+            all.iter().filter(|(.., question)| !question.flipped()).take(NEAREST).map(|(case, id, question)| {
+                NearFlip {
+                    case: (*case).clone(),
+                    question: (*id).clone(),
+                    decision: question.observed_argmax.clone(),
+                    margin: question.margin,
+                    dp: question.dp,
+                }
             });
-        let flips = all.iter().filter(|(.., question)| !question.argmax_ok).count();
+        // A repeated request is no new evidence, so it counts once, and as a flip if any of its copies flipped.
+        let mut distinct: HashMap<_, bool> = HashMap::new();
+        for (case, id, question) in &all {
+            *distinct.entry((&expected[case.as_str()].request_sha256, *id)).or_default() |= question.flipped();
+        }
+        let (flips, questions) = (distinct.values().filter(|&&flipped| flipped).count(), distinct.len());
         let [by_type, by_option_count, by_length, by_tag] =
             [types, options, lengths, tags].map(|groups| groups.0.into_values().collect());
         Some(Self {
@@ -102,15 +110,15 @@ impl Drift {
             p90: percentile(&moves, 0.9)?,
             p99: percentile(&moves, 0.99)?,
             flips,
-            flip_rate: flips as f64 / all.len() as f64,
-            flip_rate_upper_bound: upper_bound(flips, all.len()),
+            flip_rate: flips as f64 / questions as f64,
+            flip_rate_upper_bound: upper_bound(flips, questions),
             threshold_crossings: all.iter().map(|(.., question)| question.crossed.len()).sum(),
             by_type,
             by_option_count,
             by_length,
             by_tag,
             nearest_to_flipping: nearest.collect(),
-            questions: all.len(),
+            questions,
         })
     }
 

@@ -1,6 +1,7 @@
 //! The verdict. One function makes it, from a run, a reference and the caller's policy, and nothing changes it.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 
 use serde::Serialize;
 
@@ -94,7 +95,7 @@ fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
     let gravest = problems.first().map(|problem| problem.outcome.max(Outcome::Differs));
     let outcome = gravest.unwrap_or(if differs { Outcome::Differs } else { Outcome::Passed });
 
-    let (passed, narrowed) = (outcome == Outcome::Passed, narrowings(run, policy));
+    let (passed, narrowed) = (outcome == Outcome::Passed, narrowings(run, reference, policy));
     let invalid = problems.iter().filter(|problem| problem.outcome == Outcome::Invalid);
     Verdict {
         passed,
@@ -145,8 +146,21 @@ fn problems_of_the_run(run: &Run, policy: &Policy) -> Vec<Failure> {
     others.into_iter().chain(fallback).collect()
 }
 
-fn narrowings(run: &Run, policy: &Policy) -> Vec<Narrowing> {
-    [run.narrowed.clone(), policy.narrowings()].concat()
+fn narrowings(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Vec<Narrowing> {
+    let mut all = [run.narrowed.clone(), policy.narrowings()].concat();
+    if let Some(reference) = reference {
+        let (decimals, allowance) = (least_decimals(run, reference), Rounding::of(&reference.run, run).allowance());
+        all.extend(decimals.map(|decimals| Narrowing::Rounded { decimals, allowance }));
+        all.extend(reference.narrowings(policy));
+    }
+    // A report that is judged again against the same reference has inherited these already.
+    let mut seen = HashSet::new();
+    all.retain(|narrowing| seen.insert(narrowing.to_string()));
+    all
+}
+
+fn least_decimals(run: &Run, reference: &Reference) -> Option<u8> {
+    run.runtime.decimals.into_iter().chain(reference.run.runtime.decimals).min()
 }
 
 /// A local run of a package against its own conformance file, with the standard's minimum coverage.
@@ -171,7 +185,7 @@ fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores) -> Vec<Strin
     }
     let Some(reference) = reference else { return Vec::new() };
     let mut notes = Vec::new();
-    if let Some(decimals) = run.runtime.decimals.into_iter().chain(reference.run.runtime.decimals).min() {
+    if let Some(decimals) = least_decimals(run, reference) {
         let allowance = scientific(Rounding::of(&reference.run, run).allowance());
         notes.push(format!(
             "answers were rounded to {decimals} decimals, so {allowance} is allowed on top of the tolerance"

@@ -10,6 +10,7 @@ mod placement;
 mod policy;
 mod reference;
 mod scores;
+mod strength;
 mod summary;
 
 pub use between::{changed, differences, distance};
@@ -19,3 +20,4 @@ pub use judge::{JudgedEffect, JudgedRun, Verdict};
 pub use placement::{describe_placement, judge_placement};
 pub use policy::{MaxAge, Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
 pub use reference::{Origin, Reference, ReferenceKind};
+pub use strength::{constant_would_pass, mostly_refusals};

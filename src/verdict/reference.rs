@@ -5,8 +5,10 @@ use serde::Serialize;
 use super::claims::contradiction;
 use super::coverage::Coverage;
 use super::placement::judge_placement;
+use super::policy::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
+use super::strength::{constant_would_pass, mostly_refusals};
 use crate::failure::{Failure, Result};
-use crate::run::{CaseResult, Run, TargetKind};
+use crate::run::{CaseResult, Narrowing, Run, TargetKind};
 use crate::settings::{Device, Precision};
 use crate::text::some_of;
 
@@ -70,8 +72,23 @@ impl Reference {
 
     pub fn warnings(&self) -> Vec<String> {
         let thin = self.origin.kind == ReferenceKind::PackageConformance && !self.coverage.ok;
-        thin.then(|| format!("coverage is under the standard's minimum: {}", self.coverage.shortfalls()))
-            .into_iter()
+        let thin = thin.then(|| format!("coverage is under the standard's minimum: {}", self.coverage.shortfalls()));
+        thin.into_iter().chain(mostly_refusals(&self.run)).collect()
+    }
+
+    /// Whatever it proved less of, and its own weakness, carry over to every run that is compared with it.
+    pub fn narrowings(&self, policy: &Policy) -> Vec<Narrowing> {
+        let excused = &self.run.allowed_cpu_ops;
+        let fell_back = (!excused.is_empty()).then(|| Narrowing::CpuOperators(excused.clone()));
+        let inherited = self.run.narrowed.iter().chain(&fell_back).map(Narrowing::inherited);
+        // A looser policy is a narrowing of its own.
+        let at_most_standard = Policy {
+            max_abs_dp: policy.max_abs_dp.min(STANDARD_TOLERANCE),
+            tie_margin: policy.tie_margin.min(STANDARD_TIE_MARGIN),
+            ..policy.clone()
+        };
+        inherited
+            .chain(constant_would_pass(&self.run, &at_most_standard).then_some(Narrowing::ConstantWouldPass))
             .collect()
     }
 

@@ -10,6 +10,7 @@ mod folders;
 mod leftovers;
 mod libraries;
 mod mock_server;
+mod narrowings;
 mod openjevx;
 mod outputs;
 mod packages;

@@ -108,7 +108,7 @@ fn a_package_with_no_cases_gets_the_built_in_set_which_covers_the_minimum() {
         gate!("check", package, "--reference", package.save("run.json", 0, gate!("record", package))).report(0);
     assert_eq!(
         (&report["cases"], &report["errors"]["matched"], &report["coverage"]["ok"]),
-        (&json!(52), &json!(3), &json!(true))
+        (&json!(54), &json!(3), &json!(true))
     );
 }
 

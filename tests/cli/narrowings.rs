@@ -1,0 +1,94 @@
+//! A pass that proves less than it seems to says so.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use serde_json::{Value, json};
+
+use crate::mock_server::{respond, serve};
+use crate::support::*;
+
+fn narrowed(invocation: Invocation) -> String {
+    invocation.report(0)["narrowed"].to_string()
+}
+
+/// A server that gives every yes-or-no question the probability that `answer` chooses for the request.
+fn noul_server(answer: impl Fn(&Value) -> f64 + Send + Sync + 'static) -> String {
+    serve(move |incoming| match serde_json::from_str::<Value>(&incoming.body) {
+        Ok(request) => respond("200 OK", json!({"answers": {"q": {"noul": answer(&request)}}})),
+        Err(_) => respond("404 Missing", ""),
+    })
+}
+
+fn noul_request(state: &str) -> String {
+    json!({"state": state, "questions": {"q": {"type": "noul"}}}).to_string() + "\n"
+}
+
+#[test]
+fn a_reference_s_narrowing_is_inherited_once_and_passed_on() {
+    let folder = Folder::new();
+    let first = folder.save("first.json", 0, gate!("check", ENCODER, "--case", "forum-spam", "--tolerance", "0.5"));
+    let second = folder.save("second.json", 0, gate!("check", ENCODER, "--reference", first));
+    let inherited = json!(["from the reference, --case forum-spam: 1 of 51 cases"]);
+    assert_eq!(read_json(&second)["narrowed"], inherited);
+    assert_eq!(gate!("diff", first, second).report(0)["hosts"][0]["narrowed"], inherited);
+    assert_eq!(gate!("check", ENCODER, "--reference", second).report(0)["narrowed"], inherited);
+    gate!("check", ENCODER, "--reference", first).exits(0).never_says("every recorded question");
+}
+
+#[test]
+fn auto_rounding_and_unverified_weights_are_narrowings() {
+    assert!(narrowed(gate!("check", ENCODER, "--device", "auto")).contains("--device auto"));
+    let (junk, runs) = (Folder::copy_of(ENCODER), Folder::new());
+    junk.write("model.onnx", "junk");
+    let run = runs.save("run.json", 0, gate!("check", junk, "--command", replay("faithful")));
+    assert!(read_json(&run)["narrowed"].to_string().contains("hashes are unverified"));
+    let facts = &gate!("diff", ENCODER, run).report(0)["hosts"][0]["facts"];
+    assert!(facts["weights file"].as_str().unwrap().ends_with("(unverified)"));
+
+    let (url, requests) = (noul_server(|_| 0.25), runs.write("requests.jsonl", noul_request("a")));
+    let reference = runs.save("reference.json", 0, gate!("record", "--url", url, "--requests", requests));
+    assert!(narrowed(gate!("check", "--url", url, "--reference", reference)).contains("rounded answers"));
+}
+
+#[test]
+fn a_reference_that_a_constant_would_pass_or_that_mostly_refuses_is_called_weak() {
+    let (folder, url) = (Folder::new(), noul_server(|_| 0.712_345_678));
+    let requests = folder.write("requests.jsonl", ["a", "b", "c"].map(noul_request).concat());
+    let reference = folder.join("reference.json");
+    gate!("record", "--url", url, "--requests", requests, "-o", reference).exits(0).says("warning: a weak reference");
+    assert!(narrowed(gate!("check", "--url", url, "--reference", reference)).contains("a weak reference"));
+    assert_eq!(narrowed(gate!("check", ENCODER, "--tolerance", "0.001")), "[]");
+
+    let refused = folder.write("refused.jsonl", noul_request("a") + &"{\"questions\": {}}\n".repeat(99));
+    let reference = folder.join("refusals.json");
+    gate!("record", ENCODER, "--requests", refused, "-o", reference).exits(0).says("99 of the reference's 100");
+    gate!("check", ENCODER, "--reference", reference).exits(0).says("99 of the reference's 100");
+}
+
+#[test]
+fn the_built_in_set_catches_a_cache_that_ignores_the_state() {
+    let (package, folder) = (Folder::copy_of(ENCODER), Folder::new());
+    package.edit("noulxp.json", |manifest| manifest["conformance"] = Value::Null);
+    let reference = folder.save("reference.json", 0, gate!("record", package));
+    let (results, cache) = (read_json(&reference)["results"].clone(), Mutex::new(HashMap::new()));
+    let url = serve(move |incoming| {
+        let request: Value = serde_json::from_str(&incoming.body).unwrap_or_default();
+        let result = results.as_array().unwrap().iter().find(|result| result["request"] == request);
+        let Some(answers) = result.and_then(|result| result.get("answers")) else { return respond("422 Refused", "") };
+        let answers = cache.lock().unwrap().entry(request["questions"].to_string()).or_insert(answers.clone()).clone();
+        respond("200 OK", json!({"answers": answers}))
+    });
+    gate!("check", "--url", url, "--reference", reference).exits(1).says("other-state");
+}
+
+#[test]
+fn copies_of_a_request_count_once_and_a_forgiven_flip_still_counts() {
+    let folder = Folder::new();
+    let requests = folder.write("requests.jsonl", noul_request("same").repeat(200));
+    let url = noul_server(|_| 0.501_234_567);
+    let reference = folder.save("reference.json", 0, gate!("record", "--url", url, "--requests", requests));
+    gate!("check", "--url", url, "--reference", reference).exits(0).says("0 of 1 flipped");
+    let flipped = noul_server(|_| 0.498_765_432);
+    gate!("check", "--url", flipped, "--reference", reference, "--tie-margin", "0.05").exits(0).says("1 of 1 flipped");
+}
