@@ -1,5 +1,7 @@
 //! `--invariance`: does an answer depend on anything but its question?
 
+use std::collections::HashSet;
+
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
@@ -32,11 +34,12 @@ pub fn check_invariance(gate: &Gate, host: JudgedRun) -> JudgedRun {
 fn effects(gate: &Gate, first: &Run) -> Result<Vec<Effect>> {
     let answered: Vec<Case> =
         first.results.iter().filter(|result| !result.answers.is_empty()).filter_map(CaseResult::case).collect();
-    let ask = |how: &str, target: &Target, cases: &[Case]| -> Result<Answers> {
+    let replies = |how: &str, target: &Target, cases: &[Case]| -> Result<Vec<CaseResult>> {
         notice(format_args!("invariance: asking {how}"));
         let run = target.ask(gate.model, cases, None, gate.blank.clone());
-        judge_placement(&run, &gate.policy.allowed_cpu_ops).or(run.error).map_or_else(|| Ok(answers(run.results)), Err)
+        judge_placement(&run, &gate.policy.allowed_cpu_ops).or(run.error).map_or(Ok(run.results), Err)
     };
+    let ask = |how: &str, target: &Target, cases: &[Case]| replies(how, target, cases).map(answers);
     let (recorded, mut target) = (answers(first.results.clone()), gate.target.clone());
     let effect = |name, base: &Answers, other: &Answers| effect(name, base, other, gate, Rounding::of(first, first));
     let mut effects = vec![effect("asked again", &recorded, &ask("again", &target, &answered)?)];
@@ -49,10 +52,13 @@ fn effects(gate: &Gate, first: &Run) -> Result<Vec<Effect>> {
     let alone = ask("each question alone", &target, &each_alone(&answered)?)?;
     effects.push(effect("asked alone", &recorded, &alone));
 
-    let crowded = ask("among other questions and padding", &target, &in_company(&answered)?)?;
-    // A strict model may refuse a request that has grown.
-    let accepted: Answers = alone.into_iter().filter(|(key, _)| crowded.contains_key(key)).collect();
-    effects.push(effect("among others and padding", &accepted, &crowded));
+    let crowded = replies("among other questions and padding", &target, &in_company(&answered)?)?;
+    // A strict model may refuse a request that has grown. Any other lack of an answer counts against it.
+    let refused: HashSet<&String> =
+        crowded.iter().filter(|result| result.refusal.is_some()).map(|result| &result.id).collect();
+    let accepted: Answers = alone.into_iter().filter(|((case, _), _)| !refused.contains(case)).collect();
+    let among_others = effect("among others and padding", &accepted, &answers(crowded));
+    effects.push(Effect { not_measured: why_rows_never_meet(gate, first), ..among_others });
 
     if let Place::Url(server, _) = &mut target.place {
         server.jobs = server.jobs.max(LOAD_JOBS);
@@ -65,6 +71,14 @@ fn effects(gate: &Gate, first: &Run) -> Result<Vec<Effect>> {
         )),
         None => Ok(effects),
     }
+}
+
+/// llama.cpp reads each row alone unless it is told to batch them, and so the effect would be 0 for any model.
+fn why_rows_never_meet(gate: &Gate, first: &Run) -> Option<String> {
+    let (options, model) =
+        gate.target.local().zip(gate.model).filter(|(_, model)| model.weights.engine() == Engine::Llama)?;
+    let settings = options.settings(model.weights.baseline(), &first.runtime.device()?).ok()?;
+    (settings.batch_rows.get() == 1).then(|| "each GGUF row is read alone; --batch-rows reads them together".to_owned())
 }
 
 fn answers(results: Vec<CaseResult>) -> Answers {

@@ -12,7 +12,11 @@ fn invariance(comparison: &Comparison) -> Table {
         .iter()
         .flat_map(|host| host.verdict().invariance.iter().map(|effect| (&host.run().label, effect)));
     let rows = effects.map(|(host, JudgedEffect { effect, passed })| {
-        let result = if *passed { "pass" } else { "FAIL" };
+        let (result, worst) = match (passed, &effect.not_measured) {
+            (true, Some(why)) => ("not measured", why),
+            (true, None) => ("pass", &effect.worst),
+            (false, _) => ("FAIL", &effect.worst),
+        };
         [
             host,
             &effect.name,
@@ -20,7 +24,7 @@ fn invariance(comparison: &Comparison) -> Table {
             &effect.questions.to_string(),
             &scientific(effect.max_abs_dp),
             &effect.flips.to_string(),
-            &effect.worst,
+            worst,
         ]
         .map(String::from)[skip..]
             .to_vec()

@@ -62,7 +62,11 @@ fn suite(title: &str, host: &JudgedRun) -> TestSuite {
         );
         (
             format!("(invariance: {})", effect.name),
-            if *passed { TestCaseStatus::success() } else { unsuccessful(NonSuccessKind::Failure, &message, "") },
+            match (passed, &effect.not_measured) {
+                (true, Some(_)) => TestCaseStatus::skipped(),
+                (true, None) => TestCaseStatus::success(),
+                (false, _) => unsuccessful(NonSuccessKind::Failure, &message, ""),
+            },
         )
     });
     let all = problems

@@ -160,6 +160,9 @@ pub struct Effect {
     pub unanswered: usize,
     /// The case and the question.
     pub worst: String,
+    /// Why this way of asking could not have moved anything, if so.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub not_measured: Option<String>,
 }
 
 impl Runtime {

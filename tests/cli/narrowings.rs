@@ -92,3 +92,21 @@ fn copies_of_a_request_count_once_and_a_forgiven_flip_still_counts() {
     let flipped = noul_server(|_| 0.498_765_432);
     gate!("check", "--url", flipped, "--reference", reference, "--tie-margin", "0.05").exits(0).says("1 of 1 flipped");
 }
+
+#[test]
+fn invariance_fails_on_a_lost_answer_and_says_what_it_did_not_exercise() {
+    let url = serve(|incoming| {
+        let request: Value = serde_json::from_str(&incoming.body).unwrap_or_default();
+        let crowded = request["questions"].as_object().is_some_and(|questions| questions.len() > 1);
+        let p = if crowded && request["state"] == "b" { "NaN" } else { "0.712345678" };
+        respond("200 OK", format!(r#"{{"answers": {{"q": {{"noul": {p}}}, "driftgate-companion": {{"noul": {p}}}}}}}"#))
+    });
+    let folder = Folder::new();
+    let requests = folder.write("requests.jsonl", ["a", "b"].map(noul_request).concat());
+    let reference = folder.save("reference.json", 0, gate!("record", "--url", url, "--requests", requests));
+    gate!("check", "--url", url, "--reference", reference, "--invariance").exits(1).says("request-2, q: no answer");
+
+    let causal = || gate!("check", CAUSAL, "--tag", "lang:de", "--invariance");
+    causal().exits(0).says("not measured");
+    causal().args(&["--batch-rows", "4"]).exits(0).never_says("not measured");
+}
