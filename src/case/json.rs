@@ -1,22 +1,17 @@
 //! JSON values that print byte for byte as Python's `json.dumps` prints them, since that text is the prompt.
 
-use std::io;
-
 use indexmap::IndexMap;
-use serde::Serialize;
-use serde_json::ser::{Formatter, Serializer};
 use serde_json::value::RawValue;
 
 use crate::failure::{Failure, Result};
 use crate::limits;
 
-#[derive(Clone, Debug, Serialize)]
-#[serde(untagged)]
+#[derive(Clone, Debug)]
 pub enum Json {
     Null,
     Bool(bool),
     /// In Python's spelling. `serde_json::Number` would round big integers.
-    Number(Box<RawValue>),
+    Number(String),
     String(String),
     Array(Vec<Json>),
     Object(IndexMap<String, Json>),
@@ -44,14 +39,10 @@ impl Json {
             Some(b't' | b'f') => Self::Bool(text == "true"),
             Some(b'n') => Self::Null,
             _ if text.contains(['.', 'e', 'E']) => {
-                Self::number(python_float(serde_json::from_str(text).map_err(invalid)?))
+                Self::Number(python_float(text.parse().expect("a number in JSON is one in Rust")))
             }
-            _ => Self::number(if text == "-0" { "0" } else { text }.to_owned()),
+            _ => Self::Number(if text == "-0" { "0" } else { text }.to_owned()),
         })
-    }
-
-    pub fn number(digits: String) -> Self {
-        Self::Number(RawValue::from_string(digits).expect("a finite number is JSON"))
     }
 
     pub fn get(&self, key: &str) -> Option<&Self> {
@@ -72,22 +63,49 @@ impl Json {
     }
 
     pub fn dumps(&self) -> String {
-        self.print(Spaced)
+        self.print(Spacing::Default, 0)
     }
 
     pub fn dumps_indented(&self) -> String {
-        self.print(serde_json::ser::PrettyFormatter::new())
+        self.print(Spacing::Indented, 0)
     }
 
     pub fn dumps_compact(&self) -> String {
-        self.print(serde_json::ser::CompactFormatter)
+        self.print(Spacing::Compact, 0)
     }
 
-    fn print(&self, formatter: impl Formatter) -> String {
-        let mut bytes = Vec::new();
-        self.serialize(&mut Serializer::with_formatter(&mut bytes, formatter)).expect("a Vec takes any write");
-        String::from_utf8(bytes).expect("JSON is UTF-8")
+    /// Not through serde_json, which cannot write `Infinity`.
+    fn print(&self, spacing: Spacing, depth: usize) -> String {
+        let quoted = |text: &str| serde_json::to_string(text).expect("a string is JSON");
+        let colon = if spacing == Spacing::Compact { ":" } else { ": " };
+        let (open, items, close): (_, Vec<String>, _) = match self {
+            Self::Null => return "null".into(),
+            Self::Bool(value) => return value.to_string(),
+            Self::Number(digits) => return digits.clone(),
+            Self::String(text) => return quoted(text),
+            Self::Array(items) => ('[', items.iter().map(|item| item.print(spacing, depth + 1)).collect(), ']'),
+            Self::Object(members) => {
+                let member = |(key, value): (&String, &Self)| quoted(key) + colon + &value.print(spacing, depth + 1);
+                ('{', members.iter().map(member).collect(), '}')
+            }
+        };
+        match spacing {
+            Spacing::Indented if !items.is_empty() => {
+                let (outer, inner) = ("  ".repeat(depth), "  ".repeat(depth + 1));
+                format!("{open}\n{inner}{}\n{outer}{close}", items.join(&format!(",\n{inner}")))
+            }
+            Spacing::Compact => format!("{open}{}{close}", items.join(",")),
+            _ => format!("{open}{}{close}", items.join(", ")),
+        }
     }
+}
+
+/// `json.dumps` with its default separators, with `indent=2`, or with no spaces.
+#[derive(Clone, Copy, PartialEq)]
+enum Spacing {
+    Default,
+    Indented,
+    Compact,
 }
 
 impl From<&str> for Json {
@@ -98,6 +116,10 @@ impl From<&str> for Json {
 
 /// `repr(value)`. serde_json finds the digits, since it breaks a tie between two shortest forms as Python does.
 fn python_float(value: f64) -> String {
+    // Python reads a number past the range of a float, such as 1e400, as infinite.
+    if value.is_infinite() {
+        return if value > 0.0 { "Infinity" } else { "-Infinity" }.into();
+    }
     let shortest = serde_json::Value::from(value).to_string();
     let mantissa = shortest.split('e').next().unwrap_or_default();
     let digits: String = mantissa.chars().filter(char::is_ascii_digit).collect();
@@ -111,23 +133,6 @@ fn python_float(value: f64) -> String {
         0..16 => format!("{sign}{}.{}", &digits[..whole], &digits[whole..]),
         _ if digits.len() == 1 => format!("{sign}{digits}e{exponent:+03}"),
         _ => format!("{sign}{}.{}e{exponent:+03}", &digits[..1], &digits[1..]),
-    }
-}
-
-/// Python's default separators, `", "` and `": "`.
-struct Spaced;
-
-impl Formatter for Spaced {
-    fn begin_array_value<W: io::Write + ?Sized>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
-        if first { Ok(()) } else { out.write_all(b", ") }
-    }
-
-    fn begin_object_key<W: io::Write + ?Sized>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
-        self.begin_array_value(out, first)
-    }
-
-    fn begin_object_value<W: io::Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
-        out.write_all(b": ")
     }
 }
 
@@ -152,7 +157,7 @@ mod tests {
             (prop::num::f64::NORMAL | prop::num::f64::SUBNORMAL | prop::num::f64::ZERO).prop_map(|x| format!("{x:e}")),
             (any::<i64>(), 0..8).prop_map(|(n, shift)| format!("{:e}", (n >> 10) as f64 / f64::from(1 << shift))),
             "-?(0|[1-9][0-9]{0,30})(\\.[0-9]{1,20})?([eE][-+]?[01]?[0-9])?",
-            "true|false|null",
+            "true|false|null|-?1e400",
             string(),
         ];
         leaf.prop_recursive(3, 20, 4, move |inner| {

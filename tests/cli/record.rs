@@ -137,3 +137,16 @@ fn text_under_another_key_is_refused_and_the_key_is_named() {
     record(json!({"questions": questions})).exits(0);
     record(json!({"state": "Help", "questions": questions, "run_id": "a", "status": 200})).exits(0);
 }
+
+#[test]
+fn a_number_past_the_range_of_a_float_is_read_as_python_reads_it() {
+    let folder = Folder::new();
+    let hashes = |name: &str, state: &str| {
+        let requests = folder
+            .write("requests.jsonl", format!(r#"{{"state": {state}, "questions": {{"q": {{"type": "noul"}}}}}}"#));
+        let reference = folder.save(name, 0, gate!("record", ENCODER, "--requests", requests));
+        gate!("check", ENCODER, "--reference", reference).exits(0);
+        read(reference).split("token_hashes").nth(1).unwrap().to_owned()
+    };
+    assert_eq!(hashes("number.json", "[1e400]"), hashes("text.json", "\"[Infinity]\""));
+}

@@ -125,10 +125,10 @@ fn ignore_stray_noul_criteria(question: &mut Json) {
 fn go_json(value: &Json) -> String {
     fn as_go(value: &Json) -> Json {
         match value {
-            Json::Number(digits) => match digits.get().parse::<f64>() {
-                Ok(number) if number == 0.0 || (1e-6..1e21).contains(&number.abs()) => Json::number(number.to_string()),
-                Ok(number) if number.abs() < 1.0 => Json::number(format!("{number:e}")),
-                Ok(number) if number.is_finite() => Json::number(format!("{number:e}").replace('e', "e+")),
+            Json::Number(digits) => match digits.parse::<f64>() {
+                Ok(number) if number == 0.0 || (1e-6..1e21).contains(&number.abs()) => Json::Number(number.to_string()),
+                Ok(number) if number.abs() < 1.0 => Json::Number(format!("{number:e}")),
+                Ok(number) if number.is_finite() => Json::Number(format!("{number:e}").replace('e', "e+")),
                 _ => value.clone(),
             },
             Json::Array(items) => Json::Array(items.iter().map(as_go).collect()),

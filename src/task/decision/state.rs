@@ -64,7 +64,7 @@ fn conversation(state: &Json) -> Option<Vec<String>> {
 
 fn indexed(value: &Json, from: usize) -> Json {
     let annotate = |(index, item): (usize, &Json)| {
-        let mut members = IndexMap::from([("_index".to_owned(), Json::number(index.to_string()))]);
+        let mut members = IndexMap::from([("_index".to_owned(), Json::Number(index.to_string()))]);
         match indexed(item, from) {
             Json::Object(own) => members.extend(own),
             other => members.extend([("value".to_owned(), other)]),
