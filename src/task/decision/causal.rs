@@ -105,19 +105,22 @@ impl Causal {
 
     pub(super) fn plan(&self, asking: Asking, tokens: &Tokens, max_tokens: usize) -> Planned<Vec<Plan>> {
         let context = self.wording.context(&asking.state);
-        let mut context_ids = if let Style::Lettered(_) = self.style { tokens.encode(&context)? } else { Vec::new() };
-        context_ids.truncate(self.wording.context.max_tokens.map_or(usize::MAX, NonZeroUsize::get));
+        // One more than a row may hold shows that it is too long.
+        let too_many = max_tokens.saturating_add(1);
+        let kept = self.wording.context.max_tokens.map_or(too_many, |most| most.get().min(too_many));
+        let context_ids =
+            if let Style::Lettered(_) = self.style { tokens.encode_start(&context, kept)? } else { Vec::new() };
         let (mut plans, mut row_count) = (Vec::new(), 0);
         for question in asking.questions {
             let (lazy_rows, readout) = match &self.style {
                 Style::Lettered(lettered) => lettered.plan(&self.wording, &question, &context_ids, tokens)?,
-                Style::Typed(typed) => typed.plan(&self.wording, &question, &context, tokens)?,
+                Style::Typed(typed) => typed.plan(&self.wording, &question, &context, tokens, too_many)?,
             };
             let mut rows = Vec::new();
             for row in lazy_rows {
                 let row = row?;
                 if !(1..=max_tokens).contains(&row.ids.len()) {
-                    let reason = format!("makes a row of {} tokens; this model reads 1 to {max_tokens}", row.ids.len());
+                    let reason = format!("makes a row that is empty, or longer than this model's {max_tokens} tokens");
                     return Err(Refusal::of(&question.id, reason).into());
                 }
                 row_count += 1;

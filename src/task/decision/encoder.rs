@@ -131,7 +131,10 @@ impl Encoder {
         if self.template.reserved_text == ReservedText::Reject && text.contains(marker) {
             return Err(Refusal(format!("the request holds the reserved token {marker}")).into());
         }
-        Ok(tokens.encode(&format!("{prefix}{}", text.replace(marker, " ")))?)
+        // One more than any budget shows that a text is too long.
+        let Budgets { total, head, option, .. } = &self.template.budgets;
+        let most = total.get().max(*head as usize).max(option.get()).saturating_add(2);
+        Ok(tokens.encode_start(&format!("{prefix}{}", text.replace(marker, " ")), most)?)
     }
 
     /// The head and the marked options, fitted to the head budget.

@@ -25,6 +25,21 @@ impl Tokens {
         Ok(encoding.map_err(|error| malformed(format!("the tokenizer failed: {error}")))?.get_ids().to_vec())
     }
 
+    /// The first `most` tokens of `text`. A tokenizer takes over 100 bytes of memory for each byte that it reads, so
+    /// this reads only as far as gives a wide margin of tokens past those.
+    pub fn encode_start(&self, text: &str, most: usize) -> Result<Vec<u32>> {
+        const MARGIN: usize = 4096;
+        let mut bytes = most.saturating_add(MARGIN).saturating_mul(8);
+        loop {
+            let mut ids = self.encode(&text[..text.floor_char_boundary(bytes)])?;
+            if bytes >= text.len() || ids.len() > most + MARGIN {
+                ids.truncate(most);
+                return Ok(ids);
+            }
+            bytes *= 2;
+        }
+    }
+
     pub fn token(&self, id: u32) -> Option<String> {
         self.0.id_to_token(id)
     }
@@ -44,5 +59,19 @@ impl Tokens {
             }
         }
         Ok(ids)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_start_of_a_long_text_has_the_tokens_that_the_whole_has() {
+        let tokens = Tokens::parse(include_str!("../../../packages/triage-encoder/tokenizer.json")).unwrap();
+        for unit in ["I was charged twice. ", "नमस्ते", "a", " "] {
+            let text = unit.repeat(200_000 / unit.len());
+            assert_eq!(tokens.encode_start(&text, 512).unwrap(), tokens.encode(&text).unwrap()[..512], "{unit}");
+        }
     }
 }

@@ -158,6 +158,7 @@ impl Typed {
         question: &Question,
         context: &str,
         tokens: &'a Tokens,
+        most_tokens: usize,
     ) -> Planned<(LazyRows<'a>, Readout)> {
         let spec = &self.types[&question.kind];
         let layout = layout_for(&spec.layouts, |layout| layout.max_options, question, question.options.len())?;
@@ -183,7 +184,10 @@ impl Typed {
             };
             let lines = (0..listing.len()).map(line).collect::<Vec<_>>().join(&layout.separator);
             let user = format!("{context}{head}{lines}{}", layout.tail);
-            let ids = tokens.encode(&fill(&self.chat.template, &[("system", &self.chat.system), ("user", &user)]))?;
+            let ids = tokens.encode_start(
+                &fill(&self.chat.template, &[("system", &self.chat.system), ("user", &user)]),
+                most_tokens,
+            )?;
             let reads = (0..listing.len()).map(|position| layout.label_ids[label(position)]).collect();
             Ok(Row { ids, reads, question_type: 0 })
         });
