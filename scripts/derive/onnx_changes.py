@@ -12,6 +12,8 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 from noise import with_noise
 from package import DeriveError, Package
 
+BLOCK = 32
+
 
 def linear_weights(graph: GraphProto) -> list[TensorProto]:
     """The float32 matrices that MatMul nodes multiply by, in the order of first use."""
@@ -72,6 +74,8 @@ def add_noise(graph: GraphProto) -> None:
 def change_weights(change: Callable[[GraphProto], None], package: Package) -> None:
     model = onnx.load(package.path("weights"))
     change(model.graph)
+    if any(node.domain == "com.microsoft" for node in model.graph.node):
+        model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     save(model, package)
 
 
@@ -141,6 +145,36 @@ def drop_node_names(package: Package) -> None:
     path.write_bytes(model.SerializeToString())
 
 
+def attend_to_padding(graph: GraphProto) -> None:
+    """The mask becomes all ones: right for a row alone, and wrong in a padded batch."""
+    for node in graph.node:
+        for index, name in enumerate(node.input):
+            if name == "attention_mask":
+                node.input[index] = "unmasked"
+    graph.initializer.append(numpy_helper.from_array(np.array(1, np.int64), "unmasked.floor"))
+    graph.node.insert(
+        0, helper.make_node("Max", ["attention_mask", "unmasked.floor"], ["unmasked"])
+    )
+
+
+def store_in_blocks(accuracy_level: int, graph: GraphProto) -> None:
+    """8-bit MatMulNBits nodes. At accuracy level 4 they ask for int8 activations too."""
+    for tensor in linear_weights(graph):
+        name, (inner, columns) = tensor.name, tensor.dims
+        blocks = numpy_helper.to_array(tensor).T.reshape(columns, inner // BLOCK, BLOCK)
+        scales = np.abs(blocks).max(axis=2, keepdims=True) / 127
+        integers = (np.rint(blocks / scales) + 128).astype(np.uint8)
+        sizes = {"K": inner, "N": columns, "bits": 8, "block_size": BLOCK}
+        tensor.CopyFrom(numpy_helper.from_array(integers, name))
+        graph.initializer.append(numpy_helper.from_array(scales.ravel(), f"{name}.scales"))
+        for node in graph.node:
+            if node.op_type == "MatMul" and node.input[1] == name:
+                node.op_type, node.domain = "MatMulNBits", "com.microsoft"
+                node.input.append(f"{name}.scales")
+                for key, value in (sizes | {"accuracy_level": accuracy_level}).items():
+                    node.attribute.append(helper.make_attribute(key, value))
+
+
 CHANGES: dict[str, Callable[[Package], None]] = {
     "int8-weights": partial(change_weights, store_as_int8),
     "int8-dequantized": partial(change_weights, store_rounded),
@@ -148,6 +182,9 @@ CHANGES: dict[str, Callable[[Package], None]] = {
     "cpu-only-node": partial(insert_after_softmax, cpu_only_nodes),
     "nan-guard": partial(insert_after_softmax, nan_guard),
     "nameless-nodes": drop_node_names,
+    "ignores-mask": partial(change_weights, attend_to_padding),
+    "int8-blocks": partial(change_weights, partial(store_in_blocks, 1)),
+    "int8-blocks-level-4": partial(change_weights, partial(store_in_blocks, 4)),
     "nan-weight": partial(change_weights, plant_nan),
     "noisy-weights": partial(change_weights, add_noise),
 }

@@ -36,6 +36,9 @@ trait Backend {
 trait Reader {
     /// Each request's rows. `None` means that sharing prefixes changed a bit, and so nothing was read.
     fn read(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>>;
+    fn read_padded(&mut self, _requests: &[Vec<Row>], _progress: Progress) -> anyhow::Result<Option<Logits>> {
+        anyhow::bail!("only an ONNX graph is given padding")
+    }
     fn evidence(&self) -> Evidence;
 }
 

@@ -24,6 +24,8 @@ pub enum Order {
     },
     Load(ModelFile),
     Read(Vec<Vec<Row>>),
+    /// Each request as one batch, padded past its longest row.
+    ReadPadded(Vec<Vec<Row>>),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -75,6 +75,9 @@ fn obey(orders: &mut dyn Iterator<Item = anyhow::Result<Order>>, send: &(dyn Fn(
                 Some(logits) => Report::Read(logits, reader.evidence()),
                 None => Report::PrefixesDiffer,
             },
+            (Order::ReadPadded(requests), Some(reader)) => {
+                Report::Read(reader.read_padded(&requests, &progress)?.context("nothing was read")?, reader.evidence())
+            }
             _ => bail!("the worker got an order out of turn"),
         });
     }

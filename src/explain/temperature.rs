@@ -101,6 +101,8 @@ fn fit_group(gate: &Gate, run: &Run, key: String, pairs: &[(&Answer, &Answer)]) 
 /// The run as it would have been at the fitted temperatures.
 pub fn apply(gate: &Gate, run: &Run, fits: &[Fit]) -> Run {
     let mut run = run.clone();
+    // These are at the old temperatures. A cure is run again, with padded answers of its own.
+    run.padded.retain(|_| fits.is_empty());
     for answer in run.results.iter_mut().flat_map(|result| result.answers.values_mut()) {
         let key = key(gate, answer);
         if let Some(fit) = fits.iter().find(|fit| fit.key == key) {

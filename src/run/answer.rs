@@ -59,6 +59,15 @@ impl Answer {
     }
 }
 
+/// A question's answer when its request was read again in a padded batch, as a server would read it.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PaddedAnswer {
+    pub case: String,
+    pub question: String,
+    /// In the order of the options. Empty if a logit was not finite.
+    pub probabilities: Vec<f64>,
+}
+
 /// What a target made of one request.
 pub enum Reply {
     Answers(IndexMap<String, Answer>),

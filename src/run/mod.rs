@@ -16,7 +16,7 @@ use std::collections::HashMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use answer::{Answer, CaseResult, Reply};
+pub use answer::{Answer, CaseResult, PaddedAnswer, Reply};
 pub use host::Machine;
 pub use narrowing::Narrowing;
 pub use read::{Contents, parse, read_run, read_saved};
@@ -60,6 +60,9 @@ pub struct Run {
     /// What `--invariance` measured.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub invariance: Vec<Effect>,
+    /// A few questions of an ONNX graph that otherwise read no padding.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub padded: Vec<PaddedAnswer>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub results: Vec<CaseResult>,
     /// In place of results, for another tool's report that holds none.
@@ -214,6 +217,7 @@ impl Run {
             latency_ms: self.latency_ms.clone(),
             error: self.error.clone(),
             invariance: self.invariance.clone(),
+            padded: self.padded.clone(),
             summary: self.summary.clone(),
             results,
             ..*self

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::path::PathBuf;
 
 use super::{
-    Assignments, CublasType, Device, Engine, FlashAttention, HalfPrecision, OPENVINO, Reading, Settings, Switch,
+    Assignments, Batch, CublasType, Device, Engine, FlashAttention, HalfPrecision, OPENVINO, Reading, Settings, Switch,
     TENSORRT, Tf32, WeightWidth, spelling,
 };
 use crate::text::shell_line;
@@ -151,6 +151,7 @@ impl Settings {
                 lines.extend(options_line("provider", self.provider_options(device, given_options)));
                 lines.extend(device.is_provider(TENSORRT).then(|| "CUDAExecutionProvider after TensorRT".to_owned()));
                 lines.extend(options_line("session", self.session_options()));
+                lines.extend((self.batch == Batch::Row).then(|| "one row a pass, with no padding".to_owned()));
                 lines.push(format!("graph optimization level: {}", spelling(&self.optimization)));
             }
             Engine::Llama => lines.extend(self.llama_lines(device)),

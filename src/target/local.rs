@@ -1,5 +1,6 @@
 //! The local runtime: cases become rows, a worker reads them, and their logits become answers.
 
+use std::slice;
 use std::time::Duration;
 
 use indexmap::IndexSet;
@@ -13,10 +14,13 @@ use crate::engine::protocol::{Evidence, GgufFile, ModelFile, OnnxFile, Order, Re
 use crate::failure::{Failure, Result};
 use crate::model::{Model, Weights};
 use crate::placement::Hardware;
-use crate::run::{Answer, CaseResult, Narrowing, Reply, Run, Runtime};
+use crate::run::{Answer, CaseResult, Narrowing, PaddedAnswer, Reply, Run, Runtime};
 use crate::settings::{self, Batch, Device, Precision, Switch, WeightWidth};
-use crate::task::decision::{Calibration, Plan, Unplanned};
+use crate::task::decision::{Calibration, Plan, Row, Unplanned};
 use crate::text::notice;
+
+/// A graph that ignores its mask is wrong on any padded request, so a few short ones show it.
+const PADDED_REQUESTS: usize = 3;
 
 pub struct Local<'a> {
     model: &'a Model,
@@ -25,6 +29,8 @@ pub struct Local<'a> {
     /// Of `exact`, from the settings and the graph.
     known_shortfall: Option<String>,
     guard_fired: bool,
+    /// How many more requests to read padded too.
+    to_pad: usize,
 }
 
 impl<'a> Local<'a> {
@@ -49,8 +55,12 @@ impl<'a> Local<'a> {
                 exact::probe(&mut worker, &setup, &mut run.runtime)?;
             }
         }
-        order!(worker, Order::Load(model_file(model, &setup)?), Report::Loaded => ())?;
-        Ok(Self { model, calibration, worker, known_shortfall, guard_fired: false })
+        let file = model_file(model, &setup)?;
+        let reads_no_padding =
+            matches!(&file, ModelFile::Onnx(file) if !file.batched) && setup.settings.batch == Batch::Auto;
+        let to_pad = if reads_no_padding { PADDED_REQUESTS } else { 0 };
+        order!(worker, Order::Load(file), Report::Loaded => ())?;
+        Ok(Self { model, calibration, worker, known_shortfall, guard_fired: false, to_pad })
     }
 
     fn reply(&self, plans: &[Plan], logits: &mut dyn Iterator<Item = Vec<f32>>) -> Reply {
@@ -72,6 +82,32 @@ impl<'a> Local<'a> {
         // Every question takes its rows, even after a fault, so that the next case starts at its own.
         let answers: Vec<_> = plans.iter().map(answer).collect();
         answers.into_iter().collect::<std::result::Result<_, _>>().map_or_else(Reply::Fault, Reply::Answers)
+    }
+
+    /// The shortest of `planned`, since they have the most room for padding and cost the least.
+    fn read_some_padded(&mut self, mut planned: Vec<(&Case, &[Plan])>) -> Result<Vec<PaddedAnswer>> {
+        let rows = |plans: &[Plan]| -> Vec<Row> { plans.iter().flat_map(|plan| plan.rows.clone()).collect() };
+        planned
+            .sort_by_key(|(_, plans)| plans.iter().flat_map(|plan| &plan.rows).map(|row| row.ids.len()).sum::<usize>());
+        planned.truncate(self.to_pad);
+        self.to_pad -= planned.len();
+        if planned.is_empty() {
+            return Ok(Vec::new());
+        }
+        let order = Order::ReadPadded(planned.iter().map(|(_, plans)| rows(plans)).collect());
+        let bits = order!(self.worker, order, Report::Read(logits, _) => logits.bits)?;
+        let (mut logits, mut padded) =
+            (bits.into_iter().map(|row| row.into_iter().map(f32::from_bits).collect()), Vec::new());
+        for (case, plan) in planned.iter().flat_map(|(case, plans)| plans.iter().map(move |plan| (case, plan))) {
+            let probabilities = match self.reply(slice::from_ref(plan), &mut logits) {
+                Reply::Answers(answers) => {
+                    answers.into_values().flat_map(|answer| answer.probabilities.into_values()).collect()
+                }
+                _ => Vec::new(),
+            };
+            padded.push(PaddedAnswer { case: case.id.clone(), question: plan.question.id.clone(), probabilities });
+        }
+        Ok(padded)
     }
 
     fn note_evidence(&self, evidence: Evidence, run: &mut Run) {
@@ -125,6 +161,8 @@ impl Answering for Local<'_> {
             bits = logits.bits;
         }
         let mut logits = bits.into_iter().map(|row| row.into_iter().map(f32::from_bits).collect());
+        let answerable = cases.iter().zip(&planned).filter_map(|(case, plans)| Some((case, plans.as_deref().ok()?)));
+        run.padded.extend(self.read_some_padded(answerable.collect())?);
         for (case, plans) in cases.iter().zip(planned) {
             let reply = plans.map_or_else(|refusal| Reply::Refusal(refusal.0), |plans| self.reply(&plans, &mut logits));
             run.results.push(CaseResult::new(case, reply));

@@ -4,11 +4,11 @@ use std::collections::HashSet;
 
 use serde::Serialize;
 
-use super::case::{CaseVerdict, QuestionVerdict, Rounding, judge_case};
+use super::case::{CaseVerdict, QuestionVerdict, Rounding, judge_case, judge_question};
 use super::drift::Drift;
 use super::policy::Policy;
 use crate::failure::Failure;
-use crate::run::{Agreement, CaseResult, Refusals, Run};
+use crate::run::{Agreement, Answer, CaseResult, PaddedAnswer, Refusals, Run};
 use crate::text::{count, scientific, some_of};
 
 /// The keys up to `failures` are those of the standard's check report.
@@ -40,8 +40,12 @@ impl Scores {
 
     pub fn of(run: &Run, reference: &Run, policy: &Policy) -> Self {
         let (observed, rounding) = (run.by_id(), Rounding::of(reference, run));
-        let judge =
-            |expected: &CaseResult| Some(judge_case(expected, observed.get(expected.id.as_str())?, policy, rounding));
+        let judge = |expected: &CaseResult| {
+            let alone = judge_case(expected, observed.get(expected.id.as_str())?, policy, rounding);
+            let mut padded = run.padded.iter().filter(|padded| alone.ok && padded.case == expected.id);
+            let reason = padded.find_map(|padded| fault_when_padded(expected, padded, policy, rounding));
+            Some(if reason.is_some() { CaseVerdict { ok: false, reason, ..alone } } else { alone })
+        };
         let judged: Vec<CaseVerdict> = reference.results.iter().filter_map(judge).collect();
         let mut failures: Vec<CaseVerdict> = judged.iter().filter(|case| !case.ok).cloned().collect();
         failures.sort_by(|a, b| b.gravity().total_cmp(&a.gravity()));
@@ -75,6 +79,26 @@ impl Scores {
             "cases {cases_passed}/{cases} passed, questions {questions}, max |dp| {dp}, argmax {agree}/{total}, errors matched {matched}/{expected}"
         )
     }
+}
+
+fn fault_when_padded(
+    expected: &CaseResult,
+    padded: &PaddedAnswer,
+    policy: &Policy,
+    rounding: Rounding,
+) -> Option<String> {
+    let wanted = expected.answers.get(&padded.question)?;
+    let probabilities = wanted.probabilities.keys().cloned().zip(padded.probabilities.iter().copied()).collect();
+    let given = Answer { kind: wanted.kind, probabilities, token_hashes: Vec::new() };
+    let fault = match judge_question(wanted, &given, policy, rounding) {
+        Some(verdict) if verdict.ok => return None,
+        Some(verdict) => format!("is off by {}", scientific(verdict.dp)),
+        None => "has no finite answer".to_owned(),
+    };
+    Some(format!(
+        "in a padded batch, question '{}' {fault}: the graph may ignore its attention mask (--set batch=row if its server never pads)",
+        padded.question
+    ))
 }
 
 pub fn different_requests(run: &Run, reference: &Run) -> Option<Failure> {

@@ -150,3 +150,12 @@ fn float32_widens_the_tensors_that_llama_quantize_would_skip() {
     at("exact").exits(0).says("BF16 weights round");
     at("float32").exits(0).never_says("partly exact");
 }
+
+#[test]
+fn a_graph_that_ignores_its_mask_fails_a_plain_check_unless_its_server_never_pads() {
+    let (unmasked, folder) = (Folder::derived("ignores-mask", ENCODER), Folder::new());
+    let run = folder.save("run.json", 1, gate!("check", unmasked));
+    gate!("diff", ENCODER, run).exits(1).says("in a padded batch");
+    gate!("check", unmasked, "--fail-fast").exits(1).says("in a padded batch");
+    gate!("check", unmasked, "--set", "batch=row").exits(0).says("one row a pass, with no padding");
+}

@@ -34,6 +34,8 @@ pub struct Encoder<'a> {
     file: OnnxFile,
     lanes: usize,
     fixed_shapes: bool,
+    /// While `read_padded` runs.
+    overpadding: bool,
     /// One at a time: each compiled shape holds its own copy of the weights.
     open: Option<Open>,
     sightings: HashSet<Sighting>,
@@ -55,8 +57,16 @@ impl<'a> Encoder<'a> {
             shapes => shapes == Shapes::Fixed,
         };
         let lanes = if setup.device == Device::Cpu { setup.threads.min(MOST_LANES) } else { 1 };
-        let mut encoder =
-            Self { onnx, file, lanes, fixed_shapes, open: None, sightings: HashSet::new(), events_per_pass: None };
+        let mut encoder = Self {
+            onnx,
+            file,
+            lanes,
+            fixed_shapes,
+            overpadding: false,
+            open: None,
+            sightings: HashSet::new(),
+            events_per_pass: None,
+        };
         if !fixed_shapes {
             encoder.open = Some(encoder.open_session(None)?);
         }
@@ -108,6 +118,11 @@ impl<'a> Encoder<'a> {
 
     fn read_pass(&self, open: &Open, pass: Pass, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
         let (tokens, options) = open.bucket.unwrap_or_else(|| shape(pass));
+        let tokens = if self.overpadding && !self.fixed_shapes {
+            (2 * tokens).min(self.file.max_tokens).max(tokens)
+        } else {
+            tokens
+        };
         let pad = i64::from(self.file.pad_id);
         let values = [
             padded(pass, tokens, |row, index| row.ids.get(index).map_or(pad, |&id| id.into()))?.into_dyn(),
@@ -207,7 +222,7 @@ impl<'a> Encoder<'a> {
 
 impl Reader for Encoder<'_> {
     fn read(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>> {
-        let batched = self.file.batched && !self.fixed_shapes;
+        let batched = (self.file.batched || self.overpadding) && !self.fixed_shapes;
         let split = |rows| -> Vec<Pass> {
             if batched { vec![rows] } else { <[Row]>::iter(rows).map(slice::from_ref).collect() }
         };
@@ -233,6 +248,13 @@ impl Reader for Encoder<'_> {
         };
         let bits = wanted.iter().flat_map(|pass| read[pass].clone()).collect();
         Ok(Some(Logits { bits, compute_ms: meter.milliseconds(), reading: reading.into() }))
+    }
+
+    fn read_padded(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>> {
+        self.overpadding = true;
+        let logits = self.read(requests, progress);
+        self.overpadding = false;
+        logits
     }
 
     fn evidence(&self) -> Evidence {
