@@ -73,7 +73,7 @@ fn examine_weights(found: &mut Examination, model: &Model) {
                     format!("export it at opset {OLDEST_OPSET} or later"),
                 ));
             }
-            if graph.quantizes_activations {
+            if graph.quantizes_activations || graph.asks_for_int8 {
                 found.warnings.push("the graph quantizes activations (DynamicQuantizeLinear or the like), so an answer can depend on its batch: run `check --invariance`".into());
             }
         }

@@ -95,6 +95,8 @@ pub struct OnnxFile {
     /// One padded pass for each request, as a server has it.
     pub batched: bool,
     pub has_branches: bool,
+    /// Load it with float activations in the nodes that ask for int8 ones.
+    pub raise_accuracy: bool,
     pub roles: NodeRoles,
     pub axes: BTreeMap<String, Axis>,
 }

@@ -77,6 +77,7 @@ impl Weights {
         match self {
             Self::Onnx { graph, .. } => Baseline {
                 weight_only_int8: graph.dequantizes_weights && !graph.quantizes_activations,
+                may_saturate: graph.quantizes_activations,
                 ..Baseline::default()
             },
             Self::Gguf { decode, .. } => Baseline { decode: *decode, ..Baseline::default() },

@@ -150,6 +150,8 @@ pub struct Baseline {
     /// Int8 weights with float activations. Nothing there can saturate, and ONNX Runtime's guard against
     /// saturation breaks such a graph if it has no zero points.
     pub weight_only_int8: bool,
+    /// Products of integers, which saturate on x86 without VNNI. The guard against that is a pass of the optimizer.
+    pub may_saturate: bool,
 }
 
 /// Keys and values, as `--set` takes them.
@@ -161,12 +163,20 @@ pub fn is_temperature(key: &str) -> bool {
 }
 
 impl Settings {
-    pub fn new(precision: Precision, Baseline { decode, weight_only_int8 }: Baseline, device: &Device) -> Self {
+    pub fn new(
+        precision: Precision,
+        Baseline { decode, weight_only_int8, may_saturate }: Baseline,
+        device: &Device,
+    ) -> Self {
         let (exact, float32) = (precision >= Precision::Exact, precision == Precision::Float32);
         Self {
             tf32: if exact { Tf32::Off } else { Tf32::Auto },
             half_precision: if exact { HalfPrecision::Off } else { HalfPrecision::Auto },
-            optimization: if float32 { Optimization::Disable } else { Optimization::All },
+            optimization: match (float32, may_saturate) {
+                (false, _) => Optimization::All,
+                (true, true) => Optimization::Extended,
+                (true, false) => Optimization::Disable,
+            },
             int8_activations: if exact { Switch::Off } else { Switch::On },
             int8_saturation: if exact && !weight_only_int8 { Switch::Off } else { Switch::On },
             batch: Batch::Auto,

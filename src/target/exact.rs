@@ -8,7 +8,7 @@ use crate::engine::protocol::{Narrow, Order, Report, Setup};
 use crate::failure::{Failure, Result};
 use crate::model::{Model, Weights};
 use crate::run::Runtime;
-use crate::settings::{Assignments, Baseline, EXACT_ERROR, Precision, Settings};
+use crate::settings::{Assignments, EXACT_ERROR, Precision, Settings, WeightWidth};
 use crate::text::scientific;
 
 /// `exact` is measured, not assumed.
@@ -43,16 +43,19 @@ pub fn known_shortfall(options: &LocalOptions, model: &Model, setup: &Setup) -> 
         Weights::Onnx { graph, .. } if graph.quantizes_activations => {
             Some("the graph itself quantizes its activations")
         }
+        Weights::Onnx { graph, .. } if graph.asks_for_int8 && setup.settings.weights == WeightWidth::Stored => {
+            Some("the graph's MatMulNBits nodes ask for int8 activations (accuracy_level 4)")
+        }
         Weights::Onnx { graph, .. } if graph.computes_in_half => Some("the graph itself computes in 16 bits"),
         _ => None,
     };
-    overruled(options, setup).or_else(|| of_graph().map(str::to_owned))
+    overruled(options, model, setup).or_else(|| of_graph().map(str::to_owned))
 }
 
 /// A `--set` or a `--provider-option` that takes back something which the precision had set.
-fn overruled(options: &LocalOptions, setup: &Setup) -> Option<String> {
+fn overruled(options: &LocalOptions, model: &Model, setup: &Setup) -> Option<String> {
     let set_by = |precision| -> Assignments {
-        let settings = Settings::new(precision, Baseline::default(), &setup.device);
+        let settings = Settings::new(precision, model.weights.baseline(), &setup.device);
         let provider = settings.provider_options(&setup.device, &Assignments::new());
         settings.assignments(setup.engine).into_iter().chain(provider).collect()
     };

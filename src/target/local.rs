@@ -56,6 +56,9 @@ impl<'a> Local<'a> {
             }
         }
         let file = model_file(model, &setup)?;
+        if matches!(&file, ModelFile::Onnx(file) if file.raise_accuracy) {
+            run.runtime.server_settings.push("the graph's MatMulNBits nodes changed to accuracy_level=1".into());
+        }
         let reads_no_padding =
             matches!(&file, ModelFile::Onnx(file) if !file.batched) && setup.settings.batch == Batch::Auto;
         let to_pad = if reads_no_padding { PADDED_REQUESTS } else { 0 };
@@ -227,8 +230,10 @@ fn model_file(model: &Model, setup: &Setup) -> Result<ModelFile> {
     let (path, settings, limits) = (model.weights_path.clone(), &setup.settings, model.profile.limits);
     Ok(match &model.weights {
         Weights::Onnx { graph, names } => {
-            let quantized =
-                graph.quantizes_activations || (graph.dequantizes_weights && settings.int8_activations == Switch::On);
+            let raise_accuracy = graph.asks_for_int8 && settings.weights == WeightWidth::F32;
+            let quantized = graph.quantizes_activations
+                || (graph.asks_for_int8 && !raise_accuracy)
+                || (graph.dequantizes_weights && settings.int8_activations == Switch::On);
             ModelFile::Onnx(Box::new(OnnxFile {
                 path,
                 external: graph.external.keys().cloned().collect(),
@@ -238,6 +243,7 @@ fn model_file(model: &Model, setup: &Setup) -> Result<ModelFile> {
                 max_options: limits.max_options,
                 batched: settings.batch == Batch::Request || (settings.batch == Batch::Auto && quantized),
                 has_branches: graph.has_branches,
+                raise_accuracy,
                 roles: graph.roles.clone(),
                 axes: graph.axes.clone(),
             }))

@@ -11,7 +11,7 @@ use std::path::Path;
 
 pub use ggml_type::GgmlType;
 pub use gguf::Gguf;
-pub use onnx::{Axis, Graph, TensorNames};
+pub use onnx::{Axis, Graph, TensorNames, with_float_activations};
 
 use crate::failure::Failure;
 

@@ -47,6 +47,8 @@ pub struct Graph {
     pub external: BTreeMap<String, u64>,
     /// The graph itself turns activations into integers, whatever the session's options.
     pub quantizes_activations: bool,
+    /// Some `MatMulNBits` node has `accuracy_level` 4, and so asks for int8 activations.
+    pub asks_for_int8: bool,
     /// The runtime may fuse these products into ones with int8 activations.
     pub dequantizes_weights: bool,
     /// Some activation is cast to a 16-bit float, or some product has 16-bit weights.
@@ -116,8 +118,9 @@ impl Graph {
         let op = node.op_type.as_str();
         let int8_level =
             node.attributes.iter().any(|attribute| attribute.name == "accuracy_level" && attribute.integer == 4);
+        self.asks_for_int8 |= int8_level;
         self.quantizes_activations |=
-            int8_level || ["Quantize", "DynamicQuantize", "QLinear"].iter().any(|start| op.starts_with(start));
+            ["Quantize", "DynamicQuantize", "QLinear"].iter().any(|start| op.starts_with(start));
         self.dequantizes_weights |= op == "DequantizeLinear";
         node.attributes.iter().for_each(|attribute| self.visit_attribute(attribute));
     }
@@ -145,6 +148,19 @@ impl Graph {
             *needed = number("offset").saturating_add(number("length")).max(*needed);
         }
     }
+}
+
+/// A graph's file with each `accuracy_level` of 4 changed to 1, which no session option can do. The attribute is
+/// changed in place, since we decode too few of the file's fields to write it again.
+pub fn with_float_activations(mut file: Vec<u8>) -> Vec<u8> {
+    /// Field 1, the name, and then field 3, the integer.
+    const LEVEL_4: &[u8] = b"\x0a\x0eaccuracy_level\x18\x04";
+    let mut start = 0;
+    while let Some(found) = file[start..].windows(LEVEL_4.len()).position(|window| window == LEVEL_4) {
+        start += found + LEVEL_4.len();
+        file[start - 1] = 1;
+    }
+    file
 }
 
 fn check_signature(graph: &proto::Graph, names: &TensorNames) -> Result<()> {

@@ -150,3 +150,22 @@ fn a_number_past_the_range_of_a_float_is_read_as_python_reads_it() {
     };
     assert_eq!(hashes("number.json", "[1e400]"), hashes("text.json", "\"[Infinity]\""));
 }
+
+#[test]
+fn a_reference_is_float32_even_where_the_graph_asks_for_int8_activations() {
+    let (folder, level_4) = (Folder::new(), Folder::derived("int8-blocks-level-4", ENCODER));
+    let float = folder.save("float.json", 0, gate!("record", Folder::derived("int8-blocks", ENCODER)));
+    let recorded = folder.save("recorded.json", 0, gate!("record", level_4));
+    assert!(read_json(&recorded)["runtime"]["partly_exact"].is_null());
+    gate!("diff", float, recorded, "--tolerance", "2e-5").exits(0);
+    let exact = gate!("check", level_4, "--reference", recorded, "--precision", "exact", "--tolerance", "1e-4");
+    exact.exits(1).says("accuracy_level 4");
+}
+
+/// On a CPU with VNNI nothing saturates, and this holds either way.
+#[test]
+fn a_reference_does_not_keep_this_cpu_s_saturation() {
+    let (folder, quantized) = (Folder::new(), Folder::derived("dynamic-int8", ENCODER));
+    let reference = folder.save("reference.json", 0, gate!("record", quantized));
+    gate!("check", quantized, "--reference", reference, "--precision", "exact").exits(0);
+}

@@ -19,11 +19,12 @@ use crate::failure::Failure;
 use crate::placement::{Placement, Sighting, provider_device};
 use crate::settings::{Device, Shapes, TENSORRT};
 use crate::task::decision::Row;
-use crate::weights::Axis;
+use crate::weights::{Axis, with_float_activations};
 
 const MOST_LANES: usize = 8;
 /// Attention's memory grows with the square of a row, so longer passes take turns.
 const LONG_PASS: usize = 2048;
+const EXTERNAL_DATA_FOLDER: &str = "session.model_external_initializers_file_folder_path";
 
 /// The tokens and options that a pass is padded to.
 type Shape = (usize, usize);
@@ -94,7 +95,14 @@ impl<'a> Encoder<'a> {
                 builder = built(builder.with_external_initializer_file_in_memory(location, fs::read(data)?.into()))?;
             }
         }
-        let session = builder.commit_from_file(path).map_err(|error| {
+        let committed = if self.file.raise_accuracy {
+            let folder = std::path::absolute(path)?.with_file_name("");
+            builder = built(builder.with_config_entry(EXTERNAL_DATA_FOLDER, folder.to_string_lossy()))?;
+            builder.commit_from_memory(&with_float_activations(fs::read(path)?))
+        } else {
+            builder.commit_from_file(path)
+        };
+        let session = committed.map_err(|error| {
             let message = format!("ONNX Runtime cannot load {}", path.display());
             match error.code() {
                 ErrorCode::InvalidProtobuf | ErrorCode::InvalidGraph => {
