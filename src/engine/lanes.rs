@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::Instant;
 
-use super::Progress;
+use super::backend::Progress;
 
 /// Each lane takes the next job when it is free, so put the longest first. Results come back in the jobs' order.
 pub fn run<Lane: Send, Job: Sync, Done: Send>(

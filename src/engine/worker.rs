@@ -7,8 +7,10 @@ use std::{fs, thread};
 
 use anyhow::{Context, bail};
 
-use super::protocol::{Order, Report};
-use super::{Backend, Reader, cuda, system, vulkan};
+use super::backend::{Backend, Reader};
+use super::protocol::{Order, Report, Setup, Started};
+use super::{cuda, llama, onnx, system, vulkan};
+use crate::settings::Engine;
 
 /// `scratch` is ours to remove, since the gate may be killed before it can.
 pub fn serve(scratch: PathBuf) -> anyhow::Result<()> {
@@ -38,16 +40,23 @@ pub fn serve(scratch: PathBuf) -> anyhow::Result<()> {
 /// Only our own profiles, so that a mistaken path loses nothing.
 fn remove_scratch(scratch: &Path) {
     let files = fs::read_dir(scratch).into_iter().flatten().flatten();
-    for file in files.filter(|file| file.file_name().to_string_lossy().starts_with(super::onnx::PROFILE_PREFIX)) {
+    for file in files.filter(|file| file.file_name().to_string_lossy().starts_with(onnx::PROFILE_PREFIX)) {
         let _ = fs::remove_file(file.path());
     }
     let _ = fs::remove_dir(scratch);
 }
 
+fn start(setup: Setup) -> anyhow::Result<(Box<dyn Backend>, Started)> {
+    Ok(match setup.engine {
+        Engine::Onnx => onnx::Onnx::start(setup).map(|(onnx, started)| (Box::new(onnx) as _, started))?,
+        Engine::Llama => llama::Llama::start(setup).map(|(llama, started)| (Box::new(llama) as _, started))?,
+    })
+}
+
 fn obey(orders: &mut dyn Iterator<Item = anyhow::Result<Order>>, send: &(dyn Fn(Report) + Sync)) -> anyhow::Result<()> {
     let runtime: Box<dyn Backend> = match orders.next().transpose()? {
         Some(Order::Start(setup)) => {
-            let (runtime, started) = super::start(*setup)?;
+            let (runtime, started) = start(*setup)?;
             send(Report::Started(started));
             runtime
         }

@@ -5,8 +5,8 @@ use std::ptr::NonNull;
 use anyhow::{Context as _, ensure};
 use llama_cpp_sys_2 as sys;
 
-use super::Llama;
 use super::model::LoadedModel;
+use super::runtime::Llama;
 use super::watch::{self, Seen, Watch};
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::to_bits;

@@ -10,9 +10,9 @@ use std::ptr::{self, NonNull};
 use anyhow::ensure;
 use llama_cpp_sys_2 as sys;
 
-use super::Llama;
+use super::runtime::Llama;
 use super::widen::widen;
-use crate::engine::Progress;
+use crate::engine::backend::Progress;
 use crate::engine::protocol::GgufFile;
 use crate::engine::system::c_path;
 use crate::failure::Failure;

@@ -3,14 +3,14 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use super::Llama;
 use super::context::{CACHE_STEP, Context};
 use super::jobs::{self, Job, Step};
 use super::model::LoadedModel;
+use super::runtime::Llama;
 use super::watch::Seen;
+use crate::engine::backend::{Progress, Reader};
 use crate::engine::lanes::{self, Meter};
 use crate::engine::protocol::{Evidence, Logits};
-use crate::engine::{Progress, Reader};
 use crate::failure::Failure;
 use crate::placement::Placement;
 use crate::settings::{FlashAttention, Reading};

@@ -8,7 +8,7 @@ use std::{ptr, slice};
 
 use llama_cpp_sys_2 as sys;
 
-use crate::engine::Progress;
+use crate::engine::backend::Progress;
 use crate::engine::system::c_path;
 use crate::failure::Failure;
 

@@ -7,27 +7,20 @@ mod probe;
 mod provider;
 mod reader;
 mod session;
+mod status;
 
 use std::path::Path;
 
-use ort::environment::Environment;
+pub use session::{Onnx, PROFILE_PREFIX};
 
-pub use session::PROFILE_PREFIX;
-
+use super::backend::{Backend, Progress, Reader};
 use super::protocol::{ModelFile, Product, Setup, Started};
-use super::{Backend, Progress, Reader, cuda, system};
+use super::{cuda, system};
 use crate::failure::Failure;
 use crate::placement::Placement;
 use crate::settings::{Device, OPENVINO, TENSORRT};
 
 const OLDEST_MINOR: u32 = ort::MINOR_VERSION;
-
-pub struct Onnx {
-    environment: Environment,
-    setup: Setup,
-    provider: String,
-    plugin: Option<plugin::PluginDevice>,
-}
 
 impl Onnx {
     pub fn start(setup: Setup) -> anyhow::Result<(Self, Started)> {

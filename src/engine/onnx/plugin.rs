@@ -6,7 +6,7 @@ use ort::environment::Environment;
 use ort::memory::DeviceType;
 use ort::session::builder::SessionBuilder;
 
-use super::session::built;
+use super::status::built;
 use crate::engine::protocol::{Setup, Started};
 use crate::failure::Failure;
 use crate::placement::Hardware;

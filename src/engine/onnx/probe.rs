@@ -3,7 +3,7 @@
 use ort::value::{DynValue, Tensor};
 use prost::Message;
 
-use super::{Onnx, session};
+use super::session::{self, Onnx};
 use crate::engine::probe::{self, COLUMNS, INNER, ROWS, WEIGHT_SCALE};
 use crate::engine::protocol::Product;
 use crate::placement::{NodeRoles, Placement, Sighting, provider_device};

@@ -7,7 +7,7 @@ use ort::AsPointer;
 use ort::ep::{ArbitrarilyConfigurableExecutionProvider, CUDA, ExecutionProvider, ROCm, TensorRT};
 use ort::session::builder::SessionBuilder;
 
-use super::session::checked;
+use super::status::checked;
 use crate::engine::system::text;
 use crate::settings::{Assignments, TENSORRT};
 

@@ -10,11 +10,11 @@ use ort::ErrorCode;
 use ort::session::Session;
 use ort::value::Tensor;
 
-use super::Onnx;
-use super::session::{self, built};
+use super::session::{self, Onnx};
+use super::status::built;
+use crate::engine::backend::{Progress, Reader};
 use crate::engine::lanes::{self, Meter};
 use crate::engine::protocol::{Evidence, Logits, OnnxFile, to_bits};
-use crate::engine::{Progress, Reader};
 use crate::failure::Failure;
 use crate::placement::{Placement, Sighting, provider_device};
 use crate::settings::{Device, Shapes, TENSORRT};

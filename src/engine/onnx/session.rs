@@ -6,12 +6,16 @@ use std::ptr::{self, NonNull};
 
 use anyhow::{Context, ensure};
 use ort::AsPointer;
+use ort::environment::Environment;
 use ort::logging::LogLevel;
 use ort::session::Session;
 use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
 use ort::value::DynValue;
 
-use super::{Onnx, provider};
+use super::plugin::PluginDevice;
+use super::provider;
+use super::status::{built, checked};
+use crate::engine::protocol::Setup;
 use crate::failure::Failure;
 use crate::placement::{NodeRoles, ProfileEvent, Sighting};
 use crate::settings::{Assignments, Device, Optimization, TENSORRT};
@@ -20,14 +24,11 @@ pub const PROFILE_PREFIX: &str = "onnx-profile";
 /// ONNX Runtime drops every event past this many.
 pub const PROFILE_CAPACITY: usize = 1_000_000;
 
-pub fn checked(status: ort::sys::OrtStatusPtr) -> ort::Result<()> {
-    // SAFETY: every caller passes a status that the runtime has just returned.
-    unsafe { ort::Error::result_from_status(status) }
-}
-
-/// Drops the builder that an error carries, which cannot cross threads.
-pub fn built(step: ort::session::builder::BuilderResult) -> ort::Result<SessionBuilder> {
-    Ok(step?)
+pub struct Onnx {
+    pub(super) environment: Environment,
+    pub(super) setup: Setup,
+    pub(super) provider: String,
+    pub(super) plugin: Option<PluginDevice>,
 }
 
 impl Onnx {

@@ -1,0 +1,38 @@
+//! What the worker asks of a runtime.
+
+use std::path::Path;
+
+use super::protocol::{Evidence, Logits, ModelFile, Product, Started};
+use crate::placement::Placement;
+use crate::task::decision::Row;
+
+/// Told of each pass as it ends: how many tokens are done, and how many there are in all.
+pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
+
+/// A runtime that has found its device.
+pub trait Backend {
+    fn probe(&self) -> anyhow::Result<(Vec<Product>, Placement)>;
+    fn load(&self, model: ModelFile, progress: Progress) -> anyhow::Result<Box<dyn Reader + '_>>;
+    fn tokenize(&self, _weights: &Path, _texts: &[String]) -> anyhow::Result<Vec<Vec<u32>>> {
+        anyhow::bail!("only a GGUF file has a tokenizer of its own")
+    }
+}
+
+/// A loaded model.
+pub trait Reader {
+    /// Each request's rows. `None` means that sharing prefixes changed a bit, and so nothing was read.
+    fn read(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>>;
+    fn read_padded(&mut self, _requests: &[Vec<Row>], _progress: Progress) -> anyhow::Result<Option<Logits>> {
+        anyhow::bail!("only an ONNX graph is given padding")
+    }
+    fn evidence(&self) -> Evidence;
+}
+
+impl Started {
+    /// Only while a runtime starts, before it has threads of its own.
+    pub(super) fn set_variable(&mut self, name: &str, value: &str) {
+        // SAFETY: the worker's one other thread only reads standard input.
+        unsafe { std::env::set_var(name, value) };
+        self.variables.insert(name.to_owned(), value.to_owned());
+    }
+}
