@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+use super::answering::{Answering, check_claim, parse_reply};
 use super::child::Child;
-use super::{Answering, Progress, check_claim};
+use super::progress::Progress;
 use crate::case::Case;
 use crate::failure::{Failure, Result};
 use crate::model::flatten_provenance;
@@ -39,7 +40,7 @@ impl Piped {
 
     fn receive(&mut self) -> Result<Value> {
         let line = self.child.receive()?;
-        super::parse_reply(&line).ok_or_else(|| garbage("a line that is not JSON", &line))
+        parse_reply(&line).ok_or_else(|| garbage("a line that is not JSON", &line))
     }
 
     fn ask(&mut self, case: &Case, run: &mut Run) -> Result<Reply> {

@@ -7,8 +7,11 @@ use indexmap::IndexSet;
 use indicatif::HumanBytes;
 use rayon::prelude::*;
 
+use super::answering::{Answering, LARGEST_CHUNK};
+use super::exact;
+use super::options::LocalOptions;
+use super::progress::Progress;
 use super::worker::{Worker, order, out_of_turn};
-use super::{Answering, LARGEST_CHUNK, LocalOptions, Progress, exact};
 use crate::case::Case;
 use crate::engine::protocol::{Evidence, GgufFile, ModelFile, OnnxFile, Order, Report, Setup, Started};
 use crate::failure::{Failure, Result};

@@ -1,5 +1,6 @@
 //! What answers cases: the local runtime, a command, or a server.
 
+mod answering;
 mod child;
 mod command;
 mod exact;
@@ -11,6 +12,7 @@ pub mod worker;
 
 use std::time::{Duration, Instant};
 
+use answering::{Answering, LARGEST_CHUNK};
 pub use options::LocalOptions;
 use progress::Progress;
 pub use server::Server;
@@ -21,9 +23,6 @@ use crate::model::Model;
 use crate::run::{CaseResult, Narrowing, Run, TargetKind};
 use crate::secrets;
 use crate::settings::Device;
-
-/// Bounds the memory that rows take, however many cases there are.
-const LARGEST_CHUNK: usize = 256;
 
 #[derive(Clone)]
 pub enum Place {
@@ -38,16 +37,6 @@ pub struct Target {
     pub place: Place,
     /// The longest wait with no progress.
     pub timeout: Duration,
-}
-
-/// A target that has started.
-trait Answering {
-    /// Adds to `run` a result for each case, or for those before a failure.
-    fn answer(&mut self, cases: &[Case], run: &mut Run, progress: &Progress) -> Result<()>;
-
-    fn finish(&mut self, _run: &mut Run) -> Result<()> {
-        Ok(())
-    }
 }
 
 /// Says whether a result is reason to ask no more.
@@ -138,22 +127,4 @@ impl Target {
 
 fn milliseconds(since: Instant) -> f64 {
     (since.elapsed().as_secs_f64() * 1e4).round() / 10.0
-}
-
-/// Where the nodes of a server or a command ran cannot be observed, so its own word must match.
-fn check_claim(asked: Option<&Device>, claim: Option<&str>, who: &str) -> Result<()> {
-    let Some(asked) = asked.filter(|&asked| !asked.is_claimed_by(claim.unwrap_or_default())) else { return Ok(()) };
-    let says =
-        claim.map_or("does not say which device it uses".to_owned(), |claim| format!("says that it runs on '{claim}'"));
-    Err(Failure::not_as_asked(
-        format!("--device {asked} was asked for, and {who} {says}"),
-        "start it on that device and have it say so (`noulxp serve` does with --check), or leave out --device to gate its numbers alone",
-    ))
-}
-
-/// Python writes `NaN` and `Infinity` into JSON. They are read as null, so that the answer fails as an answer.
-fn parse_reply(bytes: &[u8]) -> Option<serde_json::Value> {
-    let (text, _, _) = encoding_rs::UTF_8.decode(bytes);
-    let finite = || text.replace("-Infinity", "null").replace("Infinity", "null").replace("NaN", "null");
-    serde_json::from_str(&text).or_else(|_| serde_json::from_str(&finite())).ok()
 }

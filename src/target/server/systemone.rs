@@ -14,7 +14,8 @@ use crate::failure::{Failure, Result};
 use crate::limits;
 use crate::run::{CaseResult, Reply, Run, TargetKind, has_error_and_answers, read_reply};
 use crate::settings::Device;
-use crate::target::{Answering, Progress, check_claim, parse_reply};
+use crate::target::answering::{Answering, check_claim, parse_reply};
+use crate::target::progress::Progress;
 use crate::text::shorten;
 
 const ROUTE: &str = "/v1/systemone";
