@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde::Deserialize;
 
-use super::require;
+use super::standard::require;
 use crate::case::Kind;
 use crate::failure::Result;
 

@@ -1,26 +1,21 @@
-//! causal-letters: what both kinds of prompt share (SPEC.md 6).
+//! causal-letters: a prompt of either kind, and its plans (SPEC.md 6).
 
 use std::collections::HashMap;
-use std::num::NonZeroUsize;
 
 use serde::Deserialize;
 
-use super::forms::{Instructions, OptionForms, fill};
+use super::forms::{Instructions, OptionForms};
 use super::lettered::{Lettered, QuestionPiece, Score, Span};
+use super::plan::{Plan, Planned};
+use super::standard::{Standard, malformed, require};
 use super::state::StateStyle;
+use super::tokens::Tokens;
 use super::typed::{Chat, Rotations, TypeSpec, Typed};
-use super::{Plan, Planned, Row, Standard, Tokens, malformed, require};
-use crate::case::{Asking, Json, Kind, Question, Refusal};
+use super::wording::{Context, Wording};
+use crate::case::{Asking, Kind, Refusal};
 use crate::failure::Result;
 use crate::limits;
 use crate::settings::Decode;
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Context {
-    template: String,
-    max_tokens: Option<NonZeroUsize>,
-}
 
 /// prompt.json
 #[derive(Deserialize)]
@@ -42,19 +37,6 @@ pub struct Prompt {
     types: Option<HashMap<Kind, TypeSpec>>,
     chat: Option<Chat>,
     rotations: Option<Rotations>,
-}
-
-pub struct Wording {
-    context: Context,
-    state: StateStyle,
-    pub options: OptionForms,
-    pub instructions: Instructions,
-}
-
-impl Wording {
-    pub fn context(&self, state: &Json) -> String {
-        fill(&self.context.template, &[("state", &self.state.render(state))])
-    }
 }
 
 enum Style {
@@ -131,18 +113,4 @@ impl Causal {
         }
         Ok(plans)
     }
-}
-
-/// Rows are encoded one by one, so that an oversized request is refused at its first.
-pub type LazyRows<'a> = Box<dyn Iterator<Item = Result<Row>> + 'a>;
-
-/// The narrowest layout that holds the question's options.
-pub fn layout_for<'a, T>(
-    layouts: &'a [T],
-    max_options: fn(&T) -> usize,
-    question: &Question,
-    count: usize,
-) -> Planned<&'a T> {
-    let fitting = layouts.iter().filter(|layout| count <= max_options(layout)).min_by_key(|layout| max_options(layout));
-    Ok(fitting.ok_or_else(|| Refusal::of(&question.id, "has more options than this model lays out"))?)
 }

@@ -6,7 +6,10 @@ use std::num::NonZeroUsize;
 use serde::Deserialize;
 
 use super::forms::{Instructions, OptionForms, fill};
-use super::{Plan, Planned, Readout, RequestLimits, Row, Standard, Tokens, malformed, require};
+use super::plan::{Plan, Planned, RequestLimits, Row};
+use super::readout::Readout;
+use super::standard::{Standard, malformed, require};
+use super::tokens::Tokens;
 use crate::case::{Asking, Kind, Question, Refusal};
 use crate::failure::Result;
 

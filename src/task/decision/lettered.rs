@@ -3,9 +3,12 @@
 use fancy_regex::Regex;
 use serde::Deserialize;
 
-use super::causal::{LazyRows, Wording, layout_for};
 use super::forms::fill;
-use super::{Planned, Readout, Row, Tokens, malformed, require};
+use super::plan::{Planned, Row};
+use super::readout::Readout;
+use super::standard::{malformed, require};
+use super::tokens::Tokens;
+use super::wording::{LazyRows, Wording, layout_for};
 use crate::case::{Kind, Question};
 use crate::failure::Result;
 

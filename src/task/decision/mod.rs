@@ -6,101 +6,27 @@ mod encoder;
 mod forms;
 mod lettered;
 mod openjevx;
+mod plan;
 pub mod prefixes;
 mod readout;
+mod standard;
 mod state;
 mod tokens;
 mod typed;
-
-use serde::{Deserialize, Serialize};
+mod wording;
 
 pub use calibration::Calibration;
 pub use causal::Prompt;
 pub use encoder::Template;
 pub use openjevx::OpenJevXConfig;
-use readout::Readout;
+use plan::Planned;
+pub use plan::{Plan, RequestLimits, Row, Unplanned};
+pub use standard::Standard;
 pub use tokens::Tokens;
 
-use crate::case::{Asking, Kind, Question, Refusal, Request};
-use crate::failure::{Failure, Result};
-use crate::{files, limits};
-
-/// One forward pass.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Row {
-    pub ids: Vec<u32>,
-    /// Where to read logits: an encoder's marker positions, or a language model's label tokens.
-    pub reads: Vec<u32>,
-    /// An encoder's `question_type` input.
-    pub question_type: i64,
-}
-
-impl Row {
-    /// The first 64 bits of the SHA-256 of the little-endian ids: enough to tell two inputs apart.
-    pub fn token_hash(&self) -> String {
-        let bytes: Vec<u8> = self.ids.iter().flat_map(|id| id.to_le_bytes()).collect();
-        files::sha256(bytes)[..16].to_owned()
-    }
-}
-
-/// How one question is asked and answered.
-pub struct Plan {
-    pub question: Question,
-    pub rows: Vec<Row>,
-    readout: Readout,
-}
-
-impl Plan {
-    /// `logits` holds one finite list for each row.
-    pub fn probabilities(&self, logits: &[Vec<f32>], calibration: &Calibration) -> Vec<f64> {
-        self.readout.probabilities(logits, calibration.temperature(self.question.kind, self.question.options.len()))
-    }
-}
-
-/// Why a request has no plan. Only `Refused` can match an expected refusal.
-pub enum Unplanned {
-    Refused(Refusal),
-    Failed(Failure),
-}
-
-impl From<Refusal> for Unplanned {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
-    }
-}
-
-impl From<Failure> for Unplanned {
-    fn from(failure: Failure) -> Self {
-        Self::Failed(failure)
-    }
-}
-
-type Planned<T> = std::result::Result<T, Unplanned>;
-
-/// A package's own bounds on a request.
-#[derive(Clone, Copy, Debug, Deserialize)]
-pub struct RequestLimits {
-    pub max_tokens: usize,
-    pub max_options: usize,
-    pub max_levels: Option<usize>,
-    pub max_questions: Option<usize>,
-}
-
-impl RequestLimits {
-    fn admit(&self, questions: &[Question]) -> std::result::Result<(), Refusal> {
-        if let Some(most) = self.max_questions.filter(|&most| questions.len() > most) {
-            return Err(Refusal(format!("the request has more than {most} questions")));
-        }
-        for question in questions {
-            let levels = self.max_levels.filter(|_| question.kind == Kind::Score);
-            let most = levels.map_or(self.max_options, |levels| levels.min(self.max_options));
-            if question.options.len() > most {
-                return Err(Refusal::of(&question.id, format_args!("has more than {most} options")));
-            }
-        }
-        Ok(())
-    }
-}
+use crate::case::{Asking, Request};
+use crate::failure::Result;
+use crate::limits;
 
 enum Planner {
     Encoder(encoder::Encoder),
@@ -154,22 +80,4 @@ impl Profile {
         plans.iter().flat_map(|plan| &plan.rows).try_for_each(|row| limits::ROW_TOKENS.admit(row.ids.len()))?;
         Ok(plans)
     }
-}
-
-/// A file of the package that breaks the standard.
-fn malformed(message: impl Into<String>) -> Failure {
-    Failure::invalid(message, "export the package again, or correct the file and its sha256 in the manifest")
-}
-
-fn require(holds: bool, message: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(malformed(message)) }
-}
-
-/// The versions of the standard that we run, under both of its names.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Deserialize)]
-pub enum Standard {
-    #[serde(rename = "noulxp/0.1", alias = "odxp/0.1")]
-    V01,
-    #[serde(rename = "noulxp/0.2", alias = "odxp/0.2")]
-    V02,
 }

@@ -5,8 +5,11 @@ use std::collections::HashMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::encoder::Encoder;
-use super::{Calibration, RequestLimits, Template, Tokens, malformed, require};
+use super::calibration::Calibration;
+use super::encoder::{Encoder, Template};
+use super::plan::RequestLimits;
+use super::standard::{malformed, require};
+use super::tokens::Tokens;
 use crate::case::{Asking, Json, Kind, NOUL_KEYS, Refusal, Request};
 use crate::failure::Result;
 use crate::{files, limits};

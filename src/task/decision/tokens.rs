@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use tokenizers::Tokenizer;
 
-use super::malformed;
+use super::standard::malformed;
 use crate::failure::Result;
 
 pub struct Tokens(Tokenizer);

@@ -4,10 +4,12 @@ use std::collections::{HashMap, HashSet};
 
 use serde::Deserialize;
 
-use super::causal::{LazyRows, Wording, layout_for};
 use super::forms::fill;
-use super::readout::Combine;
-use super::{Planned, Readout, Row, Tokens, require};
+use super::plan::{Planned, Row};
+use super::readout::{Combine, Readout};
+use super::standard::require;
+use super::tokens::Tokens;
+use super::wording::{LazyRows, Wording, layout_for};
 use crate::case::{Kind, NOUL_KEYS, Question, Refusal};
 use crate::failure::Result;
 
