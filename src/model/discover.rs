@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{folder_name, is_package};
+use super::names::{folder_name, is_archive, is_package};
 use crate::walk::{self, Visited};
 
 /// Parts of the names of weights, and of the files that come with them.
@@ -18,7 +18,6 @@ const MODEL_FILES: [&str; 9] = [
     "calibration.json",
     "tokenizer.json",
 ];
-const ARCHIVES: [&str; 9] = ["tar", "tgz", "gz", "zip", "zst", "xz", "bz2", "7z", "rar"];
 
 pub struct Located {
     pub path: PathBuf,
@@ -94,8 +93,4 @@ impl Search<'_> {
 fn is_model_file(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     !path.is_dir() && MODEL_FILES.iter().any(|part| name.contains(part))
-}
-
-pub fn is_archive(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| ARCHIVES.iter().any(|known| extension.eq_ignore_ascii_case(known)))
 }

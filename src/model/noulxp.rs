@@ -4,12 +4,14 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
+use super::hashes;
+use super::loaded::{Model, Weights};
 use super::manifest::{ConformanceEntry, FileEntry, Manifest};
-use super::{Model, Package, Weights, flatten_provenance, hashes};
+use super::provenance::flatten_provenance;
 use crate::failure::{Failure, Result};
-use crate::run::{self, Run, TargetKind};
+use crate::run::{self, PackageInfo, Run, TargetKind};
 use crate::settings::Engine;
-use crate::task::decision::{Profile, Prompt, Tokens};
+use crate::task::decision::{Calibration, Profile, Prompt, Tokens};
 use crate::weights::{Gguf, Graph, TensorNames};
 use crate::{files, limits};
 
@@ -17,28 +19,40 @@ fn within<T>(path: &Path, result: Result<T>) -> Result<T> {
     result.map_err(|failure| failure.at(path.display()))
 }
 
-impl Package {
+pub struct Folder<'a> {
+    pub root: &'a Path,
+    pub manifest: &'a Manifest,
+    pub info: &'a PackageInfo,
+    pub skip_hashes: bool,
+}
+
+impl Folder<'_> {
     fn file(&self, entry: &FileEntry) -> PathBuf {
         self.root.join(&entry.path)
     }
 
     fn verify(&self, entry: &FileEntry) -> Result<()> {
-        if self.options.skip_hashes { Ok(()) } else { hashes::verify(&self.file(entry), entry.sha256.as_deref()) }
+        if self.skip_hashes { Ok(()) } else { hashes::verify(&self.file(entry), entry.sha256.as_deref()) }
     }
 
-    pub(super) fn noulxp_model(&self, manifest: &Manifest) -> Result<Model> {
-        let entries: Vec<&FileEntry> = manifest.model_entries().map(|(_, entry)| entry).collect();
+    pub fn calibration(&self) -> Result<Calibration> {
+        let path = self.file(&self.manifest.calibration);
+        hashes::check_present(&path)?;
+        let calibration: Calibration = files::read_json(&path, &limits::SETTINGS_FILE)?;
+        within(&path, calibration.checked())
+    }
+
+    pub fn model(&self) -> Result<Model> {
+        let entries: Vec<&FileEntry> = self.manifest.model_entries().map(|(_, entry)| entry).collect();
         entries.iter().try_for_each(|entry| hashes::check_present(&self.file(entry)))?;
         // Parsing runs nothing, so it need not wait for the hashes; a mismatch is still the failure that is told.
-        let (mismatch, model) = rayon::join(
-            || entries.par_iter().find_map_first(|entry| self.verify(entry).err()),
-            || self.parse_model(manifest),
-        );
+        let (mismatch, model) =
+            rayon::join(|| entries.par_iter().find_map_first(|entry| self.verify(entry).err()), || self.parse_model());
         mismatch.map_or(model, Err)
     }
 
-    fn parse_model(&self, manifest: &Manifest) -> Result<Model> {
-        let calibration = self.calibration()?;
+    fn parse_model(&self) -> Result<Model> {
+        let (manifest, calibration) = (self.manifest, self.calibration()?);
         let path = self.file(&manifest.tokenizer);
         let tokens = within(&path, Tokens::parse(&files::read_text(&path, &limits::TOKENIZER_FILE)?))?;
         let (path, weights_path) = (self.file(manifest.wording()?.1), self.file(&manifest.weights.file));
@@ -72,7 +86,7 @@ impl Package {
         Ok(Model { profile, calibration, weights_path, weights, info: self.info.clone() })
     }
 
-    pub(super) fn read_conformance(&self, entry: &ConformanceEntry) -> Result<Run> {
+    pub fn conformance(&self, entry: &ConformanceEntry) -> Result<Run> {
         let path = self.file(&entry.file);
         hashes::check_present(&path)?;
         self.verify(&entry.file)?;

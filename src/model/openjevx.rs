@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
-use super::{Model, Package, Weights, hashes};
+use super::hashes;
+use super::loaded::{Model, Weights};
+use super::options::OpenOptions;
 use crate::failure::{Failure, Result};
 use crate::run::PackageInfo;
-use crate::task::decision::{OpenJevXConfig, Profile};
+use crate::task::decision::{Calibration, OpenJevXConfig, Profile};
 use crate::weights::{Graph, TensorNames};
 use crate::{files, limits};
 
@@ -19,37 +21,39 @@ pub fn open(path: &Path) -> Result<(OpenJevXConfig, PackageInfo)> {
     Ok((config, PackageInfo { name, profile: "encoder-markers".into(), ..PackageInfo::default() }))
 }
 
-impl Package {
-    pub(super) fn openjevx_model(&self, config: &OpenJevXConfig) -> Result<Model> {
-        let calibration = self.calibration()?;
-        let weights_path = self.root.join(GRAPH);
-        hashes::check_present(&weights_path)?;
-        let weights_sha256 =
-            match config.sha256.as_deref().filter(|stated| !stated.is_empty() && !self.options.skip_hashes) {
-                Some(stated) => hashes::verify(&weights_path, Some(stated)).map(|()| stated.to_ascii_lowercase())?,
-                None => files::sha256_of_file(&weights_path)?,
-            };
-        let names = TensorNames::openjevx();
-        let graph = Graph::read(&weights_path, Some(&names))?;
-        graph.check_external(&weights_path, &[])?;
+pub fn model(
+    root: &Path,
+    config: &OpenJevXConfig,
+    calibration: Calibration,
+    info: &PackageInfo,
+    options: &OpenOptions,
+) -> Result<Model> {
+    let weights_path = root.join(GRAPH);
+    hashes::check_present(&weights_path)?;
+    let weights_sha256 = match config.sha256.as_deref().filter(|stated| !stated.is_empty() && !options.skip_hashes) {
+        Some(stated) => hashes::verify(&weights_path, Some(stated)).map(|()| stated.to_ascii_lowercase())?,
+        None => files::sha256_of_file(&weights_path)?,
+    };
+    let names = TensorNames::openjevx();
+    let graph = Graph::read(&weights_path, Some(&names))?;
+    graph.check_external(&weights_path, &[])?;
 
-        // The server prefers the folder's own.
-        let own = Some(self.root.join(TOKENIZER)).filter(|path| path.exists());
-        let tokenizer = own.or(self.options.tokenizer.clone()).ok_or_else(|| {
-            Failure::invalid(
-                format!("{} has no {TOKENIZER}, so its server uses a built-in one", self.path().display()),
-                "pass ModernBERT's tokenizer.json with --tokenizer FILE",
-            )
-        })?;
-        let tokens = OpenJevXConfig::tokenizer(&files::read_text(&tokenizer, &limits::TOKENIZER_FILE)?);
-        let profile = Profile::openjevx(config, tokens.map_err(|failure| failure.at(tokenizer.display()))?);
-        let hashes = [
-            ("weights", weights_sha256.clone()),
-            ("tokenizer", files::sha256_of_file(&tokenizer)?),
-            ("config", self.info.manifest_sha256.clone().unwrap_or_default()),
-        ];
-        let files = hashes.map(|(role, hash)| (role.to_owned(), hash)).into();
-        let info = PackageInfo { weights_sha256: Some(weights_sha256), files, ..self.info.clone() };
-        Ok(Model { profile, calibration, weights_path, weights: Weights::Onnx { graph: graph.into(), names }, info })
-    }
+    // The server prefers the folder's own.
+    let own = Some(root.join(TOKENIZER)).filter(|path| path.exists());
+    let tokenizer = own.or(options.tokenizer.clone()).ok_or_else(|| {
+        Failure::invalid(
+            format!("{} has no {TOKENIZER}, so its server uses a built-in one", root.display()),
+            "pass ModernBERT's tokenizer.json with --tokenizer FILE",
+        )
+    })?;
+    let tokens = OpenJevXConfig::tokenizer(&files::read_text(&tokenizer, &limits::TOKENIZER_FILE)?);
+    let profile = Profile::openjevx(config, tokens.map_err(|failure| failure.at(tokenizer.display()))?);
+    let hashes = [
+        ("weights", weights_sha256.clone()),
+        ("tokenizer", files::sha256_of_file(&tokenizer)?),
+        ("config", info.manifest_sha256.clone().unwrap_or_default()),
+    ];
+    let files = hashes.map(|(role, hash)| (role.to_owned(), hash)).into();
+    let info = PackageInfo { weights_sha256: Some(weights_sha256), files, ..info.clone() };
+    Ok(Model { profile, calibration, weights_path, weights: Weights::Onnx { graph: graph.into(), names }, info })
 }

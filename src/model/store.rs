@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Format, Package};
+use super::package::{Format, Package};
 use crate::case::Request;
 use crate::failure::{Failure, Result};
 use crate::run::{CaseResult, IMPLEMENTATION, Run};
