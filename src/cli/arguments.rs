@@ -8,7 +8,7 @@ use clap::builder::RangedU64ValueParser;
 
 use crate::failure::{Failure, Result};
 use crate::model::OpenOptions;
-use crate::settings::{Assignments, Baseline, Device, Engine, Precision, is_temperature};
+use crate::settings::{Assignments, Baseline, Device, Engine, Key, Precision, is_temperature};
 use crate::target::{LocalOptions, Place, Server, Target};
 use crate::text::notice;
 use crate::verdict::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
@@ -218,7 +218,7 @@ impl TargetArgs {
         let applies = |key: &String| {
             engines.is_empty()
                 || is_temperature(key)
-                || engines.iter().any(|engine| engine.keys().contains(&key.as_str()))
+                || engines.iter().any(|engine| Key::named(key).is_some_and(|key| engine.keys().contains(&key)))
         };
         // Scripts written for `noulxp check` pass these flags whatever the package, so they are no error.
         for key in options.assignments.keys().filter(|key| !applies(key) && self.set.iter().all(|(set, _)| set != *key))
@@ -228,7 +228,7 @@ impl TargetArgs {
         match self.set.iter().find(|(key, _)| !applies(key)) {
             Some((key, _)) => Err(Failure::usage(
                 format!("--set {key} is no setting of {}", engines[0].name()),
-                format!("its keys are {}", engines[0].keys().join(", ")),
+                format!("its keys are {}", Key::list(engines[0].keys())),
             )),
             None => Ok(options),
         }

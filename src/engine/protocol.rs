@@ -184,6 +184,7 @@ pub struct Logits {
     /// Time inside the runtime's compute calls, averaged over the parallel lanes.
     pub compute_ms: f64,
     pub reading: String,
+    pub shares_prefixes: bool,
 }
 
 pub fn to_bits(logits: impl IntoIterator<Item = f32>) -> Vec<u32> {

@@ -3,7 +3,7 @@
 use super::evidence::{Evidence, Trial};
 use crate::gate::{Cause, CauseKind, Gate};
 use crate::run::Run;
-use crate::settings::Device;
+use crate::settings::{Device, Key};
 use crate::text::scientific;
 use crate::verdict::distance;
 
@@ -39,7 +39,7 @@ pub fn cause(gate: &Gate, first: &Run, evidence: &Evidence, kernels: f64) -> Opt
 }
 
 /// The one setting that passes, or else that comes much nearer to float32.
-fn culprit(evidence: &Evidence, kernels: f64) -> Option<(&str, &Trial)> {
+fn culprit(evidence: &Evidence, kernels: f64) -> Option<(Key, &Trial)> {
     let ranked = evidence.trials.iter().filter_map(|trial| {
         let (key, passed) = (trial.change.only_key()?, trial.host.verdict().passed);
         let gap = evidence
@@ -48,30 +48,33 @@ fn culprit(evidence: &Evidence, kernels: f64) -> Option<(&str, &Trial)> {
             .and_then(|float32| distance(trial.host.run(), float32.run()))
             .map_or(1.0, |(dp, _)| dp);
         // Less optimization undoes many things at once, so a setting that does about as well says more.
-        let vagueness = if key == "optimization" { kernels / 10.0 } else { 0.0 };
+        let vagueness = if key == Key::Optimization { kernels / 10.0 } else { 0.0 };
         (passed || gap < 0.75 * kernels).then_some((gap + vagueness + if passed { 0.0 } else { 2.0 }, key, trial))
     });
     ranked.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, key, trial)| (key, trial))
 }
 
-fn meaning(key: &str, gate: &Gate, first: &Run) -> String {
+fn meaning(key: Key, gate: &Gate, first: &Run) -> String {
     let types = gate.model.map(|model| model.info.weight_types.join(" and ")).unwrap_or_default();
     let device = if first.runtime.device() == Some(Device::Cpu) { "the CPU" } else { &first.runtime.device };
     match key {
-        "tf32" => "TF32 keeps 10 bits of each float32 factor".into(),
-        "cublas_type" => "cuBLAS computes the products in 16 bits".into(),
-        "half_precision" => format!("{device} computes the products in 16 bits"),
-        "flash_attention" => "flash attention computes in 16 bits".into(),
-        "kv_cache" => "the cache keeps 16 bits".into(),
-        "ubatch" if first.runtime.device().is_some_and(|device| device.is_vulkan()) => {
+        Key::Tf32 => "TF32 keeps 10 bits of each float32 factor".into(),
+        Key::CublasType => "cuBLAS computes the products in 16 bits".into(),
+        Key::HalfPrecision => format!("{device} computes the products in 16 bits"),
+        Key::FlashAttention => "flash attention computes in 16 bits".into(),
+        Key::KvCache => "the cache keeps 16 bits".into(),
+        Key::Ubatch if first.runtime.device().is_some_and(|device| device.is_vulkan()) => {
             "over more than one token, Vulkan rounds the operands of attention to 16 bits".into()
         }
-        "ubatch" => "the micro-batch size selects other kernels".into(),
-        "weights" => format!("{device} rounds activations to suit the {types} weights"),
-        "optimization" => "graph optimization fuses nodes into kernels with other arithmetic".into(),
-        "int8_activations" => "ONNX Runtime rounds activations to int8 where the weights are int8".into(),
-        "int8_saturation" => "8-bit products saturate on a CPU without VNNI".into(),
-        "logit_rows" => "CUDA's kernel for a few tokens sums F16 products in 16 bits".into(),
-        _ => "the rows that are read together change each other".into(),
+        Key::Ubatch => "the micro-batch size selects other kernels".into(),
+        Key::Weights => format!("{device} rounds activations to suit the {types} weights"),
+        Key::Optimization => "graph optimization fuses nodes into kernels with other arithmetic".into(),
+        Key::Int8Activations => "ONNX Runtime rounds activations to int8 where the weights are int8".into(),
+        Key::Int8Saturation => "8-bit products saturate on a CPU without VNNI".into(),
+        Key::LogitRows => "CUDA's kernel for a few tokens sums F16 products in 16 bits".into(),
+        Key::GpuLayers => "the layers are split between devices".into(),
+        Key::Batch | Key::Shapes | Key::Reading | Key::BatchRows | Key::BatchCache => {
+            "the rows that are read together change each other".into()
+        }
     }
 }

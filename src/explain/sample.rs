@@ -2,7 +2,7 @@
 
 use crate::gate::Gate;
 use crate::run::{CaseResult, Run};
-use crate::settings::Engine;
+use crate::settings::{Engine, Key, Reading};
 use crate::task::decision::{Row, prefixes};
 use crate::verdict::Verdict;
 
@@ -15,8 +15,8 @@ pub fn choose(gate: &Gate, first: &Run, verdict: &Verdict, experiments: usize) -
     let expected = gate.reference.run.by_id();
     // Only where questions never share a pass can one be taken from its request.
     let separable = gate.model.is_some_and(|model| model.weights.engine() == Engine::Llama)
-        && first.runtime.settings.get("batch_rows").is_some_and(|rows| rows == "1")
-        && first.runtime.settings.get("reading").is_some_and(|reading| reading != "shared");
+        && first.runtime.setting(Key::BatchRows) == Some(1)
+        && first.runtime.setting(Key::Reading).is_some_and(|reading: Reading| reading != Reading::Shared);
     let comparable =
         verdict.scores.failures.iter().filter(|case| case.questions.values().all(|question| !question.tokens_differ));
     let candidates = comparable.map(|case| {
@@ -26,8 +26,7 @@ pub fn choose(gate: &Gate, first: &Run, verdict: &Verdict, experiments: usize) -
     });
     let candidates: Vec<CaseResult> = candidates.take(4 * MOST_CASES).collect();
 
-    let shares_prefixes = first.runtime.reading.as_ref().is_some_and(|reading| reading.starts_with("shared"));
-    let cost = |results: &[CaseResult]| cost(gate, results, shares_prefixes);
+    let cost = |results: &[CaseResult]| cost(gate, results, first.runtime.shares_prefixes);
     let all = &gate.reference.run.results;
     let measured = &all[..all.len().min(200)];
     let mut left = BUDGET * cost(measured) * (all.len() as f64 / measured.len() as f64) / experiments as f64;

@@ -2,11 +2,11 @@
 
 use crate::model::{Model, Weights};
 use crate::run::Run;
-use crate::settings::{Assignments, Device, Precision, Settings, is_temperature};
+use crate::settings::{Assignments, Device, Key, Optimization, Precision, Settings, is_temperature};
 use crate::target::LocalOptions;
 
 /// More than the 16 rows up to which CUDA's own kernels sum 16-bit products in 16 bits.
-const CUBLAS_LOGIT_ROWS: &str = "32";
+const CUBLAS_LOGIT_ROWS: u16 = 32;
 
 /// Arguments to add to a `check`.
 #[derive(Clone, Default)]
@@ -17,8 +17,8 @@ pub struct Change {
 }
 
 impl Change {
-    fn set(key: &str, value: &str) -> Self {
-        Self { assignments: [(key.to_owned(), value.to_owned())].into(), ..Self::default() }
+    fn set(key: Key, value: impl ToString) -> Self {
+        Self { assignments: [(key.name().to_owned(), value.to_string())].into(), ..Self::default() }
     }
 
     pub fn and(mut self, assignments: &Assignments) -> Self {
@@ -27,9 +27,9 @@ impl Change {
     }
 
     /// The one setting that this changes, temperatures aside.
-    pub fn only_key(&self) -> Option<&str> {
+    pub fn only_key(&self) -> Option<Key> {
         let mut keys = self.assignments.keys().filter(|key| !is_temperature(key));
-        keys.next().filter(|_| keys.next().is_none() && self.precision.is_none()).map(String::as_str)
+        keys.next().filter(|_| keys.next().is_none() && self.precision.is_none()).and_then(|name| Key::named(name))
     }
 
     pub fn args(&self) -> Vec<String> {
@@ -55,39 +55,38 @@ pub struct Plan {
 }
 
 /// The settings that can move this model's numbers on this device.
-fn effective(settings: &Settings, model: &Model, device: &Device) -> Assignments {
-    let mut assignments = settings.assignments(model.weights.engine());
-    let narrow = model.weights.tensors().iter().any(|tensor| tensor.is_narrow());
-    assignments.retain(|key, _| match (key.as_str(), &model.weights) {
-        ("gpu_layers", _) => false,
-        ("weights", _) => narrow,
-        ("int8_activations", Weights::Onnx { graph, .. }) => graph.dequantizes_weights && *device == Device::Cpu,
-        ("int8_saturation", Weights::Onnx { graph, .. }) => graph.quantizes_activations && *device == Device::Cpu,
-        _ => device.uses(key),
-    });
-    assignments
+fn effective_keys(model: &Model, device: &Device) -> Vec<Key> {
+    let is_effective = |key: &Key| match (key, &model.weights) {
+        (Key::GpuLayers, _) => false,
+        (Key::Weights, weights) => weights.tensors().iter().any(|tensor| tensor.is_narrow()),
+        (Key::Int8Activations, Weights::Onnx { graph, .. }) => graph.dequantizes_weights && *device == Device::Cpu,
+        (Key::Int8Saturation, Weights::Onnx { graph, .. }) => graph.quantizes_activations && *device == Device::Cpu,
+        _ => device.uses(*key),
+    };
+    model.weights.engine().keys().iter().copied().filter(is_effective).collect()
 }
 
 pub fn plan(options: &LocalOptions, model: &Model, device: &Device, reference: &Run) -> Plan {
     let baseline = model.weights.baseline();
-    let at = |precision| effective(&Settings::new(precision, baseline, device), model, device);
+    let keys = effective_keys(model, device);
+    let at = |precision| Settings::new(precision, baseline, device).assignments(&keys);
     let outcome = |change: &Change| {
         let settings = change.apply(options).settings(baseline, device).ok()?;
-        Some((change.device.clone(), effective(&settings, model, device)))
+        Some((change.device.clone(), settings.assignments(&keys)))
     };
     // An earlier --set outranks --precision, so it must be undone by name.
     let precision = |precision: Precision, moved_to: Option<Device>| {
-        let mut assignments = Settings::new(precision, baseline, device).assignments(model.weights.engine());
+        let mut assignments = Settings::new(precision, baseline, device).assignments(model.weights.engine().keys());
         assignments.retain(|key, value| options.assignments.get(key).is_some_and(|given| given != value));
         Change { device: moved_to, precision: Some(precision), assignments }
     };
     let mut recorded = reference.runtime.settings.clone();
-    recorded.retain(|key, _| !is_temperature(key) && at(Precision::Fast).contains_key(key));
+    recorded.retain(|name, _| Key::named(name).is_some_and(|key| keys.contains(&key)));
 
     let values = [at(options.precision), at(Precision::Float32), recorded.clone()].into_iter().flatten();
-    let mut changes: Vec<Change> = values.map(|(key, value)| Change::set(&key, &value)).collect();
+    let mut changes: Vec<Change> = values.map(|assignment| Change::default().and(&[assignment].into())).collect();
     if matches!(model.weights, Weights::Onnx { .. }) {
-        changes.push(Change::set("optimization", "basic"));
+        changes.push(Change::set(Key::Optimization, Optimization::Basic));
     }
     // Metal has no exact mode.
     let float32 = precision(Precision::Float32, (*device == Device::Metal).then_some(Device::Cpu));
@@ -98,7 +97,8 @@ pub fn plan(options: &LocalOptions, model: &Model, device: &Device, reference: &
         && matches!(model.weights, Weights::Gguf { .. })
         && model.info.weight_types.iter().any(|kind| kind == "F16")
     {
-        changes.push(precision(Precision::Exact, None).and(&Change::set("logit_rows", CUBLAS_LOGIT_ROWS).assignments));
+        changes
+            .push(precision(Precision::Exact, None).and(&Change::set(Key::LogitRows, CUBLAS_LOGIT_ROWS).assignments));
     }
     changes.extend([float32.clone(), Change::default().and(&recorded)]);
     if *device != Device::Cpu {

@@ -82,8 +82,8 @@ fn was_made_with(run: &Run, options: &LocalOptions, model: &Model) -> bool {
     let runtime = &run.runtime;
     let Some(device) = runtime.device() else { return false };
     let Ok(settings) = options.settings(model.weights.baseline(), &device) else { return false };
-    let mut settings = settings.assignments(model.weights.engine()).into_iter().filter(|(key, _)| device.uses(key));
-    settings.all(|(key, value)| runtime.settings.get(&key) == Some(&value))
+    let mut keys = model.weights.engine().keys().iter().filter(|&&key| device.uses(key));
+    keys.all(|&key| runtime.setting(key) == Some(settings.get(key)))
         && options.device.is_claimed_by(&runtime.device)
         && options.provider_options == runtime.provider_options
         && run.package.files == model.info.files

@@ -12,6 +12,7 @@ mod soundness;
 mod summary;
 
 use std::collections::HashMap;
+use std::str::FromStr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -27,7 +28,7 @@ pub use summary::{Agreement, Refusals, Summary};
 use crate::case::Case;
 use crate::failure::{Failure, Outcome};
 use crate::placement::{Hardware, Placement};
-use crate::settings::{Assignments, Device, Precision};
+use crate::settings::{Assignments, Device, Key, Precision};
 
 pub const FORMAT_VERSION: u32 = 1;
 pub const IMPLEMENTATION: &str = concat!("driftgate ", env!("CARGO_PKG_VERSION"));
@@ -135,6 +136,8 @@ pub struct Runtime {
     pub inherited: Assignments,
     /// How the rows were read.
     pub reading: Option<String>,
+    /// Rows continued from the prefixes that they share.
+    pub shares_prefixes: bool,
     /// The end of what a command wrote to stderr.
     pub log: Option<String>,
     /// The decimals that the target rounds its probabilities to.
@@ -172,6 +175,11 @@ impl Runtime {
     /// `None` where a server claims no device, or one that we do not know.
     pub fn device(&self) -> Option<Device> {
         self.device.parse().ok()
+    }
+
+    /// `None` where the run's engine has no such key, or the run was not local.
+    pub fn setting<T: FromStr>(&self, key: Key) -> Option<T> {
+        self.settings.get(key.name())?.parse().ok()
     }
 }
 
@@ -268,7 +276,9 @@ impl Run {
         add("system", machine.platform.clone());
         runtime.provider_options.iter().for_each(|(key, value)| add(&format!("provider option {key}"), value.clone()));
         let device = runtime.device();
-        let applies = |(key, _): &(&String, &String)| device.as_ref().is_none_or(|device| device.uses(key));
+        let applies = |(key, _): &(&String, &String)| {
+            device.as_ref().zip(Key::named(key)).is_none_or(|(device, key)| device.uses(key))
+        };
         for (name, value) in
             runtime.libraries.iter().chain(runtime.settings.iter().filter(applies)).chain(&runtime.inherited)
         {

@@ -5,7 +5,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::Engine;
+use super::engine::Engine;
+use super::keys::Key;
 
 pub const TENSORRT: &str = "TensorrtExecutionProvider";
 pub const OPENVINO: &str = "OpenVINOExecutionProvider";
@@ -93,12 +94,12 @@ impl Device {
     }
 
     /// Whether a key of `--set` can change anything on this device.
-    pub fn uses(&self, key: &str) -> bool {
+    pub fn uses(&self, key: Key) -> bool {
         match key {
-            "tf32" => self.is_cuda() || self.is_provider(TENSORRT),
-            "cublas_type" => self.is_cuda(),
-            "half_precision" => self.is_vulkan() || self.is_provider(OPENVINO) || self.is_provider(TENSORRT),
-            "gpu_layers" => *self != Self::Cpu,
+            Key::Tf32 => self.is_cuda() || self.is_provider(TENSORRT),
+            Key::CublasType => self.is_cuda(),
+            Key::HalfPrecision => self.is_vulkan() || self.is_provider(OPENVINO) || self.is_provider(TENSORRT),
+            Key::GpuLayers => *self != Self::Cpu,
             _ => true,
         }
     }

@@ -5,8 +5,8 @@ use std::fmt::Display;
 use std::path::PathBuf;
 
 use super::{
-    Assignments, Batch, CublasType, Device, Engine, FlashAttention, HalfPrecision, OPENVINO, Reading, Settings, Switch,
-    TENSORRT, Tf32, WeightWidth, spelling,
+    Assignments, Batch, CublasType, Device, Engine, FlashAttention, HalfPrecision, Key, OPENVINO, Reading, Settings,
+    Switch, TENSORRT, Tf32, WeightWidth,
 };
 use crate::text::shell_line;
 
@@ -94,7 +94,7 @@ impl Settings {
             return vec![("CUDA_VISIBLE_DEVICES", Some(String::new()))];
         }
         let mut variables = Vec::new();
-        if device.uses("tf32") && self.tf32 != Tf32::Auto {
+        if device.uses(Key::Tf32) && self.tf32 != Tf32::Auto {
             // The variable overrules ONNX Runtime's own option, both ways.
             variables.push((TF32_OVERRIDE, (self.tf32 == Tf32::Off).then(|| "0".to_owned())));
         }
@@ -102,7 +102,7 @@ impl Settings {
             // With CUDA graphs, some small models abort with "an illegal instruction was encountered".
             variables.push(("GGML_CUDA_DISABLE_GRAPHS", Some("1".to_owned())));
             if self.cublas_type != CublasType::Auto {
-                variables.push((CUBLAS_TYPE, Some(spelling(&self.cublas_type))));
+                variables.push((CUBLAS_TYPE, Some(self.cublas_type.to_string())));
             }
         }
         if device.is_vulkan() && self.half_precision == HalfPrecision::Off {
@@ -152,7 +152,7 @@ impl Settings {
                 lines.extend(device.is_provider(TENSORRT).then(|| "CUDAExecutionProvider after TensorRT".to_owned()));
                 lines.extend(options_line("session", self.session_options()));
                 lines.extend((self.batch == Batch::Row).then(|| "one row a pass, with no padding".to_owned()));
-                lines.push(format!("graph optimization level: {}", spelling(&self.optimization)));
+                lines.push(format!("graph optimization level: {}", self.optimization));
             }
             Engine::Llama => lines.extend(self.llama_lines(device)),
         }
@@ -171,7 +171,7 @@ impl Settings {
             Some(name) => format!("--device {name} --n-gpu-layers {layers}"),
             None => "--device none".to_owned(),
         };
-        let cache = spelling(&self.kv_cache);
+        let cache = self.kv_cache;
         let flags = format!("{place} --flash-attn {flash} -ctk {cache} -ctv {cache} --ubatch-size {}", self.ubatch);
         let others = [
             (
@@ -180,10 +180,7 @@ impl Settings {
             ),
             (self.logit_rows.get() > 1, format!("logits asked for the last {} tokens of a row", self.logit_rows)),
             (self.reading == Reading::Shared, "prompt cache on".to_owned()),
-            (
-                self.batch_rows.get() > 1,
-                format!("{} rows in a decode, cache {}", self.batch_rows, spelling(&self.batch_cache)),
-            ),
+            (self.batch_rows.get() > 1, format!("{} rows in a decode, cache {}", self.batch_rows, self.batch_cache)),
         ];
         [flags].into_iter().chain(others.into_iter().filter_map(|(applies, line)| applies.then_some(line))).collect()
     }

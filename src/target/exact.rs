@@ -57,7 +57,7 @@ fn overruled(options: &LocalOptions, model: &Model, setup: &Setup) -> Option<Str
     let set_by = |precision| -> Assignments {
         let settings = Settings::new(precision, model.weights.baseline(), &setup.device);
         let provider = settings.provider_options(&setup.device, &Assignments::new());
-        settings.assignments(setup.engine).into_iter().chain(provider).collect()
+        settings.assignments(setup.engine.keys()).into_iter().chain(provider).collect()
     };
     let (fast, asked) = (set_by(Precision::Fast), set_by(options.precision));
     let takes_back = |(key, value): &(&String, &String)| {

@@ -162,6 +162,7 @@ impl Answering for Local<'_> {
             };
             let why = if self.guard_fired { ", since sharing prefixes changed a logit" } else { "" };
             run.runtime.reading = Some(logits.reading + why);
+            run.runtime.shares_prefixes = logits.shares_prefixes;
             run.latency_ms.compute += logits.compute_ms;
             self.note_evidence(evidence, run);
             bits = logits.bits;
@@ -213,7 +214,7 @@ fn describe(setup: &Setup, started: Started, runtime: &mut Runtime) {
     runtime.device_name = started.device_name;
     runtime.libraries = started.libraries;
     runtime.threads = Some(setup.threads);
-    runtime.settings.extend(settings.assignments(*engine));
+    runtime.settings.extend(settings.assignments(engine.keys()));
     runtime
         .server_settings
         .extend(started.variables.iter().map(|(name, value)| settings::variable_line(name, Some(value))));

@@ -9,7 +9,7 @@ use super::policy::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
 use super::strength::{constant_would_pass, mostly_refusals};
 use crate::failure::{Failure, Result};
 use crate::run::{CaseResult, Narrowing, Run, TargetKind};
-use crate::settings::{Device, Precision};
+use crate::settings::{CacheType, Device, Key, Precision};
 use crate::text::some_of;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -113,7 +113,7 @@ impl Reference {
         let Run { runtime, package, .. } = &self.run;
         if runtime.target == TargetKind::Local {
             let narrow = package.weight_types.iter().any(|kind| kind != "F32")
-                || runtime.settings.get("kv_cache").is_some_and(|cache| cache != "f32");
+                || runtime.setting(Key::KvCache) == Some(CacheType::F16);
             let rounds =
                 runtime.precision == Some(Precision::Fast) && (narrow || runtime.device() != Some(Device::Cpu));
             return (rounds || runtime.partly_exact.is_some())

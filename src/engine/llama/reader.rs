@@ -118,7 +118,8 @@ impl Reader for Decoder<'_> {
             }
             rows().map(|row| read[row].clone()).collect()
         };
-        Ok(Some(Logits { bits, compute_ms: meter.milliseconds(), reading: self.describe() }))
+        let shares_prefixes = self.batch_rows == 1 && matches!(self.reading, Reading::Guarded | Reading::Shared);
+        Ok(Some(Logits { bits, compute_ms: meter.milliseconds(), reading: self.describe(), shares_prefixes }))
     }
 
     fn evidence(&self) -> Evidence {

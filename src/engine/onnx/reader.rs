@@ -255,7 +255,7 @@ impl Reader for Encoder<'_> {
             _ => "each row alone",
         };
         let bits = wanted.iter().flat_map(|pass| read[pass].clone()).collect();
-        Ok(Some(Logits { bits, compute_ms: meter.milliseconds(), reading: reading.into() }))
+        Ok(Some(Logits { bits, compute_ms: meter.milliseconds(), reading: reading.into(), shares_prefixes: false }))
     }
 
     fn read_padded(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>> {
