@@ -76,12 +76,15 @@ pub fn findings(comparison: &Comparison) -> Vec<(&'static str, String)> {
             ),
         )
     });
-    let cure = match &explanation.cure {
-        Some(cure) => vec![
-            ("cure", format!("{} passes every case, at max |dp| {}", cure.args.join(" "), scientific(cure.max_abs_dp))),
-            ("serve with", cure.server_settings.join("\n")),
-        ],
-        None => vec![("cure", "none: no setting that was tried passes every case".to_owned())],
-    };
-    causes.chain(shares).chain(cure).collect()
+    let cure =
+        explanation.cure.as_ref().map_or("none: no setting that was tried passes every case".to_owned(), |cure| {
+            format!("{} passes every case, at max |dp| {}", cure.args.join(" "), scientific(cure.max_abs_dp))
+        });
+    causes.chain(shares).chain([("cure", cure)]).collect()
+}
+
+/// The cure as a server would set it, a setting on each line.
+pub fn serve_with(comparison: &Comparison) -> Vec<(&'static str, String)> {
+    let cure = comparison.explanation.iter().flat_map(|explanation| &explanation.cure);
+    cure.map(|cure| ("serve with", cure.server_settings.join("\n"))).collect()
 }

@@ -225,8 +225,12 @@ fn section(comparison: &Comparison) -> Section {
             })
             .flatten()
             .collect(),
-        alerts: inert_facts(problems.chain(experiments::findings(comparison))),
-        facts: inert_facts([tables::facts(comparison), tables::notes(comparison)].concat()),
+        alerts: inert_facts(
+            problems.chain(experiments::findings(comparison)).chain(experiments::serve_with(comparison)),
+        ),
+        facts: inert_facts(
+            [tables::facts(comparison), tables::notes(comparison), tables::warnings(comparison)].concat(),
+        ),
         next_step: comparison.next_step().filter(|_| !comparison.arguments.is_empty()).map(|step| plain(&step)),
         hosts: inert(tables::hosts(comparison)),
         tables: shown(

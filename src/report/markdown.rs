@@ -54,8 +54,8 @@ fn section(comparison: &Comparison) -> String {
     blocks.push(list(problems.map(|(host, problem)| {
         ("error", format!("{}: {}. Next: {}", host.run().label, problem.message, problem.next))
     })));
-    blocks
-        .push(list([experiments::findings(comparison), tables::facts(comparison), tables::notes(comparison)].concat()));
+    let facts = [experiments::findings, experiments::serve_with, tables::facts, tables::notes, tables::warnings];
+    blocks.push(list(facts.iter().flat_map(|facts| facts(comparison))));
     let shown = [tables::worst(comparison, WORST_SHOWN), tables::differences(comparison), tables::pairs(comparison)];
     blocks.extend(shown.iter().chain(&experiments::tables(comparison)).map(table));
     blocks.push(comparison.next_step().map(|step| format!("Next:\n\n<pre>{}</pre>\n", escape_html(&step))));

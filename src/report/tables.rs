@@ -103,18 +103,31 @@ pub fn drift_line(host: &JudgedRun) -> Option<String> {
 
 /// Narrowings, notes and warnings, each once, with the hosts that it is about.
 pub fn notes(comparison: &Comparison) -> Vec<(&'static str, String)> {
-    let mut notes: IndexMap<(&str, String), Vec<&str>> = IndexMap::new();
-    for host in &comparison.hosts {
+    once_for_all_hosts(comparison, |host| {
         let (run, verdict) = (host.run(), host.verdict());
         let unasked = run
             .stopped_early
             .then(|| format!("--fail-fast left {} unasked", count(verdict.scores.cases_not_asked, "case")));
         let remarks = verdict.notes.iter().cloned().chain(unasked).map(|note| ("note", note));
-        let warnings = verdict.warnings.iter().map(|warning| ("warning", warning.clone()));
-        for note in
-            verdict.narrowed.iter().map(|narrowing| ("narrowed", narrowing.to_string())).chain(remarks).chain(warnings)
-        {
-            notes.entry(note).or_default().push(&run.label);
+        verdict.narrowed.iter().map(|narrowing| ("narrowed", narrowing.to_string())).chain(remarks).collect()
+    })
+}
+
+pub fn warnings(comparison: &Comparison) -> Vec<(&'static str, String)> {
+    once_for_all_hosts(comparison, |host| {
+        host.verdict().warnings.iter().map(|text| ("warning", text.clone())).collect()
+    })
+}
+
+/// Each remark once, with its hosts unless it holds for all.
+fn once_for_all_hosts(
+    comparison: &Comparison,
+    remarks: impl Fn(&JudgedRun) -> Vec<(&'static str, String)>,
+) -> Vec<(&'static str, String)> {
+    let mut notes: IndexMap<(&str, String), Vec<&str>> = IndexMap::new();
+    for host in &comparison.hosts {
+        for remark in remarks(host) {
+            notes.entry(remark).or_default().push(&host.run().label);
         }
     }
     let named = |((kind, text), labels): ((&'static str, String), Vec<&str>)| {

@@ -144,10 +144,10 @@ impl Screen {
             self.gap();
         }
         self.facts(tables::facts(comparison));
-        let (warnings, notes): (Vec<_>, Vec<_>) =
-            tables::notes(comparison).into_iter().partition(|(kind, _)| *kind == "warning");
-        warnings.iter().for_each(|(_, warning)| notice(format_args!("warning: {}: {warning}", comparison.title)));
-        self.facts(notes);
+        for (_, warning) in tables::warnings(comparison) {
+            notice(format_args!("warning: {}: {warning}", comparison.title));
+        }
+        self.facts(tables::notes(comparison));
         if !alone {
             self.table(&tables::hosts(comparison));
             self.table(&tables::pairs(comparison));
@@ -163,15 +163,18 @@ impl Screen {
                 self.failure(problem, (!alone).then_some(&host.run().label));
             }
         }
-        let closing: Vec<_> = experiments::findings(comparison)
-            .into_iter()
-            .chain(comparison.next_step().map(|step| ("next", step)))
-            .collect();
-        if !closing.is_empty() {
+        let (findings, next) = (experiments::findings(comparison), comparison.next_step());
+        if !findings.is_empty() || next.is_some() {
             self.gap();
         }
-        for (label, text) in closing {
-            self.labelled(label, &if label == "serve with" { plain_lines(&text) } else { plain(&text) }, LABEL_WIDTH);
+        for (label, text) in findings {
+            self.labelled(label, &plain(&text), LABEL_WIDTH);
+        }
+        for (label, lines) in experiments::serve_with(comparison) {
+            self.labelled(label, &plain_lines(&lines), LABEL_WIDTH);
+        }
+        if let Some(step) = next {
+            self.labelled("next", &plain(&step), LABEL_WIDTH);
         }
     }
 
