@@ -195,12 +195,12 @@ impl Job<'_> {
         Comparison { title, reference: Some(subject.reference), hosts, explanation, arguments: Vec::new() }
     }
 
-    /// Where both the subject and the target fail, the graver failure is told.
+    /// Where both the subject and the target fail, the graver failure is told, and else the command line's.
     fn open(&self, sources: &Sources) -> Result<(Subject, &Target)> {
         let needs_model = self.target.as_ref().is_ok_and(|target| target.local().is_some());
         match (sources.open(&self.policy, needs_model), &self.target) {
             (Ok(subject), Ok(target)) => Ok((subject, target)),
-            (Err(failure), Err(other)) if failure.outcome >= other.outcome => Err(failure),
+            (Err(failure), Err(other)) if failure.outcome > other.outcome => Err(failure),
             (_, Err(failure)) => Err(failure.clone()),
             (Err(failure), _) => Err(failure),
         }
