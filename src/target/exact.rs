@@ -8,7 +8,7 @@ use crate::engine::protocol::{Narrow, Order, Report, Setup};
 use crate::failure::{Failure, Result};
 use crate::model::{Model, Weights};
 use crate::run::Runtime;
-use crate::settings::{Assignments, EXACT_ERROR, Precision, Settings, WeightWidth};
+use crate::settings::{Assignments, Baseline, Decode, EXACT_ERROR, Precision, Settings, WeightWidth};
 use crate::text::scientific;
 
 /// `exact` is measured, not assumed.
@@ -54,8 +54,10 @@ pub fn known_shortfall(options: &LocalOptions, model: &Model, setup: &Setup) -> 
 
 /// A `--set` or a `--provider-option` that takes back something which the precision had set.
 fn overruled(options: &LocalOptions, model: &Model, setup: &Setup) -> Option<String> {
+    // Not the package's own decode settings, which would hide that the precision sets them too.
+    let baseline = Baseline { decode: Decode::default(), ..model.weights.baseline() };
     let set_by = |precision| -> Assignments {
-        let settings = Settings::new(precision, model.weights.baseline(), &setup.device);
+        let settings = Settings::new(precision, baseline, &setup.device);
         let provider = settings.provider_options(&setup.device, &Assignments::new());
         settings.assignments(setup.engine.keys()).into_iter().chain(provider).collect()
     };
