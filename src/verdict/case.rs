@@ -168,37 +168,3 @@ pub fn judge_question(
         tokens_differ: both_hashed && expected.token_hashes != observed.token_hashes,
     })
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::case::Kind;
-
-    fn judge(expected: f64, observed: f64, policy: &Policy, rounding: Rounding) -> QuestionVerdict {
-        let answer = |p: f64| Answer {
-            kind: Kind::Noul,
-            probabilities: [("false".into(), 1.0 - p), ("true".into(), p)].into(),
-            token_hashes: vec![],
-        };
-        judge_question(&answer(expected), &answer(observed), policy, rounding).unwrap()
-    }
-
-    #[test]
-    fn a_nan_never_passes() {
-        assert!(!judge(0.3, f64::NAN, &Policy::default(), Rounding::default()).ok);
-    }
-
-    #[test]
-    fn rounding_forgives_a_tie_that_it_made_but_no_flip() {
-        let two_decimals = Rounding { observed: 0.005, expected: 0.0 };
-        assert!(judge(0.504, 0.5, &Policy::default(), two_decimals).tie_forgiven);
-        assert!(!judge(0.504, 0.49, &Policy::default(), two_decimals).ok);
-    }
-
-    #[test]
-    fn a_tie_margin_of_zero_forgives_not_even_an_exact_tie() {
-        let strict = Policy { tie_margin: 0.0, ..Policy::default() };
-        assert!(!judge(0.5, 0.5001, &strict, Rounding::default()).ok);
-        assert!(judge(0.5, 0.5001, &Policy::default(), Rounding::default()).ok);
-    }
-}

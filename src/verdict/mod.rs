@@ -21,3 +21,6 @@ pub use placement::{describe_placement, judge_placement};
 pub use policy::{MaxAge, Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
 pub use reference::{Origin, Reference, ReferenceKind};
 pub use strength::{constant_would_pass, mostly_refusals};
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,24 @@
+use super::examples::{answered, changed as sound_but, on_cpu, sound};
+use crate::verdict::{changed, differences, distance};
+
+#[test]
+fn a_fact_that_one_run_leaves_out_differs_only_if_it_is_a_gpu_or_a_variable() {
+    let other = sound_but(|run| {
+        run.runtime.device = "cuda:0".into();
+        run.runtime.device_name = Some("L4".into());
+        run.runtime.backend = "onnxruntime 1.27".into();
+        run.runtime.inherited.insert("NVIDIA_TF32_OVERRIDE".into(), "1".into());
+    });
+    let found = differences(&[&sound(), &other]);
+    assert_eq!(found.keys().collect::<Vec<_>>(), ["device", "GPU", "NVIDIA_TF32_OVERRIDE"]);
+    assert_eq!(changed(&sound(), &other, |name| name == "device").unwrap(), "device cpu → cuda:0");
+    assert_eq!(changed(&other, &other, |_| true), None);
+}
+
+#[test]
+fn the_distance_is_the_largest_move_and_every_flip() {
+    let run =
+        |ps: [f64; 3]| on_cpu(["x", "y", "z"].iter().zip(ps).map(|(id, p)| answered(id, &[p, 1.0 - p])).collect());
+    assert_eq!(distance(&run([0.75; 3]), &run([0.25, 0.125, 0.75])), Some((0.625, 2)));
+    assert_eq!(distance(&sound(), &on_cpu(Vec::new())), None);
+}

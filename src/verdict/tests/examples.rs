@@ -1,0 +1,92 @@
+//! Small runs to judge.
+
+use crate::case::Kind;
+use crate::placement::{NodeGroup, Placement, Role};
+use crate::run::{Answer, CaseResult, Run, TargetKind};
+use crate::verdict::{JudgedRun, Policy, Reference, Verdict};
+
+/// A choice among the options `a`, `b`, `c` and so on.
+pub fn choice(probabilities: &[f64]) -> Answer {
+    let probabilities = ('a'..).map(String::from).zip(probabilities.iter().copied()).collect();
+    Answer { kind: Kind::Choice, probabilities, token_hashes: Vec::new() }
+}
+
+/// A case whose one question is `q`.
+pub fn answered(id: &str, probabilities: &[f64]) -> CaseResult {
+    let answers = [("q".to_owned(), choice(probabilities))].into();
+    CaseResult { id: id.into(), request_sha256: id.into(), answers, ..CaseResult::default() }
+}
+
+pub fn refused(id: &str) -> CaseResult {
+    CaseResult { id: id.into(), request_sha256: id.into(), refusal: Some("too long".into()), ..CaseResult::default() }
+}
+
+pub fn placement(expected: &str, nodes: &[(&str, Role, &str, usize)]) -> Placement {
+    let group = |&(device, role, op, count): &(&str, Role, &str, usize)| NodeGroup {
+        device: device.into(),
+        role,
+        op: op.into(),
+        count,
+        names: Vec::new(),
+    };
+    Placement { expected: expected.into(), nodes: nodes.iter().map(group).collect() }
+}
+
+pub fn on_cpu(results: Vec<CaseResult>) -> Run {
+    let mut run = Run { results, ..Run::named("web-1") };
+    run.runtime.device = "cpu".into();
+    run.placement = Some(placement("CPU", &[("CPU", Role::Work, "MatMul", 1)]));
+    run
+}
+
+/// Two cases, each with a clear decision.
+pub fn sound() -> Run {
+    on_cpu(vec![answered("x", &[0.75, 0.25]), answered("y", &[0.125, 0.875])])
+}
+
+pub fn changed(change: impl FnOnce(&mut Run)) -> Run {
+    let mut run = sound();
+    change(&mut run);
+    run
+}
+
+pub fn on_cuda() -> Run {
+    changed(|run| {
+        run.runtime.device = "cuda:0".into();
+        run.placement = Some(placement("CUDA", &[("CUDA", Role::Work, "MatMul", 1)]));
+    })
+}
+
+pub fn served(decimals: Option<u8>) -> Run {
+    changed(|run| (run.runtime.target, run.runtime.decimals) = (TargetKind::Url, decimals))
+}
+
+/// The least that meets the standard's minimum coverage.
+pub fn covering() -> Vec<CaseResult> {
+    let case = |index: usize| {
+        let (kind, options) = match index {
+            0..10 => (Kind::Choice, index + 2),
+            10..15 => (Kind::Score, 3),
+            _ => (Kind::Noul, 2),
+        };
+        let mut probabilities = vec![0.0; options];
+        probabilities[index % 2] = 1.0;
+        let mut case = answered(&index.to_string(), &probabilities);
+        case.answers["q"].kind = kind;
+        CaseResult { tags: vec![format!("lang:{}", index % 3)], characters: 2000, ..case }
+    };
+    (0..40).map(case).collect()
+}
+
+pub fn reference(run: Run) -> Reference {
+    Reference::new(run, "ref.json".into(), false).unwrap()
+}
+
+pub fn verdict(run: Run, reference: &Reference, policy: &Policy) -> Verdict {
+    JudgedRun::new(run, Some(reference), policy).verdict().clone()
+}
+
+/// Against `sound`, under the standard's policy.
+pub fn plain_verdict(run: Run) -> Verdict {
+    verdict(run, &reference(sound()), &Policy::default())
+}

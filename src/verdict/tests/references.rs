@@ -1,0 +1,93 @@
+use super::examples::*;
+use crate::run::{Narrowing, Run, TargetKind};
+use crate::settings::Precision::{self, Exact, Fast, Float32};
+use crate::verdict::{Policy, Reference, ReferenceKind, constant_would_pass};
+
+fn at(precision: Precision, mut run: Run) -> Run {
+    run.runtime.precision = Some(precision);
+    run
+}
+
+#[test]
+fn a_run_that_broke_stopped_or_answered_nothing_is_no_reference() {
+    for (run, why) in [
+        (changed(|run| run.placement = None), "no evidence"),
+        (changed(|run| run.runtime.decimals = Some(3)), "not rounded"),
+        (changed(|run| run.results[1].fault = Some("NaN".into())), "case 'y': NaN"),
+        (changed(|run| run.stopped_early = true), "stopped it early"),
+        (on_cpu(vec![refused("x")]), "no answered question"),
+    ] {
+        assert!(Reference::new(run, String::new(), false).err().unwrap().message.contains(why), "{why}");
+    }
+}
+
+#[test]
+fn each_kind_says_what_a_pass_against_it_shows() {
+    let partly = changed(|run| run.runtime.partly_exact = Some("the cache".into()));
+    for (run, kind, trust) in [
+        (changed(|run| run.runtime.target = TargetKind::Imported), ReferenceKind::File, "a file of answers"),
+        (at(Float32, sound()), ReferenceKind::Float32Run, "a float32 run"),
+        (at(Float32, partly), ReferenceKind::Run, "the run 'web-1', at float32 on cpu; it carries the arithmetic of"),
+        (served(None), ReferenceKind::Run, "the run 'web-1', of a"),
+    ] {
+        let origin = reference(run).origin;
+        assert!(origin.kind == kind && origin.trust.starts_with(trust), "{}", origin.trust);
+    }
+}
+
+#[test]
+fn narrow_arithmetic_shows_in_the_settings_or_the_provenance() {
+    let is_narrow = |run| reference(run).narrow_arithmetic().is_some();
+    let weights = |kind: &str| changed(|run| run.package.weight_types = vec![kind.into()]);
+    let cache = |kind: &str| changed(|run| _ = run.runtime.settings.insert("kv_cache".into(), kind.into()));
+    assert!([weights("Q8_0"), cache("f16"), on_cuda()].into_iter().all(|run| is_narrow(at(Fast, run))));
+    assert!(![at(Fast, weights("F32")), at(Fast, cache("f32")), at(Exact, weights("Q8_0"))].into_iter().any(is_narrow));
+    for (name, value, narrow) in [
+        ("dtype", "bfloat16", true),
+        ("dtype", "float32", false),
+        ("torch", "2.9", false),
+        ("llama_cpp", "0.3", true),
+        ("llama.cpp", "b1", true),
+        ("quantization", "q4", true),
+    ] {
+        let mut run = served(None);
+        run.runtime.libraries.insert(name.into(), value.into());
+        assert_eq!(reference(run).narrow_arithmetic(), narrow.then(|| format!("{name} {value}")));
+    }
+}
+
+#[test]
+fn weights_differ_only_where_both_runs_name_theirs() {
+    let with = |hash: &str| changed(|run| _ = run.package.files.insert("weights".into(), hash.into()));
+    assert!(reference(with("1")).has_other_weights(&with("2")));
+    assert!(!reference(with("1")).has_other_weights(&with("1")) && !reference(sound()).has_other_weights(&with("1")));
+}
+
+#[test]
+fn thin_coverage_of_a_package_and_mostly_refusals_are_warnings() {
+    let warnings =
+        |cases, of_package| Reference::new(on_cpu(cases), String::new(), of_package).unwrap().warnings().concat();
+    assert_eq!(warnings(covering(), true) + &warnings(sound().results, false), "");
+    assert!(warnings(sound().results, true).starts_with("coverage is under"));
+    let refusals = |count| [sound().results, vec![refused("r"); count]].concat();
+    assert_eq!(warnings(refusals(1), false) + &warnings(refusals(2), false), "");
+    assert!(warnings(refusals(3), false).starts_with("3 of the reference's 5 requests"));
+}
+
+#[test]
+fn a_references_narrowings_are_inherited() {
+    let run = Run { narrowed: vec![Narrowing::NoHashes], allowed_cpu_ops: vec!["Erf".into()], ..sound() };
+    let own = [Narrowing::NoHashes, Narrowing::CpuOperators(vec!["Erf".into()])];
+    assert_eq!(reference(run).narrowings(&Policy::default()), own.map(|narrowing| narrowing.inherited()));
+}
+
+#[test]
+fn a_reference_is_weak_if_one_answer_would_pass_it_under_the_standards_policy() {
+    let pair = |x: f64, y: f64| on_cpu(vec![answered("x", &[x, 1.0 - x]), answered("y", &[y, 1.0 - y])]);
+    let loose = Policy { max_abs_dp: 1.0, tie_margin: 1.0, ..Policy::default() };
+    let is_weak = |run| reference(run).narrowings(&loose) == [Narrowing::ConstantWouldPass];
+    assert!(is_weak(pair(0.75, 0.769)) && !is_weak(pair(0.75, 0.771)) && !is_weak(pair(0.495, 0.505)));
+    let strict = Policy { max_abs_dp: 0.001, ..Policy::default() };
+    assert_eq!(reference(pair(0.75, 0.769)).narrowings(&strict), []);
+    assert!(!constant_would_pass(&on_cpu(vec![answered("x", &[0.75, 0.25])]), &loose));
+}
