@@ -30,11 +30,18 @@ fn same_type(old: &Value, new: &Value) -> bool {
     std::mem::discriminant(old) == std::mem::discriminant(new)
 }
 
-/// Messages may be reworded.
+/// The release did not count a forgiven tie as a flip.
+fn drop_miscounted_flips(report: &mut Value) {
+    if number(&report["ties_forgiven"]) > 0.0 {
+        report.as_object_mut().unwrap().remove("drift");
+    }
+}
+
+/// Messages may be reworded, and a hash that nothing verified is now called so.
 fn same_figure(old: &Value, new: &Value) -> bool {
     match (old, new) {
         (Value::Number(_), Value::Number(_)) => (number(old) - number(new)).abs() < 1e-9,
-        (Value::String(old), Value::String(new)) => old == new || old.contains(' '),
+        (Value::String(old), Value::String(new)) => old == new.trim_end_matches(" (unverified)") || old.contains(' '),
         _ => old == new,
     }
 }
@@ -44,12 +51,11 @@ fn its_runs_get_the_verdicts_and_figures_that_it_gave_them() {
     let mut diff = gate!("diff", "reference.json", "runs");
     diff.0.current_dir(released(""));
     let (mut old, new) = (read_json(released("diff.json")), diff.report(3));
-    // Settings that cannot apply to a device are no longer listed as facts of it.
-    old["hosts"]
-        .as_array_mut()
-        .unwrap()
-        .iter_mut()
-        .for_each(|host| _ = host["facts"].as_object_mut().unwrap().remove("tf32"));
+    for host in old["hosts"].as_array_mut().unwrap() {
+        // Settings that cannot apply to a device are no longer listed as facts of it.
+        host["facts"].as_object_mut().unwrap().remove("tf32");
+        drop_miscounted_flips(host);
+    }
     assert_kept(&old, &new, "diff", same_figure);
 }
 
@@ -79,7 +85,8 @@ fn reports_keep_its_keys_and_their_types() {
         ("no-cuda", gate!("check", ENCODER, "--device", "cuda")),
     ];
     for (name, invocation) in runs {
-        let old = read_json(released(&format!("runs/{name}.json")));
+        let mut old = read_json(released(&format!("runs/{name}.json")));
+        drop_miscounted_flips(&mut old);
         let new =
             invocation.args(&["--reference", &released("reference.json")]).report(number(&old["exit_code"]) as i32);
         assert_kept(&old, &new, name, same_type);
