@@ -107,8 +107,10 @@ impl GateArgs {
         let reserved = self.outputs.reserve(&pending, kind);
 
         let engines: Vec<_> = all.iter().filter_map(Sources::engine).collect();
+        let target = self.target.target(Precision::Fast, &engines);
         let job = Job {
-            target: reserved.and(self.check_reference(several)).and(self.target.target(Precision::Fast, &engines)),
+            needs_model: target.as_ref().is_ok_and(|target| target.local().is_some()),
+            target: reserved.and(self.check_reference(several)).and(target),
             policy,
             start,
             action,
@@ -174,6 +176,8 @@ fn input_files(all: &[Sources], action: Action) -> Vec<PathBuf> {
 
 /// What is the same for every package.
 struct Job<'a> {
+    needs_model: bool,
+    /// Or what keeps any package from being asked.
     target: Result<Target>,
     policy: Policy,
     /// A run that starts now, on this host.
@@ -197,8 +201,7 @@ impl Job<'_> {
 
     /// Where both the subject and the target fail, the graver failure is told, and else the command line's.
     fn open(&self, sources: &Sources) -> Result<(Subject, &Target)> {
-        let needs_model = self.target.as_ref().is_ok_and(|target| target.local().is_some());
-        match (sources.open(&self.policy, needs_model), &self.target) {
+        match (sources.open(&self.policy, self.needs_model), &self.target) {
             (Ok(subject), Ok(target)) => Ok((subject, target)),
             (Err(failure), Err(other)) if failure.outcome > other.outcome => Err(failure),
             (_, Err(failure)) => Err(failure.clone()),
