@@ -1,7 +1,7 @@
 //! Folders of packages as teams really keep them. Nothing in one is skipped in silence.
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{DirBuilderExt, symlink};
 
 use proptest::prelude::*;
 
@@ -47,6 +47,21 @@ fn an_entry_that_may_hold_a_model_and_cannot_be_opened_is_exit_4() {
             gate!(command, models).exits(4).says("router").says(words);
         }
     }
+}
+
+#[test]
+fn an_unreadable_folder_is_exit_4() {
+    let models = models();
+    let locked = models.join("router");
+    fs::DirBuilder::new().mode(0).create(&locked).unwrap();
+    // Root reads any folder, unless it gives up that right.
+    let is_root = fs::read_dir(&locked).is_ok();
+    let wrapper: &[&str] =
+        if is_root { &["setpriv", "--bounding-set=-dac_override,-dac_read_search"] } else { &["env"] };
+    for command in ["check", "validate"] {
+        gate!(command, models).under(wrapper).exits(4).says("router").says("Permission denied");
+    }
+    fs::remove_dir(locked).unwrap();
 }
 
 #[test]

@@ -139,6 +139,16 @@ fn text_under_another_key_is_refused_and_the_key_is_named() {
 }
 
 #[test]
+fn a_state_of_15_mib_is_recorded_within_1_gb() {
+    let folder = Folder::new();
+    let request = json!({"state": "my parcel is late. ".repeat(820_000), "questions": {"q": {"type": "noul"}}});
+    let requests = folder.write("requests.jsonl", request.to_string());
+    gate!("record", ENCODER, "--requests", requests, "--threads", "2", "--output", folder.join("reference.json"))
+        .under(&["sh", "-c", r#"ulimit -d 1000000 && exec "$0" "$@""#])
+        .exits(0);
+}
+
+#[test]
 fn a_number_past_the_range_of_a_float_is_read_as_python_reads_it() {
     let folder = Folder::new();
     let hashes = |name: &str, state: &str| {

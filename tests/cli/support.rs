@@ -56,6 +56,19 @@ impl Invocation {
         self
     }
 
+    /// The same command, started by `wrapper`.
+    pub fn under(self, wrapper: &[&str]) -> Self {
+        let mut command = Command::new(wrapper[0]);
+        command.args(&wrapper[1..]).arg(self.0.get_program()).args(self.0.get_args()).stdin(Stdio::null());
+        for (name, value) in self.0.get_envs() {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        Self(command)
+    }
+
     pub fn args(mut self, words: &[&str]) -> Self {
         self.0.args(words);
         self
