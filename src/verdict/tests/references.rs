@@ -33,6 +33,10 @@ fn each_kind_says_what_a_pass_against_it_shows() {
         let origin = reference(run).origin;
         assert!(origin.kind == kind && origin.trust.starts_with(trust), "{}", origin.trust);
     }
+    assert_eq!(
+        Reference::new(sound(), String::new(), true).unwrap().origin.trust,
+        "the package's own conformance file"
+    );
 }
 
 #[test]
