@@ -53,7 +53,7 @@ fn an_entry_that_may_hold_a_model_and_cannot_be_opened_is_exit_4() {
 fn an_unreadable_folder_is_exit_4() {
     let models = models();
     let locked = models.join("router");
-    fs::DirBuilder::new().mode(0).create(&locked).unwrap();
+    fs::DirBuilder::new().mode(0o000).create(&locked).unwrap();
     // Root reads any folder, unless it gives up that right.
     let is_root = fs::read_dir(&locked).is_ok();
     let wrapper: &[&str] =
