@@ -175,6 +175,7 @@ pub enum Narrow {
     Cache,
     VulkanAttention,
     CudaFewTokens,
+    CudaHalfSums,
 }
 
 #[derive(Serialize, Deserialize)]

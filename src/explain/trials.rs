@@ -2,11 +2,10 @@
 
 use crate::model::{Model, Weights};
 use crate::run::Run;
-use crate::settings::{Assignments, Device, Key, Optimization, Precision, Settings, is_temperature};
+use crate::settings::{
+    Assignments, CUDA_OWN_KERNEL_TOKENS, Device, Key, Optimization, Precision, Settings, is_temperature,
+};
 use crate::target::LocalOptions;
-
-/// More than the 16 rows up to which CUDA's own kernels sum 16-bit products in 16 bits.
-const CUBLAS_LOGIT_ROWS: u16 = 32;
 
 /// Arguments to add to a `check`.
 #[derive(Clone, Default)]
@@ -97,8 +96,8 @@ pub fn plan(options: &LocalOptions, model: &Model, device: &Device, reference: &
         && matches!(model.weights, Weights::Gguf { .. })
         && model.info.weight_types.iter().any(|kind| kind == "F16")
     {
-        changes
-            .push(precision(Precision::Exact, None).and(&Change::set(Key::LogitRows, CUBLAS_LOGIT_ROWS).assignments));
+        let through_cublas = Change::set(Key::LogitRows, 2 * CUDA_OWN_KERNEL_TOKENS);
+        changes.push(precision(Precision::Exact, None).and(&through_cublas.assignments));
     }
     changes.extend([float32.clone(), Change::default().and(&recorded)]);
     if *device != Device::Cpu {

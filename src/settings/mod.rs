@@ -38,6 +38,9 @@ pub enum Precision {
 /// Float32 leaves the probe's product about 1e-6 off, and TF32 or a 16-bit type about 1e-3.
 pub const EXACT_ERROR: f64 = 2e-5;
 
+/// Up to this many tokens, llama.cpp's CUDA backend uses kernels of its own, which `exact` does not reach, and not cuBLAS.
+pub const CUDA_OWN_KERNEL_TOKENS: u16 = 16;
+
 /// The llama.cpp settings that change the numbers, as a package's prompt declares them (SPEC.md 6.6).
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]

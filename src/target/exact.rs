@@ -83,6 +83,9 @@ pub fn describe_narrow(seen: &BTreeSet<Narrow>, device: &str) -> Vec<String> {
                 parts.push("Vulkan rounds the operands of attention to 16 bits (ubatch=1 avoids it, slowly)");
             }
             Narrow::CudaFewTokens => parts.push("CUDA's own kernel for products of a few tokens uses TF32 or 16 bits"),
+            Narrow::CudaHalfSums => parts.push(
+                "CUDA's own kernel for a few tokens sums F16 products in 16 bits (logit_rows=32 avoids it in the last layer)",
+            ),
         }
     }
     let weights = format!("products with {} weights round their activations on {device}", types.join(" and "));

@@ -5,13 +5,13 @@ use llama_cpp_sys_2 as sys;
 
 use super::tensor::Tensor;
 use crate::engine::protocol::Narrow;
-use crate::settings::Device;
+use crate::settings::{CUDA_OWN_KERNEL_TOKENS, Device};
 use crate::weights::GgmlType;
 
 /// Up to this many tokens, Vulkan uses its matrix-vector kernel, which keeps its operands' types.
 const VULKAN_VECTOR_TOKENS: i64 = 8;
-/// Up to this many tokens, CUDA uses its own tensor-core kernel and not cuBLAS; for experts, up to the second.
-const CUDA_OWN_KERNEL_TOKENS: [i64; 2] = [16, 512];
+/// Up to this many tokens, CUDA uses its own kernel for a product of experts.
+const CUDA_EXPERT_KERNEL_TOKENS: i64 = 512;
 
 /// What decides a product's kernel.
 #[derive(Clone, Copy)]
@@ -55,8 +55,8 @@ impl Product {
     fn narrow(self, device: &Device) -> Option<Narrow> {
         let for_weights = || Some(Narrow::Weights(GgmlType::numbered(self.element)?.name));
         let vulkan_vector = self.tokens == 1 || (self.tokens <= VULKAN_VECTOR_TOKENS && !self.per_head);
-        let cuda_own_from =
-            |fewest| (fewest..=CUDA_OWN_KERNEL_TOKENS[usize::from(self.of_experts)]).contains(&self.tokens);
+        let cuda_most = if self.of_experts { CUDA_EXPERT_KERNEL_TOKENS } else { CUDA_OWN_KERNEL_TOKENS.into() };
+        let cuda_own_from = |fewest| (fewest..=cuda_most).contains(&self.tokens);
         match (device, self.element) {
             (Device::Vulkan(_), sys::GGML_TYPE_F32 | sys::GGML_TYPE_F16 | sys::GGML_TYPE_BF16) if vulkan_vector => None,
             // ggml_vk_mul_mat_q_f16 copies an operand that is not packed to F16, whatever the device can do.
@@ -65,6 +65,7 @@ impl Product {
             }
             (Device::Cuda(_), sys::GGML_TYPE_F32) => cuda_own_from(4).then_some(Narrow::CudaFewTokens),
             (Device::Cuda(_), sys::GGML_TYPE_BF16) => cuda_own_from(2).then_some(Narrow::CudaFewTokens),
+            (Device::Cuda(_), sys::GGML_TYPE_F16) => cuda_own_from(1).then_some(Narrow::CudaHalfSums),
             (_, sys::GGML_TYPE_F32) => None,
             _ => for_weights(),
         }
@@ -85,7 +86,8 @@ mod tests {
         let few = || Some(Narrow::CudaFewTokens);
         assert_eq!([3, 4, 16, 17].map(|tokens| narrow(sys::GGML_TYPE_F32, tokens)), [None, few(), few(), None]);
         assert_eq!([1, 2, 17].map(|tokens| narrow(sys::GGML_TYPE_BF16, tokens)), [None, few(), None]);
-        assert_eq!(narrow(sys::GGML_TYPE_F16, 100), Some(Narrow::Weights("F16".into())));
+        assert_eq!([1, 17].map(|tokens| narrow(sys::GGML_TYPE_F16, tokens)), [Some(Narrow::CudaHalfSums), None]);
+        assert_eq!(narrow(sys::GGML_TYPE_Q8_0, 100), Some(Narrow::Weights("Q8_0".into())));
     }
 
     #[test]
