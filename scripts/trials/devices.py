@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from harness import CAUSAL, Harness, Result, Word, derive
+from harness import CAUSAL, ENCODER, Harness, Result, Word, derive
 
 TRUE_FLOAT32 = 2e-5
 PRODUCTS = ("MUL_MAT", "MatMul", "Gemm", "OpenVINO-EP-subgraph")
@@ -175,3 +175,8 @@ def on_vulkan(hardware: Literal["gpu", "software"], work: Path, few: Sequence[st
     return Subject(
         "vulkan", CAUSAL, "vulkan", "Vulkan0", hardware, (), absences, None, shortfall, few
     )
+
+
+def on_webgpu(hardware: Literal["gpu", "software"], work: Path, few: Sequence[str] = ()) -> Subject:
+    absences, fallback = vulkan_absences(work), ("nan-guard", ["IsNaN"])
+    return Subject("webgpu", ENCODER, "webgpu", "WebGpu", hardware, (), absences, fallback, few=few)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from devices import DeviceChecks, Subject, on_vulkan, unloadable, vulkan_absences
+from devices import DeviceChecks, Subject, on_vulkan, on_webgpu, unloadable
 from harness import CAUSAL, ENCODER, ROOT, Harness, Word, derive
 
 FEW = ("--tag", "lang:de")
@@ -65,17 +65,8 @@ class SoftwareChecks:
             checks.expect(true, f"{kind}, a token at a time, is float32: {run.dp:.1e}", run)
 
     def webgpu(self) -> None:
-        built_in = Subject(
-            "webgpu",
-            ENCODER,
-            "webgpu",
-            "WebGpu",
-            "software",
-            self.runtime("onnxruntime-webgpu"),
-            vulkan_absences(self.work),
-            fallback=("nan-guard", ["IsNaN"]),
-            few=FEW,
-        )
+        flags = self.runtime("onnxruntime-webgpu")
+        built_in = replace(on_webgpu("software", self.work, FEW), flags=flags)
         plugin = replace(built_in, name="webgpu-plugin", flags=self.plugin("onnxruntime-ep-webgpu"))
         for subject in (built_in, plugin):
             checks = self.checks(subject)
