@@ -26,7 +26,8 @@ use std::sync::LazyLock;
 
 use model::{Model, OpenOptions, Package};
 use source::*;
-use task::decision::{Calibration, OpenJevXConfig, Profile, Tokens};
+use task::Tokens;
+use task::decision::{Calibration, OpenJevXConfig, Profile};
 use verdict::{JudgedRun, Policy, Reference};
 
 static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").unwrap());
@@ -69,7 +70,8 @@ fn cases(path: &Path) {
 fn reply(bytes: &[u8]) -> Option<()> {
     let pair: serde_json::Value = serde_json::from_slice(bytes).ok()?;
     let request = serde_json::from_str(&pair["request"].to_string()).ok()?;
-    if let run::Reply::Answers(answers) = run::read_reply(&request, &serde_json::json!({"answers": pair["expected"]}))?
+    if let task::Reply::Answers(answers) =
+        task::decision::read_reply(&request, &serde_json::json!({"answers": pair["expected"]}))?
     {
         assert!(answers.keys().eq(request.outline().keys()));
         assert!(answers.values().all(|answer| (answer.probabilities.values().sum::<f64>() - 1.0).abs() < 0.26));

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::protocol::{Evidence, Logits, ModelFile, Product, Started};
 use crate::placement::Placement;
-use crate::task::decision::Row;
+use crate::task::Row;
 
 /// Told of each pass as it ends: how many tokens are done, and how many there are in all.
 pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::failure::Failure;
 use crate::placement::{Hardware, NodeRoles, Placement};
 use crate::settings::{Assignments, Device, Engine, Settings, TENSORRT};
-use crate::task::decision::Row;
+use crate::task::Row;
 use crate::weights::{Axis, TensorNames};
 
 #[derive(Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use crate::gate::Gate;
 use crate::run::{CaseResult, Run};
 use crate::settings::{Engine, Key, Reading};
-use crate::task::decision::{Row, prefixes};
+use crate::task::{Row, prefixes};
 use crate::verdict::Verdict;
 
 /// Of a plain check's tokens. The rest is left for loading the model each time.

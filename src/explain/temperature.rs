@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::gate::Gate;
-use crate::run::{Answer, Run};
+use crate::run::Run;
+use crate::task::Answer;
 
 /// With fewer, almost any drift can be fitted.
 const FEWEST_QUESTIONS: usize = 3;

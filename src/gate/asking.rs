@@ -4,9 +4,10 @@ use std::path::Path;
 
 use crate::failure::{Failure, Result};
 use crate::model::Model;
-use crate::run::{CaseResult, Run, decimals, half_unit, read_run};
+use crate::run::{CaseResult, Run, read_run};
 use crate::target::{LocalOptions, StopAt, Target};
 use crate::task::decision::Calibration;
+use crate::task::rounding::{decimals, half_unit};
 use crate::verdict::{JudgedRun, Policy, Reference, Rounding, judge_case};
 
 #[derive(Clone, Copy)]

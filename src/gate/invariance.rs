@@ -8,9 +8,10 @@ use serde_json::value::RawValue;
 use super::asking::Gate;
 use crate::case::Case;
 use crate::failure::{Failure, Result};
-use crate::run::{Answer, CaseResult, Effect, Run};
+use crate::run::{CaseResult, Effect, Run};
 use crate::settings::Engine;
 use crate::target::{Place, Target};
+use crate::task::Answer;
 use crate::text::notice;
 use crate::verdict::{JudgedRun, Rounding, judge_placement, judge_question};
 

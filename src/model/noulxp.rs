@@ -11,7 +11,8 @@ use super::provenance::flatten_provenance;
 use crate::failure::{Failure, Result};
 use crate::run::{self, PackageInfo, Run, TargetKind};
 use crate::settings::Engine;
-use crate::task::decision::{Calibration, Profile, Prompt, Tokens};
+use crate::task::Tokens;
+use crate::task::decision::{Calibration, Profile, Prompt};
 use crate::weights::{Gguf, Graph, TensorNames};
 use crate::{files, limits};
 

@@ -9,7 +9,8 @@ use super::{experiments, tables};
 use crate::case::Json;
 use crate::failure::Outcome;
 use crate::gate::Comparison;
-use crate::run::{Answer, CaseResult, IMPLEMENTATION};
+use crate::run::{CaseResult, IMPLEMENTATION};
+use crate::task::Answer;
 use crate::text::{Table, plain, plain_lines, scientific, shorten};
 use crate::verdict::{CaseVerdict, JudgedRun};
 

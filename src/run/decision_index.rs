@@ -5,11 +5,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::soundness::unsound;
-use super::{CaseResult, Reply, Run, TargetKind, read_reply};
+use super::{CaseResult, Run, TargetKind};
 use crate::case::lines::Line;
 use crate::case::{Json, Request};
 use crate::failure::{Failure, Result};
 use crate::files;
+use crate::task::Reply;
+use crate::task::decision::read_reply;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -7,7 +7,6 @@ mod narrowing;
 mod noulxp_report;
 mod read;
 mod redact;
-mod reply;
 mod soundness;
 mod summary;
 
@@ -17,11 +16,10 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use answer::{Answer, CaseResult, PaddedAnswer, Reply};
+pub use answer::{CaseResult, PaddedAnswer};
 pub use host::Machine;
 pub use narrowing::Narrowing;
 pub use read::{Contents, parse, read_run, read_saved};
-pub use reply::{decimals, half_unit, has_error_and_answers, read_reply};
 pub use soundness::distinct_ids;
 pub use summary::{Agreement, Refusals, Summary};
 

@@ -6,9 +6,10 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::{Answer, CaseResult, FORMAT_VERSION, Reply, Run, TargetKind, decision_index, noulxp_report};
+use super::{CaseResult, FORMAT_VERSION, Run, TargetKind, decision_index, noulxp_report};
 use crate::case::lines::{Line, each_line, read_case, split};
 use crate::failure::{Failure, Outcome, Result};
+use crate::task::{Answer, Reply};
 use crate::{files, limits};
 
 /// How the messages start with which a report's `error` repeats its verdict on placement.

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use rayon::prelude::*;
 
-use super::reply::{decimals, reply_sums_to_one, sum_is_one};
 use super::{CaseResult, Run, TargetKind};
 use crate::failure::{Failure, Outcome, Result};
+use crate::task::rounding::{decimals, reply_sums_to_one, sum_is_one};
 use crate::text::some_of;
 
 pub(super) fn unsound(message: String) -> Failure {

@@ -11,8 +11,10 @@ use super::progress::Progress;
 use crate::case::Case;
 use crate::failure::{Failure, Result};
 use crate::model::flatten_provenance;
-use crate::run::{CaseResult, Reply, Run, TargetKind, has_error_and_answers, read_reply};
+use crate::run::{CaseResult, Run, TargetKind};
 use crate::settings::Device;
+use crate::task::Reply;
+use crate::task::decision::{has_error_and_answers, read_reply};
 use crate::text::shorten;
 use crate::{limits, secrets};
 

@@ -17,9 +17,10 @@ use crate::engine::protocol::{Evidence, GgufFile, ModelFile, OnnxFile, Order, Re
 use crate::failure::{Failure, Result};
 use crate::model::{Model, Weights};
 use crate::placement::Hardware;
-use crate::run::{Answer, CaseResult, Narrowing, PaddedAnswer, Reply, Run, Runtime};
+use crate::run::{CaseResult, Narrowing, PaddedAnswer, Run, Runtime};
 use crate::settings::{self, Batch, Device, Precision, Switch, WeightWidth};
-use crate::task::decision::{Calibration, Plan, Row, Unplanned};
+use crate::task::decision::{Calibration, Plan};
+use crate::task::{Answer, Reply, Row, Unplanned};
 use crate::text::notice;
 
 /// A graph that ignores its mask is wrong on any padded request, so a few short ones show it.

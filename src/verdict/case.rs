@@ -4,7 +4,9 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::policy::Policy;
-use crate::run::{Answer, CaseResult, Run, half_unit};
+use crate::run::{CaseResult, Run};
+use crate::task::Answer;
+use crate::task::rounding::half_unit;
 
 /// The most that a server's rounding can have moved a probability on each side.
 #[derive(Clone, Copy, Default)]

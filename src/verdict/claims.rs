@@ -2,8 +2,9 @@
 
 use crate::failure::Failure;
 use crate::placement::provider_device;
-use crate::run::{Run, TargetKind, decimals};
+use crate::run::{Run, TargetKind};
 use crate::settings::{Device, EXACT_ERROR, Precision};
+use crate::task::rounding::decimals;
 use crate::text::scientific;
 
 const NEXT: &str = "run the check again: this file was edited, or is damaged";

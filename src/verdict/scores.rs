@@ -8,7 +8,8 @@ use super::case::{CaseVerdict, QuestionVerdict, Rounding, judge_case, judge_ques
 use super::drift::Drift;
 use super::policy::Policy;
 use crate::failure::Failure;
-use crate::run::{Agreement, Answer, CaseResult, PaddedAnswer, Refusals, Run};
+use crate::run::{Agreement, CaseResult, PaddedAnswer, Refusals, Run};
+use crate::task::Answer;
 use crate::text::{count, scientific, some_of};
 
 /// The keys up to `failures` are those of the standard's check report.

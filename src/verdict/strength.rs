@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use super::case::{Rounding, judge_question};
 use super::policy::Policy;
-use crate::run::{Answer, Run};
+use crate::run::Run;
+use crate::task::Answer;
 
 /// Whether a model that ignores the request would pass, with one answer for each type and number of options.
 pub fn constant_would_pass(reference: &Run, policy: &Policy) -> bool {

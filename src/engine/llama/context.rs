@@ -12,7 +12,7 @@ use crate::engine::lanes::Meter;
 use crate::engine::protocol::to_bits;
 use crate::failure::Failure;
 use crate::settings::{BatchCache, CacheType, FlashAttention};
-use crate::task::decision::{Row, prefixes};
+use crate::task::{Row, prefixes};
 
 /// llama.cpp rounds a cache, and the part of it that attention reads, up to this.
 pub const CACHE_STEP: usize = 256;

@@ -1,7 +1,7 @@
 //! Dividing rows into jobs that lanes can take apart.
 
 use crate::settings::Reading;
-use crate::task::decision::{Row, prefixes};
+use crate::task::{Row, prefixes};
 
 /// One decode.
 pub enum Step<'a> {

@@ -14,7 +14,7 @@ use crate::engine::protocol::{Evidence, Logits};
 use crate::failure::Failure;
 use crate::placement::Placement;
 use crate::settings::{FlashAttention, Reading};
-use crate::task::decision::Row;
+use crate::task::Row;
 
 /// Each lane has a cache of its own, so there are few.
 const MOST_LANES: usize = 4;

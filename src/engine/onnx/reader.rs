@@ -18,7 +18,7 @@ use crate::engine::protocol::{Evidence, Logits, OnnxFile, to_bits};
 use crate::failure::Failure;
 use crate::placement::{Placement, Sighting, provider_device};
 use crate::settings::{Device, Shapes, TENSORRT};
-use crate::task::decision::Row;
+use crate::task::Row;
 use crate::weights::{Axis, with_float_activations};
 
 const MOST_LANES: usize = 8;

@@ -12,10 +12,12 @@ use ureq::tls::{RootCerts, TlsConfig};
 use crate::case::{Case, Request};
 use crate::failure::{Failure, Result};
 use crate::limits;
-use crate::run::{CaseResult, Reply, Run, TargetKind, has_error_and_answers, read_reply};
+use crate::run::{CaseResult, Run, TargetKind};
 use crate::settings::Device;
 use crate::target::answering::{Answering, check_claim, parse_reply};
 use crate::target::progress::Progress;
+use crate::task::Reply;
+use crate::task::decision::{has_error_and_answers, read_reply};
 use crate::text::shorten;
 
 const ROUTE: &str = "/v1/systemone";

@@ -6,16 +6,17 @@ use serde::Deserialize;
 
 use super::forms::{Instructions, OptionForms};
 use super::lettered::{Lettered, QuestionPiece, Score, Span};
-use super::plan::{Plan, Planned};
+use super::plan::Plan;
 use super::standard::{Standard, malformed, require};
 use super::state::StateStyle;
-use super::tokens::Tokens;
 use super::typed::{Chat, Rotations, TypeSpec, Typed};
 use super::wording::{Context, Wording};
 use crate::case::{Asking, Kind, Refusal};
 use crate::failure::Result;
 use crate::limits;
 use crate::settings::Decode;
+use crate::task::plan::Planned;
+use crate::task::tokens::Tokens;
 
 /// prompt.json
 #[derive(Deserialize)]

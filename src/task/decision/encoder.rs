@@ -6,12 +6,14 @@ use std::num::NonZeroUsize;
 use serde::Deserialize;
 
 use super::forms::{Instructions, OptionForms, fill};
-use super::plan::{Plan, Planned, RequestLimits, Row};
+use super::plan::{Plan, RequestLimits};
 use super::readout::Readout;
 use super::standard::{Standard, malformed, require};
-use super::tokens::Tokens;
 use crate::case::{Asking, Kind, Question, Refusal};
 use crate::failure::Result;
+use crate::task::plan::Planned;
+use crate::task::row::Row;
+use crate::task::tokens::Tokens;
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]

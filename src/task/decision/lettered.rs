@@ -4,13 +4,14 @@ use fancy_regex::Regex;
 use serde::Deserialize;
 
 use super::forms::fill;
-use super::plan::{Planned, Row};
 use super::readout::Readout;
 use super::standard::{malformed, require};
-use super::tokens::Tokens;
 use super::wording::{LazyRows, Wording, layout_for};
 use crate::case::{Kind, Question};
 use crate::failure::Result;
+use crate::task::plan::Planned;
+use crate::task::row::Row;
+use crate::task::tokens::Tokens;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -7,11 +7,10 @@ mod forms;
 mod lettered;
 mod openjevx;
 mod plan;
-pub mod prefixes;
 mod readout;
+mod reply;
 mod standard;
 mod state;
-mod tokens;
 mod typed;
 mod wording;
 
@@ -19,14 +18,15 @@ pub use calibration::Calibration;
 pub use causal::Prompt;
 pub use encoder::Template;
 pub use openjevx::OpenJevXConfig;
-use plan::Planned;
-pub use plan::{Plan, RequestLimits, Row, Unplanned};
+pub use plan::{Plan, RequestLimits};
+pub use reply::{has_error_and_answers, read_reply};
 pub use standard::Standard;
-pub use tokens::Tokens;
 
 use crate::case::{Asking, Request};
 use crate::failure::Result;
 use crate::limits;
+use crate::task::plan::Planned;
+use crate::task::tokens::Tokens;
 
 enum Planner {
     Encoder(encoder::Encoder),

@@ -1,30 +1,11 @@
-//! How a request is asked: its rows, or why it has none.
+//! How a question is asked, and a package's limits on requests.
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::calibration::Calibration;
 use super::readout::Readout;
 use crate::case::{Kind, Question, Refusal};
-use crate::failure::Failure;
-use crate::files;
-
-/// One forward pass.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Row {
-    pub ids: Vec<u32>,
-    /// Where to read logits: an encoder's marker positions, or a language model's label tokens.
-    pub reads: Vec<u32>,
-    /// An encoder's `question_type` input.
-    pub question_type: i64,
-}
-
-impl Row {
-    /// The first 64 bits of the SHA-256 of the little-endian ids: enough to tell two inputs apart.
-    pub fn token_hash(&self) -> String {
-        let bytes: Vec<u8> = self.ids.iter().flat_map(|id| id.to_le_bytes()).collect();
-        files::sha256(bytes)[..16].to_owned()
-    }
-}
+use crate::task::row::Row;
 
 /// How one question is asked and answered.
 pub struct Plan {
@@ -39,26 +20,6 @@ impl Plan {
         self.readout.probabilities(logits, calibration.temperature(self.question.kind, self.question.options.len()))
     }
 }
-
-/// Why a request has no plan. Only `Refused` can match an expected refusal.
-pub enum Unplanned {
-    Refused(Refusal),
-    Failed(Failure),
-}
-
-impl From<Refusal> for Unplanned {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
-    }
-}
-
-impl From<Failure> for Unplanned {
-    fn from(failure: Failure) -> Self {
-        Self::Failed(failure)
-    }
-}
-
-pub type Planned<T> = Result<T, Unplanned>;
 
 /// A package's own bounds on a request.
 #[derive(Clone, Copy, Debug, Deserialize)]

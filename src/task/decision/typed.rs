@@ -5,13 +5,14 @@ use std::collections::{HashMap, HashSet};
 use serde::Deserialize;
 
 use super::forms::fill;
-use super::plan::{Planned, Row};
 use super::readout::{Combine, Readout};
 use super::standard::require;
-use super::tokens::Tokens;
 use super::wording::{LazyRows, Wording, layout_for};
 use crate::case::{Kind, NOUL_KEYS, Question, Refusal};
 use crate::failure::Result;
+use crate::task::plan::Planned;
+use crate::task::row::Row;
+use crate::task::tokens::Tokens;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

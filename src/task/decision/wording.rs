@@ -5,10 +5,11 @@ use std::num::NonZeroUsize;
 use serde::Deserialize;
 
 use super::forms::{Instructions, OptionForms, fill};
-use super::plan::{Planned, Row};
 use super::state::StateStyle;
 use crate::case::{Json, Question, Refusal};
 use crate::failure::Result;
+use crate::task::plan::Planned;
+use crate::task::row::Row;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -2,7 +2,8 @@
 
 use crate::case::Kind;
 use crate::placement::{NodeGroup, Placement, Role};
-use crate::run::{Answer, CaseResult, Run, TargetKind};
+use crate::run::{CaseResult, Run, TargetKind};
+use crate::task::Answer;
 use crate::verdict::{JudgedRun, Policy, Reference, Verdict};
 
 /// A choice among the options `a`, `b`, `c` and so on.

@@ -4,8 +4,11 @@ use std::str::FromStr;
 
 use tokenizers::Tokenizer;
 
-use super::standard::malformed;
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
+
+fn malformed(message: String) -> Failure {
+    Failure::invalid(message, "use the tokenizer.json that belongs to this model, and keep a manifest's sha256 in step")
+}
 
 pub struct Tokens(Tokenizer);
 
@@ -68,7 +71,7 @@ mod tests {
 
     #[test]
     fn the_start_of_a_long_text_has_the_tokens_that_the_whole_has() {
-        let tokens = Tokens::parse(include_str!("../../../packages/triage-encoder/tokenizer.json")).unwrap();
+        let tokens = Tokens::parse(include_str!("../../packages/triage-encoder/tokenizer.json")).unwrap();
         for unit in ["I was charged twice. ", "नमस्ते", "a", " "] {
             let text = unit.repeat(200_000 / unit.len());
             assert_eq!(tokens.encode_start(&text, 512).unwrap(), tokens.encode(&text).unwrap()[..512], "{unit}");
