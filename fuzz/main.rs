@@ -26,8 +26,8 @@ use std::sync::LazyLock;
 
 use model::{Model, OpenOptions, Package};
 use source::*;
-use task::Tokens;
 use task::decision::{Calibration, OpenJevXConfig, Profile};
+use task::{Planner, Tokens};
 use verdict::{JudgedRun, Policy, Reference};
 
 static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").unwrap());
@@ -45,16 +45,18 @@ fn tokens() -> Tokens {
     Tokens::parse(&fs::read_to_string(example("causal").join("tokenizer.json")).unwrap()).unwrap()
 }
 
-fn answer(profile: &Profile, calibration: &Calibration, request: &case::Request) {
-    for plan in profile.plan(request).into_iter().flatten() {
-        let logits: Vec<Vec<f32>> = plan.rows.iter().map(|row| vec![0.5; row.reads.len()]).collect();
-        assert_eq!(plan.probabilities(&logits, calibration).len(), plan.question.options.len());
+fn answer(profile: &Profile, request: &case::Request) {
+    let Ok(plan) = profile.plan(request) else { return };
+    let logits: Vec<Vec<f32>> =
+        plan.rows.iter().map(|row| vec![0.5; row.markers().len() + row.labels().len()]).collect();
+    if let task::Reply::Answers(answers) = plan.reply(&logits) {
+        assert!(answers.keys().eq(request.outline().keys()));
     }
 }
 
 fn cases(path: &Path) {
     for case in traffic::read_cases(path).into_iter().flatten().take(2) {
-        MODELS.iter().for_each(|model| answer(&model.profile, &model.calibration, &case.request));
+        MODELS.iter().for_each(|model| answer(&model.profile, &case.request));
     }
     if let Ok(mut run) = run::read_saved(path) {
         let reference = Reference::new(run.clone(), String::new(), false).ok();
@@ -74,7 +76,7 @@ fn reply(bytes: &[u8]) -> Option<()> {
         task::decision::read_reply(&request, &serde_json::json!({"answers": pair["expected"]}))?
     {
         assert!(answers.keys().eq(request.outline().keys()));
-        assert!(answers.values().all(|answer| (answer.probabilities.values().sum::<f64>() - 1.0).abs() < 0.26));
+        assert!(answers.values().all(|answer| (answer.probabilities().sum::<f64>() - 1.0).abs() < 0.26));
     }
     Some(())
 }
@@ -85,16 +87,20 @@ fn package(path: &Path, text: &str) {
     let [encoder, causal] = &*MODELS;
     let encoder_tokens =
         || Tokens::parse(&fs::read_to_string(example("encoder").join("tokenizer.json")).unwrap()).unwrap();
+    let calibration = || encoder.profile.calibration.clone();
     let profiles = [
         files::parse_json(text)
-            .and_then(|template| Profile::encoder(template, encoder_tokens(), encoder.profile.limits)),
-        files::parse_json(text).and_then(|prompt| Profile::causal(prompt, tokens(), causal.profile.limits)),
-        files::parse_json::<OpenJevXConfig>(text).map(|config| Profile::openjevx(&config, tokens())),
+            .and_then(|template| Profile::encoder(template, encoder_tokens(), encoder.profile.limits, calibration())),
+        files::parse_json(text)
+            .and_then(|prompt| Profile::causal(prompt, tokens(), causal.profile.limits, calibration())),
+        files::parse_json::<OpenJevXConfig>(text).map(|config| Profile::openjevx(&config, tokens(), calibration())),
     ];
     let request = &CASES[text.len() % CASES.len()].request;
-    profiles.iter().flatten().for_each(|profile| answer(profile, &encoder.calibration, request));
+    profiles.iter().flatten().for_each(|profile| answer(profile, request));
     if let Ok(calibration) = files::parse_json(text).and_then(Calibration::checked) {
-        answer(&encoder.profile, &calibration, request);
+        let mut profile = encoder.profile.clone();
+        profile.calibration = calibration;
+        answer(&profile, request);
     }
 }
 

@@ -10,7 +10,7 @@ use crate::explain;
 use crate::failure::{Failure, Result};
 use crate::model::{Located, Model, OpenOptions, Package, Weights};
 use crate::run::Run;
-use crate::task::Unplanned;
+use crate::task::{Planner, Unplanned};
 use crate::text::{Table, count, some_of};
 use crate::verdict::Reference;
 use crate::weights::{self, Gguf, Graph, Tensor};

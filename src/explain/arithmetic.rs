@@ -5,7 +5,7 @@ use crate::gate::{Cause, CauseKind, Gate};
 use crate::run::Run;
 use crate::settings::{Device, Key};
 use crate::text::scientific;
-use crate::verdict::distance;
+use crate::verdict::{Neighbours, distance};
 
 /// `kernels` is how far the run is from float32 on the same weights.
 pub fn cause(gate: &Gate, first: &Run, evidence: &Evidence, kernels: f64) -> Option<Cause> {
@@ -45,7 +45,7 @@ fn culprit(evidence: &Evidence, kernels: f64) -> Option<(Key, &Trial)> {
         let gap = evidence
             .float32
             .as_ref()
-            .and_then(|float32| distance(trial.host.run(), float32.run()))
+            .and_then(|float32| distance(trial.host.run(), float32.run(), Neighbours::NONE))
             .map_or(1.0, |(dp, _)| dp);
         // Less optimization undoes many things at once, so a setting that does about as well says more.
         let vagueness = if key == Key::Optimization { kernels / 10.0 } else { 0.0 };

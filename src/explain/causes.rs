@@ -5,7 +5,7 @@ use super::temperature::Fit;
 use super::{arithmetic, remainder};
 use crate::gate::{Cause, CauseKind, Gate, Shares};
 use crate::text::{count, scientific, some_of};
-use crate::verdict::{JudgedRun, Rounding, changed, distance};
+use crate::verdict::{JudgedRun, Neighbours, Rounding, changed, distance};
 
 /// The model was given something else to read than the reference's was.
 pub fn input(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
@@ -68,7 +68,7 @@ fn calibration(fits: &[Fit]) -> Option<Cause> {
 }
 
 fn noise(gate: &Gate, first: &JudgedRun, again: &JudgedRun) -> Option<Cause> {
-    let (dp, flips) = distance(first.run(), again.run())?;
+    let (dp, flips) = distance(first.run(), again.run(), &gate.reference.neighbours)?;
     let matters = flips > 0 || dp > gate.policy.max_abs_dp / 4.0 + Rounding::of(first.run(), again.run()).allowance();
     // With --from, the first run may be another host's.
     matters.then(|| match changed(first.run(), again.run(), |_| true) {
@@ -94,7 +94,8 @@ pub fn name(
     evidence: &Evidence,
 ) -> (Vec<Cause>, Option<Shares>) {
     let float32 = evidence.float32.as_ref();
-    let kernels = float32.and_then(|float32| distance(tempered.run(), float32.run())).map(|(dp, _)| dp);
+    let kernels =
+        float32.and_then(|float32| distance(tempered.run(), float32.run(), Neighbours::NONE)).map(|(dp, _)| dp);
     let shares = float32.zip(kernels).map(|(host, kernels)| Shares {
         weights: host.verdict().scores.max_abs_dp,
         kernels,

@@ -3,7 +3,7 @@
 use crate::gate::Gate;
 use crate::run::{CaseResult, Run};
 use crate::settings::{Engine, Key, Reading};
-use crate::task::{Row, prefixes};
+use crate::task::{Planner, Row, prefixes};
 use crate::verdict::Verdict;
 
 /// Of a plain check's tokens. The rest is left for loading the model each time.
@@ -56,7 +56,7 @@ fn only_question(whole: &CaseResult, id: &str) -> Option<CaseResult> {
 /// In tokens for the local runtime, else in requests.
 fn cost(gate: &Gate, results: &[CaseResult], shares_prefixes: bool) -> f64 {
     let Some(model) = gate.model else { return results.len() as f64 };
-    let plans = results.iter().filter_map(|result| model.profile.plan(result.request.as_ref()?).ok()).flatten();
+    let plans = results.iter().filter_map(|result| model.profile.plan(result.request.as_ref()?).ok());
     let rows: Vec<Row> = plans.flat_map(|plan| plan.rows).collect();
     let mut sorted: Vec<&Row> = rows.iter().collect();
     sorted.sort();

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::gate::Gate;
 use crate::run::Run;
-use crate::task::Answer;
+use crate::task::{Answer, normalised};
+use crate::verdict::Neighbours;
 
 /// With fewer, almost any drift can be fitted.
 const FEWEST_QUESTIONS: usize = 3;
@@ -31,18 +32,18 @@ impl Fit {
 }
 
 fn tempered(answer: &Answer, ratio: f64) -> Answer {
-    let (mut answer, top) = (answer.clone(), answer.decision().1);
-    answer.probabilities.values_mut().for_each(|p| *p = (p.max(0.0) / top).powf(1.0 / ratio));
-    let total: f64 = answer.probabilities.values().sum();
-    answer.probabilities.values_mut().for_each(|p| *p /= total);
-    answer
+    let top = answer.probabilities().fold(0.0, f64::max);
+    let weights = answer.probabilities().map(|p| (p.max(0.0) / top).powf(1.0 / ratio)).collect();
+    Answer { values: answer.with_numbers(&normalised(weights)).values, ..answer.clone() }
 }
 
-fn key(gate: &Gate, answer: &Answer) -> String {
-    gate.calibration.map_or_else(
-        || format!("temperature.{}", answer.kind),
-        |calibration| calibration.key(answer.kind, answer.probabilities.len()),
-    )
+fn distance(given: &Answer, expected: &Answer) -> Option<f64> {
+    Some(Neighbours::NONE.pair("", expected, given)?.drift)
+}
+
+fn key(gate: &Gate, answer: &Answer) -> Option<String> {
+    let (kind, options) = answer.distribution()?;
+    Some(gate.calibration.map_or_else(|| format!("temperature.{kind}"), |it| it.key(kind, options.len())))
 }
 
 /// One for each of the run's temperatures that is wrong.
@@ -51,16 +52,17 @@ pub fn fit(gate: &Gate, run: &Run) -> Vec<Fit> {
     let observed = run.by_id();
     for result in &gate.reference.run.results {
         for (id, expected) in &result.answers {
+            let Some(key) = key(gate, expected) else { continue };
             let given = observed.get(result.id.as_str()).and_then(|result| result.answers.get(id));
             let same_tokens = |given: &&Answer| {
                 expected.token_hashes.is_empty()
                     || given.token_hashes.is_empty()
                     || given.token_hashes == expected.token_hashes
             };
-            groups.entry(key(gate, expected)).or_default().extend(
+            groups.entry(key).or_default().extend(
                 given
                     .filter(same_tokens)
-                    .filter(|given| given.distance(expected).is_some())
+                    .filter(|given| distance(given, expected).is_some())
                     .map(|given| (expected, given)),
             );
         }
@@ -70,7 +72,7 @@ pub fn fit(gate: &Gate, run: &Run) -> Vec<Fit> {
 
 fn fit_group(gate: &Gate, run: &Run, key: String, pairs: &[(&Answer, &Answer)]) -> Option<Fit> {
     let errors = |ratio: f64| -> Vec<f64> {
-        pairs.iter().filter_map(|(expected, given)| tempered(given, ratio).distance(expected)).collect()
+        pairs.iter().filter_map(|(expected, given)| distance(&tempered(given, ratio), expected)).collect()
     };
     // The sum and not the squares, so that a few questions with a fault of their own do not steer it.
     let total = |errors: &[f64]| errors.iter().sum::<f64>();
@@ -86,8 +88,8 @@ fn fit_group(gate: &Gate, run: &Run, key: String, pairs: &[(&Answer, &Answer)]) 
     let explains = helped >= FEWEST_QUESTIONS
         && total(&after) <= MOST_LEFT * total(&before)
         && largest(&before) > gate.policy.max_abs_dp / 2.0;
-    let example = pairs.first()?.0;
-    let own = gate.model.map(|model| model.calibration.temperature(example.kind, example.probabilities.len()));
+    let (kind, options) = pairs.first()?.0.distribution()?;
+    let own = gate.model.map(|model| model.profile.calibration.temperature(kind, options.len()));
     let current = run.runtime.settings.get(&key).and_then(|set| set.parse().ok()).or(own);
     explains.then(|| Fit {
         key,
@@ -106,7 +108,7 @@ pub fn apply(gate: &Gate, run: &Run, fits: &[Fit]) -> Run {
     run.padded.retain(|_| fits.is_empty());
     for answer in run.results.iter_mut().flat_map(|result| result.answers.values_mut()) {
         let key = key(gate, answer);
-        if let Some(fit) = fits.iter().find(|fit| fit.key == key) {
+        if let Some(fit) = fits.iter().find(|fit| Some(&fit.key) == key.as_ref()) {
             *answer = tempered(answer, fit.ratio);
         }
     }

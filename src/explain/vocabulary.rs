@@ -9,6 +9,7 @@ use crate::run::TargetKind;
 use crate::settings::{Device, Engine};
 use crate::target::LocalOptions;
 use crate::target::worker::order;
+use crate::task::Planner;
 use crate::text::{count, some_of};
 use crate::verdict::JudgedRun;
 
@@ -36,8 +37,8 @@ pub fn cause(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
         .iter()
         .take(MOST_CASES)
         .filter_map(|case| expected[case.id.as_str()].request.as_ref());
-    let rows = failing.filter_map(|request| model.profile.plan(request).ok()).flatten().flat_map(|plan| plan.rows);
-    let mismatches = mismatches(model, rows.flat_map(|row| [row.ids, row.reads].concat()));
+    let rows = failing.filter_map(|request| model.profile.plan(request).ok()).flat_map(|plan| plan.rows);
+    let mismatches = mismatches(model, rows.flat_map(|row| [&row.ids, row.labels()].concat()));
     if mismatches.is_empty() {
         return splits_differently(gate, model, first);
     }

@@ -6,9 +6,10 @@ use crate::failure::{Failure, Result};
 use crate::model::Model;
 use crate::run::{CaseResult, Run, read_run};
 use crate::target::{LocalOptions, StopAt, Target};
+use crate::task::Answer;
 use crate::task::decision::Calibration;
 use crate::task::rounding::{decimals, half_unit};
-use crate::verdict::{JudgedRun, Policy, Reference, Rounding, judge_case};
+use crate::verdict::{JudgedRun, Policy, Reference, Rounding, Rules};
 
 #[derive(Clone, Copy)]
 pub struct Gate<'a> {
@@ -54,22 +55,25 @@ impl Gate<'_> {
         order.sort_by(|a, b| a.0.total_cmp(&b.0));
         let expected = self.reference.run.by_id();
         let fails = |observed: &CaseResult| {
-            let probabilities = observed.answers.values().flat_map(|answer| answer.probabilities.values().copied());
+            let probabilities = observed.answers.values().flat_map(Answer::probabilities);
             let rounded = decimals(probabilities).filter(|_| self.target.local().is_none());
             let rounding =
                 Rounding { expected: half_unit(self.reference.run.runtime.decimals), observed: half_unit(rounded) };
-            !judge_case(expected[observed.id.as_str()], observed, self.policy, rounding).ok
+            let rules = Rules::new(self.policy, rounding, &self.reference.neighbours);
+            !rules.judge_case(expected[observed.id.as_str()], observed).ok
         };
         self.ask(order.into_iter().map(|(_, result)| result).collect(), Some(&fails))
     }
 
     /// How far a case is from changing a decision. Close calls are also where probabilities move most.
     fn safety(&self, result: &CaseResult) -> f64 {
-        let answers = result.answers.values();
-        let probabilities = answers.clone().flat_map(|answer| answer.probabilities.values());
-        let to_thresholds =
-            probabilities.flat_map(|p| self.policy.thresholds.iter().map(move |threshold| (p - threshold).abs()));
-        answers.map(|answer| answer.margin() / 2.0).chain(to_thresholds).fold(1.0, f64::min)
+        let mut safety: f64 = 1.0;
+        for pairing in result.answers.values().filter_map(|it| self.reference.neighbours.pair(&result.id, it, it)) {
+            let gaps =
+                pairing.gauged().iter().flat_map(|it| self.policy.thresholds.iter().map(|at| (it.was - at).abs()));
+            safety = gaps.fold(safety.min(pairing.margin() / 2.0), f64::min);
+        }
+        safety
     }
 
     fn ask(&self, expected: Vec<&CaseResult>, stop_at: StopAt) -> JudgedRun {

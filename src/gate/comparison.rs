@@ -3,7 +3,7 @@
 use super::explanation::Explanation;
 use crate::failure::{Failure, Outcome};
 use crate::run::Run;
-use crate::verdict::{JudgedRun, Policy, Reference};
+use crate::verdict::{JudgedRun, Neighbours, Policy, Reference};
 
 #[derive(Default)]
 pub struct Comparison {
@@ -25,6 +25,10 @@ impl Comparison {
     pub fn unfinished(title: String, run: Run, policy: &Policy) -> Self {
         let message = "driftgate did not finish: it is still running, or it was interrupted";
         Self::failed(title, run, Failure::could_not_run(message, "run it again"), policy)
+    }
+
+    pub fn neighbours(&self) -> &Neighbours {
+        self.reference.as_ref().map_or(Neighbours::NONE, |reference| &reference.neighbours)
     }
 
     pub fn outcome(&self) -> Outcome {

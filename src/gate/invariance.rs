@@ -13,7 +13,7 @@ use crate::settings::Engine;
 use crate::target::{Place, Target};
 use crate::task::Answer;
 use crate::text::notice;
-use crate::verdict::{JudgedRun, Rounding, judge_placement, judge_question};
+use crate::verdict::{JudgedRun, Rounding, Rules, judge_placement};
 
 const COMPANION: &str = "driftgate-companion";
 const LOAD_JOBS: usize = 8;
@@ -91,9 +91,9 @@ fn answers(results: Vec<CaseResult>) -> Answers {
 
 fn effect(name: &str, base: &Answers, other: &Answers, gate: &Gate, rounding: Rounding) -> Effect {
     let mut effect = Effect { name: name.to_owned(), questions: base.len(), ..Effect::default() };
+    let rules = Rules::new(gate.policy, rounding, &gate.reference.neighbours);
     for (key @ (case, question), answer) in base {
-        let Some(verdict) = other.get(key).and_then(|other| judge_question(answer, other, gate.policy, rounding))
-        else {
+        let Some(verdict) = other.get(key).and_then(|other| rules.judge_question(case, answer, other)) else {
             (effect.unanswered, effect.worst) = (effect.unanswered + 1, format!("{case}, {question}: no answer"));
             continue;
         };

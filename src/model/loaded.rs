@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use crate::run::PackageInfo;
 use crate::settings::{Baseline, Decode, Engine};
-use crate::task::decision::{Calibration, Profile};
+use crate::task::decision::Profile;
 use crate::weights::{self, Gguf, Graph, Tensor, TensorNames};
 
 pub enum Weights {
@@ -15,7 +15,6 @@ pub enum Weights {
 /// Everything that a local run needs, verified.
 pub struct Model {
     pub profile: Profile,
-    pub calibration: Calibration,
     /// Never resolved: ONNX Runtime looks for external data beside the link, as a hub cache has it.
     pub weights_path: PathBuf,
     pub weights: Weights,

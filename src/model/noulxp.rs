@@ -67,14 +67,14 @@ impl Folder<'_> {
                     &manifest.weights.data.iter().map(|entry| self.file(entry)).collect::<Vec<_>>(),
                 )?;
                 (
-                    within(&path, Profile::encoder(template, tokens, manifest.limits))?,
+                    within(&path, Profile::encoder(template, tokens, manifest.limits, calibration))?,
                     Weights::Onnx { graph: graph.into(), names },
                 )
             }
             Engine::Llama => {
                 let prompt: Prompt = files::read_json(&path, &limits::SETTINGS_FILE)?;
                 let (decode, header) = (prompt.decode, Gguf::read(&weights_path)?);
-                let profile = within(&path, Profile::causal(prompt, tokens, manifest.limits))?;
+                let profile = within(&path, Profile::causal(prompt, tokens, manifest.limits, calibration))?;
                 if let Some(id) = profile.label_ids().into_iter().find(|&id| u64::from(id) >= header.vocabulary_size())
                 {
                     let message =
@@ -84,7 +84,7 @@ impl Folder<'_> {
                 (profile, Weights::Gguf { header, decode })
             }
         };
-        Ok(Model { profile, calibration, weights_path, weights, info: self.info.clone() })
+        Ok(Model { profile, weights_path, weights, info: self.info.clone() })
     }
 
     pub fn conformance(&self, entry: &ConformanceEntry) -> Result<Run> {

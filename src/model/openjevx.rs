@@ -47,7 +47,7 @@ pub fn model(
         )
     })?;
     let tokens = OpenJevXConfig::tokenizer(&files::read_text(&tokenizer, &limits::TOKENIZER_FILE)?);
-    let profile = Profile::openjevx(config, tokens.map_err(|failure| failure.at(tokenizer.display()))?);
+    let profile = Profile::openjevx(config, tokens.map_err(|failure| failure.at(tokenizer.display()))?, calibration);
     let hashes = [
         ("weights", weights_sha256.clone()),
         ("tokenizer", files::sha256_of_file(&tokenizer)?),
@@ -55,5 +55,5 @@ pub fn model(
     ];
     let files = hashes.map(|(role, hash)| (role.to_owned(), hash)).into();
     let info = PackageInfo { weights_sha256: Some(weights_sha256), files, ..info.clone() };
-    Ok(Model { profile, calibration, weights_path, weights: Weights::Onnx { graph: graph.into(), names }, info })
+    Ok(Model { profile, weights_path, weights: Weights::Onnx { graph: graph.into(), names }, info })
 }

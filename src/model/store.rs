@@ -10,6 +10,7 @@ use super::package::{Format, Package};
 use crate::case::Request;
 use crate::failure::{Failure, Result};
 use crate::run::{CaseResult, IMPLEMENTATION, Run};
+use crate::task::Answer;
 use crate::{files, limits};
 
 #[derive(Serialize)]
@@ -19,16 +20,13 @@ struct ConformanceLine<'a> {
     tags: &'a [String],
     request: &'a Option<Request>,
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
-    expected: IndexMap<&'a str, Value>,
+    expected: IndexMap<&'a str, Answer>,
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<Value>,
 }
 
 fn conformance_line(result: &CaseResult) -> String {
-    let expected = result
-        .answers
-        .iter()
-        .map(|(id, answer)| (id.as_str(), json!({"type": answer.kind, "probabilities": answer.probabilities})));
+    let expected = result.answers.iter().map(|(id, answer)| (id.as_str(), answer.values.clone().into()));
     let line = ConformanceLine {
         id: &result.id,
         tags: &result.tags,

@@ -3,8 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 
 use crate::run::Run;
+use crate::task::Move;
 use crate::text::{plain, scientific};
-use crate::verdict::{CaseVerdict, JudgedRun, Policy};
+use crate::verdict::{CaseVerdict, JudgedRun, Policy, Reference};
 
 /// The side of the square plot, and half the height of the difference plot under it.
 const SIDE: f64 = 200.0;
@@ -60,13 +61,14 @@ pub fn reach(hosts: &[&JudgedRun], policy: &Policy) -> f64 {
         .unwrap_or(10.0 * decade)
 }
 
-pub fn scatter(host: &JudgedRun, reference: &Run, reach: f64) -> Scatter {
-    let (policy, expected, observed) = (&host.verdict().policy, reference.by_id(), host.run().by_id());
+pub fn scatter(host: &JudgedRun, reference: &Reference, reach: f64) -> Scatter {
+    let (policy, expected, observed) = (&host.verdict().policy, reference.run.by_id(), host.run().by_id());
     let mut marks: [[Marks; 2]; 2] = Default::default();
     for case in &host.verdict().scores.judged {
         for (id, question) in &case.questions {
             let (before, after) = (&expected[case.id.as_str()].answers[id], &observed[case.id.as_str()].answers[id]);
-            for ((option, &was), &now) in before.probabilities.iter().zip(after.probabilities.values()) {
+            let Some(pairing) = reference.neighbours.pair(&case.id, before, after) else { continue };
+            for &Move { name: ref option, was, now } in pairing.gauged() {
                 let moved = question.over_tolerance && (now - was).abs() > policy.max_abs_dp;
                 let flipped = !question.argmax_ok && *option == question.observed_argmax;
                 let [square, difference] = &mut marks[usize::from(

@@ -10,9 +10,9 @@ use crate::case::Json;
 use crate::failure::Outcome;
 use crate::gate::Comparison;
 use crate::run::{CaseResult, IMPLEMENTATION};
-use crate::task::Answer;
+use crate::task::{Move, Pairing};
 use crate::text::{Table, plain, plain_lines, scientific, shorten};
-use crate::verdict::{CaseVerdict, JudgedRun};
+use crate::verdict::{CaseVerdict, JudgedRun, Neighbours};
 
 /// These keep the page small enough to open at once, however large the fleet.
 const MOST_PLOTTED: usize = 12;
@@ -114,22 +114,25 @@ fn failing(comparison: &Comparison) -> Failing<'_> {
     failing
 }
 
-fn failing_question(
-    expected: &CaseResult,
+fn failing_question<'a>(
+    expected: &'a CaseResult,
     question: Option<&str>,
-    failures: &[(&JudgedRun, &CaseVerdict)],
+    failures: &[(&'a JudgedRun, &CaseVerdict)],
+    neighbours: &'a Neighbours,
 ) -> FailingQuestion {
     let (shown, more) = failures.split_at(failures.len().min(HOSTS_PER_QUESTION));
     let request = expected.request.as_ref().map(|request| request.json());
     let spec = request.as_ref().and_then(|request| request.get("questions")?.get(question?));
     let why = |case: &CaseVerdict| {
-        question.map_or_else(|| case.reason.clone().unwrap_or_default(), |id| case.questions[id].why())
+        question.map_or_else(|| case.reason.clone().unwrap_or_default(), |id| case.questions[id].why(str::to_owned))
     };
     let observed =
         shown.iter().filter_map(|(host, _)| host.run().results.iter().find(|result| result.id == expected.id));
-    let answers: Vec<&Answer> =
-        [expected].into_iter().chain(observed).filter_map(|result| result.answers.get(question?)).collect();
-    let mut options = option_rows(&answers, spec.and_then(|spec| spec.get("criteria")));
+    let pair = |observed: &'a CaseResult| {
+        neighbours.pair(&expected.id, expected.answers.get(question?)?, observed.answers.get(question?)?)
+    };
+    let pairings: Vec<Pairing> = observed.filter_map(pair).collect();
+    let mut options = option_rows(&pairings, spec.and_then(|spec| spec.get("criteria")));
     let more_options = options.split_off(options.len().min(OPTIONS_PER_QUESTION)).len();
     FailingQuestion {
         name: plain(&question.map_or(expected.id.clone(), |id| format!("{} · {id}", expected.id))),
@@ -146,26 +149,32 @@ fn failing_question(
     }
 }
 
-/// `answers` is the reference's, then each host's.
-fn option_rows(answers: &[&Answer], criteria: Option<&Json>) -> Vec<OptionRow> {
-    let Some(expected) = answers.first() else { return Vec::new() };
-    let row = |(index, (name, &was)): (usize, (&String, &f64))| {
+/// `pairings` hold the reference's answer beside each host's.
+fn option_rows(pairings: &[Pairing], criteria: Option<&Json>) -> Vec<OptionRow> {
+    let Some(first) = pairings.first() else { return Vec::new() };
+    let row = |(index, option): (usize, &Move)| {
+        let name = &*option.name;
         let criterion = match criteria {
             Some(Json::Array(levels)) => levels.get(index).filter(|level| level.as_str() != Some(name)),
             other => other.and_then(|criteria| criteria.get(name)).filter(|criterion| !matches!(criterion, Json::Null)),
         };
-        let bar = |(column, answer): (usize, &&Answer)| {
-            let probability = answer.probabilities[index];
-            Bar {
-                probability,
-                decided: answer.decision().0 == name,
-                moved: if column == 0 { String::new() } else { format!("{:+.4}", probability - was) },
+        let decides = |pairing: &Pairing, in_reference: bool, probability: f64| match pairing.winners() {
+            Some((was, now)) => name == if in_reference { was } else { now }.name,
+            None => probability >= 0.5,
+        };
+        let reference =
+            Bar { probability: option.was, decided: decides(first, true, option.was), moved: String::new() };
+        let bar = |pairing: &Pairing| match pairing.gauged().iter().find(|other| other.name == name) {
+            Some(&Move { was, now, .. }) => {
+                Bar { probability: now, decided: decides(pairing, false, now), moved: format!("{:+.4}", now - was) }
             }
+            None => Bar { probability: 0.0, decided: false, moved: "not listed".into() },
         };
         let description = criterion.map_or(String::new(), |criterion| plain(&shorten(&criterion.to_text(), 80)));
-        OptionRow { name: plain(&shorten(name, 60)), description, bars: answers.iter().enumerate().map(bar).collect() }
+        let bars = [reference].into_iter().chain(pairings.iter().map(bar)).collect();
+        OptionRow { name: plain(&shorten(name, 60)), description, bars }
     };
-    let mut rows: Vec<OptionRow> = expected.probabilities.iter().enumerate().map(row).collect();
+    let mut rows: Vec<OptionRow> = first.gauged().iter().enumerate().map(row).collect();
     if rows.len() > OPTIONS_PER_QUESTION {
         let weight = |row: &OptionRow| row.bars.iter().map(|bar| bar.probability).fold(0.0, f64::max);
         rows.sort_by(|a, b| weight(b).total_cmp(&weight(a)));
@@ -192,12 +201,8 @@ fn section(comparison: &Comparison) -> Section {
         comparison.hosts.iter().filter(|host| host.verdict().scores.drift.is_some()).collect();
     let plotted = if measured.len() > MOST_PLOTTED { &by_drift[..MOST_PLOTTED] } else { &measured };
     let policy = measured.first().map(|host| host.verdict().policy.clone()).unwrap_or_default();
-    let reference = comparison
-        .reference
-        .as_ref()
-        .map(|reference| &reference.run)
-        .filter(|_| !measured.is_empty() || !failing.is_empty());
-    let (expected, reach) = (reference.map(|run| run.by_id()).unwrap_or_default(), charts::reach(plotted, &policy));
+    let reference = comparison.reference.as_ref().filter(|_| !measured.is_empty() || !failing.is_empty());
+    let (expected, reach) = (reference.map(|it| it.run.by_id()).unwrap_or_default(), charts::reach(plotted, &policy));
     let problems = comparison.hosts.iter().flat_map(|host| {
         host.verdict()
             .problems
@@ -246,11 +251,13 @@ fn section(comparison: &Comparison) -> Section {
             .collect(),
         spreads: measured.iter().map(|host| charts::spread(host)).collect(),
         tolerance_position: charts::log_position(policy.max_abs_dp),
-        heat_map: reference.map(|reference| charts::heat_map(&comparison.hosts, reference)),
+        heat_map: reference.map(|reference| charts::heat_map(&comparison.hosts, &reference.run)),
         questions: failing
             .iter()
             .take(MOST_QUESTIONS)
-            .map(|((case, question), failures)| failing_question(expected[case], *question, failures))
+            .map(|((case, question), failures)| {
+                failing_question(expected[case], *question, failures, comparison.neighbours())
+            })
             .collect(),
         failing_total: failing.len(),
         details: by_drift.into_iter().take(MOST_DETAILED).map(detail).collect(),

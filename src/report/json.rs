@@ -67,7 +67,7 @@ pub fn diff(comparison: &Comparison) -> impl Serialize {
     let (hosts, paired) = (&comparison.hosts, tables::paired(comparison));
     let pairs = paired.iter().enumerate().flat_map(|(index, a)| paired[index + 1..].iter().map(move |b| (a, b)));
     let pair = |(a, b): (&&Run, &&Run)| {
-        verdict::distance(a, b)
+        verdict::distance(a, b, comparison.neighbours())
             .map(|(dp, flips)| json!({"hosts": [a.label, b.label], "max_abs_dp": dp, "flips": flips}))
     };
     let rows = hosts.iter().map(|host| HostRow {

@@ -22,9 +22,9 @@ fn unsuccessful(kind: NonSuccessKind, message: &str, description: &str) -> TestC
 }
 
 fn case_status(case: &CaseVerdict) -> TestCaseStatus {
-    let questions = case
-        .failing()
-        .map(|(id, q)| format!("{id}: {} ({} went from {:.4} to {:.4})", q.why(), q.option, q.expected, q.observed));
+    let questions = case.failing().map(|(id, q)| {
+        format!("{id}: {} ({} went from {:.4} to {:.4})", q.why(str::to_owned), q.option, q.expected, q.observed)
+    });
     let reasons: Vec<String> = case.reason.iter().cloned().chain(questions).collect();
     if case.ok {
         TestCaseStatus::success()

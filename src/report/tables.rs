@@ -204,7 +204,7 @@ pub fn paired(comparison: &Comparison) -> Vec<&Run> {
 
 pub fn pairs(comparison: &Comparison) -> Table {
     let runs = paired(comparison);
-    let cell = |a: &Run, b: &Run| match verdict::distance(a, b) {
+    let cell = |a: &Run, b: &Run| match verdict::distance(a, b, comparison.neighbours()) {
         Some((dp, 0)) => scientific(dp),
         Some((dp, changed)) => format!("{} ({changed})", scientific(dp)),
         None => "-".into(),
@@ -243,7 +243,7 @@ pub fn worst(comparison: &Comparison, most: usize) -> Table {
                 format!("{:.4}", q.expected),
                 format!("{:.4}", q.observed),
                 scientific(q.dp),
-                shorten(&q.why(), 120),
+                shorten(&q.why(str::to_owned), 120),
             ],
             None => {
                 ["-", "-", "-", "-", "-", &shorten(case.reason.as_deref().unwrap_or_default(), 200)].map(String::from)

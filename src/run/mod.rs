@@ -27,6 +27,7 @@ use crate::case::Case;
 use crate::failure::{Failure, Outcome};
 use crate::placement::{Hardware, Placement};
 use crate::settings::{Assignments, Device, Key, Precision};
+use crate::task::{Answer, Pieces};
 
 pub const FORMAT_VERSION: u32 = 1;
 pub const IMPLEMENTATION: &str = concat!("driftgate ", env!("CARGO_PKG_VERSION"));
@@ -64,6 +65,9 @@ pub struct Run {
     pub padded: Vec<PaddedAnswer>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub results: Vec<CaseResult>,
+    /// The text of each token that the answers name by its id.
+    #[serde(default, skip_serializing_if = "Pieces::is_empty")]
+    pub vocabulary: Pieces,
     /// In place of results, for another tool's report that holds none.
     #[serde(skip)]
     pub summary: Option<Summary>,
@@ -224,6 +228,7 @@ impl Run {
             error: self.error.clone(),
             invariance: self.invariance.clone(),
             padded: self.padded.clone(),
+            vocabulary: self.vocabulary.clone(),
             summary: self.summary.clone(),
             results,
             ..*self
@@ -235,10 +240,11 @@ impl Run {
     }
 
     pub fn probabilities(&self) -> impl Iterator<Item = f64> + Clone {
-        self.results
-            .iter()
-            .flat_map(|result| result.answers.values())
-            .flat_map(|answer| answer.probabilities.values().copied())
+        self.results.iter().flat_map(|result| result.answers.values()).flat_map(Answer::probabilities)
+    }
+
+    pub fn has_answers(&self) -> bool {
+        self.results.iter().any(|result| !result.answers.is_empty())
     }
 
     /// The requests to ask again.

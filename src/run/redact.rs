@@ -6,6 +6,7 @@ use super::Run;
 use super::decision_index::payload_sha256;
 use crate::case::{Case, Kind, Outline, Request};
 use crate::files;
+use crate::task::Values;
 
 /// What stands for a choice's option name, which is request text too.
 fn hidden_name(request_sha256: &str, name: &str) -> String {
@@ -25,9 +26,11 @@ impl Run {
             result.request = None;
             // Another program's refusal may quote the request.
             result.refusal = result.refusal.take().map(|_| "(redacted)".to_owned());
-            for answer in result.answers.values_mut().filter(|answer| answer.kind == Kind::Choice) {
-                let hide = |(name, p): (String, f64)| (hidden_name(&result.request_sha256, &name), p);
-                answer.probabilities = answer.probabilities.drain(..).map(hide).collect();
+            for answer in result.answers.values_mut() {
+                if let Values::Distribution(Kind::Choice, options) = &mut answer.values {
+                    *options =
+                        options.drain(..).map(|(name, p)| (hidden_name(&result.request_sha256, &name), p)).collect();
+                }
             }
         }
     }
@@ -40,19 +43,14 @@ impl Run {
             let matches = |request: &Request| request.sha256() == hash || payload_sha256(request) == hash;
             let Some(request) = by_id.remove(&result.id).filter(matches) else { continue };
             for (id, outline) in request.outline() {
-                let (Some(answer), Some(Outline { keys, .. })) = (result.answers.get_mut(&id), outline) else {
+                let values = result.answers.get_mut(&id).map(|answer| &mut answer.values);
+                let (Some(Values::Distribution(_, options)), Some(Outline { keys, .. })) = (values, outline) else {
                     continue;
                 };
-                let find = |key: &String| {
-                    answer
-                        .probabilities
-                        .get(key)
-                        .or_else(|| answer.probabilities.get(&hidden_name(&hash, key)))
-                        .copied()
-                };
+                let find = |key: &String| options.get(key).or_else(|| options.get(&hidden_name(&hash, key))).copied();
                 let named = keys.iter().map(|key| Some((key.clone(), find(key)?))).collect::<Option<_>>();
-                if let Some(named) = named.filter(|_| keys.len() == answer.probabilities.len()) {
-                    answer.probabilities = named;
+                if let Some(named) = named.filter(|_| keys.len() == options.len()) {
+                    *options = named;
                 }
             }
             result.set_request(request);

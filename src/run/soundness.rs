@@ -6,7 +6,8 @@ use rayon::prelude::*;
 
 use super::{CaseResult, Run, TargetKind};
 use crate::failure::{Failure, Outcome, Result};
-use crate::task::rounding::{decimals, reply_sums_to_one, sum_is_one};
+use crate::task::rounding::{decimals, is_part_of_one, reply_sums_to_one, sum_is_one};
+use crate::task::{Answer, Values};
 use crate::text::some_of;
 
 pub(super) fn unsound(message: String) -> Failure {
@@ -62,7 +63,7 @@ impl Run {
                 "correct the requests: the reasons are listed above",
             )
         };
-        self.probabilities().next().map(|_| ()).ok_or_else(all_refused)
+        self.has_answers().then_some(()).ok_or_else(all_refused)
     }
 
     /// Reads a server's rounding off all its answers, and holds each sum to it.
@@ -85,12 +86,8 @@ impl CaseResult {
             return Some("must have either answers or a refusal".into());
         }
         for (id, answer) in &self.answers {
-            let values = answer.probabilities.values().copied();
-            if !(sum_is_one(values.clone(), rounding) || (of_replies && reply_sums_to_one(values.clone(), rounding))) {
-                let sum: f64 = values.sum();
-                return Some(format!(
-                    "has probabilities for question '{id}' that are outside 0 to 1 or sum to {sum}, not 1"
-                ));
+            if let Some((what, fault)) = problem(answer, rounding, of_replies) {
+                return Some(format!("has {what} for question '{id}' that {fault}"));
             }
         }
         let request = self.request.as_ref()?;
@@ -107,4 +104,30 @@ impl CaseResult {
             format!("asks [{}] and has answers to [{}]", some_of(asked.keys(), 8), some_of(self.answers.keys(), 8))
         })
     }
+}
+
+/// What the answer holds, and what is wrong with that.
+fn problem(answer: &Answer, rounding: Option<u8>, of_replies: bool) -> Option<(&'static str, String)> {
+    let values = answer.probabilities();
+    let (sound, what, fault) = match &answer.values {
+        Values::Distribution(..) => {
+            if sum_is_one(values.clone(), rounding) || (of_replies && reply_sums_to_one(values.clone(), rounding)) {
+                return None;
+            }
+            return Some(("probabilities", format!("are outside 0 to 1 or sum to {}, not 1", values.sum::<f64>())));
+        }
+        Values::Independent(labels) => (
+            !labels.is_empty() && values.clone().all(|p| (0.0..=1.0).contains(&p)),
+            "probabilities",
+            "are outside 0 to 1",
+        ),
+        Values::Top(_) => (is_part_of_one(values, rounding), "probabilities", "are missing, below 0, or sum to over 1"),
+        Values::Scores(scores) => {
+            (!scores.is_empty() && scores.iter().all(|it| it.is_finite()), "scores", "are missing or not finite")
+        }
+        Values::Vector(vector) => {
+            (!vector.is_empty() && vector.iter().all(|it| it.is_finite()), "values", "are missing or not finite")
+        }
+    };
+    (!sound).then(|| (what, fault.to_owned()))
 }

@@ -1,6 +1,6 @@
 //! The local runtime: cases become rows, a worker reads them, and their logits become answers.
 
-use std::slice;
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use indexmap::IndexSet;
@@ -13,14 +13,14 @@ use super::options::LocalOptions;
 use super::progress::Progress;
 use super::worker::{Worker, order, out_of_turn};
 use crate::case::Case;
-use crate::engine::protocol::{Evidence, GgufFile, ModelFile, OnnxFile, Order, Report, Setup, Started};
+use crate::engine::protocol::{Evidence, GgufFile, Logits, ModelFile, OnnxFile, Order, Report, Setup, Started};
 use crate::failure::{Failure, Result};
 use crate::model::{Model, Weights};
 use crate::placement::Hardware;
 use crate::run::{CaseResult, Narrowing, PaddedAnswer, Run, Runtime};
 use crate::settings::{self, Batch, Device, Precision, Switch, WeightWidth};
-use crate::task::decision::{Calibration, Plan};
-use crate::task::{Answer, Reply, Row, Unplanned};
+use crate::task::decision::Profile;
+use crate::task::{Answer, Answers, Plan, Planner, Reply, Row, Unplanned};
 use crate::text::notice;
 
 /// A graph that ignores its mask is wrong on any padded request, so a few short ones show it.
@@ -28,8 +28,8 @@ const PADDED_REQUESTS: usize = 3;
 
 pub struct Local<'a> {
     model: &'a Model,
-    calibration: Calibration,
-    worker: Worker,
+    recalibrated: Option<Profile>,
+    worker: Mutex<Worker>,
     /// Of `exact`, from the settings and the graph.
     known_shortfall: Option<String>,
     guard_fired: bool,
@@ -42,7 +42,7 @@ impl<'a> Local<'a> {
         run.package = model.info.clone();
         run.runtime.device = options.device.to_string();
         run.runtime.precision = Some(options.precision);
-        let calibration = recalibrate(model, options, run)?;
+        let recalibrated = recalibrate(model, options, run)?;
         let (mut worker, setup, started) = options.start(model.weights.engine(), model.weights.baseline(), timeout)?;
         if options.device == Device::Auto {
             run.narrowed.push(Narrowing::AutoDevice(setup.device.to_string()));
@@ -67,54 +67,57 @@ impl<'a> Local<'a> {
             matches!(&file, ModelFile::Onnx(file) if !file.batched) && setup.settings.batch == Batch::Auto;
         let to_pad = if reads_no_padding { PADDED_REQUESTS } else { 0 };
         order!(worker, Order::Load(file), Report::Loaded => ())?;
-        Ok(Self { model, calibration, worker, known_shortfall, guard_fired: false, to_pad })
+        Ok(Self { model, recalibrated, worker: worker.into(), known_shortfall, guard_fired: false, to_pad })
     }
 
-    fn reply(&self, plans: &[Plan], logits: &mut dyn Iterator<Item = Vec<f32>>) -> Reply {
-        let answer = |plan: &Plan| {
-            let (id, logits): (_, Vec<_>) = (&plan.question.id, logits.take(plan.rows.len()).collect());
-            // Before any maximum is taken, since a NaN loses every comparison.
-            if let Some(logit) = logits.iter().flatten().find(|logit| !logit.is_finite()) {
-                return Err(format!("question '{id}' has a non-finite logit ({logit})"));
-            }
-            let probabilities = plan.probabilities(&logits, &self.calibration);
-            if probabilities.iter().any(|p| !p.is_finite()) {
-                return Err(format!("question '{id}' has a non-finite probability (NaN)"));
-            }
-            let probabilities =
-                plan.question.options.iter().map(|option| option.key.clone()).zip(probabilities).collect();
-            let token_hashes = plan.rows.iter().map(|row| row.token_hash()).collect();
-            Ok((id.clone(), Answer { kind: plan.question.kind, probabilities, token_hashes }))
+    fn planner(&self) -> &dyn Planner {
+        self.recalibrated.as_ref().unwrap_or(&self.model.profile)
+    }
+
+    /// Each plan's reply. `None` where sharing prefixes changed a bit.
+    fn read(
+        &self,
+        order: fn(Vec<Vec<Row>>) -> Order,
+        plans: &[&Plan],
+        run: &mut Run,
+        progress: &dyn Fn(f64),
+    ) -> Result<Option<(Vec<Reply>, Logits)>> {
+        let order = order(plans.iter().map(|plan| plan.rows.clone()).collect());
+        let rows = plans.iter().map(|plan| plan.rows.len()).sum::<usize>();
+        let (mut logits, evidence) = match self.worker().ask(&order, progress)? {
+            Report::Read(logits, evidence) if logits.bits.len() == rows => (logits, evidence),
+            Report::PrefixesDiffer => return Ok(None),
+            _ => return Err(out_of_turn()),
         };
-        // Every question takes its rows, even after a fault, so that the next case starts at its own.
-        let answers: Vec<_> = plans.iter().map(answer).collect();
-        answers.into_iter().collect::<std::result::Result<_, _>>().map_or_else(Reply::Fault, Reply::Answers)
+        self.note_evidence(evidence, run);
+        let mut numbers = logits.bits.drain(..).map(|row| row.into_iter().map(f32::from_bits).collect());
+        let reply = |plan: &&Plan| plan.reply(&numbers.by_ref().take(plan.rows.len()).collect::<Vec<_>>());
+        let replies = plans.iter().map(reply).collect();
+        drop(numbers);
+        Ok(Some((replies, logits)))
     }
 
-    /// The shortest of `planned`, since they have the most room for padding and cost the least.
-    fn read_some_padded(&mut self, mut planned: Vec<(&Case, &[Plan])>) -> Result<Vec<PaddedAnswer>> {
-        let rows = |plans: &[Plan]| -> Vec<Row> { plans.iter().flat_map(|plan| plan.rows.clone()).collect() };
-        planned
-            .sort_by_key(|(_, plans)| plans.iter().flat_map(|plan| &plan.rows).map(|row| row.ids.len()).sum::<usize>());
-        planned.truncate(self.to_pad);
-        self.to_pad -= planned.len();
-        if planned.is_empty() {
-            return Ok(Vec::new());
+    fn worker(&self) -> MutexGuard<'_, Worker> {
+        self.worker.lock().expect("no thread panics while it asks the worker")
+    }
+
+    /// The shortest of `answered`, since they have the most room for padding and cost the least. Gives how many.
+    fn read_some_padded(&self, mut answered: Vec<(usize, &Plan)>, run: &mut Run) -> Result<usize> {
+        answered.sort_by_key(|(_, plan)| plan.tokens());
+        let (results, plans): (Vec<usize>, Vec<&Plan>) = answered.into_iter().take(self.to_pad).unzip();
+        if plans.is_empty() {
+            return Ok(0);
         }
-        let order = Order::ReadPadded(planned.iter().map(|(_, plans)| rows(plans)).collect());
-        let bits = order!(self.worker, order, Report::Read(logits, _) => logits.bits)?;
-        let (mut logits, mut padded) =
-            (bits.into_iter().map(|row| row.into_iter().map(f32::from_bits).collect()), Vec::new());
-        for (case, plan) in planned.iter().flat_map(|(case, plans)| plans.iter().map(move |plan| (case, plan))) {
-            let probabilities = match self.reply(slice::from_ref(plan), &mut logits) {
-                Reply::Answers(answers) => {
-                    answers.into_values().flat_map(|answer| answer.probabilities.into_values()).collect()
-                }
-                _ => Vec::new(),
-            };
-            padded.push(PaddedAnswer { case: case.id.clone(), question: plan.question.id.clone(), probabilities });
+        let (replies, _) = self.read(Order::ReadPadded, &plans, run, &|_| ())?.ok_or_else(out_of_turn)?;
+        for (result, reply) in results.into_iter().map(|index| &run.results[index]).zip(replies) {
+            let answers = if let Reply::Answers(answers) = reply { answers } else { Answers::new() };
+            run.padded.extend(result.answers.keys().map(|question| PaddedAnswer {
+                case: result.id.clone(),
+                question: question.clone(),
+                probabilities: answers.get(question).map(Answer::numbers).unwrap_or_default(),
+            }));
         }
-        Ok(padded)
+        Ok(plans.len())
     }
 
     fn note_evidence(&self, evidence: Evidence, run: &mut Run) {
@@ -140,49 +143,47 @@ impl<'a> Local<'a> {
 
 impl Answering for Local<'_> {
     fn answer(&mut self, cases: &[Case], run: &mut Run, progress: &Progress) -> Result<()> {
-        let profile = &self.model.profile;
-        let plan = |case: &Case| match profile.plan(&case.request) {
-            Ok(plans) => Ok(Ok(plans)),
+        let plan = |case: &Case| match self.planner().plan(&case.request) {
+            Ok(plan) => Ok(Ok(plan)),
             Err(Unplanned::Refused(refusal)) => Ok(Err(refusal)),
             Err(Unplanned::Failed(failure)) => Err(failure.at(format_args!("case '{}'", case.id))),
         };
         let planned: Vec<_> = cases.par_iter().map(plan).collect::<Result<_>>()?;
-        let requests: Vec<Vec<_>> =
-            planned.iter().flatten().map(|plans| plans.iter().flat_map(|plan| plan.rows.clone()).collect()).collect();
-        let widths: Vec<usize> = requests.iter().flatten().map(|row| row.reads.len()).collect();
-        let mut bits = Vec::new();
-        if !requests.is_empty() {
-            let done = run.results.len() as f64;
-            let (logits, evidence) = match self
-                .worker
-                .ask(&Order::Read(requests), &|share| progress.reach(done + share * cases.len() as f64))?
-            {
-                Report::Read(logits, evidence) if logits.bits.iter().map(Vec::len).eq(widths) => (logits, evidence),
-                Report::PrefixesDiffer => return self.start_over(cases, run, progress),
-                _ => return Err(out_of_turn()),
+        let (plans, done): (Vec<&Plan>, _) = (planned.iter().flatten().collect(), run.results.len());
+        let mut replies = Vec::new().into_iter();
+        if !plans.is_empty() {
+            let reach = |share| progress.reach(done as f64 + share * cases.len() as f64);
+            let Some((read, logits)) = self.read(Order::Read, &plans, run, &reach)? else {
+                drop(planned);
+                return self.start_over(cases, run, progress);
             };
             let why = if self.guard_fired { ", since sharing prefixes changed a logit" } else { "" };
             run.runtime.reading = Some(logits.reading + why);
             run.runtime.shares_prefixes = logits.shares_prefixes;
             run.latency_ms.compute += logits.compute_ms;
-            self.note_evidence(evidence, run);
-            bits = logits.bits;
+            replies = read.into_iter();
         }
-        let mut logits = bits.into_iter().map(|row| row.into_iter().map(f32::from_bits).collect());
-        let answerable = cases.iter().zip(&planned).filter_map(|(case, plans)| Some((case, plans.as_deref().ok()?)));
-        run.padded.extend(self.read_some_padded(answerable.collect())?);
-        for (case, plans) in cases.iter().zip(planned) {
-            let reply = plans.map_or_else(|refusal| Reply::Refusal(refusal.0), |plans| self.reply(&plans, &mut logits));
+        for (case, plan) in cases.iter().zip(&planned) {
+            let reply = match plan {
+                Ok(_) => replies.next().ok_or_else(out_of_turn)?,
+                Err(refusal) => Reply::Refusal(refusal.0.clone()),
+            };
             run.results.push(CaseResult::new(case, reply));
         }
+        let answered = (done..).zip(&planned).filter_map(|(index, plan)| Some((index, plan.as_ref().ok()?)));
+        let padded = self.read_some_padded(answered.collect(), run)?;
+        drop(planned);
+        self.to_pad -= padded;
         Ok(())
     }
 }
 
-fn recalibrate(model: &Model, options: &LocalOptions, run: &mut Run) -> Result<Calibration> {
-    let mut calibration = model.calibration.clone();
+/// The model at the temperatures of `--set`, if it gives any.
+fn recalibrate(model: &Model, options: &LocalOptions, run: &mut Run) -> Result<Option<Profile>> {
+    let mut profile = None;
     for (key, value) in options.assignments.iter().filter(|(key, _)| settings::is_temperature(key)) {
         let temperature = value.parse().ok().filter(|value: &f64| value.is_finite() && *value > 0.0);
+        let calibration = &mut profile.get_or_insert_with(|| model.profile.clone()).calibration;
         if !temperature.is_some_and(|temperature| calibration.set(key, temperature)) {
             return Err(Failure::usage(
                 format!("--set {key}={value} names no temperature of this package, or no number above 0"),
@@ -193,7 +194,7 @@ fn recalibrate(model: &Model, options: &LocalOptions, run: &mut Run) -> Result<C
         run.runtime.settings.insert(key.clone(), value.clone());
         run.runtime.server_settings.push(format!("calibration: {key} = {value}"));
     }
-    Ok(calibration)
+    Ok(profile)
 }
 
 fn hardware_narrowing(device: &Device, hardware: Hardware) -> Option<Narrowing> {

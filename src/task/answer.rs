@@ -1,45 +1,153 @@
 //! The answer to one question, and the reply to one request.
 
+use std::collections::BTreeMap;
+
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::case::Kind;
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Answer {
-    #[serde(rename = "type")]
-    pub kind: Kind,
-    pub probabilities: IndexMap<String, f64>,
-    /// For each row, the first 16 hex digits of the SHA-256 of its token ids as little-endian 32-bit integers.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub token_hashes: Vec<String>,
-}
-
-impl Answer {
-    /// The first of the most probable options.
-    pub fn decision(&self) -> (&str, f64) {
-        let options = self.probabilities.iter().map(|(key, &p)| (key.as_str(), p));
-        options.reduce(|best, next| if next.1 > best.1 { next } else { best }).unwrap_or(("", f64::NAN))
-    }
-
-    /// The decision's lead over the next option.
-    pub fn margin(&self) -> f64 {
-        let (decision, top) = self.decision();
-        top - self.probabilities.iter().filter(|(key, _)| *key != decision).map(|(_, &p)| p).fold(0.0, f64::max)
-    }
-
-    /// The largest |dp|, where both have the same options in the same order.
-    pub fn distance(&self, other: &Self) -> Option<f64> {
-        let same = self.kind == other.kind && self.probabilities.keys().eq(other.probabilities.keys());
-        let moves = self.probabilities.values().zip(other.probabilities.values()).map(|(a, b)| (a - b).abs());
-        same.then(|| moves.max_by(f64::total_cmp))?
-    }
-}
+pub type Probabilities = IndexMap<String, f64>;
+/// By each question's id.
+pub type Answers = IndexMap<String, Answer>;
+/// The text of each token, by its id.
+pub type Pieces = BTreeMap<u32, String>;
 
 /// What a target made of one request.
 pub enum Reply {
-    Answers(IndexMap<String, Answer>),
+    Answers(Answers),
     Refusal(String),
     Fault(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "SavedAnswer", into = "SavedAnswer")]
+pub struct Answer {
+    pub values: Values,
+    /// Where the question is one token of a text, that token.
+    pub token: Option<u32>,
+    pub token_hashes: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Values {
+    /// They sum to 1, and the likeliest is the decision.
+    Distribution(Kind, Probabilities),
+    /// Each label holds or not by itself, as its side of 0.5 says.
+    Independent(Probabilities),
+    /// A logit for each document.
+    Scores(Vec<f64>),
+    /// The likeliest next tokens, by id.
+    Top(Probabilities),
+    Vector(Vec<f32>),
+}
+
+impl From<Values> for Answer {
+    fn from(values: Values) -> Self {
+        Self { values, token: None, token_hashes: Vec::new() }
+    }
+}
+
+impl Answer {
+    pub fn distribution(&self) -> Option<(Kind, &Probabilities)> {
+        if let Values::Distribution(kind, probabilities) = &self.values { Some((*kind, probabilities)) } else { None }
+    }
+
+    /// None for scores or a vector.
+    pub fn probabilities(&self) -> impl Iterator<Item = f64> + Clone {
+        let named = match &self.values {
+            Values::Distribution(_, named) | Values::Independent(named) | Values::Top(named) => Some(named),
+            Values::Scores(_) | Values::Vector(_) => None,
+        };
+        named.into_iter().flat_map(|named| named.values().copied())
+    }
+
+    /// Its values, without their names.
+    pub fn numbers(&self) -> Vec<f64> {
+        match &self.values {
+            Values::Scores(scores) => scores.clone(),
+            Values::Vector(vector) => vector.iter().copied().map(f64::from).collect(),
+            _ => self.probabilities().collect(),
+        }
+    }
+
+    /// An answer to the same question, with these values.
+    pub fn with_numbers(&self, numbers: &[f64]) -> Self {
+        let named = |names: &Probabilities| names.keys().cloned().zip(numbers.iter().copied()).collect();
+        Self::from(match &self.values {
+            Values::Distribution(kind, names) => Values::Distribution(*kind, named(names)),
+            Values::Independent(names) => Values::Independent(named(names)),
+            Values::Top(names) => Values::Top(named(names)),
+            Values::Scores(_) => Values::Scores(numbers.to_vec()),
+            Values::Vector(_) => Values::Vector(numbers.iter().map(|&number| number as f32).collect()),
+        })
+    }
+}
+
+/// The first three are a decision model's. A classifier's or a tagger's answer is a `choice` too.
+#[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum AnswerType {
+    #[default]
+    Choice,
+    Score,
+    Noul,
+    Labels,
+    Ranking,
+    Top,
+    Embedding,
+}
+
+/// The answer to one question. It has one of `probabilities`, `scores` and `embedding`.
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+struct SavedAnswer {
+    #[serde(rename = "type")]
+    kind: AnswerType,
+    /// Where the question is one token of a text, that token's id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    token: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    probabilities: Option<Probabilities>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    scores: Option<Vec<f64>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    embedding: Option<Vec<f32>>,
+    /// For each row, the first 16 hex digits of the SHA-256 of its token ids as little-endian 32-bit integers.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    token_hashes: Vec<String>,
+}
+
+impl TryFrom<SavedAnswer> for Answer {
+    type Error = &'static str;
+
+    fn try_from(saved: SavedAnswer) -> Result<Self, Self::Error> {
+        let probabilities = saved.probabilities.ok_or("missing field `probabilities`");
+        let values = match saved.kind {
+            AnswerType::Choice => Values::Distribution(Kind::Choice, probabilities?),
+            AnswerType::Score => Values::Distribution(Kind::Score, probabilities?),
+            AnswerType::Noul => Values::Distribution(Kind::Noul, probabilities?),
+            AnswerType::Labels => Values::Independent(probabilities?),
+            AnswerType::Top => Values::Top(probabilities?),
+            AnswerType::Ranking => Values::Scores(saved.scores.ok_or("missing field `scores`")?),
+            AnswerType::Embedding => Values::Vector(saved.embedding.ok_or("missing field `embedding`")?),
+        };
+        Ok(Self { values, token: saved.token, token_hashes: saved.token_hashes })
+    }
+}
+
+impl From<Answer> for SavedAnswer {
+    fn from(Answer { values, token, token_hashes }: Answer) -> Self {
+        let saved = Self { token, token_hashes, ..Self::default() };
+        let (kind, probabilities) = match values {
+            Values::Distribution(Kind::Choice, named) => (AnswerType::Choice, named),
+            Values::Distribution(Kind::Score, named) => (AnswerType::Score, named),
+            Values::Distribution(Kind::Noul, named) => (AnswerType::Noul, named),
+            Values::Independent(named) => (AnswerType::Labels, named),
+            Values::Top(named) => (AnswerType::Top, named),
+            Values::Scores(scores) => return Self { kind: AnswerType::Ranking, scores: Some(scores), ..saved },
+            Values::Vector(vector) => return Self { kind: AnswerType::Embedding, embedding: Some(vector), ..saved },
+        };
+        Self { kind, probabilities: Some(probabilities), ..saved }
+    }
 }

@@ -2,13 +2,17 @@
 
 mod answer;
 pub mod decision;
+mod numbers;
+mod pairing;
 mod plan;
 pub mod prefixes;
 pub mod rounding;
 mod row;
 mod tokens;
 
-pub use answer::{Answer, Reply};
-pub use plan::Unplanned;
-pub use row::Row;
+pub use answer::{Answer, Answers, Pieces, Probabilities, Reply, Values};
+pub use numbers::{length, normalised};
+pub use pairing::{Figures, Move, Neighbour, Pairing};
+pub use plan::{Plan, Planner, Unplanned};
+pub use row::{Read, Row};
 pub use tokens::Tokens;

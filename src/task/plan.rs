@@ -1,7 +1,40 @@
 //! How a request is asked: its rows, or why it has none.
 
-use crate::case::Refusal;
+use super::answer::{Answers, Reply};
+use super::row::Row;
+use crate::case::{Refusal, Request};
 use crate::failure::Failure;
+
+/// A task as one model does it.
+pub trait Planner: Send + Sync {
+    fn plan(&self, request: &Request) -> Planned<Plan<'_>>;
+}
+
+/// From the rows and each one's numbers to the answers, or to the reason that they are none.
+type Readout<'a> = Box<dyn Fn(&[Row], &[Vec<f32>]) -> Result<Answers, String> + Send + Sync + 'a>;
+
+pub struct Plan<'a> {
+    pub rows: Vec<Row>,
+    readout: Readout<'a>,
+}
+
+impl<'a> Plan<'a> {
+    pub(super) fn new(
+        rows: Vec<Row>,
+        readout: impl Fn(&[Row], &[Vec<f32>]) -> Result<Answers, String> + Send + Sync + 'a,
+    ) -> Self {
+        Self { rows, readout: Box::new(readout) }
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.rows.iter().map(|row| row.ids.len()).sum()
+    }
+
+    /// `numbers` holds a list for each row.
+    pub fn reply(&self, numbers: &[Vec<f32>]) -> Reply {
+        (self.readout)(&self.rows, numbers).map_or_else(Reply::Fault, Reply::Answers)
+    }
+}
 
 /// Why a request has no plan. Only `Refused` can match an expected refusal.
 pub enum Unplanned {

@@ -36,6 +36,13 @@ pub fn reply_sums_to_one(probabilities: impl Iterator<Item = f64> + Clone, decim
     sum_is_one(probabilities.clone(), decimals) || sum_is_within(probabilities, REPLY_SUM_SLACK)
 }
 
+/// For the likeliest few of many options.
+pub fn is_part_of_one(probabilities: impl Iterator<Item = f64> + Clone, decimals: Option<u8>) -> bool {
+    let (count, sum) = (probabilities.clone().count(), probabilities.clone().sum::<f64>());
+    let allowed = (count as f64 * half_unit(decimals)).min(WIDEST_SUM_GAP) + REPLY_SUM_SLACK;
+    probabilities.clone().all(|p| p >= 0.0) && sum > 0.0 && sum <= 1.0 + allowed
+}
+
 fn sum_is_within(probabilities: impl Iterator<Item = f64> + Clone, allowed: f64) -> bool {
     let in_range = probabilities.clone().all(|p| (-SUM_SLACK..=1.0 + SUM_SLACK).contains(&p));
     in_range && (probabilities.sum::<f64>() - 1.0).abs() <= allowed

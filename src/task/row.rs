@@ -8,16 +8,38 @@ use crate::files;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Row {
     pub ids: Vec<u32>,
-    /// Where to read logits: an encoder's marker positions, or a language model's label tokens.
-    pub reads: Vec<u32>,
-    /// An encoder's `question_type` input.
-    pub question_type: i64,
+    pub read: Read,
+}
+
+/// Which numbers to bring back. The worker picks them, so that little crosses the pipe.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Read {
+    /// A decision encoder's logit at each of these positions.
+    Markers { positions: Vec<u32>, question_type: i64 },
+    /// A language model's logits for these tokens, after the row's last.
+    Labels(Vec<u32>),
 }
 
 impl Row {
+    pub fn new(ids: Vec<u32>, read: Read) -> Self {
+        Self { ids, read }
+    }
+
     /// The first 64 bits of the SHA-256 of the little-endian ids: enough to tell two inputs apart.
     pub fn token_hash(&self) -> String {
-        let bytes: Vec<u8> = self.ids.iter().flat_map(|id| id.to_le_bytes()).collect();
-        files::sha256(bytes)[..16].to_owned()
+        token_hash(&self.ids)
     }
+
+    pub fn markers(&self) -> &[u32] {
+        if let Read::Markers { positions, .. } = &self.read { positions } else { &[] }
+    }
+
+    pub fn labels(&self) -> &[u32] {
+        if let Read::Labels(labels) = &self.read { labels } else { &[] }
+    }
+}
+
+pub fn token_hash(ids: &[u32]) -> String {
+    let bytes: Vec<u8> = ids.iter().flat_map(|id| id.to_le_bytes()).collect();
+    files::sha256(bytes)[..16].to_owned()
 }

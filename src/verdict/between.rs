@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use indexmap::{IndexMap, IndexSet};
 
+use super::neighbours::Neighbours;
 use crate::run::Run;
 use crate::text::some_of;
 
@@ -24,13 +25,18 @@ pub fn differences(runs: &[&Run]) -> IndexMap<String, Vec<String>> {
 }
 
 /// The largest |dp| and the number of changed decisions between two runs, over the questions that both answered.
-pub fn distance(a: &Run, b: &Run) -> Option<(f64, usize)> {
+pub fn distance(a: &Run, b: &Run, neighbours: &Neighbours) -> Option<(f64, usize)> {
     let others = b.by_id();
-    let pairs = a.results.iter().flat_map(|result| {
-        let other = others.get(result.id.as_str()).copied();
-        result.answers.iter().filter_map(move |(id, answer)| Some((answer, other?.answers.get(id)?)))
+    let both = a.results.iter().filter_map(|result| Some((result, *others.get(result.id.as_str())?)));
+    let pairings = both.flat_map(|(a, b)| {
+        let alike = a.answers.iter().filter_map(|(id, answer)| Some((answer, b.answers.get(id)?)));
+        let alike = alike.take_while(|(ours, theirs)| ours.token.zip(theirs.token).is_none_or(|(a, b)| a == b));
+        alike.filter_map(|(ours, theirs)| neighbours.pair(&a.id, ours, theirs))
     });
-    let moves = pairs.filter_map(|(a, b)| Some((a.distance(b)?, usize::from(a.decision().0 != b.decision().0))));
+    let moves = pairings.map(|pairing| {
+        let (ours, theirs) = pairing.decisions();
+        (pairing.drift, usize::from(ours != theirs))
+    });
     moves.reduce(|a, b| (a.0.max(b.0), a.1 + b.1))
 }
 

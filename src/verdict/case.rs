@@ -3,10 +3,12 @@
 use indexmap::IndexMap;
 use serde::Serialize;
 
+use super::neighbours::Neighbours;
 use super::policy::Policy;
+use super::splitting::split_otherwise;
 use crate::run::{CaseResult, Run};
-use crate::task::Answer;
 use crate::task::rounding::half_unit;
+use crate::task::{Answer, Figures, Move, Pieces};
 
 /// The most that a server's rounding can have moved a probability on each side.
 #[derive(Clone, Copy, Default)]
@@ -48,6 +50,11 @@ pub struct QuestionVerdict {
     pub margin: f64,
     pub crossed: Vec<Crossing>,
     pub tokens_differ: bool,
+    #[serde(flatten)]
+    pub figures: Figures,
+    /// How much more a token may have moved, where a list of the likeliest does not hold it.
+    #[serde(skip)]
+    pub hidden: f64,
 }
 
 impl QuestionVerdict {
@@ -56,11 +63,12 @@ impl QuestionVerdict {
         self.expected_argmax != self.observed_argmax
     }
 
-    pub fn why(&self) -> String {
-        let flip =
-            (!self.argmax_ok).then(|| format!("flipped from {} to {}", self.expected_argmax, self.observed_argmax));
+    /// `name` gives an option's name for a reader.
+    pub fn why(&self, name: impl Fn(&str) -> String) -> String {
+        let flip = (!self.argmax_ok)
+            .then(|| format!("flipped from {} to {}", name(&self.expected_argmax), name(&self.observed_argmax)));
         let crossings =
-            self.crossed.iter().map(|crossing| format!("{} crossed {}", crossing.option, crossing.threshold));
+            self.crossed.iter().map(|crossing| format!("{} crossed {}", name(&crossing.option), crossing.threshold));
         let others = [(self.over_tolerance, "over tolerance"), (self.tokens_differ, "other tokens")];
         let others = others.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_owned());
         flip.into_iter().chain(crossings).chain(others).collect::<Vec<_>>().join("; ")
@@ -97,76 +105,94 @@ impl CaseVerdict {
     }
 }
 
-pub fn judge_case(expected: &CaseResult, observed: &CaseResult, policy: &Policy, rounding: Rounding) -> CaseVerdict {
-    let mut verdict = CaseVerdict { id: expected.id.clone(), ..CaseVerdict::default() };
-    verdict.reason = match (&observed.fault, &expected.refusal, &observed.refusal) {
-        (Some(fault), ..) => Some(fault.clone()),
-        (_, Some(_), None) => Some("the reference refused this request, and this run answered it".into()),
-        (_, None, Some(refusal)) => Some(format!("refused, and the reference has an answer: {refusal}")),
-        _ => None,
-    };
-    for (id, wanted) in expected.answers.iter().filter(|_| !observed.answers.is_empty()) {
-        match observed.answers.get(id).map(|given| judge_question(wanted, given, policy, rounding)) {
-            Some(Some(question)) => _ = verdict.questions.insert(id.clone(), question),
-            Some(None) => {
-                verdict.reason = Some(format!(
-                    "question '{id}' has another type, other options or another order of them than the reference"
-                ))
-            }
-            None => verdict.reason = Some(format!("question '{id}' was not answered")),
-        }
-    }
-    verdict.max_dp = verdict.questions.values().map(|question| question.dp).fold(0.0, f64::max);
-    verdict.ok = verdict.reason.is_none()
-        && verdict.questions.len() == expected.answers.len()
-        && verdict.failing().next().is_none();
-    verdict
+/// All that two answers are judged by.
+#[derive(Clone, Copy)]
+pub struct Rules<'a> {
+    pub policy: &'a Policy,
+    pub rounding: Rounding,
+    pub neighbours: &'a Neighbours,
+    /// The reference's and the run's, for showing a token that differs.
+    pub vocabularies: [&'a Pieces; 2],
 }
 
-/// `None` where the two do not have the same options.
-pub fn judge_question(
-    expected: &Answer,
-    observed: &Answer,
-    policy: &Policy,
-    rounding: Rounding,
-) -> Option<QuestionVerdict> {
-    let dp = expected.distance(observed)?;
-    let options = || {
-        expected.probabilities.iter().zip(observed.probabilities.values()).map(|((key, &was), &now)| (key, was, now))
-    };
-    let (option, was, now) = options()
-        .reduce(|most, next| if (next.1 - next.2).abs() > (most.1 - most.2).abs() + 1e-12 { next } else { most })?;
-    let ((decided, top), (decides, observed_top)) = (expected.decision(), observed.decision());
-    // Rounding keeps order, so it can hide a flip only by making two options equal.
-    let rounded_to_a_tie = observed.probabilities[decided] == observed_top;
-    let tie = policy.tie_margin + 2.0 * if rounded_to_a_tie { rounding.observed } else { 0.0 };
-    let forgives = policy.tie_margin > 0.0;
-    let tie_forgiven = decides != decided && forgives && expected.probabilities[decides] >= top - tie;
-    let crosses = |&threshold: &f64, was: f64, now: f64| {
+impl<'a> Rules<'a> {
+    pub fn new(policy: &'a Policy, rounding: Rounding, neighbours: &'a Neighbours) -> Self {
+        const UNKNOWN: &Pieces = &Pieces::new();
+        Self { policy, rounding, neighbours, vocabularies: [UNKNOWN; 2] }
+    }
+
+    pub fn judge_case(&self, expected: &CaseResult, observed: &CaseResult) -> CaseVerdict {
+        let mut verdict = CaseVerdict { id: expected.id.clone(), ..CaseVerdict::default() };
+        verdict.reason = match (&observed.fault, &expected.refusal, &observed.refusal) {
+            (Some(fault), ..) => Some(fault.clone()),
+            (_, Some(_), None) => Some("the reference refused this request, and this run answered it".into()),
+            (_, None, Some(refusal)) => Some(format!("refused, and the reference has an answer: {refusal}")),
+            _ => split_otherwise(expected, observed, self.vocabularies),
+        };
+        if verdict.reason.is_some() {
+            return verdict;
+        }
+        for (id, wanted) in &expected.answers {
+            match observed.answers.get(id).map(|given| self.judge_question(&expected.id, wanted, given)) {
+                Some(Some(question)) => _ = verdict.questions.insert(id.clone(), question),
+                Some(None) => {
+                    verdict.reason = Some(format!(
+                        "question '{id}' has another type, other options or another order of them than the reference"
+                    ))
+                }
+                None => verdict.reason = Some(format!("question '{id}' was not answered")),
+            }
+        }
+        verdict.max_dp = verdict.questions.values().map(|question| question.dp).fold(0.0, f64::max);
+        verdict.ok = verdict.reason.is_none() && verdict.failing().next().is_none();
+        verdict
+    }
+
+    /// `None` where the two do not have the same options.
+    pub fn judge_question(&self, case: &str, expected: &Answer, observed: &Answer) -> Option<QuestionVerdict> {
+        let pairing = self.neighbours.pair(case, expected, observed)?;
+        let size = |option: &Move| (option.was - option.now).abs();
+        let moved = pairing.moves().reduce(|most, next| if size(next) > size(most) + 1e-12 { next } else { most });
+        let (expected_argmax, observed_argmax) = pairing.decisions();
+        let argmax_ok = pairing.winners().is_none_or(|(was, now)| was.name == now.name || self.is_a_tie(was, now))
+            && !pairing.sides().iter().any(|level| self.crosses(level, 0.5));
+        let crossed = pairing.gauged().iter().flat_map(|option| {
+            let thresholds = self.policy.thresholds.iter().filter(|&&threshold| self.crosses(option, threshold));
+            thresholds.map(|&threshold| Crossing { option: option.name.to_string(), threshold })
+        });
+        let crossed: Vec<Crossing> = crossed.collect();
+        let within = pairing.drift <= self.policy.max_abs_dp + self.rounding.allowance();
+        let both_hashed = !expected.token_hashes.is_empty() && !observed.token_hashes.is_empty();
+        Some(QuestionVerdict {
+            ok: within && argmax_ok && crossed.is_empty(),
+            dp: pairing.drift,
+            over_tolerance: !within,
+            argmax_ok,
+            tie_forgiven: argmax_ok && expected_argmax != observed_argmax,
+            expected_argmax,
+            observed_argmax,
+            option: moved.map(|option| option.name.to_string()).unwrap_or_default(),
+            expected: moved.map_or(0.0, |option| option.was),
+            observed: moved.map_or(0.0, |option| option.now),
+            margin: pairing.margin(),
+            crossed,
+            tokens_differ: both_hashed && expected.token_hashes != observed.token_hashes,
+            figures: pairing.figures,
+            hidden: pairing.hidden,
+        })
+    }
+
+    /// `decided` won in the reference, and `decides` in the run.
+    fn is_a_tie(&self, decided: &Move, decides: &Move) -> bool {
+        // Rounding keeps order, so it can hide a flip only by making two options equal.
+        let rounding = if decided.now == decides.now { self.rounding.observed } else { 0.0 };
+        self.policy.tie_margin > 0.0 && decides.was >= decided.was - (self.policy.tie_margin + 2.0 * rounding)
+    }
+
+    fn crosses(&self, &Move { was, now, .. }: &Move, threshold: f64) -> bool {
+        let margin = self.policy.tie_margin;
         let near =
-            (forgives && (was - threshold).abs() <= policy.tie_margin) || (was - now).abs() <= rounding.allowance();
+            (margin > 0.0 && (was - threshold).abs() <= margin) || (was - now).abs() <= self.rounding.allowance();
         (was >= threshold) != (now >= threshold) && !near
-    };
-    let crossed = options().flat_map(|(option, was, now)| {
-        let thresholds = policy.thresholds.iter().filter(move |threshold| crosses(threshold, was, now));
-        thresholds.map(|&threshold| Crossing { option: option.clone(), threshold })
-    });
-    let crossed: Vec<Crossing> = crossed.collect();
-    let (within, argmax_ok) = (dp <= policy.max_abs_dp + rounding.allowance(), decides == decided || tie_forgiven);
-    let both_hashed = !expected.token_hashes.is_empty() && !observed.token_hashes.is_empty();
-    Some(QuestionVerdict {
-        ok: within && argmax_ok && crossed.is_empty(),
-        dp,
-        over_tolerance: !within,
-        argmax_ok,
-        tie_forgiven,
-        expected_argmax: decided.to_owned(),
-        observed_argmax: decides.to_owned(),
-        option: option.clone(),
-        expected: was,
-        observed: now,
-        margin: observed.margin(),
-        crossed,
-        tokens_differ: both_hashed && expected.token_hashes != observed.token_hashes,
-    })
+    }
 }

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use crate::case::Kind;
 use crate::run::CaseResult;
+use crate::task::Answer;
 
 #[derive(Clone, Default, Serialize)]
 pub struct Coverage {
@@ -29,11 +30,9 @@ impl Coverage {
             coverage
                 .languages
                 .extend(result.tags.iter().filter_map(|tag| tag.strip_prefix("lang:")).map(str::to_owned));
-            for answer in result.answers.values() {
-                *coverage.questions_by_type.entry(answer.kind).or_default() += 1;
-                coverage
-                    .choice_option_counts
-                    .extend((answer.kind == Kind::Choice).then_some(answer.probabilities.len()));
+            for (kind, options) in result.answers.values().filter_map(Answer::distribution) {
+                *coverage.questions_by_type.entry(kind).or_default() += 1;
+                coverage.choice_option_counts.extend((kind == Kind::Choice).then_some(options.len()));
             }
         }
         let counts = &coverage.choice_option_counts;

@@ -76,9 +76,10 @@ impl Drift {
         for case in judged {
             let result = expected[case.id.as_str()];
             for (id, question) in &case.questions {
-                let answer = &result.answers[id];
-                types.add((answer.kind as usize, answer.kind.name()), question);
-                options.add(band(OPTION_BANDS, answer.probabilities.len()), question);
+                if let Some((kind, named)) = result.answers[id].distribution() {
+                    types.add((kind as usize, kind.name()), question);
+                    options.add(band(OPTION_BANDS, named.len()), question);
+                }
                 lengths.add(band(LENGTH_BANDS, result.characters), question);
                 result.tags.iter().for_each(|tag| tags.add((0, tag), question));
                 all.push((&case.id, id, question));

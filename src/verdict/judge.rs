@@ -78,7 +78,7 @@ impl JudgedRun {
 
 /// With neither a reference nor a summary, nothing can pass.
 fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
-    let (scores, unfit) = score(run, reference.map(|reference| &reference.run), policy);
+    let (scores, unfit) = score(run, reference, policy);
     let invariance = judge_effects(run, policy);
     let differs = !scores.failures.is_empty() || invariance.iter().any(|effect| !effect.passed);
 
@@ -116,12 +116,14 @@ fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
 }
 
 /// The scores, and whatever makes the run unfit to be compared with this reference.
-fn score(run: &Run, reference: Option<&Run>, policy: &Policy) -> (Scores, Vec<Failure>) {
+fn score(run: &Run, reference: Option<&Reference>, policy: &Policy) -> (Scores, Vec<Failure>) {
     match (&run.summary, reference) {
-        (Some(own), _) => (summary::scores(own, policy), summary::problems(run, own, reference, policy)),
+        (Some(own), _) => {
+            (summary::scores(own, policy), summary::problems(run, own, reference.map(|it| &it.run), policy))
+        }
         (None, None) => (Scores::default(), Vec::new()),
-        (None, Some(reference)) => match different_requests(run, reference) {
-            Some(failure) => (Scores::none(reference), vec![failure]),
+        (None, Some(reference)) => match different_requests(run, &reference.run) {
+            Some(failure) => (Scores::none(&reference.run), vec![failure]),
             None => (Scores::of(run, reference, policy), Vec::new()),
         },
     }

@@ -1,9 +1,13 @@
 //! A run that is fit to be compared with, and how far it can be trusted.
 
+use std::sync::Arc;
+
 use serde::Serialize;
 
+use super::case::{Rounding, Rules};
 use super::claims::contradiction;
 use super::coverage::Coverage;
+use super::neighbours::Neighbours;
 use super::placement::judge_placement;
 use super::policy::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
 use super::strength::{constant_would_pass, mostly_refusals};
@@ -35,6 +39,8 @@ pub struct Reference {
     pub run: Run,
     pub origin: Origin,
     pub coverage: Coverage,
+    /// Of the whole reference, whichever cases are asked.
+    pub neighbours: Arc<Neighbours>,
 }
 
 impl Reference {
@@ -48,7 +54,7 @@ impl Reference {
         let faulty =
             || run.results.iter().find_map(|result| Some(format!("case '{}': {}", result.id, result.fault.as_ref()?)));
         let partial = || run.stopped_early.then(|| "--fail-fast stopped it early".to_owned());
-        let empty = || run.probabilities().next().is_none().then(|| "it has no answered question".to_owned());
+        let empty = || (!run.has_answers()).then(|| "it has no answered question".to_owned());
         if let Some(problem) = broke.or_else(faulty).or_else(partial).or_else(empty) {
             return Err(Failure::invalid(
                 format!("{name} cannot be a reference: {problem}"),
@@ -64,10 +70,16 @@ impl Reference {
             }
             _ => ReferenceKind::Run,
         };
-        let mut reference =
-            Self { coverage: Coverage::of(&run.results), origin: Origin { kind, name, trust: String::new() }, run };
+        let (coverage, neighbours) = (Coverage::of(&run.results), Neighbours::of(&run).into());
+        let mut reference = Self { coverage, neighbours, origin: Origin { kind, name, trust: String::new() }, run };
         reference.origin.trust = reference.trust();
         Ok(reference)
+    }
+
+    /// What `run` is judged by.
+    pub fn rules<'a>(&'a self, run: &'a Run, policy: &'a Policy) -> Rules<'a> {
+        let vocabularies = [&self.run.vocabulary, &run.vocabulary];
+        Rules { vocabularies, ..Rules::new(policy, Rounding::of(&self.run, run), &self.neighbours) }
     }
 
     pub fn warnings(&self) -> Vec<String> {
@@ -141,6 +153,12 @@ impl Reference {
 
     /// The same reference, for some of its cases.
     pub fn with_results(&self, results: Vec<CaseResult>) -> Self {
-        Self { run: self.run.with_results(results), origin: self.origin.clone(), coverage: self.coverage.clone() }
+        let Self { run, origin, coverage, neighbours } = self;
+        Self {
+            run: run.with_results(results),
+            origin: origin.clone(),
+            coverage: coverage.clone(),
+            neighbours: neighbours.clone(),
+        }
     }
 }

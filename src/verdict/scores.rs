@@ -2,14 +2,15 @@
 
 use std::collections::HashSet;
 
+use rayon::prelude::*;
 use serde::Serialize;
 
-use super::case::{CaseVerdict, QuestionVerdict, Rounding, judge_case, judge_question};
+use super::case::{CaseVerdict, QuestionVerdict, Rules};
 use super::drift::Drift;
 use super::policy::Policy;
+use super::reference::Reference;
 use crate::failure::Failure;
 use crate::run::{Agreement, CaseResult, PaddedAnswer, Refusals, Run};
-use crate::task::Answer;
 use crate::text::{count, scientific, some_of};
 
 /// The keys up to `failures` are those of the standard's check report.
@@ -39,15 +40,15 @@ impl Scores {
         Self { cases: reference.results.len(), errors: Refusals { expected, matched: 0 }, ..Self::default() }
     }
 
-    pub fn of(run: &Run, reference: &Run, policy: &Policy) -> Self {
-        let (observed, rounding) = (run.by_id(), Rounding::of(reference, run));
+    pub fn of(run: &Run, reference: &Reference, policy: &Policy) -> Self {
+        let (observed, rules, reference) = (run.by_id(), reference.rules(run, policy), &reference.run);
         let judge = |expected: &CaseResult| {
-            let alone = judge_case(expected, observed.get(expected.id.as_str())?, policy, rounding);
+            let alone = rules.judge_case(expected, observed.get(expected.id.as_str())?);
             let mut padded = run.padded.iter().filter(|padded| alone.ok && padded.case == expected.id);
-            let reason = padded.find_map(|padded| fault_when_padded(expected, padded, policy, rounding));
+            let reason = padded.find_map(|padded| fault_when_padded(expected, padded, &rules));
             Some(if reason.is_some() { CaseVerdict { ok: false, reason, ..alone } } else { alone })
         };
-        let judged: Vec<CaseVerdict> = reference.results.iter().filter_map(judge).collect();
+        let judged: Vec<CaseVerdict> = reference.results.par_iter().filter_map(judge).collect();
         let mut failures: Vec<CaseVerdict> = judged.iter().filter(|case| !case.ok).cloned().collect();
         failures.sort_by(|a, b| b.gravity().total_cmp(&a.gravity()));
 
@@ -82,16 +83,9 @@ impl Scores {
     }
 }
 
-fn fault_when_padded(
-    expected: &CaseResult,
-    padded: &PaddedAnswer,
-    policy: &Policy,
-    rounding: Rounding,
-) -> Option<String> {
+fn fault_when_padded(expected: &CaseResult, padded: &PaddedAnswer, rules: &Rules) -> Option<String> {
     let wanted = expected.answers.get(&padded.question)?;
-    let probabilities = wanted.probabilities.keys().cloned().zip(padded.probabilities.iter().copied()).collect();
-    let given = Answer { kind: wanted.kind, probabilities, token_hashes: Vec::new() };
-    let fault = match judge_question(wanted, &given, policy, rounding) {
+    let fault = match rules.judge_question(&expected.id, wanted, &wanted.with_numbers(&padded.probabilities)) {
         Some(verdict) if verdict.ok => return None,
         Some(verdict) => format!("is off by {}", scientific(verdict.dp)),
         None => "has no finite answer".to_owned(),

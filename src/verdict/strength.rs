@@ -2,33 +2,38 @@
 
 use std::collections::HashMap;
 
-use super::case::{Rounding, judge_question};
+use super::case::{Rounding, Rules};
+use super::neighbours::Neighbours;
 use super::policy::Policy;
 use crate::run::Run;
-use crate::task::Answer;
+use crate::task::{Answer, Values};
 
 /// Whether a model that ignores the request would pass, with one answer for each type and number of options.
 pub fn constant_would_pass(reference: &Run, policy: &Policy) -> bool {
     let mut groups: HashMap<_, Vec<&Answer>> = HashMap::new();
     for answer in reference.results.iter().flat_map(|result| result.answers.values()) {
-        groups.entry((answer.kind, answer.probabilities.len())).or_default().push(answer);
+        let kind = answer.distribution().map(|(kind, _)| kind);
+        groups.entry((kind, answer.numbers().len())).or_default().push(answer);
     }
     // A lone answer can always be matched, which says nothing against it.
     let some_are_compared = groups.values().any(|answers| answers.len() > 1);
-    some_are_compared && groups.values().all(|answers| midpoint_passes(answers, policy))
+    let rules = Rules::new(policy, Rounding::default(), Neighbours::NONE);
+    some_are_compared && groups.values().all(|answers| midpoint_passes(answers, &rules))
 }
 
 /// The middle of each option's range is as near to all of them as one answer can be.
-fn midpoint_passes(answers: &[&Answer], policy: &Policy) -> bool {
-    let middle = |option: usize| {
-        let values = || answers.iter().map(|answer| answer.probabilities[option]);
-        f64::midpoint(values().fold(1.0, f64::min), values().fold(0.0, f64::max))
-    };
-    let constant: Vec<f64> = (0..answers[0].probabilities.len()).map(middle).collect();
+fn midpoint_passes(answers: &[&Answer], rules: &Rules) -> bool {
+    let mut ranges = vec![(f64::MAX, f64::MIN); answers[0].numbers().len()];
+    for answer in answers {
+        for ((least, most), number) in ranges.iter_mut().zip(answer.numbers()) {
+            (*least, *most) = (least.min(number), most.max(number));
+        }
+    }
+    let middle: Vec<f64> = ranges.into_iter().map(|(least, most)| f64::midpoint(least, most)).collect();
     answers.iter().all(|&expected| {
-        let probabilities = expected.probabilities.keys().cloned().zip(constant.iter().copied()).collect();
-        let given = Answer { kind: expected.kind, probabilities, token_hashes: Vec::new() };
-        judge_question(expected, &given, policy, Rounding::default()).is_some_and(|verdict| verdict.ok)
+        // The options of other answers come with the question, and the likeliest tokens do not.
+        let names = if matches!(expected.values, Values::Top(_)) { answers[0] } else { expected };
+        rules.judge_question("", expected, &names.with_numbers(&middle)).is_some_and(|verdict| verdict.ok)
     })
 }
 

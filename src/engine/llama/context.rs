@@ -12,7 +12,7 @@ use crate::engine::lanes::Meter;
 use crate::engine::protocol::to_bits;
 use crate::failure::Failure;
 use crate::settings::{BatchCache, CacheType, FlashAttention};
-use crate::task::{Row, prefixes};
+use crate::task::{Read, Row, prefixes};
 
 /// llama.cpp rounds a cache, and the part of it that attention reads, up to this.
 pub const CACHE_STEP: usize = 256;
@@ -100,7 +100,7 @@ impl Context {
         }
         let first_end = (kept + prefixes::SHORTEST_TAIL).next_multiple_of(CACHE_STEP);
         for end in (first_end..=latest).step_by(CACHE_STEP).filter(|_| in_pieces) {
-            let piece = Row { ids: row.ids[..end].to_vec(), reads: Vec::new(), question_type: 0 };
+            let piece = Row::new(row.ids[..end].to_vec(), Read::Labels(Vec::new()));
             self.decode(&[&piece], std::mem::replace(&mut kept, end), meter)?;
         }
         self.decode(&[row], kept, meter)
@@ -127,7 +127,7 @@ impl Context {
                     *self.batch.n_seq_id.add(slot) = 1;
                     **self.batch.seq_id.add(slot) = sequence as i32;
                     *self.batch.logits.add(slot) =
-                        i8::from(!row.reads.is_empty() && position + self.logit_rows >= row.ids.len());
+                        i8::from(!row.labels().is_empty() && position + self.logit_rows >= row.ids.len());
                 }
                 slot += 1;
             }
@@ -139,10 +139,10 @@ impl Context {
         let read = meter.compute(tokens, || unsafe {
             let status = sys::llama_decode(context, self.batch);
             ensure!(status == 0, "llama.cpp failed to decode {tokens} tokens (status {status})");
-            let labels = rows.iter().zip(last_slots).filter(|(row, _)| !row.reads.is_empty()).map(|(row, slot)| {
+            let labels = rows.iter().zip(last_slots).filter(|(row, _)| !row.labels().is_empty()).map(|(row, slot)| {
                 let logits =
                     NonNull::new(sys::llama_get_logits_ith(context, slot)).context("llama.cpp gave no logits")?;
-                Ok(to_bits(row.reads.iter().map(|&label| logits.add(label as usize).read())))
+                Ok(to_bits(row.labels().iter().map(|&label| logits.add(label as usize).read())))
             });
             labels.collect::<anyhow::Result<Vec<_>>>()
         })?;

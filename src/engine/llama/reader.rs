@@ -87,7 +87,7 @@ impl<'a> Decoder<'a> {
 impl Reader for Decoder<'_> {
     fn read(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>> {
         let (rows, vocabulary) = (|| requests.iter().flatten(), self.model.vocabulary_size());
-        if let Some(id) = rows().flat_map(|row| row.ids.iter().chain(&row.reads)).find(|&&id| id >= vocabulary) {
+        if let Some(id) = rows().flat_map(|row| row.ids.iter().chain(row.labels())).find(|&&id| id >= vocabulary) {
             let message = format!("the tokenizer gave token {id}, and the GGUF's vocabulary has {vocabulary}");
             return Err(Failure::invalid(message, "use the tokenizer that belongs to these weights").into());
         }

@@ -18,7 +18,7 @@ use crate::engine::protocol::{Evidence, Logits, OnnxFile, to_bits};
 use crate::failure::Failure;
 use crate::placement::{Placement, Sighting, provider_device};
 use crate::settings::{Device, Shapes, TENSORRT};
-use crate::task::Row;
+use crate::task::{Read, Row};
 use crate::weights::{Axis, with_float_activations};
 
 const MOST_LANES: usize = 8;
@@ -135,10 +135,15 @@ impl<'a> Encoder<'a> {
         let values = [
             padded(pass, tokens, |row, index| row.ids.get(index).map_or(pad, |&id| id.into()))?.into_dyn(),
             padded(pass, tokens, |row, index| i64::from(index < row.ids.len()))?.into_dyn(),
-            padded(pass, options, |row, index| row.reads.get(index).map_or(0, |&at| i64::from(at)))?.into_dyn(),
-            padded(pass, options, |row, index| index < row.reads.len())?.into_dyn(),
-            Tensor::from_array(([pass.len()], pass.iter().map(|row| row.question_type).collect::<Vec<_>>()))?
-                .into_dyn(),
+            padded(pass, options, |row, index| row.markers().get(index).map_or(0, |&at| i64::from(at)))?.into_dyn(),
+            padded(pass, options, |row, index| index < row.markers().len())?.into_dyn(),
+            Tensor::from_array((
+                [pass.len()],
+                pass.iter()
+                    .map(|row| if let Read::Markers { question_type, .. } = row.read { question_type } else { 0 })
+                    .collect::<Vec<_>>(),
+            ))?
+            .into_dyn(),
         ];
         let inputs: Vec<_> = self.file.names.inputs.iter().map(String::as_str).zip(values).collect();
         let output = meter.compute(size(pass), || session::run(&open.session, &inputs, &self.file.names.output))?;
@@ -153,7 +158,7 @@ impl<'a> Encoder<'a> {
         Ok(pass
             .iter()
             .zip(logits.chunks(options))
-            .map(|(row, logits)| to_bits(logits[..row.reads.len()].iter().copied()))
+            .map(|(row, logits)| to_bits(logits[..row.markers().len()].iter().copied()))
             .collect())
     }
 
@@ -272,7 +277,7 @@ impl Reader for Encoder<'_> {
 }
 
 fn shape(pass: Pass) -> Shape {
-    pass.iter().fold((0, 0), |(tokens, options), row| (tokens.max(row.ids.len()), options.max(row.reads.len())))
+    pass.iter().fold((0, 0), |(tokens, options), row| (tokens.max(row.ids.len()), options.max(row.markers().len())))
 }
 
 fn size(pass: Pass) -> usize {
@@ -306,7 +311,9 @@ mod tests {
 
     #[test]
     fn the_range_of_shapes_is_known_after_a_few_passes() {
-        let row = |tokens: usize| Row { ids: vec![0; tokens], reads: vec![0; 2 + tokens % 7], question_type: 0 };
+        let row = |tokens: usize| {
+            Row::new(vec![0; tokens], Read::Markers { positions: vec![0; 2 + tokens % 7], question_type: 0 })
+        };
         let rows: Vec<Row> = (10..200).rev().map(row).collect();
         let mut passes: Vec<Pass> = rows.chunks(1).collect();
         extremes_first(&mut passes);

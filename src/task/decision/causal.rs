@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::forms::{Instructions, OptionForms};
 use super::lettered::{Lettered, QuestionPiece, Score, Span};
-use super::plan::Plan;
+use super::plan::QuestionPlan;
 use super::standard::{Standard, malformed, require};
 use super::state::StateStyle;
 use super::typed::{Chat, Rotations, TypeSpec, Typed};
@@ -86,7 +86,7 @@ impl Causal {
         }
     }
 
-    pub(super) fn plan(&self, asking: Asking, tokens: &Tokens, max_tokens: usize) -> Planned<Vec<Plan>> {
+    pub(super) fn plan(&self, asking: Asking, tokens: &Tokens, max_tokens: usize) -> Planned<Vec<QuestionPlan>> {
         let context = self.wording.context(&asking.state);
         // One more than a row may hold shows that it is too long.
         let too_many = max_tokens.saturating_add(1);
@@ -110,7 +110,7 @@ impl Causal {
                 limits::REQUEST_ROWS.admit(row_count)?;
                 rows.push(row);
             }
-            plans.push(Plan { question, rows, readout });
+            plans.push(QuestionPlan { question, rows, readout });
         }
         Ok(plans)
     }

@@ -6,13 +6,13 @@ use std::num::NonZeroUsize;
 use serde::Deserialize;
 
 use super::forms::{Instructions, OptionForms, fill};
-use super::plan::{Plan, RequestLimits};
+use super::plan::{QuestionPlan, RequestLimits};
 use super::readout::Readout;
 use super::standard::{Standard, malformed, require};
 use crate::case::{Asking, Kind, Question, Refusal};
 use crate::failure::Result;
 use crate::task::plan::Planned;
-use crate::task::row::Row;
+use crate::task::row::{Read, Row};
 use crate::task::tokens::Tokens;
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -118,10 +118,10 @@ impl Template {
 }
 
 impl Encoder {
-    pub(super) fn plan(&self, asking: Asking, tokens: &Tokens) -> Planned<Vec<Plan>> {
+    pub(super) fn plan(&self, asking: Asking, tokens: &Tokens) -> Planned<Vec<QuestionPlan>> {
         let state = self.encode("", &asking.state.to_text(), tokens)?;
         let plan = |question| {
-            Ok(Plan { rows: vec![self.row(&question, &state, tokens)?], question, readout: Readout::Direct })
+            Ok(QuestionPlan { rows: vec![self.row(&question, &state, tokens)?], question, readout: Readout::Direct })
         };
         asking.questions.into_iter().map(plan).collect()
     }
@@ -192,6 +192,7 @@ impl Encoder {
         if markers.iter().any(|&position| position as usize >= total) {
             return Err(Refusal::of(&question.id, format_args!("has options past this model's {total} tokens")).into());
         }
-        Ok(Row { ids, reads: markers, question_type: self.template.question_type_ids[&question.kind] })
+        let question_type = self.template.question_type_ids[&question.kind];
+        Ok(Row::new(ids, Read::Markers { positions: markers, question_type }))
     }
 }

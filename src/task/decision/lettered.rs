@@ -10,7 +10,7 @@ use super::wording::{LazyRows, Wording, layout_for};
 use crate::case::{Kind, Question};
 use crate::failure::Result;
 use crate::task::plan::Planned;
-use crate::task::row::Row;
+use crate::task::row::{Read, Row};
 use crate::task::tokens::Tokens;
 
 #[derive(Deserialize)]
@@ -155,7 +155,7 @@ impl Lettered {
                 ids.extend(tokens.encode(tail)?);
             }
         }
-        Ok(Row { ids, reads: self.label_ids[..options.len()].to_vec(), question_type: 0 })
+        Ok(Row::new(ids, Read::Labels(self.label_ids[..options.len()].to_vec())))
     }
 }
 

@@ -18,66 +18,95 @@ pub use calibration::Calibration;
 pub use causal::Prompt;
 pub use encoder::Template;
 pub use openjevx::OpenJevXConfig;
-pub use plan::{Plan, RequestLimits};
+pub use plan::RequestLimits;
 pub use reply::{has_error_and_answers, read_reply};
 pub use standard::Standard;
+
+use std::sync::Arc;
 
 use crate::case::{Asking, Request};
 use crate::failure::Result;
 use crate::limits;
-use crate::task::plan::Planned;
+use crate::task::answer::Answers;
+use crate::task::plan::{Plan, Planned, Planner};
 use crate::task::tokens::Tokens;
 
-enum Planner {
+enum Wording {
     Encoder(encoder::Encoder),
     OpenJevX(encoder::Encoder),
     Causal(causal::Causal),
 }
 
+/// Cheap to clone, for a run at other temperatures.
+#[derive(Clone)]
 pub struct Profile {
-    planner: Planner,
-    pub tokens: Tokens,
+    wording: Arc<Wording>,
+    pub tokens: Arc<Tokens>,
     pub limits: RequestLimits,
+    pub calibration: Calibration,
 }
 
 impl Profile {
-    pub fn encoder(template: Template, tokens: Tokens, limits: RequestLimits) -> Result<Self> {
-        Ok(Self { planner: Planner::Encoder(template.bind(&tokens, &limits)?), tokens, limits })
+    fn new(wording: Wording, tokens: Tokens, limits: RequestLimits, calibration: Calibration) -> Self {
+        Self { wording: wording.into(), tokens: tokens.into(), limits, calibration }
     }
 
-    pub fn causal(prompt: Prompt, tokens: Tokens, limits: RequestLimits) -> Result<Self> {
-        Ok(Self { planner: Planner::Causal(prompt.bind(&tokens)?), tokens, limits })
+    pub fn encoder(
+        template: Template,
+        tokens: Tokens,
+        limits: RequestLimits,
+        calibration: Calibration,
+    ) -> Result<Self> {
+        Ok(Self::new(Wording::Encoder(template.bind(&tokens, &limits)?), tokens, limits, calibration))
     }
 
-    pub fn openjevx(config: &OpenJevXConfig, tokens: Tokens) -> Self {
+    pub fn causal(prompt: Prompt, tokens: Tokens, limits: RequestLimits, calibration: Calibration) -> Result<Self> {
+        Ok(Self::new(Wording::Causal(prompt.bind(&tokens)?), tokens, limits, calibration))
+    }
+
+    pub fn openjevx(config: &OpenJevXConfig, tokens: Tokens, calibration: Calibration) -> Self {
         let (encoder, limits) = config.bind();
-        Self { planner: Planner::OpenJevX(encoder), tokens, limits }
+        Self::new(Wording::OpenJevX(encoder), tokens, limits, calibration)
     }
 
     /// The token that pads an encoder's batch.
     pub fn pad_id(&self) -> u32 {
-        match &self.planner {
-            Planner::Encoder(encoder) | Planner::OpenJevX(encoder) => encoder.pad_id,
-            Planner::Causal(_) => 0,
+        match &*self.wording {
+            Wording::Encoder(encoder) | Wording::OpenJevX(encoder) => encoder.pad_id,
+            Wording::Causal(_) => 0,
         }
     }
 
     /// Every token whose logit a language model's answers read.
     pub fn label_ids(&self) -> Vec<u32> {
-        if let Planner::Causal(causal) = &self.planner { causal.label_ids() } else { Vec::new() }
+        if let Wording::Causal(causal) = &*self.wording { causal.label_ids() } else { Vec::new() }
     }
+}
 
-    pub fn plan(&self, request: &Request) -> Planned<Vec<Plan>> {
-        let asking = match self.planner {
-            Planner::OpenJevX(_) => openjevx::parse(request)?,
+impl Planner for Profile {
+    fn plan(&self, request: &Request) -> Planned<Plan<'_>> {
+        let asking = match *self.wording {
+            Wording::OpenJevX(_) => openjevx::parse(request)?,
             _ => Asking::parse(&request.json(), Asking::standard_description)?,
         };
         self.limits.admit(&asking.questions)?;
-        let plans = match &self.planner {
-            Planner::Encoder(encoder) | Planner::OpenJevX(encoder) => encoder.plan(asking, &self.tokens)?,
-            Planner::Causal(causal) => causal.plan(asking, &self.tokens, self.limits.max_tokens)?,
+        let mut questions = match &*self.wording {
+            Wording::Encoder(encoder) | Wording::OpenJevX(encoder) => encoder.plan(asking, &self.tokens)?,
+            Wording::Causal(causal) => causal.plan(asking, &self.tokens, self.limits.max_tokens)?,
         };
-        plans.iter().flat_map(|plan| &plan.rows).try_for_each(|row| limits::ROW_TOKENS.admit(row.ids.len()))?;
-        Ok(plans)
+        let (mut rows, mut spans) = (Vec::new(), Vec::new());
+        for question in &mut questions {
+            spans.push(rows.len()..rows.len() + question.rows.len());
+            rows.append(&mut question.rows);
+        }
+        rows.iter().try_for_each(|row| limits::ROW_TOKENS.admit(row.ids.len()))?;
+        Ok(Plan::new(rows, move |rows, logits| {
+            let mut answers = Answers::new();
+            for (plan, span) in questions.iter().zip(&spans) {
+                let answer = plan.answer(&rows[span.clone()], &logits[span.clone()], &self.calibration)?;
+                answers.insert(plan.question.id.clone(), answer);
+            }
+            Ok(answers)
+        }))
     }
 }

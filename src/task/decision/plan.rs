@@ -5,19 +5,35 @@ use serde::Deserialize;
 use super::calibration::Calibration;
 use super::readout::Readout;
 use crate::case::{Kind, Question, Refusal};
+use crate::task::answer::{Answer, Values};
+use crate::task::numbers::first_non_finite;
 use crate::task::row::Row;
 
 /// How one question is asked and answered.
-pub struct Plan {
+pub struct QuestionPlan {
     pub question: Question,
     pub rows: Vec<Row>,
     pub(super) readout: Readout,
 }
 
-impl Plan {
-    /// `logits` holds one finite list for each row.
-    pub fn probabilities(&self, logits: &[Vec<f32>], calibration: &Calibration) -> Vec<f64> {
-        self.readout.probabilities(logits, calibration.temperature(self.question.kind, self.question.options.len()))
+impl QuestionPlan {
+    pub(super) fn answer(
+        &self,
+        rows: &[Row],
+        logits: &[Vec<f32>],
+        calibration: &Calibration,
+    ) -> Result<Answer, String> {
+        let Question { id, kind, options, .. } = &self.question;
+        if let Some(logit) = first_non_finite(logits) {
+            return Err(format!("question '{id}' has a non-finite logit ({logit})"));
+        }
+        let probabilities = self.readout.probabilities(logits, calibration.temperature(*kind, options.len()));
+        if probabilities.iter().any(|p| !p.is_finite()) {
+            return Err(format!("question '{id}' has a non-finite probability (NaN)"));
+        }
+        let named = options.iter().map(|option| option.key.clone()).zip(probabilities).collect();
+        let token_hashes = rows.iter().map(Row::token_hash).collect();
+        Ok(Answer { token_hashes, ..Values::Distribution(*kind, named).into() })
     }
 }
 

@@ -2,6 +2,8 @@
 
 use serde::Deserialize;
 
+use crate::task::numbers::{normalised, softmax};
+
 const LOG_FLOOR: f64 = 1e-12;
 const PRIOR_FLOOR: f64 = 1e-8;
 
@@ -57,16 +59,6 @@ fn without_prior(observed: &[f64], probes: &[Vec<f64>], strength: f64) -> Vec<f6
 
 fn column_means(rows: &[Vec<f64>], term: impl Fn(f64) -> f64) -> Vec<f64> {
     (0..rows[0].len()).map(|column| rows.iter().map(|row| term(row[column])).sum::<f64>() / rows.len() as f64).collect()
-}
-
-fn softmax(scores: Vec<f64>) -> Vec<f64> {
-    let top = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    normalised(scores.into_iter().map(|score| (score - top).exp()).collect())
-}
-
-fn normalised(weights: Vec<f64>) -> Vec<f64> {
-    let total: f64 = weights.iter().sum();
-    weights.into_iter().map(|weight| weight / total).collect()
 }
 
 #[cfg(test)]

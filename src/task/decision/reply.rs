@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use serde_json::Value;
 
 use crate::case::{Kind, Outline, Request};
-use crate::task::answer::{Answer, Reply};
+use crate::task::answer::{Answer, Probabilities, Reply, Values};
 use crate::task::rounding::{REPLY_SUM_SLACK, SUM_SLACK, decimals, half_unit, reply_sums_to_one};
 
 /// `None` where the reply has no `answers` at all.
@@ -49,23 +49,20 @@ fn read_answer(outline: Option<Outline>, answer: &Value) -> Result<Answer, &'sta
     if !reply_sums_to_one(values(), rounding) {
         return Err("has probabilities that are outside 0 to 1 or do not sum to 1 (some servers send NaN as 0)");
     }
-    let read = Answer { kind, probabilities, token_hashes: Vec::new() };
-    check_decision(answer, &read, slack).map(|()| read)
+    check_decision(answer, kind, &probabilities, slack)?;
+    Ok(Values::Distribution(kind, probabilities).into())
 }
 
 /// A client acts on `choice` and `score`, so they must agree with the probabilities that are compared.
-fn check_decision(stated: &Value, answer: &Answer, slack: f64) -> Result<(), &'static str> {
+fn check_decision(stated: &Value, kind: Kind, probabilities: &Probabilities, slack: f64) -> Result<(), &'static str> {
     let given = |key| stated.get(key).filter(|value| !value.is_null());
-    let is_likeliest = |choice: &Value| {
-        choice
-            .as_str()
-            .and_then(|key| answer.probabilities.get(key))
-            .is_some_and(|p| answer.decision().1 - p <= 2.0 * slack)
-    };
-    let highest = (answer.probabilities.len() - 1) as f64;
+    let top = probabilities.values().copied().fold(0.0, f64::max);
+    let is_likeliest =
+        |choice: &Value| choice.as_str().and_then(|key| probabilities.get(key)).is_some_and(|p| top - p <= 2.0 * slack);
+    let highest = (probabilities.len() - 1) as f64;
     let is_a_level =
         |score: &Value| score.as_f64().is_some_and(|score| (0.0..=highest * (1.0 + REPLY_SUM_SLACK)).contains(&score));
-    match answer.kind {
+    match kind {
         Kind::Choice if !given("choice").is_none_or(is_likeliest) => {
             Err("has a choice that is not its likeliest option")
         }

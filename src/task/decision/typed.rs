@@ -11,7 +11,7 @@ use super::wording::{LazyRows, Wording, layout_for};
 use crate::case::{Kind, NOUL_KEYS, Question, Refusal};
 use crate::failure::Result;
 use crate::task::plan::Planned;
-use crate::task::row::Row;
+use crate::task::row::{Read, Row};
 use crate::task::tokens::Tokens;
 
 #[derive(Deserialize)]
@@ -192,7 +192,7 @@ impl Typed {
                 most_tokens,
             )?;
             let reads = (0..listing.len()).map(|position| layout.label_ids[label(position)]).collect();
-            Ok(Row { ids, reads, question_type: 0 })
+            Ok(Row::new(ids, Read::Labels(reads)))
         });
         Ok((Box::new(rows), readout))
     }

@@ -1,5 +1,5 @@
 use super::examples::{answered, changed as sound_but, on_cpu, sound};
-use crate::verdict::{changed, differences, distance};
+use crate::verdict::{Neighbours, changed, differences, distance};
 
 #[test]
 fn a_fact_that_one_run_leaves_out_differs_only_if_it_is_a_gpu_or_a_variable() {
@@ -19,6 +19,6 @@ fn a_fact_that_one_run_leaves_out_differs_only_if_it_is_a_gpu_or_a_variable() {
 fn the_distance_is_the_largest_move_and_every_flip() {
     let run =
         |ps: [f64; 3]| on_cpu(["x", "y", "z"].iter().zip(ps).map(|(id, p)| answered(id, &[p, 1.0 - p])).collect());
-    assert_eq!(distance(&run([0.75; 3]), &run([0.25, 0.125, 0.75])), Some((0.625, 2)));
-    assert_eq!(distance(&sound(), &on_cpu(Vec::new())), None);
+    assert_eq!(distance(&run([0.75; 3]), &run([0.25, 0.125, 0.75]), Neighbours::NONE), Some((0.625, 2)));
+    assert_eq!(distance(&sound(), &on_cpu(Vec::new()), Neighbours::NONE), None);
 }

@@ -1,12 +1,21 @@
 use super::examples::{answered, choice, refused, served};
 use crate::run::CaseResult;
+use crate::task::Answer;
 use crate::verdict::case::QuestionVerdict;
-use crate::verdict::{Policy, Rounding, judge_case, judge_question};
+use crate::verdict::{CaseVerdict, Neighbours, Policy, Rounding, Rules};
 
 const EXACT: Rounding = Rounding { expected: 0.0, observed: 0.0 };
 
 fn policy(max_abs_dp: f64, tie_margin: f64, thresholds: &[f64]) -> Policy {
     Policy { max_abs_dp, tie_margin, thresholds: thresholds.to_vec(), ..Policy::default() }
+}
+
+fn judge_question(was: &Answer, now: &Answer, policy: &Policy, rounding: Rounding) -> Option<QuestionVerdict> {
+    Rules::new(policy, rounding, Neighbours::NONE).judge_question("x", was, now)
+}
+
+fn judge_case(was: &CaseResult, now: &CaseResult, policy: &Policy, rounding: Rounding) -> CaseVerdict {
+    Rules::new(policy, rounding, Neighbours::NONE).judge_case(was, now)
 }
 
 /// Of two options, by the first one's probability.
@@ -82,7 +91,7 @@ fn tokens_differ_only_where_both_sides_hashed_them() {
         let [mut expected, mut observed] = [choice(&[1.0, 0.0]), choice(&[1.0, 0.0])];
         expected.token_hashes = was.iter().map(|&hash| hash.into()).collect();
         observed.token_hashes = now.iter().map(|&hash| hash.into()).collect();
-        judge_question(&expected, &observed, &Policy::default(), EXACT).unwrap().why()
+        judge_question(&expected, &observed, &Policy::default(), EXACT).unwrap().why(str::to_owned)
     };
     assert_eq!(
         [differ(&["1"], &["2"]), differ(&["1"], &["1"]), differ(&[], &["1"]), differ(&["1"], &[])],
@@ -95,7 +104,7 @@ fn a_changed_decision_is_graver_than_any_move_and_says_why() {
     let policy = policy(0.01, 0.0, &[0.875]);
     let told = |now| {
         let verdict = judge(0.625, now, &policy, EXACT);
-        (verdict.gravity(), verdict.why())
+        (verdict.gravity(), verdict.why(str::to_owned))
     };
     assert_eq!(told(0.75), (0.125, "over tolerance".into()));
     assert_eq!(told(0.875), (1.25, "a crossed 0.875; over tolerance".into()));

@@ -1,4 +1,4 @@
-use super::examples::covering;
+use super::examples::{covering, of_kind};
 use crate::case::Kind;
 use crate::run::CaseResult;
 use crate::verdict::coverage::Coverage;
@@ -14,8 +14,14 @@ fn one_step_under_any_minimum_is_named() {
         coverage.shortfalls()
     };
     assert_eq!(needs(|cases| _ = cases.pop()), "it needs 40 cases");
-    assert_eq!(needs(|cases| cases[10].answers["q"].kind = Kind::Noul), "it needs 5 questions of each type");
-    assert_eq!(needs(|cases| cases[1].answers["q"].kind = Kind::Score), "it needs a choice of every size from 2 to 10");
+    assert_eq!(
+        needs(|cases| cases[10].answers["q"] = of_kind(Kind::Noul, &[1.0, 0.0])),
+        "it needs 5 questions of each type"
+    );
+    assert_eq!(
+        needs(|cases| cases[1].answers["q"] = of_kind(Kind::Score, &[1.0, 0.0])),
+        "it needs a choice of every size from 2 to 10"
+    );
     assert_eq!(needs(|cases| cases[9].answers.clear()), "it needs a choice of more than 10");
     assert_eq!(
         needs(|cases| cases.iter_mut().for_each(|case| case.tags.retain(|tag| tag != "lang:0"))),

@@ -3,13 +3,17 @@
 use crate::case::Kind;
 use crate::placement::{NodeGroup, Placement, Role};
 use crate::run::{CaseResult, Run, TargetKind};
-use crate::task::Answer;
+use crate::task::{Answer, Values};
 use crate::verdict::{JudgedRun, Policy, Reference, Verdict};
 
 /// A choice among the options `a`, `b`, `c` and so on.
 pub fn choice(probabilities: &[f64]) -> Answer {
+    of_kind(Kind::Choice, probabilities)
+}
+
+pub fn of_kind(kind: Kind, probabilities: &[f64]) -> Answer {
     let probabilities = ('a'..).map(String::from).zip(probabilities.iter().copied()).collect();
-    Answer { kind: Kind::Choice, probabilities, token_hashes: Vec::new() }
+    Values::Distribution(kind, probabilities).into()
 }
 
 /// A case whose one question is `q`.
@@ -73,7 +77,7 @@ pub fn covering() -> Vec<CaseResult> {
         let mut probabilities = vec![0.0; options];
         probabilities[index % 2] = 1.0;
         let mut case = answered(&index.to_string(), &probabilities);
-        case.answers["q"].kind = kind;
+        case.answers["q"] = of_kind(kind, &probabilities);
         CaseResult { tags: vec![format!("lang:{}", index % 3)], characters: 2000, ..case }
     };
     (0..40).map(case).collect()

@@ -1,0 +1,203 @@
+//! Two answers to one question, side by side: how far the answer moved, and what its decision rests on.
+
+use std::borrow::Cow;
+
+use serde::Serialize;
+
+use super::answer::{Probabilities, Values};
+use super::numbers::{dot, length, sigmoid, softmax};
+
+/// How many of the likeliest next tokens a language model's answer holds.
+pub const TOP_TOKENS: usize = 32;
+
+/// An option's probability, or a neighbour's cosine, in the reference and in the run.
+#[derive(Clone)]
+pub struct Move<'a> {
+    pub name: Cow<'a, str>,
+    pub was: f64,
+    pub now: f64,
+}
+
+/// What each field reads besides the drift. None of it decides a pass.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Figures {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cosine: Option<f64>,
+    /// From the reference, over the tokens that both lists hold, with the rest as one. The full one is no less.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kl_divergence: Option<f64>,
+    /// How many documents are at another place in the ranking.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ranks_changed: Option<usize>,
+}
+
+#[derive(Default)]
+pub struct Pairing<'a> {
+    /// What the tolerance holds.
+    pub drift: f64,
+    /// The highest of these is the decision.
+    pub rivals: Vec<Move<'a>>,
+    /// Probabilities that are each read alone.
+    pub levels: Vec<Move<'a>>,
+    /// Each level's side of 0.5 is a decision too.
+    pub levels_decide: bool,
+    /// How much more a token may have moved, where a list does not hold it.
+    pub hidden: f64,
+    pub figures: Figures,
+}
+
+/// The other vectors that an embedding may be nearest to, each with its case's id and its length.
+pub type Neighbour<'a> = (&'a str, &'a [f32], f64);
+
+impl<'a> Pairing<'a> {
+    /// `None` where the two are not answers to the same question.
+    pub fn of(was: &'a Values, now: &'a Values, neighbours: impl Iterator<Item = Neighbour<'a>>) -> Option<Self> {
+        use Values::*;
+        let pairing = match (was, now) {
+            (Distribution(kind, was), Distribution(other, now)) if kind == other => {
+                Self { rivals: by_place(was, now)?, ..Self::default() }
+            }
+            (Independent(was), Independent(now)) => {
+                Self { levels: by_place(was, now)?, levels_decide: true, ..Self::default() }
+            }
+            // Sigmoids that happen to sum to 1 look like a softmax in a file, so both rules must hold.
+            (Independent(was), Distribution(_, now)) | (Distribution(_, was), Independent(now)) => {
+                let options = by_place(was, now)?;
+                Self { rivals: options.clone(), levels: options, levels_decide: true, ..Self::default() }
+            }
+            (Scores(was), Scores(now)) if was.len() == now.len() => of_scores(was, now),
+            (Top(was), Top(now)) => of_top_lists(was, now),
+            (Vector(was), Vector(now)) if was.len() == now.len() => return Some(of_vectors(was, now, neighbours)),
+            _ => return None,
+        };
+        let drift = pairing.moves().map(|option| (option.was - option.now).abs()).max_by(f64::total_cmp)?;
+        Some(Self { drift, ..pairing })
+    }
+
+    pub fn moves(&self) -> impl Iterator<Item = &Move<'a>> {
+        self.levels.iter().chain(&self.rivals)
+    }
+
+    /// The numbers that a caller would hold to a threshold.
+    pub fn gauged(&self) -> &[Move<'a>] {
+        if self.levels.is_empty() { &self.rivals } else { &self.levels }
+    }
+
+    /// The first of the highest rivals, in the reference and in the run.
+    pub fn winners(&self) -> Option<(&Move<'a>, &Move<'a>)> {
+        let highest = |value: fn(&Move) -> f64| {
+            self.rivals.iter().reduce(|best, next| if value(next) > value(best) { next } else { best })
+        };
+        highest(|rival| rival.was).zip(highest(|rival| rival.now))
+    }
+
+    /// The levels whose side of 0.5 is a decision.
+    pub fn sides(&self) -> &[Move<'a>] {
+        if self.levels_decide { &self.levels } else { &[] }
+    }
+
+    /// The decision, in the reference and in the run.
+    pub fn decisions(&self) -> (String, String) {
+        let holding = |value: fn(&Move) -> f64| {
+            let labels: Vec<&str> = self.sides().iter().filter(|it| value(it) >= 0.5).map(|it| &*it.name).collect();
+            format!("[{}]", labels.join(", "))
+        };
+        let sides = (holding(|level| level.was), holding(|level| level.now));
+        match self.winners() {
+            Some((was, now)) if sides.0 == sides.1 => (was.name.to_string(), now.name.to_string()),
+            None if !self.levels_decide => Default::default(),
+            _ => sides,
+        }
+    }
+
+    /// The observed decision's lead over the next.
+    pub fn margin(&self) -> f64 {
+        let lead = self.winners().map(|(_, winner)| {
+            let others = self.rivals.iter().filter(|rival| rival.name != winner.name);
+            winner.now - others.map(|rival| rival.now).reduce(f64::max).unwrap_or(0.0)
+        });
+        self.sides().iter().map(|level| (2.0 * level.now - 1.0).abs()).chain(lead).reduce(f64::min).unwrap_or(1.0)
+    }
+}
+
+/// The same options in the same order, since a decision model reads their order too.
+fn by_place<'a>(was: &'a Probabilities, now: &Probabilities) -> Option<Vec<Move<'a>>> {
+    let options = was.iter().zip(now.values()).map(|((name, &was), &now)| Move { name: name.into(), was, now });
+    was.keys().eq(now.keys()).then(|| options.collect())
+}
+
+fn of_scores<'a>(was: &[f64], now: &[f64]) -> Pairing<'a> {
+    let through = |squash: fn(&[f64]) -> Vec<f64>| {
+        let pairs = squash(was).into_iter().zip(squash(now)).enumerate();
+        pairs.map(|(document, (was, now))| Move { name: document.to_string().into(), was, now }).collect()
+    };
+    let order = |scores: &[f64]| {
+        let mut documents: Vec<usize> = (0..scores.len()).collect();
+        documents.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+        documents
+    };
+    let ranks_changed = order(was).into_iter().zip(order(now)).filter(|(was, now)| was != now).count();
+    Pairing {
+        rivals: through(|scores| softmax(scores.to_vec())),
+        levels: through(|scores| scores.iter().copied().map(sigmoid).collect()),
+        figures: Figures { ranks_changed: Some(ranks_changed), ..Figures::default() },
+        ..Pairing::default()
+    }
+}
+
+/// A token that one list lacks is taken at that list's least probability, or at its own if that is lower.
+fn of_top_lists<'a>(was: &'a Probabilities, now: &'a Probabilities) -> Pairing<'a> {
+    let least = |list: &Probabilities| list.values().copied().fold(1.0, f64::min);
+    let (least_was, least_now) = (least(was), least(now));
+    let (mut rivals, mut lacking) = (Vec::new(), Vec::new());
+    for (token, &p) in was {
+        match now.get(token) {
+            Some(&now) => rivals.push(Move { name: token.into(), was: p, now }),
+            None => lacking.push(Move { name: token.into(), was: p, now: least_now.min(p) }),
+        }
+    }
+    let kl_divergence = Some(divergence(&rivals));
+    // A new top token is no tie with the old one if the rest of the reference has no room for it.
+    let (top_now, room) = (now.values().copied().fold(0.0, f64::max), (1.0 - was.values().sum::<f64>()).max(0.0));
+    let stand_in = |p: f64| least_was.min(if p == top_now { p.min(room) } else { p });
+    let only_now = now.iter().filter(|(token, _)| !was.contains_key(*token));
+    // A hair lower, so that it never outranks a token that the reference does list.
+    let only_now = only_now.map(|(token, &p)| Move { name: token.into(), was: stand_in(p).next_down(), now: p });
+    let lacking: Vec<Move> = only_now.chain(lacking).collect();
+    // A short list may also lack a token that neither holds.
+    let unlisted = [was, now].into_iter().filter(|list| list.len() < TOP_TOKENS);
+    let unlisted = unlisted.map(|list| least(list).min(1.0 - list.values().sum::<f64>()));
+    let hidden = lacking.iter().map(|token| token.was.min(token.now)).chain(unlisted).fold(0.0, f64::max);
+    rivals.extend(lacking);
+    Pairing { rivals, hidden, figures: Figures { kl_divergence, ..Figures::default() }, ..Pairing::default() }
+}
+
+fn divergence(shared: &[Move]) -> f64 {
+    // Float32 cannot tell a smaller share of the whole from none.
+    const FLOOR: f64 = 1e-7;
+    let rest = shared.iter().fold((1.0, 1.0), |(was, now), token| (was - token.was, now - token.now));
+    let shares = shared.iter().map(|token| (token.was, token.now)).chain([rest]);
+    // The last two terms sum to 0 over all shares, and keep rounding from making any share negative.
+    shares.map(|(p, q): (f64, f64)| (p.max(FLOOR), q.max(FLOOR))).map(|(p, q)| p * (p / q).ln() - p + q).sum()
+}
+
+fn of_vectors<'a>(was: &[f32], now: &[f32], neighbours: impl Iterator<Item = Neighbour<'a>>) -> Pairing<'a> {
+    let cosine = |a: &[f32], b: &[f32], lengths: f64| if lengths > 0.0 { dot(a, b) / lengths } else { 0.0 };
+    let (was_length, now_length) = (length(was), length(now));
+    let gap = was.iter().zip(now).map(|(&a, &b)| (f64::from(a) - f64::from(b)).powi(2)).sum::<f64>().sqrt();
+    let similarity = |(id, other, other_length): Neighbour<'a>| Move {
+        name: id.into(),
+        was: cosine(was, other, was_length * other_length),
+        now: cosine(now, other, now_length * other_length),
+    };
+    Pairing {
+        // A model may give zeros for an empty text. Any other vector is then wholly off.
+        drift: if was_length > 0.0 { gap / was_length } else { f64::from(u8::from(gap != 0.0)) },
+        rivals: neighbours.filter(|(_, other, _)| other.len() == was.len()).map(similarity).collect(),
+        figures: Figures {
+            cosine: Some(if gap == 0.0 { 1.0 } else { cosine(was, now, was_length * now_length) }),
+            ..Figures::default()
+        },
+        ..Pairing::default()
+    }
+}
