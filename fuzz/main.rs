@@ -24,17 +24,18 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use model::{Model, OpenOptions, Package};
+use model::{OpenOptions, Package};
 use source::*;
 use task::decision::{Calibration, OpenJevXConfig, Profile};
-use task::{Planner, Tokens};
+use task::{Task, Tokens};
 use verdict::{JudgedRun, Policy, Reference};
 
 static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").unwrap());
 static INPUT: LazyLock<tempfile::NamedTempFile> = LazyLock::new(|| tempfile::NamedTempFile::new().unwrap());
-static CASES: LazyLock<Vec<case::Case>> = LazyLock::new(traffic::builtin_cases);
-static MODELS: LazyLock<[Model; 2]> = LazyLock::new(|| {
-    ["encoder", "causal"].map(|name| Package::open(&example(name), &OpenOptions::default()).unwrap().model().unwrap())
+static CASES: LazyLock<Vec<case::Case>> = LazyLock::new(|| traffic::builtin_cases(Task::Decision, false));
+static PROFILES: LazyLock<[Profile; 2]> = LazyLock::new(|| {
+    let open = |name| Package::open(&example(name), &OpenOptions::default()).unwrap();
+    ["encoder", "causal"].map(|name| open(name).model(None).unwrap().profile().unwrap().clone())
 });
 
 fn example(name: &str) -> PathBuf {
@@ -55,8 +56,8 @@ fn answer(profile: &Profile, request: &case::Request) {
 }
 
 fn cases(path: &Path) {
-    for case in traffic::read_cases(path).into_iter().flatten().take(2) {
-        MODELS.iter().for_each(|model| answer(&model.profile, &case.request));
+    for case in traffic::read_cases(path, Task::Decision).into_iter().flatten().take(2) {
+        PROFILES.iter().for_each(|profile| answer(profile, &case.request));
     }
     if let Ok(mut run) = run::read_saved(path) {
         let reference = Reference::new(run.clone(), String::new(), false).ok();
@@ -84,21 +85,20 @@ fn reply(bytes: &[u8]) -> Option<()> {
 /// The input is tried as each of a package's JSON files.
 fn package(path: &Path, text: &str) {
     let _ = Package::open(path, &OpenOptions::default());
-    let [encoder, causal] = &*MODELS;
+    let [encoder, causal] = &*PROFILES;
     let encoder_tokens =
         || Tokens::parse(&fs::read_to_string(example("encoder").join("tokenizer.json")).unwrap()).unwrap();
-    let calibration = || encoder.profile.calibration.clone();
+    let calibration = || encoder.calibration.clone();
     let profiles = [
         files::parse_json(text)
-            .and_then(|template| Profile::encoder(template, encoder_tokens(), encoder.profile.limits, calibration())),
-        files::parse_json(text)
-            .and_then(|prompt| Profile::causal(prompt, tokens(), causal.profile.limits, calibration())),
+            .and_then(|template| Profile::encoder(template, encoder_tokens(), encoder.limits, calibration())),
+        files::parse_json(text).and_then(|prompt| Profile::causal(prompt, tokens(), causal.limits, calibration())),
         files::parse_json::<OpenJevXConfig>(text).map(|config| Profile::openjevx(&config, tokens(), calibration())),
     ];
     let request = &CASES[text.len() % CASES.len()].request;
     profiles.iter().flatten().for_each(|profile| answer(profile, request));
     if let Ok(calibration) = files::parse_json(text).and_then(Calibration::checked) {
-        let mut profile = encoder.profile.clone();
+        let mut profile = encoder.clone();
         profile.calibration = calibration;
         answer(&profile, request);
     }
@@ -113,8 +113,14 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         "package" => package(path, &String::from_utf8_lossy(bytes)),
         "gguf" => _ = weights::Gguf::read(path).map(|gguf| (gguf.widened_size(), gguf.vocabulary_size())),
         "onnx" => {
-            _ = weights::Graph::read(path, Some(&weights::TensorNames::standard()))
-                .map(|graph| graph.check_external(path, &[]))
+            _ = weights::Graph::read(path).map(|graph| {
+                let signature = graph.output(&["logits"], 2).map(|output| weights::Signature::of_text(&graph, output));
+                (
+                    signature,
+                    weights::Signature::of_decisions(&graph, weights::STANDARD_NAMES),
+                    graph.check_external(path, &[]),
+                )
+            })
         }
         other => panic!("no parser is called {other}"),
     }

@@ -1,4 +1,4 @@
-//! driftgate: a deploy gate for decision models. CONTRIBUTING.md has the map of the code.
+//! driftgate: a deploy gate for models. CONTRIBUTING.md has the map of the code.
 
 mod case;
 mod cli;

@@ -8,12 +8,13 @@ use indexmap::IndexMap;
 use crate::examination::Examination;
 use crate::explain;
 use crate::failure::{Failure, Result};
-use crate::model::{Located, Model, OpenOptions, Package, Weights};
+use crate::model::{self, Head, Located, Model, OpenOptions, Package, Weights};
 use crate::run::Run;
-use crate::task::{Planner, Unplanned};
+use crate::task::Unplanned;
+use crate::task::decision::Profile;
 use crate::text::{Table, count, some_of};
 use crate::verdict::Reference;
-use crate::weights::{self, Gguf, Graph, Tensor};
+use crate::weights::{self, Graph, Tensor};
 
 const OLDEST_OPSET: i64 = 17;
 
@@ -27,16 +28,20 @@ pub fn examine_package(package: &Located, options: &OpenOptions, original: Optio
 
 fn examine(found: &mut Examination, path: &Path, options: &OpenOptions, original: Option<&Path>) -> Result<()> {
     let package = Package::open(path, options)?;
-    let run = package.describe(Run::named(""));
-    found.fact("package", format!("{}, {}", run.package.name, run.package.profile));
-    found.fact("manifest", format!("sha256 {}", run.package.manifest_sha256.unwrap_or_default()));
+    package.identify()?;
+    let (run, task) = (package.describe(Run::named("")), package.task());
+    let (what, hashed) = if task.is_decision() { ("package", "manifest") } else { ("model", "digest") };
+    found.fact(what, format!("{}, {}", run.package.name, run.package.profile));
+    found.fact(hashed, format!("sha256 {}", run.package.manifest_sha256.unwrap_or_default()));
     found.warnings.extend(run.narrowed.iter().map(ToString::to_string));
-    let model = package.model()?;
+    let model = package.model(None)?;
     found.fact("files", some_of(model.info.files.keys(), 8));
+    found.tables.extend((!task.is_decision()).then(|| model.info.table_of_inferred()));
     examine_weights(found, &model);
     if let Some(original) = original {
         found.tables.push(narrowed(&original_tensors(original, options)?, model.weights.tensors()));
     }
+    let Some(profile) = model.profile() else { return examine_tokenizer(found, &package, &model) };
     let Some(conformance) = package.conformance()? else {
         found.fact("level", "0, listed: it has no conformance file");
         found.warnings.push("it has no reference: `driftgate record` makes one".into());
@@ -44,7 +49,7 @@ fn examine(found: &mut Examination, path: &Path, options: &OpenOptions, original
     };
     let name = conformance.label.clone();
     let reference = Reference::new(conformance, name, true)?;
-    examine_reference(found, &reference, &model)?;
+    examine_reference(found, &reference, profile)?;
     let level = match (found.problems.is_empty() && !options.skip_hashes, reference.coverage.ok) {
         (true, true) => "1, conformant package; passing `driftgate check` on a CPU shows what level 2 asks".to_owned(),
         (true, false) => format!("0, listed: coverage is under the minimum ({})", reference.coverage.shortfalls()),
@@ -65,9 +70,10 @@ fn examine_weights(found: &mut Examination, model: &Model) {
         .map(|((name, kind), count)| vec![name, kind, count.to_string()]);
     found.tables.push(Table::new("Weight matrices", &["tensor", "type", "count"], rows));
     match &model.weights {
-        Weights::Onnx { graph, names } => {
-            found.fact("graph", format!("opset {}; {} → {}", graph.opset, names.inputs.join(", "), names.output));
-            if graph.opset < OLDEST_OPSET {
+        Weights::Onnx { graph, signature, .. } => {
+            let inputs = some_of(signature.inputs.iter().map(|(port, _)| &port.name), 5);
+            found.fact("graph", format!("opset {}; {inputs} → {}", graph.opset, signature.output.name));
+            if graph.opset < OLDEST_OPSET && model.profile().is_some() {
                 found.problems.push(Failure::invalid(
                     format!("the graph is of opset {}", graph.opset),
                     format!("export it at opset {OLDEST_OPSET} or later"),
@@ -78,7 +84,8 @@ fn examine_weights(found: &mut Examination, model: &Model) {
             }
         }
         Weights::Gguf { header, .. } => {
-            let labels = explain::mismatches(model, model.profile.label_ids());
+            let Some(profile) = model.profile() else { return };
+            let labels = explain::mismatches(model, profile.label_ids());
             if labels.is_empty() {
                 found.fact("labels", "each is one token, and the same token in the GGUF's vocabulary");
             } else {
@@ -95,7 +102,21 @@ fn examine_weights(found: &mut Examination, model: &Model) {
     }
 }
 
-fn examine_reference(found: &mut Examination, reference: &Reference, model: &Model) -> Result<()> {
+/// A GGUF's own vocabulary is tried only by a run, in the worker.
+fn examine_tokenizer(found: &mut Examination, package: &Package, model: &Model) -> Result<()> {
+    let Head::Text { planner, tokenizer: Some(tokenizer), .. } = &model.head else { return Ok(()) };
+    let cases = package.usual_cases()?;
+    for case in &cases {
+        if let Err(Unplanned::Failed(failure)) = planner.plan(&case.request, &**tokenizer) {
+            return Err(failure.at(format_args!("the built-in case '{}'", case.id)));
+        }
+    }
+    let (tokens, cases) = (count(tokenizer.size(), "token"), count(cases.len(), "built-in request"));
+    found.fact("tokenizer", format!("{tokens}; it splits all {cases}"));
+    Ok(())
+}
+
+fn examine_reference(found: &mut Examination, reference: &Reference, profile: &Profile) -> Result<()> {
     let results = &reference.run.results;
     let questions = results.iter().map(|result| result.answers.len()).sum();
     let coverage = if reference.coverage.ok { "above" } else { "under" };
@@ -119,7 +140,7 @@ fn examine_reference(found: &mut Examination, reference: &Reference, model: &Mod
     }
     let mut mismatched = Vec::new();
     for result in results {
-        let refused = match result.request.as_ref().map(|request| model.profile.plan(request)) {
+        let refused = match result.request.as_ref().map(|request| profile.plan(request)) {
             Some(Err(Unplanned::Failed(failure))) => return Err(failure.at(format_args!("case '{}'", result.id))),
             planned => matches!(planned, Some(Err(_))),
         };
@@ -151,9 +172,9 @@ fn by_pattern<'a>(
 
 fn original_tensors(path: &Path, options: &OpenOptions) -> Result<Vec<Tensor>> {
     Ok(match path.extension().and_then(|extension| extension.to_str()) {
-        Some("gguf") => Gguf::read(path)?.tensors,
-        Some("onnx") => Graph::read(path, None)?.tensors,
-        _ => Package::open(path, options)?.model()?.weights.tensors().to_vec(),
+        Some("gguf") => model::read_shards(path)?.tensors,
+        Some("onnx") => Graph::read(path)?.tensors,
+        _ => Package::open(path, options)?.model(None)?.weights.tensors().to_vec(),
     })
 }
 

@@ -90,10 +90,7 @@ pub fn read_case(line: &Line) -> Result<Case> {
                 let members: IndexMap<String, &RawValue> = files::parse_json(line.text)?;
                 Request::compose(members.get("state").copied(), questions)?
             }
-            (None, None) => {
-                let shapes = r#"write each line as {"state", "questions"} or {"id", "request", "tags"}"#;
-                return Err(Failure::invalid("has neither \"request\" nor \"questions\"", shapes));
-            }
+            (None, None) => bare_request(line)?,
         };
         let id = match parsed.evaluation.map(|evaluation| evaluation.run_id).or(parsed.id) {
             Some(Id::Text(id)) => id,
@@ -105,7 +102,21 @@ pub fn read_case(line: &Line) -> Result<Case> {
     })
 }
 
+/// The line of a model with no manifest, less what is the case's own.
+fn bare_request(line: &Line) -> Result<Request> {
+    let mut members: IndexMap<String, &RawValue> = files::parse_json(line.text)?;
+    if !["text", "query", "messages"].iter().any(|key| members.contains_key(*key)) {
+        let shapes = r#"write each line as {"id", "request", "tags"}, or as a request such as {"text"} or {"state", "questions"}"#;
+        return Err(Failure::invalid(
+            r#"has neither "request" nor "questions", "text", "query" or "messages""#,
+            shapes,
+        ));
+    }
+    members.retain(|key, _| !["id", "tags", "expected", "error"].contains(&key.as_str()));
+    Request::of(&members)
+}
+
 /// In order, so that the first bad line is the one named.
-pub fn each_line<T: Send>(lines: &[Line], read: fn(&Line) -> Result<T>) -> Result<Vec<T>> {
+pub fn each_line<T: Send>(lines: &[Line], read: impl Fn(&Line) -> Result<T> + Send + Sync) -> Result<Vec<T>> {
     lines.par_iter().map(read).collect::<Vec<_>>().into_iter().collect()
 }

@@ -35,7 +35,7 @@ impl Request {
         if json.as_object().is_none() {
             return Err(Failure::invalid(
                 "the request is not an object",
-                r#"write it as {"state": ..., "questions": {...}}"#,
+                r#"write it as {"text": ...} or {"state": ..., "questions": {...}}"#,
             ));
         }
         let questions = json.get("questions").and_then(Json::as_object);
@@ -57,6 +57,10 @@ impl Request {
         Self::new(RawValue::from_string(format!(r#"{{{state}"questions": {questions}}}"#)).expect("its parts are JSON"))
     }
 
+    pub fn of(value: &impl Serialize) -> Result<Self> {
+        Self::new(serde_json::value::to_raw_value(value).expect("a request is JSON"))
+    }
+
     pub fn text(&self) -> &str {
         self.0.raw.get()
     }
@@ -68,6 +72,14 @@ impl Request {
 
     pub fn json(&self) -> Json {
         Json::parse(&self.0.raw).expect("it parsed when it was made")
+    }
+
+    pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        files::parse_json(self.text()).map_err(|mut failure| {
+            // The place is within the request, and would be taken for the file's.
+            failure.message.truncate(failure.message.rfind(" at line ").unwrap_or(failure.message.len()));
+            failure
+        })
     }
 
     pub fn members(&self) -> IndexMap<String, &RawValue> {
@@ -102,8 +114,15 @@ impl Request {
         Asking::parse(&self.json(), |_| None).is_ok()
     }
 
+    /// What the model reads: a decision's state, or another task's texts, query or messages.
     pub fn state_text(&self) -> String {
-        self.json().get("state").map_or_else(String::new, Json::to_text)
+        let json = self.json();
+        let keys: &[&str] =
+            if json.get("questions").is_some() { &["state"] } else { &["state", "text", "text_pair", "query"] };
+        let messages = if let Some(Json::Array(messages)) = json.get("messages") { &messages[..] } else { &[] };
+        let texts =
+            keys.iter().filter_map(|key| json.get(key)).chain(messages.iter().filter_map(|it| it.get("content")));
+        texts.map(Json::to_text).collect::<Vec<_>>().join("\n")
     }
 }
 
@@ -125,6 +144,6 @@ impl JsonSchema for Request {
     }
 
     fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-        schemars::json_schema!({"type": "object", "description": "A state and its questions, as they were recorded."})
+        schemars::json_schema!({"type": "object", "description": "A request, as it was recorded."})
     }
 }

@@ -7,9 +7,11 @@ use clap::Args;
 use clap::builder::RangedU64ValueParser;
 
 use crate::failure::{Failure, Result};
+use crate::limits::ROW_TOKENS;
 use crate::model::OpenOptions;
 use crate::settings::{Assignments, Baseline, Device, Engine, Key, Precision, is_temperature};
 use crate::target::{LocalOptions, Place, Server, Target};
+use crate::task::{Pooling, Task};
 use crate::text::notice;
 use crate::verdict::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
 
@@ -109,19 +111,32 @@ impl LibraryArgs {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Package")]
+#[command(next_help_heading = "Model")]
 pub struct PackageArgs {
-    /// Do not verify the files' hashes
+    /// With no manifest: what the model does [default: as its files say]
+    #[arg(long)]
+    pub task: Option<Task>,
+    /// embed: how the tokens' vectors become one [default: as its files say]
+    #[arg(long)]
+    pooling: Option<Pooling>,
+    /// embed: scale each vector to length 1 [default: as its files say, else as the reference has it]
+    #[arg(long, value_name = "BOOL")]
+    normalize: Option<bool>,
+    /// With no manifest: cut each text to this many tokens [default: as its files say]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=ROW_TOKENS.most as u64))]
+    max_length: Option<usize>,
+    /// Do not verify a package's hashes
     #[arg(long)]
     no_hashes: bool,
-    /// The tokenizer for an OpenJevX folder that has none
+    /// The tokenizer.json for a folder that has none
     #[arg(long, value_name = "FILE")]
     pub tokenizer: Option<PathBuf>,
 }
 
 impl PackageArgs {
     pub fn options(&self) -> OpenOptions {
-        OpenOptions { skip_hashes: self.no_hashes, tokenizer: self.tokenizer.clone() }
+        let Self { task, pooling, normalize, max_length, no_hashes, .. } = *self;
+        OpenOptions { skip_hashes: no_hashes, tokenizer: self.tokenizer.clone(), task, pooling, normalize, max_length }
     }
 }
 
@@ -185,6 +200,19 @@ impl TargetArgs {
             _ => Place::Local(self.local(default, engines)?),
         };
         Ok(Target { place, timeout: self.timeout })
+    }
+
+    /// The same libraries, with none of the settings that are being checked.
+    pub fn float32_on_cpu(&self) -> Target {
+        let LibraryArgs { ort_lib, backends, .. } = &self.libraries;
+        let options = LocalOptions {
+            precision: Precision::Float32,
+            threads: self.threads,
+            ort_lib: ort_lib.clone(),
+            backends: backends.clone(),
+            ..LocalOptions::default()
+        };
+        Target { place: Place::Local(options), timeout: self.timeout }
     }
 
     fn token(&self) -> Result<Option<String>> {

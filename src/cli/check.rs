@@ -19,7 +19,7 @@ use crate::verdict::{JudgedRun, Policy};
 
 #[derive(Args)]
 pub struct Check {
-    /// A package's folder, its manifest, or a folder of packages
+    /// A model's folder, an .onnx or .gguf file, a package's manifest, or a folder of models
     #[arg(value_name = "PACKAGE", required_unless_present_any = ["url", "command"])]
     packages: Vec<PathBuf>,
     /// Ask the riskiest cases first, and stop at a failure
@@ -34,7 +34,7 @@ pub struct Check {
 
 #[derive(Args)]
 pub struct Explain {
-    /// A package's folder or its manifest
+    /// A model's folder, an .onnx or .gguf file, or a package's manifest
     #[arg(required_unless_present_any = ["url", "command"])]
     package: Option<PathBuf>,
     /// The report of the check that failed, which spares running it again
@@ -47,10 +47,13 @@ pub struct Explain {
 #[derive(Args)]
 struct GateArgs {
     /// A run or a conformance file, in place of the package's own. A folder of NAME.json, for several packages
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", group = "against")]
     reference: Option<PathBuf>,
-    /// The requests, for a reference that was saved without them
-    #[arg(long, value_name = "FILE", requires = "reference")]
+    /// Record a float32 reference on this host's CPU first. It cannot show a faulty export
+    #[arg(long, group = "against")]
+    against_float32: bool,
+    /// The requests: for --against-float32, or for a reference that was saved without them
+    #[arg(long, value_name = "FILE", requires = "against")]
     requests: Option<PathBuf>,
     /// Only this case (repeatable)
     #[arg(long, value_name = "ID")]
@@ -89,7 +92,7 @@ impl Explain {
         if self.gate.target.device == Some(Device::CudaAll) {
             return Err(Failure::usage("explain runs on one card", "name the one that failed, as --device cuda:N"));
         }
-        let located = |path: &PathBuf| Located { path: path.clone(), name: model::folder_name(path) };
+        let located = |path: &PathBuf| Located { path: path.clone(), name: model::model_name(path) };
         let action = Action::Explain { from: self.from.as_deref() };
         self.gate.run(self.package.iter().map(located).collect(), false, action, flags)
     }
@@ -146,6 +149,7 @@ impl GateArgs {
             title,
             package,
             reference,
+            float32: self.against_float32.then(|| self.target.float32_on_cpu()),
             requests: self.requests.clone(),
             options: self.files.options(),
             selection: Selection { cases: self.case.clone(), tags: self.tag.clone() },
@@ -192,6 +196,7 @@ impl Job<'_> {
             Ok(opened) => opened,
             Err(failure) => return Comparison::failed(title, blank, failure, &self.policy),
         };
+        blank = blank.of_task(subject.reference.run.task);
         blank.narrowed.extend(subject.selection.clone());
         let failed = |failure| JudgedRun::new(blank.clone().failed(failure), Some(&subject.reference), &self.policy);
         let (hosts, explanation) =
@@ -201,6 +206,9 @@ impl Job<'_> {
 
     /// Where both the subject and the target fail, the graver failure is told, and else the command line's.
     fn open(&self, sources: &Sources) -> Result<(Subject, &Target)> {
+        if let (Err(failure), Some(_)) = (&self.target, &sources.float32) {
+            return Err(failure.clone());
+        }
         match (sources.open(&self.policy, self.needs_model), &self.target) {
             (Ok(subject), Ok(target)) => Ok((subject, target)),
             (Err(failure), Err(other)) if failure.outcome > other.outcome => Err(failure),

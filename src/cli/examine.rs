@@ -17,7 +17,7 @@ use crate::{doctor, files, model, validate};
 
 #[derive(Args)]
 pub struct Validate {
-    /// A package's folder, its manifest, or a folder of packages
+    /// A model's folder, an .onnx or .gguf file, a package's manifest, or a folder of models
     #[arg(value_name = "PACKAGE", required = true)]
     packages: Vec<PathBuf>,
     /// List the tensors whose type is narrower than in this package or weights file

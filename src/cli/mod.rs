@@ -25,7 +25,7 @@ const EXIT_CODES: &str = "Exit codes: 0 passed, 1 the answers differ, 2 wrong us
 /// For questions to a driver or a runtime that involve no model.
 const QUICK: Duration = Duration::from_secs(60);
 
-/// A deploy gate for decision models: replays recorded answers, and fails on CPU fallback, a flipped decision or drift.
+/// A deploy gate for models: replays recorded answers, and fails on CPU fallback, a flipped decision or drift.
 #[derive(Parser)]
 #[command(name = "driftgate", after_help = EXIT_CODES, args_override_self = true, arg_required_else_help = true, max_term_width = 120)]
 struct Cli {
@@ -47,7 +47,7 @@ enum Command {
     Diff(diff::Diff),
     /// Find why a check fails, and a setting that passes
     Explain(check::Explain),
-    /// Check packages with no inference
+    /// Check a model's files with no inference
     Validate(examine::Validate),
     /// Measure what this host can really run
     Doctor(examine::Doctor),

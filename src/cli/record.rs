@@ -12,6 +12,7 @@ use crate::model::{self, Package};
 use crate::report::terminal::Screen;
 use crate::run::{Narrowing, Run, TargetKind};
 use crate::settings::{Device, Precision};
+use crate::task::Task;
 use crate::text::{notice, some_of};
 use crate::traffic;
 use crate::verdict::{Policy, constant_would_pass, judge_placement, mostly_refusals};
@@ -19,7 +20,7 @@ use crate::verdict::{Policy, constant_would_pass, judge_placement, mostly_refusa
 #[derive(Args)]
 #[command(group = ArgGroup::new("destination").required(true))]
 pub struct Record {
-    /// A package's folder or its manifest
+    /// A model's folder, an .onnx or .gguf file, or a package's manifest
     #[arg(required_unless_present_any = ["url", "command"])]
     package: Option<PathBuf>,
     /// JSON Lines of requests, a conformance file or a run; gzip too, and - is stdin [default: the package's cases, else a built-in set]
@@ -57,8 +58,10 @@ impl Record {
         }
         let package = self.package.as_ref().map(|path| Package::open(path, &self.files.options())).transpose()?;
         let target = self.target.target(Precision::Float32, package.as_ref().map(Package::engine).as_slice())?;
-        let mut cases = self.cases(package.as_ref())?;
-        if self.into_package {
+        package.as_ref().map(Package::identify).transpose()?;
+        let task = package.as_ref().map(Package::task).or(self.files.task).unwrap_or_default();
+        let mut cases = self.cases(package.as_ref(), task)?;
+        if self.into_package && task.is_decision() {
             let malformed: Vec<String> =
                 cases.extract_if(.., |case| !case.request.is_well_formed()).map(|case| case.id).collect();
             if !malformed.is_empty() {
@@ -69,8 +72,9 @@ impl Record {
             }
         }
         let destination = self.destination(package.as_ref())?;
-        let model = package.as_ref().filter(|_| target.local().is_some()).map(Package::model).transpose()?;
-        let blank = package.iter().fold(Run::begin(self.target.label.as_deref()), |run, package| package.describe(run));
+        let model = package.as_ref().filter(|_| target.local().is_some()).map(|it| it.model(None)).transpose()?;
+        let blank = Run::begin(self.target.label.as_deref()).of_task(task);
+        let blank = package.iter().fold(blank, |run, package| package.describe(run));
 
         let mut run = target.ask(model.as_ref(), &cases, None, blank);
         if self.redact {
@@ -101,15 +105,12 @@ impl Record {
         Ok(Outcome::Passed)
     }
 
-    fn cases(&self, package: Option<&Package>) -> Result<Vec<Case>> {
-        if let Some(path) = &self.requests {
-            return traffic::read_cases(path);
+    fn cases(&self, package: Option<&Package>, task: Task) -> Result<Vec<Case>> {
+        match (&self.requests, package) {
+            (Some(path), _) => traffic::read_cases(path, task),
+            (None, Some(package)) => package.usual_cases(),
+            (None, None) => Ok(traffic::builtin_cases(task, false)),
         }
-        package
-            .map(Package::conformance)
-            .transpose()?
-            .flatten()
-            .map_or_else(|| Ok(traffic::builtin_cases()), |own| own.cases())
     }
 
     /// Finds out before the work starts that the result can be kept.

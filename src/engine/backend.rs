@@ -4,7 +4,9 @@ use std::path::Path;
 
 use super::protocol::{Evidence, Logits, ModelFile, Product, Started};
 use crate::placement::Placement;
-use crate::task::Row;
+use crate::task::{Row, Text};
+
+const NO_VOCABULARY: &str = "only a GGUF file has a vocabulary of its own";
 
 /// Told of each pass as it ends: how many tokens are done, and how many there are in all.
 pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
@@ -14,7 +16,7 @@ pub trait Backend {
     fn probe(&self) -> anyhow::Result<(Vec<Product>, Placement)>;
     fn load(&self, model: ModelFile, progress: Progress) -> anyhow::Result<Box<dyn Reader + '_>>;
     fn tokenize(&self, _weights: &Path, _texts: &[String]) -> anyhow::Result<Vec<Vec<u32>>> {
-        anyhow::bail!("only a GGUF file has a tokenizer of its own")
+        anyhow::bail!(NO_VOCABULARY)
     }
 }
 
@@ -24,6 +26,12 @@ pub trait Reader {
     fn read(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>>;
     fn read_padded(&mut self, _requests: &[Vec<Row>], _progress: Progress) -> anyhow::Result<Option<Logits>> {
         anyhow::bail!("only an ONNX graph is given padding")
+    }
+    fn encode(&self, _text: &Text, _max_length: usize) -> anyhow::Result<Vec<u32>> {
+        anyhow::bail!(NO_VOCABULARY)
+    }
+    fn spell(&self, _ids: &[u32]) -> anyhow::Result<Vec<String>> {
+        anyhow::bail!(NO_VOCABULARY)
     }
     fn evidence(&self) -> Evidence;
 }

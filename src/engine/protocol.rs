@@ -1,6 +1,6 @@
 //! What the gate and its worker say to each other, one JSON value a line.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::failure::Failure;
 use crate::placement::{Hardware, NodeRoles, Placement};
 use crate::settings::{Assignments, Device, Engine, Settings, TENSORRT};
-use crate::task::Row;
-use crate::weights::{Axis, TensorNames};
+use crate::task::{Row, Text};
+use crate::weights::{Padding, Signature};
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
@@ -23,6 +23,12 @@ pub enum Order {
         texts: Vec<String>,
     },
     Load(ModelFile),
+    /// With the loaded GGUF's own vocabulary.
+    Encode {
+        text: Text,
+        max_length: usize,
+    },
+    Spell(Vec<u32>),
     Read(Vec<Vec<Row>>),
     /// Each request as one batch, padded past its longest row.
     ReadPadded(Vec<Vec<Row>>),
@@ -40,6 +46,8 @@ pub enum Report {
     Probed(Vec<Product>, Placement),
     Tokenized(Vec<Vec<u32>>),
     Loaded,
+    Encoded(Vec<u32>),
+    Spelt(Vec<String>),
     /// With the evidence of every read so far.
     Read(Logits, Evidence),
     PrefixesDiffer,
@@ -88,22 +96,20 @@ pub enum ModelFile {
 pub struct OnnxFile {
     pub path: PathBuf,
     pub external: Vec<String>,
-    pub names: TensorNames,
-    pub pad_id: u32,
-    pub max_tokens: usize,
-    pub max_options: usize,
+    pub signature: Signature,
+    pub padding: Padding,
     /// One padded pass for each request, as a server has it.
     pub batched: bool,
     pub has_branches: bool,
     /// Load it with float activations in the nodes that ask for int8 ones.
     pub raise_accuracy: bool,
     pub roles: NodeRoles,
-    pub axes: BTreeMap<String, Axis>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct GgufFile {
     pub path: PathBuf,
+    pub later_shards: Vec<PathBuf>,
     pub widen: bool,
 }
 
@@ -174,6 +180,7 @@ pub enum Narrow {
     FlashAttention,
     Cache,
     VulkanAttention,
+    GeluTable,
     CudaFewTokens,
     CudaHalfSums,
 }

@@ -4,6 +4,7 @@ use super::evidence::Evidence;
 use super::temperature::Fit;
 use super::{arithmetic, remainder};
 use crate::gate::{Cause, CauseKind, Gate, Shares};
+use crate::task::Task;
 use crate::text::{count, scientific, some_of};
 use crate::verdict::{JudgedRun, Neighbours, Rounding, changed, distance};
 
@@ -12,14 +13,11 @@ pub fn input(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
     let (failures, expected, observed) =
         (&first.verdict().scores.failures, gate.reference.run.by_id(), first.run().by_id());
     let files = changed(&gate.reference.run, first.run(), |name| {
-        ["tokenizer file", "template file", "prompt file", "config file"].contains(&name)
+        name.ends_with(" file") && !name.starts_with("weights") && name != "calibration file" || name == "max length"
     });
     let files = files.map_or(String::new(), |files| format!("; changed since: {files}"));
-    let retokenized: Vec<&String> = failures
-        .iter()
-        .filter(|case| case.failing().any(|(_, question)| question.tokens_differ))
-        .map(|case| &case.id)
-        .collect();
+    let retokenized: Vec<&String> =
+        failures.iter().filter(|case| case.fails_with_other_tokens()).map(|case| &case.id).collect();
     let refused_once =
         |id: &&String| expected[id.as_str()].refusal.is_some() != observed[id.as_str()].refusal.is_some();
     let refused: Vec<&String> = failures.iter().map(|case| &case.id).filter(refused_once).collect();
@@ -27,7 +25,14 @@ pub fn input(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
         (false, _) => (
             retokenized,
             "had other token ids than in the reference",
-            "restore the tokenizer and the template or prompt that the reference was recorded with",
+            match first.run().task {
+                Task::Decision => {
+                    "restore the tokenizer and the template or prompt that the reference was recorded with"
+                }
+                _ => {
+                    "restore the tokenizer that the reference was recorded with, and cut the text where it did (--max-length)"
+                }
+            },
         ),
         (_, false) => (
             refused,
@@ -40,6 +45,21 @@ pub fn input(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
         CauseKind::Tokens,
         format!("{} {what} ({}){files}", count(ids.len(), "failing case"), some_of(&ids, 3)),
         next,
+    ))
+}
+
+/// The same tokens' vectors were made into one in another way.
+pub fn pooling(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
+    let stated = changed(&gate.reference.run, first.run(), |name| ["pooling", "normalize"].contains(&name));
+    let evidence = match stated {
+        Some(facts) => format!("the reference was made otherwise: {facts}"),
+        None if first.verdict().scores.differ_in_length_alone() => "only the vectors' lengths differ".to_owned(),
+        None => return None,
+    };
+    Some(Cause::new(
+        CauseKind::Pooling,
+        evidence,
+        "restore the model's own files, or give --pooling and --normalize as the reference had them",
     ))
 }
 

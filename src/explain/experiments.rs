@@ -102,7 +102,8 @@ pub fn explain(gate: &Gate, first: &JudgedRun) -> Explanation {
     let temperatures = assignments(&evidence.fits);
     let tempered =
         JudgedRun::new(temperature::apply(gate, first.run(), &evidence.fits), Some(gate.reference), gate.policy);
-    let input = causes::input(gate, first).or_else(|| vocabulary::cause(gate, first));
+    let input =
+        causes::pooling(gate, first).or_else(|| causes::input(gate, first)).or_else(|| vocabulary::cause(gate, first));
 
     let local = gate.target.local().zip(gate.model).zip(first.run().runtime.device());
     let has_settings = local.is_some();

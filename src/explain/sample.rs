@@ -3,7 +3,7 @@
 use crate::gate::Gate;
 use crate::run::{CaseResult, Run};
 use crate::settings::{Engine, Key, Reading};
-use crate::task::{Planner, Row, prefixes};
+use crate::task::{Row, prefixes};
 use crate::verdict::Verdict;
 
 /// Of a plain check's tokens. The rest is left for loading the model each time.
@@ -14,11 +14,15 @@ const MOST_CASES: usize = 24;
 pub fn choose(gate: &Gate, first: &Run, verdict: &Verdict, experiments: usize) -> Vec<CaseResult> {
     let expected = gate.reference.run.by_id();
     // Only where questions never share a pass can one be taken from its request.
-    let separable = gate.model.is_some_and(|model| model.weights.engine() == Engine::Llama)
-        && first.runtime.setting(Key::BatchRows) == Some(1)
-        && first.runtime.setting(Key::Reading).is_some_and(|reading: Reading| reading != Reading::Shared);
-    let comparable =
-        verdict.scores.failures.iter().filter(|case| case.questions.values().all(|question| !question.tokens_differ));
+    let separable =
+        gate.model.is_some_and(|model| model.weights.engine() == Engine::Llama && model.profile().is_some())
+            && first.runtime.setting(Key::BatchRows) == Some(1)
+            && first.runtime.setting(Key::Reading).is_some_and(|reading: Reading| reading != Reading::Shared);
+    let comparable = verdict
+        .scores
+        .failures
+        .iter()
+        .filter(|case| !case.split_otherwise && case.questions.values().all(|question| !question.tokens_differ));
     let candidates = comparable.map(|case| {
         let (whole, worst) =
             (expected[case.id.as_str()], case.failing().max_by(|a, b| a.1.gravity().total_cmp(&b.1.gravity())));
@@ -53,10 +57,11 @@ fn only_question(whole: &CaseResult, id: &str) -> Option<CaseResult> {
     Some(CaseResult { request_sha256: request.sha256().to_owned(), request: Some(request), answers, ..whole.clone() })
 }
 
-/// In tokens for the local runtime, else in requests.
+/// In tokens for a local package, in characters for another local model, else in requests.
 fn cost(gate: &Gate, results: &[CaseResult], shares_prefixes: bool) -> f64 {
     let Some(model) = gate.model else { return results.len() as f64 };
-    let plans = results.iter().filter_map(|result| model.profile.plan(result.request.as_ref()?).ok());
+    let Some(profile) = model.profile() else { return results.iter().map(|it| 1.0 + it.characters as f64).sum() };
+    let plans = results.iter().filter_map(|result| profile.plan(result.request.as_ref()?).ok());
     let rows: Vec<Row> = plans.flat_map(|plan| plan.rows).collect();
     let mut sorted: Vec<&Row> = rows.iter().collect();
     sorted.sort();

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::gate::Gate;
+use crate::model::Model;
 use crate::run::Run;
 use crate::task::{Answer, normalised};
 use crate::verdict::Neighbours;
@@ -42,7 +43,7 @@ fn distance(given: &Answer, expected: &Answer) -> Option<f64> {
 }
 
 fn key(gate: &Gate, answer: &Answer) -> Option<String> {
-    let (kind, options) = answer.distribution()?;
+    let (kind, options) = answer.distribution().filter(|_| gate.reference.run.task.is_decision())?;
     Some(gate.calibration.map_or_else(|| format!("temperature.{kind}"), |it| it.key(kind, options.len())))
 }
 
@@ -89,7 +90,7 @@ fn fit_group(gate: &Gate, run: &Run, key: String, pairs: &[(&Answer, &Answer)]) 
         && total(&after) <= MOST_LEFT * total(&before)
         && largest(&before) > gate.policy.max_abs_dp / 2.0;
     let (kind, options) = pairs.first()?.0.distribution()?;
-    let own = gate.model.map(|model| model.profile.calibration.temperature(kind, options.len()));
+    let own = gate.model.and_then(Model::profile).map(|profile| profile.calibration.temperature(kind, options.len()));
     let current = run.runtime.settings.get(&key).and_then(|set| set.parse().ok()).or(own);
     explains.then(|| Fit {
         key,

@@ -93,6 +93,7 @@ pub fn plan(options: &LocalOptions, model: &Model, device: &Device, reference: &
         changes.push(precision(Precision::Exact, None));
     }
     if device.is_cuda()
+        && model.profile().is_some()
         && matches!(model.weights, Weights::Gguf { .. })
         && model.info.weight_types.iter().any(|kind| kind == "F16")
     {

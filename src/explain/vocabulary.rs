@@ -9,7 +9,6 @@ use crate::run::TargetKind;
 use crate::settings::{Device, Engine};
 use crate::target::LocalOptions;
 use crate::target::worker::order;
-use crate::task::Planner;
 use crate::text::{count, some_of};
 use crate::verdict::JudgedRun;
 
@@ -17,11 +16,11 @@ const MOST_CASES: usize = 200;
 
 /// The ids that mean one token to the tokenizer and another to the weights.
 pub fn mismatches(model: &Model, ids: impl IntoIterator<Item = u32>) -> Vec<String> {
-    let Weights::Gguf { header, .. } = &model.weights else { return Vec::new() };
+    let (Weights::Gguf { header, .. }, Some(profile)) = (&model.weights, model.profile()) else { return Vec::new() };
     // The converter spells SentencePiece's space both ways.
     let spelt = |token: &str| token.replace('▁', " ");
     let mismatch = |id: u32| {
-        let (ours, theirs) = (model.profile.tokens.token(id)?, header.vocabulary.get(id as usize)?);
+        let (ours, theirs) = (profile.tokens.token(id)?, header.vocabulary.get(id as usize)?);
         (spelt(&ours) != spelt(theirs)).then(|| format!("{id} is '{ours}' in the tokenizer and '{theirs}' in the GGUF"))
     };
     ids.into_iter().collect::<BTreeSet<_>>().into_iter().filter_map(mismatch).collect()
@@ -29,7 +28,7 @@ pub fn mismatches(model: &Model, ids: impl IntoIterator<Item = u32>) -> Vec<Stri
 
 pub fn cause(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
     let model = gate.model.filter(|model| model.weights.engine() == Engine::Llama)?;
-    let expected = gate.reference.run.by_id();
+    let (profile, expected) = (model.profile()?, gate.reference.run.by_id());
     let failing = first
         .verdict()
         .scores
@@ -37,7 +36,7 @@ pub fn cause(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
         .iter()
         .take(MOST_CASES)
         .filter_map(|case| expected[case.id.as_str()].request.as_ref());
-    let rows = failing.filter_map(|request| model.profile.plan(request).ok()).flat_map(|plan| plan.rows);
+    let rows = failing.filter_map(|request| profile.plan(request).ok()).flat_map(|plan| plan.rows);
     let mismatches = mismatches(model, rows.flat_map(|row| [&row.ids, row.labels()].concat()));
     if mismatches.is_empty() {
         return splits_differently(gate, model, first);
@@ -67,7 +66,7 @@ fn splits_differently(gate: &Gate, model: &Model, first: &JudgedRun) -> Option<C
     let tokenize = Order::Tokenize { weights: model.weights_path.clone(), texts: texts.clone() };
     let theirs = order!(worker, tokenize, Report::Tokenized(ids) => ids).ok()?;
     let first_difference = |(text, theirs): (&String, Vec<u32>)| {
-        let ours = model.profile.tokens.encode(text).ok().filter(|ours| *ours != theirs)?;
+        let ours = model.profile()?.tokens.encode(text).ok().filter(|ours| *ours != theirs)?;
         Some(ours.iter().zip(&theirs).take_while(|(a, b)| a == b).count())
     };
     let positions: Vec<Option<usize>> = texts.iter().zip(theirs).map(first_difference).collect();

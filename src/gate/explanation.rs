@@ -39,6 +39,7 @@ pub struct Explanation {
 #[serde(rename_all = "lowercase")]
 pub enum CauseKind {
     Tokens,
+    Pooling,
     Calibration,
     Arithmetic,
     Weights,

@@ -1,22 +1,23 @@
 //! `--invariance`: does an answer depend on anything but its question?
 
-use std::collections::HashSet;
-
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
+use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::asking::Gate;
-use crate::case::Case;
+use crate::case::{Case, Request};
 use crate::failure::{Failure, Result};
 use crate::run::{CaseResult, Effect, Run};
-use crate::settings::Engine;
+use crate::settings::{Batch, Engine, Key};
 use crate::target::{Place, Target};
-use crate::task::Answer;
-use crate::text::notice;
+use crate::task::{Answer, Search, Task, Values};
+use crate::text::{notice, some_of};
 use crate::verdict::{JudgedRun, Rounding, Rules, judge_placement};
 
 const COMPANION: &str = "driftgate-companion";
 const LOAD_JOBS: usize = 8;
+/// As many as llama-server has slots by default.
+const CROWD_ROWS: u8 = 4;
 
 /// Each question's answer, by case and question.
 type Answers = IndexMap<(String, String), Answer>;
@@ -42,9 +43,14 @@ fn effects(gate: &Gate, first: &Run) -> Result<Vec<Effect>> {
     };
     let ask = |how: &str, target: &Target, cases: &[Case]| replies(how, target, cases).map(answers);
     let (recorded, mut target) = (answers(first.results.clone()), gate.target.clone());
-    let effect = |name, base: &Answers, other: &Answers| effect(name, base, other, gate, Rounding::of(first, first));
+    let effect =
+        |name: &str, base: &Answers, other: &Answers| effect(name, base, other, gate, Rounding::of(first, first));
     let mut effects = vec![effect("asked again", &recorded, &ask("again", &target, &answered)?)];
 
+    if !first.task.is_decision() {
+        effects.extend(of_texts(gate, first, &answered, &ask)?.iter().map(|(name, it)| effect(name, &recorded, it)));
+        return Ok(effects);
+    }
     let onnx = gate.model.is_some_and(|model| model.weights.engine() == Engine::Onnx);
     if let (Place::Local(options), true) = (&mut target.place, onnx) {
         // As a server does, even where a plain check would spare the padding.
@@ -55,8 +61,14 @@ fn effects(gate: &Gate, first: &Run) -> Result<Vec<Effect>> {
 
     let crowded = replies("among other questions and padding", &target, &in_company(&answered)?)?;
     // A strict model may refuse a request that has grown. Any other lack of an answer counts against it.
-    let refused: HashSet<&String> =
+    let refused: IndexSet<&String> =
         crowded.iter().filter(|result| result.refusal.is_some()).map(|result| &result.id).collect();
+    if !refused.is_empty() {
+        notice(format_args!(
+            "warning: invariance: left out, as refused with one more question: {}",
+            some_of(&refused, 20)
+        ));
+    }
     let accepted: Answers = alone.into_iter().filter(|((case, _), _)| !refused.contains(case)).collect();
     let among_others = effect("among others and padding", &accepted, &answers(crowded));
     effects.push(Effect { not_measured: why_rows_never_meet(gate, first), ..among_others });
@@ -72,6 +84,66 @@ fn effects(gate: &Gate, first: &Run) -> Result<Vec<Effect>> {
         )),
         None => Ok(effects),
     }
+}
+
+/// The other ways to ask a model with no manifest, each with its answers.
+fn of_texts(
+    gate: &Gate,
+    first: &Run,
+    cases: &[Case],
+    ask: &dyn Fn(&str, &Target, &[Case]) -> Result<Answers>,
+) -> Result<Vec<(&'static str, Answers)>> {
+    let Some((options, model)) = gate.target.local().zip(gate.model) else {
+        let reversed: Vec<Case> = cases.iter().rev().cloned().collect();
+        let mut ways = vec![("in reverse order", ask("in reverse order", gate.target, &reversed)?)];
+        if first.task == Task::Rerank {
+            let alone = ask("each document alone", gate.target, &each_document_alone(cases)?)?;
+            ways.push(("asked alone", rankings(cases, alone)));
+        }
+        return Ok(ways);
+    };
+    let (key, alone, together) = match model.weights.engine() {
+        Engine::Onnx => (Key::Batch, Batch::Row.to_string(), Batch::Mixed.to_string()),
+        Engine::Llama => {
+            let rows = first.runtime.setting(Key::BatchRows).filter(|&rows: &u8| rows > 1);
+            (Key::BatchRows, 1.to_string(), rows.unwrap_or(CROWD_ROWS).to_string())
+        }
+    };
+    let with = |value: String| {
+        let mut options = options.clone();
+        options.assignments.insert(key.name().into(), value);
+        gate.target.with_options(options)
+    };
+    Ok(vec![
+        ("asked alone", ask("each text alone", &with(alone), cases)?),
+        ("among others and padding", ask("among other texts and padding", &with(together), cases)?),
+    ])
+}
+
+fn document_id(case: &Case, document: usize) -> String {
+    format!("{}, document {document}", case.id)
+}
+
+fn each_document_alone(cases: &[Case]) -> Result<Vec<Case>> {
+    let mut alone = Vec::new();
+    for case in cases {
+        let Search { query, documents } = Search::of(&case.request)?;
+        for (index, document) in documents.iter().enumerate() {
+            let request = Request::of(&json!({"query": query, "documents": [document]}))?;
+            alone.push(Case { id: document_id(case, index), tags: Vec::new(), request });
+        }
+    }
+    Ok(alone)
+}
+
+/// Puts the scores of documents that were asked alone together again. One that is missing leaves too few.
+fn rankings(cases: &[Case], alone: Answers) -> Answers {
+    let Some(((_, question), _)) = alone.first() else { return alone };
+    let ranking = |case: &Case| {
+        let scores = (0..).map_while(|index| alone.get(&(document_id(case, index), question.clone())));
+        ((case.id.clone(), question.clone()), Values::Scores(scores.flat_map(Answer::numbers).collect()).into())
+    };
+    cases.iter().map(ranking).collect()
 }
 
 /// llama.cpp reads each row alone unless it is told to batch them, and so the effect would be 0 for any model.

@@ -6,8 +6,10 @@ use crate::failure::{Failure, Result};
 use crate::model::{self, Model, OpenOptions, Package};
 use crate::run::{self, Narrowing, Run};
 use crate::settings::Engine;
+use crate::target::Target;
+use crate::task::Task;
 use crate::task::decision::Calibration;
-use crate::text::{shell_line, some_of};
+use crate::text::{count, notice, shell_line, some_of};
 use crate::traffic;
 use crate::verdict::{Policy, Reference};
 
@@ -24,7 +26,9 @@ pub struct Sources {
     /// Its path, and its manifest, which is read once.
     pub package: Option<(PathBuf, Result<Package>)>,
     pub reference: Option<PathBuf>,
-    /// For a reference that was saved without its requests.
+    /// In place of a reference: where to record one first.
+    pub float32: Option<Target>,
+    /// To record, or for a reference that was saved without its requests.
     pub requests: Option<PathBuf>,
     pub options: OpenOptions,
     pub selection: Selection,
@@ -74,32 +78,64 @@ impl Sources {
 
     pub fn open(&self, policy: &Policy, needs_model: bool) -> Result<Subject> {
         let package = self.package.as_ref().map(|(_, opened)| opened.as_ref().map_err(Failure::clone)).transpose()?;
+        package.map(Package::identify).transpose()?;
         policy.wrong_package(&self.describe(Run::named(""))).map_or(Ok(()), Err)?;
-        let reference = match (&self.reference, package) {
-            (Some(path), _) => read_reference(path, self.requests.as_deref(), &self.options)?,
-            (None, Some(package)) => own_reference(package)?,
-            (None, None) => {
+        let mut model = None;
+        let reference = match (&self.reference, package, &self.float32) {
+            (Some(path), ..) => read_reference(path, self.requests.as_deref(), &self.options)?,
+            (None, Some(package), Some(target)) => self.record(package, model.insert(package.model(None)?), target)?,
+            (None, Some(package), None) => own_reference(package)?,
+            (None, None, _) => {
                 return Err(Failure::usage(
                     "there is nothing to compare with",
                     "name a package, or give --reference FILE",
                 ));
             }
         };
+        check_task(&reference, package.map(Package::task).or(self.options.task))?;
         reference.run.cases().map_err(|failure| failure.at(&reference.origin.name))?;
+        if let Some(package) = package.filter(|_| needs_model && model.is_none()) {
+            model = Some(package.model(Some(&reference.run))?);
+        }
         let (reference, selection) = self.selection.apply(reference)?;
-        let calibration = package.and_then(|package| package.calibration().ok());
-        let model = package.filter(|_| needs_model).map(Package::model).transpose()?;
-        Ok(Subject { reference, selection, model, calibration })
+        let calibration = package.and_then(Package::calibration);
+        Ok(Subject { reference, selection, model: model.filter(|_| needs_model), calibration })
     }
+
+    /// `--against-float32`.
+    fn record(&self, package: &Package, model: &Model, target: &Target) -> Result<Reference> {
+        let cases = match &self.requests {
+            Some(path) => traffic::read_cases(path, package.task())?,
+            None => package.usual_cases()?,
+        };
+        notice(format_args!("recording {} at float32 on the CPU", count(cases.len(), "case")));
+        let run = target.ask(Some(model), &cases, None, package.describe(Run::begin(Some("float32"))));
+        run.check_recording().map_err(|failure| failure.at("--against-float32"))?;
+        Reference::of_own_files(run)
+    }
+}
+
+fn check_task(reference: &Reference, asked: Option<Task>) -> Result<()> {
+    let Some(asked) = asked.filter(|&asked| asked != reference.run.task) else { return Ok(()) };
+    Err(Failure::invalid(
+        format!(
+            "{} is of the task {}, and this check is of the task {asked}",
+            reference.origin.name, reference.run.task
+        ),
+        "name the model's own reference, or its task with --task",
+    ))
 }
 
 fn own_reference(package: &Package) -> Result<Reference> {
     let Some(run) = package.conformance()? else {
         let path = package.path().to_string_lossy();
         let record = shell_line(["driftgate", "record", &path, "--output", "reference.json"]);
+        let lacks = if package.task().is_decision() { "conformance file" } else { "reference" };
         return Err(Failure::invalid(
-            format!("{path} has no conformance file to check against"),
-            format!("run `{record}`, then check with --reference reference.json"),
+            format!("{path} has no {lacks} to check against"),
+            format!(
+                "add --against-float32 to record one here first; or run `{record}`, then check with --reference reference.json"
+            ),
         ));
     };
     let name = run.label.clone();
@@ -113,7 +149,7 @@ pub fn read_reference(path: &Path, requests: Option<&Path>, options: &OpenOption
     }
     let mut run = run::read_run(path)?;
     if let Some(requests) = requests {
-        run.adopt_requests(traffic::read_cases(requests)?);
+        run.adopt_requests(traffic::read_cases(requests, run.task)?);
     }
     Reference::new(run, path.display().to_string(), false)
 }

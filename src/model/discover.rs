@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::names::{folder_name, is_archive, is_package};
+use super::contents::{Contents, is_weights};
+use super::names::{is_archive, is_package, model_name};
 use crate::walk::{self, Visited};
 
 /// Parts of the names of weights, and of the files that come with them.
@@ -42,9 +43,13 @@ pub fn discover(paths: &[PathBuf]) -> Found {
         if path.is_dir() && !is_package(path) {
             search.folder(path, false);
         }
-        // It is a package, or a broken one, or holds none. Opening it says which.
-        if search.packages.first().is_none_or(|first| first.path == *path) {
-            found.packages.push(Located { path: path.clone(), name: folder_name(path) });
+        let is_one_model = match &search.packages[..] {
+            [only] => only.path == *path || (only.path.parent() == Some(path) && is_weights(&only.path, "gguf")),
+            others => others.is_empty(),
+        };
+        // It is a model, or a broken one, or holds none. Opening it says which.
+        if is_one_model {
+            found.packages.push(Located { path: path.clone(), name: model_name(path) });
         } else {
             found.several = true;
             found.packages.append(&mut search.packages);
@@ -68,7 +73,11 @@ impl Search<'_> {
             return;
         }
         let Ok(entries) = walk::entries(folder) else { return self.keep(folder) };
-        let holds_model = is_package(folder) || (!in_package && entries.iter().any(|entry| is_model_file(entry)));
+        let contents = Contents::of(folder);
+        let has_ggufs = !in_package && !is_package(folder) && contents.is_only_ggufs();
+        let has_model_files = !contents.graphs.is_empty() || entries.iter().any(|entry| is_model_file(entry));
+        let holds_model = is_package(folder) || (!in_package && !has_ggufs && has_model_files);
+        contents.ggufs.iter().filter(|_| has_ggufs).for_each(|gguf| self.keep(gguf));
         if holds_model {
             self.keep(folder);
         } else if entries.is_empty() && !in_package {
@@ -77,7 +86,7 @@ impl Search<'_> {
         for entry in entries {
             match fs::metadata(&entry) {
                 Ok(metadata) if metadata.is_dir() => self.folder(&entry, in_package || holds_model),
-                _ if in_package || holds_model => {}
+                _ if in_package || holds_model || is_weights(&entry, "gguf") => {}
                 Ok(_) if !is_archive(&entry) => self.left_out.push(entry),
                 _ => self.keep(&entry),
             }
@@ -85,7 +94,8 @@ impl Search<'_> {
     }
 
     fn keep(&mut self, path: &Path) {
-        let name = path.strip_prefix(self.root).unwrap_or(path).to_string_lossy().into_owned();
+        let below = path.strip_prefix(self.root).unwrap_or(path).to_string_lossy().into_owned();
+        let name = if below.is_empty() { model_name(path) } else { below };
         self.packages.push(Located { path: path.to_owned(), name });
     }
 }

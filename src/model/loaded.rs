@@ -3,25 +3,65 @@
 use std::path::PathBuf;
 
 use crate::run::PackageInfo;
-use crate::settings::{Baseline, Decode, Engine};
-use crate::task::decision::Profile;
-use crate::weights::{self, Gguf, Graph, Tensor, TensorNames};
+use crate::settings::{Baseline, Decoding, Engine};
+use crate::task::decision::{Profile, RequestLimits};
+use crate::task::{Planner, TextTokenizer};
+use crate::weights::{self, Gguf, Graph, Padding, Signature, Tensor};
 
 pub enum Weights {
-    Onnx { graph: Box<Graph>, names: TensorNames },
-    Gguf { header: Gguf, decode: Decode },
+    Onnx {
+        graph: Box<Graph>,
+        signature: Signature,
+        padding: Padding,
+    },
+    Gguf {
+        /// With the tensors of every shard.
+        header: Box<Gguf>,
+        decoding: Decoding,
+        later_shards: Vec<PathBuf>,
+    },
+}
+
+/// What turns requests into rows.
+pub enum Head {
+    Decision(Profile),
+    Text {
+        planner: Box<dyn Planner>,
+        /// A GGUF has its own, in the worker.
+        tokenizer: Option<Box<TextTokenizer>>,
+        max_length: usize,
+    },
 }
 
 /// Everything that a local run needs, verified.
 pub struct Model {
-    pub profile: Profile,
-    /// Never resolved: ONNX Runtime looks for external data beside the link, as a hub cache has it.
+    pub head: Head,
+    /// Never resolved: ONNX Runtime looks for external data beside the link, and llama.cpp for a shard's name in it.
     pub weights_path: PathBuf,
     pub weights: Weights,
     pub info: PackageInfo,
 }
 
+impl Model {
+    pub fn profile(&self) -> Option<&Profile> {
+        if let Head::Decision(profile) = &self.head { Some(profile) } else { None }
+    }
+
+    pub fn planner(&self) -> &dyn Planner {
+        match &self.head {
+            Head::Decision(profile) => profile,
+            Head::Text { planner, .. } => &**planner,
+        }
+    }
+}
+
 impl Weights {
+    pub(super) fn of_decision_graph(graph: Graph, signature: Signature, profile: &Profile) -> Self {
+        let RequestLimits { max_tokens, max_options, .. } = profile.limits;
+        let padding = Padding { id: Some(profile.pad_id()), max_tokens, max_options, first_position: 0 };
+        Self::Onnx { graph: graph.into(), signature, padding }
+    }
+
     pub fn engine(&self) -> Engine {
         match self {
             Self::Onnx { .. } => Engine::Onnx,
@@ -43,7 +83,7 @@ impl Weights {
                 may_saturate: graph.quantizes_activations,
                 ..Baseline::default()
             },
-            Self::Gguf { decode, .. } => Baseline { decode: *decode, ..Baseline::default() },
+            Self::Gguf { decoding, .. } => Baseline { decoding: *decoding, ..Baseline::default() },
         }
     }
 

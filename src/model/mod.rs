@@ -1,7 +1,12 @@
-//! Packages on disk: NoulXP and OpenDXP folders, and OpenJevX folders.
+//! Models on disk: NoulXP, OpenDXP and OpenJevX packages, Hugging Face folders, and GGUF files.
 
+mod bare;
+mod contents;
 mod discover;
+mod gguf;
 mod hashes;
+mod hub;
+mod inference;
 mod loaded;
 mod manifest;
 mod names;
@@ -10,11 +15,13 @@ mod openjevx;
 mod options;
 mod package;
 mod provenance;
+mod shards;
 mod store;
 
 pub use discover::{Found, Located, discover};
-pub use loaded::{Model, Weights};
-pub use names::{folder_name, is_package};
+pub use loaded::{Head, Model, Weights};
+pub use names::{is_package, model_name};
 pub use options::OpenOptions;
 pub use package::{Package, files_of};
 pub use provenance::flatten_provenance;
+pub use shards::read as read_shards;

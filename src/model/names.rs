@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::contents::is_weights;
 use super::openjevx;
 
 const MANIFEST_NAMES: [&str; 2] = ["noulxp.json", "odxp.json"];
@@ -21,10 +22,33 @@ pub fn is_package(path: &Path) -> bool {
 }
 
 /// The name of a package's folder, however the package was named.
-pub fn folder_name(path: &Path) -> String {
+pub(super) fn folder_name(path: &Path) -> String {
     let absolute = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
     let folder = if absolute.is_file() { absolute.parent().unwrap_or(&absolute) } else { &absolute };
     folder.file_name().map_or_else(|| "package".to_owned(), |name| name.to_string_lossy().into_owned())
+}
+
+/// What a model is called in reports, however it was named.
+pub fn model_name(path: &Path) -> String {
+    let is_file = is_weights(path, "gguf") || (is_weights(path, "onnx") && !path.ends_with(openjevx::GRAPH));
+    if !is_file && (is_package(path) || !path.is_dir()) {
+        return folder_name(path);
+    }
+    let absolute = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    let names: Vec<_> = absolute.iter().rev().map(|name| name.to_string_lossy()).collect();
+    let names: Vec<&str> = names.iter().map(|name| &**name).collect();
+    let (file, folders) = names.split_at(usize::from(is_file));
+    let folder = match if is_file { folders.strip_prefix(&["onnx"]).unwrap_or(folders) } else { folders } {
+        // The hub's cache keeps a model in `models--OWNER--NAME/snapshots/COMMIT`.
+        [_, "snapshots", repository, ..] => repository.rsplit("--").next().unwrap_or_default(),
+        [folder, _, ..] if *folder != ".." => folder,
+        _ => "model",
+    };
+    match file {
+        [file] if file.starts_with("model") => format!("{folder}/{file}"),
+        [file] => (*file).to_owned(),
+        _ => folder.to_owned(),
+    }
 }
 
 pub fn is_archive(path: &Path) -> bool {

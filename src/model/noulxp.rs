@@ -5,15 +5,15 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 
 use super::hashes;
-use super::loaded::{Model, Weights};
+use super::loaded::{Head, Model, Weights};
 use super::manifest::{ConformanceEntry, FileEntry, Manifest};
 use super::provenance::flatten_provenance;
 use crate::failure::{Failure, Result};
 use crate::run::{self, PackageInfo, Run, TargetKind};
-use crate::settings::Engine;
+use crate::settings::{Decoding, Engine};
 use crate::task::Tokens;
 use crate::task::decision::{Calibration, Profile, Prompt};
-use crate::weights::{Gguf, Graph, TensorNames};
+use crate::weights::{Gguf, Graph, STANDARD_NAMES, Signature};
 use crate::{files, limits};
 
 fn within<T>(path: &Path, result: Result<T>) -> Result<T> {
@@ -60,20 +60,19 @@ impl Folder<'_> {
         let (profile, weights) = match manifest.engine() {
             Engine::Onnx => {
                 let template = files::read_json(&path, &limits::SETTINGS_FILE)?;
-                let names = TensorNames::standard();
-                let graph = Graph::read(&weights_path, Some(&names))?;
+                let graph = Graph::read(&weights_path)?;
+                let signature = within(&weights_path, Signature::of_decisions(&graph, STANDARD_NAMES))?;
                 graph.check_external(
                     &weights_path,
                     &manifest.weights.data.iter().map(|entry| self.file(entry)).collect::<Vec<_>>(),
                 )?;
-                (
-                    within(&path, Profile::encoder(template, tokens, manifest.limits, calibration))?,
-                    Weights::Onnx { graph: graph.into(), names },
-                )
+                let profile = within(&path, Profile::encoder(template, tokens, manifest.limits, calibration))?;
+                let weights = Weights::of_decision_graph(graph, signature, &profile);
+                (profile, weights)
             }
             Engine::Llama => {
                 let prompt: Prompt = files::read_json(&path, &limits::SETTINGS_FILE)?;
-                let (decode, header) = (prompt.decode, Gguf::read(&weights_path)?);
+                let (decoding, header) = (Decoding::Declared(prompt.decode), Gguf::read(&weights_path)?);
                 let profile = within(&path, Profile::causal(prompt, tokens, manifest.limits, calibration))?;
                 if let Some(id) = profile.label_ids().into_iter().find(|&id| u64::from(id) >= header.vocabulary_size())
                 {
@@ -81,10 +80,10 @@ impl Folder<'_> {
                         format!("a label's token, {id}, is outside the vocabulary of {}", weights_path.display());
                     return Err(Failure::invalid(message, "use the tokenizer that belongs to these weights"));
                 }
-                (profile, Weights::Gguf { header, decode })
+                (profile, Weights::Gguf { header: header.into(), decoding, later_shards: Vec::new() })
             }
         };
-        Ok(Model { profile, weights_path, weights, info: self.info.clone() })
+        Ok(Model { head: Head::Decision(profile), weights_path, weights, info: self.info.clone() })
     }
 
     pub fn conformance(&self, entry: &ConformanceEntry) -> Result<Run> {

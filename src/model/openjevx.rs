@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use super::hashes;
-use super::loaded::{Model, Weights};
+use super::loaded::{Head, Model, Weights};
 use super::options::OpenOptions;
 use crate::failure::{Failure, Result};
 use crate::run::PackageInfo;
 use crate::task::decision::{Calibration, OpenJevXConfig, Profile};
-use crate::weights::{Graph, TensorNames};
+use crate::weights::{Graph, OPENJEVX_NAMES, Signature};
 use crate::{files, limits};
 
 pub const GRAPH: &str = "openjevx.w8.onnx";
@@ -34,8 +34,8 @@ pub fn model(
         Some(stated) => hashes::verify(&weights_path, Some(stated)).map(|()| stated.to_ascii_lowercase())?,
         None => files::sha256_of_file(&weights_path)?,
     };
-    let names = TensorNames::openjevx();
-    let graph = Graph::read(&weights_path, Some(&names))?;
+    let graph = Graph::read(&weights_path)?;
+    let signature = Signature::of_decisions(&graph, OPENJEVX_NAMES).map_err(|it| it.at(weights_path.display()))?;
     graph.check_external(&weights_path, &[])?;
 
     // The server prefers the folder's own.
@@ -55,5 +55,6 @@ pub fn model(
     ];
     let files = hashes.map(|(role, hash)| (role.to_owned(), hash)).into();
     let info = PackageInfo { weights_sha256: Some(weights_sha256), files, ..info.clone() };
-    Ok(Model { profile, weights_path, weights: Weights::Onnx { graph: graph.into(), names }, info })
+    let weights = Weights::of_decision_graph(graph, signature, &profile);
+    Ok(Model { head: Head::Decision(profile), weights_path, weights, info })
 }

@@ -1,28 +1,34 @@
-//! A package in any of its formats.
+//! A model in any of its formats.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::bare::Bare;
+use super::contents::is_weights;
 use super::loaded::Model;
 use super::manifest::Manifest;
 use super::names::{folder_name, is_archive, is_package, manifest_in};
 use super::noulxp::Folder;
 use super::openjevx;
 use super::options::OpenOptions;
+use crate::case::Case;
 use crate::failure::{Failure, Result};
-use crate::files;
 use crate::run::{Narrowing, PackageInfo, Run};
 use crate::settings::Engine;
+use crate::task::Task;
 use crate::task::decision::{Calibration, OpenJevXConfig};
+use crate::{files, traffic};
 
 pub(super) enum Format {
     NoulXp(Box<Manifest>),
     OpenJevX(OpenJevXConfig),
+    Bare(Box<Bare>),
 }
 
 /// A package whose manifest has been read. Its model and its reference are read only when they are needed.
 pub struct Package {
     pub(super) root: PathBuf,
+    /// For a model with no manifest, the path that was named.
     pub(super) manifest_path: PathBuf,
     pub(super) format: Format,
     options: OpenOptions,
@@ -31,6 +37,11 @@ pub struct Package {
 
 /// The files that an output must not replace, as far as a possibly broken manifest tells.
 pub fn files_of(path: &Path) -> Vec<PathBuf> {
+    // With any task, since the files are the same.
+    let any_task = OpenOptions { task: Some(Task::Embed), ..OpenOptions::default() };
+    if let Some(bare) = (!is_package(path)).then(|| Bare::open(path, &any_task).ok()).flatten().flatten() {
+        return bare.files();
+    }
     let manifest = if path.is_dir() { manifest_in(path) } else { Some(path.to_owned()) };
     let opened = manifest
         .iter()
@@ -44,17 +55,19 @@ fn no_manifest(folder: &Path) -> Failure {
         return files::unreadable(folder, &error);
     }
     Failure::invalid(
-        format!("{} has no noulxp.json, odxp.json or {}", folder.display(), openjevx::GRAPH),
-        "finish copying the package, or name a package's folder, its manifest, or a folder of packages",
+        format!(
+            "{} has no noulxp.json, odxp.json or {}, and is no folder of a model.onnx or a GGUF",
+            folder.display(),
+            openjevx::GRAPH
+        ),
+        "finish copying it, or name a model's folder, its .onnx or .gguf file, a manifest, or a folder of models",
     )
 }
 
 fn not_a_manifest(file: &Path) -> Option<Failure> {
     let (what, next) = match file.extension().and_then(|extension| extension.to_str()) {
-        Some("onnx" | "gguf" | "safetensors") => (
-            "a file of weights, not a package",
-            "name the package's folder, which has a manifest; `noulxp export` makes one",
-        ),
+        Some("onnx") => ("a file of weights, not a package", "name the package's folder, which has its manifest"),
+        Some("safetensors") => ("a file of PyTorch weights", "name its folder, for the command that exports it"),
         _ if is_archive(file) => ("an archive, which may hold a model", "unpack it, or move it out of the folder"),
         _ => return None,
     };
@@ -63,11 +76,33 @@ fn not_a_manifest(file: &Path) -> Option<Failure> {
 
 impl Package {
     pub fn open(path: &Path, options: &OpenOptions) -> Result<Self> {
-        let manifest_path = match fs::metadata(path).map_err(|error| files::unreadable(path, &error))?.is_dir() {
+        let is_folder = match fs::metadata(path) {
+            // A missing shard has a message of its own.
+            Err(error) if !is_weights(path, "gguf") => return Err(files::unreadable(path, &error)),
+            metadata => metadata.is_ok_and(|metadata| metadata.is_dir()),
+        };
+        // A package's graph is nothing without it, while its GGUF is a language model too.
+        let of_a_package = is_package(path) || (is_weights(path, "onnx") && is_package(&path.with_file_name(".")));
+        if !of_a_package && let Some(bare) = Bare::open(path, options)? {
+            let (info, format) = (bare.outline(), Format::Bare(bare.into()));
+            return Ok(Self {
+                root: path.to_owned(),
+                manifest_path: path.to_owned(),
+                format,
+                options: options.clone(),
+                info,
+            });
+        }
+        let manifest_path = match is_folder {
             false if path.ends_with(openjevx::GRAPH) => path.with_file_name(openjevx::CONFIG),
             false => not_a_manifest(path).map_or(Ok(path.to_owned()), Err)?,
             true => manifest_in(path).ok_or_else(|| no_manifest(path))?,
         };
+        if let Some(flag) = options.inference_flag() {
+            let message =
+                format!("{flag} is for a model with no manifest, and {} is a decision package", path.display());
+            return Err(Failure::usage(message, "leave it out"));
+        }
         let (format, info) = if manifest_path.ends_with(openjevx::CONFIG) {
             openjevx::open(&manifest_path).map(|(config, info)| (Format::OpenJevX(config), info))?
         } else {
@@ -85,7 +120,23 @@ impl Package {
         match &self.format {
             Format::NoulXp(manifest) => manifest.engine(),
             Format::OpenJevX(_) => Engine::Onnx,
+            Format::Bare(bare) => bare.engine(),
         }
+    }
+
+    pub fn task(&self) -> Task {
+        if let Format::Bare(bare) = &self.format { bare.task() } else { Task::Decision }
+    }
+
+    /// Its own cases, or else the task's built-in ones.
+    pub fn usual_cases(&self) -> Result<Vec<Case>> {
+        let with_chats = matches!(&self.format, Format::Bare(bare) if bare.has_chat_template());
+        self.conformance()?.map_or_else(|| Ok(traffic::builtin_cases(self.task(), with_chats)), |own| own.cases())
+    }
+
+    /// Hashes the files of a model with no manifest, which is all that names it.
+    pub fn identify(&self) -> Result<PackageInfo> {
+        if let Format::Bare(bare) = &self.format { bare.info() } else { Ok(self.info.clone()) }
     }
 
     /// The manifest, and every file that it names.
@@ -93,18 +144,20 @@ impl Package {
         let named = match &self.format {
             Format::NoulXp(manifest) => manifest.entries().map(|(_, entry)| self.root.join(&entry.path)).collect(),
             Format::OpenJevX(_) => [openjevx::GRAPH, openjevx::TOKENIZER].map(|name| self.root.join(name)).to_vec(),
+            Format::Bare(bare) => return bare.files(),
         };
         [named, vec![self.manifest_path.clone()]].concat()
     }
 
     /// `run`, saying which package it is of.
-    pub fn describe(&self, mut run: Run) -> Run {
-        run.package = self.info.clone();
+    pub fn describe(&self, run: Run) -> Run {
+        let mut run = run.of_task(self.task());
+        run.package = self.identify().unwrap_or_else(|_| self.info.clone());
         run.runtime.profile = self.info.profile.clone();
         if let Format::NoulXp(manifest) = &self.format {
             run.standard = manifest.standard.clone();
         }
-        if self.options.skip_hashes {
+        if self.options.skip_hashes && self.task().is_decision() {
             run.narrowed.push(Narrowing::NoHashes);
         }
         run
@@ -114,24 +167,30 @@ impl Package {
         Folder { root: &self.root, manifest, info: &self.info, skip_hashes: self.options.skip_hashes }
     }
 
-    pub fn model(&self) -> Result<Model> {
+    /// `reference` tells whether to normalize an embedder's vectors, where nothing else does.
+    pub fn model(&self, reference: Option<&Run>) -> Result<Model> {
         let mut model = match &self.format {
+            Format::Bare(bare) => bare.model(&self.options, reference.and_then(Run::is_normalized))?,
             Format::NoulXp(manifest) => self.folder(manifest).model()?,
             Format::OpenJevX(config) => {
-                openjevx::model(self.path(), config, self.calibration()?, &self.info, &self.options)?
+                openjevx::model(self.path(), config, self.calibration_of(config)?, &self.info, &self.options)?
             }
         };
         model.info.weight_types = model.weights.types();
         Ok(model)
     }
 
-    pub fn calibration(&self) -> Result<Calibration> {
+    /// `None` for a model that has none, or none that can be read.
+    pub fn calibration(&self) -> Option<Calibration> {
         match &self.format {
-            Format::NoulXp(manifest) => self.folder(manifest).calibration(),
-            Format::OpenJevX(config) => {
-                config.calibration().map_err(|failure| failure.at(self.manifest_path.display()))
-            }
+            Format::NoulXp(manifest) => self.folder(manifest).calibration().ok(),
+            Format::OpenJevX(config) => self.calibration_of(config).ok(),
+            Format::Bare(_) => None,
         }
+    }
+
+    fn calibration_of(&self, config: &OpenJevXConfig) -> Result<Calibration> {
+        config.calibration().map_err(|failure| failure.at(self.manifest_path.display()))
     }
 
     /// The package's own conformance file, if it has one.
@@ -140,7 +199,7 @@ impl Package {
             Format::NoulXp(manifest) => {
                 manifest.conformance.as_ref().map(|entry| self.folder(manifest).conformance(entry)).transpose()
             }
-            Format::OpenJevX(_) => Ok(None),
+            Format::OpenJevX(_) | Format::Bare(_) => Ok(None),
         }
     }
 

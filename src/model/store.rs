@@ -42,7 +42,7 @@ impl Package {
     pub fn conformance_name(&self) -> Result<String> {
         let Format::NoulXp(manifest) = &self.format else {
             return Err(Failure::usage(
-                "an OpenJevX folder has no place for a conformance file",
+                "an OpenJevX folder or a model with no manifest has no place for a conformance file",
                 "record with --output FILE",
             ));
         };

@@ -74,8 +74,9 @@ pub fn scatter(host: &JudgedRun, reference: &Reference, reach: f64) -> Scatter {
                 let [square, difference] = &mut marks[usize::from(
                     moved || flipped || question.crossed.iter().any(|crossing| crossing.option == *option),
                 )];
-                square.add(was * SIDE, (1.0 - now) * SIDE);
-                difference.add(was * SIDE, (was - now) / reach * HALF);
+                // A cosine may be a little under 0.
+                square.add(was.max(0.0) * SIDE, (1.0 - now.max(0.0)) * SIDE);
+                difference.add(was.max(0.0) * SIDE, (was - now) / reach * HALF);
             }
         }
     }

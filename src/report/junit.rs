@@ -2,15 +2,19 @@
 
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
-use super::tables;
+use super::naming::Names;
+use super::{readings, tables};
 use crate::gate::Comparison;
 use crate::text::{plain, plain_lines, scientific};
 use crate::verdict::{CaseVerdict, JudgedEffect, JudgedRun};
 
+/// Each token of a long text may fail.
+const MOST_REASONS: usize = 100;
+
 pub fn render(comparisons: &[Comparison]) -> String {
     let mut report = Report::new("driftgate");
     report.add_test_suites(
-        comparisons.iter().flat_map(|comparison| comparison.hosts.iter().map(|host| suite(&comparison.title, host))),
+        comparisons.iter().flat_map(|comparison| comparison.hosts.iter().map(|host| suite(comparison, host))),
     );
     report.to_string().expect("a report in memory is written whole")
 }
@@ -21,11 +25,19 @@ fn unsuccessful(kind: NonSuccessKind, message: &str, description: &str) -> TestC
     status
 }
 
-fn case_status(case: &CaseVerdict) -> TestCaseStatus {
-    let questions = case.failing().map(|(id, q)| {
-        format!("{id}: {} ({} went from {:.4} to {:.4})", q.why(str::to_owned), q.option, q.expected, q.observed)
+fn case_status(case: &CaseVerdict, names: &Names) -> TestCaseStatus {
+    let questions = case.failing().map(|(id, q)| match q.figures.cosine {
+        Some(cosine) => format!("{id}: {} (cosine {})", names.why(q), readings::cosine(cosine)),
+        None => format!(
+            "{id}: {} ({} went from {:.4} to {:.4})",
+            names.why(q),
+            names.option(&q.option),
+            q.expected,
+            q.observed
+        ),
     });
-    let reasons: Vec<String> = case.reason.iter().cloned().chain(questions).collect();
+    let more = case.failing().count().checked_sub(MOST_REASONS + 1).map(|more| format!("and {} more", more + 1));
+    let reasons: Vec<String> = case.reason.iter().cloned().chain(questions.take(MOST_REASONS)).chain(more).collect();
     if case.ok {
         TestCaseStatus::success()
     } else {
@@ -33,7 +45,8 @@ fn case_status(case: &CaseVerdict) -> TestCaseStatus {
     }
 }
 
-fn suite(title: &str, host: &JudgedRun) -> TestSuite {
+fn suite(comparison: &Comparison, host: &JudgedRun) -> TestSuite {
+    let (title, names) = (&comparison.title, Names::of(comparison));
     let (run, verdict) = (host.run(), host.verdict());
     let name = plain(&format!("{title} on {}", run.label));
     let problems = verdict.problems.iter().map(|problem| {
@@ -71,7 +84,7 @@ fn suite(title: &str, host: &JudgedRun) -> TestSuite {
     });
     let all = problems
         .chain(whole)
-        .chain(cases.iter().map(|case| (case.id.clone(), case_status(case))))
+        .chain(cases.iter().map(|case| (case.id.clone(), case_status(case, &names))))
         .chain(effects)
         .chain(unasked);
     let mut suite = TestSuite::new(&name);

@@ -1,7 +1,8 @@
 //! Markdown, for a pull request or a job summary.
 
+use super::naming::Names;
 use super::wording::badge;
-use super::{experiments, tables};
+use super::{experiments, readings, tables};
 use crate::gate::Comparison;
 use crate::text::{Table, plain};
 
@@ -56,14 +57,20 @@ fn section(comparison: &Comparison) -> String {
     })));
     let facts = [experiments::findings, experiments::serve_with, tables::facts, tables::notes, tables::warnings];
     blocks.push(list(facts.iter().flat_map(|facts| facts(comparison))));
-    let shown = [tables::worst(comparison, WORST_SHOWN), tables::differences(comparison), tables::pairs(comparison)];
-    blocks.extend(shown.iter().chain(&experiments::tables(comparison)).map(table));
+    let shown = [
+        tables::worst(comparison, WORST_SHOWN),
+        readings::changes(comparison, WORST_SHOWN),
+        tables::differences(comparison),
+        tables::pairs(comparison),
+    ];
+    blocks.extend(shown.iter().chain(&experiments::tables(comparison)).chain(&tables::inferred(comparison)).map(table));
     blocks.push(comparison.next_step().map(|step| format!("Next:\n\n<pre>{}</pre>\n", escape_html(&step))));
+    let names = Names::of(comparison);
     for host in comparison.hosts_by_drift().into_iter().take(MOST_DETAILED) {
         let body = [
-            list(tables::drift_line(host).map(|line| ("drift", line))),
+            list(tables::drift_line(host, &names).map(|line| ("drift", line))),
             table(&tables::breakdown(host)),
-            table(&tables::nearest(host)),
+            table(&tables::nearest(host, &names)),
         ];
         let body = body.into_iter().flatten().collect::<Vec<_>>().join("\n");
         blocks.push(Some(format!(

@@ -2,11 +2,14 @@
 
 mod charts;
 mod experiments;
+mod failing;
 mod html;
 mod json;
 mod junit;
 mod markdown;
+mod naming;
 mod outputs;
+mod readings;
 mod tables;
 pub mod terminal;
 mod wording;

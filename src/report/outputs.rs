@@ -63,9 +63,11 @@ impl Format {
 /// A reference or a file of requests, which a slip of `--report` for `--reference` would lose.
 fn holds_cases(path: &Path) -> bool {
     let is_report = files::start_of(path).starts_with("{\n  \"passed\"");
-    let is_reference = || run::read_run(path).is_ok_and(|run| run.own_outcome.is_none());
-    let is_requests = || run::read_saved(path).is_err() && traffic::read_cases(path).is_ok();
-    !files::is_stream(path) && !is_report && (is_reference() || is_requests())
+    let is_input = || match run::read_saved(path) {
+        Ok(run) => run.summary.is_none() && run.own_outcome.is_none(),
+        Err(_) => traffic::holds_requests(path),
+    };
+    !files::is_stream(path) && !is_report && is_input()
 }
 
 #[derive(Default, clap::Args)]

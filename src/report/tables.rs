@@ -2,12 +2,15 @@
 
 use indexmap::IndexMap;
 
+use super::naming::Names;
+use super::readings;
 use super::wording::badge;
 use crate::gate::Comparison;
 use crate::placement::Hardware;
 use crate::run::{Agreement, Run, TargetKind};
 use crate::settings::{Assignments, Device};
-use crate::text::{Table, count, scientific, shorten, some_of};
+use crate::task::Task;
+use crate::text::{Table, count, plain, scientific, shorten, some_of};
 use crate::verdict::{self, Drift, Group, JudgedRun, describe_placement};
 
 const MOST_PAIRED: usize = 8;
@@ -57,9 +60,11 @@ pub fn run_facts(run: &Run) -> Vec<(&'static str, String)> {
     let took = (latency.replay > 0.0).then(|| [time].into_iter().chain(how).collect::<Vec<_>>().join("; "));
     let probe =
         runtime.probe_error.map(|error| format!("a float32 product on the device was off by {}", scientific(error)));
+    let digest = |digest| format!("sha256 {digest}, of {}", count(run.package.files.len(), "file"));
     let facts = [
         (if runtime.backend.is_empty() { "asked for" } else { "ran on" }, Some(ran_on(run))),
         (if runtime.target == TargetKind::Local { "library" } else { "asked" }, runtime.address.clone()),
+        ("model", run.package.manifest_sha256.as_ref().filter(|_| !run.task.is_decision()).map(digest)),
         ("with", Some(pairs(&runtime.libraries, " "))),
         ("placement", run.placement.as_ref().map(describe_placement)),
         ("probe", probe),
@@ -89,8 +94,8 @@ pub fn facts(comparison: &Comparison) -> Vec<(&'static str, String)> {
     facts
 }
 
-/// The spread and the flip rate, in a line.
-pub fn drift_line(host: &JudgedRun) -> Option<String> {
+/// The spread, the flip rate and the task's own figures, a line each.
+pub fn drift_line(host: &JudgedRun, names: &Names) -> Option<String> {
     let (verdict, drift) = (host.verdict(), host.verdict().scores.drift.as_ref()?);
     let [mean, p50, p90, p99] = [verdict.scores.mean_abs_dp, drift.p50, drift.p90, drift.p99].map(scientific);
     let ties = if verdict.scores.ties_forgiven > 0 {
@@ -98,7 +103,27 @@ pub fn drift_line(host: &JudgedRun) -> Option<String> {
     } else {
         String::new()
     };
-    Some(format!("|dp| mean {mean}, median {p50}, p90 {p90}, p99 {p99}\n{}{ties}", drift.flip_sentence()))
+    let spread = format!("|dp| mean {mean}, median {p50}, p90 {p90}, p99 {p99}");
+    let lines = [spread, flip_sentence(drift, names.task) + &ties].into_iter().chain(readings::lines(host, names));
+    // A token's text may hold a line break.
+    Some(lines.map(|line| plain(&line)).collect::<Vec<_>>().join("\n"))
+}
+
+pub fn flip_sentence(drift: &Drift, task: Task) -> String {
+    let what = match task {
+        Task::Decision => "flipped",
+        Task::Classify | Task::Tag => "labels flipped",
+        Task::Rerank => "best documents changed",
+        Task::Embed => "nearest neighbours changed",
+        Task::NextToken => "top tokens flipped",
+    };
+    format!("{} of {} {what}: the true rate may be {}", drift.flips, drift.questions, drift.flip_bound())
+}
+
+/// For one run of a model with no manifest. Among several, `differences` shows where they disagree.
+pub fn inferred(comparison: &Comparison) -> Vec<Table> {
+    let alone = comparison.hosts.iter().filter(|_| comparison.hosts.len() == 1);
+    alone.map(|host| host.run().package.table_of_inferred()).collect()
 }
 
 /// Narrowings, notes and warnings, each once, with the hosts that it is about.
@@ -137,6 +162,8 @@ fn once_for_all_hosts(
 }
 
 pub fn hosts(comparison: &Comparison) -> Table {
+    let figure = |host: &JudgedRun| readings::headline(&host.verdict().scores.drift.as_ref()?.readings);
+    let heading = comparison.hosts.iter().find_map(figure).map(|(heading, _)| heading);
     let row = |host: &JudgedRun| {
         let (run, verdict) = (host.run(), host.verdict());
         let result = if verdict.passed {
@@ -158,12 +185,15 @@ pub fn hosts(comparison: &Comparison) -> Table {
         [run.label.clone(), result]
             .into_iter()
             .chain(numbers.map(measured))
-            .chain([verdict.scores.drift.as_ref().map_or("-".into(), Drift::flip_bound), ran_on(run)])
+            .chain([verdict.scores.drift.as_ref().map_or("-".into(), Drift::flip_bound)])
+            .chain(heading.map(|_| figure(host).map_or("-".into(), |(_, value)| value)))
+            .chain([ran_on(run)])
             .collect()
     };
+    let header = ["host", "result", "cases", "max |dp|", "mean |dp|", "flips", "true rate"];
     Table::new(
         "Against the reference",
-        &["host", "result", "cases", "max |dp|", "mean |dp|", "flips", "true rate", "ran on"],
+        &header.into_iter().chain(heading).chain(["ran on"]).collect::<Vec<_>>(),
         comparison.hosts.iter().map(row),
     )
 }
@@ -234,29 +264,33 @@ pub fn worst(comparison: &Comparison, most: usize) -> Table {
         }
     }
     found.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let skip = usize::from(comparison.hosts.len() == 1);
+    let (skip, names) = (usize::from(comparison.hosts.len() == 1), Names::of(comparison));
+    let columns: &[&str] = match names.task {
+        Task::Embed => &["cosine", "|dp|"],
+        Task::Tag => &["token", "label", "reference", "observed", "|dp|"],
+        Task::NextToken => &["after token", "next", "reference", "observed", "|dp|"],
+        _ => &["question", "option", "reference", "observed", "|dp|"],
+    };
     let rows = found.iter().take(most).map(|(_, host, case, question)| {
-        let cells = match question {
-            Some((id, q)) => [
-                shorten(id, 28),
-                shorten(&q.option, 28),
-                format!("{:.4}", q.expected),
-                format!("{:.4}", q.observed),
-                scientific(q.dp),
-                shorten(&q.why(str::to_owned), 120),
-            ],
-            None => {
-                ["-", "-", "-", "-", "-", &shorten(case.reason.as_deref().unwrap_or_default(), 200)].map(String::from)
+        let (cells, why) = match question {
+            Some((id, q)) => {
+                let of_option = || {
+                    let [was, now] = [q.expected, q.observed].map(|p| format!("{p:.4}"));
+                    vec![names.question(&case.id, id), shorten(&names.option(&q.option), 28), was, now]
+                };
+                let cells = q.figures.cosine.map_or_else(of_option, |cosine| vec![readings::cosine(cosine)]);
+                ([cells, vec![scientific(q.dp)]].concat(), shorten(&names.why(q), 120))
             }
+            None => (vec!["-".to_owned(); columns.len()], shorten(case.reason.as_deref().unwrap_or_default(), 200)),
         };
-        [host.run().label.clone(), shorten(&case.id, 40)].into_iter().chain(cells).skip(skip).collect()
+        [host.run().label.clone(), shorten(&case.id, 40)].into_iter().chain(cells).chain([why]).skip(skip).collect()
     });
     let title = if found.len() > most {
         format!("The worst {most} of {} failures", found.len())
     } else {
         count(found.len(), "failure")
     };
-    Table::new(title, &["host", "case", "question", "option", "reference", "observed", "|dp|", "why"][skip..], rows)
+    Table::new(title, &[&["host", "case"], columns, &["why"]].concat()[skip..], rows)
 }
 
 pub fn breakdown(host: &JudgedRun) -> Table {
@@ -284,13 +318,13 @@ pub fn breakdown(host: &JudgedRun) -> Table {
     )
 }
 
-pub fn nearest(host: &JudgedRun) -> Table {
+pub fn nearest(host: &JudgedRun, names: &Names) -> Table {
     let nearest = host.verdict().scores.drift.iter().flat_map(|drift| &drift.nearest_to_flipping);
     let rows = nearest.map(|near| {
         vec![
             near.case.clone(),
-            near.question.clone(),
-            near.decision.clone(),
+            names.question(&near.case, &near.question),
+            names.option(&near.decision),
             scientific(near.margin),
             scientific(near.dp),
         ]

@@ -6,8 +6,9 @@ use std::path::Path;
 use comfy_table::{ContentArrangement, presets};
 use console::Style;
 
+use super::naming::Names;
 use super::wording::badge;
-use super::{experiments, tables};
+use super::{experiments, readings, tables};
 use crate::examination::Examination;
 use crate::failure::{Failure, Outcome, Result};
 use crate::files;
@@ -140,7 +141,10 @@ impl Screen {
                 .any(|host| host.verdict().scores.cases_passed + host.verdict().scores.failures.len() > 0),
         ) {
             self.line(&host.verdict().scores.summary());
-            tables::drift_line(host).iter().flat_map(|lines| lines.lines()).for_each(|line| self.line(line));
+            tables::drift_line(host, &Names::of(comparison))
+                .iter()
+                .flat_map(|lines| lines.lines())
+                .for_each(|line| self.line(line));
             self.gap();
         }
         self.facts(tables::facts(comparison));
@@ -148,6 +152,7 @@ impl Screen {
             notice(format_args!("warning: {}: {warning}", comparison.title));
         }
         self.facts(tables::notes(comparison));
+        tables::inferred(comparison).iter().for_each(|table| self.table(table));
         if !alone {
             self.table(&tables::hosts(comparison));
             self.table(&tables::pairs(comparison));
@@ -156,6 +161,7 @@ impl Screen {
             self.table(&tables::differences(comparison));
         }
         self.table(&tables::worst(comparison, WORST_SHOWN));
+        self.table(&readings::changes(comparison, WORST_SHOWN));
         experiments::tables(comparison).iter().for_each(|table| self.table(table));
         for host in &comparison.hosts {
             for problem in &host.verdict().problems {
@@ -187,6 +193,7 @@ impl Screen {
         );
         self.facts(tables::run_facts(run));
         self.facts(run.narrowed.iter().map(|narrowing| ("narrowed", narrowing.to_string())).collect());
+        self.table(&run.package.table_of_inferred());
     }
 
     pub fn refusals(&mut self, run: &Run, fate: &str) {

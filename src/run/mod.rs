@@ -2,6 +2,7 @@
 
 mod answer;
 mod decision_index;
+mod hidden_tokens;
 mod host;
 mod narrowing;
 mod noulxp_report;
@@ -13,6 +14,7 @@ mod summary;
 use std::collections::HashMap;
 use std::str::FromStr;
 
+use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -27,14 +29,20 @@ use crate::case::Case;
 use crate::failure::{Failure, Outcome};
 use crate::placement::{Hardware, Placement};
 use crate::settings::{Assignments, Device, Key, Precision};
-use crate::task::{Answer, Pieces};
+use crate::task::{Answer, Pieces, Task, Values, length};
+use crate::text::Table;
 
-pub const FORMAT_VERSION: u32 = 1;
+/// A decision model's run keeps the first format. The others' answers differ, so an older driftgate must say "upgrade".
+const DECISION_FORMAT: u32 = 1;
+const NEWEST_FORMAT: u32 = 2;
 pub const IMPLEMENTATION: &str = concat!("driftgate ", env!("CARGO_PKG_VERSION"));
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Run {
+    /// 1 for a decision model, and 2 for any other task.
     pub format_version: u32,
+    #[serde(default, skip_serializing_if = "Task::is_decision")]
+    pub task: Task,
     /// The host's name, unless `--label` gave another.
     pub label: String,
     /// RFC 3339, UTC.
@@ -84,6 +92,7 @@ pub struct PackageInfo {
     pub profile: String,
     /// The folder's name.
     pub path: String,
+    /// For a model with no manifest, one digest of `files`.
     pub manifest_sha256: Option<String>,
     pub weights_sha256: Option<String>,
     pub conformance_sha256: Option<String>,
@@ -91,6 +100,16 @@ pub struct PackageInfo {
     pub files: Assignments,
     /// The types of the weight matrices, such as `BF16` or `Q8_0`.
     pub weight_types: Vec<String>,
+    /// For a model with no manifest: its task, pooling, length and so on.
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    pub inferred: IndexMap<String, Inferred>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Inferred {
+    pub value: String,
+    /// The file or the flag that says so.
+    pub from: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -173,6 +192,13 @@ pub struct Effect {
     pub not_measured: Option<String>,
 }
 
+impl PackageInfo {
+    pub fn table_of_inferred(&self) -> Table {
+        let rows = self.inferred.iter().map(|(name, it)| vec![name.clone(), it.value.clone(), it.from.clone()]);
+        Table::new("What was inferred", &["what", "value", "from"], rows)
+    }
+}
+
 impl Runtime {
     /// `None` where a server claims no device, or one that we do not know.
     pub fn device(&self) -> Option<Device> {
@@ -201,11 +227,19 @@ impl Run {
     /// A run of which only the label is known.
     pub fn named(label: &str) -> Self {
         Self {
-            format_version: FORMAT_VERSION,
+            format_version: DECISION_FORMAT,
             label: label.to_owned(),
             standard: "noulxp/0.2".into(),
             ..Self::default()
         }
+    }
+
+    pub fn of_task(mut self, task: Task) -> Self {
+        if !task.is_decision() {
+            (self.task, self.format_version) = (task, NEWEST_FORMAT);
+            self.standard.clear();
+        }
+        self
     }
 
     pub fn failed(self, failure: Failure) -> Self {
@@ -243,6 +277,17 @@ impl Run {
         self.results.iter().flat_map(|result| result.answers.values()).flat_map(Answer::probabilities)
     }
 
+    /// Whether its vectors have length 1, if it has any. Rounding to 16 bits leaves them this near.
+    pub fn is_normalized(&self) -> Option<bool> {
+        let answers = self.results.iter().flat_map(|result| result.answers.values());
+        let lengths =
+            answers.filter_map(|it| if let Values::Vector(vector) = &it.values { Some(length(vector)) } else { None });
+        lengths
+            .filter(|&length| length > 0.0)
+            .map(|length| (length - 1.0).abs() < 0.005)
+            .reduce(|all, next| all && next)
+    }
+
     pub fn has_answers(&self) -> bool {
         self.results.iter().any(|result| !result.answers.is_empty())
     }
@@ -274,6 +319,7 @@ impl Run {
         add("weight types", package.weight_types.join(", "));
         add("weights file", package.weights_sha256.as_deref().map(short).unwrap_or_default());
         package.files.iter().for_each(|(role, hash)| add(&format!("{role} file"), short(hash)));
+        package.inferred.iter().for_each(|(name, inferred)| add(name, inferred.value.clone()));
         add("runtime", runtime.backend.clone());
         add("CPU", machine.processor.clone());
         add("CPU flags", machine.cpu_flags.join(" "));

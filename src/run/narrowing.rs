@@ -46,6 +46,12 @@ pub enum Narrowing {
         allowance: f64,
     },
     ConstantWouldPass,
+    /// A token that one list of the likeliest lacks may have moved this much more.
+    UnlistedTokens(f64),
+    /// `--against-float32`.
+    OwnReference,
+    /// The same, where this kept the model from computing in float32.
+    OwnReferenceNotFloat32(String),
     Inherited(Box<Narrowing>),
     /// As it was read from a file.
     Saved(String),
@@ -60,9 +66,17 @@ impl Narrowing {
     /// A report also lists those that its verdict added, and the next verdict may be under another policy.
     pub fn is_of_a_verdict(&self) -> bool {
         let text = self.to_string();
-        ["--tolerance ", "--tie-margin ", "--allow-cpu-op:", "rounded answers:", "a weak reference:"]
-            .iter()
-            .any(|flag| text.starts_with(flag))
+        [
+            "--tolerance ",
+            "--tie-margin ",
+            "--allow-cpu-op:",
+            "rounded answers:",
+            "a weak reference:",
+            "unlisted tokens:",
+            "--against-float32:",
+        ]
+        .iter()
+        .any(|flag| text.starts_with(flag))
     }
 }
 
@@ -100,6 +114,19 @@ impl fmt::Display for Narrowing {
                 )
             }
             Self::ConstantWouldPass => write!(f, "a weak reference: an answer that ignores the request would pass it"),
+            Self::UnlistedTokens(hidden) => write!(
+                f,
+                "unlisted tokens: one that a list of the likeliest lacks may have moved {} more than was measured",
+                scientific(*hidden)
+            ),
+            Self::OwnReference => write!(
+                f,
+                "--against-float32: both runs use the same files, so this cannot show a faulty export, a wrong \
+                 tokenizer, or what quantizing the weights lost"
+            ),
+            Self::OwnReferenceNotFloat32(why) => {
+                write!(f, "--against-float32: the reference is not float32 throughout, since {why}")
+            }
             Self::Inherited(narrowing) => write!(f, "{INHERITED}{narrowing}"),
             Self::Saved(text) => f.write_str(text),
         }

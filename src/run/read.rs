@@ -2,14 +2,15 @@
 
 use std::path::Path;
 
-use indexmap::IndexMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde_json::Value;
 
-use super::{CaseResult, FORMAT_VERSION, Run, TargetKind, decision_index, noulxp_report};
+use super::soundness::unsound;
+use super::{CaseResult, DECISION_FORMAT, NEWEST_FORMAT, Run, TargetKind, decision_index, noulxp_report};
 use crate::case::lines::{Line, each_line, read_case, split};
 use crate::failure::{Failure, Outcome, Result};
-use crate::task::{Answer, Reply};
+use crate::task::{Answers, Reply, Task};
 use crate::{files, limits};
 
 /// How the messages start with which a report's `error` repeats its verdict on placement.
@@ -34,7 +35,7 @@ pub enum Contents<'a> {
 
 pub fn parse(text: &str) -> Result<Contents<'_>> {
     // Most large files are runs, which this reads in one pass. Any other file fails here within its first line.
-    if let Some(run) = serde_json::from_str::<Run>(text).ok().filter(|run| run.format_version == FORMAT_VERSION) {
+    if let Some(run) = serde_json::from_str::<Run>(text).ok().filter(has_its_tasks_format) {
         return Ok(Contents::Run(Box::new(without_verdict(run))));
     }
     let (lines, broken) = split(text);
@@ -50,10 +51,13 @@ pub fn parse(text: &str) -> Result<Contents<'_>> {
         return Err(failure);
     }
     let run = match signature.format_version {
-        Some(FORMAT_VERSION) => files::parse_json(text)?,
+        Some(version @ DECISION_FORMAT..=NEWEST_FORMAT) => {
+            let task = files::parse_json::<Run>(text)?.task;
+            return Err(unsound(format!("it is of format version {version}, which no run of the task {task} has")));
+        }
         Some(version) => {
             let message =
-                format!("it is a run of format version {version}, and this driftgate reads up to {FORMAT_VERSION}");
+                format!("it is a run of format version {version}, and this driftgate reads up to {NEWEST_FORMAT}");
             return Err(Failure::invalid(message, "upgrade driftgate"));
         }
         None if signature.cases_passed.is_some() => noulxp_report::read_report(text)?,
@@ -61,6 +65,10 @@ pub fn parse(text: &str) -> Result<Contents<'_>> {
         None => return Ok(Contents::Lines(lines)),
     };
     Ok(Contents::Run(Box::new(run)))
+}
+
+fn has_its_tasks_format(run: &Run) -> bool {
+    run.format_version == if run.task.is_decision() { DECISION_FORMAT } else { NEWEST_FORMAT }
 }
 
 /// A report is a run with a verdict mixed in. This takes the verdict out again, so that the run can be judged afresh.
@@ -81,30 +89,61 @@ struct RecordedError {
 }
 
 #[derive(Deserialize)]
-struct RecordedLine {
-    expected: Option<IndexMap<String, Answer>>,
+struct RecordedLine<Expected> {
+    expected: Option<Expected>,
     error: Option<RecordedError>,
 }
 
-fn read_recorded(line: &Line) -> Result<CaseResult> {
+impl<Expected> RecordedLine<Expected> {
+    fn reply(self, read: impl FnOnce(Expected) -> Result<Reply>) -> Result<Reply> {
+        match (self.expected, self.error) {
+            (Some(expected), None) => read(expected),
+            (None, Some(error)) => Ok(Reply::Refusal(error.message)),
+            _ => Err(Failure::invalid(
+                "needs either \"expected\" or \"error\"",
+                "to give requests their answers, use `driftgate record --requests`",
+            )),
+        }
+    }
+}
+
+/// By the first answer. A line that cannot be read is named when they all are.
+fn task_of(lines: &[Line]) -> Task {
+    let task = |line: &Line| {
+        let expected = line.read(|recorded: RecordedLine<Value>| Ok(recorded.expected)).ok()??;
+        Some(Task::of_answer(&read_case(line).ok()?.request, &expected))
+    };
+    lines.iter().find_map(task).unwrap_or_default()
+}
+
+fn read_recorded(line: &Line, task: Task) -> Result<CaseResult> {
     let case = read_case(line)?;
-    line.read(|recorded: RecordedLine| match (recorded.expected, recorded.error) {
-        (Some(answers), None) => Ok(CaseResult::new(&case, Reply::Answers(answers))),
-        (None, Some(error)) => Ok(CaseResult::new(&case, Reply::Refusal(error.message))),
-        _ => Err(Failure::invalid(
-            "needs either \"expected\" or \"error\"",
-            "to give requests their answers, use `driftgate record --requests`",
-        )),
-    })
+    let read = |expected: Value| {
+        task.check_request(&case.request)?;
+        let shape = format!("write \"expected\" as {}", task.definition().answer);
+        match task.read_answer(&case.request, &expected) {
+            Some(Reply::Fault(fault)) => Err(Failure::invalid(fault, shape)),
+            Some(reply) => Ok(reply),
+            None => Err(Failure::invalid(format!("its answer is not of the first line's task, {task}"), shape)),
+        }
+    };
+    let reply = match task {
+        Task::Decision => line.read(|it: RecordedLine<Answers>| it.reply(|answers| Ok(Reply::Answers(answers))))?,
+        _ => line.read(|it: RecordedLine<Value>| it.reply(read))?,
+    };
+    Ok(CaseResult::new(&case, reply))
 }
 
 fn parse_saved(text: &str) -> Result<Run> {
     let run = match parse(text)? {
         Contents::Run(run) => *run,
         Contents::Lines(lines) => {
-            let mut run = Run { results: each_line(&lines, read_recorded)?, ..Run::named("") };
+            let task = task_of(&lines);
+            let mut run =
+                Run { results: each_line(&lines, |line| read_recorded(line, task))?, ..Run::named("").of_task(task) };
             run.runtime.target = TargetKind::Imported;
             run.package.conformance_sha256 = Some(files::sha256(text));
+            run.settle_labels();
             run
         }
     };

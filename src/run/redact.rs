@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use super::Run;
 use super::decision_index::payload_sha256;
+use super::hidden_tokens::{self, Way};
 use crate::case::{Case, Kind, Outline, Request};
 use crate::files;
 use crate::task::Values;
@@ -22,10 +23,16 @@ impl Run {
         if std::mem::replace(&mut self.redacted, true) {
             return;
         }
+        self.vocabulary.clear();
         for result in &mut self.results {
-            result.request = None;
+            let request = result.request.take();
             // Another program's refusal may quote the request.
             result.refusal = result.refusal.take().map(|_| "(redacted)".to_owned());
+            // Another task's labels are the model's own, and no text of the request.
+            if !self.task.is_decision() {
+                request.iter().for_each(|request| hidden_tokens::convert(result, request, Way::Hide));
+                continue;
+            }
             for answer in result.answers.values_mut() {
                 if let Values::Distribution(Kind::Choice, options) = &mut answer.values {
                     *options =
@@ -42,6 +49,9 @@ impl Run {
             let hash = result.request_sha256.clone();
             let matches = |request: &Request| request.sha256() == hash || payload_sha256(request) == hash;
             let Some(request) = by_id.remove(&result.id).filter(matches) else { continue };
+            if self.redacted && !self.task.is_decision() {
+                hidden_tokens::convert(result, &request, Way::Reveal);
+            }
             for (id, outline) in request.outline() {
                 let values = result.answers.get_mut(&id).map(|answer| &mut answer.values);
                 let (Some(Values::Distribution(_, options)), Some(Outline { keys, .. })) = (values, outline) else {

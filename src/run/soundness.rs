@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::{CaseResult, Run, TargetKind};
 use crate::failure::{Failure, Outcome, Result};
 use crate::task::rounding::{decimals, is_part_of_one, reply_sums_to_one, sum_is_one};
-use crate::task::{Answer, Values};
+use crate::task::{Answer, Task, Values};
 use crate::text::some_of;
 
 pub(super) fn unsound(message: String) -> Failure {
@@ -30,8 +30,9 @@ impl Run {
         // A conformance file is the one import that holds no server's replies.
         let of_replies = self.runtime.target != TargetKind::Local
             && (self.runtime.target != TargetKind::Imported || self.package.conformance_sha256.is_none());
-        let problem =
-            |result: &CaseResult| Some(format!("case '{}' {}", result.id, result.problem(rounding, of_replies)?));
+        let problem = |result: &CaseResult| {
+            Some(format!("case '{}' {}", result.id, result.problem(self.task, rounding, of_replies)?))
+        };
         self.results.par_iter().find_map_first(problem).map_or(Ok(()), |problem| Err(unsound(problem)))
     }
 
@@ -66,12 +67,25 @@ impl Run {
         self.has_answers().then_some(()).ok_or_else(all_refused)
     }
 
+    /// If one of a classifier's answers does not sum to 1, the others do so by chance.
+    pub(super) fn settle_labels(&mut self) {
+        let mut answers: Vec<&mut Answer> = self.results.iter_mut().flat_map(|it| it.answers.values_mut()).collect();
+        if answers.iter().any(|answer| matches!(answer.values, Values::Independent(_))) {
+            for answer in &mut answers {
+                if let Values::Distribution(_, labels) = &mut answer.values {
+                    answer.values = Values::Independent(std::mem::take(labels));
+                }
+            }
+        }
+    }
+
     /// Reads a server's rounding off all its answers, and holds each sum to it.
     pub fn settle_rounding(&mut self) {
+        self.settle_labels();
         let rounding = decimals(self.probabilities());
         self.runtime.decimals = rounding;
         for result in &mut self.results {
-            if let Some(problem) = result.problem(rounding, true) {
+            if let Some(problem) = result.problem(self.task, rounding, true) {
                 result.answers.clear();
                 result.fault = Some(format!("the reply {problem}"));
             }
@@ -80,12 +94,15 @@ impl Run {
 }
 
 impl CaseResult {
-    fn problem(&self, rounding: Option<u8>, of_replies: bool) -> Option<String> {
+    fn problem(&self, task: Task, rounding: Option<u8>, of_replies: bool) -> Option<String> {
         let replies = [!self.answers.is_empty(), self.refusal.is_some(), self.fault.is_some()];
         if replies.into_iter().filter(|&given| given).count() != 1 {
             return Some("must have either answers or a refusal".into());
         }
         for (id, answer) in &self.answers {
+            if task.is_decision() && answer.distribution().is_none() {
+                return Some(format!("has an answer to question '{id}' that is no decision model's"));
+            }
             if let Some((what, fault)) = problem(answer, rounding, of_replies) {
                 return Some(format!("has {what} for question '{id}' that {fault}"));
             }
@@ -97,6 +114,9 @@ impl CaseResult {
                  turns 1.0 into 1 and so changes the tokens"
                     .into(),
             );
+        }
+        if !task.is_decision() {
+            return task.check_request(request).err().map(|failure| format!("is unsound, for {}", failure.message));
         }
         let asked = (!self.answers.is_empty()).then(|| request.outline())?;
         let same = asked.len() == self.answers.len() && asked.keys().all(|id| self.answers.contains_key(id));

@@ -45,7 +45,8 @@ values! {
     CublasType: Auto | F32 | F16 | Bf16;
     Optimization: Disable | Basic | Extended | All;
     /// What one ONNX pass holds. `auto` is a whole request where activations are quantized, else one row.
-    Batch: Auto | Row | Request;
+    /// `mixed` pads the rows of neighbouring requests together.
+    Batch: Auto | Row | Request | Mixed;
     /// `auto` pads to fixed buckets for the providers that compile a graph for each shape.
     Shapes: Auto | Dynamic | Fixed;
     FlashAttention: Auto | Enabled | Disabled;

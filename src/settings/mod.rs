@@ -14,10 +14,9 @@ use serde::{Deserialize, Serialize};
 
 pub use device::{Device, OPENVINO, TENSORRT};
 pub use engine::Engine;
-use keys::spelling;
 pub use keys::{
     Batch, BatchCache, CacheType, CublasType, FlashAttention, HalfPrecision, Key, Optimization, Reading, Settings,
-    Shapes, Switch, Tf32, WeightWidth,
+    Shapes, Switch, Tf32, WeightWidth, spelling,
 };
 pub use serving::{inherited_variables, library_path_line, variable_line};
 
@@ -60,10 +59,47 @@ impl Default for Decode {
     }
 }
 
+/// Where a GGUF's decode settings come from.
+#[derive(Clone, Copy, Debug)]
+pub enum Decoding {
+    /// A package's own, which `exact` keeps, since its server does.
+    Declared(Decode),
+    /// llama.cpp's defaults, which `exact` may change.
+    Default,
+    /// The same, for a model that reads a row of up to this many tokens in one micro-batch.
+    WholeRows(NonZeroU32),
+}
+
+impl Default for Decoding {
+    fn default() -> Self {
+        Self::Declared(Decode::default())
+    }
+}
+
+impl Decoding {
+    fn at(self, precision: Precision, device: &Device) -> Decode {
+        let (mut decode, wide_from) = match self {
+            Self::Declared(decode) => (decode, Precision::Float32),
+            Self::Default => {
+                (Decode { ubatch: const { NonZeroU32::new(512).unwrap() }, ..Decode::default() }, Precision::Exact)
+            }
+            Self::WholeRows(ubatch) => (Decode { ubatch, ..Decode::default() }, Precision::Exact),
+        };
+        if precision >= wide_from {
+            (decode.flash_attention, decode.kv_cache) = (FlashAttention::Disabled, CacheType::F32);
+        }
+        // Over more than one token, Vulkan rounds the operands of attention to 16 bits.
+        if precision == Precision::Float32 && device.is_vulkan() && !matches!(self, Self::WholeRows(_)) {
+            decode.ubatch = NonZeroU32::MIN;
+        }
+        decode
+    }
+}
+
 /// What a model brings to its settings.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Baseline {
-    pub decode: Decode,
+    pub decoding: Decoding,
     /// Int8 weights with float activations. Nothing there can saturate, and ONNX Runtime's guard against
     /// saturation breaks such a graph if it has no zero points.
     pub weight_only_int8: bool,
@@ -82,10 +118,11 @@ pub fn is_temperature(key: &str) -> bool {
 impl Settings {
     pub fn new(
         precision: Precision,
-        Baseline { decode, weight_only_int8, may_saturate }: Baseline,
+        Baseline { decoding, weight_only_int8, may_saturate }: Baseline,
         device: &Device,
     ) -> Self {
         let (exact, float32) = (precision >= Precision::Exact, precision == Precision::Float32);
+        let Decode { flash_attention, kv_cache, ubatch } = decoding.at(precision, device);
         Self {
             tf32: if exact { Tf32::Off } else { Tf32::Auto },
             half_precision: if exact { HalfPrecision::Off } else { HalfPrecision::Auto },
@@ -99,10 +136,9 @@ impl Settings {
             batch: Batch::Auto,
             shapes: Shapes::Auto,
             cublas_type: if exact { CublasType::F32 } else { CublasType::Auto },
-            flash_attention: if float32 { FlashAttention::Disabled } else { decode.flash_attention },
-            kv_cache: if float32 { CacheType::F32 } else { decode.kv_cache },
-            // Over more than one token, Vulkan rounds the operands of attention to 16 bits.
-            ubatch: if float32 && device.is_vulkan() { NonZeroU32::MIN } else { decode.ubatch },
+            flash_attention,
+            kv_cache,
+            ubatch,
             weights: if float32 { WeightWidth::F32 } else { WeightWidth::Stored },
             logit_rows: NonZeroU16::MIN,
             gpu_layers: -1,

@@ -13,8 +13,8 @@ use crate::failure::{Failure, Result};
 use crate::model::flatten_provenance;
 use crate::run::{CaseResult, Run, TargetKind};
 use crate::settings::Device;
-use crate::task::Reply;
-use crate::task::decision::{has_error_and_answers, read_reply};
+use crate::task::decision::has_error_and_answers;
+use crate::task::{Reply, Task};
 use crate::text::shorten;
 use crate::{limits, secrets};
 
@@ -48,10 +48,10 @@ impl Piped {
     fn ask(&mut self, case: &Case, run: &mut Run) -> Result<Reply> {
         // A line break in JSON is never inside a string.
         self.child.send(case.request.text().replace(['\r', '\n'], " "));
-        let mut reply = self.receive()?;
+        let (task, mut reply) = (run.task, self.receive()?);
         if !std::mem::replace(&mut self.greeted, true) {
-            let provenance =
-                reply["provenance"].as_object().filter(|_| reply.get("answers").is_none()).map(flatten_provenance);
+            let answers = reply.get("answers").is_some() || task.read_answer(&case.request, &reply).is_some();
+            let provenance = reply["provenance"].as_object().filter(|_| !answers).map(flatten_provenance);
             let stated = provenance.is_some();
             run.runtime.libraries = provenance.unwrap_or_default();
             let claim = run.runtime.libraries.get("device").cloned();
@@ -61,7 +61,8 @@ impl Piped {
                 reply = self.receive()?;
             }
         }
-        if has_error_and_answers(&reply) {
+        let answer = task.read_answer(&case.request, &reply);
+        if has_error_and_answers(&reply) || (!task.is_decision() && !reply["error"].is_null() && answer.is_some()) {
             return Err(garbage("a reply with both an error and answers", reply.to_string().as_bytes()));
         }
         match reply.get("error").filter(|error| !error.is_null()) {
@@ -72,8 +73,13 @@ impl Piped {
                 Err(Failure::could_not_run("the command reported an error that is no refusal", "mend the command")
                     .with_detail(&shorten(&error.to_string(), 500)))
             }
-            None => read_reply(&case.request, &reply)
-                .ok_or_else(|| garbage("a reply with no \"answers\"", reply.to_string().as_bytes())),
+            None => answer.ok_or_else(|| {
+                let what = match task {
+                    Task::Decision => "a reply with no \"answers\"".to_owned(),
+                    _ => format!("a reply that is not {}", task.definition().answer),
+                };
+                garbage(&what, reply.to_string().as_bytes())
+            }),
         }
     }
 }

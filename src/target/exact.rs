@@ -8,7 +8,7 @@ use crate::engine::protocol::{Narrow, Order, Report, Setup};
 use crate::failure::{Failure, Result};
 use crate::model::{Model, Weights};
 use crate::run::Runtime;
-use crate::settings::{Assignments, Baseline, Decode, EXACT_ERROR, Precision, Settings, WeightWidth};
+use crate::settings::{Assignments, Decode, Decoding, EXACT_ERROR, Precision, Settings, WeightWidth};
 use crate::text::scientific;
 
 /// `exact` is measured, not assumed.
@@ -55,7 +55,10 @@ pub fn known_shortfall(options: &LocalOptions, model: &Model, setup: &Setup) -> 
 /// A `--set` or a `--provider-option` that takes back something which the precision had set.
 fn overruled(options: &LocalOptions, model: &Model, setup: &Setup) -> Option<String> {
     // Not the package's own decode settings, which would hide that the precision sets them too.
-    let baseline = Baseline { decode: Decode::default(), ..model.weights.baseline() };
+    let mut baseline = model.weights.baseline();
+    if let Decoding::Declared(decode) = &mut baseline.decoding {
+        *decode = Decode::default();
+    }
     let set_by = |precision| -> Assignments {
         let settings = Settings::new(precision, baseline, &setup.device);
         let provider = settings.provider_options(&setup.device, &Assignments::new());
@@ -82,6 +85,7 @@ pub fn describe_narrow(seen: &BTreeSet<Narrow>, device: &str) -> Vec<String> {
             Narrow::VulkanAttention => {
                 parts.push("Vulkan rounds the operands of attention to 16 bits (ubatch=1 avoids it, slowly)");
             }
+            Narrow::GeluTable => parts.push("llama.cpp's CPU backend looks GELU up in a table of 16-bit values"),
             Narrow::CudaFewTokens => parts.push("CUDA's own kernel for products of a few tokens uses TF32 or 16 bits"),
             Narrow::CudaHalfSums => parts.push(
                 "CUDA's own kernel for a few tokens sums F16 products in 16 bits (logit_rows=32 avoids it in the last layer)",

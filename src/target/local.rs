@@ -1,30 +1,34 @@
 //! The local runtime: cases become rows, a worker reads them, and their logits become answers.
 
-use std::sync::{Mutex, MutexGuard};
+use std::collections::BTreeSet;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use indexmap::IndexSet;
-use indicatif::HumanBytes;
 use rayon::prelude::*;
 
 use super::answering::{Answering, LARGEST_CHUNK};
 use super::exact;
+use super::gguf_vocabulary::GgufVocabulary;
+use super::model_file::model_file;
 use super::options::LocalOptions;
 use super::progress::Progress;
 use super::worker::{Worker, order, out_of_turn};
 use crate::case::Case;
-use crate::engine::protocol::{Evidence, GgufFile, Logits, ModelFile, OnnxFile, Order, Report, Setup, Started};
+use crate::engine::protocol::{Evidence, Logits, ModelFile, Order, Report, Setup, Started};
 use crate::failure::{Failure, Result};
-use crate::model::{Model, Weights};
+use crate::model::{Head, Model};
 use crate::placement::Hardware;
 use crate::run::{CaseResult, Narrowing, PaddedAnswer, Run, Runtime};
-use crate::settings::{self, Batch, Device, Precision, Switch, WeightWidth};
+use crate::settings::{self, Batch, Device, Precision};
 use crate::task::decision::Profile;
-use crate::task::{Answer, Answers, Plan, Planner, Reply, Row, Unplanned};
+use crate::task::{Answer, Answers, Plan, Planner, Reply, Row, Task, Unplanned, Vocabulary};
 use crate::text::notice;
 
 /// A graph that ignores its mask is wrong on any padded request, so a few short ones show it.
 const PADDED_REQUESTS: usize = 3;
+/// The rows of one pass at `batch=mixed`.
+const MIXED_ROWS: usize = 8;
 
 pub struct Local<'a> {
     model: &'a Model,
@@ -35,6 +39,8 @@ pub struct Local<'a> {
     guard_fired: bool,
     /// How many more requests to read padded too.
     to_pad: usize,
+    /// How many rows to read together, whichever requests they are of.
+    mixed_rows: Option<usize>,
 }
 
 impl<'a> Local<'a> {
@@ -63,15 +69,22 @@ impl<'a> Local<'a> {
         if matches!(&file, ModelFile::Onnx(file) if file.raise_accuracy) {
             run.runtime.server_settings.push("the graph's MatMulNBits nodes changed to accuracy_level=1".into());
         }
-        let reads_no_padding =
-            matches!(&file, ModelFile::Onnx(file) if !file.batched) && setup.settings.batch == Batch::Auto;
-        let to_pad = if reads_no_padding { PADDED_REQUESTS } else { 0 };
+        // Padding after a text cannot reach a language model's earlier positions.
+        let minds_padding = setup.settings.batch == Batch::Auto && run.task != Task::NextToken;
+        let (to_pad, mixed_rows) = match &file {
+            ModelFile::Onnx(_) if setup.settings.batch == Batch::Mixed => (0, Some(MIXED_ROWS)),
+            ModelFile::Onnx(file) if minds_padding && !file.batched && file.padding.id.is_some() => {
+                (PADDED_REQUESTS, None)
+            }
+            ModelFile::Gguf(_) if !run.task.is_decision() => (0, Some(setup.settings.batch_rows.get().into())),
+            _ => (0, None),
+        };
         order!(worker, Order::Load(file), Report::Loaded => ())?;
-        Ok(Self { model, recalibrated, worker: worker.into(), known_shortfall, guard_fired: false, to_pad })
+        Ok(Self { model, recalibrated, worker: worker.into(), known_shortfall, guard_fired: false, to_pad, mixed_rows })
     }
 
     fn planner(&self) -> &dyn Planner {
-        self.recalibrated.as_ref().unwrap_or(&self.model.profile)
+        self.recalibrated.as_ref().map_or(self.model.planner(), |profile| profile)
     }
 
     /// Each plan's reply. `None` where sharing prefixes changed a bit.
@@ -82,9 +95,13 @@ impl<'a> Local<'a> {
         run: &mut Run,
         progress: &dyn Fn(f64),
     ) -> Result<Option<(Vec<Reply>, Logits)>> {
-        let order = order(plans.iter().map(|plan| plan.rows.clone()).collect());
+        let mut groups: Vec<Vec<Row>> = plans.iter().map(|plan| plan.rows.clone()).collect();
+        if let Some(rows) = self.mixed_rows {
+            groups = groups.concat().chunks(rows).map(<[Row]>::to_vec).collect();
+        }
+        let order = order(groups);
         let rows = plans.iter().map(|plan| plan.rows.len()).sum::<usize>();
-        let (mut logits, evidence) = match self.worker().ask(&order, progress)? {
+        let (mut logits, evidence) = match Worker::lock(&self.worker).ask(&order, progress)? {
             Report::Read(logits, evidence) if logits.bits.len() == rows => (logits, evidence),
             Report::PrefixesDiffer => return Ok(None),
             _ => return Err(out_of_turn()),
@@ -97,8 +114,13 @@ impl<'a> Local<'a> {
         Ok(Some((replies, logits)))
     }
 
-    fn worker(&self) -> MutexGuard<'_, Worker> {
-        self.worker.lock().expect("no thread panics while it asks the worker")
+    fn with_vocabulary<T>(&self, work: impl FnOnce(&dyn Vocabulary) -> T) -> T {
+        let max_length = match &self.model.head {
+            Head::Text { tokenizer: Some(tokenizer), .. } => return work(&**tokenizer),
+            Head::Text { max_length, .. } => *max_length,
+            Head::Decision(profile) => profile.limits.max_tokens,
+        };
+        work(&GgufVocabulary { worker: &self.worker, max_length })
     }
 
     /// The shortest of `answered`, since they have the most room for padding and cost the least. Gives how many.
@@ -143,12 +165,13 @@ impl<'a> Local<'a> {
 
 impl Answering for Local<'_> {
     fn answer(&mut self, cases: &[Case], run: &mut Run, progress: &Progress) -> Result<()> {
-        let plan = |case: &Case| match self.planner().plan(&case.request) {
+        let plan = |case: &Case, vocabulary: &dyn Vocabulary| match self.planner().plan(&case.request, vocabulary) {
             Ok(plan) => Ok(Ok(plan)),
             Err(Unplanned::Refused(refusal)) => Ok(Err(refusal)),
             Err(Unplanned::Failed(failure)) => Err(failure.at(format_args!("case '{}'", case.id))),
         };
-        let planned: Vec<_> = cases.par_iter().map(plan).collect::<Result<_>>()?;
+        let planned: Vec<_> =
+            self.with_vocabulary(|it| cases.par_iter().map(|case| plan(case, it)).collect::<Result<_>>())?;
         let (plans, done): (Vec<&Plan>, _) = (planned.iter().flatten().collect(), run.results.len());
         let mut replies = Vec::new().into_iter();
         if !plans.is_empty() {
@@ -158,7 +181,9 @@ impl Answering for Local<'_> {
                 return self.start_over(cases, run, progress);
             };
             let why = if self.guard_fired { ", since sharing prefixes changed a logit" } else { "" };
-            run.runtime.reading = Some(logits.reading + why);
+            let mixed =
+                self.mixed_rows.filter(|&rows| rows > 1).map(|rows| format!("{rows} rows at a time, of any requests"));
+            run.runtime.reading = Some(mixed.unwrap_or(logits.reading) + why);
             run.runtime.shares_prefixes = logits.shares_prefixes;
             run.latency_ms.compute += logits.compute_ms;
             replies = read.into_iter();
@@ -176,15 +201,26 @@ impl Answering for Local<'_> {
         self.to_pad -= padded;
         Ok(())
     }
+
+    /// Spells the tokens that the answers name, so that a report needs no model.
+    fn finish(&mut self, run: &mut Run) -> Result<()> {
+        let answers = run.results.iter().flat_map(|result| result.answers.values());
+        let ids: Vec<u32> = answers.flat_map(Answer::token_ids).collect::<BTreeSet<_>>().into_iter().collect();
+        if !ids.is_empty() {
+            let pieces = self.with_vocabulary(|vocabulary| vocabulary.pieces(&ids))?;
+            run.vocabulary = ids.into_iter().zip(pieces).collect();
+        }
+        Ok(())
+    }
 }
 
 /// The model at the temperatures of `--set`, if it gives any.
 fn recalibrate(model: &Model, options: &LocalOptions, run: &mut Run) -> Result<Option<Profile>> {
-    let mut profile = None;
+    let mut profile: Option<Profile> = None;
     for (key, value) in options.assignments.iter().filter(|(key, _)| settings::is_temperature(key)) {
         let temperature = value.parse().ok().filter(|value: &f64| value.is_finite() && *value > 0.0);
-        let calibration = &mut profile.get_or_insert_with(|| model.profile.clone()).calibration;
-        if !temperature.is_some_and(|temperature| calibration.set(key, temperature)) {
+        profile = profile.or_else(|| model.profile().cloned());
+        if !temperature.zip(profile.as_mut()).is_some_and(|(temperature, it)| it.calibration.set(key, temperature)) {
             return Err(Failure::usage(
                 format!("--set {key}={value} names no temperature of this package, or no number above 0"),
                 "use temperature.TYPE, or temperature.TYPE.MIN-MAX for an entry of by_option_count",
@@ -230,49 +266,4 @@ fn describe(setup: &Setup, started: Started, runtime: &mut Runtime) {
             && !started.variables.contains_key(name)
             && device.reads_variable(name)
     });
-}
-
-fn model_file(model: &Model, setup: &Setup) -> Result<ModelFile> {
-    let (path, settings, limits) = (model.weights_path.clone(), &setup.settings, model.profile.limits);
-    Ok(match &model.weights {
-        Weights::Onnx { graph, names } => {
-            let raise_accuracy = graph.asks_for_int8 && settings.weights == WeightWidth::F32;
-            let quantized = graph.quantizes_activations
-                || (graph.asks_for_int8 && !raise_accuracy)
-                || (graph.dequantizes_weights && settings.int8_activations == Switch::On);
-            ModelFile::Onnx(Box::new(OnnxFile {
-                path,
-                external: graph.external.keys().cloned().collect(),
-                names: names.clone(),
-                pad_id: model.profile.pad_id(),
-                max_tokens: limits.max_tokens,
-                max_options: limits.max_options,
-                batched: settings.batch == Batch::Request || (settings.batch == Batch::Auto && quantized),
-                has_branches: graph.has_branches,
-                raise_accuracy,
-                roles: graph.roles.clone(),
-                axes: graph.axes.clone(),
-            }))
-        }
-        Weights::Gguf { header, .. } => {
-            let widen = settings.weights == WeightWidth::F32 && header.tensors.iter().any(|tensor| tensor.is_narrow());
-            if widen {
-                check_room(header.widened_size())?;
-            }
-            ModelFile::Gguf(GgufFile { path, widen })
-        }
-    })
-}
-
-fn check_room(needed: u64) -> Result<()> {
-    let folder = std::env::temp_dir();
-    let need = format!("widening the weights to F32 needs {} in {}", HumanBytes(needed), folder.display());
-    if let Some(free) = fs4::available_space(&folder).ok().filter(|&free| free < needed) {
-        return Err(Failure::could_not_run(
-            format!("{need}, which has {}", HumanBytes(free)),
-            "set TMPDIR to a folder with more room",
-        ));
-    }
-    notice(need);
-    Ok(())
 }

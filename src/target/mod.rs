@@ -4,7 +4,9 @@ mod answering;
 mod child;
 mod command;
 mod exact;
+mod gguf_vocabulary;
 mod local;
+mod model_file;
 mod options;
 mod progress;
 mod server;
@@ -102,6 +104,10 @@ impl Target {
             }
             (Place::Command(line, device), _) => {
                 Box::new(command::Piped::start(line, device.clone(), self.timeout, run)?)
+            }
+            (Place::Url(..), _) if !run.task.is_decision() => {
+                let message = format!("--url asks /v1/systemone, which has no task {}", run.task);
+                return Err(Failure::usage(message, "ask the server through a --command of your own"));
             }
             (Place::Url(server, device), _) => {
                 Box::new(server::Client::start(server, device.as_ref(), self.timeout, run)?)

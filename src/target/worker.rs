@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 use std::{env, io};
 
@@ -77,6 +78,10 @@ impl Worker {
         let mut worker = Self::spawn(variables, timeout)?;
         let started = order!(worker, Order::Start(Box::new(setup.clone())), Report::Started(started) => started)?;
         Ok((worker, started))
+    }
+
+    pub fn lock(shared: &Mutex<Self>) -> MutexGuard<'_, Self> {
+        shared.lock().expect("no thread panics while it asks the worker")
     }
 
     /// `progress` gets the share of the order that is done.

@@ -63,6 +63,12 @@ impl Answer {
         named.into_iter().flat_map(|named| named.values().copied())
     }
 
+    /// Its own token, and the next ones that it lists.
+    pub fn token_ids(&self) -> impl Iterator<Item = u32> {
+        let next = if let Values::Top(list) = &self.values { Some(list.keys()) } else { None };
+        self.token.into_iter().chain(next.into_iter().flatten().filter_map(|id| id.parse().ok()))
+    }
+
     /// Its values, without their names.
     pub fn numbers(&self) -> Vec<f64> {
         match &self.values {

@@ -1,5 +1,60 @@
 //! The arithmetic that tasks share.
 
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// How many of the likeliest next tokens a language model's answer holds.
+pub const TOP_TOKENS: usize = 32;
+
+/// How an embedder makes one vector of its tokens' vectors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Pooling {
+    Mean,
+    /// The first token's
+    Cls,
+    /// The last token's
+    #[value(alias = "lasttoken", alias = "last-token")]
+    Last,
+    Max,
+}
+
+impl Pooling {
+    pub fn apply(self, vectors: &[f32], width: usize) -> Vec<f32> {
+        let column = |index: usize| vectors[index..].iter().step_by(width).copied();
+        let mean = |index| (column(index).map(f64::from).sum::<f64>() / (vectors.len() / width) as f64) as f32;
+        // Unlike `f32::max`, this keeps a NaN.
+        let most = |index| column(index).fold(f32::MIN, |most, it| if it > most || it.is_nan() { it } else { most });
+        match self {
+            Self::Mean => (0..width).map(mean).collect(),
+            Self::Cls => vectors[..width].to_vec(),
+            Self::Last => vectors[vectors.len() - width..].to_vec(),
+            Self::Max => (0..width).map(most).collect(),
+        }
+    }
+}
+
+impl fmt::Display for Pooling {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&crate::settings::spelling(self))
+    }
+}
+
+/// The likeliest tokens, each as its id and then its probability. One logit that is NaN makes them all NaN.
+pub fn likeliest(logits: &[f32]) -> Vec<f32> {
+    let mut top: Vec<(f32, usize)> = Vec::with_capacity(TOP_TOKENS + 1);
+    for (id, &logit) in logits.iter().enumerate() {
+        if top.len() < TOP_TOKENS || logit > top[TOP_TOKENS - 1].0 {
+            top.insert(top.partition_point(|(other, _)| *other >= logit), (logit, id));
+            top.truncate(TOP_TOKENS);
+        }
+    }
+    let weight = |logit: f32| f64::from((logit - top[0].0).exp());
+    let total: f64 = logits.iter().map(|&logit| weight(logit)).sum();
+    // A float32 holds every id below 16 million.
+    top.iter().flat_map(|&(logit, id)| [id as f32, (weight(logit) / total) as f32]).collect()
+}
+
 pub fn softmax(scores: Vec<f64>) -> Vec<f64> {
     let top = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     normalised(scores.into_iter().map(|score| (score - top).exp()).collect())
@@ -12,6 +67,13 @@ pub fn normalised(weights: Vec<f64>) -> Vec<f64> {
 
 pub fn sigmoid(logit: f64) -> f64 {
     1.0 / (1.0 + (-logit).exp())
+}
+
+/// The documents' numbers, the best first.
+pub fn ranking(scores: &[f64]) -> Vec<usize> {
+    let mut documents: Vec<usize> = (0..scores.len()).collect();
+    documents.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+    documents
 }
 
 pub fn length(vector: &[f32]) -> f64 {
@@ -34,4 +96,38 @@ pub fn dot(a: &[f32], b: &[f32]) -> f64 {
 /// Test this before any maximum is taken, since a NaN loses every comparison.
 pub fn first_non_finite(numbers: &[Vec<f32>]) -> Option<f32> {
     numbers.iter().flatten().copied().find(|number| !number.is_finite())
+}
+
+/// A row's numbers, if they are all finite.
+pub fn finite(numbers: &[f32]) -> Result<Vec<f64>, String> {
+    match numbers.iter().find(|number| !number.is_finite()) {
+        Some(number) => Err(format!("the model gave a non-finite number ({number})")),
+        None => Ok(numbers.iter().copied().map(f64::from).collect()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_pooling_reads_its_own_tokens_and_none_hides_a_nan() {
+        let pooled = |pooling: Pooling, first| pooling.apply(&[first, 4.0, 2.0, -1.0, 0.0, 3.0], 2);
+        let all = [Pooling::Mean, Pooling::Cls, Pooling::Last, Pooling::Max].map(|pooling| pooled(pooling, 1.0));
+        assert_eq!(all, [[1.0, 2.0], [1.0, 4.0], [0.0, 3.0], [2.0, 4.0]]);
+        assert!(pooled(Pooling::Mean, f32::NAN)[0].is_nan() && pooled(Pooling::Max, f32::NAN)[0].is_nan());
+    }
+
+    #[test]
+    fn the_likeliest_are_shares_of_the_whole_vocabulary() {
+        let mut logits = vec![0.0; 99];
+        (logits[70], logits[3]) = (3f32.ln(), f32::NEG_INFINITY);
+        let top = likeliest(&logits);
+        assert_eq!((top.len(), top[0], top[2]), (2 * TOP_TOKENS, 70.0, 0.0));
+        assert!((top[1] - 0.03).abs() < 1e-7 && (top[3] - 0.01).abs() < 1e-7);
+        for fault in [f32::NAN, f32::INFINITY] {
+            logits[98] = fault;
+            assert!(likeliest(&logits)[1].is_nan());
+        }
+    }
 }

@@ -5,10 +5,7 @@ use std::borrow::Cow;
 use serde::Serialize;
 
 use super::answer::{Probabilities, Values};
-use super::numbers::{dot, length, sigmoid, softmax};
-
-/// How many of the likeliest next tokens a language model's answer holds.
-pub const TOP_TOKENS: usize = 32;
+use super::numbers::{TOP_TOKENS, dot, length, ranking, sigmoid, softmax};
 
 /// An option's probability, or a neighbour's cosine, in the reference and in the run.
 #[derive(Clone)]
@@ -131,12 +128,7 @@ fn of_scores<'a>(was: &[f64], now: &[f64]) -> Pairing<'a> {
         let pairs = squash(was).into_iter().zip(squash(now)).enumerate();
         pairs.map(|(document, (was, now))| Move { name: document.to_string().into(), was, now }).collect()
     };
-    let order = |scores: &[f64]| {
-        let mut documents: Vec<usize> = (0..scores.len()).collect();
-        documents.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-        documents
-    };
-    let ranks_changed = order(was).into_iter().zip(order(now)).filter(|(was, now)| was != now).count();
+    let ranks_changed = ranking(was).into_iter().zip(ranking(now)).filter(|(was, now)| was != now).count();
     Pairing {
         rivals: through(|scores| softmax(scores.to_vec())),
         levels: through(|scores| scores.iter().copied().map(sigmoid).collect()),

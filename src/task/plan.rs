@@ -2,12 +2,13 @@
 
 use super::answer::{Answers, Reply};
 use super::row::Row;
+use super::vocabulary::Vocabulary;
 use crate::case::{Refusal, Request};
 use crate::failure::Failure;
 
 /// A task as one model does it.
 pub trait Planner: Send + Sync {
-    fn plan(&self, request: &Request) -> Planned<Plan<'_>>;
+    fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>>;
 }
 
 /// From the rows and each one's numbers to the answers, or to the reason that they are none.

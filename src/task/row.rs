@@ -2,12 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::numbers::{Pooling, likeliest};
 use crate::files;
 
 /// One forward pass.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Row {
     pub ids: Vec<u32>,
+    /// Empty where all are 0.
+    pub type_ids: Vec<u32>,
     pub read: Read,
 }
 
@@ -15,14 +18,35 @@ pub struct Row {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Read {
     /// A decision encoder's logit at each of these positions.
-    Markers { positions: Vec<u32>, question_type: i64 },
+    Markers {
+        positions: Vec<u32>,
+        question_type: i64,
+    },
     /// A language model's logits for these tokens, after the row's last.
     Labels(Vec<u32>),
+    /// The model's one output for the row: a classifier's logits, or a vector that it pooled itself.
+    Whole,
+    /// The output at each token.
+    EachToken,
+    Pooled(Pooling),
+    /// After each token, the likeliest next ones, as `likeliest` gives them.
+    Top,
+}
+
+impl Read {
+    /// From an output that has `width` numbers for each of the row's tokens.
+    pub fn pick(&self, output: &[f32], width: usize) -> Vec<f32> {
+        match self {
+            Self::Pooled(pooling) => pooling.apply(output, width),
+            Self::Top => output.chunks(width).flat_map(likeliest).collect(),
+            _ => output.to_vec(),
+        }
+    }
 }
 
 impl Row {
     pub fn new(ids: Vec<u32>, read: Read) -> Self {
-        Self { ids, read }
+        Self { ids, type_ids: Vec::new(), read }
     }
 
     /// The first 64 bits of the SHA-256 of the little-endian ids: enough to tell two inputs apart.

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use tokenizers::Tokenizer;
+use tokenizers::{Encoding, Tokenizer};
 
 use crate::failure::{Failure, Result};
 
@@ -10,7 +10,11 @@ fn malformed(message: String) -> Failure {
     Failure::invalid(message, "use the tokenizer.json that belongs to this model, and keep a manifest's sha256 in step")
 }
 
-pub struct Tokens(Tokenizer);
+pub(super) fn failed(error: tokenizers::Error) -> Failure {
+    malformed(format!("the tokenizer failed: {error}"))
+}
+
+pub struct Tokens(pub(super) Tokenizer);
 
 impl Tokens {
     pub fn parse(json: &str) -> Result<Self> {
@@ -24,20 +28,23 @@ impl Tokens {
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let encoding = self.0.encode_fast(text, false);
-        Ok(encoding.map_err(|error| malformed(format!("the tokenizer failed: {error}")))?.get_ids().to_vec())
+        Ok(self.0.encode_fast(text, false).map_err(failed)?.get_ids().to_vec())
     }
 
-    /// The first `most` tokens of `text`. A tokenizer takes over 100 bytes of memory for each byte that it reads, so
-    /// this reads only as far as gives a wide margin of tokens past those.
+    /// The first `most` tokens of `text`.
     pub fn encode_start(&self, text: &str, most: usize) -> Result<Vec<u32>> {
+        Ok(self.encode_enough(text, most)?.get_ids().iter().copied().take(most).collect())
+    }
+
+    /// A tokenizer takes over 100 bytes of memory for each byte that it reads, so this reads only as far as gives a
+    /// wide margin of tokens past the first `most`.
+    pub(super) fn encode_enough(&self, text: &str, most: usize) -> Result<Encoding> {
         const MARGIN: usize = 4096;
         let mut bytes = most.saturating_add(MARGIN).saturating_mul(8);
         loop {
-            let mut ids = self.encode(&text[..text.floor_char_boundary(bytes)])?;
-            if bytes >= text.len() || ids.len() > most + MARGIN {
-                ids.truncate(most);
-                return Ok(ids);
+            let encoding = self.0.encode_fast(&text[..text.floor_char_boundary(bytes)], false).map_err(failed)?;
+            if bytes >= text.len() || encoding.len() > most + MARGIN {
+                return Ok(encoding);
             }
             bytes *= 2;
         }

@@ -1,10 +1,12 @@
 //! A misnamed key loses its text in silence: the request is still valid, and asks about nothing.
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use serde_json::value::RawValue;
 
+use crate::case::Case;
 use crate::case::lines::Line;
 use crate::failure::{Failure, Result};
+use crate::task::Task;
 
 type Members<'a> = IndexMap<String, &'a RawValue>;
 
@@ -20,11 +22,20 @@ fn members(json: &str) -> Members<'_> {
 pub fn check_keys(line: &Line) -> Result<()> {
     line.read(|outer: Members| {
         let inner = outer.get("request").map(|request| members(request.get()));
+        let request = inner.as_ref().unwrap_or(&outer);
+        let of_another_task = ["text", "query", "messages"].into_iter().find(|key| request.contains_key(*key));
+        if let Some(key) =
+            of_another_task.filter(|_| !request.contains_key("questions") && !outer.contains_key("error"))
+        {
+            return Err(Failure::invalid(
+                format!("the request has \"{key}\" and no \"questions\", so it is not a decision model's"),
+                "name the model that it is for, or give --task",
+            ));
+        }
         // A conformance file is replayed as it was recorded.
         if inner.is_some() && (outer.contains_key("expected") || outer.contains_key("error")) {
             return Ok(());
         }
-        let request = inner.as_ref().unwrap_or(&outer);
         let beside = outer.keys().filter(|key| inner.is_some() && *key == "state");
         let unknown =
             request.keys().filter(|key| !REQUEST_KEYS.contains(&key.as_str()) && !LINE_KEYS.contains(&key.as_str()));
@@ -35,6 +46,12 @@ pub fn check_keys(line: &Line) -> Result<()> {
         let questions = request.get("questions").map(|questions| members(questions.get())).unwrap_or_default();
         questions.iter().try_for_each(|(id, question)| check_question(id, &members(question.get())))
     })
+}
+
+/// The keys that a model with no manifest passes over, such as a data set's `label`.
+pub fn unread(cases: &[Case], task: Task) -> IndexSet<String> {
+    let keys = cases.iter().filter(|_| !task.is_decision()).flat_map(|case| case.request.members().into_keys());
+    keys.filter(|key| !task.definition().keys.contains(&key.as_str())).map(|key| format!("\"{key}\"")).collect()
 }
 
 fn check_question(id: &str, question: &Members) -> Result<()> {

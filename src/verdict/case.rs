@@ -63,10 +63,10 @@ impl QuestionVerdict {
         self.expected_argmax != self.observed_argmax
     }
 
-    /// `name` gives an option's name for a reader.
-    pub fn why(&self, name: impl Fn(&str) -> String) -> String {
+    /// `flipped` is the task's word for that, and `name` gives an option's name for a reader.
+    pub fn why(&self, flipped: &str, name: impl Fn(&str) -> String) -> String {
         let flip = (!self.argmax_ok)
-            .then(|| format!("flipped from {} to {}", name(&self.expected_argmax), name(&self.observed_argmax)));
+            .then(|| format!("{flipped} from {} to {}", name(&self.expected_argmax), name(&self.observed_argmax)));
         let crossings =
             self.crossed.iter().map(|crossing| format!("{} crossed {}", name(&crossing.option), crossing.threshold));
         let others = [(self.over_tolerance, "over tolerance"), (self.tokens_differ, "other tokens")];
@@ -89,9 +89,16 @@ pub struct CaseVerdict {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
     pub questions: IndexMap<String, QuestionVerdict>,
+    /// The reason is that its text has other tokens than in the reference.
+    #[serde(skip)]
+    pub split_otherwise: bool,
 }
 
 impl CaseVerdict {
+    pub fn fails_with_other_tokens(&self) -> bool {
+        self.split_otherwise || self.failing().any(|(_, question)| question.tokens_differ)
+    }
+
     pub fn failing(&self) -> impl Iterator<Item = (&String, &QuestionVerdict)> {
         self.questions.iter().filter(|(_, question)| !question.ok)
     }
@@ -127,14 +134,22 @@ impl<'a> Rules<'a> {
             (Some(fault), ..) => Some(fault.clone()),
             (_, Some(_), None) => Some("the reference refused this request, and this run answered it".into()),
             (_, None, Some(refusal)) => Some(format!("refused, and the reference has an answer: {refusal}")),
-            _ => split_otherwise(expected, observed, self.vocabularies),
+            _ => None,
         };
+        if verdict.reason.is_none() {
+            verdict.reason = split_otherwise(expected, observed, self.vocabularies);
+            verdict.split_otherwise = verdict.reason.is_some();
+        }
         if verdict.reason.is_some() {
             return verdict;
         }
         for (id, wanted) in &expected.answers {
             match observed.answers.get(id).map(|given| self.judge_question(&expected.id, wanted, given)) {
                 Some(Some(question)) => _ = verdict.questions.insert(id.clone(), question),
+                Some(None) if wanted.probabilities().next().is_none() => {
+                    let [here, there] = [&observed.answers[id], wanted].map(|answer| answer.numbers().len());
+                    verdict.reason = Some(format!("the {id} has {here} values here, and {there} in the reference"))
+                }
                 Some(None) => {
                     verdict.reason = Some(format!(
                         "question '{id}' has another type, other options or another order of them than the reference"

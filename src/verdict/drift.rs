@@ -6,6 +6,7 @@ use serde::Serialize;
 use statrs::distribution::{Beta, ContinuousCDF};
 
 use super::case::{CaseVerdict, QuestionVerdict};
+use super::readings::Readings;
 use crate::run::Run;
 
 const NEAREST: usize = 5;
@@ -50,6 +51,8 @@ pub struct Drift {
     pub nearest_to_flipping: Vec<NearFlip>,
     /// The distinct ones, which the flips are counted among.
     pub questions: usize,
+    #[serde(flatten)]
+    pub readings: Readings,
 }
 
 /// Groups in the order of a rank, then of their names.
@@ -67,7 +70,7 @@ impl<'a> Groups<'a> {
 }
 
 impl Drift {
-    pub fn of(judged: &[CaseVerdict], reference: &Run) -> Option<Self> {
+    pub fn of(judged: &[CaseVerdict], run: &Run, reference: &Run) -> Option<Self> {
         let band = |bands: [(usize, &'static str); 4], size| {
             bands.into_iter().find(|(most, _)| size <= *most).unwrap_or(bands[3])
         };
@@ -76,7 +79,8 @@ impl Drift {
         for case in judged {
             let result = expected[case.id.as_str()];
             for (id, question) in &case.questions {
-                if let Some((kind, named)) = result.answers[id].distribution() {
+                if let Some((kind, named)) = result.answers[id].distribution().filter(|_| reference.task.is_decision())
+                {
                     types.add((kind as usize, kind.name()), question);
                     options.add(band(OPTION_BANDS, named.len()), question);
                 }
@@ -120,6 +124,7 @@ impl Drift {
             by_tag,
             nearest_to_flipping: nearest.collect(),
             questions,
+            readings: Readings::of(judged, run, reference),
         })
     }
 
@@ -127,10 +132,6 @@ impl Drift {
         let percent = 100.0 * self.flip_rate_upper_bound;
         let decimals = (1.0 - percent.log10().floor()).clamp(1.0, 6.0) as usize;
         format!("up to {percent:.decimals$}%")
-    }
-
-    pub fn flip_sentence(&self) -> String {
-        format!("{} of {} flipped: the true rate may be {}", self.flips, self.questions, self.flip_bound())
     }
 }
 

@@ -95,7 +95,7 @@ fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
     let gravest = problems.first().map(|problem| problem.outcome.max(Outcome::Differs));
     let outcome = gravest.unwrap_or(if differs { Outcome::Differs } else { Outcome::Passed });
 
-    let (passed, narrowed) = (outcome == Outcome::Passed, narrowings(run, reference, policy));
+    let (passed, narrowed) = (outcome == Outcome::Passed, narrowings(run, reference, policy, &scores));
     let invalid = problems.iter().filter(|problem| problem.outcome == Outcome::Invalid);
     Verdict {
         passed,
@@ -148,13 +148,15 @@ fn problems_of_the_run(run: &Run, policy: &Policy) -> Vec<Failure> {
     others.into_iter().chain(fallback).collect()
 }
 
-fn narrowings(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Vec<Narrowing> {
+fn narrowings(run: &Run, reference: Option<&Reference>, policy: &Policy, scores: &Scores) -> Vec<Narrowing> {
     let mut all = [run.narrowed.clone(), policy.narrowings()].concat();
     if let Some(reference) = reference {
         let (decimals, allowance) = (least_decimals(run, reference), Rounding::of(&reference.run, run).allowance());
         all.extend(decimals.map(|decimals| Narrowing::Rounded { decimals, allowance }));
         all.extend(reference.narrowings(policy));
     }
+    let hidden = scores.questions().map(|question| question.hidden).fold(0.0, f64::max);
+    all.extend((hidden > policy.max_abs_dp).then_some(Narrowing::UnlistedTokens(hidden)));
     // A report that is judged again against the same reference has inherited these already.
     let mut seen = HashSet::new();
     all.retain(|narrowing| seen.insert(narrowing.to_string()));
@@ -196,8 +198,10 @@ fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores) -> Vec<Strin
     if reference.has_other_weights(run) {
         notes.push("the weights are not those that the reference was recorded from".into());
     }
-    let questions = scores.judged.iter().flat_map(|case| case.questions.values());
-    if let retokenized @ 1.. = questions.filter(|question| question.tokens_differ).count() {
+    if scores.differ_in_length_alone() {
+        notes.push("the vectors point as the reference's do, and only their lengths differ: one side normalizes them (--normalize)".into());
+    }
+    if let retokenized @ 1.. = scores.questions().filter(|question| question.tokens_differ).count() {
         notes.push(format!(
             "{} had other token ids than in the reference: asked differently, not only computed differently",
             count(retokenized, "question")

@@ -9,6 +9,7 @@ mod judge;
 mod neighbours;
 mod placement;
 mod policy;
+mod readings;
 mod reference;
 mod scores;
 mod splitting;
@@ -22,6 +23,7 @@ pub use judge::{JudgedEffect, JudgedRun, Verdict};
 pub use neighbours::Neighbours;
 pub use placement::{describe_placement, judge_placement};
 pub use policy::{MaxAge, Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
+pub use readings::Readings;
 pub use reference::{Origin, Reference, ReferenceKind};
 pub use strength::{constant_would_pass, mostly_refusals};
 

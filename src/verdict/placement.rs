@@ -140,7 +140,7 @@ mod tests {
 
     fn on_webgpu(name: &str) -> Placement {
         let graph = Path::new(env!("CARGO_MANIFEST_DIR")).join("packages/triage-encoder/model.onnx");
-        from_profile_and_roles(name, "WebGpu", &Graph::read(&graph, None).unwrap().roles)
+        from_profile_and_roles(name, "WebGpu", &Graph::read(&graph).unwrap().roles)
     }
 
     #[test]

@@ -32,6 +32,9 @@ pub struct Origin {
     pub name: String,
     /// What a pass against it shows.
     pub trust: String,
+    /// It was recorded just now, from the very files that are checked.
+    #[serde(skip)]
+    pub of_own_files: bool,
 }
 
 #[derive(Clone)]
@@ -71,8 +74,19 @@ impl Reference {
             _ => ReferenceKind::Run,
         };
         let (coverage, neighbours) = (Coverage::of(&run.results), Neighbours::of(&run).into());
-        let mut reference = Self { coverage, neighbours, origin: Origin { kind, name, trust: String::new() }, run };
+        let mut reference = Self {
+            coverage,
+            neighbours,
+            origin: Origin { kind, name, trust: String::new(), of_own_files: false },
+            run,
+        };
         reference.origin.trust = reference.trust();
+        Ok(reference)
+    }
+
+    pub fn of_own_files(run: Run) -> Result<Self> {
+        let mut reference = Self::new(run, "--against-float32".into(), false)?;
+        reference.origin.of_own_files = true;
         Ok(reference)
     }
 
@@ -99,7 +113,10 @@ impl Reference {
             tie_margin: policy.tie_margin.min(STANDARD_TIE_MARGIN),
             ..policy.clone()
         };
+        let not_float32 = self.run.runtime.partly_exact.clone().map(Narrowing::OwnReferenceNotFloat32);
+        let own = [Narrowing::OwnReference].into_iter().chain(not_float32).filter(|_| self.origin.of_own_files);
         inherited
+            .chain(own)
             .chain(constant_would_pass(&self.run, &at_most_standard).then_some(Narrowing::ConstantWouldPass))
             .collect()
     }
@@ -110,7 +127,7 @@ impl Reference {
             (ReferenceKind::PackageConformance, _) => "the package's own conformance file".to_owned(),
             (ReferenceKind::File, _) => "a file of answers that no package vouches for".to_owned(),
             (ReferenceKind::Float32Run, _) => {
-                "a float32 run of a package's own graph: it shows drift, not a faulty conversion".to_owned()
+                "a float32 run of a model's own graph: it shows drift, not a faulty conversion".to_owned()
             }
             (_, TargetKind::Local) => {
                 format!("the run '{label}', at {} on {}", runtime.precision.unwrap_or_default(), runtime.device)

@@ -67,9 +67,19 @@ impl Scores {
             failures,
             cases_not_asked: cases - judged.len(),
             ties_forgiven: questions.iter().filter(|question| question.tie_forgiven).count(),
-            drift: Drift::of(&judged, reference),
+            drift: Drift::of(&judged, run, reference),
             judged,
         }
+    }
+
+    pub fn questions(&self) -> impl Iterator<Item = &QuestionVerdict> {
+        self.judged.iter().flat_map(|case| case.questions.values())
+    }
+
+    /// Vectors that are far off, and yet nearly all point the right way.
+    pub fn differ_in_length_alone(&self) -> bool {
+        let scaled = |it: &&QuestionVerdict| it.over_tolerance && it.dp > 0.1 && it.figures.cosine > Some(0.9999);
+        2 * self.questions().filter(scaled).count() > self.questions
     }
 
     /// The line that `noulxp check` prints.
@@ -97,6 +107,10 @@ fn fault_when_padded(expected: &CaseResult, padded: &PaddedAnswer, rules: &Rules
 }
 
 pub fn different_requests(run: &Run, reference: &Run) -> Option<Failure> {
+    if run.task != reference.task && !run.results.is_empty() {
+        let message = format!("the run is of the task {}, and the reference of the task {}", run.task, reference.task);
+        return Some(Failure::invalid(message, "compare it with a reference of its own model"));
+    }
     let expected = reference.by_id();
     let differing = run.results.iter().filter(|result| {
         expected.get(result.id.as_str()).is_none_or(|known| known.request_sha256 != result.request_sha256)

@@ -1,5 +1,6 @@
 //! A GGUF file's header. llama.cpp would abort on much of what this refuses with a message.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek};
 use std::path::Path;
@@ -14,17 +15,35 @@ const ARRAY: u32 = 9;
 /// No sound header comes near this, so a damaged count cannot make us read a whole file into memory.
 const LONGEST_HEADER: u64 = 256 << 20;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Gguf {
     pub tensors: Vec<Tensor>,
     pub vocabulary: Vec<String>,
-    parts: u64,
+    /// The metadata that is no list.
+    numbers: HashMap<String, u64>,
+    texts: HashMap<String, String>,
     /// Where the last tensor ends.
     size: u64,
 }
 
 impl Gguf {
+    /// A model that is one file.
     pub fn read(path: &Path) -> Result<Self> {
+        let gguf = Self::read_shard(path)?;
+        if gguf.shards() > 1 {
+            return Err(Failure::invalid(
+                format!(
+                    "{} is one of {} parts, and the manifest cannot name the others",
+                    path.display(),
+                    gguf.shards()
+                ),
+                "join them with `llama-gguf-split --merge`",
+            ));
+        }
+        Ok(gguf)
+    }
+
+    pub fn read_shard(path: &Path) -> Result<Self> {
         let unreadable = |error| files::unreadable(path, &error);
         let file = File::open(path).map_err(unreadable)?;
         let size = file.metadata().map_err(unreadable)?.len();
@@ -32,16 +51,22 @@ impl Gguf {
             io::ErrorKind::UnexpectedEof => damaged(path, "ends inside its GGUF header"),
             _ => damaged(path, format_args!("is not a GGUF file that we can read ({error})")),
         })?;
-        if gguf.parts > 1 {
-            return Err(Failure::invalid(
-                format!("{} is one of {} parts, and the manifest cannot name the others", path.display(), gguf.parts),
-                "join them with `llama-gguf-split --merge`",
-            ));
-        }
         if size < gguf.size {
             return Err(damaged(path, format_args!("has {size} of its {} bytes", gguf.size)));
         }
         Ok(gguf)
+    }
+
+    pub fn number(&self, key: &str) -> Option<u64> {
+        self.numbers.get(key).copied()
+    }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
+        self.texts.get(key).map(String::as_str)
+    }
+
+    pub fn shards(&self) -> u64 {
+        self.number("split.count").unwrap_or(1).max(1)
     }
 
     /// The size of a copy with every weight in F32.
@@ -64,7 +89,7 @@ impl<R: Read + Seek> Header<R> {
             return Err(io::Error::other("it does not start with GGUF version 2 or 3"));
         }
         let (tensor_count, key_count) = (self.number(8)?, self.number(8)?);
-        let (mut gguf, mut alignment) = (Gguf::default(), 32);
+        let mut gguf = Gguf::default();
         for _ in 0..key_count {
             match (self.string()?.as_str(), self.number(4)? as u32) {
                 (key, ARRAY) => {
@@ -76,11 +101,11 @@ impl<R: Read + Seek> Header<R> {
                         }
                     }
                 }
-                ("general.alignment", kind) => alignment = self.scalar(kind)?,
-                ("split.count", kind) => gguf.parts = self.scalar(kind)?,
-                (_, kind) => _ = self.scalar(kind)?,
+                (key, STRING) => _ = gguf.texts.insert(key.to_owned(), self.string()?),
+                (key, kind) => _ = gguf.numbers.insert(key.to_owned(), self.scalar(kind)?),
             }
         }
+        let alignment = gguf.number("general.alignment").unwrap_or(32);
         for _ in 0..tensor_count {
             let (tensor, end) = self.tensor()?;
             gguf.tensors.push(tensor);

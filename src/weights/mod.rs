@@ -5,13 +5,15 @@ mod gguf;
 mod onnx;
 mod onnx_flow;
 pub mod onnx_proto;
+mod signature;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 pub use ggml_type::GgmlType;
 pub use gguf::Gguf;
-pub use onnx::{Axis, Graph, TensorNames, with_float_activations};
+pub use onnx::{Graph, Port, with_float_activations};
+pub use signature::{Axis, Feed, OPENJEVX_NAMES, Padding, STANDARD_NAMES, Signature};
 
 use crate::failure::Failure;
 

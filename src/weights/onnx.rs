@@ -1,8 +1,8 @@
 //! An ONNX graph's signature, external files, weight types and the traits that bear on its numbers.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fmt, fs};
 
 use prost::Message;
 use serde::{Deserialize, Serialize};
@@ -12,34 +12,46 @@ use crate::failure::{Failure, Result};
 use crate::placement::NodeRoles;
 use crate::{files, limits};
 
-/// The graph's names for the five inputs and the output of SPEC.md 5.4.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct TensorNames {
-    pub inputs: [String; 5],
-    pub output: String,
+/// An input or an output of a graph.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Port {
+    pub name: String,
+    pub element: i32,
+    pub dimensions: Vec<Dimension>,
 }
 
-impl TensorNames {
-    pub fn standard() -> Self {
-        let inputs = ["input_ids", "attention_mask", "marker_positions", "marker_mask", "question_type"];
-        Self { inputs: inputs.map(String::from), output: "option_logits".into() }
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Dimension {
+    Fixed(usize),
+    /// With the graph's own name for it, if it has one.
+    Varying(Option<String>),
+}
+
+impl Port {
+    fn of(value: &proto::ValueInfo) -> Self {
+        let dimension = |it: &proto::Dimension| match usize::try_from(it.length) {
+            Ok(length @ 1..) => Dimension::Fixed(length),
+            _ => Dimension::Varying(it.name.clone()),
+        };
+        Self {
+            name: value.name.clone(),
+            element: value.element(),
+            dimensions: value.dimensions().iter().map(dimension).collect(),
+        }
     }
 
-    pub fn openjevx() -> Self {
-        let inputs = ["input_ids", "attention_mask", "marker_pos", "marker_mask", "qtype"];
-        Self { inputs: inputs.map(String::from), output: "logits".into() }
+    pub fn fixed_length(&self, axis: usize) -> Option<usize> {
+        if let Dimension::Fixed(length) = self.dimensions.get(axis)? { Some(*length) } else { None }
     }
 }
 
-/// What a dimension of the inputs counts.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Axis {
-    Rows,
-    Tokens,
-    Options,
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} ({})", self.name, proto::element_name(self.element))
+    }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Graph {
     pub opset: i64,
     pub tensors: Vec<Tensor>,
@@ -56,21 +68,23 @@ pub struct Graph {
     /// Which nodes run depends on the input.
     pub has_branches: bool,
     pub roles: NodeRoles,
-    /// The inputs' dimensions that vary, by the graph's own names for them.
-    pub axes: BTreeMap<String, Axis>,
+    /// Those that must be fed.
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
 }
 
 impl Graph {
-    pub fn read(path: &Path, signature: Option<&TensorNames>) -> Result<Self> {
+    pub fn read(path: &Path) -> Result<Self> {
         let bytes = files::read_bytes(path, &limits::ONNX_FILE)?;
         let model = proto::File::decode(bytes.as_slice())
             .map_err(|error| damaged(path, format_args!("is not a whole ONNX graph ({error})")))?;
         let main = model.graph.as_ref().ok_or_else(|| damaged(path, "holds no ONNX graph"))?;
-        signature.map_or(Ok(()), |names| check_signature(main, names)).map_err(|failure| failure.at(path.display()))?;
         let opset = model.opsets.iter().find(|opset| matches!(opset.domain.as_str(), "" | "ai.onnx"));
         let opset = opset.ok_or_else(|| damaged(path, "states no opset"))?.version;
         let mut graph = Self { opset, roles: onnx_flow::node_roles(&model), ..Self::default() };
-        graph.axes = signature.map(|names| axes(main, names)).unwrap_or_default();
+        let constants: HashSet<&String> = main.initializers.iter().map(|tensor| &tensor.name).collect();
+        graph.inputs = main.inputs.iter().filter(|input| !constants.contains(&input.name)).map(Port::of).collect();
+        graph.outputs = main.outputs.iter().map(Port::of).collect();
         graph.visit_graph(main);
         graph.computes_in_half = computes_in_half(main);
         for function in &model.functions {
@@ -161,36 +175,6 @@ pub fn with_float_activations(mut file: Vec<u8>) -> Vec<u8> {
         file[start - 1] = 1;
     }
     file
-}
-
-fn check_signature(graph: &proto::Graph, names: &TensorNames) -> Result<()> {
-    let describe = |name: &str, element| format!("{name} ({})", proto::element_name(element));
-    let elements = [proto::INT64, proto::INT64, proto::INT64, proto::BOOL, proto::INT64];
-    let mut wanted: Vec<String> =
-        names.inputs.iter().zip(elements).map(|(name, element)| describe(name, element)).collect();
-    let constants: HashSet<&String> = graph.initializers.iter().map(|tensor| &tensor.name).collect();
-    let fed = graph.inputs.iter().filter(|input| !constants.contains(&input.name));
-    let mut found: Vec<String> = fed.map(|input| describe(&input.name, input.element())).collect();
-    wanted.sort();
-    found.sort();
-    let problem = if found != wanted {
-        format!("the graph takes {}, not {}", found.join(", "), wanted.join(", "))
-    } else if !graph.outputs.iter().any(|output| output.name == names.output && output.element() == proto::FLOAT) {
-        format!("the graph has no output {}", describe(&names.output, proto::FLOAT))
-    } else {
-        return Ok(());
-    };
-    Err(Failure::invalid(problem, "export the graph again with that signature"))
-}
-
-fn axes(graph: &proto::Graph, names: &TensorNames) -> BTreeMap<String, Axis> {
-    let second_axes = [Axis::Tokens, Axis::Tokens, Axis::Options, Axis::Options, Axis::Rows];
-    let mut axes = BTreeMap::new();
-    for (name, second) in names.inputs.iter().zip(second_axes) {
-        let dimensions = graph.inputs.iter().filter(|input| input.name == *name).flat_map(proto::ValueInfo::dimensions);
-        axes.extend(dimensions.zip([Axis::Rows, second]).filter_map(|(it, axis)| Some((it.name.clone()?, axis))));
-    }
-    axes
 }
 
 /// Weights that are stored in 16 bits and cast to float32 before use do not count.

@@ -9,6 +9,7 @@ pub const INT32: i32 = 6;
 pub const INT64: i32 = 7;
 pub const BOOL: i32 = 9;
 pub const FLOAT16: i32 = 10;
+pub const DOUBLE: i32 = 11;
 pub const BFLOAT16: i32 = 16;
 
 pub fn element_name(element: i32) -> String {
@@ -22,7 +23,7 @@ pub fn element_name(element: i32) -> String {
         INT64 => "INT64",
         BOOL => "BOOL",
         FLOAT16 => "F16",
-        11 => "F64",
+        DOUBLE => "F64",
         BFLOAT16 => "BF16",
         17..=20 => "F8",
         21 => "UINT4",

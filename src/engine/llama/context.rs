@@ -1,6 +1,7 @@
 //! One llama.cpp context: a cache, the tokens that it holds, and what was seen to run.
 
 use std::ptr::NonNull;
+use std::slice;
 
 use anyhow::{Context as _, ensure};
 use llama_cpp_sys_2 as sys;
@@ -12,7 +13,7 @@ use crate::engine::lanes::Meter;
 use crate::engine::protocol::to_bits;
 use crate::failure::Failure;
 use crate::settings::{BatchCache, CacheType, FlashAttention};
-use crate::task::{Read, Row, prefixes};
+use crate::task::{Pooling, Read, Row, prefixes};
 
 /// llama.cpp rounds a cache, and the part of it that attention reads, up to this.
 pub const CACHE_STEP: usize = 256;
@@ -26,25 +27,48 @@ pub struct Context {
     /// A NaN in the cache would spoil later rows, even where it is masked.
     spoilt: bool,
     pub capacity: usize,
+    /// The most tokens in one decode.
+    piece: usize,
     logit_rows: usize,
+    /// How many numbers llama.cpp gives at a time: for a token, or for a pooled row.
+    width: usize,
 }
 
 // SAFETY: a context may move between threads; `&mut` keeps two from using it at once.
 unsafe impl Send for Context {}
 
 impl Context {
-    /// `capacity` is the most tokens in one decode.
-    pub fn new(llama: &Llama, model: &LoadedModel, capacity: usize, threads: usize) -> anyhow::Result<Self> {
+    /// `capacity` is the most tokens of the rows that are read together.
+    pub fn new(
+        llama: &Llama,
+        model: &LoadedModel,
+        read: &Read,
+        capacity: usize,
+        threads: usize,
+    ) -> anyhow::Result<Self> {
         let settings = &llama.setup.settings;
         let cache = if settings.kv_cache == CacheType::F32 { sys::GGML_TYPE_F32 } else { sys::GGML_TYPE_F16 };
         let (sequences, logit_rows) = (u32::from(settings.batch_rows.get()), settings.logit_rows.get());
+        let (pooling, ubatch) = (pooling(read), settings.ubatch.get() as usize);
+        // A pooled row must be in one micro-batch. Logits at every token of a long row would take gigabytes.
+        let (ubatch, piece, outputs, width) = match read {
+            Read::Whole => (ubatch * sequences as usize, capacity, capacity, 1),
+            Read::Pooled(_) => (ubatch * sequences as usize, capacity, capacity, model.embedding_length()),
+            Read::Top => {
+                let piece = CACHE_STEP.next_multiple_of(ubatch);
+                (ubatch, piece, piece, model.vocabulary().size() as usize)
+            }
+            _ => (ubatch, capacity, sequences as usize * usize::from(logit_rows), model.vocabulary().size() as usize),
+        };
         let watch = Box::into_raw(Box::new(Watch::new(llama.setup.device.clone())));
         let parameters = sys::llama_context_params {
             n_ctx: capacity as u32,
             n_batch: capacity as u32,
-            n_ubatch: settings.ubatch.get().min(capacity as u32),
+            n_ubatch: ubatch.min(capacity) as u32,
             n_seq_max: sequences,
-            n_outputs_max: (sequences * u32::from(logit_rows)).min(capacity as u32),
+            n_outputs_max: outputs.min(capacity) as u32,
+            embeddings: pooling.is_some(),
+            pooling_type: pooling.unwrap_or(sys::LLAMA_POOLING_TYPE_NONE),
             kv_unified: sequences > 1 && settings.batch_cache == BatchCache::Shared,
             n_threads: threads as i32,
             n_threads_batch: threads as i32,
@@ -72,7 +96,17 @@ impl Context {
             })?;
         // SAFETY: it only allocates.
         let batch = unsafe { sys::llama_batch_init(capacity as i32, 0, 1) };
-        Ok(Self { pointer, batch, watch, held: Vec::new(), spoilt: false, capacity, logit_rows: logit_rows.into() })
+        Ok(Self {
+            pointer,
+            batch,
+            watch,
+            held: Vec::new(),
+            spoilt: false,
+            capacity,
+            piece,
+            logit_rows: logit_rows.into(),
+            width,
+        })
     }
 
     pub fn take_seen(&mut self) -> Seen {
@@ -115,40 +149,80 @@ impl Context {
 
     /// The caller has checked every id against the vocabulary.
     fn decode(&mut self, rows: &[&Row], kept: usize, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
-        let tokens: usize = rows.iter().map(|row| row.ids.len() - kept).sum();
-        ensure!(tokens <= self.capacity, "{tokens} tokens do not fit a context of {}", self.capacity);
-        let (mut slot, mut last_slots) = (0, Vec::new());
-        for (sequence, row) in rows.iter().enumerate() {
-            for (position, &id) in row.ids.iter().enumerate().skip(kept) {
-                // SAFETY: the batch has `capacity` slots with one sequence each, and `slot` is below `tokens`.
-                unsafe {
-                    *self.batch.token.add(slot) = id as i32;
-                    *self.batch.pos.add(slot) = position as i32;
-                    *self.batch.n_seq_id.add(slot) = 1;
-                    **self.batch.seq_id.add(slot) = sequence as i32;
-                    *self.batch.logits.add(slot) =
-                        i8::from(!row.labels().is_empty() && position + self.logit_rows >= row.ids.len());
+        let places = |(sequence, row): (usize, &&Row)| (kept..row.ids.len()).map(move |position| (sequence, position));
+        let tokens: Vec<(usize, usize)> = rows.iter().enumerate().flat_map(places).collect();
+        ensure!(tokens.len() <= self.capacity, "{} tokens do not fit a context of {}", tokens.len(), self.capacity);
+        let mut read = vec![Vec::new(); rows.len()];
+        for piece in tokens.chunks(self.piece) {
+            self.fill_batch(rows, piece);
+            meter.compute(piece.len(), || {
+                // SAFETY: the batch is filled.
+                let status = unsafe { sys::llama_decode(self.pointer.as_ptr(), self.batch) };
+                ensure!(status == 0, "llama.cpp failed to decode {} tokens (status {status})", piece.len());
+                for (slot, &(sequence, position)) in piece.iter().enumerate() {
+                    read[sequence].extend(to_bits(self.numbers(rows[sequence], sequence, position, slot)?));
                 }
-                slot += 1;
-            }
-            last_slots.push(slot as i32 - 1);
+                Ok(())
+            })?;
         }
-        self.batch.n_tokens = tokens as i32;
-        let context = self.pointer.as_ptr();
-        // SAFETY: the batch is filled, and the logits of a last slot span the vocabulary.
-        let read = meter.compute(tokens, || unsafe {
-            let status = sys::llama_decode(context, self.batch);
-            ensure!(status == 0, "llama.cpp failed to decode {tokens} tokens (status {status})");
-            let labels = rows.iter().zip(last_slots).filter(|(row, _)| !row.labels().is_empty()).map(|(row, slot)| {
-                let logits =
-                    NonNull::new(sys::llama_get_logits_ith(context, slot)).context("llama.cpp gave no logits")?;
-                Ok(to_bits(row.labels().iter().map(|&label| logits.add(label as usize).read())))
-            });
-            labels.collect::<anyhow::Result<Vec<_>>>()
-        })?;
         self.spoilt = read.iter().flatten().any(|&bits| !f32::from_bits(bits).is_finite());
         self.held.clone_from(&rows[0].ids);
         Ok(read)
+    }
+
+    /// `tokens` gives each one's row and its position there.
+    fn fill_batch(&mut self, rows: &[&Row], tokens: &[(usize, usize)]) {
+        for (slot, &(sequence, position)) in tokens.iter().enumerate() {
+            let row = rows[sequence];
+            let is_output = match &row.read {
+                Read::Labels(labels) => !labels.is_empty() && position + self.logit_rows >= row.ids.len(),
+                _ => true,
+            };
+            // SAFETY: the batch has `capacity` slots with one sequence each, and there are no more tokens than that.
+            unsafe {
+                *self.batch.token.add(slot) = row.ids[position] as i32;
+                *self.batch.pos.add(slot) = position as i32;
+                *self.batch.n_seq_id.add(slot) = 1;
+                **self.batch.seq_id.add(slot) = sequence as i32;
+                *self.batch.logits.add(slot) = is_output.into();
+            }
+        }
+        self.batch.n_tokens = tokens.len() as i32;
+    }
+
+    /// What the row wants of one token of the last decode.
+    fn numbers(&self, row: &Row, sequence: usize, position: usize, slot: usize) -> anyhow::Result<Vec<f32>> {
+        let (context, is_last) = (self.pointer.as_ptr(), position + 1 == row.ids.len());
+        // SAFETY: both give null, or `width` numbers that stay until the next decode.
+        let output = |pooled: bool| unsafe {
+            let start = match pooled {
+                true => sys::llama_get_embeddings_seq(context, sequence as i32),
+                false => sys::llama_get_logits_ith(context, slot as i32),
+            };
+            NonNull::new(start)
+                .map(|it| slice::from_raw_parts(it.as_ptr(), self.width))
+                .context("llama.cpp gave no output")
+        };
+        Ok(match &row.read {
+            Read::Top => row.read.pick(output(false)?, self.width),
+            Read::Labels(labels) if is_last && !labels.is_empty() => {
+                let logits = output(false)?;
+                labels.iter().map(|&label| logits[label as usize]).collect()
+            }
+            Read::Whole | Read::Pooled(_) if is_last => output(true)?.to_vec(),
+            _ => Vec::new(),
+        })
+    }
+}
+
+/// llama.cpp pools in the graph, as it does for a server.
+fn pooling(read: &Read) -> Option<sys::llama_pooling_type> {
+    match read {
+        Read::Whole => Some(sys::LLAMA_POOLING_TYPE_RANK),
+        Read::Pooled(Pooling::Mean) => Some(sys::LLAMA_POOLING_TYPE_MEAN),
+        Read::Pooled(Pooling::Cls) => Some(sys::LLAMA_POOLING_TYPE_CLS),
+        Read::Pooled(Pooling::Last) => Some(sys::LLAMA_POOLING_TYPE_LAST),
+        _ => None,
     }
 }
 

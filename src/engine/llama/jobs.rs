@@ -1,7 +1,7 @@
 //! Dividing rows into jobs that lanes can take apart.
 
 use crate::settings::Reading;
-use crate::task::{Row, prefixes};
+use crate::task::{Read, Row, prefixes};
 
 /// One decode.
 pub enum Step<'a> {
@@ -18,12 +18,14 @@ pub struct Job<'a> {
     pub steps: Vec<Step<'a>>,
     pub tokens: usize,
     pub longest: usize,
+    /// Its first row's. All rows of a model are read in the same way.
+    pub read: &'a Read,
 }
 
 impl<'a> Job<'a> {
-    fn new(steps: Vec<Step<'a>>, rows: &[&Row]) -> Self {
+    fn new(steps: Vec<Step<'a>>, rows: &[&'a Row]) -> Self {
         let lengths = rows.iter().map(|row| row.ids.len());
-        Self { steps, tokens: lengths.clone().sum(), longest: lengths.max().unwrap_or(0) }
+        Self { steps, tokens: lengths.clone().sum(), longest: lengths.max().unwrap_or(0), read: &rows[0].read }
     }
 
     fn fresh(rows: Vec<&'a Row>) -> Self {

@@ -10,6 +10,7 @@ mod probe;
 mod reader;
 mod runtime;
 mod tensor;
+mod vocabulary;
 mod watch;
 mod widen;
 
@@ -33,7 +34,7 @@ impl Backend for Llama {
     }
 
     fn tokenize(&self, weights: &Path, texts: &[String]) -> anyhow::Result<Vec<Vec<u32>>> {
-        let model = model::LoadedModel::vocabulary_only(weights)?;
-        Ok(texts.iter().map(|text| model.tokenize(text)).collect())
+        let vocabulary = model::LoadedModel::vocabulary_only(weights)?.vocabulary();
+        texts.iter().map(|text| vocabulary.tokenize(text, false)).collect()
     }
 }

@@ -11,6 +11,7 @@ use anyhow::ensure;
 use llama_cpp_sys_2 as sys;
 
 use super::runtime::Llama;
+use super::vocabulary::Vocabulary;
 use super::widen::widen;
 use crate::engine::backend::Progress;
 use crate::engine::protocol::GgufFile;
@@ -42,7 +43,7 @@ impl LoadedModel {
             ..unsafe { sys::llama_model_default_params() }
         };
         let model = match file.widen {
-            true => Self::open_nameless(widen(&file.path, progress)?, parameters)?,
+            true => Self::open_nameless(widen(file, progress)?, parameters)?,
             false => Self::open(&file.path, parameters)?,
         };
         model.ok_or_else(|| unloadable(&file.path).into())
@@ -74,34 +75,21 @@ impl LoadedModel {
         self.0.as_ptr()
     }
 
-    pub fn vocabulary_size(&self) -> u32 {
-        // SAFETY: the model is loaded, and owns its vocabulary.
-        unsafe { sys::llama_vocab_n_tokens(sys::llama_model_get_vocab(self.pointer())) }.unsigned_abs()
-    }
-
     /// Such a model folds its past into one state, which cannot be cut back to a prefix.
     pub fn is_recurrent(&self) -> bool {
         // SAFETY: the model is loaded.
         unsafe { sys::llama_model_is_recurrent(self.pointer()) || sys::llama_model_is_hybrid(self.pointer()) }
     }
 
-    pub fn tokenize(&self, text: &str) -> Vec<u32> {
-        // A token holds a byte at least, and some vocabularies add a leading space.
-        let mut ids = vec![0; text.len() * 2 + 8];
-        // SAFETY: both lengths are those of the buffers.
-        let count = unsafe {
-            let vocabulary = sys::llama_model_get_vocab(self.pointer());
-            sys::llama_tokenize(
-                vocabulary,
-                text.as_ptr().cast(),
-                text.len() as i32,
-                ids.as_mut_ptr(),
-                ids.len() as i32,
-                false,
-                true,
-            )
-        };
-        ids[..count.max(0) as usize].iter().map(|id| id.unsigned_abs()).collect()
+    pub fn vocabulary(&self) -> Vocabulary {
+        // SAFETY: the model is loaded, owns its vocabulary, and is never freed.
+        unsafe { Vocabulary::new(sys::llama_model_get_vocab(self.pointer())) }
+    }
+
+    /// The length of an embedder's vectors.
+    pub fn embedding_length(&self) -> usize {
+        // SAFETY: the model is loaded.
+        unsafe { sys::llama_model_n_embd_out(self.pointer()) }.unsigned_abs() as usize
     }
 }
 

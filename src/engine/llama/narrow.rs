@@ -27,6 +27,10 @@ struct Product {
 }
 
 pub fn narrow_arithmetic(node: Tensor, device: &Device) -> Option<Narrow> {
+    if *device == Device::Cpu && ["GELU", "GEGLU", "GELU_QUICK", "GEGLU_QUICK"].contains(&node.function_name().as_str())
+    {
+        return Some(Narrow::GeluTable);
+    }
     let mut inputs = node.inputs();
     let (first, second) = (inputs.next()?, inputs.next()?);
     match node.op() {

@@ -14,7 +14,7 @@ use crate::engine::protocol::{Evidence, Logits};
 use crate::failure::Failure;
 use crate::placement::Placement;
 use crate::settings::{FlashAttention, Reading};
-use crate::task::Row;
+use crate::task::{Read, Row, Text};
 
 /// Each lane has a cache of its own, so there are few.
 const MOST_LANES: usize = 4;
@@ -55,7 +55,7 @@ impl<'a> Decoder<'a> {
         if self.contexts.len() != lanes || self.contexts[0].capacity < capacity {
             self.contexts.clear();
             for _ in 0..lanes {
-                self.contexts.push(Context::new(self.llama, &self.model, capacity, threads / lanes)?);
+                self.contexts.push(Context::new(self.llama, &self.model, jobs[0].read, capacity, threads / lanes)?);
             }
         }
         meter.share_among(lanes);
@@ -86,10 +86,14 @@ impl<'a> Decoder<'a> {
 
 impl Reader for Decoder<'_> {
     fn read(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>> {
-        let (rows, vocabulary) = (|| requests.iter().flatten(), self.model.vocabulary_size());
+        let (rows, vocabulary) = (|| requests.iter().flatten(), self.model.vocabulary().size());
         if let Some(id) = rows().flat_map(|row| row.ids.iter().chain(row.labels())).find(|&&id| id >= vocabulary) {
             let message = format!("the tokenizer gave token {id}, and the GGUF's vocabulary has {vocabulary}");
             return Err(Failure::invalid(message, "use the tokenizer that belongs to these weights").into());
+        }
+        // Only a row that is read at its end can start from another's.
+        if rows().any(|row| !matches!(row.read, Read::Labels(_))) {
+            self.reading = Reading::Alone;
         }
         let mut jobs = jobs::divide(requests, self.reading, self.batch_rows);
         let mut in_turn = jobs.len();
@@ -120,6 +124,14 @@ impl Reader for Decoder<'_> {
         };
         let shares_prefixes = self.batch_rows == 1 && matches!(self.reading, Reading::Guarded | Reading::Shared);
         Ok(Some(Logits { bits, compute_ms: meter.milliseconds(), reading: self.describe(), shares_prefixes }))
+    }
+
+    fn encode(&self, text: &Text, max_length: usize) -> anyhow::Result<Vec<u32>> {
+        self.model.vocabulary().encode(text, max_length)
+    }
+
+    fn spell(&self, ids: &[u32]) -> anyhow::Result<Vec<String>> {
+        Ok(ids.iter().map(|&id| self.model.vocabulary().piece(id)).collect())
     }
 
     fn evidence(&self) -> Evidence {

@@ -35,6 +35,12 @@ impl<'a> Tensor<'a> {
         unsafe { text(sys::ggml_op_name(self.0.op)) }
     }
 
+    /// As `op_name`, but it tells one activation function from another.
+    pub fn function_name(self) -> String {
+        // SAFETY: it returns a static string.
+        unsafe { text(sys::ggml_op_desc(self.0)) }
+    }
+
     pub fn inputs(self) -> impl Iterator<Item = Self> {
         // SAFETY: see `new`.
         self.0.src.iter().filter_map(|input| unsafe { input.as_ref() }).map(Self)

@@ -9,6 +9,7 @@ use std::{ptr, slice};
 use llama_cpp_sys_2 as sys;
 
 use crate::engine::backend::Progress;
+use crate::engine::protocol::GgufFile;
 use crate::engine::system::c_path;
 use crate::failure::Failure;
 
@@ -22,25 +23,31 @@ struct Stored {
     bytes: usize,
 }
 
-/// The copy has no name, so the system removes it however the process ends.
-pub fn widen(path: &Path, progress: Progress) -> Result<File, Failure> {
-    write_copy(path, progress).map_err(|error| {
+/// The copy is one file, whatever the shards. It has no name, so the system removes it however the process ends.
+pub fn widen(file: &GgufFile, progress: Progress) -> Result<File, Failure> {
+    write_copy(file, progress).map_err(|error| {
         Failure::could_not_run(
-            format!("cannot widen {} to F32: {error}", path.display()),
+            format!("cannot widen {} to F32: {error}", file.path.display()),
             "set TMPDIR to a folder with more room",
         )
     })
 }
 
-fn write_copy(path: &Path, progress: Progress) -> io::Result<File> {
-    let (source, copy, mut header) = (File::open(path)?, tempfile::tempfile()?, Header::read(path)?);
-    let (old_start, old_tensors) = (header.data_start(), header.tensors());
+fn write_copy(file: &GgufFile, progress: Progress) -> io::Result<File> {
+    let (copy, mut header) = (tempfile::tempfile()?, Header::read(&file.path)?);
+    let mut shards = vec![(File::open(&file.path)?, header.data_start(), header.tensors())];
+    for path in &file.later_shards {
+        let shard = Header::read(path)?;
+        shards.push((File::open(path)?, shard.data_start(), shard.tensors()));
+        header.join(&shard);
+    }
     header.widen_types();
     let new_header = header.bytes();
     copy.write_all_at(&new_header, 0)?;
-    for (old, new) in old_tensors.into_iter().zip(header.tensors()) {
-        let (from, to) = (old_start + old.offset, new_header.len() as u64 + new.offset);
-        copy_tensor(&old, (&source, from), (&copy, to))?;
+    let old_tensors =
+        shards.iter().flat_map(|(source, start, tensors)| tensors.iter().map(move |old| (source, start, old)));
+    for ((source, start, old), new) in old_tensors.zip(header.tensors()) {
+        copy_tensor(old, (source, start + old.offset), (&copy, new_header.len() as u64 + new.offset))?;
         progress(0, 1);
     }
     Ok(copy)
@@ -74,15 +81,28 @@ fn copy_tensor(tensor: &Stored, (source, from): (&File, u64), (copy, mut to): (&
     Ok(())
 }
 
-/// A GGUF's header in ggml's memory. The pointer is valid until it is dropped.
-struct Header(*mut sys::gguf_context);
+/// A GGUF's header in ggml's memory, and its tensors with no data. Both are valid until it is dropped.
+struct Header(*mut sys::gguf_context, *mut sys::ggml_context);
 
 impl Header {
     fn read(path: &Path) -> io::Result<Self> {
-        let (path, no_data) = (c_path(path)?, sys::gguf_init_params { no_alloc: true, ctx: ptr::null_mut() });
-        // SAFETY: the path is a C string.
-        let header = unsafe { sys::gguf_init_from_file(path.as_ptr(), no_data) };
-        if header.is_null() { Err(io::Error::other("ggml cannot read its header")) } else { Ok(Self(header)) }
+        let (path, mut tensors) = (c_path(path)?, ptr::null_mut());
+        // SAFETY: the path is a C string, and `tensors` outlives the call.
+        let header = unsafe {
+            sys::gguf_init_from_file(path.as_ptr(), sys::gguf_init_params { no_alloc: true, ctx: &mut tensors })
+        };
+        if header.is_null() { Err(io::Error::other("ggml cannot read its header")) } else { Ok(Self(header, tensors)) }
+    }
+
+    /// Takes a later shard's tensors after its own, and is then no shard.
+    fn join(&mut self, shard: &Self) {
+        // SAFETY: both headers are live, each name is of a tensor in the shard, and ggml copies what it is given.
+        unsafe {
+            for index in 0..sys::gguf_get_n_tensors(shard.0) {
+                sys::gguf_add_tensor(self.0, sys::ggml_get_tensor(shard.1, sys::gguf_get_tensor_name(shard.0, index)));
+            }
+            sys::gguf_remove_key(self.0, c"split.count".as_ptr());
+        }
     }
 
     fn data_start(&self) -> u64 {
@@ -127,7 +147,10 @@ impl Header {
 
 impl Drop for Header {
     fn drop(&mut self) {
-        // SAFETY: it is freed once.
-        unsafe { sys::gguf_free(self.0) };
+        // SAFETY: each is freed once.
+        unsafe {
+            sys::gguf_free(self.0);
+            sys::ggml_free(self.1);
+        }
     }
 }

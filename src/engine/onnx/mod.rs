@@ -8,6 +8,7 @@ mod provider;
 mod reader;
 mod session;
 mod status;
+mod tensors;
 
 use std::path::Path;
 

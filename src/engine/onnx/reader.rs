@@ -1,24 +1,23 @@
-//! Reading an encoder's rows.
+//! Reading rows through an ONNX graph.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Mutex;
 use std::{fs, slice};
 
-use anyhow::ensure;
 use ort::ErrorCode;
 use ort::session::Session;
-use ort::value::Tensor;
 
 use super::session::{self, Onnx};
 use super::status::built;
+use super::tensors::{self, Shape};
 use crate::engine::backend::{Progress, Reader};
 use crate::engine::lanes::{self, Meter};
 use crate::engine::protocol::{Evidence, Logits, OnnxFile, to_bits};
 use crate::failure::Failure;
 use crate::placement::{Placement, Sighting, provider_device};
 use crate::settings::{Device, Shapes, TENSORRT};
-use crate::task::{Read, Row};
+use crate::task::Row;
 use crate::weights::{Axis, with_float_activations};
 
 const MOST_LANES: usize = 8;
@@ -26,8 +25,6 @@ const MOST_LANES: usize = 8;
 const LONG_PASS: usize = 2048;
 const EXTERNAL_DATA_FOLDER: &str = "session.model_external_initializers_file_folder_path";
 
-/// The tokens and options that a pass is padded to.
-type Shape = (usize, usize);
 type Pass<'a> = &'a [Row];
 
 pub struct Encoder<'a> {
@@ -78,7 +75,7 @@ impl<'a> Encoder<'a> {
         // Each lane is a thread too, and they share the pool's others.
         let mut builder = self.onnx.builder(self.onnx.setup.threads - self.lanes + 1)?;
         if let Some((tokens, options)) = bucket {
-            for (name, axis) in &self.file.axes {
+            for (name, axis) in self.file.signature.axes() {
                 let length = match axis {
                     Axis::Rows => 1,
                     Axis::Tokens => tokens,
@@ -120,46 +117,24 @@ impl<'a> Encoder<'a> {
 
     fn bucket(&self, pass: Pass) -> Option<Shape> {
         let (tokens, options) = shape(pass);
-        let options = options.max(self.file.max_options.min(crate::limits::OPTIONS.most));
-        self.fixed_shapes.then(|| (tokens.next_power_of_two().max(64).min(self.file.max_tokens), options))
+        let options = options.max(self.file.padding.max_options.min(crate::limits::OPTIONS.most));
+        self.fixed_shapes.then(|| (tokens.next_power_of_two().max(64).min(self.file.padding.max_tokens), options))
     }
 
     fn read_pass(&self, open: &Open, pass: Pass, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
+        let OnnxFile { signature, padding, .. } = &self.file;
         let (tokens, options) = open.bucket.unwrap_or_else(|| shape(pass));
-        let tokens = if self.overpadding && !self.fixed_shapes {
-            (2 * tokens).min(self.file.max_tokens).max(tokens)
-        } else {
-            tokens
+        let tokens = match signature.fixed_tokens() {
+            Some(fixed) => fixed.max(tokens),
+            None if self.overpadding && !self.fixed_shapes => (2 * tokens).min(padding.max_tokens).max(tokens),
+            None => tokens,
         };
-        let pad = i64::from(self.file.pad_id);
-        let values = [
-            padded(pass, tokens, |row, index| row.ids.get(index).map_or(pad, |&id| id.into()))?.into_dyn(),
-            padded(pass, tokens, |row, index| i64::from(index < row.ids.len()))?.into_dyn(),
-            padded(pass, options, |row, index| row.markers().get(index).map_or(0, |&at| i64::from(at)))?.into_dyn(),
-            padded(pass, options, |row, index| index < row.markers().len())?.into_dyn(),
-            Tensor::from_array((
-                [pass.len()],
-                pass.iter()
-                    .map(|row| if let Read::Markers { question_type, .. } = row.read { question_type } else { 0 })
-                    .collect::<Vec<_>>(),
-            ))?
-            .into_dyn(),
-        ];
-        let inputs: Vec<_> = self.file.names.inputs.iter().map(String::as_str).zip(values).collect();
-        let output = meter.compute(size(pass), || session::run(&open.session, &inputs, &self.file.names.output))?;
-        let (dimensions, logits) = output.try_extract_tensor::<f32>()?;
-        ensure!(
-            **dimensions == [pass.len() as i64, options as i64],
-            Failure::invalid(
-                format!("the graph gave logits of shape {dimensions}, not [{}, {options}]", pass.len()),
-                "export the graph again"
-            )
-        );
-        Ok(pass
-            .iter()
-            .zip(logits.chunks(options))
-            .map(|(row, logits)| to_bits(logits[..row.markers().len()].iter().copied()))
-            .collect())
+        let mut inputs = Vec::new();
+        for (port, feed) in &signature.inputs {
+            inputs.push((port.name.as_str(), tensors::input(port, *feed, pass, (tokens, options), *padding)?));
+        }
+        let output = meter.compute(size(pass), || session::run(&open.session, &inputs, &signature.output.name))?;
+        Ok(tensors::numbers(&output, pass, (tokens, options))?.into_iter().map(to_bits).collect())
     }
 
     fn read_passes(&self, open: &Open, passes: &[Pass], meter: &Meter) -> anyhow::Result<Vec<Vec<Vec<u32>>>> {
@@ -235,7 +210,8 @@ impl<'a> Encoder<'a> {
 
 impl Reader for Encoder<'_> {
     fn read(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>> {
-        let batched = (self.file.batched || self.overpadding) && !self.fixed_shapes;
+        let batched =
+            (self.file.batched || self.overpadding) && !self.fixed_shapes && self.file.signature.takes_batches();
         let split = |rows| -> Vec<Pass> {
             if batched { vec![rows] } else { <[Row]>::iter(rows).map(slice::from_ref).collect() }
         };
@@ -296,18 +272,10 @@ fn extremes_first(passes: &mut [Pass]) {
     passes.sort_by_key(|pass| !extremes.contains(&dimensions(pass)));
 }
 
-fn padded<T>(pass: Pass, width: usize, cell: impl Fn(&Row, usize) -> T) -> ort::Result<Tensor<T>>
-where
-    T: ort::value::PrimitiveTensorElementType + std::fmt::Debug + Clone + 'static,
-{
-    let cells: Vec<T> =
-        pass.iter().flat_map(|row| (0..width).map(|index| cell(row, index)).collect::<Vec<_>>()).collect();
-    Tensor::from_array(([pass.len(), width], cells))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::task::Read;
 
     #[test]
     fn the_range_of_shapes_is_known_after_a_few_passes() {

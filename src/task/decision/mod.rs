@@ -28,8 +28,21 @@ use crate::case::{Asking, Request};
 use crate::failure::Result;
 use crate::limits;
 use crate::task::answer::Answers;
+use crate::task::definition::Definition;
 use crate::task::plan::{Plan, Planned, Planner};
 use crate::task::tokens::Tokens;
+use crate::task::vocabulary::Vocabulary;
+
+pub(super) const DEFINITION: Definition = Definition {
+    name: "decision",
+    keys: &["state", "questions"],
+    request: r#"{"state": STATE, "questions": {...}}"#,
+    answer: r#"{"answers": {...}}"#,
+    builtin_requests: &[include_str!("../../../fixtures/requests.jsonl")],
+    // A malformed request is one that the model must refuse.
+    check_request: |_| Ok(()),
+    read_answer: read_reply,
+};
 
 enum Wording {
     Encoder(encoder::Encoder),
@@ -81,10 +94,8 @@ impl Profile {
     pub fn label_ids(&self) -> Vec<u32> {
         if let Wording::Causal(causal) = &*self.wording { causal.label_ids() } else { Vec::new() }
     }
-}
 
-impl Planner for Profile {
-    fn plan(&self, request: &Request) -> Planned<Plan<'_>> {
+    pub fn plan(&self, request: &Request) -> Planned<Plan<'_>> {
         let asking = match *self.wording {
             Wording::OpenJevX(_) => openjevx::parse(request)?,
             _ => Asking::parse(&request.json(), Asking::standard_description)?,
@@ -108,5 +119,12 @@ impl Planner for Profile {
             }
             Ok(answers)
         }))
+    }
+}
+
+/// A package has its own rules for tokens.
+impl Planner for Profile {
+    fn plan(&self, request: &Request, _: &dyn Vocabulary) -> Planned<Plan<'_>> {
+        Self::plan(self, request)
     }
 }

@@ -91,7 +91,7 @@ fn tokens_differ_only_where_both_sides_hashed_them() {
         let [mut expected, mut observed] = [choice(&[1.0, 0.0]), choice(&[1.0, 0.0])];
         expected.token_hashes = was.iter().map(|&hash| hash.into()).collect();
         observed.token_hashes = now.iter().map(|&hash| hash.into()).collect();
-        judge_question(&expected, &observed, &Policy::default(), EXACT).unwrap().why(str::to_owned)
+        judge_question(&expected, &observed, &Policy::default(), EXACT).unwrap().why("flipped", str::to_owned)
     };
     assert_eq!(
         [differ(&["1"], &["2"]), differ(&["1"], &["1"]), differ(&[], &["1"]), differ(&["1"], &[])],
@@ -104,7 +104,7 @@ fn a_changed_decision_is_graver_than_any_move_and_says_why() {
     let policy = policy(0.01, 0.0, &[0.875]);
     let told = |now| {
         let verdict = judge(0.625, now, &policy, EXACT);
-        (verdict.gravity(), verdict.why(str::to_owned))
+        (verdict.gravity(), verdict.why("flipped", str::to_owned))
     };
     assert_eq!(told(0.75), (0.125, "over tolerance".into()));
     assert_eq!(told(0.875), (1.25, "a crossed 0.875; over tolerance".into()));

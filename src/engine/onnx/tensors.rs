@@ -1,0 +1,95 @@
+//! A pass's rows as the graph's inputs, in the graph's own types, and its output as each row's numbers.
+
+use std::fmt::Debug;
+
+use anyhow::{bail, ensure};
+use half::{bf16, f16};
+use ort::value::{DynValue, PrimitiveTensorElementType, Tensor, TensorElementType};
+
+use crate::failure::Failure;
+use crate::task::{Read, Row};
+use crate::weights::onnx_proto::{BFLOAT16, BOOL, DOUBLE, FLOAT, FLOAT16, INT32, INT64, UINT8};
+use crate::weights::{Feed, Padding, Port};
+
+/// The tokens and options that a pass is padded to.
+pub type Shape = (usize, usize);
+
+pub fn input(
+    port: &Port,
+    feed: Feed,
+    pass: &[Row],
+    (tokens, options): Shape,
+    padding: Padding,
+) -> anyhow::Result<DynValue> {
+    let grid = |width: usize, cell: &dyn Fn(&Row, usize) -> i64| {
+        let cells = pass.iter().flat_map(|row| (0..width).map(move |index| cell(row, index)));
+        (vec![pass.len(), width], cells.collect::<Vec<_>>())
+    };
+    let at = |values: &[u32], index: usize, otherwise: u32| i64::from(values.get(index).copied().unwrap_or(otherwise));
+    let question_type = |row: &Row| if let Read::Markers { question_type, .. } = row.read { question_type } else { 0 };
+    let (shape, cells) = match feed {
+        Feed::Ids => grid(tokens, &|row, index| at(&row.ids, index, padding.id.unwrap_or(0))),
+        Feed::Mask => grid(tokens, &|row, index| (index < row.ids.len()).into()),
+        Feed::Types => grid(tokens, &|row, index| at(&row.type_ids, index, 0)),
+        Feed::Positions => grid(tokens, &|row, index| (padding.first_position + index.min(row.ids.len() - 1)) as i64),
+        Feed::Markers => grid(options, &|row, index| at(row.markers(), index, 0)),
+        Feed::MarkerMask => grid(options, &|row, index| (index < row.markers().len()).into()),
+        Feed::QuestionType => (vec![pass.len()], pass.iter().map(question_type).collect()),
+        Feed::UsesCache => (vec![1; port.dimensions.len()], vec![0]),
+        Feed::EmptyCache => {
+            let length = |axis| port.fixed_length(axis).unwrap_or(if axis == 0 { pass.len() } else { 0 });
+            let shape: Vec<usize> = (0..port.dimensions.len()).map(length).collect();
+            let no_cache = "export the graph with no cache, as optimum's task text-generation does";
+            ensure!(shape.contains(&0), Failure::invalid(format!("{} has a fixed length", port.name), no_cache));
+            (shape, Vec::new())
+        }
+    };
+    Ok(match port.element {
+        INT64 => typed(shape, cells, |cell| cell)?,
+        INT32 => typed(shape, cells, |cell| cell as i32)?,
+        UINT8 => typed(shape, cells, |cell| cell as u8)?,
+        BOOL => typed(shape, cells, |cell| cell != 0)?,
+        FLOAT => typed(shape, cells, |cell| cell as f32)?,
+        DOUBLE => typed(shape, cells, |cell| cell as f64)?,
+        FLOAT16 => typed(shape, cells, |cell| f16::from_f32(cell as f32))?,
+        BFLOAT16 => typed(shape, cells, |cell| bf16::from_f32(cell as f32))?,
+        _ => bail!("the graph's input {port} is of a type that cannot be fed"),
+    })
+}
+
+fn typed<T>(shape: Vec<usize>, cells: Vec<i64>, convert: fn(i64) -> T) -> ort::Result<DynValue>
+where
+    T: PrimitiveTensorElementType + Debug + Clone + 'static,
+{
+    Ok(Tensor::from_array((shape, cells.into_iter().map(convert).collect::<Vec<_>>()))?.into_dyn())
+}
+
+pub fn numbers(output: &DynValue, pass: &[Row], shape: Shape) -> anyhow::Result<Vec<Vec<f32>>> {
+    fn widened<T: PrimitiveTensorElementType + Copy>(output: &DynValue, widen: fn(T) -> f32) -> ort::Result<Vec<f32>> {
+        Ok(output.try_extract_tensor::<T>()?.1.iter().copied().map(widen).collect())
+    }
+    let converted = match output.dtype().tensor_type() {
+        Some(TensorElementType::Float16) => widened(output, f16::to_f32)?,
+        Some(TensorElementType::Bfloat16) => widened(output, bf16::to_f32)?,
+        Some(TensorElementType::Float64) => widened(output, |value: f64| value as f32)?,
+        _ => return by_row(output.try_extract_tensor::<f32>()?.1, output.shape(), pass, shape),
+    };
+    by_row(&converted, output.shape(), pass, shape)
+}
+
+fn by_row(values: &[f32], dimensions: &[i64], pass: &[Row], (tokens, options): Shape) -> anyhow::Result<Vec<Vec<f32>>> {
+    let (rows, lengths) = (pass.len(), dimensions.iter().map(|&length| length as usize).collect::<Vec<_>>());
+    let (fits, wanted) = match pass[0].read {
+        Read::Markers { .. } => (lengths == [rows, options], format!("[{rows}, {options}]")),
+        Read::Whole => (matches!(lengths[..], [first] | [first, _] if first == rows), format!("[{rows}, N]")),
+        _ => (lengths.len() == 3 && lengths[..2] == [rows, tokens], format!("[{rows}, {tokens}, N]")),
+    };
+    let message = || format!("the graph gave an output of shape {dimensions:?}, not {wanted}");
+    ensure!(fits && !values.is_empty(), Failure::invalid(message(), "export the graph again"));
+    let pick = |(row, own): (&Row, &[f32])| match &row.read {
+        Read::Markers { positions, .. } => own[..positions.len()].to_vec(),
+        Read::Whole => own.to_vec(),
+        read => read.pick(&own[..row.ids.len() * lengths[2]], lengths[2]),
+    };
+    Ok(pass.iter().zip(values.chunks(values.len() / rows)).map(pick).collect())
+}

@@ -1,0 +1,179 @@
+//! A model with no manifest: finding it, hashing its files, and loading it.
+
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use rayon::prelude::*;
+
+use super::contents::{Contents, is_weights};
+use super::gguf::BareGguf;
+use super::hub::{HubFolder, how_to_export};
+use super::inference::{Inference, Said};
+use super::loaded::Model;
+use super::names::model_name;
+use super::options::OpenOptions;
+use super::{hashes, shards};
+use crate::failure::{Failure, Result};
+use crate::run::PackageInfo;
+use crate::settings::{Assignments, Engine};
+use crate::task::Task;
+use crate::text::some_of;
+use crate::{files, walk};
+
+enum Format {
+    Hub(Box<HubFolder>),
+    Gguf(Box<BareGguf>),
+}
+
+pub struct Bare {
+    format: Format,
+    task: Said<Task>,
+    /// Where a folder was named: which of its weights were taken.
+    chosen: Option<Said<String>>,
+    name: String,
+    hashes: OnceLock<Result<Assignments>>,
+}
+
+impl Bare {
+    /// `None` for a folder or a file that is no such model.
+    pub fn open(path: &Path, options: &OpenOptions) -> Result<Option<Self>> {
+        let (weights, chosen) = if path.is_dir() {
+            let Some(weights) = choose_weights(path, options)? else { return Ok(None) };
+            let chosen = describe_choice(path, &weights);
+            (weights, Some(chosen))
+        } else {
+            (path.to_owned(), None)
+        };
+        let format = match () {
+            () if is_weights(&weights, "gguf") => Format::Gguf(BareGguf::open(&weights, options)?.into()),
+            () if is_weights(&weights, "onnx") => {
+                Format::Hub(HubFolder::open(&weights, chosen.as_ref().map(|_| path), options)?.into())
+            }
+            () => return Ok(None),
+        };
+        let task = match &format {
+            Format::Hub(folder) => folder.task(options)?,
+            Format::Gguf(file) => file.task(options)?,
+        };
+        if let Some(flag) = options.embedding_flag().filter(|_| task.0 != Task::Embed) {
+            let message = format!("{flag} is for an embedder, and this model's task is {} ({})", task.0, task.1);
+            return Err(Failure::usage(message, "leave it out, or give --task embed"));
+        }
+        Ok(Some(Self { format, task, chosen, name: model_name(path), hashes: OnceLock::new() }))
+    }
+
+    pub fn task(&self) -> Task {
+        self.task.0
+    }
+
+    pub fn engine(&self) -> Engine {
+        if let Format::Hub(_) = self.format { Engine::Onnx } else { Engine::Llama }
+    }
+
+    pub fn has_chat_template(&self) -> bool {
+        self.task() == Task::NextToken
+            && match &self.format {
+                Format::Hub(folder) => folder.has_chat_template(),
+                Format::Gguf(file) => file.has_chat_template(),
+            }
+    }
+
+    fn weights_path(&self) -> &Path {
+        match &self.format {
+            Format::Hub(folder) => &folder.path,
+            Format::Gguf(file) => &file.path,
+        }
+    }
+
+    fn files_by_role(&self) -> Vec<(String, PathBuf)> {
+        match &self.format {
+            Format::Hub(folder) => folder.files(),
+            Format::Gguf(file) => file.files(),
+        }
+    }
+
+    /// What no output may replace. Whatever lies beside a graph may be its external data, unless it is a report.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let beside = walk::entries(&self.weights_path().with_file_name(".")).unwrap_or_default().into_iter();
+        let is_data =
+            |path: &PathBuf| self.engine() == Engine::Onnx && !files::start_of(path).starts_with(['{', '<', '#']);
+        let data = beside.filter(|path| path.metadata().is_ok_and(|it| it.len() > 0)).filter(is_data);
+        self.files_by_role().into_iter().map(|(_, path)| path).chain(data).collect()
+    }
+
+    fn hash_files(&self) -> Result<Assignments> {
+        let mut all = self.files_by_role();
+        if let Format::Hub(folder) = &self.format {
+            all.extend(folder.external_data()?);
+        }
+        let hash = |(role, path): (String, PathBuf)| {
+            hashes::check_present(&path)?;
+            Ok((role, files::sha256_of_file(&path)?))
+        };
+        all.into_par_iter().map(hash).collect::<Vec<_>>().into_iter().collect()
+    }
+
+    /// With no hashes yet.
+    pub fn outline(&self) -> PackageInfo {
+        let name = || self.name.clone();
+        PackageInfo { name: name(), path: name(), profile: self.task().to_string(), ..PackageInfo::default() }
+    }
+
+    pub fn info(&self) -> Result<PackageInfo> {
+        let files = self.hashes.get_or_init(|| self.hash_files()).clone()?;
+        let listed: String = files.iter().map(|(role, hash)| format!("{hash}  {role}\n")).collect();
+        let (manifest_sha256, weights_sha256) = (Some(files::sha256(listed)), files.get("weights").cloned());
+        Ok(PackageInfo { manifest_sha256, weights_sha256, files, ..self.outline() })
+    }
+
+    pub fn model(&self, options: &OpenOptions, reference_is_normalized: Option<bool>) -> Result<Model> {
+        let info = self.info()?;
+        let mut inference = Inference { options, reference_is_normalized, noted: Default::default() };
+        let task = inference.note("task", self.task.clone());
+        self.chosen.clone().map(|chosen| inference.note("weights", chosen));
+        let (head, weights) = match &self.format {
+            Format::Hub(folder) => folder.load(task, &mut inference)?,
+            Format::Gguf(file) => file.load(task, &mut inference)?,
+        };
+        let info = PackageInfo { inferred: inference.noted, ..info };
+        Ok(Model { head, weights_path: self.weights_path().to_owned(), weights, info })
+    }
+}
+
+fn choose_weights(folder: &Path, options: &OpenOptions) -> Result<Option<PathBuf>> {
+    let contents = Contents::of(folder);
+    if contents.is_a_broken_package {
+        return Ok(None);
+    }
+    let usual = ["model.onnx", "onnx/model.onnx"].map(|name| folder.join(name));
+    let all = if contents.graphs.is_empty() { &contents.ggufs } else { &contents.graphs };
+    match (usual.into_iter().find(|graph| all.contains(graph)), &all[..]) {
+        (Some(graph), _) => Ok(Some(graph)),
+        (None, [only]) => Ok(Some(only.clone())),
+        (None, []) if contents.has_pytorch_weights => Err(how_to_export(folder, options.task)),
+        (None, []) => Ok(None),
+        (None, several) => Err(Failure::invalid(
+            format!("{} holds several files of weights: {}", folder.display(), relative(folder, several)),
+            format!("name the one to check, as in {}", several[0].display()),
+        )),
+    }
+}
+
+/// Names the other weights in the folder, so that nobody takes them for checked.
+fn describe_choice(folder: &Path, chosen: &Path) -> Said<String> {
+    let inside = walk::entries(folder).unwrap_or_default().into_iter().filter(|entry| entry.is_dir());
+    let contents = [folder.to_owned()].into_iter().chain(inside).map(|folder| Contents::of(&folder));
+    let mut others: Vec<PathBuf> = contents.flat_map(|it| [it.graphs, it.ggufs].concat()).collect();
+    others.retain(|other| shards::first(other) != chosen);
+    others.sort();
+    others.dedup();
+    let from = match others.is_empty() {
+        true => "the only one".to_owned(),
+        false => format!("not checked: {}", relative(folder, &others)),
+    };
+    (relative(folder, &[chosen.to_owned()]), from)
+}
+
+fn relative(folder: &Path, paths: &[PathBuf]) -> String {
+    some_of(paths.iter().map(|path| path.strip_prefix(folder).unwrap_or(path).display()), 12)
+}

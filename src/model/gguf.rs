@@ -1,0 +1,130 @@
+//! A GGUF file with no manifest: its own metadata tells its task, and its own vocabulary splits the text.
+
+use std::num::NonZeroU32;
+use std::path::{Path, PathBuf};
+
+use super::inference::{Inference, Said, by_flag};
+use super::loaded::{Head, Weights};
+use super::options::OpenOptions;
+use super::shards;
+use crate::failure::{Failure, Result};
+use crate::settings::Decoding;
+use crate::task::{ChatTemplate, Embedder, LanguageModel, Planner, Pooling, Reranker, Task};
+use crate::weights::Gguf;
+
+const CHAT_TEMPLATE: &str = "tokenizer.chat_template";
+/// llama.cpp's numbers for the kinds of pooling.
+const POOLINGS: [(u64, Pooling); 3] = [(1, Pooling::Mean), (2, Pooling::Cls), (3, Pooling::Last)];
+const RANK_POOLING: u64 = 4;
+
+pub struct BareGguf {
+    pub path: PathBuf,
+    header: Gguf,
+}
+
+impl BareGguf {
+    pub fn open(path: &Path, options: &OpenOptions) -> Result<Self> {
+        if options.tokenizer.is_some() {
+            return Err(Failure::usage("a GGUF with no manifest has its own vocabulary", "leave out --tokenizer"));
+        }
+        let header = shards::read(path)?;
+        if header.vocabulary.is_empty() {
+            let message = format!("{} has no vocabulary, so it cannot read a text", path.display());
+            return Err(Failure::invalid(message, "name the language model's own file, or its package's folder"));
+        }
+        Ok(Self { path: path.to_owned(), header })
+    }
+
+    pub fn files(&self) -> Vec<(String, PathBuf)> {
+        let role = |number| if number == 1 { "weights".to_owned() } else { format!("weights shard {number}") };
+        (1..).map(role).zip(shards::all(&self.path)).collect()
+    }
+
+    fn architecture(&self) -> &str {
+        self.header.text("general.architecture").unwrap_or_default()
+    }
+
+    /// One of the architecture's own settings.
+    fn setting(&self, name: &str) -> Option<Said<u64>> {
+        let key = format!("{}.{name}", self.architecture());
+        Some((self.header.number(&key)?, format!("the GGUF's {key}")))
+    }
+
+    fn predicts_tokens(&self) -> bool {
+        !matches!(self.setting("attention.causal"), Some((0, _))) && !self.architecture().starts_with("t5")
+    }
+
+    pub fn task(&self, options: &OpenOptions) -> Result<Said<Task>> {
+        by_flag(options.task, "--task").map(Ok).unwrap_or_else(|| match self.setting("pooling_type") {
+            Some((RANK_POOLING, from)) => Ok((Task::Rerank, from)),
+            Some((1.., from)) => Ok((Task::Embed, from)),
+            _ if self.predicts_tokens() => Ok((Task::NextToken, "the GGUF names no pooling".into())),
+            _ => Err(Failure::invalid(
+                format!("{} is an encoder that names no pooling, so its task is unknown", self.path.display()),
+                "give --task rerank, or --task embed with --pooling mean, cls or last",
+            )),
+        })
+    }
+
+    pub fn has_chat_template(&self) -> bool {
+        self.header.text(CHAT_TEMPLATE).is_some()
+    }
+
+    pub fn load(&self, task: Task, inference: &mut Inference) -> Result<(Head, Weights)> {
+        let planner: Box<dyn Planner> = match task {
+            Task::NextToken if self.predicts_tokens() => {
+                Box::new(LanguageModel { chat: self.chat_template(inference) })
+            }
+            Task::Embed if self.architecture() != "t5" => Box::new(self.embedder(inference)?),
+            Task::Rerank if self.gives_one_logit() => Box::new(Reranker),
+            _ => {
+                return Err(Failure::invalid(
+                    format!(
+                        "driftgate cannot run {} ({}) for the task {task}",
+                        self.path.display(),
+                        self.architecture()
+                    ),
+                    "a GGUF may be a decoder (next-token), an embedder, or a reranker with one logit; for others, use ONNX or --command",
+                ));
+            }
+        };
+        let positions = self.setting("context_length").map(|(length, from)| (length as usize, from));
+        let max_length = inference.max_length(None, positions)?;
+        let decoding = match NonZeroU32::new(max_length as u32) {
+            Some(length) if task != Task::NextToken => Decoding::WholeRows(length),
+            _ => Decoding::Default,
+        };
+        let later_shards = shards::all(&self.path).split_off(1);
+        let weights = Weights::Gguf { header: self.header.clone().into(), decoding, later_shards };
+        Ok((Head::Text { planner, tokenizer: None, max_length }, weights))
+    }
+
+    /// Qwen3's rerankers give two probabilities in its place, for a prompt of their own.
+    fn gives_one_logit(&self) -> bool {
+        let head = |name: &str| self.header.tensors.iter().find(|tensor| tensor.name == name);
+        head("cls.output.weight")
+            .or(head("cls.weight"))
+            .is_some_and(|head| head.dimensions.get(1).is_none_or(|&rows| rows == 1))
+    }
+
+    fn embedder(&self, inference: &mut Inference) -> Result<Embedder> {
+        let named = |(number, from)| Some((POOLINGS.iter().find(|(known, _)| *known == number)?.1, from));
+        let pooling = inference.pooling(Ok(self.setting("pooling_type").and_then(named)))?;
+        if pooling == Pooling::Max {
+            return Err(Failure::usage("llama.cpp has no max pooling", "give --pooling mean, cls or last"));
+        }
+        let normalize = inference.normalize(None, (true, "as llama-server does by default".into()));
+        Ok(Embedder { pooling: Some(pooling), normalize, prompt: String::new(), lower_case: false })
+    }
+
+    fn chat_template(&self, inference: &mut Inference) -> Option<ChatTemplate> {
+        let source = self.header.text(CHAT_TEMPLATE)?;
+        inference.note("chat template", ("its own", format!("the GGUF's {CHAT_TEMPLATE}")));
+        let token = |(name, key): (&str, &str)| {
+            let id = self.header.number(&format!("tokenizer.ggml.{key}_token_id"))?;
+            Some((format!("{name}_token"), self.header.vocabulary.get(id as usize)?.clone()))
+        };
+        let names = [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")];
+        Some(ChatTemplate::new(source, names.into_iter().filter_map(token).collect()))
+    }
+}

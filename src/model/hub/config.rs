@@ -1,0 +1,139 @@
+//! What transformers' own files say: config.json and tokenizer_config.json.
+
+use std::collections::{BTreeMap, HashSet};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::failure::{Failure, Result};
+use crate::model::inference::Said;
+use crate::task::Task;
+
+/// These count positions from just past the padding token's id, and so hold that many fewer tokens.
+const ROBERTA_AND_KIN: [&str; 10] = [
+    "roberta",
+    "xlm-roberta",
+    "xlm-roberta-xl",
+    "roberta-prelayernorm",
+    "camembert",
+    "mpnet",
+    "longformer",
+    "data2vec-text",
+    "ibert",
+    "luke",
+];
+/// A tokenizer with no limit states 1e30.
+const NO_LIMIT: f64 = 1e9;
+
+#[derive(Deserialize)]
+pub struct Config {
+    architectures: Option<Vec<String>>,
+    #[serde(default)]
+    model_type: String,
+    id2label: Option<BTreeMap<usize, String>>,
+    num_labels: Option<u16>,
+    problem_type: Option<String>,
+    max_position_embeddings: Option<i64>,
+    n_positions: Option<i64>,
+    pad_token_id: Option<i64>,
+    pub type_vocab_size: Option<u32>,
+    pub vocab_size: Option<usize>,
+}
+
+impl Config {
+    pub fn architecture(&self) -> &str {
+        self.architectures.iter().flatten().next().map_or("no architecture", String::as_str)
+    }
+
+    pub fn task(&self) -> Option<Said<Task>> {
+        let name = self.architecture();
+        let (task, detail) = match name {
+            _ if name.ends_with("ForSequenceClassification") && self.label_count() == 1 => {
+                (Task::Rerank, ", with one label")
+            }
+            _ if self.problem_type.as_deref() == Some("regression") => return None,
+            _ if name.ends_with("ForSequenceClassification") => (Task::Classify, ""),
+            _ if name.ends_with("ForTokenClassification") => (Task::Tag, ""),
+            _ if name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel") => (Task::NextToken, ""),
+            _ => return None,
+        };
+        Some((task, format!("config.json: {name}{detail}")))
+    }
+
+    /// Transformers leaves out its default of two.
+    pub fn label_count(&self) -> usize {
+        self.id2label.as_ref().map_or(self.num_labels.unwrap_or(2).into(), BTreeMap::len)
+    }
+
+    pub fn labels(&self) -> Result<Vec<String>> {
+        let name =
+            |index: usize| self.id2label.as_ref().map_or(Some(format!("LABEL_{index}")), |it| it.get(&index).cloned());
+        let labels: Option<Vec<String>> = (0..self.label_count()).map(name).collect();
+        let distinct =
+            |labels: &Vec<String>| !labels.is_empty() && labels.iter().collect::<HashSet<_>>().len() == labels.len();
+        labels.filter(distinct).ok_or_else(|| {
+            Failure::invalid(
+                "config.json's id2label skips a number or repeats a name",
+                "give each label a name of its own",
+            )
+        })
+    }
+
+    /// Whether each label has a sigmoid of its own, as transformers' pipeline has it.
+    pub fn is_multi_label(&self) -> bool {
+        self.problem_type.as_deref() == Some("multi_label_classification") || self.label_count() == 1
+    }
+
+    pub fn pad_id(&self) -> Option<u32> {
+        self.pad_token_id?.try_into().ok()
+    }
+
+    pub fn first_position(&self) -> usize {
+        if ROBERTA_AND_KIN.contains(&self.model_type.as_str()) { self.pad_id().unwrap_or(1) as usize + 1 } else { 0 }
+    }
+
+    pub fn positions(&self) -> Option<Said<usize>> {
+        let stated = usize::try_from(self.max_position_embeddings.or(self.n_positions)?).ok()?;
+        Some((stated.saturating_sub(self.first_position()), "the positions in config.json".into()))
+    }
+}
+
+#[derive(Default, Deserialize)]
+pub struct TokenizerConfig {
+    model_max_length: Option<f64>,
+    truncation_side: Option<String>,
+    model_input_names: Option<Vec<String>>,
+    #[serde(default)]
+    chat_template: Value,
+    #[serde(flatten)]
+    others: BTreeMap<String, Value>,
+}
+
+impl TokenizerConfig {
+    pub fn max_length(&self) -> Option<Said<usize>> {
+        let length = self.model_max_length.filter(|&length| length < NO_LIMIT)?;
+        Some((length as usize, "tokenizer_config.json".into()))
+    }
+
+    pub fn keeps_end(&self) -> bool {
+        self.truncation_side.as_deref() == Some("left")
+    }
+
+    pub fn gives_types(&self) -> bool {
+        self.model_input_names.as_ref().is_none_or(|names| names.iter().any(|name| name == "token_type_ids"))
+    }
+
+    /// One template, or a list of named ones.
+    pub fn chat_template(&self) -> Option<&str> {
+        let default = || self.chat_template.as_array()?.iter().find(|it| it["name"] == "default")?["template"].as_str();
+        self.chat_template.as_str().or_else(default)
+    }
+
+    /// `bos_token` and the like, each written as its text or as an object that holds it.
+    pub fn special_tokens(&self) -> BTreeMap<String, String> {
+        let named = self.others.iter().filter(|(name, _)| name.ends_with("_token"));
+        named
+            .filter_map(|(name, it)| Some((name.clone(), it.as_str().or(it["content"].as_str())?.to_owned())))
+            .collect()
+    }
+}

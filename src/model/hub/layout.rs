@@ -1,0 +1,52 @@
+//! Where a Hugging Face folder keeps its files.
+
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+
+use crate::failure::{Failure, Result};
+use crate::model::hashes;
+use crate::{files, limits};
+
+/// The folders that hold a graph's other files, and those files that were read.
+pub struct Layout {
+    folders: Vec<PathBuf>,
+    /// By their roles.
+    pub opened: Vec<(String, PathBuf)>,
+}
+
+impl Layout {
+    /// The folder that was named comes first.
+    pub fn of(graph: &Path, named: Option<&Path>) -> Self {
+        let beside = graph.with_file_name("");
+        let whole = || ["config.json", "tokenizer.json"].iter().all(|name| beside.join(name).exists());
+        // Not `..`, which would follow a link to a folder somewhere else.
+        let above = || Some(std::path::absolute(&beside).ok()?).filter(|it| it.ends_with("onnx") || !whole());
+        let above = || match beside.parent().filter(|_| beside.file_name().is_some()) {
+            Some(parent) => above().map(|_| parent.to_owned()),
+            None => above().map(|_| beside.join("..")),
+        };
+        let folders = match named {
+            Some(named) => vec![named.to_owned(), beside.clone()],
+            None => [beside.clone()].into_iter().chain(above()).collect(),
+        };
+        Self { folders, opened: Vec::new() }
+    }
+
+    /// A link to nowhere counts, so that it fails and is not taken for a file that the model lacks.
+    pub fn find(&mut self, role: &str, name: &str) -> Option<PathBuf> {
+        let path = self.folders.iter().map(|folder| folder.join(name)).find(|path| path.symlink_metadata().is_ok())?;
+        self.opened.push((role.to_owned(), path.clone()));
+        Some(path)
+    }
+
+    pub fn read<T: DeserializeOwned>(&mut self, role: &str, name: &str) -> Result<Option<T>> {
+        let read =
+            |path: PathBuf| hashes::check_present(&path).and_then(|()| files::read_json(&path, &limits::SETTINGS_FILE));
+        self.find(role, name).map(read).transpose()
+    }
+
+    pub fn lacks(graph: &Path, name: &str, next: &str) -> Failure {
+        Failure::invalid(format!("{} has no {name} beside it, or one level up", graph.display()), next)
+    }
+}

@@ -1,0 +1,217 @@
+//! An ONNX graph in a Hugging Face folder, with no manifest.
+
+mod config;
+mod export;
+mod layout;
+mod modules;
+
+use std::path::{Component, Path, PathBuf};
+use std::sync::OnceLock;
+
+use config::{Config, TokenizerConfig};
+pub use export::how_to_export;
+use layout::Layout;
+use modules::Modules;
+
+use super::hashes;
+use super::inference::{Inference, Said, by_flag};
+use super::loaded::{Head, Weights};
+use super::options::OpenOptions;
+use crate::failure::{Failure, Result};
+use crate::task::{
+    ChatTemplate, Classifier, Embedder, LanguageModel, Planner, Reranker, Tagger, Task, TextTokenizer, Tokens,
+};
+use crate::text::some_of;
+use crate::weights::{Feed, Graph, Padding, Port, Signature};
+use crate::{files, limits};
+
+pub struct HubFolder {
+    pub path: PathBuf,
+    /// Reading it takes time, and is left until the reports say that the run has begun.
+    graph: OnceLock<Result<Graph>>,
+    opened: Vec<(String, PathBuf)>,
+    config: Config,
+    tokenizer: PathBuf,
+    tokenizer_config: TokenizerConfig,
+    chat_template: Option<Said<String>>,
+    modules: Modules,
+}
+
+impl HubFolder {
+    /// `named` is the folder, unless the graph itself was named.
+    pub fn open(graph: &Path, named: Option<&Path>, options: &OpenOptions) -> Result<Self> {
+        let mut layout = Layout::of(graph, named);
+        let lacks_config = || Layout::lacks(graph, "config.json", "finish copying the model's folder");
+        let config = layout.read("config", "config.json")?.ok_or_else(lacks_config)?;
+        let tokenizer = match (layout.find("tokenizer", "tokenizer.json"), &options.tokenizer) {
+            (Some(_), Some(_)) => {
+                return Err(Failure::usage("the folder has a tokenizer.json", "leave out --tokenizer"));
+            }
+            (Some(own), None) => own,
+            (None, Some(given)) => {
+                layout.opened.push(("tokenizer".into(), given.clone()));
+                given.clone()
+            }
+            (None, None) => {
+                let next = "save one with transformers (AutoTokenizer's save_pretrained), or name it with --tokenizer";
+                return Err(Layout::lacks(graph, "tokenizer.json", next));
+            }
+        };
+        let tokenizer_config: TokenizerConfig =
+            layout.read("tokenizer config", "tokenizer_config.json")?.unwrap_or_default();
+        let chat_template = match layout.find("chat template", "chat_template.jinja") {
+            Some(file) => {
+                hashes::check_present(&file)?;
+                // Python reads it with universal line ends.
+                Some((
+                    files::read_text(&file, &limits::SETTINGS_FILE)?.replace("\r\n", "\n"),
+                    "chat_template.jinja".into(),
+                ))
+            }
+            None => tokenizer_config.chat_template().map(|source| (source.to_owned(), "tokenizer_config.json".into())),
+        };
+        let modules = Modules::read(&mut layout)?;
+        let (path, graph, opened) = (graph.to_owned(), OnceLock::new(), layout.opened);
+        Ok(Self { path, graph, opened, config, tokenizer, tokenizer_config, chat_template, modules })
+    }
+
+    fn graph(&self) -> Result<&Graph> {
+        let read = || hashes::check_present(&self.path).and_then(|()| Graph::read(&self.path));
+        self.graph.get_or_init(read).as_ref().map_err(Failure::clone)
+    }
+
+    /// All but the graph's external data, which only the graph names.
+    pub fn files(&self) -> Vec<(String, PathBuf)> {
+        [("weights".to_owned(), self.path.clone())].into_iter().chain(self.opened.clone()).collect()
+    }
+
+    pub fn external_data(&self) -> Result<Vec<(String, PathBuf)>> {
+        let (graph, mut data) = (self.graph()?, Vec::new());
+        for location in graph.external.keys() {
+            if !Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+                let message = format!("{} keeps weights in '{location}', outside its folder", self.path.display());
+                return Err(Failure::invalid(message, "export it again, with its data beside it"));
+            }
+            data.push((format!("weights data {location}"), self.path.with_file_name("").join(location)));
+        }
+        let paths: Vec<PathBuf> = data.iter().map(|(_, path)| path.clone()).collect();
+        paths.iter().try_for_each(|path| hashes::check_present(path))?;
+        graph.check_external(&self.path, &paths).map(|()| data)
+    }
+
+    pub fn task(&self, options: &OpenOptions) -> Result<Said<Task>> {
+        let embeds = self.modules.shows_embedder().map(|from| (Task::Embed, from));
+        by_flag(options.task, "--task").or(embeds).or_else(|| self.config.task()).ok_or_else(|| {
+            Failure::invalid(
+                format!("the files of {} do not say its task: config.json has {}", self.path.display(), self.config.architecture()),
+                "give --task classify, tag, rerank or next-token; or, for an embedder, --task embed with --pooling mean, cls, last or max",
+            )
+        })
+    }
+
+    pub fn has_chat_template(&self) -> bool {
+        self.chat_template.is_some()
+    }
+
+    pub fn load(&self, task: Task, inference: &mut Inference) -> Result<(Head, Weights)> {
+        let graph = self.graph()?;
+        let at_graph = |failure: Failure| failure.at(self.path.display());
+        let (planner, output) = self.planner(task, graph, inference).map_err(at_graph)?;
+        let signature = Signature::of_text(graph, output).map_err(at_graph)?;
+        let fixed = signature.fixed_tokens().map(|length| (length, "the graph's fixed length".to_owned()));
+        let most = fixed.into_iter().chain(self.config.positions()).min_by_key(|(length, _)| *length);
+        let max_length =
+            inference.max_length(self.modules.max_length().or(self.tokenizer_config.max_length()), most)?;
+        let fed = signature.inputs.iter().filter(|(_, feed)| *feed != Feed::EmptyCache).map(|(port, _)| port);
+        inference.note("inputs", (some_of(fed, 8), "the graph".into()));
+        inference.note("output", (output, "the graph".into()));
+
+        let tokenizer = self.tokenizer(max_length).map_err(|failure| failure.at(self.tokenizer.display()))?;
+        let of_tokenizer = || tokenizer.id(self.tokenizer_config.special_tokens().get("pad_token")?);
+        let id = self.config.pad_id().or_else(of_tokenizer).filter(|_| signature.port(Feed::Mask).is_some());
+        let padding =
+            Padding { id, max_tokens: max_length, max_options: 0, first_position: self.config.first_position() };
+        let weights = Weights::Onnx { graph: graph.clone().into(), signature, padding };
+        Ok((Head::Text { planner, tokenizer: Some(tokenizer.into()), max_length }, weights))
+    }
+
+    fn tokenizer(&self, max_length: usize) -> Result<TextTokenizer> {
+        let tokens = Tokens::parse(&files::read_text(&self.tokenizer, &limits::TOKENIZER_FILE)?)?;
+        let gives_types =
+            self.tokenizer_config.gives_types() && self.config.type_vocab_size.is_none_or(|size| size > 1);
+        TextTokenizer::new(tokens, max_length, self.tokenizer_config.keeps_end(), gives_types)
+    }
+
+    /// With the output that it reads.
+    fn planner<'a>(
+        &self,
+        task: Task,
+        graph: &'a Graph,
+        inference: &mut Inference,
+    ) -> Result<(Box<dyn Planner>, &'a Port)> {
+        let logits = |rank: usize, wanted: &str, width: Option<usize>| {
+            let output = graph.output(&["logits"], rank).ok_or_else(|| graph.lacks_output(wanted))?;
+            match output.fixed_length(rank - 1).zip(width) {
+                Some((given, width)) if given != width => Err(Failure::invalid(
+                    format!("its output {} has {given} values where the task {task} needs {width}", output.name),
+                    "use the config.json that belongs to this graph, or name its own task with --task",
+                )),
+                _ => Ok(output),
+            }
+        };
+        let labels = Some(self.config.label_count());
+        Ok(match task {
+            Task::Classify => {
+                let (names, multi_label) = (self.config.labels()?, self.config.is_multi_label());
+                let how = if multi_label { "a sigmoid each" } else { "a softmax" };
+                inference.note("labels", (format!("{}: {how}", some_of(&names, 9)), "config.json".into()));
+                (Box::new(Classifier { labels: names, multi_label }), logits(2, "logits for the text", labels)?)
+            }
+            Task::Tag => {
+                let names = self.config.labels()?;
+                inference.note("labels", (some_of(&names, 9), "config.json".into()));
+                (Box::new(Tagger { labels: names }), logits(3, "logits for each token", labels)?)
+            }
+            Task::Rerank => (Box::new(Reranker), logits(2, "a logit for the pair", Some(1))?),
+            Task::NextToken => {
+                let chat = self.chat_template.as_ref().map(|(source, from)| {
+                    inference.note("chat template", ("its own", from.clone()));
+                    ChatTemplate::new(source, self.tokenizer_config.special_tokens())
+                });
+                (Box::new(LanguageModel { chat }), logits(3, "logits for each token", self.config.vocab_size)?)
+            }
+            Task::Embed | Task::Decision => self.embedder(graph, inference)?,
+        })
+    }
+
+    fn embedder<'a>(&self, graph: &'a Graph, inference: &mut Inference) -> Result<(Box<dyn Planner>, &'a Port)> {
+        let by_token =
+            graph.output(&["last_hidden_state", "token_embeddings"], 3).filter(|it| it.name != "sentence_embedding");
+        // BERT's `pooler_output` is not what its embedders use.
+        let pooled =
+            graph.output(&["sentence_embedding"], 2).filter(|it| it.name == "sentence_embedding" || by_token.is_none());
+        let (stated, other_module) = (self.modules.pooling(), self.modules.beyond_pooling());
+        let we_can_pool =
+            inference.options.pooling.is_some() || (matches!(stated, Ok(Some(_))) && other_module.is_none());
+        let (pooling, output) = match (by_token, pooled, other_module) {
+            (_, Some(pooled), _) if inference.options.pooling.is_none() && (by_token.is_none() || !we_can_pool) => {
+                inference.note("pooling", ("by the graph", format!("its output {}", pooled.name)));
+                (None, pooled)
+            }
+            (Some(_), _, Some(module)) if !we_can_pool => {
+                return Err(Failure::invalid(
+                    format!("modules.json has a {module} module, which the graph does not apply"),
+                    "export the whole model (an output sentence_embedding); --pooling gates the vectors before that module",
+                ));
+            }
+            (Some(by_token), ..) => (Some(inference.pooling(stated)?), by_token),
+            (None, ..) => return Err(graph.lacks_output("a vector for each token")),
+        };
+        let normalize = inference.normalize(self.modules.normalize(), (false, "no modules.json asks for it".into()));
+        let (prompt, lower_case) = (self.modules.prompt.clone(), self.modules.lower_cases());
+        if !prompt.is_empty() {
+            inference.note("prompt", (&prompt, "config_sentence_transformers.json".into()));
+        }
+        Ok((Box::new(Embedder { pooling, normalize, prompt, lower_case }), output))
+    }
+}

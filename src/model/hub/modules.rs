@@ -1,0 +1,114 @@
+//! What sentence-transformers' files say: the modules that follow the transformer, and where a text is cut.
+
+use clap::ValueEnum;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::layout::Layout;
+use crate::failure::{Failure, Result};
+use crate::model::inference::Said;
+use crate::task::Pooling;
+
+/// Before version 5.4, each kind of pooling had a switch of its own.
+const SWITCHES: [(&str, &str); 4] =
+    [("mean_tokens", "mean"), ("cls_token", "cls"), ("lasttoken", "last"), ("max_tokens", "max")];
+
+#[derive(Deserialize)]
+struct Module {
+    #[serde(rename = "type")]
+    class: String,
+    #[serde(default)]
+    path: String,
+}
+
+impl Module {
+    fn kind(&self) -> &str {
+        self.class.rsplit('.').next().unwrap_or_default()
+    }
+}
+
+#[derive(Default, Deserialize)]
+struct Transformer {
+    max_seq_length: Option<usize>,
+    do_lower_case: Option<bool>,
+}
+
+pub struct Modules {
+    listed: Option<Vec<Module>>,
+    pooling: Option<Said<Map<String, Value>>>,
+    transformer: Transformer,
+    /// What goes before every text, unless the caller names another prompt.
+    pub prompt: String,
+}
+
+impl Modules {
+    pub fn read(layout: &mut Layout) -> Result<Self> {
+        let listed: Option<Vec<Module>> = layout.read("modules", "modules.json")?;
+        let folder = match &listed {
+            Some(listed) => listed.iter().find(|module| module.kind() == "Pooling").map(|module| module.path.as_str()),
+            None => Some("1_Pooling"),
+        };
+        let mut pooling = None;
+        if let Some(name) = folder.map(|folder| format!("{folder}/config.json")) {
+            pooling = layout.read("pooling", &name)?.map(|config| (config, name));
+        }
+        let transformer = layout.read("transformer config", "sentence_bert_config.json")?.unwrap_or_default();
+        let own: Value = layout.read("prompts", "config_sentence_transformers.json")?.unwrap_or_default();
+        let prompt = own["default_prompt_name"].as_str().and_then(|name| own["prompts"][name].as_str());
+        Ok(Self { listed, pooling, transformer, prompt: prompt.unwrap_or_default().to_owned() })
+    }
+
+    fn kinds(&self) -> impl Iterator<Item = &str> {
+        self.listed.iter().flatten().map(Module::kind)
+    }
+
+    /// The file that shows the model to be an embedder.
+    pub fn shows_embedder(&self) -> Option<String> {
+        let listed = self.kinds().any(|kind| kind == "Pooling").then(|| "modules.json".to_owned());
+        listed.or(self.pooling.as_ref().map(|(_, file)| file.clone()))
+    }
+
+    pub fn pooling(&self) -> Result<Option<Said<Pooling>>> {
+        let Some((config, file)) = &self.pooling else { return Ok(None) };
+        let modes: Vec<&str> = match config.get("pooling_mode") {
+            Some(Value::String(mode)) => vec![mode],
+            Some(Value::Array(modes)) => modes.iter().filter_map(Value::as_str).collect(),
+            _ => {
+                let on = config
+                    .iter()
+                    .filter(|(_, on)| **on == true)
+                    .filter_map(|(key, _)| key.strip_prefix("pooling_mode_"));
+                on.map(|switch| SWITCHES.iter().find(|(known, _)| *known == switch).map_or(switch, |it| it.1)).collect()
+            }
+        };
+        let skips_prompt = !self.prompt.is_empty() && config.get("include_prompt").is_some_and(|it| it == false);
+        match modes[..].iter().map(|mode| Pooling::from_str(mode, false)).collect::<Vec<_>>()[..] {
+            [Ok(pooling)] if !skips_prompt => Ok(Some((pooling, file.clone()))),
+            _ => Err(Failure::invalid(
+                format!(
+                    "{file} asks for a pooling that driftgate does not have: [{}]{}",
+                    modes.join(", "),
+                    if skips_prompt { ", without the prompt" } else { "" }
+                ),
+                "export the graph with its pooling (an output sentence_embedding), or give --pooling",
+            )),
+        }
+    }
+
+    pub fn normalize(&self) -> Option<Said<bool>> {
+        self.listed.as_ref().map(|_| (self.kinds().any(|kind| kind == "Normalize"), "modules.json".to_owned()))
+    }
+
+    /// A module with weights of its own, such as `Dense`, which only the graph can apply.
+    pub fn beyond_pooling(&self) -> Option<&str> {
+        self.kinds().skip(1).find(|kind| !["Pooling", "Normalize", "Dropout"].contains(kind))
+    }
+
+    pub fn max_length(&self) -> Option<Said<usize>> {
+        Some((self.transformer.max_seq_length?, "sentence_bert_config.json".into()))
+    }
+
+    pub fn lower_cases(&self) -> bool {
+        self.transformer.do_lower_case == Some(true)
+    }
+}

@@ -1,0 +1,130 @@
+//! The HTML page's failing questions: each one's text, and its options on the reference and on each host.
+
+use indexmap::IndexMap;
+
+use super::naming::Names;
+use crate::gate::Comparison;
+use crate::run::CaseResult;
+use crate::task::{Move, Pairing, Task};
+use crate::text::{plain, plain_lines, scientific, shorten};
+use crate::verdict::{CaseVerdict, JudgedRun, Neighbours};
+
+const HOSTS_PER_QUESTION: usize = 4;
+const OPTIONS_PER_QUESTION: usize = 12;
+/// An embedding has a thousand neighbours, and a position in a text 32 next tokens.
+const LIKELIEST_SHOWN: usize = 5;
+const STATE_CHARACTERS: usize = 1500;
+
+pub struct FailingQuestion {
+    pub name: String,
+    pub state: String,
+    pub instructions: String,
+    /// Each failing host that is shown, and why it fails.
+    pub hosts: Vec<(String, String)>,
+    pub more_hosts: usize,
+    pub options: Vec<OptionRow>,
+    pub more_options: usize,
+}
+
+pub struct OptionRow {
+    pub name: String,
+    pub description: String,
+    /// The reference first, then each host.
+    pub bars: Vec<Bar>,
+}
+
+pub struct Bar {
+    pub probability: f64,
+    pub decided: bool,
+    /// Empty for the reference.
+    pub moved: String,
+}
+
+/// A failing question's hosts, by case and question. A case that fails with no numbers has no question.
+pub type Failing<'a> = IndexMap<(&'a str, Option<&'a str>), Vec<(&'a JudgedRun, &'a CaseVerdict)>>;
+
+/// The worst first.
+pub fn all(comparison: &Comparison) -> Failing<'_> {
+    let mut all = Vec::new();
+    for host in comparison.hosts.iter().filter(|host| !host.verdict().scores.judged.is_empty()) {
+        for case in &host.verdict().scores.failures {
+            all.extend(case.reason.iter().map(|_| (f64::MAX, None, host, case)));
+            all.extend(case.failing().map(|(id, question)| (question.gravity(), Some(id.as_str()), host, case)));
+        }
+    }
+    all.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let mut failing = Failing::new();
+    all.into_iter()
+        .for_each(|(_, question, host, case)| failing.entry((&case.id, question)).or_default().push((host, case)));
+    failing
+}
+
+pub fn question<'a>(
+    expected: &'a CaseResult,
+    question: Option<&str>,
+    failures: &[(&'a JudgedRun, &CaseVerdict)],
+    neighbours: &'a Neighbours,
+    names: &Names,
+) -> FailingQuestion {
+    let (shown, more) = failures.split_at(failures.len().min(HOSTS_PER_QUESTION));
+    let why = |case: &CaseVerdict| match question.map(|id| &case.questions[id]) {
+        Some(it) => match it.figures.cosine {
+            Some(cosine) => format!("{} (|dp| {}, cosine {cosine:.5})", names.why(it), scientific(it.dp)),
+            None => names.why(it),
+        },
+        None => case.reason.clone().unwrap_or_default(),
+    };
+    let pair = |(host, _): &(&'a JudgedRun, _)| {
+        let observed = host.run().results.iter().find(|result| result.id == expected.id)?;
+        neighbours.pair(&expected.id, expected.answers.get(question?)?, observed.answers.get(question?)?)
+    };
+    let (mut options, more_options) = option_rows(&shown.iter().filter_map(pair).collect::<Vec<_>>(), names.task);
+    for option in &mut options {
+        let description = question.and_then(|question| names.description(&expected.id, question, &option.name));
+        option.description = plain(&shorten(&description.unwrap_or_default(), 80));
+        option.name = plain(&shorten(&names.option(&option.name), 60));
+    }
+    let instructions =
+        || Some(expected.request.as_ref()?.json().get("questions")?.get(question?)?.get("instructions")?.to_text());
+    let by_token = if matches!(names.task, Task::Tag | Task::NextToken) { "token " } else { "" };
+    FailingQuestion {
+        name: plain(&question.map_or(expected.id.clone(), |id| format!("{} · {by_token}{id}", expected.id))),
+        state: names
+            .subject(&expected.id, question)
+            .map_or("(the request's text was left out)".into(), |text| plain_lines(&shorten(&text, STATE_CHARACTERS))),
+        instructions: plain(&shorten(&instructions().unwrap_or_default(), 400)),
+        hosts: shown.iter().map(|(host, case)| (plain(&host.run().label), plain(&why(case)))).collect(),
+        more_hosts: more.len(),
+        options,
+        more_options,
+    }
+}
+
+/// `pairings` hold the reference's answer beside each host's. Gives how many options are left out too.
+fn option_rows(pairings: &[Pairing], task: Task) -> (Vec<OptionRow>, usize) {
+    let Some(first) = pairings.first() else { return (Vec::new(), 0) };
+    let row = |option: &Move| {
+        let decides = |pairing: &Pairing, in_reference: bool, probability: f64| match pairing.winners() {
+            Some((was, now)) => option.name == if in_reference { was } else { now }.name,
+            None => probability >= 0.5,
+        };
+        let reference =
+            Bar { probability: option.was, decided: decides(first, true, option.was), moved: String::new() };
+        let bar = |pairing: &Pairing| match pairing.gauged().iter().find(|other| other.name == option.name) {
+            Some(&Move { was, now, .. }) => {
+                Bar { probability: now, decided: decides(pairing, false, now), moved: format!("{:+.4}", now - was) }
+            }
+            None => Bar { probability: 0.0, decided: false, moved: "not listed".into() },
+        };
+        let bars = [reference].into_iter().chain(pairings.iter().map(bar)).collect();
+        OptionRow { name: option.name.to_string(), description: String::new(), bars }
+    };
+    let most = if matches!(task, Task::Embed | Task::NextToken) { LIKELIEST_SHOWN } else { OPTIONS_PER_QUESTION };
+    let mut rows: Vec<OptionRow> = first.gauged().iter().map(row).collect();
+    if rows.len() > most {
+        let weight = |row: &OptionRow| row.bars.iter().map(|bar| bar.probability).fold(0.0, f64::max);
+        rows.sort_by(|a, b| weight(b).total_cmp(&weight(a)));
+    }
+    let more = rows.split_off(rows.len().min(most)).len();
+    (rows, more)
+}

@@ -1,0 +1,100 @@
+//! Questions and options as a reader knows them: a token's text for its id, and a document's for its number.
+
+use std::collections::HashMap;
+
+use crate::case::Json;
+use crate::gate::Comparison;
+use crate::run::{CaseResult, Run};
+use crate::task::{Search, Task};
+use crate::text::shorten;
+use crate::verdict::{JudgedRun, QuestionVerdict};
+
+/// How many tokens are shown before a token, and after it.
+const AROUND: (usize, usize) = (6, 2);
+const WIDE_AROUND: (usize, usize) = (120, 20);
+
+pub struct Names<'a> {
+    pub task: Task,
+    expected: HashMap<&'a str, &'a CaseResult>,
+    /// Only a local run spells its tokens, so each is looked for in all.
+    runs: Vec<&'a Run>,
+}
+
+impl<'a> Names<'a> {
+    pub fn of(comparison: &'a Comparison) -> Self {
+        let reference = comparison.reference.as_ref().map(|reference| &reference.run);
+        Self {
+            task: reference.map(|run| run.task).unwrap_or_default(),
+            expected: reference.map(Run::by_id).unwrap_or_default(),
+            runs: reference.into_iter().chain(comparison.hosts.iter().map(JudgedRun::run)).collect(),
+        }
+    }
+
+    fn piece(&self, id: u32) -> Option<&'a str> {
+        self.runs.iter().find_map(|run| run.vocabulary.get(&id)).map(String::as_str)
+    }
+
+    pub fn option(&self, name: &str) -> String {
+        match self.task {
+            Task::NextToken => name
+                .parse()
+                .ok()
+                .and_then(|id| self.piece(id))
+                .map_or(format!("token {name}"), |it| format!("\"{it}\"")),
+            Task::Rerank => format!("document {name}"),
+            _ => name.to_owned(),
+        }
+    }
+
+    /// `None` where the request was left out.
+    pub fn text(&self, case: &str) -> Option<String> {
+        Some(self.expected.get(case)?.request.as_ref()?.state_text())
+    }
+
+    /// What an option stands for, where the requests say.
+    pub fn description(&self, case: &str, question: &str, name: &str) -> Option<String> {
+        let request = self.expected.get(case)?.request.as_ref()?;
+        match self.task {
+            Task::Embed => self.text(name),
+            Task::Rerank => Search::of(request).ok()?.documents.into_iter().nth(name.parse().ok()?),
+            _ => match request.json().get("questions")?.get(question)?.get("criteria")? {
+                Json::Array(levels) => levels.get(name.parse::<usize>().ok()?).filter(|it| it.as_str() != Some(name)),
+                named => named.get(name).filter(|criterion| !matches!(criterion, Json::Null)),
+            }
+            .map(Json::to_text),
+        }
+    }
+
+    pub fn question(&self, case: &str, question: &str) -> String {
+        match self.task {
+            Task::Tag | Task::NextToken => self
+                .around(case, question, AROUND)
+                .map_or(format!("token {question}"), |it| format!("{question}: {it}")),
+            _ => shorten(question, 28),
+        }
+    }
+
+    /// The text that a question is about. For a token, that token is marked in it.
+    pub fn subject(&self, case: &str, question: Option<&str>) -> Option<String> {
+        question.and_then(|question| self.around(case, question, WIDE_AROUND)).or_else(|| self.text(case))
+    }
+
+    fn around(&self, case: &str, question: &str, (before, after): (usize, usize)) -> Option<String> {
+        let place: usize = question.parse().ok()?;
+        let mut results = self.runs.iter().filter_map(|run| run.results.iter().find(|result| result.id == case));
+        let answers =
+            &results.find(|it| it.answers.get(question).is_some_and(|answer| answer.token.is_some()))?.answers;
+        let text = |places: std::ops::Range<usize>| -> Option<String> {
+            places.map(|place| self.piece(answers.get_index(place)?.1.token?)).collect()
+        };
+        let (start, end) = (place.saturating_sub(before), (place + 1 + after).min(answers.len()));
+        let dots = |cut: bool| if cut { "…" } else { "" };
+        let [left, token, right] = [start..place, place..place + 1, place + 1..end].map(text);
+        Some(format!("{}{}⟦{}⟧{}{}", dots(start > 0), left?, token?, right?, dots(end < answers.len())))
+    }
+
+    pub fn why(&self, question: &QuestionVerdict) -> String {
+        let flipped = if self.task == Task::Embed { "its nearest neighbour changed" } else { "flipped" };
+        question.why(flipped, |name| self.option(name))
+    }
+}

@@ -1,0 +1,98 @@
+//! A model's chat template, rendered as transformers renders it.
+
+use std::collections::BTreeMap;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Kwargs, Serde};
+use minijinja::{Environment, Error, ErrorKind, Value};
+use serde::Serialize;
+
+use super::plan::Planned;
+use crate::case::{Json, Refusal};
+use crate::failure::Failure;
+
+/// Some templates write today's date, and a reference must not grow stale overnight. This is Llama 3's own default.
+const TODAY: jiff::civil::DateTime = jiff::civil::datetime(2024, 7, 26, 0, 0, 0, 0);
+/// Steps of a template, so that an endless loop ends.
+const FUEL: u64 = 20_000_000;
+/// Marks an error that the template raised itself.
+const RAISED: &str = "the chat template refuses it: ";
+
+pub struct ChatTemplate {
+    source: String,
+    /// `bos_token`, `eos_token` and the like.
+    special_tokens: BTreeMap<String, String>,
+}
+
+impl ChatTemplate {
+    pub fn new(source: &str, special_tokens: BTreeMap<String, String>) -> Self {
+        // Transformers' own tag marks the assistant's words for training, and writes nothing.
+        let tag = fancy_regex::Regex::new(r"\{%(-?)\s*(end)?generation\s*(-?)%\}").expect("the pattern is valid");
+        let as_if = |found: &fancy_regex::Captures<str>| {
+            format!("{{%{} {} {}%}}", &found[1], if found.get(2).is_some() { "endif" } else { "if true" }, &found[3])
+        };
+        Self { source: tag.replace_all(source, as_if).into_owned(), special_tokens }
+    }
+
+    /// Up to the start of the assistant's next turn, as a server has it.
+    pub fn render(&self, messages: &impl Serialize) -> Planned<String> {
+        let mut context = serde_json::json!(self.special_tokens);
+        (context["messages"], context["add_generation_prompt"]) = (serde_json::json!(messages), true.into());
+        (context["tools"], context["documents"]) = Default::default();
+        environment().render_str(&self.source, Serde(context)).map_err(|error| match error.detail() {
+            Some(detail) if detail.starts_with(RAISED) => Refusal(detail.to_owned()).into(),
+            _ => {
+                Failure::invalid("the model's chat template cannot be rendered", "give it the whole prompt as \"text\"")
+                    .with_detail(&error.to_string())
+                    .into()
+            }
+        })
+    }
+}
+
+fn environment() -> Environment<'static> {
+    let invalid = |text: String| Error::new(ErrorKind::InvalidOperation, text);
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().expect("it is valid"));
+    environment.set_fuel(Some(FUEL));
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_function("raise_exception", move |why: String| Err::<String, _>(invalid(format!("{RAISED}{why}"))));
+    environment.add_function("strftime_now", move |format: String| {
+        jiff::fmt::strtime::format(format, TODAY).map_err(|error| invalid(error.to_string()))
+    });
+    // Jinja's own filter escapes HTML, and transformers' does not.
+    environment.add_filter("tojson", move |value: Value, _: Kwargs| {
+        let raw = serde_json::value::to_raw_value(&value).map_err(|error| invalid(error.to_string()))?;
+        Json::parse(&raw).map(|json| json.dumps()).map_err(|failure| invalid(failure.message))
+    });
+    environment
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::task::Unplanned;
+
+    fn render(source: &str) -> Planned<String> {
+        let template = ChatTemplate::new(source, [("bos_token".into(), "<s>".into())].into());
+        template.render(&json!([{"role": "user", "content": " <Grüße> "}]))
+    }
+
+    /// The expected text is what transformers 5 renders, at that date.
+    #[test]
+    fn a_template_has_pythons_methods_and_transformers_own_additions() {
+        let source = "{{ bos_token }}{{ strftime_now('%d %b %Y') }}\n  {% for m in messages %}\n{%- generation %}\
+            {{ m.content.strip() }}{% endgeneration %}{{ m | tojson }}{% endfor %}\n{% if add_generation_prompt %}A:{% endif %}";
+        let expected = "<s>26 Jul 2024\n<Grüße>{\"role\": \"user\", \"content\": \" <Grüße> \"}A:";
+        assert_eq!(render(source).ok().unwrap(), expected);
+    }
+
+    #[test]
+    fn a_template_that_raises_refuses_and_a_broken_or_endless_one_fails() {
+        assert!(matches!(render("{{ raise_exception('no system role') }}"), Err(Unplanned::Refused(_))));
+        let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
+        assert!(["{% if %}", endless].map(render).iter().all(|it| matches!(it, Err(Unplanned::Failed(_)))));
+    }
+}

@@ -1,0 +1,75 @@
+//! `classify`: a text, or a pair of texts, gets a probability for each label.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::answer::{Answer, Answers, Reply, Values};
+use super::definition::{Definition, TEXTS, by_name, not_numbers, read_labels, read_tokens};
+use super::numbers::{finite, sigmoid, softmax};
+use super::plan::{Plan, Planned, Planner};
+use super::rounding::{decimals, reply_sums_to_one};
+use super::row::{Read, token_hash};
+use super::vocabulary::{Text, Vocabulary};
+use crate::case::{Kind, Request};
+
+pub const DEFINITION: Definition = Definition {
+    name: "classify",
+    keys: &["text", "text_pair"],
+    request: r#"{"text": TEXT}, with "text_pair" or not"#,
+    answer: r#"{"probabilities": {LABEL: p}}"#,
+    builtin_requests: &[TEXTS, include_str!("../../fixtures/requests/pairs.jsonl")],
+    check_request: |request| request.parse::<Asked>().map(drop),
+    read_answer,
+};
+
+#[derive(Deserialize)]
+struct Asked {
+    text: String,
+    text_pair: Option<String>,
+}
+
+pub struct Classifier {
+    pub labels: Vec<String>,
+    /// A sigmoid for each label, and no softmax.
+    pub multi_label: bool,
+}
+
+impl Planner for Classifier {
+    fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>> {
+        let text = match request.parse()? {
+            // As transformers does, which takes an empty second text for none.
+            Asked { text, text_pair: Some(pair) } if !pair.is_empty() => Text::Pair(text, pair),
+            Asked { text, .. } => Text::Single(text),
+        };
+        Ok(Plan::new(vec![vocabulary.encode(text)?.into_row(Read::Whole)?], |rows, numbers| {
+            let logits = finite(&numbers[0])?;
+            if logits.len() != self.labels.len() {
+                return Err(format!("the model gave {} logits for {} labels", logits.len(), self.labels.len()));
+            }
+            let named = |probabilities: Vec<f64>| by_name(self.labels.iter().cloned().zip(probabilities));
+            let values = match self.multi_label {
+                true => Values::Independent(named(logits.into_iter().map(sigmoid).collect())),
+                false => Values::Distribution(Kind::Choice, named(softmax(logits))),
+            };
+            Ok(answers(values, Some(&rows[0].ids)))
+        }))
+    }
+}
+
+fn answers(values: Values, tokens: Option<&[u32]>) -> Answers {
+    [("label".to_owned(), Answer { token_hashes: tokens.map(token_hash).into_iter().collect(), ..values.into() })]
+        .into()
+}
+
+/// A reply does not say whether its labels exclude each other, so their sum does.
+fn read_answer(_: &Request, reply: &Value) -> Option<Reply> {
+    let Some(labels) = read_labels(reply.get("probabilities").filter(|labels| labels.is_object())?) else {
+        return Some(not_numbers("probabilities"));
+    };
+    let shares = labels.values().copied();
+    let values = match labels.len() > 1 && reply_sums_to_one(shares.clone(), decimals(shares)) {
+        true => Values::Distribution(Kind::Choice, labels),
+        false => Values::Independent(labels),
+    };
+    Some(Reply::Answers(answers(values, read_tokens(reply).as_deref())))
+}

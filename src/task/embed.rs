@@ -1,0 +1,64 @@
+//! `embed`: a text becomes one vector.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::answer::{Answer, Answers, Reply, Values};
+use super::definition::{Definition, TEXTS, not_numbers, read_numbers, read_tokens};
+use super::numbers::{Pooling, finite, length};
+use super::plan::{Plan, Planned, Planner};
+use super::row::{Read, token_hash};
+use super::vocabulary::{Text, Vocabulary};
+use crate::case::Request;
+
+pub const DEFINITION: Definition = Definition {
+    name: "embed",
+    keys: &["text"],
+    request: r#"{"text": TEXT}"#,
+    answer: r#"{"embedding": [x, ...]}"#,
+    builtin_requests: &[TEXTS],
+    check_request: |request| request.parse::<Asked>().map(drop),
+    read_answer,
+};
+
+/// PyTorch divides by no less, so that a vector of zeros stays one.
+const SHORTEST: f64 = 1e-12;
+
+#[derive(Deserialize)]
+struct Asked {
+    text: String,
+}
+
+pub struct Embedder {
+    /// `None` where the graph pools by itself.
+    pub pooling: Option<Pooling>,
+    pub normalize: bool,
+    /// What sentence-transformers puts before every text.
+    pub prompt: String,
+    pub lower_case: bool,
+}
+
+impl Planner for Embedder {
+    fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>> {
+        let Asked { text } = request.parse()?;
+        let text = format!("{}{text}", self.prompt);
+        let encoded = vocabulary.encode(Text::Single(if self.lower_case { text.to_lowercase() } else { text }))?;
+        Ok(Plan::new(vec![encoded.into_row(self.pooling.map_or(Read::Whole, Read::Pooled))?], |rows, numbers| {
+            let scale = if self.normalize { length(&numbers[0]).max(SHORTEST) } else { 1.0 };
+            Ok(answers(finite(&numbers[0])?.into_iter().map(|number| number / scale), Some(&rows[0].ids)))
+        }))
+    }
+}
+
+fn answers(vector: impl IntoIterator<Item = f64>, tokens: Option<&[u32]>) -> Answers {
+    let values = Values::Vector(vector.into_iter().map(|number| number as f32).collect());
+    let answer = Answer { token_hashes: tokens.map(token_hash).into_iter().collect(), ..values.into() };
+    [("embedding".to_owned(), answer)].into()
+}
+
+fn read_answer(_: &Request, reply: &Value) -> Option<Reply> {
+    Some(match read_numbers(reply.get("embedding")?) {
+        Some(vector) => Reply::Answers(answers(vector, read_tokens(reply).as_deref())),
+        None => not_numbers("embedding"),
+    })
+}

@@ -1,0 +1,106 @@
+//! `next-token`: after each token of a text, the likeliest next ones. Nothing is generated, so one difference cannot
+//! grow into another text.
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::answer::{Answer, Probabilities, Reply, Values};
+use super::chat::ChatTemplate;
+use super::definition::{Definition, NO_TOKENS, read_tokens};
+use super::numbers::finite;
+use super::plan::{Plan, Planned, Planner};
+use super::row::Read;
+use super::vocabulary::{Text, Vocabulary};
+use crate::case::Request;
+use crate::failure::{Failure, Result};
+
+pub const DEFINITION: Definition = Definition {
+    name: "next-token",
+    keys: &["text", "messages"],
+    request: r#"{"text": TEXT}, or {"messages": [{"role": ROLE, "content": TEXT}, ...]}"#,
+    answer: r#"{"tokens": [id, ...], "top": [{"ID": p, ...}, ...]}"#,
+    builtin_requests: &[include_str!("../../fixtures/requests/passages.jsonl")],
+    check_request: |request| Prompt::of(request).map(drop),
+    read_answer,
+};
+
+/// More built-in requests, for a model that has a chat template.
+pub const CHATS: &str = include_str!("../../fixtures/requests/chats.jsonl");
+
+enum Prompt {
+    Text(String),
+    Messages(Vec<Map<String, Value>>),
+}
+
+impl Prompt {
+    fn of(request: &Request) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Asked {
+            text: Option<String>,
+            messages: Option<Vec<Map<String, Value>>>,
+        }
+        let problem = match request.parse()? {
+            Asked { text: Some(text), messages: None } => return Ok(Self::Text(text)),
+            Asked { text: None, messages: Some(messages) } => {
+                if !messages.is_empty()
+                    && messages.iter().all(|it| it.contains_key("role") && it.contains_key("content"))
+                {
+                    return Ok(Self::Messages(messages));
+                }
+                "\"messages\" needs a message, and each message a \"role\" and a \"content\""
+            }
+            _ => "it needs either \"text\" or \"messages\"",
+        };
+        Err(Failure::invalid(problem, "correct the request"))
+    }
+}
+
+pub struct LanguageModel {
+    pub chat: Option<ChatTemplate>,
+}
+
+impl Planner for LanguageModel {
+    fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>> {
+        let text = match (Prompt::of(request)?, &self.chat) {
+            (Prompt::Text(text), _) => Text::Single(text),
+            (Prompt::Messages(messages), Some(chat)) => Text::Prompt(chat.render(&messages)?),
+            (Prompt::Messages(_), None) => {
+                let message = "the request has \"messages\", and the model has no chat template";
+                return Err(Failure::invalid(message, "give it the whole prompt as \"text\"").into());
+            }
+        };
+        Ok(Plan::new(vec![vocabulary.encode(text)?.into_row(Read::Top)?], |rows, numbers| {
+            let ids = &rows[0].ids;
+            finite(&numbers[0])?;
+            // By way of its text, so that a file holds a float32's digits and no more.
+            let entry =
+                |pair: &[f32]| ((pair[0] as u32).to_string(), pair[1].to_string().parse().expect("it is finite"));
+            let lists = numbers[0].chunks(numbers[0].len() / ids.len()).map(|list| list.chunks(2).map(entry).collect());
+            Ok(lists.zip(ids).enumerate().map(answer).collect())
+        }))
+    }
+}
+
+fn answer((place, (top, &token)): (usize, (Probabilities, &u32))) -> (String, Answer) {
+    (place.to_string(), Answer { token: Some(token), ..Values::Top(top).into() })
+}
+
+fn read_answer(_: &Request, reply: &Value) -> Option<Reply> {
+    let read_list = |list: &Value| -> Option<Probabilities> {
+        list.as_object()?.iter().map(|(id, p)| Some((id.parse::<u32>().ok()?.to_string(), p.as_f64()?))).collect()
+    };
+    let lists: Option<Vec<_>> = reply.get("top")?.as_array()?.iter().map(read_list).collect();
+    Some(match (read_tokens(reply), lists) {
+        (None, _) => Reply::Fault("\"tokens\" is not a list of token ids".into()),
+        (_, None) => {
+            Reply::Fault("\"top\" holds a key that is no token id, or a value that is not a finite number (NaN)".into())
+        }
+        (Some(tokens), Some(lists)) if tokens.len() != lists.len() => Reply::Fault(format!(
+            "\"top\" has {} lists for {} tokens, and needs one after each",
+            lists.len(),
+            tokens.len()
+        )),
+        (Some(tokens), _) if tokens.is_empty() => Reply::Refusal(NO_TOKENS.into()),
+        (Some(tokens), Some(lists)) => Reply::Answers(lists.into_iter().zip(&tokens).enumerate().map(answer).collect()),
+    })
+}

@@ -1,0 +1,69 @@
+//! `tag`: each token of a text, special ones too, gets a probability for each label.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::answer::{Answer, Probabilities, Reply, Values};
+use super::definition::{Definition, NO_TOKENS, TEXTS, by_name, not_numbers, read_labels, read_tokens};
+use super::numbers::{finite, softmax};
+use super::plan::{Plan, Planned, Planner};
+use super::row::Read;
+use super::vocabulary::{Text, Vocabulary};
+use crate::case::{Kind, Request};
+
+pub const DEFINITION: Definition = Definition {
+    name: "tag",
+    keys: &["text"],
+    request: r#"{"text": TEXT}"#,
+    answer: r#"{"probabilities": [{LABEL: p}, ...]}"#,
+    builtin_requests: &[TEXTS],
+    check_request: |request| request.parse::<Asked>().map(drop),
+    read_answer,
+};
+
+#[derive(Deserialize)]
+struct Asked {
+    text: String,
+}
+
+pub struct Tagger {
+    pub labels: Vec<String>,
+}
+
+impl Planner for Tagger {
+    fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>> {
+        let Asked { text } = request.parse()?;
+        Ok(Plan::new(vec![vocabulary.encode(Text::Single(text))?.into_row(Read::EachToken)?], |rows, numbers| {
+            let (logits, ids, labels) = (finite(&numbers[0])?, &rows[0].ids, &self.labels);
+            if logits.len() != ids.len() * labels.len() {
+                return Err(format!(
+                    "the model gave {} logits a token for {} labels",
+                    logits.len() / ids.len(),
+                    labels.len()
+                ));
+            }
+            let named = logits.chunks(labels.len()).map(|it| by_name(labels.iter().cloned().zip(softmax(it.to_vec()))));
+            Ok(named.enumerate().map(|(place, labels)| answer(place, labels, Some(ids[place]))).collect())
+        }))
+    }
+}
+
+fn answer(place: usize, labels: Probabilities, token: Option<u32>) -> (String, Answer) {
+    (place.to_string(), Answer { token, ..Values::Distribution(Kind::Choice, labels).into() })
+}
+
+fn read_answer(_: &Request, reply: &Value) -> Option<Reply> {
+    let by_token: Option<Vec<_>> = reply.get("probabilities")?.as_array()?.iter().map(read_labels).collect();
+    let tokens = read_tokens(reply);
+    Some(match by_token {
+        None => not_numbers("probabilities"),
+        Some(all) if all.is_empty() => Reply::Refusal(NO_TOKENS.into()),
+        Some(all) if tokens.as_ref().is_some_and(|tokens| tokens.len() != all.len()) => {
+            Reply::Fault("\"tokens\" and \"probabilities\" differ in length".into())
+        }
+        Some(all) => {
+            let token = |place: usize| tokens.as_ref().map(|tokens| tokens[place]);
+            Reply::Answers(all.into_iter().enumerate().map(|(place, it)| answer(place, it, token(place))).collect())
+        }
+    })
+}
