@@ -18,10 +18,10 @@ class Adapter(Protocol):
     provenance: Json
 
     def answer(self, request: Json) -> Json:
-        """Each question's answer, by its id."""
+        """For a decision model, each question's answer by its id. Else the task's one answer."""
 
 
-def serve(load: Callable[[], Adapter]) -> None:
+def serve(load: Callable[[], Adapter], decisions: bool = True) -> None:
     """`load` must do the libraries' imports too, since some print as they are imported."""
     # Descriptors, not sys.stdout: native code and child processes write to them directly.
     with os.fdopen(os.dup(0), "rb") as requests, os.fdopen(os.dup(1), "w", buffering=1) as replies:
@@ -33,12 +33,13 @@ def serve(load: Callable[[], Adapter]) -> None:
         adapter = load()
         print(json.dumps({"provenance": adapter.provenance}), file=replies)
         for line in requests:
-            print(json.dumps(reply(adapter, json.loads(line))), file=replies)
+            print(json.dumps(reply(adapter, json.loads(line), decisions)), file=replies)
 
 
-def reply(adapter: Adapter, request: Json) -> Json:
+def reply(adapter: Adapter, request: Json, decisions: bool) -> Json:
     try:
-        return {"answers": adapter.answer(request)}
+        answer = adapter.answer(request)
+        return {"answers": answer} if decisions else answer
     except Refusal as refusal:
         return {"error": {"type": "request_refused", "message": str(refusal)}}
 

@@ -1,0 +1,180 @@
+"""Answer `driftgate --command` with a Hugging Face checkpoint's own PyTorch code, in float32."""
+
+import argparse
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from line_protocol import Json, Refusal, serve, torch_provenance
+
+TASKS = ["classify", "tag", "rerank", "embed", "next-token"]
+POOLINGS = {"mean": "mean", "cls": "cls", "last": "lasttoken", "max": "max"}
+TOP_TOKENS = 32
+# The date that driftgate gives a chat template, so that a reference does not grow stale.
+TODAY = datetime(2024, 7, 26)
+
+
+def task_of(checkpoint: str) -> str:
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(checkpoint)
+    architecture = (config.architectures or [""])[0]
+    if "Pooling" in module_kinds(checkpoint):
+        return "embed"
+    if architecture.endswith("ForSequenceClassification"):
+        return "rerank" if config.num_labels == 1 else "classify"
+    if architecture.endswith("ForTokenClassification"):
+        return "tag"
+    if architecture.endswith(("ForCausalLM", "LMHeadModel")):
+        return "next-token"
+    raise SystemExit(f"{checkpoint} does not say its task: give --task")
+
+
+def module_kinds(checkpoint: str) -> list[str]:
+    from transformers.utils import cached_file
+
+    path = cached_file(checkpoint, "modules.json", _raise_exceptions_for_missing_entries=False)
+    modules = json.loads(Path(path).read_bytes()) if path else []
+    return [module["type"].rpartition(".")[2] for module in modules]
+
+
+class Embedder:
+    """Through sentence-transformers, which is what pools and normalizes for such a checkpoint."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        import torch
+        from sentence_transformers import SentenceTransformer
+
+        if not options.pooling and "Pooling" not in module_kinds(options.checkpoint):
+            raise SystemExit(f"{options.checkpoint} does not say how it pools: give --pooling")
+        self.model = SentenceTransformer(options.checkpoint, device=options.device)
+        self.model.to(torch.float32)
+        if options.pooling:
+            from sentence_transformers.models import Pooling
+
+            width = self.model[0].auto_model.config.hidden_size
+            self.model[1] = Pooling(width, pooling_mode=POOLINGS[options.pooling])
+        if options.max_length:
+            self.model.max_seq_length = options.max_length
+        self.normalize = options.normalize
+        self.provenance = torch_provenance(self.model.parameters(), "sentence-transformers") | {
+            "max length": self.model.max_seq_length
+        }
+
+    def answer(self, request: Json) -> Json:
+        vector = self.model.encode(request["text"], normalize_embeddings=self.normalize)
+        return {"embedding": vector.tolist()}
+
+
+class Transformer:
+    def __init__(self, options: argparse.Namespace, task: str) -> None:
+        import torch
+        import transformers
+
+        loader = {
+            "tag": transformers.AutoModelForTokenClassification,
+            "next-token": transformers.AutoModelForCausalLM,
+        }.get(task, transformers.AutoModelForSequenceClassification)
+        model, loading = loader.from_pretrained(
+            options.checkpoint, dtype=torch.float32, output_loading_info=True
+        )
+        if loading["missing_keys"]:
+            raise SystemExit(f"{options.checkpoint} has no trained head for the task {task}")
+        self.task, self.model = task, model.to(options.device).eval().requires_grad_(False)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(options.checkpoint)
+        self.max_length = options.max_length or min(self.tokenizer.model_max_length, self.positions)
+        self.provenance = torch_provenance(model.parameters()) | {"max length": self.max_length}
+
+    @property
+    def positions(self) -> int:
+        """RoBERTa and its kin keep their first positions for padding."""
+        table = getattr(
+            getattr(self.model.base_model, "embeddings", None), "position_embeddings", None
+        )
+        padding = getattr(table, "padding_idx", None)
+        stated = getattr(
+            self.model.config, "max_position_embeddings", self.tokenizer.model_max_length
+        )
+        return int(stated) - (0 if padding is None else padding + 1)
+
+    def logits(self, text: str, pair: str | None = None, special: bool = True) -> tuple[Any, Any]:
+        """The token ids, and the model's logits for them."""
+        inputs = self.tokenizer(
+            [text],
+            None if pair is None else [pair],
+            add_special_tokens=special,
+            truncation=True,
+            max_length=self.max_length,
+            return_tensors="pt",
+        ).to(self.model.device)
+        if not inputs["input_ids"].numel():
+            raise Refusal("the text has no tokens")
+        return inputs["input_ids"][0].tolist(), self.model(**inputs).logits[0].double()
+
+    def labelled(self, probabilities: Any) -> Json:
+        return {self.model.config.id2label[at]: p for at, p in enumerate(probabilities.tolist())}
+
+    def answer(self, request: Json) -> Json:
+        return getattr(self, self.task.replace("-", "_"))(request)
+
+    def classify(self, request: Json) -> Json:
+        tokens, logits = self.logits(request["text"], request.get("text_pair") or None)
+        config = self.model.config
+        each_alone = config.problem_type == "multi_label_classification" or config.num_labels == 1
+        probabilities = logits.sigmoid() if each_alone else logits.softmax(-1)
+        return {"probabilities": self.labelled(probabilities), "tokens": tokens}
+
+    def tag(self, request: Json) -> Json:
+        tokens, logits = self.logits(request["text"])
+        return {
+            "probabilities": [self.labelled(row) for row in logits.softmax(-1)],
+            "tokens": tokens,
+        }
+
+    def rerank(self, request: Json) -> Json:
+        pairs = (self.logits(request["query"], document) for document in request["documents"])
+        return {"scores": [logits.item() for _, logits in pairs]}
+
+    def next_token(self, request: Json) -> Json:
+        chat = request.get("messages")
+        tokens, logits = self.logits(
+            self.prompt(chat) if chat else request["text"], special=not chat
+        )
+        top = logits.softmax(-1).topk(min(TOP_TOKENS, logits.shape[-1]))
+        lists = zip(top.indices.tolist(), top.values.tolist(), strict=True)
+        return {"tokens": tokens, "top": [dict(zip(ids, ps, strict=True)) for ids, ps in lists]}
+
+    def prompt(self, messages: list[Json]) -> str:
+        from jinja2 import TemplateError
+
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False, strftime_now=TODAY.strftime
+            )
+        except TemplateError as error:
+            # Its subclasses are faults of the template, not what it raises by itself.
+            if type(error) is TemplateError:
+                raise Refusal(error) from error
+            raise
+
+
+def load(options: argparse.Namespace) -> Embedder | Transformer:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    task = options.task or task_of(options.checkpoint)
+    return Embedder(options) if task == "embed" else Transformer(options, task)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint", help="the checkpoint's folder, or its name on the hub")
+    parser.add_argument("--task", choices=TASKS, help="default: as its files say")
+    parser.add_argument("--pooling", choices=POOLINGS, help="embed; default: as its files say")
+    parser.add_argument("--normalize", action="store_true", help="embed: even if its files do not")
+    parser.add_argument("--max-length", type=int, help="in tokens; default: as its files say")
+    parser.add_argument("--device", default="cpu", help="a torch device (default: cpu)")
+    arguments = parser.parse_args()
+    serve(lambda: load(arguments), decisions=False)
