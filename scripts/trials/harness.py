@@ -14,6 +14,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 ENCODER = ROOT / "packages/triage-encoder"
 CAUSAL = ROOT / "packages/triage-causal"
+MODELS = ROOT / "fixtures/models"
 
 Word = str | Path
 
