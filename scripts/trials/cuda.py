@@ -103,6 +103,17 @@ class CudaChecks:
             run = self.on_gpu(f"smollm2/cuda-bf16-{precision}", bf16, precision, *reference)
             self.expect(run.code in (0, 1), f"SmolLM2 {precision}: {run.dp:.1e}, {replay(run)}")
 
+    def bare(self, name: str, model: Path, *flags: Word) -> None:
+        """A real model with no manifest, as a newcomer first runs it."""
+        against = ("--against-float32", *flags)
+        fast = self.on_gpu(f"{name}/cuda-fast", model, "fast", *against)
+        exact = self.on_gpu(f"{name}/cuda-exact", model, "exact", *against)
+        said = exact.report["runtime"]["partly_exact"]
+        honest = exact.code == 0 and (bool(said) or exact.dp < TRUE_FLOAT32)
+        self.expect(honest, f"{name}: {exact.dp:.1e}, {said or 'exact'}, {replay(exact)}")
+        further = fast.code in (0, 1) and exact.dp < fast.dp < 1
+        self.expect(further, f"{name}: fast is further off, {fast.dp:.1e}, {replay(fast)}")
+
     def base_encoder(self, package: Path) -> None:
         for precision in ("fast", "exact"):
             run = self.on_gpu(f"pytorch/base-{precision}", package, precision)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from harness import CAUSAL, ENCODER, Harness, Result, Word, derive
+from harness import CAUSAL, ENCODER, MODELS, Harness, Result, Word, derive
 
 TRUE_FLOAT32 = 2e-5
 PRODUCTS = ("MUL_MAT", "MatMul", "Gemm", "OpenVINO-EP-subgraph")
@@ -82,12 +82,11 @@ class DeviceChecks:
         if self.subject.package == CAUSAL:
             self.layer_on_cpu()
             self.scaled_lookup()
+        self.bare_models()
 
     def passes(self) -> None:
         subject, run = self.subject, self.run("fast", all_cases=True)
-        self.expect(run.code == 0, f"passes at fast, {run.dp:.1e}", run)
-        devices = {it["device"] for it in run.nodes if it["op"].startswith(PRODUCTS)}
-        self.expect(devices == {subject.evidence}, f"every product ran on {devices}", run)
+        self.on_device(run, "fast")
         runtime = run.report["runtime"]
         named = runtime["hardware"] == subject.hardware and bool(runtime["device_name"])
         self.expect(
@@ -150,6 +149,27 @@ class DeviceChecks:
         listed = {it["op"] for it in run.nodes if it["device"] == "CPU" and it["role"] == "lookup"}
         harmless = run.code == 0 and listed > {"GET_ROWS"}
         self.expect(harmless, f"what hangs on the lookup is listed, and no alarm: {listed}", run)
+
+    def bare_models(self) -> None:
+        """With no manifest: against PyTorch's answers, and as a newcomer first runs one."""
+        gguf = self.subject.package == CAUSAL
+        few = ("--tag", "case") if self.subject.few else ()
+        name = "next-token" if gguf else "embed"
+        model = MODELS / (f"{name}.gguf" if gguf else name)
+        against = ("--reference", MODELS / f"{name}.jsonl.gz", "--precision", "float32")
+        run = self.run(name, *against, *few, package=model, all_cases=True)
+        self.on_device(run, f"{model.name} against PyTorch")
+        said = run.report["runtime"]["partly_exact"]
+        self.expect(bool(said) or run.dp <= TRUE_FLOAT32, f"it is {said or 'float32'}", run)
+        model = MODELS / ("embed.gguf" if gguf else "classify")
+        first = ("--against-float32", "--precision", "exact")
+        run = self.run("against-float32", *first, *few, package=model, all_cases=True)
+        self.on_device(run, f"{model.name} with --against-float32")
+
+    def on_device(self, run: Result, what: str) -> None:
+        devices = {it["device"] for it in run.nodes if it["op"].startswith(PRODUCTS)}
+        there = run.code == 0 and devices == {self.subject.evidence}
+        self.expect(there, f"{what} passes, {run.dp:.1e}, with every product on {devices}", run)
 
 
 def unloadable(work: Path, *libraries: str) -> dict[str, str]:

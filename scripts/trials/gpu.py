@@ -22,6 +22,9 @@ def check_cuda(harness: Harness, work: Path, arguments: argparse.Namespace) -> N
         check.base_encoder(arguments.base_encoder)
     if arguments.smollm2:
         check.smollm2(arguments.smollm2)
+        check.bare("next-token", arguments.smollm2 / "model.gguf")
+    if arguments.minilm:
+        check.bare("minilm", arguments.minilm, "--task", "embed", "--pooling", "mean")
 
 
 def main() -> None:
@@ -30,6 +33,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("target/gpu-check"), help="for the runs")
     parser.add_argument("--smollm2", type=Path, help="CUDA: a package of SmolLM2 in BF16")
     parser.add_argument("--base-encoder", type=Path, help="CUDA: a package of a base-size encoder")
+    parser.add_argument("--minilm", type=Path, help="CUDA: the folder of Xenova/all-MiniLM-L6-v2")
     arguments = parser.parse_args()
     harness = Harness(Path(os.environ["DRIFTGATE"]), arguments.out, verbose=True)
     with TemporaryDirectory() as folder:
