@@ -35,6 +35,8 @@ use crate::text::Table;
 /// A decision model's run keeps the first format. The others' answers differ, so an older driftgate must say "upgrade".
 const DECISION_FORMAT: u32 = 1;
 const NEWEST_FORMAT: u32 = 2;
+/// Follows a hash among the facts of a command's or a server's run.
+pub const UNVERIFIED: &str = " (unverified)";
 pub const IMPLEMENTATION: &str = concat!("driftgate ", env!("CARGO_PKG_VERSION"));
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -304,8 +306,7 @@ impl Run {
     /// Everything that could make two runs differ, by name.
     pub fn facts(&self) -> Assignments {
         let Self { runtime, machine, package, .. } = self;
-        let unverified =
-            if matches!(runtime.target, TargetKind::Command | TargetKind::Url) { " (unverified)" } else { "" };
+        let unverified = if matches!(runtime.target, TargetKind::Command | TargetKind::Url) { UNVERIFIED } else { "" };
         let short = |hash: &str| hash.chars().take(12).chain(unverified.chars()).collect::<String>();
         let mut facts = Assignments::new();
         let mut add = |name: &str, value: String| {

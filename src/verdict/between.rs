@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use indexmap::{IndexMap, IndexSet};
 
 use super::neighbours::Neighbours;
-use crate::run::Run;
+use crate::run::{Run, UNVERIFIED};
 use crate::text::some_of;
 
 /// The facts on which these runs do not all agree: for each, every run's value.
@@ -19,7 +19,7 @@ pub fn differences(runs: &[&Run]) -> IndexMap<String, Vec<String>> {
         let counts = |value: &&String| {
             !value.is_empty() || name == "GPU" || runs.iter().any(|run| run.runtime.inherited.contains_key(name))
         };
-        values.iter().filter(counts).collect::<HashSet<_>>().len() > 1
+        values.iter().filter(counts).map(|value| value.trim_end_matches(UNVERIFIED)).collect::<HashSet<_>>().len() > 1
     };
     names.into_iter().map(|name| (name.clone(), values(name))).filter(|(name, values)| differs(name, values)).collect()
 }

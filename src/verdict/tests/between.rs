@@ -1,4 +1,5 @@
-use super::examples::{answered, changed as sound_but, on_cpu, sound};
+use super::examples::{answered, changed as sound_but, on_cpu, served, sound};
+use crate::run::Run;
 use crate::verdict::{Neighbours, changed, differences, distance};
 
 #[test]
@@ -13,6 +14,16 @@ fn a_fact_that_one_run_leaves_out_differs_only_if_it_is_a_gpu_or_a_variable() {
     assert_eq!(found.keys().collect::<Vec<_>>(), ["device", "GPU", "NVIDIA_TF32_OVERRIDE"]);
     assert_eq!(changed(&sound(), &other, |name| name == "device").unwrap(), "device cpu → cuda:0");
     assert_eq!(changed(&other, &other, |_| true), None);
+}
+
+#[test]
+fn a_hash_that_is_only_claimed_is_still_the_same_hash() {
+    let of = |hash: &str, mut run: Run| {
+        run.package.weights_sha256 = Some(hash.into());
+        run
+    };
+    let differs = |hash| differences(&[&of("a", sound()), &of(hash, served(None))]).contains_key("weights file");
+    assert!(!differs("a") && differs("b"));
 }
 
 #[test]
