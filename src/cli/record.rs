@@ -58,7 +58,6 @@ impl Record {
         }
         let package = self.package.as_ref().map(|path| Package::open(path, &self.files.options())).transpose()?;
         let target = self.target.target(Precision::Float32, package.as_ref().map(Package::engine).as_slice())?;
-        package.as_ref().map(Package::identify).transpose()?;
         let task = package.as_ref().map(Package::task).or(self.files.task).unwrap_or_default();
         let mut cases = self.cases(package.as_ref(), task)?;
         if self.into_package && task.is_decision() {
@@ -74,7 +73,9 @@ impl Record {
         let destination = self.destination(package.as_ref())?;
         let model = package.as_ref().filter(|_| target.local().is_some()).map(|it| it.model(None)).transpose()?;
         let blank = Run::begin(self.target.label.as_deref()).of_task(task);
-        let blank = package.iter().fold(blank, |run, package| package.describe(run));
+        // A command's answers come from the checkpoint, and not from the export that tells its task.
+        let described = package.iter().filter(|_| task.is_decision() || model.is_some());
+        let blank = described.fold(blank, |run, package| package.describe(run));
 
         let mut run = target.ask(model.as_ref(), &cases, None, blank);
         if self.redact {
