@@ -83,13 +83,14 @@ impl Run {
     pub fn settle_rounding(&mut self) {
         self.settle_labels();
         let rounding = decimals(self.probabilities());
-        self.runtime.decimals = rounding;
         for result in &mut self.results {
             if let Some(problem) = result.problem(self.task, rounding, true) {
                 result.answers.clear();
                 result.fault = Some(format!("the reply {problem}"));
             }
         }
+        // Of the answers that are left, since they are the run's evidence for it.
+        self.runtime.decimals = rounding.and_then(|_| decimals(self.probabilities()));
     }
 }
 
