@@ -20,12 +20,10 @@ impl Layout {
     pub fn of(graph: &Path, named: Option<&Path>) -> Self {
         let beside = graph.with_file_name("");
         let whole = || ["config.json", "tokenizer.json"].iter().all(|name| beside.join(name).exists());
-        // Not `..`, which would follow a link to a folder somewhere else.
-        let above = || Some(std::path::absolute(&beside).ok()?).filter(|it| it.ends_with("onnx") || !whole());
-        let above = || match beside.parent().filter(|_| beside.file_name().is_some()) {
-            Some(parent) => above().map(|_| parent.to_owned()),
-            None => above().map(|_| beside.join("..")),
-        };
+        let is_inner = || std::path::absolute(beside.join(".")).is_ok_and(|it| it.ends_with("onnx")) || !whole();
+        // Not `..` where the path names a parent, since that would follow a link to a folder somewhere else.
+        let parent = beside.parent().filter(|_| beside.file_name().is_some());
+        let above = || is_inner().then(|| parent.map_or(beside.join(".."), Path::to_owned));
         let folders = match named {
             Some(named) => vec![named.to_owned(), beside.clone()],
             None => [beside.clone()].into_iter().chain(above()).collect(),
