@@ -28,13 +28,7 @@ fn unsuccessful(kind: NonSuccessKind, message: &str, description: &str) -> TestC
 fn case_status(case: &CaseVerdict, names: &Names) -> TestCaseStatus {
     let questions = case.failing().map(|(id, q)| match q.figures.cosine {
         Some(cosine) => format!("{id}: {} (cosine {})", names.why(q), readings::cosine(cosine)),
-        None => format!(
-            "{id}: {} ({} went from {:.4} to {:.4})",
-            names.why(q),
-            names.option(&q.option),
-            q.expected,
-            q.observed
-        ),
+        None => format!("{id}: {} ({} went from {:.4} to {:.4})", names.why(q), names.moved(q), q.expected, q.observed),
     });
     let more = case.failing().count().checked_sub(MOST_REASONS + 1).map(|more| format!("and {} more", more + 1));
     let reasons: Vec<String> = case.reason.iter().cloned().chain(questions.take(MOST_REASONS)).chain(more).collect();

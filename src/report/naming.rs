@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::case::Json;
 use crate::gate::Comparison;
 use crate::run::{CaseResult, Run};
-use crate::task::{Search, Task};
+use crate::task::{Search, Task, piece_bytes};
 use crate::text::shorten;
 use crate::verdict::{JudgedRun, QuestionVerdict};
 
@@ -36,11 +36,11 @@ impl<'a> Names<'a> {
 
     pub fn option(&self, name: &str) -> String {
         match self.task {
-            Task::NextToken => name
-                .parse()
-                .ok()
-                .and_then(|id| self.piece(id))
-                .map_or(format!("token {name}"), |it| format!("\"{it}\"")),
+            Task::NextToken => {
+                let piece = name.parse().ok().and_then(|id| self.piece(id));
+                let legible = piece.filter(|piece| !piece.contains(char::REPLACEMENT_CHARACTER));
+                legible.map_or(format!("token {name}"), |piece| format!("\"{piece}\""))
+            }
             Task::Rerank => format!("document {name}"),
             _ => name.to_owned(),
         }
@@ -84,13 +84,29 @@ impl<'a> Names<'a> {
         let mut results = self.runs.iter().filter_map(|run| run.results.iter().find(|result| result.id == case));
         let answers =
             &results.find(|it| it.answers.get(question).is_some_and(|answer| answer.token.is_some()))?.answers;
-        let text = |places: std::ops::Range<usize>| -> Option<String> {
-            places.map(|place| self.piece(answers.get_index(place)?.1.token?)).collect()
-        };
         let (start, end) = (place.saturating_sub(before), (place + 1 + after).min(answers.len()));
+        let (mut bytes, mut marks) = (Vec::new(), [0; 2]);
+        for (at, answer) in answers.values().enumerate().take(end).skip(start) {
+            let length = bytes.len();
+            bytes.extend(piece_bytes(self.piece(answer.token?)?));
+            if at == place {
+                marks = [length, bytes.len()];
+            }
+        }
+        // A token may be part of a character, which is then marked whole.
+        let is_boundary = |at: &usize| bytes.get(*at).is_none_or(|byte| byte & 0xc0 != 0x80);
+        let (open, close) = ((0..=marks[0]).rfind(is_boundary).unwrap_or(0), (marks[1]..).find(is_boundary)?);
+        let text = |part: &[u8]| part.utf8_chunks().map(|chunk| chunk.valid()).collect::<String>();
+        let [left, token, right] = [&bytes[..open], &bytes[open..close], &bytes[close..]].map(text);
         let dots = |cut: bool| if cut { "…" } else { "" };
-        let [left, token, right] = [start..place, place..place + 1, place + 1..end].map(text);
-        Some(format!("{}{}⟦{}⟧{}{}", dots(start > 0), left?, token?, right?, dots(end < answers.len())))
+        Some(format!("{}{}⟦{token}⟧{right}{}", dots(start > 0), left.trim_start(), dots(end < answers.len())))
+    }
+
+    /// The option that moved most.
+    pub fn moved(&self, question: &QuestionVerdict) -> String {
+        let how = if question.moved_rival { "softmax" } else { "sigmoid" };
+        let name = self.option(&question.option);
+        if self.task == Task::Rerank { format!("{name}, {how}") } else { name }
     }
 
     pub fn why(&self, question: &QuestionVerdict) -> String {

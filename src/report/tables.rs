@@ -276,7 +276,7 @@ pub fn worst(comparison: &Comparison, most: usize) -> Table {
             Some((id, q)) => {
                 let of_option = || {
                     let [was, now] = [q.expected, q.observed].map(|p| format!("{p:.4}"));
-                    vec![names.question(&case.id, id), shorten(&names.option(&q.option), 28), was, now]
+                    vec![names.question(&case.id, id), shorten(&names.moved(q), 28), was, now]
                 };
                 let cells = q.figures.cosine.map_or_else(of_option, |cosine| vec![readings::cosine(cosine)]);
                 ([cells, vec![scientific(q.dp)]].concat(), shorten(&names.why(q), 120))

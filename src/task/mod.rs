@@ -40,7 +40,7 @@ pub use row::{Read, Row};
 pub use tag::Tagger;
 pub use text_tokenizer::TextTokenizer;
 pub use tokens::Tokens;
-pub use vocabulary::{Encoded, Text, Vocabulary};
+pub use vocabulary::{Encoded, Text, Vocabulary, piece_bytes, piece_text};
 
 use crate::case::Request;
 use crate::failure::{Failure, Result};

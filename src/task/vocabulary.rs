@@ -36,3 +36,36 @@ impl Encoded {
         if ids.is_empty() { Err(Refusal(NO_TOKENS.into())) } else { Ok(Row { ids, type_ids, read }) }
     }
 }
+
+/// A token's bytes as text. One that is only part of a character is written as `<0xE4>`.
+pub fn piece_text(bytes: &[u8]) -> String {
+    let stray = |byte: &u8| format!("<0x{byte:02X}>");
+    bytes
+        .utf8_chunks()
+        .flat_map(|it| [it.valid().to_owned()].into_iter().chain(it.invalid().iter().map(stray)))
+        .collect()
+}
+
+pub fn piece_bytes(piece: &str) -> Vec<u8> {
+    let mut parts = piece.split("<0x");
+    let mut bytes = parts.next().unwrap_or_default().as_bytes().to_vec();
+    for part in parts {
+        match part.split_once('>').and_then(|(digits, rest)| Some((u8::from_str_radix(digits, 16).ok()?, rest))) {
+            Some((byte, rest)) => bytes.extend([byte].into_iter().chain(rest.bytes())),
+            None => bytes.extend(format!("<0x{part}").bytes()),
+        }
+    }
+    bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_parts_of_a_character_join_again() {
+        let (start, end) = " <0x 天".as_bytes().split_at(7);
+        assert_eq!([start, end].map(piece_text), [" <0x <0xE5><0xA4>", "<0xA9>"]);
+        assert_eq!([start, end].map(|part| piece_bytes(&piece_text(part))), [start, end]);
+    }
+}

@@ -46,6 +46,9 @@ pub struct QuestionVerdict {
     pub option: String,
     pub expected: f64,
     pub observed: f64,
+    /// They are of the options that compete for the decision, and not of one that is read alone.
+    #[serde(skip)]
+    pub moved_rival: bool,
     /// The observed decision's lead over the next option.
     pub margin: f64,
     pub crossed: Vec<Crossing>,
@@ -167,7 +170,9 @@ impl<'a> Rules<'a> {
     pub fn judge_question(&self, case: &str, expected: &Answer, observed: &Answer) -> Option<QuestionVerdict> {
         let pairing = self.neighbours.pair(case, expected, observed)?;
         let size = |option: &Move| (option.was - option.now).abs();
-        let moved = pairing.moves().reduce(|most, next| if size(next) > size(most) + 1e-12 { next } else { most });
+        let moves = pairing.moves().enumerate();
+        let (place, moved) =
+            moves.reduce(|most, next| if size(next.1) > size(most.1) + 1e-12 { next } else { most }).unzip();
         let (expected_argmax, observed_argmax) = pairing.decisions();
         let argmax_ok = pairing.winners().is_none_or(|(was, now)| was.name == now.name || self.is_a_tie(was, now))
             && !pairing.sides().iter().any(|level| self.crosses(level, 0.5));
@@ -189,6 +194,7 @@ impl<'a> Rules<'a> {
             option: moved.map(|option| option.name.to_string()).unwrap_or_default(),
             expected: moved.map_or(0.0, |option| option.was),
             observed: moved.map_or(0.0, |option| option.now),
+            moved_rival: place >= Some(pairing.levels.len()),
             margin: pairing.margin(),
             crossed,
             tokens_differ: both_hashed && expected.token_hashes != observed.token_hashes,

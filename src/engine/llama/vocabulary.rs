@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use llama_cpp_sys_2 as sys;
 
-use crate::task::Text;
+use crate::task::{Text, piece_text};
 
 #[derive(Clone, Copy)]
 pub struct Vocabulary(*const sys::llama_vocab);
@@ -85,6 +85,6 @@ impl Vocabulary {
         }
         // SAFETY: the id is in the vocabulary, and the length is the buffer's.
         let length = unsafe { sys::llama_token_to_piece(self.0, id as i32, bytes.as_mut_ptr().cast(), 256, 0, true) };
-        String::from_utf8_lossy(&bytes[..length.max(0) as usize]).into_owned()
+        piece_text(&bytes[..length.max(0) as usize])
     }
 }

@@ -24,7 +24,7 @@ fn drift() -> Drift {
 fn a_repeated_request_flips_once() {
     let drift = drift();
     assert_eq!((drift.flips, drift.questions, drift.flip_rate, drift.threshold_crossings), (1, 4, 0.25, 1));
-    assert_eq!(drift.flip_sentence(), "1 of 4 flipped: the true rate may be up to 75.1%");
+    assert_eq!((drift.flips, drift.questions, drift.flip_bound().as_str()), (1, 4, "up to 75.1%"));
     assert_eq!([drift.p50, drift.p90, drift.p99], [0.125, 0.5, 0.5]);
     assert_eq!(drift.nearest_to_flipping.iter().map(|near| &near.case).collect::<Vec<_>>(), ["y", "z", "x"]);
 }
