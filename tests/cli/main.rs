@@ -1,5 +1,7 @@
 //! The binary, run as a user runs it, on real runtimes. `scripts/test` sets up the Python tools that these need.
 
+mod bare_faults;
+mod bare_folders;
 mod commands;
 mod diff;
 mod docs;
@@ -20,5 +22,8 @@ mod record;
 mod references;
 mod release;
 mod servers;
+mod small_models;
 mod support;
+mod task_answers;
+mod tasks;
 mod verdict;

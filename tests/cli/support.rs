@@ -188,9 +188,7 @@ impl Folder {
 
     pub fn copy_of(package: impl AsRef<Path>) -> Self {
         let folder = Self::new();
-        for file in fs::read_dir(package).unwrap().map(Result::unwrap) {
-            fs::copy(file.path(), folder.join(file.file_name())).unwrap();
-        }
+        succeed(Command::new("cp").arg("-RL").arg(package.as_ref().join(".")).arg(&folder));
         folder
     }
 

@@ -1,0 +1,137 @@
+//! Faults planted in models with no manifest. Each must be caught, and named.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::small_models::*;
+use crate::support::*;
+
+/// Against a run of the sound model, which holds its hashes and what was inferred.
+fn causes(faulty: &Folder, name: &str) -> (String, String) {
+    let folder = Folder::new();
+    let recorded = folder.save("recorded.json", 0, gate!("record", model(name)));
+    let cause = &gate!("explain", faulty, "--reference", recorded).report(1)["causes"][0];
+    (cause["kind"].as_str().unwrap().into(), cause["evidence"].as_str().unwrap().into())
+}
+
+#[test]
+fn other_pooling() {
+    let folder = Folder::copy_of(model("embed"));
+    folder.write("1_Pooling/config.json", r#"{"pooling_mode": "cls"}"#);
+    check(&folder, "embed").exits(1).says("Nearest neighbours that changed").says("cosine least 0.");
+    let (kind, evidence) = causes(&folder, "embed");
+    assert!(kind == "pooling" && evidence.contains("pooling mean → cls"), "{evidence}");
+    check(&folder, "embed").args(&["--pooling", "mean"]).exits(0);
+}
+
+#[test]
+fn lost_normalizing() {
+    let folder = Folder::copy_of(model("embed"));
+    folder.edit("modules.json", |modules| _ = modules.as_array_mut().unwrap().pop());
+    check(&folder, "embed").exits(1).says("only their lengths differ");
+}
+
+#[test]
+fn lost_lower_casing() {
+    for name in ["embed", "classify", "rerank", "tag"] {
+        let folder = Folder::copy_of(model(name));
+        folder.edit("tokenizer.json", |tokenizer| tokenizer["normalizer"]["lowercase"] = false.into());
+        check(&folder, name).args(&["--tag", "case"]).exits(1);
+        let (kind, evidence) = causes(&folder, name);
+        assert!(kind == "tokens" && evidence.contains("tokenizer file"), "{name}: {evidence}");
+    }
+}
+
+#[test]
+fn another_truncation_length() {
+    let folder = Folder::copy_of(model("embed"));
+    folder.write("sentence_bert_config.json", r#"{"max_seq_length": 64}"#);
+    check(&folder, "embed").args(&["--tag", "short"]).exits(0);
+    check(&folder, "embed").exits(1).says("past-the-limit");
+    assert!(causes(&folder, "embed").1.contains("max length 48 → 64"));
+    for name in ["tag", "next-token", "next-token.gguf"] {
+        let shorter = check(&model(name), name.trim_end_matches(".gguf")).args(&["--max-length", "60"]);
+        shorter.exits(1).says("has 60 tokens here, and 64 in the reference");
+    }
+    check(&model("tag"), "tag").args(&["--max-length", "65"]).exits(4).says("more than the model's 64 positions");
+    check(&model("tag"), "tag").args(&["--max-length", "2"]).exits(4).says("leaves no room");
+}
+
+#[test]
+fn a_changed_tensor_or_a_nan() {
+    for (name, _) in ALL {
+        let changed = changed_folder("changed-tensor", name);
+        check(&changed, name).exits(1).says("over tolerance");
+        assert_eq!(causes(&changed, name).0, "weights", "{name}");
+        check(&changed_folder("nan", name), name).exits(1).says("non-finite");
+    }
+    check(&changed_gguf("changed-tensor"), "next-token")
+        .exits(1)
+        .says("KL divergence mean")
+        .says("the worst token is in");
+}
+
+#[test]
+fn a_vocabulary_that_splits_otherwise() {
+    let folder = changed_gguf("other-merges");
+    check(&folder, "next-token").exits(1).says("the text is split otherwise: token ").says("in the reference");
+    assert_eq!(
+        gate!("explain", folder, "--reference", reference("next-token")).report(1)["causes"][0]["kind"],
+        "tokens"
+    );
+}
+
+#[test]
+fn a_split_gguf_is_read_whole_and_a_missing_shard_is_named() {
+    let (folder, whole) = (changed_gguf("split"), changed_gguf("f16"));
+    let shard = |number: u32| folder.join(format!("model-{number:05}-of-00003.gguf"));
+    let recorded = whole.save("recorded.json", 0, gate!("record", whole.join("model.gguf")));
+    let widened = gate!("check", shard(1), "--reference", recorded, "--precision", "float32", "--tolerance", "0");
+    assert_eq!(widened.report(0)["package"]["files"].as_object().unwrap().len(), 3);
+    check(&folder, "next-token").exits(0).says("of 3 files");
+
+    check(&shard(2), "next-token").exits(4).says("is a later shard").says("model-00001-of-00003.gguf");
+    check(&folder.write("blob.gguf", fs::read(shard(1)).unwrap()), "next-token").exits(4).says("under its own name");
+    fs::remove_file(folder.join("blob.gguf")).unwrap();
+    fs::copy(shard(2), shard(3)).unwrap();
+    check(&shard(1), "next-token").exits(4).says("is not shard 3");
+    fs::remove_file(shard(3)).unwrap();
+    for path in [shard(1), folder.to_path_buf()] {
+        check(&path, "next-token").exits(4).says("shard 3 of 3 is missing").says("model-00003-of-00003.gguf");
+    }
+}
+
+#[test]
+fn a_provider_that_takes_no_node() {
+    for (name, _) in ALL {
+        let on_nothing = gate!("check", model(name), "--against-float32", "--device", "AzureExecutionProvider");
+        on_nothing.exits(3).says("nothing ran on Azure");
+    }
+}
+
+#[test]
+fn a_graph_that_ignores_its_mask() {
+    for name in ["embed", "classify", "rerank", "tag"] {
+        let folder = changed_folder("ignores-mask", name);
+        check(&folder, name).exits(1).says("in a padded batch");
+        check(&folder, name).args(&["--set", "batch=row"]).exits(0);
+        let crowded = &check(&folder, name).args(&["--set", "batch=row", "--invariance"]).report(1)["invariance"][2];
+        assert_eq!((&crowded["name"], &crowded["passed"]), (&json!("among others and padding"), &json!(false)));
+    }
+}
+
+#[test]
+fn any_changed_file_changes_the_digest() {
+    let folder = changed_folder("external-data", "embed");
+    let report = check(&folder, "embed").report(0);
+    let digest = report["package"]["manifest_sha256"].as_str().unwrap();
+    let pinned = |folder: &Folder| check(folder, "embed").args(&["--expect-sha256", digest]);
+    pinned(&Folder::copy_of(&*folder)).exits(0).says(digest);
+    let files = ["onnx/model.onnx_data", "config.json", "tokenizer.json", "tokenizer_config.json", "modules.json"];
+    for name in files.into_iter().chain(["1_Pooling/config.json", "sentence_bert_config.json"]) {
+        let copy = Folder::copy_of(&*folder);
+        copy.write(name, [fs::read(copy.join(name)).unwrap(), b" ".into()].concat());
+        pinned(&copy).exits(4).says("not the package that was meant");
+    }
+}

@@ -1,0 +1,71 @@
+//! The models in fixtures/models, which have no manifest, and PyTorch's answers for them.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::support::*;
+
+/// Each folder, and its task.
+pub const ALL: [(&str, &str); 6] = [
+    ("classify", "classify"),
+    ("multi-label", "classify"),
+    ("tag", "tag"),
+    ("rerank", "rerank"),
+    ("embed", "embed"),
+    ("next-token", "next-token"),
+];
+
+pub fn model(name: &str) -> PathBuf {
+    Path::new(ROOT).join("fixtures/models").join(name)
+}
+
+pub fn reference(name: &str) -> PathBuf {
+    model(&format!("{name}.jsonl.gz"))
+}
+
+pub fn reference_text(name: &str) -> String {
+    let mut text = String::new();
+    flate2::read::GzDecoder::new(std::fs::File::open(reference(name)).unwrap()).read_to_string(&mut text).unwrap();
+    text
+}
+
+/// A copy of a reference, with a change to each line.
+pub fn changed_reference(folder: &Folder, name: &str, mut change: impl FnMut(&mut Value)) -> PathBuf {
+    let line = |line: &str| {
+        let mut case: Value = serde_json::from_str(line).unwrap();
+        change(&mut case);
+        format!("{case}\n")
+    };
+    folder.write("changed.jsonl", reference_text(name).lines().map(line).collect::<String>())
+}
+
+/// A check of `path` against PyTorch's answers for `name`.
+pub fn check(path: &(impl AsRef<std::ffi::OsStr> + ?Sized), name: &str) -> Invocation {
+    gate!("check", path, "--reference", reference(name))
+}
+
+/// See tests/tools/change_model.py.
+pub fn change(kind: &str, file: impl AsRef<Path>) {
+    succeed(tool("python").arg(format!("{ROOT}/tests/tools/change_model.py")).arg(kind).arg(file.as_ref()));
+}
+
+pub fn changed_folder(kind: &str, name: &str) -> Folder {
+    let folder = Folder::copy_of(model(name));
+    change(kind, folder.join(if name == "embed" { "onnx/model.onnx" } else { "model.onnx" }));
+    folder
+}
+
+/// A folder that holds `model.gguf`, or its shards.
+pub fn changed_gguf(kind: &str) -> Folder {
+    let folder = Folder::new();
+    change(kind, folder.write("model.gguf", std::fs::read(model("next-token.gguf")).unwrap()));
+    folder
+}
+
+/// A `--command` that gives PyTorch's answers, as a Python statement changes them.
+pub fn answering(name: &str, statement: &str) -> String {
+    let (script, reference) = (format!("{ROOT}/tests/tools/replay_answers.py"), reference(name));
+    shlex::try_join(["python3", &script, reference.to_str().unwrap(), statement]).unwrap()
+}
