@@ -6,7 +6,6 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::soundness::unsound;
 use super::{CaseResult, DECISION_FORMAT, NEWEST_FORMAT, Run, TargetKind, decision_index, noulxp_report};
 use crate::case::lines::{Line, each_line, read_case, split};
 use crate::failure::{Failure, Outcome, Result};
@@ -53,7 +52,8 @@ pub fn parse(text: &str) -> Result<Contents<'_>> {
     let run = match signature.format_version {
         Some(version @ DECISION_FORMAT..=NEWEST_FORMAT) => {
             let task = files::parse_json::<Run>(text)?.task;
-            return Err(unsound(format!("it is of format version {version}, which no run of the task {task} has")));
+            let message = format!("it is of format version {version}, which no run of the task {task} has here");
+            return Err(Failure::invalid(message, "upgrade driftgate; or if the file was edited, record it again"));
         }
         Some(version) => {
             let message =
