@@ -52,7 +52,7 @@ struct GateArgs {
     /// Record a float32 reference on this host's CPU first. It cannot show a faulty export
     #[arg(long, group = "against")]
     against_float32: bool,
-    /// The requests: for --against-float32, or for a reference that was saved without them
+    /// The requests for --against-float32 or for a reference that was saved without them
     #[arg(long, value_name = "FILE", requires = "against")]
     requests: Option<PathBuf>,
     /// Only this case (repeatable)

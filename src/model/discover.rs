@@ -43,12 +43,8 @@ pub fn discover(paths: &[PathBuf]) -> Found {
         if path.is_dir() && !is_package(path) {
             search.folder(path, false);
         }
-        let is_one_model = match &search.packages[..] {
-            [only] => only.path == *path || (only.path.parent() == Some(path) && is_weights(&only.path, "gguf")),
-            others => others.is_empty(),
-        };
         // It is a model, or a broken one, or holds none. Opening it says which.
-        if is_one_model {
+        if search.packages.iter().all(|only| only.path == *path) {
             found.packages.push(Located { path: path.clone(), name: model_name(path) });
         } else {
             found.several = true;
@@ -77,7 +73,11 @@ impl Search<'_> {
         let has_ggufs = !in_package && !is_package(folder) && contents.is_only_ggufs();
         let has_model_files = !contents.graphs.is_empty() || entries.iter().any(|entry| is_model_file(entry));
         let holds_model = is_package(folder) || (!in_package && !has_ggufs && has_model_files);
-        contents.ggufs.iter().filter(|_| has_ggufs).for_each(|gguf| self.keep(gguf));
+        match &contents.ggufs[..] {
+            _ if !has_ggufs => {}
+            [_] => self.keep(folder),
+            several => several.iter().for_each(|gguf| self.keep(gguf)),
+        }
         if holds_model {
             self.keep(folder);
         } else if entries.is_empty() && !in_package {

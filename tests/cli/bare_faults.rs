@@ -64,7 +64,9 @@ fn a_changed_tensor_or_a_nan() {
         let changed = changed_folder("changed-tensor", name);
         check(&changed, name).exits(1).says("over tolerance");
         assert_eq!(causes(&changed, name).0, "weights", "{name}");
-        check(&changed_folder("nan", name), name).exits(1).says("non-finite");
+        // The language model's attention turns a NaN into 0.
+        let words = if name == "next-token" { "over tolerance" } else { "non-finite" };
+        check(&changed_folder("nan", name), name).exits(1).says(words);
     }
     check(&changed_gguf("changed-tensor"), "next-token")
         .exits(1)
