@@ -1,5 +1,5 @@
 //! `--url`: one file for each API.
 
-mod systemone;
+mod http;
 
-pub use systemone::{Client, Server};
+pub use http::{Client, Server};
