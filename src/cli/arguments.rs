@@ -9,13 +9,14 @@ use clap::builder::RangedU64ValueParser;
 use crate::failure::{Failure, Result};
 use crate::limits::ROW_TOKENS;
 use crate::model::OpenOptions;
-use crate::settings::{Assignments, Baseline, Device, Engine, Key, Precision, is_temperature};
+use crate::settings::{Api, Assignments, Baseline, Device, Engine, Key, Precision, is_temperature};
 use crate::target::{LocalOptions, Place, Server, Target};
 use crate::task::{Pooling, Task};
 use crate::text::notice;
 use crate::verdict::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
 
 const TOKEN_VARIABLE: &str = "DRIFTGATE_TOKEN";
+const POSITIONS: usize = 64;
 /// Flags that a server or a command would never see, so a pass must not seem to cover them.
 const LOCAL_ONLY: [&str; 12] = [
     "precision",
@@ -163,9 +164,18 @@ pub struct TargetArgs {
     /// GGUF: one cache for a batch, or one for each row
     #[arg(long, value_name = "KIND", value_parser = ["shared", "per-row"])]
     batch_cache: Option<String>,
-    /// Ask this /v1/systemone server in place of the local runtime
+    /// Ask this server in place of the local runtime
     #[arg(long, conflicts_with = "command", conflicts_with_all = LOCAL_ONLY)]
     url: Option<String>,
+    /// The server's API [default: told from its own answers]
+    #[arg(long, requires = "url")]
+    api: Option<Api>,
+    /// Wait this long for a server that is still starting or loading
+    #[arg(long, value_name = "SECONDS", requires = "url", value_parser = seconds)]
+    wait: Option<Duration>,
+    /// The most positions of a text to ask a server that takes a request for each [default: 64]
+    #[arg(long, value_name = "N", requires = "url", value_parser = RangedU64ValueParser::<usize>::new().range(2..))]
+    positions: Option<usize>,
     /// The model to name in each request to the server
     #[arg(long, value_name = "ID", requires = "url")]
     model: Option<String>,
@@ -190,12 +200,15 @@ pub struct TargetArgs {
 
 impl TargetArgs {
     /// `engines` are those of the packages at hand: a key that none of them has would change nothing.
-    pub fn target(&self, default: Precision, engines: &[Engine]) -> Result<Target> {
+    pub fn target(&self, default: Precision, engines: &[Engine], files: &PackageArgs) -> Result<Target> {
         let place = match (&self.url, &self.command) {
-            (Some(url), _) => Place::Url(
-                Server::new(url, self.model.clone(), self.jobs.unwrap_or(1), self.token()?)?,
-                self.device.clone(),
-            ),
+            (Some(url), _) => {
+                let mut server = Server::at(url, self.token()?)?;
+                (server.api, server.model, server.wait) = (self.api, self.model.clone(), self.wait);
+                (server.jobs, server.positions) = (self.jobs.unwrap_or(1), self.positions.unwrap_or(POSITIONS));
+                (server.max_length, server.normalize) = (files.max_length, files.normalize);
+                Place::Url(server, self.device.clone())
+            }
             (_, Some(command)) => Place::Command(command.clone(), self.device.clone()),
             _ => Place::Local(self.local(default, engines)?),
         };

@@ -110,14 +110,8 @@ impl GateArgs {
         let reserved = self.outputs.reserve(&pending, kind);
 
         let engines: Vec<_> = all.iter().filter_map(Sources::engine).collect();
-        let target = self.target.target(Precision::Fast, &engines);
-        let job = Job {
-            needs_model: target.as_ref().is_ok_and(|target| target.local().is_some()),
-            target: reserved.and(self.check_reference(several)).and(target),
-            policy,
-            start,
-            action,
-        };
+        let target = self.target.target(Precision::Fast, &engines, &self.files);
+        let job = Job { target: reserved.and(self.check_reference(several)).and(target), policy, start, action };
         let compare = |sources: &Sources| Comparison {
             arguments: [&sources.arguments(), flags].concat(),
             ..job.compare(sources)
@@ -180,7 +174,6 @@ fn input_files(all: &[Sources], action: Action) -> Vec<PathBuf> {
 
 /// What is the same for every package.
 struct Job<'a> {
-    needs_model: bool,
     /// Or what keeps any package from being asked.
     target: Result<Target>,
     policy: Policy,
@@ -209,7 +202,7 @@ impl Job<'_> {
         if let (Err(failure), Some(_)) = (&self.target, &sources.float32) {
             return Err(failure.clone());
         }
-        match (sources.open(&self.policy, self.needs_model), &self.target) {
+        match (sources.open(&self.policy, self.target.as_ref().ok()), &self.target) {
             (Ok(subject), Ok(target)) => Ok((subject, target)),
             (Err(failure), Err(other)) if failure.outcome > other.outcome => Err(failure),
             (_, Err(failure)) => Err(failure.clone()),

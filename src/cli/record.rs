@@ -57,7 +57,8 @@ impl Record {
             return Err(Failure::usage("a reference is one run", "name one card, as --device cuda:N"));
         }
         let package = self.package.as_ref().map(|path| Package::open(path, &self.files.options())).transpose()?;
-        let target = self.target.target(Precision::Float32, package.as_ref().map(Package::engine).as_slice())?;
+        let target =
+            self.target.target(Precision::Float32, package.as_ref().map(Package::engine).as_slice(), &self.files)?;
         let task = package.as_ref().map(Package::task).or(self.files.task).unwrap_or_default();
         let mut cases = self.cases(package.as_ref(), task)?;
         if self.into_package && task.is_decision() {
@@ -71,13 +72,13 @@ impl Record {
             }
         }
         let destination = self.destination(package.as_ref())?;
-        let model = package.as_ref().filter(|_| target.local().is_some()).map(|it| it.model(None)).transpose()?;
+        let model = package.as_ref().filter(|_| target.uses_model(task)).map(|it| it.model(None)).transpose()?;
         let blank = Run::begin(self.target.label.as_deref()).of_task(task);
-        // A command's answers come from the checkpoint, and not from the export that tells its task.
-        let described = package.iter().filter(|_| task.is_decision() || model.is_some());
+        // A command or a server answers with weights of its own, and not those of the files that tell its task.
+        let described = package.iter().filter(|_| task.is_decision() || target.local().is_some());
         let blank = described.fold(blank, |run, package| package.describe(run));
 
-        let mut run = target.ask(model.as_ref(), &cases, None, blank);
+        let mut run = target.ask(model.as_ref(), None, &cases, None, blank);
         if self.redact {
             run.redact();
         }

@@ -15,6 +15,9 @@ pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
 pub trait Backend {
     fn probe(&self) -> anyhow::Result<(Vec<Product>, Placement)>;
     fn load(&self, model: ModelFile, progress: Progress) -> anyhow::Result<Box<dyn Reader + '_>>;
+    fn load_vocabulary(&self, _weights: &Path) -> anyhow::Result<Box<dyn Reader + '_>> {
+        anyhow::bail!(NO_VOCABULARY)
+    }
     fn tokenize(&self, _weights: &Path, _texts: &[String]) -> anyhow::Result<Vec<Vec<u32>>> {
         anyhow::bail!(NO_VOCABULARY)
     }

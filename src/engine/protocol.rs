@@ -23,6 +23,8 @@ pub enum Order {
         texts: Vec<String>,
     },
     Load(ModelFile),
+    /// A GGUF with no weights, which can only encode and spell.
+    LoadVocabulary(PathBuf),
     /// With the loaded GGUF's own vocabulary.
     Encode {
         text: Text,

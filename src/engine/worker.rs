@@ -80,6 +80,10 @@ fn obey(orders: &mut dyn Iterator<Item = anyhow::Result<Order>>, send: &(dyn Fn(
                 *reader = Some(runtime.load(model, &progress)?);
                 Report::Loaded
             }
+            (Order::LoadVocabulary(weights), reader) => {
+                *reader = Some(runtime.load_vocabulary(&weights)?);
+                Report::Loaded
+            }
             (Order::Encode { text, max_length }, Some(reader)) => Report::Encoded(reader.encode(&text, max_length)?),
             (Order::Spell(ids), Some(reader)) => Report::Spelt(reader.spell(&ids)?),
             (Order::Read(requests), Some(reader)) => match reader.read(&requests, &progress)? {

@@ -6,7 +6,7 @@ use super::causes;
 use super::evidence::{Evidence, Trial};
 use super::temperature::{self, Fit};
 use super::trials::{self, Change};
-use super::{sample, vocabulary};
+use super::{sample, server, vocabulary};
 use crate::failure::Outcome;
 use crate::gate::{Cure, Experiment, Explanation, Gate};
 use crate::settings::Assignments;
@@ -102,8 +102,10 @@ pub fn explain(gate: &Gate, first: &JudgedRun) -> Explanation {
     let temperatures = assignments(&evidence.fits);
     let tempered =
         JudgedRun::new(temperature::apply(gate, first.run(), &evidence.fits), Some(gate.reference), gate.policy);
-    let input =
-        causes::pooling(gate, first).or_else(|| causes::input(gate, first)).or_else(|| vocabulary::cause(gate, first));
+    let input = server::cut(first)
+        .or_else(|| causes::pooling(gate, first))
+        .or_else(|| causes::input(gate, first))
+        .or_else(|| vocabulary::cause(gate, first));
 
     let local = gate.target.local().zip(gate.model).zip(first.run().runtime.device());
     let has_settings = local.is_some();

@@ -6,6 +6,7 @@ mod evidence;
 mod experiments;
 mod remainder;
 mod sample;
+mod server;
 mod temperature;
 mod trials;
 mod vocabulary;

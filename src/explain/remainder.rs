@@ -1,5 +1,6 @@
 //! What is still wrong when the arithmetic is float32: the weights, the reference, or something that we cannot tell.
 
+use super::server;
 use crate::gate::{Cause, CauseKind, Gate};
 use crate::run::Run;
 use crate::text::scientific;
@@ -10,6 +11,9 @@ pub fn cause(gate: &Gate, first: &JudgedRun, float32: Option<&JudgedRun>) -> Cau
     if let Some(fault) = float32.and_then(|host| host.run().results.iter().find_map(|result| result.fault.as_ref())) {
         let next = "convert the weights again: they hold a NaN or an infinity, or overflow";
         return Cause::new(CauseKind::Weights, format!("{fault}, even at float32"), next);
+    }
+    if let Some(cause) = server::remainder(first) {
+        return cause;
     }
     let left = match float32 {
         Some(host) => format!("{} is left at float32", scientific(host.verdict().scores.max_abs_dp)),

@@ -78,7 +78,7 @@ impl Gate<'_> {
 
     fn ask(&self, expected: Vec<&CaseResult>, stop_at: StopAt) -> JudgedRun {
         let cases: Vec<_> = expected.into_iter().filter_map(CaseResult::case).collect();
-        let run = self.target.ask(self.model, &cases, stop_at, self.blank.clone());
+        let run = self.target.ask(self.model, Some(&self.reference.run), &cases, stop_at, self.blank.clone());
         JudgedRun::new(run, Some(self.reference), self.policy)
     }
 }

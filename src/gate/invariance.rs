@@ -8,13 +8,15 @@ use super::asking::Gate;
 use crate::case::{Case, Request};
 use crate::failure::{Failure, Result};
 use crate::run::{CaseResult, Effect, Run};
-use crate::settings::{Batch, Engine, Key};
-use crate::target::{Place, Target};
+use crate::settings::{Api, Batch, Engine, Key};
+use crate::target::{Place, Server, Target};
 use crate::task::{Answer, Search, Task, Values};
 use crate::text::{notice, some_of};
 use crate::verdict::{JudgedRun, Rounding, Rules, judge_placement};
 
 const COMPANION: &str = "driftgate-companion";
+const UNDER_LOAD: &str = "under concurrent load";
+const WARM_CACHE: &str = "with a warm prompt cache";
 const LOAD_JOBS: usize = 8;
 /// As many as llama-server has slots by default.
 const CROWD_ROWS: u8 = 4;
@@ -38,7 +40,7 @@ fn effects(gate: &Gate, first: &Run) -> Result<Vec<Effect>> {
         first.results.iter().filter(|result| !result.answers.is_empty()).filter_map(CaseResult::case).collect();
     let replies = |how: &str, target: &Target, cases: &[Case]| -> Result<Vec<CaseResult>> {
         notice(format_args!("invariance: asking {how}"));
-        let run = target.ask(gate.model, cases, None, gate.blank.clone());
+        let run = target.ask(gate.model, Some(&gate.reference.run), cases, None, gate.blank.clone());
         judge_placement(&run, &gate.policy.allowed_cpu_ops).or(run.error).map_or(Ok(run.results), Err)
     };
     let ask = |how: &str, target: &Target, cases: &[Case]| replies(how, target, cases).map(answers);
@@ -49,6 +51,10 @@ fn effects(gate: &Gate, first: &Run) -> Result<Vec<Effect>> {
 
     if !first.task.is_decision() {
         effects.extend(of_texts(gate, first, &answered, &ask)?.iter().map(|(name, it)| effect(name, &recorded, it)));
+        if first.runtime.api == Some(Api::Ollama) {
+            let never_cold = effects.iter_mut().filter(|effect| effect.name == WARM_CACHE);
+            never_cold.for_each(|effect| effect.not_measured = Some("Ollama's cache was on in both runs".into()));
+        }
         return Ok(effects);
     }
     let onnx = gate.model.is_some_and(|model| model.weights.engine() == Engine::Onnx);
@@ -75,7 +81,7 @@ fn effects(gate: &Gate, first: &Run) -> Result<Vec<Effect>> {
 
     if let Place::Url(server, _) = &mut target.place {
         server.jobs = server.jobs.max(LOAD_JOBS);
-        effects.push(effect("under concurrent load", &recorded, &ask("under concurrent load", &target, &answered)?));
+        effects.push(effect(UNDER_LOAD, &recorded, &ask(UNDER_LOAD, &target, &answered)?));
     }
     match effects.iter().find(|effect| effect.questions == 0) {
         Some(effect) => Err(Failure::could_not_run(
@@ -99,6 +105,17 @@ fn of_texts(
         if first.task == Task::Rerank {
             let alone = ask("each document alone", gate.target, &each_document_alone(cases)?)?;
             ways.push(("asked alone", rankings(cases, alone)));
+        }
+        if let Place::Url(server, device) = &gate.target.place {
+            let with = |change: fn(&mut Server)| {
+                let mut server = server.clone();
+                change(&mut server);
+                Target { place: Place::Url(server, device.clone()), timeout: gate.target.timeout }
+            };
+            if first.task == Task::NextToken {
+                ways.push((WARM_CACHE, ask(WARM_CACHE, &with(|server| server.warm = true), cases)?));
+            }
+            ways.push((UNDER_LOAD, ask(UNDER_LOAD, &with(|server| server.jobs = server.jobs.max(LOAD_JOBS)), cases)?));
         }
         return Ok(ways);
     };
@@ -158,7 +175,7 @@ fn answers(results: Vec<CaseResult>) -> Answers {
     let keyed = |result: CaseResult| {
         result.answers.into_iter().map(move |(question, answer)| ((result.id.clone(), question), answer))
     };
-    results.into_iter().flat_map(keyed).collect()
+    results.into_iter().flat_map(keyed).filter(|(_, answer)| answer.is_asked()).collect()
 }
 
 fn effect(name: &str, base: &Answers, other: &Answers, gate: &Gate, rounding: Rounding) -> Effect {

@@ -76,11 +76,12 @@ impl Sources {
         self.opened().into_iter().fold(run, |run, package| package.describe(run))
     }
 
-    pub fn open(&self, policy: &Policy, needs_model: bool) -> Result<Subject> {
+    pub fn open(&self, policy: &Policy, target: Option<&Target>) -> Result<Subject> {
         let package = self.package.as_ref().map(|(_, opened)| opened.as_ref().map_err(Failure::clone)).transpose()?;
         package.map(Package::identify).transpose()?;
         policy.wrong_package(&self.describe(Run::named(""))).map_or(Ok(()), Err)?;
-        let mut model = None;
+        let (mut model, needs_model) =
+            (None, package.zip(target).is_some_and(|(it, target)| target.uses_model(it.task())));
         let reference = match (&self.reference, package, &self.float32) {
             (Some(path), ..) => read_reference(path, self.requests.as_deref(), &self.options)?,
             (None, Some(package), Some(target)) => self.record(package, model.insert(package.model(None)?), target)?,
@@ -109,7 +110,7 @@ impl Sources {
             None => package.usual_cases()?,
         };
         notice(format_args!("recording {} at float32 on the CPU", count(cases.len(), "case")));
-        let run = target.ask(Some(model), &cases, None, package.describe(Run::begin(Some("float32"))));
+        let run = target.ask(Some(model), None, &cases, None, package.describe(Run::begin(Some("float32"))));
         run.check_recording().map_err(|failure| failure.at("--against-float32"))?;
         Reference::of_own_files(run)
     }

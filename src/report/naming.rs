@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::case::Json;
 use crate::gate::Comparison;
 use crate::run::{CaseResult, Run};
-use crate::task::{Search, Task, piece_bytes};
+use crate::task::{Search, Task, UNKNOWN_TOKENS, piece_bytes};
 use crate::text::shorten;
 use crate::verdict::{JudgedRun, QuestionVerdict};
 
@@ -36,6 +36,7 @@ impl<'a> Names<'a> {
 
     pub fn option(&self, name: &str) -> String {
         match self.task {
+            Task::NextToken if name.parse().is_ok_and(|id: u32| id >= UNKNOWN_TOKENS) => "an unknown token".to_owned(),
             Task::NextToken => {
                 let piece = name.parse().ok().and_then(|id| self.piece(id));
                 let legible = piece.filter(|piece| !piece.contains(char::REPLACEMENT_CHARACTER));

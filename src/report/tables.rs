@@ -65,7 +65,7 @@ pub fn run_facts(run: &Run) -> Vec<(&'static str, String)> {
         (if runtime.backend.is_empty() { "asked for" } else { "ran on" }, Some(ran_on(run))),
         (if runtime.target == TargetKind::Local { "library" } else { "asked" }, runtime.address.clone()),
         ("model", run.package.manifest_sha256.as_ref().filter(|_| !run.task.is_decision()).map(digest)),
-        ("with", Some(pairs(&runtime.libraries, " "))),
+        (if runtime.target == TargetKind::Url { "it claims" } else { "with" }, Some(pairs(&runtime.libraries, " "))),
         ("placement", run.placement.as_ref().map(describe_placement)),
         ("probe", probe),
         ("not exact", runtime.partly_exact.clone()),

@@ -45,6 +45,10 @@ impl Comparison {
             None if self.arguments.is_empty() => Some(
                 "driftgate explain PACKAGE --reference REFERENCE  # on a host that failed, with its settings".into(),
             ),
+            None if host.verdict().scores.failures.is_empty() && host.run().runtime.api.is_some() => Some(
+                "serve with no prompt cache and one request at a time, or with a float32 cache and wider weights"
+                    .into(),
+            ),
             None if host.verdict().scores.failures.is_empty() => {
                 Some("serve each question alone, or a model that does not quantize its activations".into())
             }

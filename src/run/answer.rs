@@ -27,6 +27,9 @@ pub struct CaseResult {
     /// Why the reply is no answer: a non-finite logit, a question left out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fault: Option<String>,
+    /// The text was too long for the server, which cut it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub cut_by_server: bool,
 }
 
 /// A question's answer when its request was read again in a padded batch, as a server would read it.

@@ -28,7 +28,7 @@ pub use summary::{Agreement, Refusals, Summary};
 use crate::case::Case;
 use crate::failure::{Failure, Outcome};
 use crate::placement::{Hardware, Placement};
-use crate::settings::{Assignments, Device, Key, Precision};
+use crate::settings::{Api, Assignments, Device, Key, Precision};
 use crate::task::{Answer, Pieces, Task, Values, length};
 use crate::text::Table;
 
@@ -75,6 +75,9 @@ pub struct Run {
     pub padded: Vec<PaddedAnswer>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub results: Vec<CaseResult>,
+    /// A classifier's or a tagger's labels, in its own order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub labels: Vec<String>,
     /// The text of each token that the answers name by its id.
     #[serde(default, skip_serializing_if = "Pieces::is_empty")]
     pub vocabulary: Pieces,
@@ -132,6 +135,9 @@ pub struct Runtime {
     pub profile: String,
     pub backend: String,
     pub target: TargetKind,
+    /// For a server of any task but decisions.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub api: Option<Api>,
     /// The runtime library's file, the command or the URL.
     pub address: Option<String>,
     /// For a command or a server, only its own claim.
@@ -149,7 +155,7 @@ pub struct Runtime {
     /// The relative error of a float32 product, measured on the device before the run.
     pub probe_error: Option<f64>,
     pub threads: Option<usize>,
-    /// Versions of the runtime and the driver, or the provenance that a command stated.
+    /// Versions of the runtime and the driver, or what a command or a server says of itself.
     pub libraries: Assignments,
     /// Every key of `--set`, as it ran.
     pub settings: Assignments,
@@ -264,6 +270,7 @@ impl Run {
             error: self.error.clone(),
             invariance: self.invariance.clone(),
             padded: self.padded.clone(),
+            labels: self.labels.clone(),
             vocabulary: self.vocabulary.clone(),
             summary: self.summary.clone(),
             results,
@@ -291,7 +298,7 @@ impl Run {
     }
 
     pub fn has_answers(&self) -> bool {
-        self.results.iter().any(|result| !result.answers.is_empty())
+        self.results.iter().flat_map(|result| result.answers.values()).any(Answer::is_asked)
     }
 
     /// The requests to ask again.

@@ -48,6 +48,15 @@ pub enum Narrowing {
     ConstantWouldPass,
     /// A token that one list of the likeliest lacks may have moved this much more.
     UnlistedTokens(f64),
+    /// A server could not be asked these, or only a sample of positions was.
+    Unasked {
+        unasked: usize,
+        all: usize,
+    },
+    /// A server lists only this many of the likeliest tokens.
+    TopCap(usize),
+    NoTokenIds,
+    PromptCacheStaysOn,
     /// `--against-float32`.
     OwnReference,
     /// The same, where this kept the model from computing in float32.
@@ -73,6 +82,7 @@ impl Narrowing {
             "rounded answers:",
             "a weak reference:",
             "unlisted tokens:",
+            "a sample:",
             "--against-float32:",
         ]
         .iter()
@@ -119,6 +129,14 @@ impl fmt::Display for Narrowing {
                 "unlisted tokens: one that a list of the likeliest lacks may have moved {} more than was measured",
                 scientific(*hidden)
             ),
+            Self::Unasked { unasked, all } => write!(
+                f,
+                "a sample: {} of {all} questions or positions; the others are past --positions, or cannot be asked of this server",
+                all - unasked
+            ),
+            Self::TopCap(cap) => write!(f, "the server lists only the top {cap} tokens at each position"),
+            Self::NoTokenIds => write!(f, "the server takes and gives no token ids, so its tokens were not compared"),
+            Self::PromptCacheStaysOn => write!(f, "the server's prompt cache cannot be turned off"),
             Self::OwnReference => write!(
                 f,
                 "--against-float32: both runs use the same files, so this cannot show a faulty export, a wrong \

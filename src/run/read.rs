@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{CaseResult, DECISION_FORMAT, NEWEST_FORMAT, Run, TargetKind, decision_index, noulxp_report};
 use crate::case::lines::{Line, each_line, read_case, split};
 use crate::failure::{Failure, Outcome, Result};
-use crate::task::{Answers, Reply, Task};
+use crate::task::{Answers, Labelling, Reply, Task};
 use crate::{files, limits};
 
 /// How the messages start with which a report's `error` repeats its verdict on placement.
@@ -108,10 +108,11 @@ impl<Expected> RecordedLine<Expected> {
 }
 
 /// By the first answer. A line that cannot be read is named when they all are.
-fn task_of(lines: &[Line]) -> Task {
+fn task_and_labels(lines: &[Line]) -> (Task, Vec<String>) {
     let task = |line: &Line| {
         let expected = line.read(|recorded: RecordedLine<Value>| Ok(recorded.expected)).ok()??;
-        Some(Task::of_answer(&read_case(line).ok()?.request, &expected))
+        let task = Task::of_answer(&read_case(line).ok()?.request, &expected);
+        Some((task, if task.is_decision() { Vec::new() } else { Labelling::order_in(&expected) }))
     };
     lines.iter().find_map(task).unwrap_or_default()
 }
@@ -138,10 +139,10 @@ fn parse_saved(text: &str) -> Result<Run> {
     let run = match parse(text)? {
         Contents::Run(run) => *run,
         Contents::Lines(lines) => {
-            let task = task_of(&lines);
+            let (task, labels) = task_and_labels(&lines);
             let mut run =
                 Run { results: each_line(&lines, |line| read_recorded(line, task))?, ..Run::named("").of_task(task) };
-            run.runtime.target = TargetKind::Imported;
+            (run.runtime.target, run.labels) = (TargetKind::Imported, labels);
             run.package.conformance_sha256 = Some(files::sha256(text));
             run.settle_labels();
             run

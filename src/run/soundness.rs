@@ -142,6 +142,7 @@ fn problem(answer: &Answer, rounding: Option<u8>, of_replies: bool) -> Option<(&
             "probabilities",
             "are outside 0 to 1",
         ),
+        Values::Unasked => return None,
         Values::Top(_) => (is_part_of_one(values, rounding), "probabilities", "are missing, below 0, or sum to over 1"),
         Values::Scores(scores) => {
             (!scores.is_empty() && scores.iter().all(|it| it.is_finite()), "scores", "are missing or not finite")

@@ -1,5 +1,6 @@
 //! Everything that changes a local run's numbers: the device, the precision, and the keys of `--set`.
 
+mod api;
 mod device;
 mod engine;
 mod keys;
@@ -12,6 +13,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use api::Api;
 pub use device::{Device, OPENVINO, TENSORRT};
 pub use engine::Engine;
 pub use keys::{

@@ -14,7 +14,7 @@ use crate::model::flatten_provenance;
 use crate::run::{CaseResult, Run, TargetKind};
 use crate::settings::Device;
 use crate::task::decision::has_error_and_answers;
-use crate::task::{Reply, Task};
+use crate::task::{Labelling, Reply, Task};
 use crate::text::shorten;
 use crate::{limits, secrets};
 
@@ -60,6 +60,9 @@ impl Piped {
             if stated {
                 reply = self.receive()?;
             }
+        }
+        if run.labels.is_empty() && !task.is_decision() {
+            run.labels = Labelling::order_in(&reply);
         }
         let answer = task.read_answer(&case.request, &reply);
         if has_error_and_answers(&reply) || (!task.is_decision() && !reply["error"].is_null() && answer.is_some()) {

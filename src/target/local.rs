@@ -49,6 +49,7 @@ impl<'a> Local<'a> {
         run.runtime.device = options.device.to_string();
         run.runtime.precision = Some(options.precision);
         let recalibrated = recalibrate(model, options, run)?;
+        run.labels = model.planner().labelling().map(|it| it.names.clone()).unwrap_or_default();
         let (mut worker, setup, started) = options.start(model.weights.engine(), model.weights.baseline(), timeout)?;
         if options.device == Device::Auto {
             run.narrowed.push(Narrowing::AutoDevice(setup.device.to_string()));
@@ -205,7 +206,11 @@ impl Answering for Local<'_> {
     /// Spells the tokens that the answers name, so that a report needs no model.
     fn finish(&mut self, run: &mut Run) -> Result<()> {
         let answers = run.results.iter().flat_map(|result| result.answers.values());
-        let ids: Vec<u32> = answers.flat_map(Answer::token_ids).collect::<BTreeSet<_>>().into_iter().collect();
+        let ids: Vec<u32> = answers
+            .flat_map(|it| it.token.into_iter().chain(it.likeliest_ids()))
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect();
         if !ids.is_empty() {
             let pieces = self.with_vocabulary(|vocabulary| vocabulary.pieces(&ids))?;
             run.vocabulary = ids.into_iter().zip(pieces).collect();

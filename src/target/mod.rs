@@ -25,6 +25,7 @@ use crate::model::Model;
 use crate::run::{CaseResult, Narrowing, Run, TargetKind};
 use crate::secrets;
 use crate::settings::Device;
+use crate::task::Task;
 
 #[derive(Clone)]
 pub enum Place {
@@ -47,6 +48,11 @@ pub type StopAt<'a> = Option<&'a dyn Fn(&CaseResult) -> bool>;
 impl Target {
     pub fn local(&self) -> Option<&LocalOptions> {
         if let Place::Local(options) = &self.place { Some(options) } else { None }
+    }
+
+    /// A server of a model with no manifest may need its vocabulary, its labels or its length.
+    pub fn uses_model(&self, task: Task) -> bool {
+        self.local().is_some() || (matches!(self.place, Place::Url(..)) && !task.is_decision())
     }
 
     pub fn with_options(&self, options: LocalOptions) -> Self {
@@ -73,10 +79,18 @@ impl Target {
         Ok((0..cards).map(Device::Cuda).map(on).collect())
     }
 
-    /// Fills in `run`. A failure is recorded in it, beside whatever was measured until then.
-    pub fn ask(&self, model: Option<&Model>, cases: &[Case], stop_at: StopAt, mut run: Run) -> Run {
+    /// Fills in `run`. A failure is recorded in it, beside whatever was measured until then. The reference tells a
+    /// server's client how to ask, and never what to answer.
+    pub fn ask(
+        &self,
+        model: Option<&Model>,
+        reference: Option<&Run>,
+        cases: &[Case],
+        stop_at: StopAt,
+        mut run: Run,
+    ) -> Run {
         let progress = Progress::new(cases.len());
-        run.error = self.replay(model, cases, stop_at, &mut run, &progress).err();
+        run.error = self.replay((model, reference), cases, stop_at, &mut run, &progress).err();
         if let Place::Command(line, _) = &self.place {
             let said = run.error.iter_mut().flat_map(|error| &mut error.detail).chain(&mut run.runtime.log);
             said.for_each(|text| *text = secrets::scrub(text, line));
@@ -90,7 +104,7 @@ impl Target {
 
     fn replay(
         &self,
-        model: Option<&Model>,
+        (model, reference): (Option<&Model>, Option<&Run>),
         cases: &[Case],
         stop_at: StopAt,
         run: &mut Run,
@@ -105,12 +119,8 @@ impl Target {
             (Place::Command(line, device), _) => {
                 Box::new(command::Piped::start(line, device.clone(), self.timeout, run)?)
             }
-            (Place::Url(..), _) if !run.task.is_decision() => {
-                let message = format!("--url asks /v1/systemone, which has no task {}", run.task);
-                return Err(Failure::usage(message, "ask the server through a --command of your own"));
-            }
             (Place::Url(server, device), _) => {
-                Box::new(server::Client::start(server, device.as_ref(), self.timeout, run)?)
+                Box::new(server::Client::start(server, device.as_ref(), (reference, model), self.timeout, run)?)
             }
         };
         run.latency_ms.load = milliseconds(began);

@@ -41,6 +41,8 @@ pub enum Values {
     /// The likeliest next tokens, by id.
     Top(Probabilities),
     Vector(Vec<f32>),
+    /// A server could not be asked this question, which narrows a pass.
+    Unasked,
 }
 
 impl From<Values> for Answer {
@@ -58,15 +60,19 @@ impl Answer {
     pub fn probabilities(&self) -> impl Iterator<Item = f64> + Clone {
         let named = match &self.values {
             Values::Distribution(_, named) | Values::Independent(named) | Values::Top(named) => Some(named),
-            Values::Scores(_) | Values::Vector(_) => None,
+            Values::Scores(_) | Values::Vector(_) | Values::Unasked => None,
         };
         named.into_iter().flat_map(|named| named.values().copied())
     }
 
-    /// Its own token, and the next ones that it lists.
-    pub fn token_ids(&self) -> impl Iterator<Item = u32> {
-        let next = if let Values::Top(list) = &self.values { Some(list.keys()) } else { None };
-        self.token.into_iter().chain(next.into_iter().flatten().filter_map(|id| id.parse().ok()))
+    pub fn is_asked(&self) -> bool {
+        !matches!(self.values, Values::Unasked)
+    }
+
+    /// The next tokens that it lists, the likeliest first.
+    pub fn likeliest_ids(&self) -> Vec<u32> {
+        let Values::Top(list) = &self.values else { return Vec::new() };
+        list.clone().sorted_by(|_, a, _, b| b.total_cmp(a)).filter_map(|(id, _)| id.parse().ok()).collect()
     }
 
     /// Its values, without their names.
@@ -85,6 +91,7 @@ impl Answer {
             Values::Distribution(kind, names) => Values::Distribution(*kind, named(names)),
             Values::Independent(names) => Values::Independent(named(names)),
             Values::Top(names) => Values::Top(named(names)),
+            Values::Unasked => Values::Unasked,
             Values::Scores(_) => Values::Scores(numbers.to_vec()),
             Values::Vector(_) => Values::Vector(numbers.iter().map(|&number| number as f32).collect()),
         })
@@ -103,9 +110,10 @@ enum AnswerType {
     Ranking,
     Top,
     Embedding,
+    Unasked,
 }
 
-/// The answer to one question. It has one of `probabilities`, `scores` and `embedding`.
+/// The answer to one question. Unless a server could not be asked it, it has one of `probabilities`, `scores` and `embedding`.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 struct SavedAnswer {
     #[serde(rename = "type")]
@@ -135,6 +143,7 @@ impl TryFrom<SavedAnswer> for Answer {
             AnswerType::Noul => Values::Distribution(Kind::Noul, probabilities?),
             AnswerType::Labels => Values::Independent(probabilities?),
             AnswerType::Top => Values::Top(probabilities?),
+            AnswerType::Unasked => Values::Unasked,
             AnswerType::Ranking => Values::Scores(saved.scores.ok_or("missing field `scores`")?),
             AnswerType::Embedding => Values::Vector(saved.embedding.ok_or("missing field `embedding`")?),
         };
@@ -151,6 +160,7 @@ impl From<Answer> for SavedAnswer {
             Values::Distribution(Kind::Noul, named) => (AnswerType::Noul, named),
             Values::Independent(named) => (AnswerType::Labels, named),
             Values::Top(named) => (AnswerType::Top, named),
+            Values::Unasked => return Self { kind: AnswerType::Unasked, ..saved },
             Values::Scores(scores) => return Self { kind: AnswerType::Ranking, scores: Some(scores), ..saved },
             Values::Vector(vector) => return Self { kind: AnswerType::Embedding, embedding: Some(vector), ..saved },
         };

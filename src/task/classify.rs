@@ -4,8 +4,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::answer::{Answer, Answers, Reply, Values};
-use super::definition::{Definition, TEXTS, by_name, not_numbers, read_labels, read_tokens};
-use super::numbers::{finite, sigmoid, softmax};
+use super::definition::{Definition, TEXTS, not_numbers, read_labels, read_tokens};
+use super::labelling::Labelling;
+use super::numbers::finite;
 use super::plan::{Plan, Planned, Planner};
 use super::rounding::{decimals, reply_sums_to_one};
 use super::row::{Read, token_hash};
@@ -28,11 +29,7 @@ struct Asked {
     text_pair: Option<String>,
 }
 
-pub struct Classifier {
-    pub labels: Vec<String>,
-    /// A sigmoid for each label, and no softmax.
-    pub multi_label: bool,
-}
+pub struct Classifier(pub Labelling);
 
 impl Planner for Classifier {
     fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>> {
@@ -43,16 +40,18 @@ impl Planner for Classifier {
         };
         Ok(Plan::new(vec![vocabulary.encode(text)?.into_row(Read::Whole)?], |rows, numbers| {
             let logits = finite(&numbers[0])?;
-            if logits.len() != self.labels.len() {
-                return Err(format!("the model gave {} logits for {} labels", logits.len(), self.labels.len()));
+            if logits.len() != self.0.names.len() {
+                return Err(format!("the model gave {} logits for {} labels", logits.len(), self.0.names.len()));
             }
-            let named = |probabilities: Vec<f64>| by_name(self.labels.iter().cloned().zip(probabilities));
-            let values = match self.multi_label {
-                true => Values::Independent(named(logits.into_iter().map(sigmoid).collect())),
-                false => Values::Distribution(Kind::Choice, named(softmax(logits))),
-            };
+            let named = self.0.named(logits);
+            let values =
+                if self.0.multi_label { Values::Independent(named) } else { Values::Distribution(Kind::Choice, named) };
             Ok(answers(values, Some(&rows[0].ids)))
         }))
+    }
+
+    fn labelling(&self) -> Option<&Labelling> {
+        Some(&self.0)
     }
 }
 

@@ -4,7 +4,7 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::answer::{Answer, Probabilities, Reply, Values};
+use super::answer::{Answer, Answers, Probabilities, Reply, Values};
 use super::chat::ChatTemplate;
 use super::definition::{Definition, NO_TOKENS, read_tokens};
 use super::numbers::finite;
@@ -76,13 +76,22 @@ impl Planner for LanguageModel {
             let entry =
                 |pair: &[f32]| ((pair[0] as u32).to_string(), pair[1].to_string().parse().expect("it is finite"));
             let lists = numbers[0].chunks(numbers[0].len() / ids.len()).map(|list| list.chunks(2).map(entry).collect());
-            Ok(lists.zip(ids).enumerate().map(answer).collect())
+            Ok(answers(ids, lists.map(Some)))
         }))
     }
 }
 
-fn answer((place, (top, &token)): (usize, (Probabilities, &u32))) -> (String, Answer) {
-    (place.to_string(), Answer { token: Some(token), ..Values::Top(top).into() })
+fn answers(tokens: &[u32], lists: impl IntoIterator<Item = Option<Probabilities>>) -> Answers {
+    let answer = |(top, &token): (Option<_>, &u32)| Answer {
+        token: Some(token),
+        ..top.map_or(Values::Unasked, Values::Top).into()
+    };
+    (0..).map(|place: usize| place.to_string()).zip(lists.into_iter().zip(tokens).map(answer)).collect()
+}
+
+/// `lists` has one after each token, or `None` where a server was not asked.
+pub fn top_lists(tokens: &[u32], lists: Vec<Option<Probabilities>>) -> Reply {
+    if tokens.is_empty() { Reply::Refusal(NO_TOKENS.into()) } else { Reply::Answers(answers(tokens, lists)) }
 }
 
 fn read_answer(_: &Request, reply: &Value) -> Option<Reply> {
@@ -100,7 +109,6 @@ fn read_answer(_: &Request, reply: &Value) -> Option<Reply> {
             lists.len(),
             tokens.len()
         )),
-        (Some(tokens), _) if tokens.is_empty() => Reply::Refusal(NO_TOKENS.into()),
-        (Some(tokens), Some(lists)) => Reply::Answers(lists.into_iter().zip(&tokens).enumerate().map(answer).collect()),
+        (Some(tokens), Some(lists)) => top_lists(&tokens, lists.into_iter().map(Some).collect()),
     })
 }

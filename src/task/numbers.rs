@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 /// How many of the likeliest next tokens a language model's answer holds.
 pub const TOP_TOKENS: usize = 32;
+/// No vocabulary has an id this high. A token that a server names by a text that nothing here knows gets one.
+pub const UNKNOWN_TOKENS: u32 = 1 << 31;
 
 /// How an embedder makes one vector of its tokens' vectors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, clap::ValueEnum)]

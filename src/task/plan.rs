@@ -1,6 +1,7 @@
 //! How a request is asked: its rows, or why it has none.
 
 use super::answer::{Answers, Reply};
+use super::labelling::Labelling;
 use super::row::Row;
 use super::vocabulary::Vocabulary;
 use crate::case::{Refusal, Request};
@@ -9,6 +10,10 @@ use crate::failure::Failure;
 /// A task as one model does it.
 pub trait Planner: Send + Sync {
     fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>>;
+
+    fn labelling(&self) -> Option<&Labelling> {
+        None
+    }
 }
 
 /// From the rows and each one's numbers to the answers, or to the reason that they are none.

@@ -4,8 +4,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::answer::{Answer, Probabilities, Reply, Values};
-use super::definition::{Definition, NO_TOKENS, TEXTS, by_name, not_numbers, read_labels, read_tokens};
-use super::numbers::{finite, softmax};
+use super::definition::{Definition, NO_TOKENS, TEXTS, not_numbers, read_labels, read_tokens};
+use super::labelling::Labelling;
+use super::numbers::finite;
 use super::plan::{Plan, Planned, Planner};
 use super::row::Read;
 use super::vocabulary::{Text, Vocabulary};
@@ -26,15 +27,13 @@ struct Asked {
     text: String,
 }
 
-pub struct Tagger {
-    pub labels: Vec<String>,
-}
+pub struct Tagger(pub Labelling);
 
 impl Planner for Tagger {
     fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>> {
         let Asked { text } = request.parse()?;
         Ok(Plan::new(vec![vocabulary.encode(Text::Single(text))?.into_row(Read::EachToken)?], |rows, numbers| {
-            let (logits, ids, labels) = (finite(&numbers[0])?, &rows[0].ids, &self.labels);
+            let (logits, ids, labels) = (finite(&numbers[0])?, &rows[0].ids, &self.0.names);
             if logits.len() != ids.len() * labels.len() {
                 return Err(format!(
                     "the model gave {} logits a token for {} labels",
@@ -42,9 +41,13 @@ impl Planner for Tagger {
                     labels.len()
                 ));
             }
-            let named = logits.chunks(labels.len()).map(|it| by_name(labels.iter().cloned().zip(softmax(it.to_vec()))));
+            let named = logits.chunks(labels.len()).map(|it| self.0.named(it.to_vec()));
             Ok(named.enumerate().map(|(place, labels)| answer(place, labels, Some(ids[place]))).collect())
         }))
+    }
+
+    fn labelling(&self) -> Option<&Labelling> {
+        Some(&self.0)
     }
 }
 

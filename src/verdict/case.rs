@@ -95,6 +95,9 @@ pub struct CaseVerdict {
     /// The reason is that its text has other tokens than in the reference.
     #[serde(skip)]
     pub split_otherwise: bool,
+    /// Its questions that a server was not asked, on either side.
+    #[serde(skip)]
+    pub unasked: usize,
 }
 
 impl CaseVerdict {
@@ -147,6 +150,10 @@ impl<'a> Rules<'a> {
             return verdict;
         }
         for (id, wanted) in &expected.answers {
+            if observed.answers.get(id).is_some_and(|given| !(given.is_asked() && wanted.is_asked())) {
+                verdict.unasked += 1;
+                continue;
+            }
             match observed.answers.get(id).map(|given| self.judge_question(&expected.id, wanted, given)) {
                 Some(Some(question)) => _ = verdict.questions.insert(id.clone(), question),
                 Some(None) if wanted.probabilities().next().is_none() => {

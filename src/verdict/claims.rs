@@ -4,6 +4,7 @@ use crate::failure::Failure;
 use crate::placement::provider_device;
 use crate::run::{Run, TargetKind};
 use crate::settings::{Device, EXACT_ERROR, Precision};
+use crate::task::Answer;
 use crate::task::rounding::decimals;
 use crate::text::scientific;
 
@@ -11,6 +12,10 @@ const NEXT: &str = "run the check again: this file was edited, or is damaged";
 
 /// The first claim of the run's that its evidence does not bear out.
 pub fn contradiction(run: &Run) -> Option<Failure> {
+    let mut answers = run.results.iter().flat_map(|result| result.answers.values());
+    if run.runtime.target != TargetKind::Url && !answers.all(Answer::is_asked) {
+        return Some(Failure::invalid("the run leaves a question unasked, as only a server's may", NEXT));
+    }
     if run.runtime.target != TargetKind::Local {
         let (stated, seen) = (run.runtime.decimals?, decimals(run.probabilities()));
         let message = format!("the run says that its answers were rounded to {stated} decimals, and they have more");

@@ -8,6 +8,8 @@ use serde::Serialize;
 use super::case::Rounding;
 use super::claims::contradiction;
 use super::coverage::Coverage;
+use super::cutting::cut_texts;
+use super::ordering::reordered_scores;
 use super::placement::judge_placement;
 use super::policy::Policy;
 use super::reference::{Origin, Reference, ReferenceKind};
@@ -107,7 +109,7 @@ fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
         exit_code: outcome.exit_code(),
         problems,
         warnings: warnings(run, reference),
-        notes: notes(run, reference, &scores),
+        notes: notes(run, reference, &scores, policy),
         reference: reference.map(|reference| reference.origin.clone()),
         narrowed,
         invariance,
@@ -157,6 +159,8 @@ fn narrowings(run: &Run, reference: Option<&Reference>, policy: &Policy, scores:
     }
     let hidden = scores.questions().map(|question| question.hidden).fold(0.0, f64::max);
     all.extend((hidden > policy.max_abs_dp).then_some(Narrowing::UnlistedTokens(hidden)));
+    let unasked: usize = scores.judged.iter().map(|case| case.unasked).sum();
+    all.extend((unasked > 0).then_some(Narrowing::Unasked { unasked, all: unasked + scores.questions }));
     // A report that is judged again against the same reference has inherited these already.
     let mut seen = HashSet::new();
     all.retain(|narrowing| seen.insert(narrowing.to_string()));
@@ -180,7 +184,7 @@ fn warnings(run: &Run, reference: Option<&Reference>) -> Vec<String> {
     reference.into_iter().flat_map(Reference::warnings).chain(log).collect()
 }
 
-fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores) -> Vec<String> {
+fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores, policy: &Policy) -> Vec<String> {
     if run.summary.is_some() {
         let tool = &run.runtime.implementation;
         return vec![format!(
@@ -198,6 +202,8 @@ fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores) -> Vec<Strin
     if reference.has_other_weights(run) {
         notes.push("the weights are not those that the reference was recorded from".into());
     }
+    notes.extend(cut_texts(run, scores));
+    notes.extend(reordered_scores(run, &reference.run, scores, policy));
     if scores.differ_in_length_alone() {
         notes.push("the vectors point as the reference's do, and only their lengths differ: one side normalizes them (--normalize)".into());
     }

@@ -54,7 +54,7 @@ impl Scores {
 
         let questions: Vec<&QuestionVerdict> = judged.iter().flat_map(|case| case.questions.values()).collect();
         let Self { cases, errors, .. } = Self::none(reference);
-        let matched = judged.iter().filter(|case| case.ok && case.questions.is_empty()).count();
+        let matched = judged.iter().filter(|case| case.ok && case.questions.len() + case.unasked == 0).count();
         let agree = questions.iter().filter(|question| question.argmax_ok).count();
         Self {
             cases,

@@ -11,7 +11,7 @@ use crate::task::{Answer, Values};
 /// Whether a model that ignores the request would pass, with one answer for each type and number of options.
 pub fn constant_would_pass(reference: &Run, policy: &Policy) -> bool {
     let mut groups: HashMap<_, Vec<&Answer>> = HashMap::new();
-    for answer in reference.results.iter().flat_map(|result| result.answers.values()) {
+    for answer in reference.results.iter().flat_map(|result| result.answers.values()).filter(|it| it.is_asked()) {
         let kind = answer.distribution().map(|(kind, _)| kind);
         groups.entry((kind, answer.numbers().len())).or_default().push(answer);
     }

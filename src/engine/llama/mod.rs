@@ -33,6 +33,10 @@ impl Backend for Llama {
         Ok(Box::new(reader::Decoder::new(self, model::LoadedModel::load(self, &file, progress)?)))
     }
 
+    fn load_vocabulary(&self, weights: &Path) -> anyhow::Result<Box<dyn Reader + '_>> {
+        Ok(Box::new(reader::Decoder::new(self, model::LoadedModel::vocabulary_only(weights)?)))
+    }
+
     fn tokenize(&self, weights: &Path, texts: &[String]) -> anyhow::Result<Vec<Vec<u32>>> {
         let vocabulary = model::LoadedModel::vocabulary_only(weights)?.vocabulary();
         texts.iter().map(|text| vocabulary.tokenize(text, false)).collect()

@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use llama_cpp_sys_2 as sys;
 
-use crate::task::{Text, piece_text};
+use crate::task::{Text, cut_pair, piece_text};
 
 #[derive(Clone, Copy)]
 pub struct Vocabulary(*const sys::llama_vocab);
@@ -71,10 +71,9 @@ impl Vocabulary {
         };
         let room = most.saturating_sub([opening, closing, separator, closing].into_iter().flatten().count());
         let (mut first, mut second) = (self.tokenize(first, false)?, self.tokenize(second, false)?);
-        let (shorter, longer) =
-            if first.len() > second.len() { (&mut second, &mut first) } else { (&mut first, &mut second) };
-        shorter.truncate((room / 2).max(room.saturating_sub(longer.len())));
-        longer.truncate(room - shorter.len());
+        let kept = cut_pair([first.len(), second.len()], room);
+        first.truncate(kept[0]);
+        second.truncate(kept[1]);
         Ok((opening.into_iter().chain(first).chain(closing).chain(separator).chain(second).collect(), closing))
     }
 

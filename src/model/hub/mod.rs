@@ -19,7 +19,8 @@ use super::loaded::{Head, Weights};
 use super::options::OpenOptions;
 use crate::failure::{Failure, Result};
 use crate::task::{
-    ChatTemplate, Classifier, Embedder, LanguageModel, Planner, Reranker, Tagger, Task, TextTokenizer, Tokens,
+    ChatTemplate, Classifier, Embedder, Labelling, LanguageModel, Planner, Reranker, Tagger, Task, TextTokenizer,
+    Tokens,
 };
 use crate::text::some_of;
 use crate::weights::{Feed, Graph, Padding, Port, Signature};
@@ -165,12 +166,12 @@ impl HubFolder {
                 let (names, multi_label) = (self.config.labels()?, self.config.is_multi_label());
                 let how = if multi_label { "a sigmoid each" } else { "a softmax" };
                 inference.note("labels", (format!("{}: {how}", some_of(&names, 9)), "config.json".into()));
-                (Box::new(Classifier { labels: names, multi_label }), logits(2, "logits for the text", labels)?)
+                (Box::new(Classifier(Labelling { names, multi_label })), logits(2, "logits for the text", labels)?)
             }
             Task::Tag => {
                 let names = self.config.labels()?;
                 inference.note("labels", (some_of(&names, 9), "config.json".into()));
-                (Box::new(Tagger { labels: names }), logits(3, "logits for each token", labels)?)
+                (Box::new(Tagger(Labelling { names, multi_label: false })), logits(3, "logits for each token", labels)?)
             }
             Task::Rerank => (Box::new(Reranker), logits(2, "a logit for the pair", Some(1))?),
             Task::NextToken => {

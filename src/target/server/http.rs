@@ -1,65 +1,22 @@
-//! `--url`: one tolerant client for every `POST /v1/systemone` server.
+//! Talking to a server: JSON over HTTP, with its token, its time-out, and patience while it is busy.
 
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rayon::prelude::*;
 use serde_json::Value;
-use ureq::http::{self, Uri};
+use ureq::http;
 use ureq::tls::{RootCerts, TlsConfig};
 
-use crate::case::{Case, Request};
+use super::address::Server;
 use crate::failure::{Failure, Result};
 use crate::limits;
-use crate::run::{CaseResult, Run, TargetKind};
-use crate::settings::Device;
-use crate::target::answering::{Answering, check_claim, parse_reply};
-use crate::target::progress::Progress;
-use crate::task::Reply;
-use crate::task::decision::{has_error_and_answers, read_reply};
+use crate::target::answering::parse_reply;
 use crate::text::shorten;
 
-const ROUTE: &str = "/v1/systemone";
 const REFUSALS: [u16; 3] = [400, 413, 422];
 const BUSY: [u16; 3] = [429, 503, 529];
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
-/// Requests between two updates of the progress bar, for each job.
-const STRIDE: usize = 4;
-
-#[derive(Clone)]
-pub struct Server {
-    /// Without the route.
-    base: String,
-    pub model: Option<String>,
-    pub jobs: usize,
-    token: Option<String>,
-}
-
-impl Server {
-    pub fn new(url: &str, model: Option<String>, jobs: usize, token: Option<String>) -> Result<Self> {
-        let uri = url.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-        // The URL is written into every report, so it must hold no secret.
-        if uri.is_none_or(|uri| uri.query().is_some() || uri.authority().is_none_or(|host| host.as_str().contains('@')))
-        {
-            return Err(Failure::usage(
-                "--url must be http(s)://HOST[:PORT][/PATH], with no password or query",
-                "put a token in DRIFTGATE_TOKEN",
-            ));
-        }
-        let url = url.trim_end_matches('/');
-        let base = url.strip_suffix(ROUTE).or(url.strip_suffix("/v1")).unwrap_or(url).to_owned();
-        Ok(Self { base, model, jobs, token })
-    }
-
-    fn body(&self, request: &Request) -> String {
-        let Some(model) = &self.model else { return request.text().to_owned() };
-        let (model, mut members) =
-            (serde_json::value::to_raw_value(model).expect("a string is JSON"), request.members());
-        members.insert("model".into(), &model);
-        serde_json::to_string(&members).expect("its members are JSON")
-    }
-}
 
 struct Response {
     status: u16,
@@ -67,18 +24,30 @@ struct Response {
     retry_after: Option<Duration>,
 }
 
-pub struct Client<'a> {
-    server: &'a Server,
-    agent: ureq::Agent,
-    timeout: Duration,
-    jobs: rayon::ThreadPool,
+/// Why a request got no answer.
+pub enum Stop {
+    Refused(String),
+    /// The server replied, and its reply is no answer.
+    Fault(String),
+    Failed(Failure),
 }
 
-impl<'a> Client<'a> {
-    pub fn start(server: &'a Server, device: Option<&Device>, timeout: Duration, run: &mut Run) -> Result<Self> {
-        run.runtime.target = TargetKind::Url;
-        run.runtime.backend = "server".into();
-        run.runtime.address = Some(format!("{}{ROUTE}", server.base));
+impl From<Failure> for Stop {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+pub type Asked<T> = std::result::Result<T, Stop>;
+
+pub struct Http<'a> {
+    pub server: &'a Server,
+    agent: ureq::Agent,
+    timeout: Duration,
+}
+
+impl<'a> Http<'a> {
+    pub fn new(server: &'a Server, timeout: Duration) -> Self {
         // ring builds in seconds; the provider that rustls prefers needs a second C library.
         #[allow(deprecated)]
         let crypto = Arc::new(rustls::crypto::ring::default_provider());
@@ -90,16 +59,74 @@ impl<'a> Client<'a> {
         // No kept connection either, since one that the server has just closed would fail a sound run.
         let config = ureq::Agent::config_builder().max_redirects(0).proxy(None).max_idle_connections(0);
         let agent = config.http_status_as_error(false).timeout_global(Some(timeout)).tls_config(tls).build().into();
-        let jobs = rayon::ThreadPoolBuilder::new().num_threads(server.jobs).build().map_err(anyhow::Error::from)?;
-        let client = Self { server, agent, timeout, jobs };
-        let claim = client.claimed_device(device.is_some())?;
-        run.runtime.device = claim.clone().unwrap_or_default();
-        check_claim(device, claim.as_deref(), "the server")?;
-        Ok(client)
+        Self { server, agent, timeout }
+    }
+
+    /// Until the server takes connections, and no longer says that it is loading.
+    pub fn wait_until_ready(&self, longest: Duration) -> Result<()> {
+        let began = Instant::now();
+        loop {
+            let left = longest.saturating_sub(began.elapsed()).max(SHORTEST_PAUSE);
+            let why = match self.exchange("/health", None, left) {
+                Ok(response) if !BUSY.contains(&response.status) => return Ok(()),
+                Ok(response) => format!("HTTP {}: {}", response.status, self.excerpt(&response.body)),
+                Err(failure) => failure.message,
+            };
+            if began.elapsed() >= longest {
+                let message = format!("the server was not ready after {} s", longest.as_secs_f64());
+                return Err(Failure::could_not_run(message, "read its log, or raise --wait").with_detail(&why));
+            }
+            thread::sleep(SHORTEST_PAUSE);
+        }
+    }
+
+    /// Null where the server has no such page.
+    pub fn page(&self, route: &str) -> Result<Value> {
+        let response = self.patiently(route, None)?;
+        match response.status {
+            200 => Ok(parse_reply(response.body.as_bytes()).unwrap_or_default()),
+            401 => Err(self.unexpected(&response, "GET", route)),
+            _ => Ok(Value::Null),
+        }
+    }
+
+    pub fn post(&self, route: &str, body: &Value) -> Asked<Value> {
+        self.post_text(route, &body.to_string())
+    }
+
+    pub fn post_text(&self, route: &str, body: &str) -> Asked<Value> {
+        let response = self.patiently(route, Some(body))?;
+        match response.status {
+            200 => Ok(parse_reply(response.body.as_bytes()).unwrap_or(Value::String(response.body))),
+            status if REFUSALS.contains(&status) => {
+                Err(Stop::Refused(format!("HTTP {status}: {}", self.excerpt(&response.body))))
+            }
+            _ => Err(self.unexpected(&response, "POST", route).into()),
+        }
+    }
+
+    /// For a reply that has not the shape of its API's.
+    pub fn garbled(&self, message: &str, reply: &Value) -> Stop {
+        let text = reply.as_str().map_or_else(|| reply.to_string(), str::to_owned);
+        let next = "check that the URL names a server of this API, and read its log";
+        Failure::could_not_run(format!("the server's reply {message}"), next).with_detail(&self.excerpt(&text)).into()
+    }
+
+    fn unexpected(&self, Response { status, body, .. }: &Response, method: &str, route: &str) -> Failure {
+        let next = match status {
+            401 | 403 if self.server.token.is_some() => "it did not accept the token: check its value",
+            401 | 403 => "put its token in DRIFTGATE_TOKEN, or name the variable with --token-env",
+            404 => "check the URL and --model",
+            300..=399 => "redirects are not followed: give the final URL",
+            501 => "start it with the flag for this task",
+            _ => "read the server's log",
+        };
+        let message = format!("the server answered HTTP {status} to {method} {}{route}", self.server.base);
+        Failure::could_not_run(message, next).with_detail(&self.excerpt(body))
     }
 
     /// Where the claim is not `needed`, a server that has no such routes, or hangs on them, is still asked its cases.
-    fn claimed_device(&self, needed: bool) -> Result<Option<String>> {
+    pub fn claimed_device(&self, needed: bool) -> Result<Option<String>> {
         for route in ["/health", "/healthz", "/v1/models"] {
             let response = if needed {
                 self.patiently(route, None)
@@ -125,7 +152,7 @@ impl<'a> Client<'a> {
     }
 
     /// A server may echo the token.
-    fn without_token(&self, text: &str) -> String {
+    pub fn without_token(&self, text: &str) -> String {
         self.server.token.as_ref().map_or(text.to_owned(), |token| text.replace(token, "(token)"))
     }
 
@@ -159,7 +186,7 @@ impl<'a> Client<'a> {
             ),
             ureq::Error::BodyExceedsLimit(most) => Failure::could_not_run(
                 format!("the server at {url} floods its reply: over {most} bytes"),
-                "check that the URL names a /v1/systemone server",
+                "check that the URL names the model's server",
             ),
             other => Failure::could_not_run(
                 format!("the server at {url} is unreachable or dropped the connection: {other}"),
@@ -197,38 +224,6 @@ impl<'a> Client<'a> {
     fn excerpt(&self, body: &str) -> String {
         shorten(self.without_token(body).trim(), 300)
     }
-
-    fn ask(&self, case: &Case) -> Result<Reply> {
-        let Response { status, body, .. } = self.patiently(ROUTE, Some(&self.server.body(&case.request)))?;
-        let failure =
-            |message: String, next: &str| Failure::could_not_run(message, next).with_detail(&self.excerpt(&body));
-        let next = match status {
-            200 => {
-                let reply = parse_reply(body.as_bytes());
-                if reply.as_ref().is_some_and(has_error_and_answers) {
-                    return Err(failure(
-                        "the server's reply has both an error and answers".into(),
-                        "read the server's log",
-                    ));
-                }
-                return reply.and_then(|reply| read_reply(&case.request, &reply)).ok_or_else(|| {
-                    failure(
-                        "the server's reply is not JSON with \"answers\"".into(),
-                        "check that the URL names a /v1/systemone server",
-                    )
-                });
-            }
-            _ if REFUSALS.contains(&status) => {
-                return Ok(Reply::Refusal(format!("HTTP {status}: {}", self.excerpt(&body))));
-            }
-            401 | 403 if self.server.token.is_some() => "it did not accept the token: check its value",
-            401 | 403 => "put its token in DRIFTGATE_TOKEN, or name the variable with --token-env",
-            404 => "check the URL and --model",
-            300..=399 => "redirects are not followed: give the final URL",
-            _ => "read the server's log",
-        };
-        Err(failure(format!("the server answered HTTP {status} to POST {}{ROUTE}", self.server.base), next))
-    }
 }
 
 /// Seconds, or a date.
@@ -239,21 +234,4 @@ fn retry_after(value: &str) -> Option<Duration> {
             .map(|date| date.timestamp().duration_since(jiff::Timestamp::now()).as_secs_f64().max(0.0))
     };
     Duration::try_from_secs_f64(value.trim().parse().ok().or_else(date)?).ok()
-}
-
-impl Answering for Client<'_> {
-    fn answer(&mut self, cases: &[Case], run: &mut Run, progress: &Progress) -> Result<()> {
-        for stride in cases.chunks(self.server.jobs * STRIDE) {
-            let ask = |case| {
-                self.ask(case)
-                    .map(|reply| CaseResult::new(case, reply))
-                    .map_err(|failure| failure.at(format_args!("case '{}'", case.id)))
-            };
-            let results: Vec<_> =
-                self.jobs.install(|| stride.par_iter().with_max_len(1).map(ask).collect::<Result<_>>())?;
-            run.results.extend(results);
-            progress.reach(run.results.len() as f64);
-        }
-        Ok(())
-    }
 }

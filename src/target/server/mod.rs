@@ -1,5 +1,146 @@
-//! `--url`: one file for each API.
+//! `--url`: telling a server's API, and asking it. One file for each API.
 
+mod address;
+mod dialect;
 mod http;
+mod known;
+mod llama_server;
+mod ollama;
+mod openai;
+mod spelling;
+mod systemone;
+mod tei;
+mod vllm;
 
-pub use http::{Client, Server};
+use std::time::Duration;
+
+pub use address::Server;
+use dialect::{Cut, Dialect, Said, as_claims};
+use http::{Http, Stop};
+use known::Known;
+use rayon::prelude::*;
+
+use super::answering::Answering;
+use super::progress::Progress;
+use crate::case::Case;
+use crate::failure::{Failure, Result};
+use crate::model::Model;
+use crate::run::{CaseResult, Run, TargetKind};
+use crate::settings::{Api, Device};
+use crate::task::{Reply, Task};
+use crate::text::some_of;
+
+/// Requests between two updates of the progress bar, for each job.
+const STRIDE: usize = 4;
+
+pub struct Client<'a> {
+    dialect: Box<dyn Dialect + 'a>,
+    device: Option<&'a Device>,
+    jobs: rayon::ThreadPool,
+}
+
+/// By a page that only that server has.
+fn detect(http: &Http) -> Result<Api> {
+    let has = |route: &str, key: &str| http.page(route).map(|page| page.pointer(key).is_some());
+    if has("/props", "/default_generation_settings")? || has("/props", "/build_info")? {
+        return Ok(Api::LlamaServer);
+    }
+    if has("/api/version", "/version")? {
+        return Ok(Api::Ollama);
+    }
+    if has("/info", "/model_id")? {
+        return Ok(Api::Tei);
+    }
+    let is_vllm = http.page("/v1/models")?["data"][0]["owned_by"] == "vllm";
+    Ok(if is_vllm { Api::Vllm } else { Api::Openai })
+}
+
+fn connect<'a>(api: Api, http: Http<'a>, known: Known<'a>, timeout: Duration) -> Result<Box<dyn Dialect + 'a>> {
+    let task = known.task;
+    let has = |tasks: &[Task]| {
+        let how = if http.server.api.is_some() { "--api names" } else { "by its own answers, the server speaks" };
+        let message = format!("{how} {api}, which has no task {task}; its tasks are {}", some_of(tasks, 6));
+        tasks
+            .contains(&task)
+            .then_some(())
+            .ok_or_else(|| Failure::usage(message, "name its API with --api, or ask it through a --command"))
+    };
+    Ok(match api {
+        Api::Systemone => has(&[Task::Decision]).map(|()| Box::new(systemone::SystemOne(http)))?,
+        Api::LlamaServer => {
+            Box::new(has(llama_server::TASKS).and_then(|()| llama_server::LlamaServer::start(http, known))?)
+        }
+        Api::Ollama => Box::new(has(ollama::TASKS).and_then(|()| ollama::Ollama::start(http, known, timeout))?),
+        Api::Vllm => Box::new(has(vllm::TASKS).and_then(|()| vllm::Vllm::start(http, known))?),
+        Api::Tei => Box::new(has(tei::TASKS).and_then(|()| tei::Tei::start(http, known))?),
+        Api::Openai => Box::new(has(openai::TASKS).and_then(|()| openai::OpenAi::start(http))?),
+    })
+}
+
+impl<'a> Client<'a> {
+    pub fn start(
+        server: &'a Server,
+        device: Option<&'a Device>,
+        (reference, model): (Option<&'a Run>, Option<&'a Model>),
+        timeout: Duration,
+        run: &mut Run,
+    ) -> Result<Self> {
+        (run.runtime.target, run.runtime.backend) = (TargetKind::Url, "server".into());
+        let route = if run.task.is_decision() { systemone::ROUTE } else { "" };
+        run.runtime.address = Some(format!("{}{route}", server.base));
+        let http = Http::new(server, timeout);
+        server.wait.map_or(Ok(()), |longest| http.wait_until_ready(longest))?;
+        let api = match server.api {
+            // Both serve decision models at that route.
+            None | Some(Api::LlamaServer | Api::Vllm) if run.task.is_decision() => Api::Systemone,
+            given => given.map_or_else(|| detect(&http), Ok)?,
+        };
+        if api != Api::Systemone {
+            (run.runtime.api, run.runtime.backend) = (Some(api), format!("server ({api})"));
+        }
+        let dialect = connect(api, http, Known::new(run.task, server, reference, model), timeout)?;
+        run.runtime.libraries = as_claims(dialect.http(), dialect.claims());
+        dialect.check_device_first(device, run)?;
+        let jobs = rayon::ThreadPoolBuilder::new().num_threads(server.jobs).build().map_err(anyhow::Error::from)?;
+        Ok(Self { dialect, device, jobs })
+    }
+
+    fn ask(&self, case: &Case) -> Result<(CaseResult, Option<Cut>)> {
+        if self.dialect.http().server.warm {
+            let _ = self.dialect.ask(case);
+        }
+        let Said { reply, cut } = match self.dialect.ask(case) {
+            Ok(said) => said,
+            Err(Stop::Refused(why)) => Reply::Refusal(why).into(),
+            Err(Stop::Fault(why)) => Reply::Fault(why).into(),
+            Err(Stop::Failed(failure)) => return Err(failure.at(format_args!("case '{}'", case.id))),
+        };
+        Ok((CaseResult { cut_by_server: matches!(cut, Some(Cut::ByServer)), ..CaseResult::new(case, reply) }, cut))
+    }
+}
+
+impl Answering for Client<'_> {
+    fn answer(&mut self, cases: &[Case], run: &mut Run, progress: &Progress) -> Result<()> {
+        for stride in cases.chunks(self.dialect.http().server.jobs * STRIDE) {
+            let ask_all = || stride.par_iter().with_max_len(1).map(|case| self.ask(case)).collect::<Result<Vec<_>>>();
+            for (result, cut) in self.jobs.install(ask_all)? {
+                if let Some(Cut::ByUs(length)) = cut {
+                    run.runtime.server_settings =
+                        vec![format!("texts cut to {length} tokens before they are sent, as the reference's were")];
+                }
+                run.results.push(result);
+            }
+            // Until a case is answered, the server may not have loaded the model.
+            if run.has_answers() {
+                self.dialect.check_device_again(self.device, run)?;
+            }
+            progress.reach(run.results.len() as f64);
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, run: &mut Run) -> Result<()> {
+        run.narrowed.extend(self.dialect.narrowings());
+        Ok(())
+    }
+}
