@@ -35,6 +35,26 @@ need_python_tools() {
   cp scripts/requirements.txt "$TOOLS/requirements.txt"
 }
 
+# conda_packages FOLDER PACKAGE...   installs them there, unless that has been done
+conda_packages() {
+  local folder=$1
+  shift
+  [ "$(cat "$folder/packages.txt" 2>/dev/null)" != "$*" ] || return 0
+  if ! command -v micromamba >/dev/null; then
+    echo "Install micromamba (https://mamba.readthedocs.io), then run this again. It is needed for: $*" >&2
+    return 1
+  fi
+  rm -rf "$folder"
+  micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge "$@" >&2
+  echo "$*" >"$folder/packages.txt"
+}
+
+# The servers that the tests start. Each has its own folder: Ollama crashes beside llama.cpp's libraries.
+need_servers() {
+  conda_packages "$TARGET/llama-server" 'llama.cpp=9222=cpu*'
+  conda_packages "$TARGET/ollama" 'ollama=0.24.0=cpu*'
+}
+
 # build_with_backends FOLDER CARGO_ARGUMENT...   puts the binary in FOLDER, and llama.cpp's libraries in FOLDER/lib
 build_with_backends() {
   local folder=$1 messages llama binary

@@ -2,20 +2,6 @@
 # Vulkan's build tools and software device, from conda-forge. Debian 12's headers do not compile llama.cpp's Vulkan
 # backend, and its Mesa crashes the WebGPU provider. Source common.sh first.
 
-# conda_packages FOLDER PACKAGE...   installs them there, unless that has been done
-conda_packages() {
-  local folder=$1
-  shift
-  [ "$(cat "$folder/packages.txt" 2>/dev/null)" != "$*" ] || return 0
-  if ! command -v micromamba >/dev/null; then
-    echo "Install micromamba (https://mamba.readthedocs.io), then run this again. It is needed for: $*" >&2
-    return 1
-  fi
-  rm -rf "$folder"
-  micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge "$@" >&2
-  echo "$*" >"$folder/packages.txt"
-}
-
 # The versions are pinned: objects compiled with two versions of the headers link and then crash, and a later
 # glslang writes shaders that this spirv-tools rejects.
 need_vulkan_sdk() {
