@@ -59,8 +59,12 @@ pub fn changed_folder(kind: &str, name: &str) -> Folder {
 
 /// A folder that holds `model.gguf`, or its shards.
 pub fn changed_gguf(kind: &str) -> Folder {
+    changed_gguf_of(kind, "next-token")
+}
+
+pub fn changed_gguf_of(kind: &str, name: &str) -> Folder {
     let folder = Folder::new();
-    change(kind, folder.write("model.gguf", std::fs::read(model("next-token.gguf")).unwrap()));
+    change(kind, folder.write("model.gguf", std::fs::read(model(&format!("{name}.gguf"))).unwrap()));
     folder
 }
 

@@ -1,0 +1,127 @@
+//! vLLM, TEI and plain /v1/embeddings, on mocks that compute the small models; and the faults of any server.
+
+use serde_json::json;
+
+use crate::model_servers::*;
+use crate::small_models::*;
+use crate::support::*;
+
+const TIGHT: [&str; 2] = ["--tolerance", "1e-4"];
+/// All but the empty text, which TEI refuses.
+const NOT_EMPTY: [&str; 8] = ["--tag", "short", "--tag", "long", "--tag", "case", "--tag", "accents"];
+
+/// Where the model's own library cuts a text.
+fn limit(name: &str) -> usize {
+    match name {
+        "embed" => 48,
+        "multi-label" => 62,
+        _ => 64,
+    }
+}
+
+fn served(api: &str, name: &str, fault: &str) -> Running {
+    mock(api, name, limit(name), fault)
+}
+
+fn against(server: &Running, name: &str) -> Invocation {
+    check(&model(name), name).args(&["--url", &server.url])
+}
+
+#[test]
+fn vllm_gives_pytorchs_answers_for_every_task() {
+    for (name, _) in ALL {
+        let report = against(&served("vllm", name, ""), name).args(&TIGHT).args(&["--jobs", "2"]).report(0);
+        let runtime = &report["runtime"];
+        assert_eq!((&runtime["api"], &runtime["libraries"]["server version"]), (&json!("vllm"), &json!("0.35.0")));
+        assert_eq!(report["narrowed"].to_string().contains("only the top 20 tokens"), name == "next-token");
+    }
+}
+
+#[test]
+fn tei_gives_pytorchs_answers_though_it_sorts_them_by_score() {
+    for name in ["classify", "multi-label", "embed"] {
+        let server = served("tei", name, "");
+        server.check(&reference(name)).args(&TIGHT).args(&NOT_EMPTY).exits(0).says("model type float16");
+        server.check(&reference(name)).exits(1).says("cannot be empty");
+    }
+    let reranker = served("tei", "rerank", "");
+    reranker.check(&reference("rerank")).args(&TIGHT).args(&NOT_EMPTY).exits(0);
+    reranker.check(&reference("embed")).exits(2).says("of the type reranker, which has no task embed");
+    reranker.check(&reference("next-token")).exits(2).says("tei, which has no task next-token");
+}
+
+#[test]
+fn any_other_server_is_asked_for_embeddings_as_text() {
+    let server = served("openai", "embed", "");
+    server.check(&reference("embed")).args(&TIGHT).exits(0).says("a server (openai)").says("no token ids");
+    server.check(&reference("rerank")).exits(2).says("openai, which has no task rerank");
+}
+
+#[test]
+fn a_server_that_dies_midway_or_hangs_could_not_run() {
+    let dies = served("openai", "embed", "count > 9 and os._exit(1)");
+    let report = dies.check(&reference("embed")).report(5);
+    assert!(report["error"]["message"].as_str().unwrap().contains("dropped the connection"), "{}", report["error"]);
+    assert!(number(&report["cases_not_asked"]) > 30.0);
+    let slow = served("openai", "embed", "count > 2 and time.sleep(600)");
+    slow.check(&reference("embed")).args(&["--timeout", "5"]).exits(5).says("timed out after 5 s").says("--timeout");
+}
+
+#[test]
+fn a_vector_of_zeros_fails_and_is_never_recorded() {
+    let (folder, server) =
+        (Folder::new(), served("openai", "embed", "if count % 9 == 0: reply['data'][0]['embedding'] = [0] * 32"));
+    server.check(&reference("embed")).exits(1).says("a vector of zeros").says("cases 40/45");
+    gate!("record", "--url", server.url, "--task", "embed", "--output", folder.join("new.json")).exits(1).says("zeros");
+    assert!(!folder.join("new.json").exists());
+}
+
+#[test]
+fn a_server_that_cuts_texts_short_is_told_by_which_texts_fail() {
+    let silent = mock("openai", "embed", 40, "");
+    silent.check(&reference("embed")).args(&NOT_EMPTY).exits(1).says("most likely cut at another length");
+    let tei = mock("tei", "embed", 40, "");
+    tei.check(&reference("embed")).args(&NOT_EMPTY).exits(1).says("as too long, and just those fail");
+    gate!("explain", "--reference", reference("embed"), "--url", tei.url)
+        .args(&NOT_EMPTY)
+        .exits(1)
+        .says("--max-batch-tokens");
+}
+
+#[test]
+fn results_are_matched_by_their_index_alone() {
+    let with = |fault: &str, code: i32| against(&served("vllm", "rerank", fault), "rerank").args(&TIGHT).exits(code);
+    with("reply['results'].reverse()", 0);
+    with("for index, it in enumerate(reply['results']): it['index'] = index", 1).says("in another order");
+    with("for it in reply['results']: del it['index']", 1).says("index, null, is missing, repeated or of no input");
+    with("reply['results'].pop()", 1).says("no result for the input of index");
+    with("reply['results'][0]['relevance_score'] += 1", 1).never_says("in another order");
+    let swapped = "if route == '/classify': reply['data'][0]['probs'].reverse()";
+    against(&served("vllm", "classify", swapped), "classify")
+        .exits(1)
+        .says("is in another place among the model's labels");
+}
+
+#[test]
+fn a_position_with_no_log_probabilities_fails() {
+    let fault =
+        "if route == '/v1/completions' and len(body['prompt']) > 9: reply['choices'][0]['prompt_logprobs'][8] = None";
+    served("vllm", "next-token", fault)
+        .check(&reference("next-token"))
+        .exits(1)
+        .says("no log-probabilities after token 7");
+}
+
+#[test]
+fn a_likely_token_that_a_capped_list_lacks_is_drift() {
+    let fault = "if route == '/v1/completions': top = reply['choices'][0]['logprobs']['top_logprobs'][0]; del top[sorted(top, key=top.get)[-2]]";
+    served("vllm", "next-token", fault).check(&reference("next-token")).exits(1).says("over tolerance");
+}
+
+#[test]
+fn invariance_fails_a_server_whose_prompt_cache_changes_its_answers() {
+    let fault = "if route == '/v1/completions' and 'cache_salt' not in body: top = reply['choices'][0]['logprobs']['top_logprobs'][0]; top[max(top, key=top.get)] += 0.5";
+    let server = served("vllm", "next-token", fault);
+    server.check(&reference("next-token")).exits(0);
+    server.check(&reference("next-token")).arg("--invariance").exits(1).says("with a warm prompt cache");
+}
