@@ -115,17 +115,17 @@ pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
 }
 
 pub fn sha256_of_file(path: &Path) -> Result<String> {
-    let hash = || -> io::Result<String> {
-        let mut file = BufReader::with_capacity(1 << 18, File::open(path)?);
-        let mut hasher = Sha256::new();
-        while let block @ [_, ..] = file.fill_buf()? {
-            hasher.update(block);
-            let length = block.len();
-            file.consume(length);
-        }
-        Ok(hex::encode(hasher.finalize()))
-    };
-    hash().map_err(|error| unreadable(path, &error))
+    File::open(path).and_then(sha256_of_stream).map_err(|error| unreadable(path, &error))
+}
+
+pub fn sha256_of_stream(stream: impl Read) -> io::Result<String> {
+    let (mut stream, mut hasher) = (BufReader::with_capacity(1 << 18, stream), Sha256::new());
+    while let block @ [_, ..] = stream.fill_buf()? {
+        hasher.update(block);
+        let length = block.len();
+        stream.consume(length);
+    }
+    Ok(hex::encode(hasher.finalize()))
 }
 
 pub fn same_file(a: &Path, b: &Path) -> bool {

@@ -148,7 +148,7 @@ pub struct TargetArgs {
     pub device: Option<Device>,
     /// How to compute [default: fast; for record, float32]
     #[arg(long)]
-    precision: Option<Precision>,
+    pub precision: Option<Precision>,
     /// One setting that changes the numbers, such as flash_attention=disabled (docs/precision.md)
     #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
     set: Vec<(String, String)>,
@@ -215,17 +215,11 @@ impl TargetArgs {
         Ok(Target { place, timeout: self.timeout })
     }
 
-    /// The same libraries, with none of the settings that are being checked.
     pub fn float32_on_cpu(&self) -> Target {
         let LibraryArgs { ort_lib, backends, .. } = &self.libraries;
-        let options = LocalOptions {
-            precision: Precision::Float32,
-            threads: self.threads,
-            ort_lib: ort_lib.clone(),
-            backends: backends.clone(),
-            ..LocalOptions::default()
-        };
-        Target { place: Place::Local(options), timeout: self.timeout }
+        let (ort_lib, backends) = (ort_lib.clone(), backends.clone());
+        let options = LocalOptions { threads: self.threads, ort_lib, backends, ..LocalOptions::default() };
+        Target { place: Place::Local(options.float32_on_cpu()), timeout: self.timeout }
     }
 
     fn token(&self) -> Result<Option<String>> {

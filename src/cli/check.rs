@@ -6,10 +6,11 @@ use clap::Args;
 
 use super::arguments::{PackageArgs, PolicyArgs, TargetArgs};
 use super::deliver::deliver;
-use crate::explain::explain;
+use super::given::Stems;
+use crate::explain::{explain, trace};
 use crate::failure::{Failure, Outcome, Result};
 use crate::gate::{Comparison, Explanation, Gate, Selection, Sources, Subject, check_invariance};
-use crate::model::{self, Found, Located, Package};
+use crate::model::{self, Found, Located, Model, Package};
 use crate::report::{Outputs, ReportFiles};
 use crate::run::Run;
 use crate::settings::{Device, Precision};
@@ -40,6 +41,12 @@ pub struct Explain {
     /// The report of the check that failed, which spares running it again
     #[arg(long, value_name = "RUN")]
     from: Option<PathBuf>,
+    /// Trace the worst pass beside a float32 one, and name the node where the error starts
+    #[arg(long, conflicts_with_all = ["url", "command"])]
+    layers: bool,
+    /// The model that this one was made from: name the tensors that differ, and trace against it
+    #[arg(long = "against", value_name = "ORIGINAL", conflicts_with_all = ["url", "command"])]
+    original: Option<PathBuf>,
     #[command(flatten)]
     gate: GateArgs,
 }
@@ -75,11 +82,11 @@ struct GateArgs {
 #[derive(Clone, Copy)]
 enum Action<'a> {
     Check { fail_fast: bool, invariance: bool },
-    Explain { from: Option<&'a Path> },
+    Explain(&'a Explain),
 }
 
 impl Check {
-    pub fn run(&self, flags: &[String]) -> Result<Outcome> {
+    pub fn run(&self, flags: &Stems) -> Result<Outcome> {
         let Found { packages, left_out, several } = model::discover(&self.packages);
         notice_left_out(&left_out, "as holding no model");
         let action = Action::Check { fail_fast: self.fail_fast, invariance: self.invariance };
@@ -88,18 +95,40 @@ impl Check {
 }
 
 impl Explain {
-    pub fn run(&self, flags: &[String]) -> Result<Outcome> {
+    pub fn run(&self, flags: &Stems) -> Result<Outcome> {
         if self.gate.target.device == Some(Device::CudaAll) {
             return Err(Failure::usage("explain runs on one card", "name the one that failed, as --device cuda:N"));
         }
         let located = |path: &PathBuf| Located { path: path.clone(), name: model::model_name(path) };
-        let action = Action::Explain { from: self.from.as_deref() };
+        let action = Action::Explain(self);
         self.gate.run(self.package.iter().map(located).collect(), false, action, flags)
+    }
+
+    fn explain(&self, gate: &Gate) -> Result<(JudgedRun, Explanation)> {
+        let original = self.original.as_ref().map(|path| self.open_original(path, gate)).transpose()?;
+        let first = self.from.as_ref().map_or_else(|| Ok(gate.run()), |path| gate.recall(path))?;
+        let mut explanation = explain(gate, &first, original.as_ref());
+        if self.layers {
+            explanation.layers = trace(gate, &first, original.as_ref(), &explanation);
+        }
+        Ok((first, explanation))
+    }
+
+    fn open_original(&self, path: &Path, gate: &Gate) -> Result<Model> {
+        let package = Package::open(path, &self.gate.files.options())?;
+        if Some(package.engine()) != gate.model.map(|model| model.weights.engine()) || package.task() != gate.blank.task
+        {
+            return Err(Failure::invalid(
+                format!("--against {} is of another format or task, so its nodes match none of these", path.display()),
+                "name the package or the file that this one was made from, in the same format",
+            ));
+        }
+        package.model(Some(&gate.reference.run))
     }
 }
 
 impl GateArgs {
-    fn run(&self, packages: Vec<Located>, several: bool, action: Action, flags: &[String]) -> Result<Outcome> {
+    fn run(&self, packages: Vec<Located>, several: bool, action: Action, flags: &Stems) -> Result<Outcome> {
         let all = self.open_manifests(packages, several);
         let (kind, policy) = (self.report_files(several), self.policy.policy());
         let start = Run { allowed_cpu_ops: policy.allowed_cpu_ops.clone(), ..Run::begin(self.target.label.as_deref()) };
@@ -113,7 +142,8 @@ impl GateArgs {
         let target = self.target.target(Precision::Fast, &engines, &self.files);
         let job = Job { target: reserved.and(self.check_reference(several)).and(target), policy, start, action };
         let compare = |sources: &Sources| Comparison {
-            arguments: [&sources.arguments(), flags].concat(),
+            arguments: [sources.arguments(), flags.check.clone()].concat(),
+            record_arguments: [sources.record_arguments(), flags.record.clone()].concat(),
             ..job.compare(sources)
         };
         deliver(all.iter().map(compare).collect(), &self.outputs, kind)
@@ -168,8 +198,8 @@ impl GateArgs {
 }
 
 fn input_files(all: &[Sources], action: Action) -> Vec<PathBuf> {
-    let saved_run = if let Action::Explain { from: Some(path) } = action { Some(path.to_owned()) } else { None };
-    all.iter().flat_map(Sources::files).chain(saved_run).collect()
+    let named = if let Action::Explain(explain) = action { vec![&explain.from, &explain.original] } else { Vec::new() };
+    all.iter().flat_map(Sources::files).chain(named.into_iter().flatten().flat_map(|it| model::files_of(it))).collect()
 }
 
 /// What is the same for every package.
@@ -194,7 +224,7 @@ impl Job<'_> {
         let failed = |failure| JudgedRun::new(blank.clone().failed(failure), Some(&subject.reference), &self.policy);
         let (hosts, explanation) =
             self.ask_each_card(&subject, target, &blank).unwrap_or_else(|failure| (vec![failed(failure)], None));
-        Comparison { title, reference: Some(subject.reference), hosts, explanation, arguments: Vec::new() }
+        Comparison { title, reference: Some(subject.reference), hosts, explanation, ..Comparison::default() }
     }
 
     /// Where both the subject and the target fail, the graver failure is told, and else the command line's.
@@ -225,9 +255,9 @@ impl Job<'_> {
                     let host = if fail_fast { gate.run_until_failure() } else { gate.run() };
                     if invariance { check_invariance(&gate, host) } else { host }
                 }
-                Action::Explain { from } => {
-                    let first = from.map_or_else(|| Ok(gate.run()), |path| gate.recall(path))?;
-                    explanation = Some(explain(&gate, &first));
+                Action::Explain(explain) => {
+                    let (first, found) = explain.explain(&gate)?;
+                    explanation = Some(found);
                     first
                 }
             });

@@ -10,13 +10,28 @@ use crate::secrets::without_secrets;
 use crate::text::notice;
 
 /// The flags that were given, less those that name a package or an output: the stem of a suggested next command.
-pub fn flags_to_repeat(command: &Command, matches: &ArgMatches) -> Vec<String> {
-    const LEFT_OUT: [&str; 8] = ["report", "junit", "markdown", "html", "from", "reference", "fail-fast", "invariance"];
+#[derive(Default)]
+pub struct Stems {
+    pub check: Vec<String>,
+    pub record: Vec<String>,
+}
+
+impl Stems {
+    pub fn of(command: &Command, matches: &ArgMatches, record: &Command) -> Self {
+        let takes = |flag: &str| flag != "precision" && record.get_arguments().any(|it| it.get_long() == Some(flag));
+        Self { check: flags_to_repeat(command, matches, &|_| true), record: flags_to_repeat(command, matches, &takes) }
+    }
+}
+
+fn flags_to_repeat(command: &Command, matches: &ArgMatches, wanted: &dyn Fn(&str) -> bool) -> Vec<String> {
+    const LEFT_OUT: [&str; 10] =
+        ["report", "junit", "markdown", "html", "from", "reference", "fail-fast", "invariance", "layers", "against"];
     let mut words = Vec::new();
     for argument in command.get_arguments() {
         let id = argument.get_id().as_str();
-        let typed =
-            |flag: &&str| !LEFT_OUT.contains(flag) && matches.value_source(id) == Some(ValueSource::CommandLine);
+        let typed = |flag: &&str| {
+            !LEFT_OUT.contains(flag) && wanted(flag) && matches.value_source(id) == Some(ValueSource::CommandLine)
+        };
         let Some(flag) = argument.get_long().filter(typed) else { continue };
         for value in matches.get_raw(id).into_iter().flatten().map(|value| value.to_string_lossy().into_owned()) {
             match flag {

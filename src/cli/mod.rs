@@ -8,6 +8,7 @@ mod examine;
 mod given;
 mod record;
 mod stale;
+mod sweep;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -15,6 +16,7 @@ use std::time::Duration;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use self::given::Stems;
 use crate::failure::{Failure, Outcome, Result};
 use crate::run::Run;
 use crate::settings::{Baseline, Engine};
@@ -47,6 +49,8 @@ enum Command {
     Diff(diff::Diff),
     /// Find why a check fails, and a setting that passes
     Explain(check::Explain),
+    /// Compare files and precisions: drift, speed, memory and size. It never gates
+    Sweep(sweep::Sweep),
     /// Check a model's files with no inference
     Validate(examine::Validate),
     /// Measure what this host can really run
@@ -85,18 +89,18 @@ pub fn run() -> Result<Outcome> {
         }
         error.exit()
     });
-    let mut flags = Vec::new();
+    let mut flags = Stems::default();
     if let Some((command, given)) =
         matches.subcommand().and_then(|(name, given)| Some((definition.find_subcommand(name)?, given)))
     {
         given::warn_of_overridden(command, &words);
-        flags = given::flags_to_repeat(command, given);
+        flags = Stems::of(command, given, definition.find_subcommand("record").unwrap_or(command));
     }
     let ended = dispatch(Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()), &flags);
     ended.inspect_err(|failure| stale::retract_passes(&words, failure))
 }
 
-fn dispatch(cli: Cli, flags: &[String]) -> Result<Outcome> {
+fn dispatch(cli: Cli, flags: &Stems) -> Result<Outcome> {
     let stdout = Path::new("-");
     if cli.version && cli.command.is_some() {
         return Err(Failure::usage("--version runs no command", "give one or the other"));
@@ -107,6 +111,7 @@ fn dispatch(cli: Cli, flags: &[String]) -> Result<Outcome> {
     match cli.command {
         Some(Command::Check(check)) => return check.run(flags),
         Some(Command::Explain(explain)) => return explain.run(flags),
+        Some(Command::Sweep(sweep)) => return sweep.run(),
         Some(Command::Record(record)) => return record.run(),
         Some(Command::Diff(diff)) => return diff.run(),
         Some(Command::Validate(validate)) => return validate.run(),

@@ -79,6 +79,9 @@ impl Record {
         let blank = described.fold(blank, |run, package| package.describe(run));
 
         let mut run = target.ask(model.as_ref(), None, &cases, None, blank);
+        if let Some(model) = model.filter(|_| target.local().is_some()) {
+            run.tensors = model.digests()?;
+        }
         if self.redact {
             run.redact();
         }

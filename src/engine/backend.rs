@@ -1,8 +1,10 @@
 //! What the worker asks of a runtime.
 
+use std::ops::Range;
 use std::path::Path;
 
 use super::protocol::{Evidence, Logits, ModelFile, Product, Started};
+use super::trace::Trace;
 use crate::placement::Placement;
 use crate::task::{Row, Text};
 
@@ -36,6 +38,7 @@ pub trait Reader {
     fn spell(&self, _ids: &[u32]) -> anyhow::Result<Vec<String>> {
         anyhow::bail!(NO_VOCABULARY)
     }
+    fn trace(&mut self, pass: &[Row], nodes: Range<usize>, progress: Progress) -> anyhow::Result<Trace>;
     fn evidence(&self) -> Evidence;
 }
 

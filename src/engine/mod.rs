@@ -9,6 +9,7 @@ mod onnx;
 mod probe;
 pub mod protocol;
 pub mod system;
+pub mod trace;
 mod vulkan;
 mod worker;
 

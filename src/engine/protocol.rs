@@ -1,10 +1,12 @@
 //! What the gate and its worker say to each other, one JSON value a line.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::trace::Trace;
 use crate::failure::Failure;
 use crate::placement::{Hardware, NodeRoles, Placement};
 use crate::settings::{Assignments, Device, Engine, Settings, TENSORRT};
@@ -34,6 +36,12 @@ pub enum Order {
     Read(Vec<Vec<Row>>),
     /// Each request as one batch, padded past its longest row.
     ReadPadded(Vec<Vec<Row>>),
+    /// One pass, with a sketch of each of these nodes, by their places in the graph.
+    Trace {
+        pass: Vec<Row>,
+        nodes: Range<usize>,
+    },
+    PeakMemory,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -53,6 +61,9 @@ pub enum Report {
     /// With the evidence of every read so far.
     Read(Logits, Evidence),
     PrefixesDiffer,
+    Traced(Trace),
+    /// In bytes, where the system tells.
+    PeakMemory(Option<u64>),
     Failed(Failure),
 }
 

@@ -40,6 +40,12 @@ pub(super) fn exit_now() -> ! {
     unsafe { libc::_exit(0) }
 }
 
+/// The most that this process has held, in bytes. `getrusage` would count its parent's too.
+pub(super) fn peak_memory() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    Some(1024 * status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<u64>().ok()?)
+}
+
 /// The file that the loader mapped at `address`.
 pub(super) fn file_at(address: *const c_void) -> Option<String> {
     // SAFETY: dladdr only fills `info`, whose name then lives as long as the library.

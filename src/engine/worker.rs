@@ -93,6 +93,8 @@ fn obey(orders: &mut dyn Iterator<Item = anyhow::Result<Order>>, send: &(dyn Fn(
             (Order::ReadPadded(requests), Some(reader)) => {
                 Report::Read(reader.read_padded(&requests, &progress)?.context("nothing was read")?, reader.evidence())
             }
+            (Order::Trace { pass, nodes }, Some(reader)) => Report::Traced(reader.trace(&pass, nodes, &progress)?),
+            (Order::PeakMemory, _) => Report::PeakMemory(system::peak_memory()),
             _ => bail!("the worker got an order out of turn"),
         });
     }

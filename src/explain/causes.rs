@@ -6,7 +6,7 @@ use super::{arithmetic, remainder};
 use crate::gate::{Cause, CauseKind, Gate, Shares};
 use crate::task::Task;
 use crate::text::{count, scientific, some_of};
-use crate::verdict::{JudgedRun, Neighbours, Rounding, changed, distance};
+use crate::verdict::{JudgedRun, Rounding, changed, distance};
 
 /// The model was given something else to read than the reference's was.
 pub fn input(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
@@ -63,7 +63,7 @@ pub fn pooling(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
     ))
 }
 
-fn calibration(fits: &[Fit]) -> Option<Cause> {
+fn calibration(fits: &[Fit], at_float32: bool) -> Option<Cause> {
     let describe = |fit: &Fit| {
         let value = fit
             .current
@@ -78,13 +78,10 @@ fn calibration(fits: &[Fit]) -> Option<Cause> {
         )
     };
     let evidence = fits.iter().map(describe).collect::<Vec<_>>().join("; ");
-    (!fits.is_empty()).then(|| {
-        Cause::new(
-            CauseKind::Calibration,
-            evidence,
-            "restore the calibration that the reference was recorded with, or record again at this one",
-        )
-    })
+    let next = "restore the calibration that the reference was recorded with, or record again at this one";
+    let cause = Cause::new(CauseKind::Calibration, evidence, next);
+    // A server's wrong arithmetic can look the same, and we cannot ask it for float32.
+    (!fits.is_empty()).then(|| if at_float32 { cause.confirmed() } else { cause.suspected() })
 }
 
 fn noise(gate: &Gate, first: &JudgedRun, again: &JudgedRun) -> Option<Cause> {
@@ -101,7 +98,8 @@ fn noise(gate: &Gate, first: &JudgedRun, again: &JudgedRun) -> Option<Cause> {
             CauseKind::Noise,
             format!("the same cases, asked twice, differ by {}", scientific(dp)),
             "look for sampling, dropout, a prompt cache or batching across requests; `check --invariance` tells which",
-        ),
+        )
+        .confirmed(),
     })
 }
 
@@ -114,8 +112,7 @@ pub fn name(
     evidence: &Evidence,
 ) -> (Vec<Cause>, Option<Shares>) {
     let float32 = evidence.float32.as_ref();
-    let kernels =
-        float32.and_then(|float32| distance(tempered.run(), float32.run(), Neighbours::NONE)).map(|(dp, _)| dp);
+    let kernels = evidence.kernels(tempered);
     let shares = float32.zip(kernels).map(|(host, kernels)| Shares {
         weights: host.verdict().scores.max_abs_dp,
         kernels,
@@ -123,19 +120,19 @@ pub fn name(
     });
     let noise = evidence.again.as_ref().and_then(|again| noise(gate, first, again));
     let experimented = evidence.again.is_some() && input.is_none() && noise.is_none();
-    // A pass on the CPU clears the weights, unless float32 went on to fail on other cases.
-    let device_alone = evidence.passes_on_cpu()
-        && float32.is_none_or(|host| host.verdict().scores.cases < first.verdict().scores.cases);
-    let unexplained = experimented && !evidence.passes_at_float32() && !device_alone;
-    let remainder = unexplained.then(|| remainder::cause(gate, tempered, float32));
+    let unexplained = experimented && !evidence.passes_at_float32();
+    let remainder = unexplained.then(|| remainder::cause(gate, tempered, evidence));
     // A setting that passes where float32 does not has only matched the reference's own rounding.
-    let remainder = remainder.filter(|cause| evidence.cured.is_none() || cause.kind == CauseKind::Reference);
+    let matched = evidence.cured.is_some() || evidence.passes_on_cpu();
+    let remainder = remainder.filter(|cause| !matched || cause.kind == CauseKind::Reference);
     let arithmetic = arithmetic::cause(gate, first.run(), evidence, kernels.unwrap_or(0.0));
     // What no setting can cure comes before what one can.
-    let mut causes: Vec<Cause> =
-        [input, noise, calibration(&evidence.fits), remainder, arithmetic].into_iter().flatten().collect();
+    let mut causes: Vec<Cause> = [input, noise, calibration(&evidence.fits, float32.is_some()), remainder, arithmetic]
+        .into_iter()
+        .flatten()
+        .collect();
     if causes.is_empty() {
-        causes.push(remainder::cause(gate, first, None));
+        causes.push(remainder::cause(gate, first, evidence));
     }
     (causes, shares.filter(|_| experimented))
 }

@@ -1,137 +1,153 @@
-//! `explain`: experiments on a failing run's worst cases, then a cure that is confirmed on all of them.
+//! `explain`: float32 first, then one setting at a time on the worst cases, then a cure that is confirmed on all.
 
 use std::time::Instant;
 
-use super::causes;
+use indexmap::IndexSet;
+
 use super::evidence::{Evidence, Trial};
+use super::lab::Lab;
 use super::temperature::{self, Fit};
-use super::trials::{self, Change};
-use super::{sample, server, vocabulary};
+use super::trials::{self, Change, Plan};
+use super::{arithmetic, causes, optimizer, ruled_out, sample, server, tensors, vocabulary};
 use crate::failure::Outcome;
-use crate::gate::{Cure, Experiment, Explanation, Gate};
-use crate::settings::Assignments;
-use crate::text::{count, notice};
+use crate::gate::{Explanation, Gate};
+use crate::model::Model;
+use crate::settings::{Assignments, Key, Precision};
+use crate::target::Timing;
 use crate::verdict::{JudgedRun, Reference};
 
-struct Lab<'a> {
-    gate: &'a Gate<'a>,
-    experiments: Vec<Experiment>,
-}
-
-impl Lab<'_> {
-    fn try_on(&mut self, reference: &Reference, change: Change, baseline: Option<&JudgedRun>) -> Trial {
-        let all_cases = std::ptr::eq(reference, self.gate.reference);
-        let what = Some(change.args().join(" ")).filter(|args| !args.is_empty()).unwrap_or("the same again".into());
-        notice(format_args!("trying {what} on {}", count(reference.run.results.len(), "case")));
-        let target = self
-            .gate
-            .target
-            .local()
-            .map_or(self.gate.target.clone(), |options| self.gate.target.with_options(change.apply(options)));
-        let host = Gate { target: &target, reference, ..*self.gate }.run();
-        let (verdict, time) = (host.verdict(), host.run().latency_ms.compute);
-        let unmeasured = verdict.scores.failures.iter().find_map(|case| case.reason.clone());
-        self.experiments.push(Experiment {
-            args: change.args(),
-            questions: verdict.scores.questions,
-            all_cases,
-            passed: verdict.passed,
-            max_abs_dp: verdict.scores.max_abs_dp,
-            flips: verdict.scores.argmax_agreement.total - verdict.scores.argmax_agreement.agree,
-            relative_speed: (time > 0.0).then(|| baseline.unwrap_or(&host).run().latency_ms.compute / time),
-            problem: verdict.problems.first().map(|problem| problem.message.clone()).or(unmeasured),
-        });
-        Trial { change, host }
+/// `original` is the model that `--against` names.
+pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>) -> Explanation {
+    let (mut lab, began) = (Lab::new(gate), Instant::now());
+    let differs = first.verdict().outcome == Outcome::Differs;
+    let changed_tensors = if differs || original.is_some() { tensors::changed(gate, original) } else { None };
+    if !differs {
+        let found = optimizer::explain_loading(&mut lab, first).unwrap_or_default();
+        return Explanation { experiments: lab.experiments(), changed_tensors, ..found };
     }
-
-    /// The fastest change that passed the sample, then the closest, then float32: the first to pass every case.
-    fn confirm(
-        &mut self,
-        first: &JudgedRun,
-        evidence: &mut Evidence,
-        temperatures: &Assignments,
-        float32: Option<usize>,
-    ) {
-        // Moving to the CPU is evidence, not a cure.
-        let passing = evidence
-            .trials
-            .iter()
-            .enumerate()
-            .filter(|(_, trial)| trial.host.verdict().passed && trial.change.device.is_none());
-        let least = |cost: fn(&Trial) -> f64| {
-            passing.clone().min_by(|a, b| cost(a.1).total_cmp(&cost(b.1))).map(|(index, _)| index)
-        };
-        let order =
-            [least(|trial| trial.host.run().latency_ms.compute), least(|trial| trial.host.verdict().scores.max_abs_dp)];
-        let last_resort = float32.filter(|&index| passing.clone().any(|(passed, _)| passed == index));
-        for index in order.into_iter().chain([last_resort]).flatten().collect::<indexmap::IndexSet<_>>() {
-            let trial = self.try_all(first, evidence.trials[index].change.clone(), temperatures);
-            if Some(index) == float32 {
-                evidence.float32 = Some(trial.host.clone());
-            }
-            if trial.host.verdict().passed {
-                evidence.cured = Some(trial);
-                return;
-            }
-        }
-    }
-
-    /// A temperature that was fitted through other noise is fitted again once that noise is gone.
-    fn try_all(&mut self, first: &JudgedRun, change: Change, temperatures: &Assignments) -> Trial {
-        let trial = self.try_on(self.gate.reference, change.and(temperatures), Some(first));
-        let refitted = assignments(&temperature::fit(self.gate, trial.host.run()));
-        if trial.host.verdict().passed || refitted.is_empty() {
-            trial
-        } else {
-            self.try_on(self.gate.reference, trial.change.and(&refitted), Some(first))
-        }
-    }
-}
-
-fn assignments(fits: &[Fit]) -> Assignments {
-    fits.iter().filter_map(|fit| Some((fit.key.clone(), fit.fitted()?))).collect()
-}
-
-pub fn explain(gate: &Gate, first: &JudgedRun) -> Explanation {
-    if first.verdict().outcome != Outcome::Differs {
-        return Explanation::default();
-    }
-    let began = Instant::now();
-    let mut lab = Lab { gate, experiments: Vec::new() };
-    let mut evidence = Evidence { fits: temperature::fit(gate, first.run()), ..Evidence::default() };
-    let temperatures = assignments(&evidence.fits);
-    let tempered =
-        JudgedRun::new(temperature::apply(gate, first.run(), &evidence.fits), Some(gate.reference), gate.policy);
     let input = server::cut(first)
         .or_else(|| causes::pooling(gate, first))
         .or_else(|| causes::input(gate, first))
         .or_else(|| vocabulary::cause(gate, first));
-
     let local = gate.target.local().zip(gate.model).zip(first.run().runtime.device());
-    let has_settings = local.is_some();
     let plan = local.map(|((options, model), device)| trials::plan(options, model, &device, &gate.reference.run));
-    let (changes, float32) = plan.map(|plan| (plan.changes, plan.float32)).unwrap_or_default();
-    let sample = gate.reference.with_results(sample::choose(gate, first.run(), tempered.verdict(), changes.len() + 1));
+    let experiments = plan.as_ref().map_or(1, |plan| plan.changes.len() + 2);
+    let worst_of = |judged: &JudgedRun| {
+        gate.reference.with_results(sample::choose(gate, first.run(), judged.verdict(), experiments))
+    };
+
+    let mut evidence = Evidence { changed_tensors, ..Evidence::default() };
+    match &plan {
+        Some(plan) => ask_float32(&mut lab, first, &worst_of(first), plan, &mut evidence),
+        None => evidence.fits = fits_that_pass(gate, first).map(|(fits, _)| fits).unwrap_or_default(),
+    }
+    let tempered = judged_at(gate, first, &evidence.fits);
+    let sample = worst_of(&tempered);
     if !sample.run.results.is_empty() {
-        let again = lab.try_on(&sample, Change::default(), None).host;
-        evidence.trials =
-            changes.into_iter().map(|change| lab.try_on(&sample, change.and(&temperatures), Some(&again))).collect();
-        let at_float32 = float32.map_or(&tempered, |index| &evidence.trials[index].host);
-        evidence.float32 = has_settings.then(|| at_float32.clone()).filter(|host| host.verdict().problems.is_empty());
-        evidence.again = Some(again);
+        try_each_setting(&mut lab, &sample, plan.as_ref(), &tempered, &mut evidence);
     }
     let experiment_seconds = began.elapsed().as_secs_f64();
-    if tempered.verdict().passed && !temperatures.is_empty() {
-        evidence.cured =
-            Some(lab.try_all(first, Change::default(), &temperatures)).filter(|trial| trial.host.verdict().passed);
-    } else if input.is_none() {
-        lab.confirm(first, &mut evidence, &temperatures, float32);
+    if let Some(plan) = plan.filter(|_| input.is_none()) {
+        find_cure(&mut lab, &sample, &plan, &mut evidence);
     }
+
     let (causes, shares) = causes::name(gate, first, &tempered, input, &evidence);
-    let cure = evidence.cured.map(|Trial { change, host }| Cure {
-        args: change.args(),
-        server_settings: host.run().runtime.server_settings.clone(),
-        max_abs_dp: host.verdict().scores.max_abs_dp,
-    });
-    Explanation { causes, cure, shares, experiments: lab.experiments, experiment_seconds }
+    Explanation {
+        ruled_out: ruled_out::list(gate, first, &evidence, &causes),
+        causes,
+        cure: evidence.cured.as_ref().map(Trial::as_cure),
+        shares,
+        experiments: lab.experiments(),
+        experiment_seconds,
+        changed_tensors: evidence.changed_tensors,
+        layers: None,
+    }
+}
+
+fn judged_at(gate: &Gate, judged: &JudgedRun, fits: &[Fit]) -> JudgedRun {
+    JudgedRun::new(temperature::apply(gate, judged.run(), fits), Some(gate.reference), gate.policy)
+}
+
+/// With the run as it is at those temperatures.
+fn fits_that_pass(gate: &Gate, judged: &JudgedRun) -> Option<(Vec<Fit>, JudgedRun)> {
+    let fits = temperature::fit(gate, judged.run());
+    let tempered = judged_at(gate, judged, &fits);
+    (!judged.verdict().passed && tempered.verdict().passed).then_some((fits, tempered))
+}
+
+/// Wrong arithmetic can shrink every logit just as a temperature does, so only float32's own answers are fitted.
+fn ask_float32(lab: &mut Lab, first: &JudgedRun, sample: &Reference, plan: &Plan, evidence: &mut Evidence) {
+    if sample.run.results.is_empty() {
+        return;
+    }
+    let gate = lab.gate;
+    let looks_miscalibrated = |judged: &JudgedRun| !temperature::fit(gate, judged.run()).is_empty();
+    let mut float32 = match &plan.float32_on_cpu {
+        None => first.clone(),
+        Some(change) => {
+            let on_sample = (!looks_miscalibrated(first)).then(|| lab.try_on(sample, change.clone()).host);
+            on_sample.filter(|host| !looks_miscalibrated(host)).unwrap_or_else(|| lab.try_on_all(change.clone()).host)
+        }
+    };
+    if let Some((fits, tempered)) = fits_that_pass(gate, &float32) {
+        (evidence.fits, float32) = (fits, tempered);
+    }
+    evidence.float32 = Some(float32).filter(|host| host.verdict().problems.is_empty());
+}
+
+fn temperatures(fits: &[Fit]) -> Assignments {
+    fits.iter().filter_map(|fit| Some((fit.key.clone(), fit.fitted()?))).collect()
+}
+
+fn try_each_setting(
+    lab: &mut Lab,
+    sample: &Reference,
+    plan: Option<&Plan>,
+    tempered: &JudgedRun,
+    evidence: &mut Evidence,
+) {
+    evidence.again = Some(lab.try_on(sample, Change::default()).host);
+    for change in plan.iter().flat_map(|plan| &plan.changes) {
+        evidence.trials.push(lab.try_on(sample, change.clone().and(&temperatures(&evidence.fits))));
+    }
+    let culprit = arithmetic::culprit(evidence, evidence.kernels(tempered).unwrap_or(0.0));
+    if culprit.is_some_and(|(key, trial)| key == Key::Optimization && trial.host.verdict().passed) {
+        let base = Change::default().and(&temperatures(&evidence.fits));
+        evidence.trials.extend(optimizer::find_passes(lab, sample, &base, |host| host.verdict().passed));
+    }
+}
+
+/// The first of these to pass every case: a named pass, the fastest setting that passed the sample, the closest,
+/// and float32. Moving to the CPU is evidence, and no cure.
+fn find_cure(lab: &mut Lab, sample: &Reference, plan: &Plan, evidence: &mut Evidence) {
+    let temperatures = temperatures(&evidence.fits);
+    let passing: Vec<&Trial> =
+        evidence.trials.iter().filter(|trial| trial.host.verdict().passed && trial.change.device.is_none()).collect();
+    let named = passing.iter().position(|trial| trial.change.only_key() == Some(Key::DisabledPasses));
+    let drift = |place: &usize| passing[*place].host.verdict().scores.max_abs_dp;
+    let closest = (0..passing.len()).min_by(|a, b| drift(a).total_cmp(&drift(b)));
+    let float32 = passing.iter().position(|trial| trial.change.precision == Some(Precision::Float32));
+    let order: IndexSet<usize> =
+        [named, fastest(lab, sample, &passing), closest, float32].into_iter().flatten().collect();
+    let only_temperatures = sample.run.results.is_empty() && !temperatures.is_empty();
+    let candidates = only_temperatures.then(|| Change::default().and(&temperatures));
+    let mut candidates = candidates.into_iter().chain(order.into_iter().map(|place| passing[place].change.clone()));
+    evidence.cured = candidates.find_map(|change| Some(lab.try_on_all(change)).filter(|it| it.host.verdict().passed));
+
+    // Float32 may pass the worst cases and fail others, which no setting can then cure.
+    let is_unconfirmed = |host: &JudgedRun| host.verdict().passed && !lab.covers_all(host);
+    if let (None, Some(change)) = (&evidence.cured, &plan.float32_on_cpu)
+        && evidence.float32.as_ref().is_some_and(is_unconfirmed)
+    {
+        evidence.float32 = Some(lab.try_on_all(change.clone()).host);
+    }
+}
+
+/// Of those that the times cannot tell apart, the earliest, since single settings come first.
+fn fastest(lab: &mut Lab, sample: &Reference, passing: &[&Trial]) -> Option<usize> {
+    passing.first().and_then(|_| lab.time(sample, &Change::default()))?;
+    let timings: Vec<_> = passing.iter().map(|trial| lab.time(sample, &trial.change)).collect();
+    let best = timings.iter().flatten().min_by(|a, b| a.median().total_cmp(&b.median()))?;
+    let is_as_fast = |it: &Timing| it.median() <= best.median() * (1.0 + it.spread().max(best.spread()));
+    timings.iter().position(|timing| timing.as_ref().is_some_and(is_as_fast))
 }

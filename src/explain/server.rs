@@ -65,12 +65,14 @@ pub fn remainder(first: &JudgedRun) -> Option<Cause> {
             CauseKind::Weights,
             format!("{off}, too far for arithmetic: most likely these are other weights"),
             flags.weights,
-        ),
+        )
+        .suspected(),
         (_, Some(kind)) if kind.contains("16") => Cause::new(
             CauseKind::Arithmetic,
             format!("{off}, and the server says that it computes with {kind}"),
             flags.arithmetic,
-        ),
+        )
+        .suspected(),
         _ => {
             let next = format!("to rule out arithmetic, {}; if it still fails, {}", flags.arithmetic, flags.weights);
             Cause::new(

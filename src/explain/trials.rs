@@ -16,7 +16,7 @@ pub struct Change {
 }
 
 impl Change {
-    fn set(key: Key, value: impl ToString) -> Self {
+    pub fn set(key: Key, value: impl ToString) -> Self {
         Self { assignments: [(key.name().to_owned(), value.to_string())].into(), ..Self::default() }
     }
 
@@ -49,14 +49,15 @@ impl Change {
 
 pub struct Plan {
     pub changes: Vec<Change>,
-    /// Which of them computes in float32 throughout; `None` if the run already does.
-    pub float32: Option<usize>,
+    /// `None` if that is how the run was made.
+    pub float32_on_cpu: Option<Change>,
 }
 
 /// The settings that can move this model's numbers on this device.
 fn effective_keys(model: &Model, device: &Device) -> Vec<Key> {
     let is_effective = |key: &Key| match (key, &model.weights) {
-        (Key::GpuLayers, _) => false,
+        (Key::GpuLayers | Key::DisabledPasses, _) => false,
+        (Key::Weights, Weights::Onnx { graph, .. }) => graph.asks_for_int8,
         (Key::Weights, weights) => weights.tensors().iter().any(|tensor| tensor.is_narrow()),
         (Key::Int8Activations, Weights::Onnx { graph, .. }) => graph.dequantizes_weights && *device == Device::Cpu,
         (Key::Int8Saturation, Weights::Onnx { graph, .. }) => graph.quantizes_activations && *device == Device::Cpu,
@@ -75,6 +76,7 @@ pub fn plan(options: &LocalOptions, model: &Model, device: &Device, reference: &
     };
     // An earlier --set outranks --precision, so it must be undone by name.
     let precision = |precision: Precision, moved_to: Option<Device>| {
+        let device = moved_to.as_ref().unwrap_or(device);
         let mut assignments = Settings::new(precision, baseline, device).assignments(model.weights.engine().keys());
         assignments.retain(|key, value| options.assignments.get(key).is_some_and(|given| given != value));
         Change { device: moved_to, precision: Some(precision), assignments }
@@ -88,10 +90,8 @@ pub fn plan(options: &LocalOptions, model: &Model, device: &Device, reference: &
         changes.push(Change::set(Key::Optimization, Optimization::Basic));
     }
     // Metal has no exact mode.
-    let float32 = precision(Precision::Float32, (*device == Device::Metal).then_some(Device::Cpu));
-    if *device != Device::Metal {
-        changes.push(precision(Precision::Exact, None));
-    }
+    let on_device = |wanted| (*device != Device::Metal).then(|| precision(wanted, None));
+    changes.extend(on_device(Precision::Exact));
     if device.is_cuda()
         && model.profile().is_some()
         && matches!(model.weights, Weights::Gguf { .. })
@@ -100,7 +100,7 @@ pub fn plan(options: &LocalOptions, model: &Model, device: &Device, reference: &
         let through_cublas = Change::set(Key::LogitRows, 2 * CUDA_OWN_KERNEL_TOKENS);
         changes.push(precision(Precision::Exact, None).and(&through_cublas.assignments));
     }
-    changes.extend([float32.clone(), Change::default().and(&recorded)]);
+    changes.extend(on_device(Precision::Float32).into_iter().chain([Change::default().and(&recorded)]));
     if *device != Device::Cpu {
         changes.push(Change { device: Some(Device::Cpu), ..Change::default() });
     }
@@ -111,5 +111,7 @@ pub fn plan(options: &LocalOptions, model: &Model, device: &Device, reference: &
             true
         }
     });
-    Plan { float32: changes.iter().position(|change| outcome(change) == outcome(&float32)), changes }
+    let float32 = precision(Precision::Float32, (*device != Device::Cpu).then_some(Device::Cpu));
+    let float32_on_cpu = Some(float32).filter(|change| outcome(change) != outcome(&Change::default()));
+    Plan { float32_on_cpu, changes }
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use crate::failure::{Failure, Result};
 use crate::model::Model;
 use crate::run::{CaseResult, Run, read_run};
+use crate::settings::Key;
 use crate::target::{LocalOptions, StopAt, Target};
 use crate::task::Answer;
 use crate::task::decision::Calibration;
@@ -88,7 +89,9 @@ fn was_made_with(run: &Run, options: &LocalOptions, model: &Model) -> bool {
     let Some(device) = runtime.device() else { return false };
     let Ok(settings) = options.settings(model.weights.baseline(), &device) else { return false };
     let mut keys = model.weights.engine().keys().iter().filter(|&&key| device.uses(key));
-    keys.all(|&key| runtime.setting(key) == Some(settings.get(key)))
+    // An older driftgate's run lacks the newer keys.
+    let is_unset = |key: Key| !options.assignments.contains_key(key.name());
+    keys.all(|&key| runtime.setting(key).map_or(is_unset(key), |value: String| value == settings.get(key)))
         && options.device.is_claimed_by(&runtime.device)
         && options.provider_options == runtime.provider_options
         && run.package.files == model.info.files

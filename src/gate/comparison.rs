@@ -13,6 +13,8 @@ pub struct Comparison {
     pub explanation: Option<Explanation>,
     /// What follows `driftgate check` to run this again. Empty for saved runs.
     pub arguments: Vec<String>,
+    /// What follows `driftgate record` to record the same requests at the same settings.
+    pub record_arguments: Vec<String>,
 }
 
 impl Comparison {
@@ -43,6 +45,8 @@ impl Comparison {
         for experiment in self.explanation.iter_mut().flat_map(|explanation| &mut explanation.experiments) {
             experiment.problem = None;
         }
+        let traces = self.explanation.iter_mut().flat_map(|explanation| &mut explanation.layers);
+        traces.flat_map(|layers| &mut layers.problem).for_each(|problem| problem.detail = None);
         self.judged_again(Run::redact)
     }
 

@@ -10,8 +10,10 @@ mod subject;
 
 pub use asking::Gate;
 pub use comparison::Comparison;
-pub use explanation::{Cause, CauseKind, Cure, Experiment, Explanation, Shares};
+pub use explanation::{
+    Cause, CauseKind, Certainty, ChangedTensor, Cure, Experiment, Explanation, Layers, RuledOut, Shares, TracedNode,
+};
 pub use fleet::Fleet;
 pub use invariance::check_invariance;
 pub use run_files::RunFiles;
-pub use subject::{Selection, Sources, Subject};
+pub use subject::{Selection, Sources, Subject, check_task};

@@ -53,12 +53,24 @@ impl Sources {
 
     /// The package and the reference, as a command line names them.
     pub fn arguments(&self) -> Vec<String> {
+        self.words("--reference", self.reference.as_ref())
+    }
+
+    /// The same for `record`, which takes the reference's requests.
+    pub fn record_arguments(&self) -> Vec<String> {
+        self.words(
+            "--requests",
+            self.reference.as_ref().filter(|path| self.requests.is_none() && !model::is_package(path)),
+        )
+    }
+
+    fn words(&self, flag: &str, file: Option<&PathBuf>) -> Vec<String> {
         let word = |path: &Path| {
             let text = path.display().to_string();
             if text.starts_with('-') && text != "-" { format!("./{text}") } else { text }
         };
-        let reference = self.reference.iter().flat_map(|path| ["--reference".to_owned(), word(path)]);
-        self.package.iter().map(|(path, _)| word(path)).chain(reference).collect()
+        let flagged = file.into_iter().flat_map(|path| [flag.to_owned(), word(path)]);
+        self.package.iter().map(|(path, _)| word(path)).chain(flagged).collect()
     }
 
     pub fn files(&self) -> Vec<PathBuf> {
@@ -116,7 +128,7 @@ impl Sources {
     }
 }
 
-fn check_task(reference: &Reference, asked: Option<Task>) -> Result<()> {
+pub fn check_task(reference: &Reference, asked: Option<Task>) -> Result<()> {
     let Some(asked) = asked.filter(|&asked| asked != reference.run.task) else { return Ok(()) };
     Err(Failure::invalid(
         format!(

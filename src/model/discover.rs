@@ -55,6 +55,19 @@ pub fn discover(paths: &[PathBuf]) -> Found {
     found
 }
 
+/// As `discover`, with each graph of a folder that has several.
+pub fn variants(paths: &[PathBuf]) -> Found {
+    let mut found = discover(paths);
+    let each_graph = |located: Located| match Contents::of(&located.path).graphs {
+        graphs if graphs.len() > 1 && !is_package(&located.path) => {
+            graphs.into_iter().map(|path| Located { name: model_name(&path), path }).collect()
+        }
+        _ => vec![located],
+    };
+    found.packages = found.packages.into_iter().flat_map(each_graph).collect();
+    found
+}
+
 struct Search<'a> {
     root: &'a Path,
     visited: Visited,

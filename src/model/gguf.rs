@@ -96,7 +96,7 @@ impl BareGguf {
         };
         let later_shards = shards::all(&self.path).split_off(1);
         let weights = Weights::Gguf { header: self.header.clone().into(), decoding, later_shards };
-        Ok((Head::Text { planner, tokenizer: None, max_length }, weights))
+        Ok((Head::Text { task, planner, tokenizer: None, max_length }, weights))
     }
 
     /// Qwen3's rerankers give two probabilities in its place, for a prompt of their own.

@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 
+use crate::failure::Result;
 use crate::run::PackageInfo;
 use crate::settings::{Baseline, Decoding, Engine};
 use crate::task::decision::{Profile, RequestLimits};
-use crate::task::{Planner, TextTokenizer};
+use crate::task::{Planner, Task, TextTokenizer};
+use crate::weights::digests::{self, Digests};
 use crate::weights::{self, Gguf, Graph, Padding, Signature, Tensor};
 
 pub enum Weights {
@@ -26,6 +28,7 @@ pub enum Weights {
 pub enum Head {
     Decision(Profile),
     Text {
+        task: Task,
         planner: Box<dyn Planner>,
         /// A GGUF has its own, in the worker.
         tokenizer: Option<Box<TextTokenizer>>,
@@ -45,6 +48,28 @@ pub struct Model {
 impl Model {
     pub fn profile(&self) -> Option<&Profile> {
         if let Head::Decision(profile) = &self.head { Some(profile) } else { None }
+    }
+
+    pub fn task(&self) -> Task {
+        if let Head::Text { task, .. } = self.head { task } else { Task::Decision }
+    }
+
+    pub fn weights_files(&self) -> Vec<PathBuf> {
+        let others = match &self.weights {
+            Weights::Onnx { graph, .. } => {
+                graph.external.keys().map(|location| self.weights_path.with_file_name("").join(location)).collect()
+            }
+            Weights::Gguf { later_shards, .. } => later_shards.clone(),
+        };
+        [vec![self.weights_path.clone()], others].concat()
+    }
+
+    /// Reads every weight.
+    pub fn digests(&self) -> Result<Digests> {
+        match self.weights.engine() {
+            Engine::Onnx => digests::of_onnx(&self.weights_path),
+            Engine::Llama => digests::of_gguf(&self.weights_files()),
+        }
     }
 
     pub fn planner(&self) -> &dyn Planner {

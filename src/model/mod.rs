@@ -18,7 +18,7 @@ mod provenance;
 mod shards;
 mod store;
 
-pub use discover::{Found, Located, discover};
+pub use discover::{Found, Located, discover, variants};
 pub use loaded::{Head, Model, Weights};
 pub use names::{is_package, model_name};
 pub use options::OpenOptions;

@@ -1,7 +1,8 @@
 //! What `--invariance` and `explain` found, as raw text.
 
-use crate::gate::Comparison;
-use crate::gate::Explanation;
+use super::layers;
+use crate::gate::{CauseKind, Certainty, Comparison, Explanation};
+use crate::settings::spelling;
 use crate::text::{Table, count, scientific, shorten};
 use crate::verdict::JudgedEffect;
 
@@ -40,7 +41,10 @@ fn experiments(explanation: &Explanation) -> Table {
             format!("{} {}", if experiment.all_cases { "all" } else { "worst" }, experiment.questions),
             scientific(experiment.max_abs_dp),
             experiment.flips.to_string(),
-            experiment.relative_speed.map_or("-".into(), |speed| format!("{speed:.2}×")),
+            experiment
+                .relative_speed
+                .zip(experiment.speed_spread)
+                .map_or("-".into(), |(speed, spread)| format!("{speed:.2}× ±{:.0}%", (100.0 * spread).ceil())),
             if experiment.passed {
                 "pass".into()
             } else {
@@ -52,20 +56,39 @@ fn experiments(explanation: &Explanation) -> Table {
 }
 
 pub fn tables(comparison: &Comparison) -> Vec<Table> {
-    [invariance(comparison)].into_iter().chain(comparison.explanation.as_ref().map(experiments)).collect()
+    let explained = comparison.explanation.iter().flat_map(|it| {
+        let tensors = it.changed_tensors.as_deref().map(layers::changed_tensors);
+        [Some(experiments(it)), tensors, it.layers.as_ref().map(layers::by_depth)]
+    });
+    [invariance(comparison)].into_iter().chain(explained.flatten()).collect()
 }
 
 /// What `explain` concluded.
 pub fn findings(comparison: &Comparison) -> Vec<(&'static str, String)> {
     let Some(explanation) = &comparison.explanation else { return Vec::new() };
+    let traced = explanation.layers.iter().flat_map(layers::findings);
     if explanation.causes.is_empty() {
         let passed = comparison.hosts.iter().all(|host| host.verdict().passed);
-        return passed.then(|| ("cause", "none: there is nothing to explain".to_owned())).into_iter().collect();
+        return passed
+            .then(|| ("cause", "none: there is nothing to explain".to_owned()))
+            .into_iter()
+            .chain(traced)
+            .collect();
     }
-    let causes = explanation
-        .causes
-        .iter()
-        .flat_map(|cause| [("cause", format!("{}: {}", cause.name(), cause.evidence)), ("so", cause.next.clone())]);
+    let causes = explanation.causes.iter().flat_map(|cause| {
+        let how_sure = match cause.certainty {
+            Certainty::Confirmed => "confirmed by an experiment",
+            Certainty::Likely => "likely: the difference was measured, and no experiment could undo it",
+            Certainty::Suspected => "suspected: nothing here could test it",
+        };
+        let how_sure = (cause.kind != CauseKind::Unknown).then(|| ("how sure", how_sure.to_owned()));
+        let named = ("cause", format!("{}: {}", spelling(&cause.kind), cause.evidence));
+        [Some(named), how_sure, Some(("so", cause.next.clone()))].into_iter().flatten()
+    });
+    let ruled_out = explanation.ruled_out.chunk_by(|a, b| a.evidence == b.evidence).map(|alike| {
+        let kinds: Vec<String> = alike.iter().map(|it| spelling(&it.kind)).collect();
+        ("ruled out", format!("{}: {}", kinds.join(" and "), alike[0].evidence))
+    });
     let shares = explanation.shares.map(|shares| {
         let (weights, kernels) = (scientific(shares.weights), scientific(shares.kernels));
         (
@@ -80,7 +103,7 @@ pub fn findings(comparison: &Comparison) -> Vec<(&'static str, String)> {
         explanation.cure.as_ref().map_or("none: no setting that was tried passes every case".to_owned(), |cure| {
             format!("{} passes every case, at max |dp| {}", cure.args.join(" "), scientific(cure.max_abs_dp))
         });
-    causes.chain(shares).chain([("cure", cure)]).collect()
+    causes.chain(traced).chain(ruled_out).chain(shares).chain([("cure", cure)]).collect()
 }
 
 /// The cure as a server would set it, a setting on each line.

@@ -4,6 +4,7 @@ use askama::Template;
 
 use super::charts::{self, HeatMap, Scatter, Spread};
 use super::failing::{self, FailingQuestion};
+use super::layers::{self, DepthChart};
 use super::naming::Names;
 use super::wording::badge;
 use super::{experiments, readings, tables};
@@ -28,7 +29,7 @@ struct Page {
     implementation: &'static str,
 }
 
-type Facts = Vec<(&'static str, String)>;
+pub(super) type Facts = Vec<(&'static str, String)>;
 
 struct Section {
     passed: bool,
@@ -41,6 +42,7 @@ struct Section {
     next_step: Option<String>,
     hosts: Table,
     tables: Vec<Table>,
+    depth_chart: Option<DepthChart>,
     scatters: Vec<Scatter>,
     spreads: Vec<Spread>,
     tolerance_position: f64,
@@ -59,7 +61,7 @@ struct Detail {
     tables: Vec<Table>,
 }
 
-fn inert(table: Table) -> Table {
+pub(super) fn inert(table: Table) -> Table {
     let cells = |cells: Vec<String>| cells.iter().map(|cell| plain(cell)).collect();
     Table { title: plain(&table.title), header: cells(table.header), rows: table.rows.into_iter().map(cells).collect() }
 }
@@ -68,7 +70,7 @@ fn shown(tables: impl IntoIterator<Item = Table>) -> Vec<Table> {
     tables.into_iter().filter(|table| !table.rows.is_empty()).map(inert).collect()
 }
 
-fn inert_facts(facts: impl IntoIterator<Item = (&'static str, String)>) -> Facts {
+pub(super) fn inert_facts(facts: impl IntoIterator<Item = (&'static str, String)>) -> Facts {
     facts.into_iter().map(|(label, text)| (label, plain_lines(&text))).collect()
 }
 
@@ -145,6 +147,7 @@ fn section(comparison: &Comparison) -> Section {
                 .chain(tables::inferred(comparison))
                 .chain(unplotted),
         ),
+        depth_chart: comparison.explanation.as_ref().and_then(|it| layers::chart(it.layers.as_ref()?)),
         scatters: reference
             .iter()
             .flat_map(|reference| plotted.iter().map(|host| charts::scatter(host, reference, reach)))

@@ -14,7 +14,7 @@ fn escape_html(text: &str) -> String {
     plain(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
-fn escape(text: &str) -> String {
+pub(super) fn escape(text: &str) -> String {
     let escape = |c: char| match c {
         '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '~' | '#' | '$' | '@' => format!("\\{c}"),
         _ => c.to_string(),
@@ -22,7 +22,7 @@ fn escape(text: &str) -> String {
     escape_html(text).chars().map(escape).collect()
 }
 
-fn table(table: &Table) -> Option<String> {
+pub(super) fn table(table: &Table) -> Option<String> {
     let line = |cells: &Vec<String>| {
         format!("| {} |\n", cells.iter().map(|cell| escape(cell)).collect::<Vec<_>>().join(" | "))
     };
@@ -32,7 +32,7 @@ fn table(table: &Table) -> Option<String> {
     })
 }
 
-fn list(items: impl IntoIterator<Item = (&'static str, String)>) -> Option<String> {
+pub(super) fn list(items: impl IntoIterator<Item = (&'static str, String)>) -> Option<String> {
     let item = |(label, text): (&str, String)| {
         format!("- **{label}:** {}\n", text.lines().map(escape).collect::<Vec<_>>().join("; "))
     };

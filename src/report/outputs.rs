@@ -78,20 +78,20 @@ pub struct Outputs {
     pub report: Option<PathBuf>,
     /// JUnit XML
     #[arg(long, value_name = "FILE")]
-    junit: Option<PathBuf>,
+    pub junit: Option<PathBuf>,
     /// Markdown, for a pull request or a job summary
     #[arg(long, value_name = "FILE")]
-    markdown: Option<PathBuf>,
+    pub markdown: Option<PathBuf>,
     /// One self-contained HTML page
     #[arg(long, value_name = "FILE")]
-    html: Option<PathBuf>,
+    pub html: Option<PathBuf>,
     /// Leave the requests' text out of every output
     #[arg(long)]
     pub redact: bool,
 }
 
 impl Outputs {
-    fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+    pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
         [&self.report, &self.junit, &self.markdown, &self.html].into_iter().flatten()
     }
 

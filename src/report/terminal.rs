@@ -8,8 +8,9 @@ use console::Style;
 
 use super::naming::Names;
 use super::wording::badge;
-use super::{experiments, readings, tables};
+use super::{experiments, readings, sweep, tables};
 use crate::examination::Examination;
+use crate::explain::Sweep;
 use crate::failure::{Failure, Outcome, Result};
 use crate::files;
 use crate::gate::Comparison;
@@ -79,7 +80,7 @@ impl Screen {
         let style = match label {
             "error" => Style::new().red().bold(),
             "warning" | "note" | "narrowed" => Style::new().yellow(),
-            "next" | "cause" | "cure" => Style::new().bold(),
+            "next" | "cause" | "cure" | "first node" => Style::new().bold(),
             _ => Style::new().dim(),
         };
         let text = text.replace('\n', &format!("\n  {:width$} ", ""));
@@ -182,6 +183,15 @@ impl Screen {
         if let Some(step) = next {
             self.labelled("next", &plain(&step), LABEL_WIDTH);
         }
+    }
+
+    pub fn sweep(&mut self, result: &Sweep) {
+        let passes = result.variants.iter().any(|variant| variant.passed);
+        self.heading("SWEEP", if passes { Outcome::Passed } else { Outcome::Differs }, &sweep::headline(result));
+        self.facts(sweep::facts(result));
+        self.table(&sweep::table(result));
+        self.gap();
+        sweep::text_plot(result).iter().for_each(|line| self.line(line));
     }
 
     pub fn recording(&mut self, run: &Run, destination: &str) {

@@ -1,9 +1,11 @@
 //! How every format words a result: its badge, its headline and its next step.
 
 use crate::failure::Outcome;
-use crate::gate::Comparison;
+use crate::gate::{CauseKind, Comparison, Explanation};
 use crate::text::{count, shell_line};
 use crate::verdict::JudgedRun;
+
+const APPROVED: &str = "approved.json";
 
 impl Comparison {
     /// The hosts that have numbers: failing ones first, then by their largest move.
@@ -37,11 +39,25 @@ impl Comparison {
         shell_line(["driftgate", name].into_iter().chain(self.arguments.iter().chain(more).map(String::as_str)))
     }
 
+    /// Other weights pass only against a run of their own, with the arithmetic that they are checked with.
+    fn approval(&self, host: &JudgedRun, explanation: &Explanation) -> Option<String> {
+        let has_other_weights = explanation.causes.iter().any(|cause| cause.kind == CauseKind::Weights);
+        let is_sound = host.run().results.iter().all(|result| result.fault.is_none());
+        let precision = host.run().runtime.precision.filter(|_| has_other_weights && is_sound)?.to_string();
+        let given = self.record_arguments.iter().map(String::as_str);
+        let record =
+            ["driftgate", "record"].into_iter().chain(given).chain(["--precision", &precision, "-o", APPROVED]);
+        Some(format!("{} && {}", shell_line(record), self.command("check", &["--reference".into(), APPROVED.into()])))
+    }
+
     /// What to do about answers that differ. Every other failure carries its own advice.
     pub(super) fn next_step(&self) -> Option<String> {
+        if let Some(cure) = self.explanation.as_ref().and_then(|explanation| explanation.cure.as_ref()) {
+            return Some(self.command("check", &cure.args));
+        }
         let host = self.hosts.iter().find(|host| host.verdict().outcome == Outcome::Differs)?;
         match &self.explanation {
-            Some(explanation) => explanation.cure.as_ref().map(|cure| self.command("check", &cure.args)),
+            Some(explanation) => self.approval(host, explanation),
             None if self.arguments.is_empty() => Some(
                 "driftgate explain PACKAGE --reference REFERENCE  # on a host that failed, with its settings".into(),
             ),

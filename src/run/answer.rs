@@ -63,6 +63,11 @@ impl CaseResult {
         }
     }
 
+    /// Whether its answers tell which tokens the model read.
+    pub fn shows_tokens(&self) -> bool {
+        self.answers.values().next().is_some_and(|answer| answer.token.is_some() || !answer.token_hashes.is_empty())
+    }
+
     pub fn case(&self) -> Option<Case> {
         Some(Case { id: self.id.clone(), tags: self.tags.clone(), request: self.request.clone()? })
     }

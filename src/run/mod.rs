@@ -31,6 +31,7 @@ use crate::placement::{Hardware, Placement};
 use crate::settings::{Api, Assignments, Device, Key, Precision};
 use crate::task::{Answer, Pieces, Task, Values, length};
 use crate::text::Table;
+use crate::weights::digests::Digests;
 
 /// A decision model's run keeps the first format. The others' answers differ, so an older driftgate must say "upgrade".
 const DECISION_FORMAT: u32 = 1;
@@ -81,6 +82,9 @@ pub struct Run {
     /// The text of each token that the answers name by its id.
     #[serde(default, skip_serializing_if = "Pieces::is_empty")]
     pub vocabulary: Pieces,
+    /// `record` keeps a digest of each tensor, so that `explain` can name those that have changed.
+    #[serde(default, skip_serializing_if = "Digests::is_empty")]
+    pub tensors: Digests,
     /// In place of results, for another tool's report that holds none.
     #[serde(skip)]
     pub summary: Option<Summary>,
@@ -272,6 +276,7 @@ impl Run {
             padded: self.padded.clone(),
             labels: self.labels.clone(),
             vocabulary: self.vocabulary.clone(),
+            tensors: self.tensors.clone(),
             summary: self.summary.clone(),
             results,
             ..*self

@@ -23,7 +23,17 @@ impl Engine {
     pub fn keys(self) -> &'static [Key] {
         use Key::*;
         match self {
-            Self::Onnx => &[Tf32, HalfPrecision, Optimization, Int8Activations, Int8Saturation, Batch, Shapes],
+            Self::Onnx => &[
+                Tf32,
+                HalfPrecision,
+                Optimization,
+                DisabledPasses,
+                Int8Activations,
+                Int8Saturation,
+                Weights,
+                Batch,
+                Shapes,
+            ],
             Self::Llama => &[
                 Tf32,
                 CublasType,

@@ -7,6 +7,8 @@ use std::str::FromStr;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
+use super::passes::Passes;
+
 pub fn spelling(value: &impl ValueEnum) -> String {
     value.to_possible_value().expect("no variant is skipped").get_name().to_owned()
 }
@@ -92,6 +94,7 @@ settings! {
     Tf32 => tf32: Tf32,
     HalfPrecision => half_precision: HalfPrecision,
     Optimization => optimization: Optimization,
+    DisabledPasses => disabled_passes: Passes,
     Int8Activations => int8_activations: Switch,
     Int8Saturation => int8_saturation: Switch,
     Batch => batch: Batch,

@@ -4,6 +4,7 @@ mod api;
 mod device;
 mod engine;
 mod keys;
+mod passes;
 mod serving;
 
 use std::fmt;
@@ -20,6 +21,7 @@ pub use keys::{
     Batch, BatchCache, CacheType, CublasType, FlashAttention, HalfPrecision, Key, Optimization, Reading, Settings,
     Shapes, Switch, Tf32, WeightWidth, spelling,
 };
+pub use passes::Passes;
 pub use serving::{inherited_variables, library_path_line, variable_line};
 
 use crate::failure::{Failure, Result};
@@ -133,6 +135,7 @@ impl Settings {
                 (true, true) => Optimization::Extended,
                 (true, false) => Optimization::Disable,
             },
+            disabled_passes: Passes::default(),
             int8_activations: if exact { Switch::Off } else { Switch::On },
             int8_saturation: if exact && !weight_only_int8 { Switch::Off } else { Switch::On },
             batch: Batch::Auto,

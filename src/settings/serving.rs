@@ -138,7 +138,8 @@ impl Settings {
             (self.int8_activations, "session.qdq_matmulnbits_accuracy_level"),
             (self.int8_saturation, "session.x64quantprecision"),
         ];
-        wanted.into_iter().filter(|(switch, _)| *switch == Switch::Off).map(|(_, key)| (key, "1".into())).collect()
+        let switches = wanted.into_iter().filter(|(switch, _)| *switch == Switch::Off);
+        switches.map(|(_, key)| (key, "1".into())).chain(self.disabled_passes.session_option()).collect()
     }
 
     /// What a server must set for a pass to hold for it.

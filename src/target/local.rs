@@ -33,7 +33,9 @@ const MIXED_ROWS: usize = 8;
 pub struct Local<'a> {
     model: &'a Model,
     recalibrated: Option<Profile>,
-    worker: Mutex<Worker>,
+    pub(super) worker: Mutex<Worker>,
+    /// Each request is one padded pass.
+    pub(super) batches_requests: bool,
     /// Of `exact`, from the settings and the graph.
     known_shortfall: Option<String>,
     guard_fired: bool,
@@ -80,11 +82,21 @@ impl<'a> Local<'a> {
             ModelFile::Gguf(_) if !run.task.is_decision() => (0, Some(setup.settings.batch_rows.get().into())),
             _ => (0, None),
         };
+        let batches_requests = matches!(&file, ModelFile::Onnx(file) if file.batched && file.signature.takes_batches());
         order!(worker, Order::Load(file), Report::Loaded => ())?;
-        Ok(Self { model, recalibrated, worker: worker.into(), known_shortfall, guard_fired: false, to_pad, mixed_rows })
+        Ok(Self {
+            model,
+            recalibrated,
+            worker: worker.into(),
+            batches_requests,
+            known_shortfall,
+            guard_fired: false,
+            to_pad,
+            mixed_rows,
+        })
     }
 
-    fn planner(&self) -> &dyn Planner {
+    pub(super) fn planner(&self) -> &dyn Planner {
         self.recalibrated.as_ref().map_or(self.model.planner(), |profile| profile)
     }
 
@@ -115,7 +127,7 @@ impl<'a> Local<'a> {
         Ok(Some((replies, logits)))
     }
 
-    fn with_vocabulary<T>(&self, work: impl FnOnce(&dyn Vocabulary) -> T) -> T {
+    pub(super) fn with_vocabulary<T>(&self, work: impl FnOnce(&dyn Vocabulary) -> T) -> T {
         let max_length = match &self.model.head {
             Head::Text { tokenizer: Some(tokenizer), .. } => return work(&**tokenizer),
             Head::Text { max_length, .. } => *max_length,

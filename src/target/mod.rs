@@ -10,6 +10,8 @@ mod model_file;
 mod options;
 mod progress;
 mod server;
+mod timing;
+mod tracing;
 pub mod worker;
 
 use std::time::{Duration, Instant};
@@ -18,6 +20,8 @@ use answering::{Answering, LARGEST_CHUNK};
 pub use options::LocalOptions;
 use progress::Progress;
 pub use server::Server;
+pub use timing::Timing;
+pub use tracing::Traceable;
 
 use crate::case::Case;
 use crate::failure::{Failure, Result};

@@ -32,6 +32,12 @@ impl LocalOptions {
         self.found_library.get_or_init(|| OrtLibrary::find(self.ort_lib.as_deref()))
     }
 
+    /// The same libraries, with none of the settings that are being checked.
+    pub fn float32_on_cpu(&self) -> Self {
+        let Self { threads, ort_lib, backends, found_library, .. } = self.clone();
+        Self { precision: Precision::Float32, threads, ort_lib, backends, found_library, ..Self::default() }
+    }
+
     pub fn settings(&self, baseline: Baseline, device: &Device) -> Result<Settings> {
         Settings::new(self.precision, baseline, device).with(&self.assignments)
     }

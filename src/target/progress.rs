@@ -26,6 +26,11 @@ impl Progress {
         Self { bar: bar.with_message(format!("asking {cases} cases")), cases, logged: Cell::new(Instant::now()) }
     }
 
+    /// It draws and logs nothing.
+    pub fn hidden() -> Self {
+        Self { bar: ProgressBar::hidden(), cases: 0, logged: Cell::new(Instant::now()) }
+    }
+
     pub fn reach(&self, cases_done: f64) {
         // Loading says nothing of the time left.
         if self.bar.position() == 0 {
@@ -33,7 +38,7 @@ impl Progress {
             self.logged.set(Instant::now());
         }
         self.bar.set_position((cases_done * STEPS_PER_CASE) as u64);
-        if self.bar.is_hidden() && self.logged.get().elapsed() > LOG_EVERY {
+        if self.cases > 0 && self.bar.is_hidden() && self.logged.get().elapsed() > LOG_EVERY {
             self.logged.set(Instant::now());
             let percent = 100.0 * cases_done / self.cases as f64;
             notice(format_args!("{percent:.0}% of {} cases, about {} left", self.cases, HumanDuration(self.bar.eta())));

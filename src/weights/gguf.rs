@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek};
+use std::ops::Range;
 use std::path::Path;
 
 use super::ggml_type::GgmlType;
@@ -18,6 +19,8 @@ const LONGEST_HEADER: u64 = 256 << 20;
 #[derive(Clone, Default)]
 pub struct Gguf {
     pub tensors: Vec<Tensor>,
+    /// The bytes of this file that hold each of its own tensors.
+    pub(super) places: Vec<Range<u64>>,
     pub vocabulary: Vec<String>,
     /// The metadata that is no list.
     numbers: HashMap<String, u64>,
@@ -107,18 +110,21 @@ impl<R: Read + Seek> Header<R> {
         }
         let alignment = gguf.number("general.alignment").unwrap_or(32);
         for _ in 0..tensor_count {
-            let (tensor, end) = self.tensor()?;
+            let (tensor, place) = self.tensor()?;
             gguf.tensors.push(tensor);
-            gguf.size = gguf.size.max(end);
+            gguf.places.push(place);
         }
         let data_start = self.0.get_mut().stream_position()?.checked_next_multiple_of(alignment);
-        gguf.size =
-            gguf.size.saturating_add(data_start.ok_or_else(|| io::Error::other("its alignment is impossible"))?);
+        let data_start = data_start.ok_or_else(|| io::Error::other("its alignment is impossible"))?;
+        for place in &mut gguf.places {
+            *place = place.start.saturating_add(data_start)..place.end.saturating_add(data_start);
+        }
+        gguf.size = gguf.places.iter().map(|place| place.end).fold(data_start, u64::max);
         Ok(gguf)
     }
 
-    /// A tensor, and where its data ends.
-    fn tensor(&mut self) -> io::Result<(Tensor, u64)> {
+    /// A tensor, and its place among the data.
+    fn tensor(&mut self) -> io::Result<(Tensor, Range<u64>)> {
         let (name, rank) = (self.string()?, self.number(4)?);
         if name.is_empty() || rank > 4 {
             return Err(io::Error::other("a tensor has no name, or more than 4 dimensions"));
@@ -129,7 +135,7 @@ impl<R: Read + Seek> Header<R> {
             .ok_or_else(|| io::Error::other(format!("tensor {name} has the unknown type {kind}")))?;
         let tensor = Tensor { name, element: element.name, dimensions };
         let end = (tensor.elements() / element.block_length).saturating_mul(element.block_bytes).saturating_add(offset);
-        Ok((tensor, end))
+        Ok((tensor, offset..end))
     }
 
     /// A value's bits; a string is passed over.

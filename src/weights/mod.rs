@@ -1,7 +1,9 @@
 //! What a weights file says of itself, read without a runtime.
 
+pub mod digests;
 mod ggml_type;
 mod gguf;
+mod layers;
 mod onnx;
 mod onnx_flow;
 pub mod onnx_proto;
@@ -12,6 +14,7 @@ use std::path::Path;
 
 pub use ggml_type::GgmlType;
 pub use gguf::Gguf;
+pub use layers::{Node, layer_named_in, onnx_nodes};
 pub use onnx::{Graph, Port, with_float_activations};
 pub use signature::{Axis, Feed, OPENJEVX_NAMES, Padding, STANDARD_NAMES, Signature};
 

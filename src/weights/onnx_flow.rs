@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::layers::runtime_name;
 use super::onnx_proto as proto;
 use crate::placement::flow::{self, Operation, Source};
 use crate::placement::{NodeRoles, is_product};
@@ -34,10 +35,8 @@ impl<'a> Walk<'a> {
         for node in &graph.nodes {
             let (role, source) = flow::classify(operation(&node.op_type), self.inputs(node));
             self.sources.extend(node.outputs.iter().map(|output| (output.as_str(), source)));
-            // The runtime turns constants into initializers, and names a nameless node by its place among the rest.
             if node.op_type != "Constant" {
-                let name = if node.name.is_empty() { format!("{}_{index}", node.op_type) } else { node.name.clone() };
-                self.roles.insert(&node.op_type, name, role);
+                self.roles.insert(&node.op_type, runtime_name(node, index), role);
                 index += 1;
             }
         }

@@ -90,6 +90,8 @@ pub struct Node {
     pub op_type: String,
     #[prost(message, repeated, tag = "5")]
     pub attributes: Vec<Attribute>,
+    #[prost(message, repeated, tag = "9")]
+    pub metadata: Vec<Entry>,
 }
 
 #[derive(Message)]

@@ -1,5 +1,6 @@
 //! One llama.cpp context: a cache, the tokens that it holds, and what was seen to run.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::slice;
 
@@ -8,9 +9,11 @@ use llama_cpp_sys_2 as sys;
 
 use super::model::LoadedModel;
 use super::runtime::Llama;
+use super::tracing::Tracer;
 use super::watch::{self, Seen, Watch};
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::to_bits;
+use crate::engine::trace::Trace;
 use crate::failure::Failure;
 use crate::settings::{BatchCache, CacheType, FlashAttention};
 use crate::task::{Pooling, Read, Row, prefixes};
@@ -118,6 +121,13 @@ impl Context {
     pub fn read_fresh(&mut self, rows: &[&Row], meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
         self.forget();
         self.decode(rows, 0, meter)
+    }
+
+    pub fn trace(&mut self, row: &Row, nodes: Range<usize>, meter: &Meter) -> anyhow::Result<Trace> {
+        // SAFETY: no decode is running, either time.
+        unsafe { (*self.watch).tracer = Some(Tracer::new(nodes)) };
+        self.read_fresh(&[row], meter)?;
+        Ok(unsafe { (*self.watch).tracer.take() }.map(Tracer::finish).unwrap_or_default())
     }
 
     /// Keeps what the cache holds of the row's start. `in_pieces` reads the rest a step at a time, which spares

@@ -10,6 +10,7 @@ mod probe;
 mod reader;
 mod runtime;
 mod tensor;
+mod tracing;
 mod vocabulary;
 mod watch;
 mod widen;

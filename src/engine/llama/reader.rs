@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::ops::Range;
 
 use super::context::{CACHE_STEP, Context};
 use super::jobs::{self, Job, Step};
@@ -11,6 +12,7 @@ use super::watch::Seen;
 use crate::engine::backend::{Progress, Reader};
 use crate::engine::lanes::{self, Meter};
 use crate::engine::protocol::{Evidence, Logits};
+use crate::engine::trace::Trace;
 use crate::failure::Failure;
 use crate::placement::Placement;
 use crate::settings::{FlashAttention, Reading};
@@ -132,6 +134,14 @@ impl Reader for Decoder<'_> {
 
     fn spell(&self, ids: &[u32]) -> anyhow::Result<Vec<String>> {
         Ok(ids.iter().map(|&id| self.model.vocabulary().piece(id)).collect())
+    }
+
+    fn trace(&mut self, pass: &[Row], nodes: Range<usize>, progress: Progress) -> anyhow::Result<Trace> {
+        let [row] = pass else { anyhow::bail!("llama.cpp traces one row at a time") };
+        let capacity = row.ids.len().next_multiple_of(CACHE_STEP) * self.batch_rows;
+        self.contexts.clear();
+        let mut context = Context::new(self.llama, &self.model, &row.read, capacity, self.llama.setup.threads)?;
+        context.trace(row, nodes, &Meter::new(row.ids.len(), progress))
     }
 
     fn evidence(&self) -> Evidence {

@@ -62,6 +62,19 @@ impl<'a> Tensor<'a> {
         self.0.nb[..2] == [block, row]
     }
 
+    /// A copy from its device, if it is of F32 with no gaps. Only once it has been computed.
+    pub fn floats(self) -> Option<Vec<f32>> {
+        // SAFETY: see `new`; and the vector has room for the bytes of a contiguous tensor.
+        unsafe {
+            if self.0.type_ != sys::GGML_TYPE_F32 || self.0.data.is_null() || !sys::ggml_is_contiguous(self.0) {
+                return None;
+            }
+            let mut values = vec![0f32; sys::ggml_nelements(self.0) as usize];
+            sys::ggml_backend_tensor_get(self.0, values.as_mut_ptr().cast(), 0, size_of_val(&values[..]));
+            Some(values)
+        }
+    }
+
     pub fn is_graph_input(self) -> bool {
         self.0.flags & sys::GGML_TENSOR_FLAG_INPUT as i32 != 0
     }

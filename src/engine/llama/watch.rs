@@ -7,6 +7,7 @@ use llama_cpp_sys_2 as sys;
 
 use super::narrow::narrow_arithmetic;
 use super::tensor::Tensor;
+use super::tracing::Tracer;
 use crate::engine::protocol::Narrow;
 use crate::placement::flow::{self, Operation, Source};
 use crate::placement::{Role, Sighting};
@@ -27,23 +28,34 @@ pub struct Seen {
 
 pub struct Watch {
     pub seen: Seen,
+    pub tracer: Option<Tracer>,
     device: Device,
     /// By each node's address. A node is seen before those that read it, so an older graph's entry is never read.
     sources: HashMap<usize, Source>,
 }
 
-/// `cb_eval`. It answers false, so that llama.cpp copies nothing back and computes as it would unwatched.
+/// `cb_eval`. Unless it is tracing, it wants no node, so that llama.cpp computes as it would unwatched.
 ///
 /// # Safety
 /// `node` is an allocated tensor, and `watch` a `Watch` that nothing else is using.
-pub unsafe extern "C" fn observe(node: *mut sys::ggml_tensor, _ask: bool, watch: *mut c_void) -> bool {
-    unsafe { (*watch.cast::<Watch>()).see(Tensor::new(&*node)) };
-    false
+pub unsafe extern "C" fn observe(node: *mut sys::ggml_tensor, ask: bool, watch: *mut c_void) -> bool {
+    let (node, watch) = unsafe { (Tensor::new(&*node), &mut *watch.cast::<Watch>()) };
+    match (&mut watch.tracer, ask) {
+        (Some(tracer), true) => tracer.wants(node),
+        (Some(tracer), false) => {
+            tracer.computed(node);
+            true
+        }
+        (None, _) => {
+            watch.see(node);
+            false
+        }
+    }
 }
 
 impl Watch {
     pub fn new(device: Device) -> Self {
-        Self { seen: Seen::default(), device, sources: HashMap::new() }
+        Self { seen: Seen::default(), tracer: None, device, sources: HashMap::new() }
     }
 
     fn see(&mut self, node: Tensor) {

@@ -9,6 +9,7 @@ mod reader;
 mod session;
 mod status;
 mod tensors;
+mod tracing;
 
 use std::path::Path;
 

@@ -2,28 +2,29 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
+use std::slice;
 use std::sync::Mutex;
-use std::{fs, slice};
 
-use ort::ErrorCode;
 use ort::session::Session;
+use ort::value::DynValue;
 
 use super::session::{self, Onnx};
 use super::status::built;
 use super::tensors::{self, Shape};
+use super::tracing::Tracer;
 use crate::engine::backend::{Progress, Reader};
 use crate::engine::lanes::{self, Meter};
 use crate::engine::protocol::{Evidence, Logits, OnnxFile, to_bits};
-use crate::failure::Failure;
+use crate::engine::trace::Trace;
 use crate::placement::{Placement, Sighting, provider_device};
 use crate::settings::{Device, Shapes, TENSORRT};
 use crate::task::Row;
-use crate::weights::{Axis, with_float_activations};
+use crate::weights::Axis;
 
 const MOST_LANES: usize = 8;
 /// Attention's memory grows with the square of a row, so longer passes take turns.
 const LONG_PASS: usize = 2048;
-const EXTERNAL_DATA_FOLDER: &str = "session.model_external_initializers_file_folder_path";
 
 type Pass<'a> = &'a [Row];
 
@@ -39,6 +40,7 @@ pub struct Encoder<'a> {
     sightings: HashSet<Sighting>,
     /// The most seen so far, in a graph that branches.
     events_per_pass: Option<usize>,
+    tracer: Tracer,
 }
 
 struct Open {
@@ -64,6 +66,7 @@ impl<'a> Encoder<'a> {
             open: None,
             sightings: HashSet::new(),
             events_per_pass: None,
+            tracer: Tracer::default(),
         };
         if !fixed_shapes {
             encoder.open = Some(encoder.open_session(None)?);
@@ -84,34 +87,7 @@ impl<'a> Encoder<'a> {
                 builder = built(builder.with_dimension_override(name, length as i64))?;
             }
         }
-        let path = &self.file.path;
-        for location in &self.file.external {
-            // Some versions refuse a link that leaves the graph's folder, as every link in a hub cache does.
-            let data = path.with_file_name("").join(location);
-            if data.is_symlink() {
-                builder = built(builder.with_external_initializer_file_in_memory(location, fs::read(data)?.into()))?;
-            }
-        }
-        let committed = if self.file.raise_accuracy {
-            let folder = std::path::absolute(path)?.with_file_name("");
-            builder = built(builder.with_config_entry(EXTERNAL_DATA_FOLDER, folder.to_string_lossy()))?;
-            builder.commit_from_memory(&with_float_activations(fs::read(path)?))
-        } else {
-            builder.commit_from_file(path)
-        };
-        let session = committed.map_err(|error| {
-            let message = format!("ONNX Runtime cannot load {}", path.display());
-            match error.code() {
-                ErrorCode::InvalidProtobuf | ErrorCode::InvalidGraph => {
-                    Failure::invalid(message, "export the graph again")
-                }
-                _ => Failure::could_not_run(
-                    message,
-                    "if the graph is newer than this ONNX Runtime, run `driftgate runtime install`",
-                ),
-            }
-            .with_detail(error.message())
-        })?;
+        let session = self.onnx.open(&self.file, builder, None)?;
         Ok(Open { session, bucket, profiling: true })
     }
 
@@ -122,8 +98,16 @@ impl<'a> Encoder<'a> {
     }
 
     fn read_pass(&self, open: &Open, pass: Pass, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
+        let (inputs, shape) = self.inputs(pass, open.bucket)?;
+        let output =
+            meter.compute(size(pass), || session::run(&open.session, &inputs, &[&self.file.signature.output.name]))?;
+        Ok(tensors::numbers(&output[0], pass, shape)?.into_iter().map(to_bits).collect())
+    }
+
+    /// With the shape that they are padded to.
+    fn inputs(&self, pass: Pass, bucket: Option<Shape>) -> anyhow::Result<(Vec<(&str, DynValue)>, Shape)> {
         let OnnxFile { signature, padding, .. } = &self.file;
-        let (tokens, options) = open.bucket.unwrap_or_else(|| shape(pass));
+        let (tokens, options) = bucket.unwrap_or_else(|| shape(pass));
         let tokens = match signature.fixed_tokens() {
             Some(fixed) => fixed.max(tokens),
             None if self.overpadding && !self.fixed_shapes => (2 * tokens).min(padding.max_tokens).max(tokens),
@@ -133,8 +117,7 @@ impl<'a> Encoder<'a> {
         for (port, feed) in &signature.inputs {
             inputs.push((port.name.as_str(), tensors::input(port, *feed, pass, (tokens, options), *padding)?));
         }
-        let output = meter.compute(size(pass), || session::run(&open.session, &inputs, &signature.output.name))?;
-        Ok(tensors::numbers(&output, pass, (tokens, options))?.into_iter().map(to_bits).collect())
+        Ok((inputs, (tokens, options)))
     }
 
     fn read_passes(&self, open: &Open, passes: &[Pass], meter: &Meter) -> anyhow::Result<Vec<Vec<Vec<u32>>>> {
@@ -244,6 +227,15 @@ impl Reader for Encoder<'_> {
         let logits = self.read(requests, progress);
         self.overpadding = false;
         logits
+    }
+
+    fn trace(&mut self, pass: &[Row], nodes: Range<usize>, _: Progress) -> anyhow::Result<Trace> {
+        self.open = None;
+        let mut tracer = std::mem::take(&mut self.tracer);
+        let (inputs, shape) = self.inputs(pass, None)?;
+        let trace = tracer.trace((self.onnx, &self.file), (&inputs, shape), nodes);
+        self.tracer = tracer;
+        trace
     }
 
     fn evidence(&self) -> Evidence {

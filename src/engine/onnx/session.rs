@@ -2,27 +2,30 @@
 
 use std::ffi::CString;
 use std::fs;
+use std::path::Path;
 use std::ptr::{self, NonNull};
 
 use anyhow::{Context, ensure};
-use ort::AsPointer;
 use ort::environment::Environment;
 use ort::logging::LogLevel;
 use ort::session::Session;
 use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
 use ort::value::DynValue;
+use ort::{AsPointer, ErrorCode};
 
 use super::plugin::PluginDevice;
 use super::provider;
 use super::status::{built, checked};
-use crate::engine::protocol::Setup;
+use crate::engine::protocol::{OnnxFile, Setup};
 use crate::failure::Failure;
 use crate::placement::{NodeRoles, ProfileEvent, Sighting};
 use crate::settings::{Assignments, Device, Optimization, TENSORRT};
+use crate::weights::with_float_activations;
 
 pub const PROFILE_PREFIX: &str = "onnx-profile";
 /// ONNX Runtime drops every event past this many.
 pub const PROFILE_CAPACITY: usize = 1_000_000;
+const EXTERNAL_DATA_FOLDER: &str = "session.model_external_initializers_file_folder_path";
 
 pub struct Onnx {
     pub(super) environment: Environment,
@@ -61,15 +64,63 @@ impl Onnx {
         }
         Ok(builder)
     }
+
+    /// `changed` is a graph to load in place of the file's own.
+    pub fn open(
+        &self,
+        file: &OnnxFile,
+        mut builder: SessionBuilder,
+        changed: Option<Vec<u8>>,
+    ) -> anyhow::Result<Session> {
+        let path = &file.path;
+        for location in &file.external {
+            // Some versions refuse a link that leaves the graph's folder, as every link in a hub cache does.
+            let data = path.with_file_name("").join(location);
+            if data.is_symlink() {
+                builder = built(builder.with_external_initializer_file_in_memory(location, fs::read(data)?.into()))?;
+            }
+        }
+        let changed = match file.raise_accuracy {
+            true => Some(with_float_activations(changed.map_or_else(|| fs::read(path), Ok)?)),
+            false => changed,
+        };
+        let committed = match changed {
+            Some(graph) => {
+                let folder = std::path::absolute(path)?.with_file_name("");
+                built(builder.with_config_entry(EXTERNAL_DATA_FOLDER, folder.to_string_lossy()))?
+                    .commit_from_memory(&graph)
+            }
+            None => builder.commit_from_file(path),
+        };
+        Ok(committed.map_err(|error| self.unloadable_graph(path, &error))?)
+    }
+
+    fn unloadable_graph(&self, path: &Path, error: &ort::Error) -> Failure {
+        let message = format!("ONNX Runtime cannot load {}", path.display());
+        let optimizer = match self.setup.settings.optimization {
+            Optimization::Disable => "",
+            _ => "`driftgate explain` tells whether its optimizer is at fault. Else, ",
+        };
+        match error.code() {
+            ErrorCode::InvalidProtobuf => Failure::invalid(message, "export the graph again"),
+            ErrorCode::InvalidGraph => Failure::invalid(message, format!("{optimizer}export the graph again")),
+            _ => Failure::could_not_run(
+                message,
+                format!("{optimizer}if the graph is newer than this ONNX Runtime, run `driftgate runtime install`"),
+            ),
+        }
+        .with_detail(error.message())
+    }
 }
 
 /// The C API lets threads share a session, which `ort`'s own `run` forbids.
-pub fn run(session: &Session, inputs: &[(&str, DynValue)], output: &str) -> anyhow::Result<DynValue> {
-    let names = inputs.iter().map(|(name, _)| CString::new(*name)).collect::<Result<Vec<_>, _>>()?;
+pub fn run(session: &Session, inputs: &[(&str, DynValue)], outputs: &[&str]) -> anyhow::Result<Vec<DynValue>> {
+    let names = inputs.iter().map(|(name, _)| name).chain(outputs).map(|name| CString::new(*name));
+    let names = names.collect::<Result<Vec<_>, _>>()?;
     let names: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
     let values: Vec<_> = inputs.iter().map(|(_, value)| value.ptr()).collect();
-    let (output, mut result) = (CString::new(output)?, ptr::null_mut());
-    // SAFETY: Run is thread-safe, the arrays are `inputs.len()` long, and the result is ours to own.
+    let mut results = vec![ptr::null_mut(); outputs.len()];
+    // SAFETY: Run is thread-safe, the arrays are as long as we say, and the results are ours to own.
     unsafe {
         let (allocator, session) = (session.allocator(), session.ptr().cast_mut());
         checked((ort::api().Run)(
@@ -78,12 +129,14 @@ pub fn run(session: &Session, inputs: &[(&str, DynValue)], output: &str) -> anyh
             names.as_ptr(),
             values.as_ptr(),
             inputs.len(),
-            &output.as_ptr(),
-            1,
-            &mut result,
+            names[inputs.len()..].as_ptr(),
+            outputs.len(),
+            results.as_mut_ptr(),
         ))
         .map_err(explain_run_error)?;
-        Ok(DynValue::from_ptr(NonNull::new(result).context("the graph gave no output")?, Some(allocator)))
+        let owned =
+            |result| Ok(DynValue::from_ptr(NonNull::new(result).context("the graph gave no output")?, Some(allocator)));
+        results.into_iter().map(owned).collect()
     }
 }
 

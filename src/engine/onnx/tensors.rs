@@ -1,5 +1,6 @@
 //! A pass's rows as the graph's inputs, in the graph's own types, and its output as each row's numbers.
 
+use std::borrow::Cow;
 use std::fmt::Debug;
 
 use anyhow::{bail, ensure};
@@ -64,17 +65,31 @@ where
     Ok(Tensor::from_array((shape, cells.into_iter().map(convert).collect::<Vec<_>>()))?.into_dyn())
 }
 
-pub fn numbers(output: &DynValue, pass: &[Row], shape: Shape) -> anyhow::Result<Vec<Vec<f32>>> {
-    fn widened<T: PrimitiveTensorElementType + Copy>(output: &DynValue, widen: fn(T) -> f32) -> ort::Result<Vec<f32>> {
-        Ok(output.try_extract_tensor::<T>()?.1.iter().copied().map(widen).collect())
+pub fn floats(output: &DynValue) -> ort::Result<Cow<'_, [f32]>> {
+    fn converted<T: PrimitiveTensorElementType + Copy>(
+        output: &DynValue,
+        convert: fn(T) -> f32,
+    ) -> ort::Result<Vec<f32>> {
+        Ok(output.try_extract_tensor::<T>()?.1.iter().copied().map(convert).collect())
     }
-    let converted = match output.dtype().tensor_type() {
-        Some(TensorElementType::Float16) => widened(output, f16::to_f32)?,
-        Some(TensorElementType::Bfloat16) => widened(output, bf16::to_f32)?,
-        Some(TensorElementType::Float64) => widened(output, |value: f64| value as f32)?,
-        _ => return by_row(output.try_extract_tensor::<f32>()?.1, output.shape(), pass, shape),
-    };
-    by_row(&converted, output.shape(), pass, shape)
+    Ok(Cow::Owned(match output.dtype().tensor_type() {
+        Some(TensorElementType::Float16) => converted(output, f16::to_f32)?,
+        Some(TensorElementType::Bfloat16) => converted(output, bf16::to_f32)?,
+        Some(TensorElementType::Float64) => converted(output, |value: f64| value as f32)?,
+        Some(TensorElementType::Int64) => converted(output, |value: i64| value as f32)?,
+        Some(TensorElementType::Int32) => converted(output, |value: i32| value as f32)?,
+        Some(TensorElementType::Bool) => converted(output, |value: bool| value.into())?,
+        _ => return Ok(Cow::Borrowed(output.try_extract_tensor::<f32>()?.1)),
+    }))
+}
+
+pub fn numbers(output: &DynValue, pass: &[Row], shape: Shape) -> anyhow::Result<Vec<Vec<f32>>> {
+    let is_integral = matches!(
+        output.dtype().tensor_type(),
+        Some(TensorElementType::Int64 | TensorElementType::Int32 | TensorElementType::Bool)
+    );
+    ensure!(!is_integral, Failure::invalid("the graph's output is not of floats", "export it with its logits"));
+    by_row(&floats(output)?, output.shape(), pass, shape)
 }
 
 fn by_row(values: &[f32], dimensions: &[i64], pass: &[Row], (tokens, options): Shape) -> anyhow::Result<Vec<Vec<f32>>> {

@@ -133,7 +133,7 @@ impl HubFolder {
         let padding =
             Padding { id, max_tokens: max_length, max_options: 0, first_position: self.config.first_position() };
         let weights = Weights::Onnx { graph: graph.clone().into(), signature, padding };
-        Ok((Head::Text { planner, tokenizer: Some(tokenizer.into()), max_length }, weights))
+        Ok((Head::Text { task, planner, tokenizer: Some(tokenizer.into()), max_length }, weights))
     }
 
     fn tokenizer(&self, max_length: usize) -> Result<TextTokenizer> {

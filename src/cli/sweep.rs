@@ -1,0 +1,104 @@
+//! `sweep`.
+
+use std::cmp::Reverse;
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+
+use super::arguments::{PackageArgs, PolicyArgs, TargetArgs};
+use crate::explain::Bench;
+use crate::failure::{Failure, Outcome, Result};
+use crate::files;
+use crate::gate::{Selection, Sources};
+use crate::model::{self, Located, Package};
+use crate::report::terminal::Screen;
+use crate::report::{self, Outputs, ReportFiles};
+use crate::settings::{Device, Precision};
+use crate::text::notice_left_out;
+use crate::verdict::{Policy, Reference};
+
+#[derive(Args)]
+pub struct Sweep {
+    /// The variants of one model: files, packages, or a folder of them
+    #[arg(value_name = "MODEL", required = true)]
+    models: Vec<PathBuf>,
+    /// A run or a conformance file [default: the largest model's own, else its answers at float32]
+    #[arg(long, value_name = "FILE")]
+    reference: Option<PathBuf>,
+    /// The requests to record that float32 reference from
+    #[arg(long, value_name = "FILE")]
+    requests: Option<PathBuf>,
+    /// Write the table as JSON
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// Write it as Markdown
+    #[arg(long, value_name = "FILE")]
+    markdown: Option<PathBuf>,
+    /// Write it as a page, with a plot
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    #[command(flatten)]
+    target: TargetArgs,
+    #[command(flatten)]
+    policy: PolicyArgs,
+    #[command(flatten)]
+    files: PackageArgs,
+}
+
+impl Sweep {
+    pub fn run(self) -> Result<Outcome> {
+        let found = model::variants(&self.models);
+        notice_left_out(&found.left_out, "as holding no model");
+        let open = |Located { path, name }| Ok((name, Package::open(&path, &self.files.options())?));
+        let packages: Vec<(String, Package)> = found.packages.into_iter().map(open).collect::<Result<_>>()?;
+        let outputs = self.outputs(&packages)?;
+
+        let engines: Vec<_> = packages.iter().map(|(_, package)| package.engine()).collect();
+        let target = self.target.target(Precision::Fast, &engines, &self.files)?;
+        let options = target.local().filter(|options| options.device != Device::CudaAll).ok_or_else(|| {
+            Failure::usage("sweep times the local runtime, on one device", "leave out --url, --command and cuda:all")
+        })?;
+        let precisions = self.target.precision.as_ref().map_or(Precision::value_variants(), std::slice::from_ref);
+        let policy = &self.policy.policy();
+        let reference = &self.reference(&packages, policy)?;
+        let sweep = Bench { target: &target, options, precisions, reference, policy }.sweep(&packages)?;
+
+        self.report.iter().try_for_each(|path| files::write_json(path, &sweep))?;
+        self.markdown.iter().try_for_each(|path| files::write_text(path, &report::sweep::as_markdown(&sweep)))?;
+        self.html.iter().try_for_each(|path| files::write_text(path, &report::sweep::as_html(&sweep)))?;
+        Screen::show(outputs.takes_stdout(), |screen| screen.sweep(&sweep))?;
+        Ok(sweep.outcome())
+    }
+
+    /// Finds out before the work starts that they can be written, and replace no input.
+    fn outputs(&self, packages: &[(String, Package)]) -> Result<Outputs> {
+        let (report, markdown, html) = (self.report.clone(), self.markdown.clone(), self.html.clone());
+        let outputs = Outputs { report, markdown, html, ..Outputs::default() };
+        let given = self.reference.iter().chain(&self.requests).cloned();
+        let inputs: Vec<PathBuf> = packages.iter().flat_map(|(_, package)| package.files()).chain(given).collect();
+        outputs.check(&[], ReportFiles::Diff, &inputs)?;
+        outputs.paths().try_for_each(|path| files::check_writable(path))?;
+        Ok(outputs)
+    }
+
+    fn reference(&self, packages: &[(String, Package)], policy: &Policy) -> Result<Reference> {
+        let size =
+            |package: &Package| package.files().iter().flat_map(std::fs::metadata).map(|it| it.len()).sum::<u64>();
+        let (name, largest) = packages.iter().min_by_key(|(_, it)| Reverse(size(it))).expect("a model was named");
+        let records = self.reference.is_none() && (self.requests.is_some() || largest.conformance()?.is_none());
+        let sources = Sources {
+            title: name.clone(),
+            package: Some((largest.path().to_owned(), Package::open(largest.path(), &self.files.options()))),
+            reference: self.reference.clone(),
+            float32: records.then(|| self.target.float32_on_cpu()),
+            requests: self.requests.clone(),
+            options: self.files.options(),
+            selection: Selection::default(),
+        };
+        let mut reference = sources.open(policy, None)?.reference;
+        if records {
+            (reference.origin.name, reference.origin.of_own_files) = (format!("{name} at float32"), false);
+        }
+        Ok(reference)
+    }
+}

@@ -1,0 +1,82 @@
+//! Sketching the nodes of llama.cpp's graphs as they are computed.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use indexmap::IndexMap;
+use llama_cpp_sys_2 as sys;
+
+use super::tensor::Tensor;
+use crate::engine::trace::{Sketch, Trace};
+use crate::weights::{Node, layer_named_in};
+
+/// These give a view of the whole cache.
+const CACHE_WRITES: [sys::ggml_op; 2] = [sys::GGML_OP_SET_ROWS, sys::GGML_OP_CPY];
+
+/// A row may take several graphs, one for each micro-batch. A node's sketch runs on through them.
+pub struct Tracer {
+    wanted: Range<usize>,
+    nodes: IndexMap<String, (Node, Sketch)>,
+    output: Sketch,
+    /// How often each name has come in this graph.
+    uses: HashMap<String, usize>,
+    /// The place of the node that is being computed for us.
+    awaited: Option<usize>,
+}
+
+impl Tracer {
+    pub fn new(wanted: Range<usize>) -> Self {
+        Self { wanted, nodes: IndexMap::new(), output: Sketch::default(), uses: HashMap::new(), awaited: None }
+    }
+
+    /// llama.cpp then stops after this node, and so fuses it with none that follows.
+    pub fn wants(&mut self, tensor: Tensor) -> bool {
+        self.awaited = self.enter(tensor).filter(|place| self.wanted.contains(place));
+        self.awaited.is_some() || is_output(tensor)
+    }
+
+    pub fn computed(&mut self, tensor: Tensor) {
+        let values = tensor.floats().unwrap_or_default();
+        if let Some(place) = self.awaited.take() {
+            self.nodes[place].1.add(values.iter().copied());
+        }
+        if is_output(tensor) {
+            self.output.add(values);
+        }
+    }
+
+    pub fn finish(self) -> Trace {
+        let total = self.nodes.len();
+        let nodes = self.nodes.into_values().take(self.wanted.end).skip(self.wanted.start).collect();
+        Trace { nodes, total, output: self.output }
+    }
+
+    /// The node's place, if it can be told again in another graph of this model: by its weights, or by its name.
+    fn enter(&mut self, tensor: Tensor) -> Option<usize> {
+        let name = tensor.name();
+        let weights: Vec<String> = tensor.inputs().filter_map(Tensor::as_weights).map(|(name, _)| name).collect();
+        let is_named = !name.starts_with("node_") && !name.contains('(');
+        if !tensor.is_computed() || CACHE_WRITES.contains(&tensor.op()) || (weights.is_empty() && !is_named) {
+            return None;
+        }
+        let stem = weights.first().unwrap_or(&name).clone();
+        let starts_a_graph =
+            self.nodes.first().is_some_and(|(_, (first, _))| first.name == name && first.weights == weights);
+        if starts_a_graph {
+            self.uses.clear();
+        }
+        let uses = self.uses.entry(stem.clone()).or_default();
+        *uses += 1;
+        let key = format!("{stem} {uses}");
+        let suffix = || name.rsplit_once('-')?.1.parse().ok();
+        let layer = weights.iter().find_map(|name| layer_named_in(name)).or_else(suffix);
+        let entry = self.nodes.entry(key.clone());
+        let place = entry.index();
+        entry.or_insert((Node { key, name, op: tensor.function_name(), layer, weights }, Sketch::default()));
+        Some(place)
+    }
+}
+
+fn is_output(tensor: Tensor) -> bool {
+    tensor.is_computed() && tensor.name().starts_with("result_")
+}

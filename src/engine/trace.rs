@@ -1,0 +1,89 @@
+//! What a traced pass brings back: a sketch of each tensor, so that memory does not grow with the model.
+
+use serde::{Deserialize, Serialize};
+
+use crate::weights::Node;
+
+const BUCKETS: usize = 128;
+/// A mask is -10,000 or less, and which number it is means nothing.
+const MASKED: f32 = -9e3;
+/// The least root mean square that an error is measured against: a tensor of near zeros has no relative error.
+const SMALLEST_SCALE: f64 = 1e-3;
+
+/// A count sketch: each value goes into one bucket with a sign, both by a hash of its place. The distance between
+/// two sketches is that between their tensors, within about a tenth.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Sketch {
+    buckets: Vec<f64>,
+    squares: f64,
+    count: u64,
+    not_finite: u64,
+}
+
+impl Sketch {
+    pub fn add(&mut self, values: impl IntoIterator<Item = f32>) {
+        self.buckets.resize(BUCKETS, 0.0);
+        for value in values {
+            let hash = splitmix(self.count);
+            self.count += 1;
+            if value.is_finite() && value > MASKED {
+                let value = f64::from(value);
+                self.buckets[hash as usize % BUCKETS] += if hash >> 63 == 0 { value } else { -value };
+                self.squares += value * value;
+            } else if value.is_nan() || value > 0.0 {
+                self.not_finite += 1;
+            }
+        }
+    }
+
+    /// ‖self − reference‖ / ‖reference‖, and at least 1 for a NaN. `None` where they are no two copies of one tensor.
+    pub fn error(&self, reference: &Self) -> Option<f64> {
+        let apart = self.buckets.iter().zip(&reference.buckets).map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt();
+        let scale = reference.squares.sqrt().max(SMALLEST_SCALE * (self.count as f64).sqrt());
+        let least = if self.not_finite == reference.not_finite { 0.0 } else { 1.0 };
+        (self.count == reference.count && self.count > 0).then(|| (apart / scale).max(least))
+    }
+}
+
+fn splitmix(place: u64) -> u64 {
+    let mut hash = place.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    hash = (hash ^ (hash >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    hash = (hash ^ (hash >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    hash ^ (hash >> 31)
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Trace {
+    /// From the first that was asked for. To spare memory, it may stop short of the last.
+    pub nodes: Vec<(Node, Sketch)>,
+    /// How many nodes the graph has.
+    pub total: usize,
+    /// The model's own output in the same pass.
+    pub output: Sketch,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Sketch;
+
+    fn sketch(change: impl Fn(usize, f32) -> f32) -> Sketch {
+        let mut sketch = Sketch::default();
+        sketch.add((0..10_000).map(|place| change(place, if place % 3 == 0 { 1.0 } else { -1.0 })));
+        sketch
+    }
+
+    #[test]
+    fn a_sketch_measures_spread_errors_single_ones_and_nans() {
+        let error = |change: fn(usize, f32) -> f32| sketch(change).error(&sketch(|_, value| value)).unwrap();
+        assert_eq!(error(|_, value| value), 0.0);
+        assert!((0.008..0.012).contains(&error(|_, value| value * 1.01)));
+        assert_eq!(error(|place, value| if place == 77 { value + 5.0 } else { value }), 0.05);
+        assert_eq!(error(|place, value| if place == 77 { f32::NAN } else { value }), 1.0);
+    }
+
+    #[test]
+    fn masks_agree_whichever_number_spells_them() {
+        let masked = |mask: f32| sketch(move |place, value| if place % 2 == 0 { mask } else { value });
+        assert_eq!(masked(f32::NEG_INFINITY).error(&masked(-65504.0)), Some(0.0));
+    }
+}

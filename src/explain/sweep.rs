@@ -1,0 +1,163 @@
+//! `sweep`: what each file costs at each precision, and how far it drifts from one reference.
+
+use serde::Serialize;
+
+use crate::case::Case;
+use crate::failure::{Failure, Outcome, Result};
+use crate::gate::{Gate, check_task};
+use crate::model::{Model, Package};
+use crate::run::{Narrowing, Run};
+use crate::settings::Precision;
+use crate::target::{LocalOptions, Target, Timing};
+use crate::text::notice;
+use crate::verdict::{Origin, Policy, Reference};
+
+/// Each is a new process, and they are minutes apart, so that the spread holds what a second sweep would see.
+const ROUNDS: usize = 3;
+/// The timed cases take about this long, in the first variant that ran.
+const TIMED_MS: f64 = 500.0;
+
+#[derive(Serialize)]
+pub struct Sweep {
+    pub reference: Origin,
+    #[serde(rename = "tolerance")]
+    pub policy: Policy,
+    pub device: String,
+    pub cases: usize,
+    pub timed_cases: usize,
+    pub variants: Vec<Variant>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Variant {
+    pub model: String,
+    pub precision: Precision,
+    pub passed: bool,
+    /// Of those that pass.
+    pub fastest: bool,
+    pub questions: usize,
+    pub max_abs_dp: f64,
+    pub flips: usize,
+    pub cases_per_second: Option<f64>,
+    /// From the fastest time to the slowest, as a share of the median.
+    pub speed_spread: Option<f64>,
+    /// The worker's peak, in the host's memory.
+    pub memory_bytes: Option<u64>,
+    pub size_bytes: u64,
+    pub narrowed: Vec<Narrowing>,
+    /// Why it has no figures, or none that can be trusted.
+    pub problem: Option<Failure>,
+}
+
+pub struct Bench<'a> {
+    pub target: &'a Target,
+    pub options: &'a LocalOptions,
+    pub precisions: &'a [Precision],
+    pub reference: &'a Reference,
+    pub policy: &'a Policy,
+}
+
+/// A variant that ran, and so can be timed.
+struct Runnable<'a> {
+    place: usize,
+    model: &'a Model,
+    options: LocalOptions,
+    compute_ms: f64,
+    timing: Timing,
+}
+
+impl Bench<'_> {
+    pub fn sweep(&self, packages: &[(String, Package)]) -> Result<Sweep> {
+        let open = |package: &Package| {
+            check_task(self.reference, Some(package.task())).and_then(|()| package.model(Some(&self.reference.run)))
+        };
+        let models: Vec<Result<Model>> = packages.iter().map(|(_, package)| open(package)).collect();
+        let (mut variants, mut runnable) = (Vec::new(), Vec::new());
+        for ((name, package), model) in packages.iter().zip(&models) {
+            for &precision in self.precisions {
+                notice(format_args!("checking {name} at {precision}"));
+                let mut variant = Variant { model: name.clone(), precision, ..Variant::default() };
+                match model {
+                    Ok(model) => runnable.extend(self.check(package, model, &mut variant, variants.len())),
+                    Err(failure) => variant.problem = Some(failure.clone()),
+                }
+                variants.push(variant);
+            }
+        }
+        let timed = timed_cases(self.reference, runnable.first().map_or(0.0, |first| first.compute_ms));
+        self.time(&mut runnable, &timed, &mut variants)?;
+        let passing = variants.iter_mut().filter(|variant| variant.passed);
+        if let Some(best) =
+            passing.reduce(|best, it| if it.cases_per_second > best.cases_per_second { it } else { best })
+        {
+            best.fastest = true;
+        }
+        Ok(Sweep {
+            reference: self.reference.origin.clone(),
+            policy: self.policy.clone(),
+            device: self.options.device.to_string(),
+            cases: self.reference.run.results.len(),
+            timed_cases: timed.len(),
+            variants,
+        })
+    }
+
+    fn check<'m>(
+        &self,
+        package: &Package,
+        model: &'m Model,
+        variant: &mut Variant,
+        place: usize,
+    ) -> Option<Runnable<'m>> {
+        let options = LocalOptions { precision: variant.precision, ..self.options.clone() };
+        let (target, blank) = (&self.target.with_options(options.clone()), &package.describe(Run::begin(None)));
+        let Self { reference, policy, .. } = *self;
+        let host = Gate { target, model: Some(model), calibration: None, reference, policy, blank }.run();
+        let (verdict, scores) = (host.verdict(), &host.verdict().scores);
+        (variant.passed, variant.questions, variant.max_abs_dp) = (verdict.passed, scores.questions, scores.max_abs_dp);
+        variant.flips = scores.argmax_agreement.total - scores.argmax_agreement.agree;
+        variant.size_bytes = model.weights_files().iter().flat_map(std::fs::metadata).map(|it| it.len()).sum();
+        variant.narrowed = verdict.narrowed.clone();
+        let unmeasured = || {
+            let case = scores.failures.iter().find(|case| case.reason.is_some())?;
+            let message = format!("case '{}': {}", case.id, case.reason.as_ref()?);
+            Some(Failure::new(Outcome::Differs, message, "run `driftgate explain` on it"))
+        };
+        variant.problem = verdict.problems.first().cloned().or_else(unmeasured);
+        let compute_ms = host.run().latency_ms.compute;
+        verdict.problems.is_empty().then(|| Runnable { place, model, options, compute_ms, timing: Timing::default() })
+    }
+
+    fn time(&self, runnable: &mut [Runnable], cases: &[Case], variants: &mut [Variant]) -> Result<()> {
+        for round in (1..=ROUNDS).filter(|_| !cases.is_empty()) {
+            notice(format_args!("timing, round {round} of {ROUNDS}"));
+            for it in runnable.iter_mut() {
+                it.timing.join(Timing::measure(&it.options, it.model, cases, self.target.timeout)?);
+            }
+        }
+        for Runnable { place, timing, .. } in runnable {
+            let variant = &mut variants[*place];
+            variant.cases_per_second = Some(1e3 * cases.len() as f64 / timing.median());
+            (variant.speed_spread, variant.memory_bytes) = (Some(timing.spread()), timing.peak_memory);
+        }
+        Ok(())
+    }
+}
+
+/// Evenly spread over the lengths, and the same on every host of about this speed.
+fn timed_cases(reference: &Reference, all_ms: f64) -> Vec<Case> {
+    let mut answered: Vec<_> = reference.run.results.iter().filter(|result| !result.answers.is_empty()).collect();
+    answered.sort_by_key(|result| result.characters);
+    let step = ((all_ms / TIMED_MS) as usize).next_power_of_two().min(answered.len().div_ceil(2));
+    answered.into_iter().skip(step / 2).step_by(step).filter(|_| all_ms > 0.0).filter_map(|it| it.case()).collect()
+}
+
+impl Sweep {
+    /// It gates nothing, so it fails only where nothing was measured.
+    pub fn outcome(&self) -> Outcome {
+        match self.variants.iter().any(|variant| variant.cases_per_second.is_some()) {
+            true => Outcome::Passed,
+            false => Outcome::worst(self.variants.iter().filter_map(|it| Some(it.problem.as_ref()?.outcome))),
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! A sweep's table and plot, for a terminal, Markdown and HTML.
+
+use askama::Template;
+use indicatif::HumanBytes;
+
+use super::html::{Facts, inert, inert_facts};
+use super::markdown;
+use crate::explain::{Sweep, Variant};
+use crate::run::IMPLEMENTATION;
+use crate::text::{Table, count, plain, scientific};
+
+const COLUMNS: usize = 60;
+const LINES: usize = 12;
+/// A drift of 0 is drawn here.
+const LEAST_DRIFT: f64 = 1e-8;
+
+/// What stands for a variant in the plot.
+fn mark(place: usize) -> char {
+    ('a'..='z').chain('A'..='Z').nth(place).unwrap_or('+')
+}
+
+fn name(variant: &Variant) -> String {
+    format!("{} at {}", variant.model, variant.precision)
+}
+
+fn speed(cases_per_second: f64) -> String {
+    let decimals = (2.0 - cases_per_second.log10().floor()).clamp(0.0, 4.0) as usize;
+    format!("{cases_per_second:.decimals$}")
+}
+
+pub fn headline(sweep: &Sweep) -> String {
+    let Some(best) = sweep.variants.iter().find(|variant| variant.fastest) else {
+        return format!("none of {} passes", count(sweep.variants.len(), "variant"));
+    };
+    let slowest = |it: &Variant| it.cases_per_second.zip(it.speed_spread).map(|(speed, spread)| speed * (1.0 - spread));
+    let as_fast = sweep.variants.iter().filter(|it| it.passed && !it.fastest && it.cases_per_second >= slowest(best));
+    match as_fast.count() {
+        0 => format!("the fastest that passes is {}", name(best)),
+        others => format!("the fastest that passes is {}, with {others} more within its spread", name(best)),
+    }
+}
+
+pub fn table(sweep: &Sweep) -> Table {
+    let row = |(place, variant): (usize, &Variant)| {
+        let measured = |text: String| if variant.questions > 0 { text } else { "-".to_owned() };
+        let result = match (variant.passed, variant.fastest) {
+            (true, true) => "PASS, the fastest",
+            (true, false) => "PASS",
+            (false, _) => "FAIL",
+        };
+        vec![
+            mark(place).to_string(),
+            variant.model.clone(),
+            variant.precision.to_string(),
+            result.to_owned(),
+            measured(scientific(variant.max_abs_dp)),
+            measured(format!("{}/{}", variant.flips, variant.questions)),
+            variant.cases_per_second.map_or("-".to_owned(), speed),
+            variant.speed_spread.map_or("-".to_owned(), |spread| format!("{:.0}%", (100.0 * spread).ceil())),
+            variant.memory_bytes.map_or("-".to_owned(), |bytes| HumanBytes(bytes).to_string()),
+            Some(variant.size_bytes).filter(|&bytes| bytes > 0).map_or("-".to_owned(), |it| HumanBytes(it).to_string()),
+        ]
+    };
+    let header = ["", "model", "precision", "result", "max |dp|", "flips", "cases/s", "spread", "memory", "size"];
+    Table::new("Each variant", &header, sweep.variants.iter().enumerate().map(row))
+}
+
+pub fn facts(sweep: &Sweep) -> Facts {
+    let timed = format!(
+        "{} of {} on {}, warm, in several processes",
+        sweep.timed_cases,
+        count(sweep.cases, "case"),
+        sweep.device
+    );
+    let narrowed: indexmap::IndexSet<String> =
+        sweep.variants.iter().flat_map(|variant| &variant.narrowed).map(ToString::to_string).collect();
+    let problems = sweep.variants.iter().enumerate().filter_map(|(place, variant)| {
+        let problem = variant.problem.as_ref()?;
+        Some(("error", format!("{}: {problem}. Next: {}", mark(place), problem.next)))
+    });
+    let reference = format!("{}: {}", sweep.reference.name, sweep.reference.trust);
+    [("reference", reference), ("tolerance", sweep.policy.max_abs_dp.to_string()), ("timed", timed)]
+        .into_iter()
+        .chain(narrowed.into_iter().map(|text| ("narrowed", text)))
+        .chain(problems)
+        .collect()
+}
+
+/// Places run from 0 to 1: left to right, and top to bottom.
+struct Plot {
+    points: Vec<Point>,
+    tolerance: f64,
+    drifts: Vec<(f64, String)>,
+    speeds: Vec<(f64, String)>,
+}
+
+struct Point {
+    mark: char,
+    name: String,
+    x: f64,
+    y: f64,
+    /// Half of the spread.
+    reach: f64,
+    label_y: i32,
+    passed: bool,
+    fastest: bool,
+}
+
+fn plot(sweep: &Sweep) -> Option<Plot> {
+    let timed = || sweep.variants.iter().enumerate().filter_map(|(place, it)| Some((place, it, it.cases_per_second?)));
+    let fastest = timed().map(|(.., speed)| speed).reduce(f64::max)?;
+    let decade = 10f64.powf((fastest / 4.0).log10().floor());
+    let step = [1.0, 2.0, 5.0, 10.0].map(|it| it * decade).into_iter().find(|step| step * 6.0 > 1.08 * fastest)?;
+    let steps = (1.08 * fastest / step).ceil();
+    let exponent = |drift: f64| drift.max(LEAST_DRIFT).log10();
+    let exponents = || timed().map(|(_, it, _)| it.max_abs_dp).chain([sweep.policy.max_abs_dp]).map(exponent);
+    let (low, high) =
+        ((exponents().fold(0.0, f64::min) - 0.2).floor(), (exponents().fold(-9.0, f64::max) + 0.2).ceil());
+    let y = |drift: f64| (high - exponent(drift)) / (high - low);
+
+    let mut points: Vec<Point> = Vec::new();
+    for (place, variant, speed) in timed() {
+        let (x, y) = (speed / (step * steps), y(variant.max_abs_dp));
+        let crowd = points.iter().filter(|it| (it.x - x).abs() < 0.016 && (it.y - y).abs() < 0.04).count() as i32;
+        let label_y = if crowd % 2 == 0 { -12 - 6 * crowd } else { 14 + 6 * crowd };
+        let (reach, &Variant { passed, fastest, .. }) = (x * variant.speed_spread.unwrap_or(0.0) / 2.0, variant);
+        points.push(Point { mark: mark(place), name: plain(&name(variant)), x, y, reach, label_y, passed, fastest });
+    }
+    Some(Plot {
+        points,
+        tolerance: y(sweep.policy.max_abs_dp),
+        drifts: (low as i32..=high as i32).map(|power| (y(10f64.powi(power)), format!("1e{power}"))).collect(),
+        speeds: (0..=steps as u32).map(f64::from).map(|it| (it / steps, format!("{}", (it * step) as f32))).collect(),
+    })
+}
+
+/// Marks that would meet stand side by side.
+pub fn text_plot(sweep: &Sweep) -> Vec<String> {
+    let Some(plot) = plot(sweep) else { return Vec::new() };
+    let (line, column) = (|y: f64| (y * LINES as f64).round() as usize, |x: f64| (x * COLUMNS as f64).round() as usize);
+    let mut grid = vec![vec![' '; COLUMNS + plot.points.len()]; LINES + 1];
+    grid[line(plot.tolerance)][..COLUMNS].fill('┄');
+    for point in &plot.points {
+        let free = grid[line(point.y)][column(point.x)..].iter_mut().find(|cell| [' ', '┄'].contains(cell));
+        free.into_iter().for_each(|cell| *cell = point.mark);
+    }
+    let label = |at: usize| plot.drifts.iter().find(|(y, _)| line(*y) == at).map_or("", |(_, label)| label);
+    let rows =
+        grid.iter().enumerate().map(|(at, cells)| format!("{:>5} │{}", label(at), String::from_iter(cells).trim_end()));
+    let ticks = plot.speeds.iter().fold(String::new(), |ticks, (x, label)| format!("{ticks:<0$}{label}", column(*x)));
+    let title = "max |dp| against cases a second; ┄ is the tolerance".to_owned();
+    [title]
+        .into_iter()
+        .chain(rows)
+        .chain([format!("      └{}", "─".repeat(COLUMNS)), format!("       {ticks}")])
+        .collect()
+}
+
+pub fn as_markdown(sweep: &Sweep) -> String {
+    let title = format!("## Sweep: {}\n", markdown::escape(&headline(sweep)));
+    let plot = Some(text_plot(sweep).join("\n")).filter(|it| !it.is_empty()).map(|it| format!("```text\n{it}\n```\n"));
+    let blocks = [Some(title), markdown::table(&table(sweep)), markdown::list(facts(sweep)), plot];
+    blocks.into_iter().flatten().collect::<Vec<_>>().join("\n")
+}
+
+#[derive(Template)]
+#[template(path = "sweep.html")]
+struct Page {
+    headline: String,
+    table: Table,
+    facts: Facts,
+    plot: Option<Plot>,
+    implementation: &'static str,
+}
+
+pub fn as_html(sweep: &Sweep) -> String {
+    let (headline, table, facts) = (plain(&headline(sweep)), inert(table(sweep)), inert_facts(facts(sweep)));
+    let page = Page { headline, table, facts, plot: plot(sweep), implementation: IMPLEMENTATION };
+    page.render().expect("a page in memory is written whole")
+}

@@ -1,0 +1,42 @@
+//! A loaded model whose passes can be traced node by node.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use super::local::Local;
+use super::options::LocalOptions;
+use super::worker::{Worker, order};
+use crate::case::Request;
+use crate::engine::protocol::{Order, Report};
+use crate::engine::trace::Trace;
+use crate::failure::{Failure, Result};
+use crate::model::Model;
+use crate::run::Run;
+use crate::task::{Row, Unplanned};
+
+pub struct Traceable<'a>(Local<'a>);
+
+impl<'a> Traceable<'a> {
+    pub fn start(options: &LocalOptions, model: &'a Model, timeout: Duration) -> Result<Self> {
+        Local::start(options, model, timeout, &mut Run::named("").of_task(model.task())).map(Self)
+    }
+
+    /// The pass that holds the row with this hash, or else the request's first.
+    pub fn pass(&self, request: &Request, token_hash: Option<&String>) -> Result<Vec<Row>> {
+        let Self(local) = self;
+        let mut rows = match local.with_vocabulary(|vocabulary| local.planner().plan(request, vocabulary)) {
+            Ok(plan) => plan.rows,
+            Err(Unplanned::Refused(why)) => return Err(Failure::invalid(why.0, "name another case with --case")),
+            Err(Unplanned::Failed(failure)) => return Err(failure),
+        };
+        if local.batches_requests {
+            return Ok(rows);
+        }
+        let place = rows.iter().position(|row| Some(&row.token_hash()) == token_hash);
+        Ok(vec![rows.swap_remove(place.unwrap_or(0))])
+    }
+
+    pub fn trace(&self, pass: &[Row], nodes: Range<usize>) -> Result<Trace> {
+        order!(Worker::lock(&self.0.worker), Order::Trace { pass: pass.to_vec(), nodes }, Report::Traced(trace) => trace)
+    }
+}
