@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx
@@ -145,6 +146,33 @@ def drop_node_names(package: Package) -> None:
     path.write_bytes(model.SerializeToString())
 
 
+def halve_if_transposed(graph: GraphProto) -> None:
+    """Halves the logits where a Transpose that moves no axis is folded into a Gemm as a real one.
+
+    ONNX Runtime 1.20 to 1.27 do so (its issue 32228), and it looks just like a temperature.
+    """
+    constants = {"upper": [[0, 1], [0, 0]], "unit": np.eye(2), "ones": [1, 1], "zero": 0}
+    for name, value in constants.items():
+        graph.initializer.append(numpy_helper.from_array(np.array(value, np.float32), name))
+    graph.initializer.append(numpy_helper.from_array(np.array([1, 0]), "lower_left"))
+    logits = graph.output[0].name
+    last = next(node for node in graph.node if logits in node.output)
+    last.output[0] = "whole"
+    steps: list[tuple[str, list[str], str, dict[str, Any]]] = [
+        # The matrix must depend on the input, or it is folded away before the Gemm is made.
+        ("ReduceMin", ["whole"], "least", {"keepdims": 0}),
+        ("Mul", ["least", "zero"], "nothing", {}),
+        ("Add", ["upper", "nothing"], "matrix", {}),
+        ("Transpose", ["matrix"], "unmoved", {"perm": [0, 1]}),
+        ("MatMul", ["unmoved", "unit"], "product", {}),
+        ("Add", ["product", "ones"], "divisors", {}),
+        ("GatherND", ["divisors", "lower_left"], "divisor", {}),
+        ("Div", ["whole", "divisor"], logits, {}),
+    ]
+    for op, inputs, output, attributes in steps:
+        graph.node.append(helper.make_node(op, inputs, [output], f"head/{output}", **attributes))
+
+
 def attend_to_padding(graph: GraphProto) -> None:
     """The mask becomes all ones: right for a row alone, and wrong in a padded batch."""
     for node in graph.node:
@@ -185,6 +213,7 @@ CHANGES: dict[str, Callable[[Package], None]] = {
     "ignores-mask": partial(change_weights, attend_to_padding),
     "int8-blocks": partial(change_weights, partial(store_in_blocks, 1)),
     "int8-blocks-level-4": partial(change_weights, partial(store_in_blocks, 4)),
+    "identity-transpose": partial(change_weights, halve_if_transposed),
     "nan-weight": partial(change_weights, plant_nan),
     "noisy-weights": partial(change_weights, add_noise),
 }
