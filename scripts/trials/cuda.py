@@ -64,10 +64,12 @@ class CudaChecks:
         probed = self.on_gpu(f"{name}/probe", package, "exact", "--set", "tf32=on")
         self.refused(probed, f"{name}: exact with TF32 forced on", "probe")
         why = self.on_gpu(
-            f"{name}/explain", package, "fast", "--tolerance", "5e-5", command="explain"
+            f"{name}/explain", package, "fast", "--tolerance", "5e-5", "--layers", command="explain"
         )
         blamed = why.causes[:1] == ["arithmetic"] and "TF32" in why.text and bool(why.cure)
         self.expect(blamed, f"{name}: explain blames TF32, and cures it with {why.cure}")
+        first = why.report.get("layers", {}).get("first") or {}
+        self.expect(first.get("layer") == 0, f"{name}: TF32's error starts at {first.get('name')}")
 
     def kernels(self) -> None:
         """The number of tokens picks the kernel. A run that is called exact must be float32."""

@@ -163,7 +163,7 @@ def main() -> None:
             sound = why.code == 1 and shown and (bool(cured) if fault.curable else why.cure is None)
             cure = " ".join(why.cure or ["none"])
             harness.expect(
-                sound, f"| {fault.name} | {why.dp:.1e} | {', '.join(why.causes)} | {cure} |"
+                sound, f"| {fault.name} | {why.dp:.1e} | {', '.join(why.causes)} | {cure} |", why
             )
         for package in (ENCODER, CAUSAL):
             why = harness.run("explain", "explain", package)

@@ -57,7 +57,7 @@ fn other_commands_are_well_formed() {
 #[test]
 fn the_reference_names_every_flag() {
     let reference = read(format!("{ROOT}/docs/reference.md"));
-    for command in ["check", "record", "diff", "explain", "validate", "doctor"] {
+    for command in ["check", "record", "diff", "explain", "sweep", "validate", "doctor"] {
         for flag in gate!(command, "-h")
             .exits(0)
             .stdout

@@ -2,6 +2,7 @@
 
 mod bare_faults;
 mod bare_folders;
+mod causes;
 mod commands;
 mod diff;
 mod docs;
@@ -9,6 +10,7 @@ mod examine;
 mod field_reports;
 mod fleets;
 mod folders;
+mod layers;
 mod leftovers;
 mod libraries;
 mod mock_server;
@@ -27,6 +29,7 @@ mod release;
 mod servers;
 mod small_models;
 mod support;
+mod sweep;
 mod task_answers;
 mod tasks;
 mod verdict;

@@ -3,6 +3,7 @@ use std::fs;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use serde_json::Value;
@@ -30,6 +31,15 @@ pub fn tool(name: &str) -> Command {
     let mut command = Command::new(tools().join("bin").join(name));
     command.env("ORT_DISABLE_TELEMETRY", "1");
     command
+}
+
+/// ONNX Runtime 1.23.2, whose optimizer has faults that later ones have not.
+pub fn older_runtime() -> &'static Path {
+    static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
+        let install = gate!("runtime", "install", "--version", "1.23.2");
+        install.env("XDG_DATA_HOME", env!("CARGO_TARGET_TMPDIR")).exits(0).stdout.trim().into()
+    });
+    &LIBRARY
 }
 
 pub fn succeed(command: &mut Command) -> String {

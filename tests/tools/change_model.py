@@ -127,6 +127,15 @@ def main(kind, path):
     if path.suffix == ".gguf":
         return change_gguf(kind, path)
     model = onnx.load(path)
+    if kind == "float16":
+        from onnxruntime.transformers.float16 import convert_float_to_float16
+
+        # The converter leaves a Cast to float as it is, and the graph then has two types.
+        for cast in [it for it in model.graph.node if it.op_type == "Cast" and "norm/" in it.name]:
+            model.graph.node.remove(cast)
+            for node in model.graph.node:
+                node.input[:] = [cast.input[0] if it == cast.output[0] else it for it in node.input]
+        return onnx.save(convert_float_to_float16(model, keep_io_types=True), path)
     GRAPH_CHANGES[kind](model.graph)
     outside = kind == "external-data"
     return onnx.save(model, path, save_as_external_data=outside, location="model.onnx_data")
