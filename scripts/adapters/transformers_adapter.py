@@ -4,9 +4,12 @@ import argparse
 import json
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from line_protocol import Json, Refusal, serve, torch_provenance
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 TASKS = ["classify", "tag", "rerank", "embed", "next-token"]
 POOLINGS = {"mean": "mean", "cls": "cls", "last": "lasttoken", "max": "max"}
@@ -112,7 +115,7 @@ class Transformer:
             raise Refusal("the text has no tokens")
         return inputs["input_ids"][0].tolist(), self.model(**inputs).logits[0].double()
 
-    def labelled(self, probabilities: Any) -> Json:
+    def labelled(self, probabilities: "Tensor") -> Json:
         return {self.model.config.id2label[at]: p for at, p in enumerate(probabilities.tolist())}
 
     def answer(self, request: Json) -> Json:

@@ -1,4 +1,4 @@
-"""Converting a PyTorch checkpoint with the tools that users have: optimum, and llama.cpp's script."""
+"""Converting a PyTorch checkpoint with users' own tools: optimum, and llama.cpp's script."""
 
 import os
 import subprocess

@@ -64,7 +64,7 @@ class HubChecks:
         self.is_float32(f"{name}/onnx", folder, *self.record(name, folder, repository))
 
     def minilm(self) -> None:
-        """In the hub's cache, as it was downloaded. Its folder does not say that it is an embedder."""
+        """As it lies in the hub's cache. Its folder does not say that it is an embedder."""
         graphs = ["onnx/model.onnx", "onnx/model_quantized.onnx"]
         folder = Path(
             snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=["*.json", *graphs])
@@ -85,9 +85,9 @@ class HubChecks:
                 file.parent.mkdir(parents=True, exist_ok=True)
                 to_gguf(download(SMOLLM2), file, kind)
         against = self.record("smollm2", files["bf16"], SMOLLM2)
-        wide = [files["bf16"], *against, "--precision", "float32"]
-        self.is_float32("smollm2/float32", *wide)
-        self.is_float32("smollm2/float32-chat", *wide, "--tag", "chat")
+        wide = [*against, "--precision", "float32"]
+        self.is_float32("smollm2/float32", files["bf16"], *wide)
+        self.is_float32("smollm2/float32-chat", files["bf16"], *wide, "--tag", "chat")
         run = self.check("smollm2/f16", files["f16"], *against)
         self.harness.expect(run.code == 0, f"smollm2/f16 passes: {run.dp:.1e}", run)
         run = self.check("smollm2/q8_0", files["q8_0"], *against)

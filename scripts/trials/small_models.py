@@ -13,6 +13,7 @@ import torch
 import transformers
 from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer
 from tokenizers.processors import RobertaProcessing
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from converting import ADAPTER, optimum, to_gguf
 from harness import MODELS, ROOT
@@ -45,13 +46,13 @@ def corpus() -> list[str]:
     return [case["request"]["text"][:400] for case in cases("texts", "passages")]
 
 
-def word_pieces(work: Path) -> Any:
+def word_pieces(work: Path) -> PreTrainedTokenizerFast:
     trained = BertWordPieceTokenizer(lowercase=True)
     trained.train_from_iterator(corpus(), vocab_size=500, limit_alphabet=120, show_progress=False)
     return transformers.BertTokenizerFast(trained.save_model(str(work))[0], model_max_length=64)
 
 
-def byte_pairs(roberta: bool) -> Any:
+def byte_pairs(roberta: bool) -> PreTrainedTokenizerFast:
     trained, special = ByteLevelBPETokenizer(), ["<s>", "<pad>", "</s>"]
     trained.train_from_iterator(corpus(), 500, special_tokens=special, show_progress=False)
     if roberta:
@@ -105,7 +106,7 @@ def checkpoints(work: Path) -> dict[str, tuple[Any, Any, str]]:
     }
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(value, indent=1) + "\n")
 
@@ -136,7 +137,9 @@ def reference(checkpoint: Path, asked: list[Any]) -> bytes:
     return gzip.compress("\n".join([*lines, ""]).encode(), mtime=0)
 
 
-def write(name: str, model: Any, tokenizer: Any, task: str, work: Path) -> None:
+def write(
+    name: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, task: str, work: Path
+) -> None:
     checkpoint, exported, folder = work / name, work / f"{name}-onnx", MODELS / name
     model.save_pretrained(checkpoint)
     tokenizer.save_pretrained(checkpoint)
