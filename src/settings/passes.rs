@@ -6,10 +6,10 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 /// Those of 1.22 to 1.32. Where a pass rewrites what another made, turning off either cures it, so the narrow
-/// rewrite rules come first.
+/// rewrite rules come first. DivMulFusion only prepares a layer norm for its fusion, so it comes after that.
 const KNOWN: &str = "\
     GemmTransposeFusion GemmSumFusion EliminateIdentity EliminateSlice UnsqueezeElimination EliminateDropout \
-    ExpandElimination CastElimination CastChainElimination PreShapeNodeElimination NoopElimination DivMulFusion \
+    ExpandElimination CastElimination CastChainElimination PreShapeNodeElimination NoopElimination \
     FuseReluClip NotWhereFusion ConvAddFusion ConvMulFusion ConvBNFusion Pad_Fusion MatMul_BatchNormalization_Fusion \
     LabelEncoderFusion ClipQuantRewrite ReluQuantRewrite \
     SkipLayerNormFusion BiasSkipLayerNormFusion EmbedLayerNormFusion AttentionFusion GroupQueryAttentionFusion \
@@ -18,7 +18,7 @@ const KNOWN: &str = "\
     ConvActivationFusion ConvAddActivationFusion MatMulNBitsFusion MatMulNBitsMlpFusion MatMulNBitsQkvFusion \
     DQMatMulNBitsFusion DynamicQuantizeMatMulFusion MatMulIntegerToFloatFusion GatherSliceToSplitFusion \
     GatherToSliceFusion SliceConcatToSpaceToDepthFusion SimplifiedLayerNormFusion LayerNormFusionL1 LayerNormFusionL2 \
-    GeluFusionL1 GeluFusionL2 MatMulAddFusion ReshapeFusion \
+    GeluFusionL1 GeluFusionL2 MatMulAddFusion ReshapeFusion DivMulFusion \
     QDQSelectorActionTransformer QDQS8ToU8Transformer QDQPropagationTransformer QDQFinalCleanupTransformer \
     DoubleQDQPairsRemover WeightBiasQuantization WhereDummyDq FuseFp16InitializerToFp32NodeTransformer \
     NchwcTransformer NhwcTransformer TransposeOptimizer TransposeOptimizer_CPUExecutionProvider ConstantSharing \
