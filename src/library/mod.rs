@@ -10,6 +10,8 @@ pub use install::install;
 
 use crate::engine::{cuda_libraries_of, cuda_major};
 
+/// Where our wheel puts llama.cpp's libraries, below its environment.
+const WHEEL_FOLDER: &str = "lib/driftgate";
 const LIBRARY_FOLDER: &str = "onnxruntime/capi";
 
 /// ONNX Runtime's file, and how it was found.
@@ -41,12 +43,21 @@ fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
+fn wheel_under(prefix: &Path) -> Option<PathBuf> {
+    let pythons = ["lib", "lib64"].into_iter().flat_map(|lib| entries(&prefix.join(lib)));
+    let sites = pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.join(name)));
+    sites.into_iter().find_map(|site| library_in(&site.join(LIBRARY_FOLDER)))
+}
+
+/// The Python environment that pip installed this binary in, if it did.
+fn own_environment() -> Option<PathBuf> {
+    Some(beside_binary("")?.parent()?.to_owned()).filter(|prefix| prefix.join(WHEEL_FOLDER).is_dir())
+}
+
 fn python_wheel() -> Option<PathBuf> {
-    if let Some(prefix) = variable("VIRTUAL_ENV").or_else(|| variable("CONDA_PREFIX")) {
-        let in_version = |python: PathBuf| library_in(&python.join("site-packages").join(LIBRARY_FOLDER));
-        if let Some(library) = entries(&prefix.join("lib")).into_iter().find_map(in_version) {
-            return Some(library);
-        }
+    let active = variable("VIRTUAL_ENV").or_else(|| variable("CONDA_PREFIX"));
+    if let Some(library) = active.and_then(|prefix| wheel_under(&prefix)) {
+        return Some(library);
     }
     let paths = Command::new("python3")
         .args(["-c", "import sys; print(*sys.path, sep='\\n')"])
@@ -75,6 +86,7 @@ fn installed_folder() -> Option<PathBuf> {
 pub fn backends_folder(named: Option<&Path>) -> PathBuf {
     named
         .and_then(|named| std::path::absolute(named).ok())
+        .or_else(|| Some(own_environment()?.join(WHEEL_FOLDER)))
         .or_else(|| beside_binary("lib"))
         .unwrap_or_else(|| "/nonexistent".into())
 }
@@ -82,9 +94,10 @@ pub fn backends_folder(named: Option<&Path>) -> PathBuf {
 impl OrtLibrary {
     pub fn find(named: Option<&Path>) -> Self {
         let given = |path: PathBuf| std::path::absolute(library_in(&path).unwrap_or(path)).ok();
-        let places: [(&str, &dyn Fn() -> Option<PathBuf>); 5] = [
+        let places: [(&str, &dyn Fn() -> Option<PathBuf>); 6] = [
             ("--ort-lib", &|| given(named?.to_owned())),
             ("ORT_DYLIB_PATH", &|| given(variable("ORT_DYLIB_PATH")?)),
+            ("the Python environment that driftgate is in", &|| wheel_under(&own_environment()?)),
             ("the active Python environment", &python_wheel),
             ("the bundle", &|| library_in(&beside_binary("lib")?.join(LIBRARY_FOLDER))),
             ("driftgate runtime install", &|| library_in(&installed_folder()?.join(LIBRARY_FOLDER))),

@@ -138,3 +138,18 @@ fn a_card_that_cuda_lost_fails_cuda_all_and_a_hidden_one_narrows_it() {
     }
     all().env("CUDA_VISIBLE_DEVICES", "0").exits(3).says("1 of this host's 2 cards").never_says("cuda:1");
 }
+
+#[test]
+fn a_binary_that_pip_installed_uses_its_own_environments_runtime_with_no_python() {
+    let (prefix, data) = (tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap(), Folder::new());
+    let (binary, site) =
+        (prefix.path().join("bin/driftgate"), prefix.path().join("lib/python3.12/site-packages/onnxruntime"));
+    [binary.parent().unwrap(), &site].iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+    fs::hard_link(env!("CARGO_BIN_EXE_driftgate"), &binary).unwrap();
+    symlink(older_runtime().parent().unwrap(), site.join("capi")).unwrap();
+    let version = || without_python(Invocation(std::process::Command::new(&binary)).arg("-V"), &data);
+    version().exits(0).says("onnxruntime: not found");
+    fs::create_dir(prefix.path().join("lib/driftgate")).unwrap();
+    version().exits(0).says("onnxruntime 1.23.2");
+    version().env("VIRTUAL_ENV", tools()).exits(0).says("onnxruntime 1.23.2");
+}
