@@ -147,7 +147,7 @@ fn find_cure(lab: &mut Lab, sample: &Reference, plan: &Plan, evidence: &mut Evid
 fn fastest(lab: &mut Lab, sample: &Reference, passing: &[&Trial]) -> Option<usize> {
     passing.first().and_then(|_| lab.time(sample, &Change::default()))?;
     let timings: Vec<_> = passing.iter().map(|trial| lab.time(sample, &trial.change)).collect();
-    let best = timings.iter().flatten().min_by(|a, b| a.median().total_cmp(&b.median()))?;
-    let is_as_fast = |it: &Timing| it.median() <= best.median() * (1.0 + it.spread().max(best.spread()));
+    let best = timings.iter().flatten().min_by(|a, b| a.shortest().total_cmp(&b.shortest()))?;
+    let is_as_fast = |it: &Timing| it.shortest() <= best.shortest() * (1.0 + it.spread().unwrap_or(0.0));
     timings.iter().position(|timing| timing.as_ref().is_some_and(is_as_fast))
 }

@@ -78,8 +78,8 @@ impl<'a> Lab<'a> {
                 passed: verdict.passed,
                 max_abs_dp: verdict.scores.max_abs_dp,
                 flips: verdict.scores.argmax_agreement.total - verdict.scores.argmax_agreement.agree,
-                relative_speed: timings.map(|(before, after)| before.median() / after.median()),
-                speed_spread: timings.map(|(before, after)| before.spread().max(after.spread())),
+                relative_speed: timings.map(|(before, after)| before.shortest() / after.shortest()),
+                speed_spread: timings.and_then(|(before, after)| Some(before.spread()?.max(after.spread()?))),
                 problem: verdict.problems.first().map(|problem| problem.message.clone()).or(unmeasured),
                 args,
             }

@@ -12,10 +12,11 @@ use crate::target::{LocalOptions, Target, Timing};
 use crate::text::notice;
 use crate::verdict::{Origin, Policy, Reference};
 
-/// Each is a new process, and they are minutes apart, so that the spread holds what a second sweep would see.
-const ROUNDS: usize = 3;
+/// Each round is a new process for each variant, until its three best times are this near.
+const STEADY: f64 = 0.08;
+const MOST_ROUNDS: usize = 8;
 /// The timed cases take about this long, in the first variant that ran.
-const TIMED_MS: f64 = 500.0;
+const TIMED_MS: f64 = 200.0;
 
 #[derive(Serialize)]
 pub struct Sweep {
@@ -39,7 +40,7 @@ pub struct Variant {
     pub max_abs_dp: f64,
     pub flips: usize,
     pub cases_per_second: Option<f64>,
-    /// From the fastest time to the slowest, as a share of the median.
+    /// How much slower the third fastest process was than the fastest.
     pub speed_spread: Option<f64>,
     /// The worker's peak, in the host's memory.
     pub memory_bytes: Option<u64>,
@@ -129,16 +130,19 @@ impl Bench<'_> {
     }
 
     fn time(&self, runnable: &mut [Runnable], cases: &[Case], variants: &mut [Variant]) -> Result<()> {
-        for round in (1..=ROUNDS).filter(|_| !cases.is_empty()) {
-            notice(format_args!("timing, round {round} of {ROUNDS}"));
-            for it in runnable.iter_mut() {
-                it.timing.join(Timing::measure(&it.options, it.model, cases, self.target.timeout)?);
+        for round in (1..=MOST_ROUNDS).filter(|_| !cases.is_empty()) {
+            let is_unsteady = |it: &&mut Runnable| it.timing.spread().is_none_or(|spread| spread > STEADY);
+            for (place, it) in runnable.iter_mut().filter(is_unsteady).enumerate() {
+                if place == 0 {
+                    notice(format_args!("timing, round {round} of at most {MOST_ROUNDS}"));
+                }
+                it.timing.add_round(&Timing::measure(&it.options, it.model, cases, self.target.timeout)?);
             }
         }
         for Runnable { place, timing, .. } in runnable {
             let variant = &mut variants[*place];
-            variant.cases_per_second = Some(1e3 * cases.len() as f64 / timing.median());
-            (variant.speed_spread, variant.memory_bytes) = (Some(timing.spread()), timing.peak_memory);
+            variant.cases_per_second = Some(1e3 * cases.len() as f64 / timing.shortest());
+            (variant.speed_spread, variant.memory_bytes) = (timing.spread(), timing.peak_memory);
         }
         Ok(())
     }

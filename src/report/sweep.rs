@@ -10,7 +10,7 @@ use crate::run::IMPLEMENTATION;
 use crate::text::{Table, count, plain, scientific};
 
 const COLUMNS: usize = 60;
-const LINES: usize = 12;
+const LEAST_LINES: usize = 8;
 /// A drift of 0 is drawn here.
 const LEAST_DRIFT: f64 = 1e-8;
 
@@ -99,7 +99,7 @@ struct Point {
     name: String,
     x: f64,
     y: f64,
-    /// Half of the spread.
+    /// The spread, which is all towards slower.
     reach: f64,
     label_y: i32,
     passed: bool,
@@ -114,8 +114,7 @@ fn plot(sweep: &Sweep) -> Option<Plot> {
     let steps = (1.08 * fastest / step).ceil();
     let exponent = |drift: f64| drift.max(LEAST_DRIFT).log10();
     let exponents = || timed().map(|(_, it, _)| it.max_abs_dp).chain([sweep.policy.max_abs_dp]).map(exponent);
-    let (low, high) =
-        ((exponents().fold(0.0, f64::min) - 0.2).floor(), (exponents().fold(-9.0, f64::max) + 0.2).ceil());
+    let (low, high) = (exponents().fold(0.0, f64::min).floor(), (exponents().fold(-9.0, f64::max) + 0.2).ceil());
     let y = |drift: f64| (high - exponent(drift)) / (high - low);
 
     let mut points: Vec<Point> = Vec::new();
@@ -123,13 +122,20 @@ fn plot(sweep: &Sweep) -> Option<Plot> {
         let (x, y) = (speed / (step * steps), y(variant.max_abs_dp));
         let crowd = points.iter().filter(|it| (it.x - x).abs() < 0.016 && (it.y - y).abs() < 0.04).count() as i32;
         let label_y = if crowd % 2 == 0 { -12 - 6 * crowd } else { 14 + 6 * crowd };
-        let (reach, &Variant { passed, fastest, .. }) = (x * variant.speed_spread.unwrap_or(0.0) / 2.0, variant);
+        let (reach, &Variant { passed, fastest, .. }) = (x * variant.speed_spread.unwrap_or(0.0), variant);
         points.push(Point { mark: mark(place), name: plain(&name(variant)), x, y, reach, label_y, passed, fastest });
     }
     Some(Plot {
         points,
         tolerance: y(sweep.policy.max_abs_dp),
-        drifts: (low as i32..=high as i32).map(|power| (y(10f64.powi(power)), format!("1e{power}"))).collect(),
+        drifts: (low as i32..=high as i32)
+            .map(|power| {
+                (
+                    y(10f64.powi(power)),
+                    format!("{}1e{power}", if 10f64.powi(power) < 2.0 * LEAST_DRIFT { "≤" } else { "" }),
+                )
+            })
+            .collect(),
         speeds: (0..=steps as u32).map(f64::from).map(|it| (it / steps, format!("{}", (it * step) as f32))).collect(),
     })
 }
@@ -137,8 +143,9 @@ fn plot(sweep: &Sweep) -> Option<Plot> {
 /// Marks that would meet stand side by side.
 pub fn text_plot(sweep: &Sweep) -> Vec<String> {
     let Some(plot) = plot(sweep) else { return Vec::new() };
-    let (line, column) = (|y: f64| (y * LINES as f64).round() as usize, |x: f64| (x * COLUMNS as f64).round() as usize);
-    let mut grid = vec![vec![' '; COLUMNS + plot.points.len()]; LINES + 1];
+    let lines = LEAST_LINES.next_multiple_of(2 * (plot.drifts.len() - 1));
+    let (line, column) = (|y: f64| (y * lines as f64).round() as usize, |x: f64| (x * COLUMNS as f64).round() as usize);
+    let mut grid = vec![vec![' '; COLUMNS + plot.points.len()]; lines + 1];
     grid[line(plot.tolerance)][..COLUMNS].fill('┄');
     for point in &plot.points {
         let free = grid[line(point.y)][column(point.x)..].iter_mut().find(|cell| [' ', '┄'].contains(cell));

@@ -11,12 +11,13 @@ use crate::failure::Result;
 use crate::model::Model;
 use crate::run::Run;
 
-const REPEATS: usize = 3;
+const REPEATS: usize = 5;
 /// A shorter time is mostly the scheduler's, so a quick pass is made several times and averaged.
-const SHORTEST_MS: f64 = 60.0;
+const SHORTEST_MS: f64 = 30.0;
 const MOST_PASSES: f64 = 50.0;
 
-/// Several times of the same cases, inside the runtime's compute calls.
+/// Several times of the same cases, inside the runtime's compute calls. Other work on the machine only ever adds
+/// to a time, so the shortest is the one that can be repeated.
 #[derive(Clone, Default)]
 pub struct Timing {
     /// In rising order.
@@ -49,20 +50,20 @@ impl Timing {
         Ok(timing)
     }
 
-    pub fn join(&mut self, other: Self) {
-        self.milliseconds.extend(other.milliseconds);
+    /// Adds another process's shortest time, so that the spread is that between processes.
+    pub fn add_round(&mut self, round: &Self) {
+        self.milliseconds.push(round.shortest());
         self.milliseconds.sort_by(f64::total_cmp);
-        self.peak_memory = self.peak_memory.max(other.peak_memory);
+        self.peak_memory = self.peak_memory.max(round.peak_memory);
     }
 
-    pub fn median(&self) -> f64 {
-        self.milliseconds[self.milliseconds.len() / 2]
+    pub fn shortest(&self) -> f64 {
+        self.milliseconds[0]
     }
 
-    /// From the fastest to the slowest, as a share of the median. Of many times, the slowest is left out.
-    pub fn spread(&self) -> f64 {
-        let kept = self.milliseconds.len() - usize::from(self.milliseconds.len() > 2 * REPEATS);
-        (self.milliseconds[kept - 1] - self.milliseconds[0]) / self.median()
+    /// How much longer the third shortest is. `None` with fewer than three.
+    pub fn spread(&self) -> Option<f64> {
+        Some(self.milliseconds.get(2)? / self.shortest() - 1.0)
     }
 }
 
@@ -71,12 +72,11 @@ mod tests {
     use super::Timing;
 
     #[test]
-    fn one_stall_among_many_times_moves_neither_the_median_nor_the_spread() {
-        let of = |milliseconds: [f64; 3]| Timing { milliseconds: milliseconds.into(), peak_memory: None };
-        let mut timing = of([95.0, 100.0, 105.0]);
-        assert_eq!((timing.median(), timing.spread()), (100.0, 0.1));
-        timing.join(of([99.0, 100.0, 900.0]));
-        timing.join(of([98.0, 100.0, 101.0]));
-        assert_eq!((timing.median(), timing.spread()), (100.0, 0.1));
+    fn a_disturbed_round_moves_neither_the_time_nor_the_spread() {
+        let mut timing = Timing::default();
+        for shortest in [110.0, 900.0, 100.0, 125.0] {
+            timing.add_round(&Timing { milliseconds: vec![shortest, 2000.0], peak_memory: None });
+        }
+        assert_eq!((timing.shortest(), timing.spread()), (100.0, Some(0.25)));
     }
 }
