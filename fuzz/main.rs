@@ -56,7 +56,8 @@ fn answer(profile: &Profile, request: &case::Request) {
 }
 
 fn cases(path: &Path) {
-    for case in traffic::read_cases(path, Task::Decision).into_iter().flatten().take(2) {
+    let traffic = traffic::Traffic { path: path.to_owned(), ..Default::default() };
+    for case in traffic.cases(Task::Decision).into_iter().flatten().take(2) {
         PROFILES.iter().for_each(|profile| answer(profile, &case.request));
     }
     if let Ok(mut run) = run::read_saved(path) {

@@ -174,7 +174,11 @@ fn original_tensors(path: &Path, options: &OpenOptions) -> Result<Vec<Tensor>> {
     Ok(match path.extension().and_then(|extension| extension.to_str()) {
         Some("gguf") => model::read_shards(path)?.tensors,
         Some("onnx") => Graph::read(path)?.tensors,
-        _ => Package::open(path, options)?.model(None)?.weights.tensors().to_vec(),
+        _ => Package::open(path, &OpenOptions { weights: None, ..options.clone() })?
+            .model(None)?
+            .weights
+            .tensors()
+            .to_vec(),
     })
 }
 

@@ -58,6 +58,20 @@ pub fn split(text: &str) -> (Vec<Line<'_>>, Option<Failure>) {
     }
 }
 
+/// The items of a file that is one JSON array.
+pub fn items(text: &str) -> Result<Vec<Line<'_>>> {
+    let (items, mut number, mut counted): (Vec<&RawValue>, _, _) = (files::parse_json(text)?, 1, 0);
+    let line = |item: &'_ RawValue| {
+        let start = item.get().as_ptr().addr() - text.as_ptr().addr();
+        number += text[std::mem::replace(&mut counted, start)..start].matches('\n').count();
+        Line { number, text: &text[start..start + item.get().len()] }
+    };
+    let lines: Vec<Line> = items.into_iter().map(line).collect();
+    Some(lines)
+        .filter(|lines| !lines.is_empty())
+        .ok_or_else(|| Failure::invalid("it holds no cases", "name another file"))
+}
+
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "an id is a string or a whole number")]
 enum Id {

@@ -13,7 +13,8 @@ use crate::settings::{Api, Assignments, Baseline, Device, Engine, Key, Precision
 use crate::target::{LocalOptions, Place, Server, Target};
 use crate::task::{Pooling, Task};
 use crate::text::notice;
-use crate::verdict::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
+use crate::traffic::Traffic;
+use crate::verdict::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE, Threshold};
 
 const TOKEN_VARIABLE: &str = "DRIFTGATE_TOKEN";
 const POSITIONS: usize = 64;
@@ -71,7 +72,7 @@ pub struct LibraryArgs {
     /// ONNX: the library of a plugin provider
     #[arg(long, value_name = "FILE")]
     provider_lib: Option<PathBuf>,
-    /// Accept a "GPU" that is a program on the CPU, such as Mesa's llvmpipe. This narrows a pass
+    /// Accept a "GPU" that is a program on the CPU, such as Mesa's llvmpipe. A pass is then marked as limited
     #[arg(long)]
     allow_software_device: bool,
 }
@@ -131,13 +132,37 @@ pub struct PackageArgs {
     no_hashes: bool,
     /// The tokenizer.json for a folder that has none
     #[arg(long, value_name = "FILE")]
-    pub tokenizer: Option<PathBuf>,
+    tokenizer: Option<PathBuf>,
+    /// A package with these weights in place of its own, such as another quantization. A pass is then marked as limited
+    #[arg(long, value_name = "FILE")]
+    weights: Option<PathBuf>,
 }
 
 impl PackageArgs {
     pub fn options(&self) -> OpenOptions {
         let Self { task, pooling, normalize, max_length, no_hashes, .. } = *self;
-        OpenOptions { skip_hashes: no_hashes, tokenizer: self.tokenizer.clone(), task, pooling, normalize, max_length }
+        let (tokenizer, weights) = (self.tokenizer.clone(), self.weights.clone());
+        OpenOptions { skip_hashes: no_hashes, tokenizer, weights, task, pooling, normalize, max_length }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Requests")]
+pub struct TrafficArgs {
+    /// Your own requests: CSV, TSV, JSON, JSON Lines or plain text; gzip too, and - is stdin [default: the model's own, or a built-in set]
+    #[arg(long, value_name = "FILE")]
+    requests: Option<PathBuf>,
+    /// The column or the key that holds each text
+    #[arg(long, value_name = "NAME", requires = "requests")]
+    field: Option<String>,
+    /// For a decision model: a JSON file of the questions to ask of each text
+    #[arg(long, value_name = "FILE", requires = "requests")]
+    questions: Option<PathBuf>,
+}
+
+impl TrafficArgs {
+    pub fn traffic(&self) -> Option<Traffic> {
+        Some(Traffic { path: self.requests.clone()?, field: self.field.clone(), questions: self.questions.clone() })
     }
 }
 
@@ -201,6 +226,9 @@ pub struct TargetArgs {
 impl TargetArgs {
     /// `engines` are those of the packages at hand: a key that none of them has would change nothing.
     pub fn target(&self, default: Precision, engines: &[Engine], files: &PackageArgs) -> Result<Target> {
+        if files.weights.is_some() && (self.url.is_some() || self.command.is_some()) {
+            return Err(Failure::usage("a server or a command would never see --weights", "leave it out"));
+        }
         let place = match (&self.url, &self.command) {
             (Some(url), _) => {
                 let mut server = Server::at(url, self.token()?)?;
@@ -279,9 +307,15 @@ pub struct PolicyArgs {
     /// Forgive a flip between options this close in the reference; 0 forgives none
     #[arg(long, value_name = "DP", default_value_t = STANDARD_TIE_MARGIN, value_parser = share)]
     tie_margin: f64,
-    /// Fail an option that crosses this probability (repeatable)
-    #[arg(long, value_name = "P", value_parser = share)]
-    threshold: Vec<f64>,
+    /// Fail a probability that crosses P: any, or those of one question or label (repeatable)
+    #[arg(long, value_name = "[QUESTION=]P")]
+    threshold: Vec<Threshold>,
+    /// Hold only this share of the questions to the tolerance. A pass is then marked as limited
+    #[arg(long, value_name = "Q", default_value_t = 1.0, value_parser = share)]
+    quantile: f64,
+    /// Let this share of the decisions flip or cross a threshold. A pass is then marked as limited
+    #[arg(long, value_name = "R", default_value_t = 0.0, value_parser = share)]
+    max_flip_rate: f64,
     /// Let this operator run on the CPU in a GPU run (repeatable)
     #[arg(long, value_name = "OP")]
     allow_cpu_op: Vec<String>,
@@ -295,10 +329,11 @@ impl PolicyArgs {
         Policy {
             max_abs_dp: self.tolerance,
             tie_margin: self.tie_margin,
-            thresholds: self.threshold.clone(),
+            quantile: self.quantile,
+            max_flip_rate: self.max_flip_rate,
             allowed_cpu_ops: self.allow_cpu_op.clone(),
             expected_sha256: self.expect_sha256.clone(),
-            ..Policy::default()
+            ..Policy::with_thresholds(&self.threshold)
         }
     }
 }

@@ -2,15 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
-use clap::Args;
+use clap::{ArgGroup, Args};
 
-use super::arguments::{PackageArgs, PolicyArgs, TargetArgs};
+use super::arguments::{PackageArgs, PolicyArgs, TargetArgs, TrafficArgs};
 use super::deliver::deliver;
-use super::given::Stems;
+use super::gates::ConfigArgs;
+use super::given::Given;
 use crate::explain::{explain, trace};
 use crate::failure::{Failure, Outcome, Result};
 use crate::gate::{Comparison, Explanation, Gate, Selection, Sources, Subject, check_invariance};
-use crate::model::{self, Found, Located, Model, Package};
+use crate::model::{self, Found, Located, Model, OpenOptions, Package};
 use crate::report::{Outputs, ReportFiles};
 use crate::run::Run;
 use crate::settings::{Device, Precision};
@@ -20,8 +21,8 @@ use crate::verdict::{JudgedRun, Policy};
 
 #[derive(Args)]
 pub struct Check {
-    /// A model's folder, an .onnx or .gguf file, a package's manifest, or a folder of models
-    #[arg(value_name = "PACKAGE", required_unless_present_any = ["url", "command"])]
+    /// A model's folder, an .onnx or .gguf file, a package's manifest, or a folder of models [default: the gates of driftgate.toml]
+    #[arg(value_name = "MODEL", required_unless_present_any = ["url", "command"])]
     packages: Vec<PathBuf>,
     /// Ask the riskiest cases first, and stop at a failure
     #[arg(long)]
@@ -36,7 +37,7 @@ pub struct Check {
 #[derive(Args)]
 pub struct Explain {
     /// A model's folder, an .onnx or .gguf file, or a package's manifest
-    #[arg(required_unless_present_any = ["url", "command"])]
+    #[arg(value_name = "MODEL", required_unless_present_any = ["url", "command"])]
     package: Option<PathBuf>,
     /// The report of the check that failed, which spares running it again
     #[arg(long, value_name = "RUN")]
@@ -52,6 +53,7 @@ pub struct Explain {
 }
 
 #[derive(Args)]
+#[command(group = ArgGroup::new("traffic").arg("requests").requires("against"))]
 struct GateArgs {
     /// A run or a conformance file, in place of the package's own. A folder of NAME.json, for several packages
     #[arg(long, value_name = "FILE", group = "against")]
@@ -59,15 +61,16 @@ struct GateArgs {
     /// Record a float32 reference on this host's CPU first. It cannot show a faulty export
     #[arg(long, group = "against")]
     against_float32: bool,
-    /// The requests for --against-float32 or for a reference that was saved without them
-    #[arg(long, value_name = "FILE", requires = "against")]
-    requests: Option<PathBuf>,
     /// Only this case (repeatable)
     #[arg(long, value_name = "ID")]
     case: Vec<String>,
     /// Only the cases with this tag (repeatable)
     #[arg(long)]
     tag: Vec<String>,
+    #[command(flatten)]
+    traffic: TrafficArgs,
+    #[command(flatten)]
+    config: ConfigArgs,
     #[command(flatten)]
     target: TargetArgs,
     #[command(flatten)]
@@ -85,23 +88,31 @@ enum Action<'a> {
     Explain(&'a Explain),
 }
 
+/// The models of one command line, or of one gate, with their manifests read.
+pub struct Work<'a> {
+    arguments: &'a GateArgs,
+    given: &'a Given,
+    all: Vec<Sources>,
+    several: bool,
+    action: Action<'a>,
+}
+
 impl Check {
-    pub fn run(&self, flags: &Stems) -> Result<Outcome> {
+    pub fn work<'a>(&'a self, given: &'a Given) -> Work<'a> {
         let Found { packages, left_out, several } = model::discover(&self.packages);
         notice_left_out(&left_out, "as holding no model");
         let action = Action::Check { fail_fast: self.fail_fast, invariance: self.invariance };
-        self.gate.run(packages, several, action, flags)
+        self.gate.work(packages, several, action, given)
     }
 }
 
 impl Explain {
-    pub fn run(&self, flags: &Stems) -> Result<Outcome> {
+    pub fn work<'a>(&'a self, given: &'a Given) -> Result<Work<'a>> {
         if self.gate.target.device == Some(Device::CudaAll) {
             return Err(Failure::usage("explain runs on one card", "name the one that failed, as --device cuda:N"));
         }
         let located = |path: &PathBuf| Located { path: path.clone(), name: model::model_name(path) };
-        let action = Action::Explain(self);
-        self.gate.run(self.package.iter().map(located).collect(), false, action, flags)
+        Ok(self.gate.work(self.package.iter().map(located).collect(), false, Action::Explain(self), given))
     }
 
     fn explain(&self, gate: &Gate) -> Result<(JudgedRun, Explanation)> {
@@ -115,7 +126,7 @@ impl Explain {
     }
 
     fn open_original(&self, path: &Path, gate: &Gate) -> Result<Model> {
-        let package = Package::open(path, &self.gate.files.options())?;
+        let package = Package::open(path, &OpenOptions { weights: None, ..self.gate.files.options() })?;
         if Some(package.engine()) != gate.model.map(|model| model.weights.engine()) || package.task() != gate.blank.task
         {
             return Err(Failure::invalid(
@@ -127,26 +138,71 @@ impl Explain {
     }
 }
 
-impl GateArgs {
-    fn run(&self, packages: Vec<Located>, several: bool, action: Action, flags: &Stems) -> Result<Outcome> {
-        let all = self.open_manifests(packages, several);
-        let (kind, policy) = (self.report_files(several), self.policy.policy());
-        let start = Run { allowed_cpu_ops: policy.allowed_cpu_ops.clone(), ..Run::begin(self.target.label.as_deref()) };
+/// Several gates have one result and one set of reports, as several packages do.
+pub fn run(works: &[Work]) -> Result<Outcome> {
+    let outputs = &works[0].arguments.outputs;
+    if works.iter().any(|work| work.arguments.outputs != *outputs) {
+        let next = "give them in a [host.CLASS] or on the command line, or check one --gate at a time";
+        return Err(Failure::usage("the gates differ in their reports or in redact, and are reported together", next));
+    }
+    let kind = report_files(works);
+    let pending: Vec<Comparison> = works.iter().flat_map(Work::pending).collect();
+    outputs.check(&pending, kind, &works.iter().flat_map(|it| input_files(&it.all, it.action)).collect::<Vec<_>>())?;
+    let reserved = outputs.reserve(&pending, kind);
+    deliver(works.iter().flat_map(|work| work.compare(reserved.clone())).collect(), outputs, kind)
+}
 
-        let pending: Vec<Comparison> =
-            all.iter().map(|sources| Comparison::unfinished(sources.title.clone(), start.clone(), &policy)).collect();
-        self.outputs.check(&pending, kind, &input_files(&all, action))?;
-        let reserved = self.outputs.reserve(&pending, kind);
+fn report_files(works: &[Work]) -> ReportFiles {
+    let Work { arguments, given, several, .. } = &works[0];
+    // So that a script need not know how many gates there are.
+    let names_a_folder = given.gate.is_some() && arguments.outputs.report.as_ref().is_some_and(|path| path.is_dir());
+    match () {
+        () if works.iter().any(|work| work.arguments.target.device == Some(Device::CudaAll)) => ReportFiles::ByCard,
+        () if works.len() > 1 || *several || names_a_folder => ReportFiles::ByPackage,
+        () => ReportFiles::OneRun,
+    }
+}
 
-        let engines: Vec<_> = all.iter().filter_map(Sources::engine).collect();
-        let target = self.target.target(Precision::Fast, &engines, &self.files);
-        let job = Job { target: reserved.and(self.check_reference(several)).and(target), policy, start, action };
+impl Work<'_> {
+    /// A run that starts now, on this host.
+    fn start(&self) -> Run {
+        let GateArgs { policy, target, config, .. } = self.arguments;
+        let (gate, host_class) = (self.given.gate.clone(), config.host.clone());
+        Run {
+            allowed_cpu_ops: policy.policy().allowed_cpu_ops,
+            gate,
+            host_class,
+            ..Run::begin(target.label.as_deref())
+        }
+    }
+
+    fn pending(&self) -> Vec<Comparison> {
+        let (start, policy) = (self.start(), self.arguments.policy.policy());
+        self.all.iter().map(|sources| Comparison::unfinished(sources.title.clone(), start.clone(), &policy)).collect()
+    }
+
+    fn compare(&self, reserved: Result<()>) -> Vec<Comparison> {
+        let (arguments, stems) = (self.arguments, &self.given.stems);
+        let engines: Vec<_> = self.all.iter().filter_map(Sources::engine).collect();
+        let target = arguments.target.target(Precision::Fast, &engines, &arguments.files);
+        let target = reserved.and(arguments.check_reference(self.several)).and(target);
+        let job = Job { target, policy: arguments.policy.policy(), start: self.start(), action: self.action };
         let compare = |sources: &Sources| Comparison {
-            arguments: [sources.arguments(), flags.check.clone()].concat(),
-            record_arguments: [sources.record_arguments(), flags.record.clone()].concat(),
+            arguments: [sources.arguments(), stems.check.clone()].concat(),
+            record_arguments: [sources.record_arguments(), stems.record.clone()].concat(),
             ..job.compare(sources)
         };
-        deliver(all.iter().map(compare).collect(), &self.outputs, kind)
+        self.all.iter().map(compare).collect()
+    }
+}
+
+impl GateArgs {
+    fn work<'a>(&'a self, packages: Vec<Located>, several: bool, action: Action<'a>, given: &'a Given) -> Work<'a> {
+        let mut all = self.open_manifests(packages, several);
+        for (sources, gate) in all.iter_mut().zip(given.gate.iter().cycle()) {
+            sources.title = if several { format!("{gate}/{}", sources.title) } else { gate.clone() };
+        }
+        Work { arguments: self, given, all, several, action }
     }
 
     fn check_reference(&self, several: bool) -> Result<()> {
@@ -159,14 +215,6 @@ impl GateArgs {
         }
     }
 
-    fn report_files(&self, several: bool) -> ReportFiles {
-        match (&self.target.device, several) {
-            (Some(Device::CudaAll), _) => ReportFiles::ByCard,
-            (_, true) => ReportFiles::ByPackage,
-            (_, false) => ReportFiles::OneRun,
-        }
-    }
-
     /// With no package, one check of a server or a command against `--reference`.
     fn open_manifests(&self, packages: Vec<Located>, several: bool) -> Vec<Sources> {
         let sources = |title: String, package, reference| Sources {
@@ -174,7 +222,7 @@ impl GateArgs {
             package,
             reference,
             float32: self.against_float32.then(|| self.target.float32_on_cpu()),
-            requests: self.requests.clone(),
+            requests: self.traffic.traffic(),
             options: self.files.options(),
             selection: Selection { cases: self.case.clone(), tags: self.tag.clone() },
         };
@@ -220,6 +268,7 @@ impl Job<'_> {
             Err(failure) => return Comparison::failed(title, blank, failure, &self.policy),
         };
         blank = blank.of_task(subject.reference.run.task);
+        blank.kept_from = subject.reference.run.kept_from;
         blank.narrowed.extend(subject.selection.clone());
         let failed = |failure| JudgedRun::new(blank.clone().failed(failure), Some(&subject.reference), &self.policy);
         let (hosts, explanation) =

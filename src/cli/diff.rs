@@ -2,13 +2,15 @@
 
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{Args, FromArgMatches};
 use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp};
 
 use super::arguments::PolicyArgs;
+use super::config::{Config, MODEL};
 use super::deliver::deliver;
-use crate::failure::{Outcome, Result};
-use crate::gate::{Comparison, Fleet, RunFiles};
+use super::gates::{ConfigArgs, Typed};
+use crate::failure::{Failure, Outcome, Result};
+use crate::gate::{Comparison, Demand, Fleet, RunFiles, compare_classes};
 use crate::model;
 use crate::report::{Outputs, ReportFiles};
 use crate::run::Run;
@@ -18,10 +20,10 @@ use crate::verdict::{MaxAge, Policy};
 
 #[derive(Args)]
 pub struct Diff {
-    /// A run, a conformance file, or a package for its own
+    /// A run, a conformance file, or a package for its own. With --config, which names those, it is one more RUN
     reference: PathBuf,
     /// Reports of `check` or `noulxp check`, recorded runs, or folders of them
-    #[arg(value_name = "RUN", required = true)]
+    #[arg(value_name = "RUN", required_unless_present = "config")]
     runs: Vec<PathBuf>,
     /// Fail unless there is a run for each label in this file, one a line
     #[arg(long, value_name = "FILE")]
@@ -42,6 +44,8 @@ pub struct Diff {
     #[arg(long)]
     keep_failures: bool,
     #[command(flatten)]
+    config: ConfigArgs,
+    #[command(flatten)]
     policy: PolicyArgs,
     #[command(flatten)]
     outputs: Outputs,
@@ -56,37 +60,80 @@ fn age(text: &str) -> std::result::Result<SignedDuration, &'static str> {
 }
 
 impl Diff {
-    pub fn run(self) -> Result<Outcome> {
-        let not_runs: Vec<PathBuf> = [self.reference.clone()].into_iter().chain(self.expect_hosts.clone()).collect();
-        let runs = RunFiles::find(&self.runs, &not_runs);
-        notice_left_out(&runs.left_out, "as no run of a host");
-        let fleet = Fleet { reference: self.reference, runs, expected_hosts: self.expect_hosts };
-        let max_age = self.max_age.map(|most| MaxAge { most, now: Timestamp::now() });
-        let policy = Policy {
-            max_age,
-            device: self.device,
+    pub fn run(&self) -> Result<Outcome> {
+        let runs = self.find_runs(&self.runs, std::slice::from_ref(&self.reference))?;
+        let fleet = Fleet { reference: self.reference.clone(), runs, expected_hosts: self.expect_hosts.clone() };
+        self.deliver(fleet.compare(&self.policy()).map(|comparison| vec![comparison]))
+    }
+
+    /// Each run is held to what its own gate and class of host ask for.
+    pub fn run_gates(typed: &Typed, config: &Config) -> Result<Outcome> {
+        let (gates, mut demands, mut all) = (typed.chosen_gates(config)?, Vec::new(), Vec::new());
+        for &gate in &gates {
+            for class in [None].into_iter().chain(config.classes().into_iter().map(Some)) {
+                let (class, name) = (class.cloned(), class.map(String::as_str));
+                let (flags, matches) = (config.flags(gate, name)?, typed.expand(config, gate, name)?.matches);
+                let diff = Self::from_arg_matches(matches.subcommand_matches("diff").expect("it is this command"));
+                let diff = diff.map_err(anyhow::Error::from)?;
+                let reference = flags.get("reference").or(flags.get(MODEL)).map(|paths| PathBuf::from(&paths[0]));
+                demands.push(Demand {
+                    gate: gate.clone(),
+                    class,
+                    reference: reference.unwrap_or_default(),
+                    policy: diff.policy(),
+                });
+                all.push(diff);
+            }
+        }
+        let diff = &all[0];
+        if diff.config.host.is_some() {
+            return Err(Failure::usage(
+                "diff takes each run's class from the run",
+                "leave out --host; --expect-hosts takes LABEL = CLASS",
+            ));
+        }
+        let references: Vec<PathBuf> =
+            demands.iter().map(|demand| demand.reference.clone()).chain([config.path.clone()]).collect();
+        let runs = diff.find_runs(&[std::slice::from_ref(&diff.reference), &diff.runs].concat(), &references)?;
+        let others: Vec<&String> = config.gates(&[])?.into_iter().filter(|gate| !gates.contains(gate)).collect();
+        diff.deliver(compare_classes(&demands, &others, &runs, diff.expect_hosts.as_deref()))
+    }
+
+    fn policy(&self) -> Policy {
+        Policy {
+            max_age: self.max_age.map(|most| MaxAge { most, now: Timestamp::now() }),
+            device: self.device.clone(),
             precision: self.precision,
             allow_software_device: self.allow_software_device,
             keep_failures: self.keep_failures,
             ..self.policy.policy()
-        };
-        let title = fleet.reference.display().to_string();
-        let pending = [Comparison::unfinished(title.clone(), Run::named("diff"), &policy)];
+        }
+    }
+
+    /// Also reserves the reports, once it is known that they replace no input.
+    fn find_runs(&self, paths: &[PathBuf], references: &[PathBuf]) -> Result<RunFiles> {
+        let not_runs: Vec<PathBuf> = references.iter().cloned().chain(self.expect_hosts.clone()).collect();
+        let runs = RunFiles::find(paths, &not_runs);
+        notice_left_out(&runs.left_out, "as no run of a host");
+        let pending =
+            [Comparison::unfinished(self.reference.display().to_string(), Run::named("diff"), &self.policy())];
         // The report too must stay out of a folder of runs, or the next diff would read it as one.
         let in_folders =
-            self.runs.iter().filter_map(|folder| Some(folder.join(self.outputs.report.as_ref()?.file_name()?)));
-        let named = [fleet.reference.clone()]
-            .into_iter()
-            .chain(fleet.expected_hosts.clone())
-            .chain(model::files_of(&fleet.reference));
+            paths.iter().filter_map(|folder| Some(folder.join(self.outputs.report.as_ref()?.file_name()?)));
+        let named = references.iter().flat_map(|path| model::files_of(path)).chain(not_runs.clone());
         self.outputs.check(
             &pending,
             ReportFiles::Diff,
-            &named.chain(fleet.runs.runs.clone()).chain(in_folders).collect::<Vec<_>>(),
+            &named.chain(runs.runs.clone()).chain(in_folders).collect::<Vec<_>>(),
         )?;
         // A report that cannot be written shows again at the end.
         let _ = self.outputs.reserve(&pending, ReportFiles::Diff);
-        let failed = |failure| Comparison::failed(title, Run::named("diff"), failure, &policy);
-        deliver(vec![fleet.compare(&policy).unwrap_or_else(failed)], &self.outputs, ReportFiles::Diff)
+        Ok(runs)
+    }
+
+    fn deliver(&self, comparisons: Result<Vec<Comparison>>) -> Result<Outcome> {
+        let title = self.reference.display().to_string();
+        let failed = |failure| vec![Comparison::failed(title, Run::named("diff"), failure, &self.policy())];
+        deliver(comparisons.unwrap_or_else(failed), &self.outputs, ReportFiles::Diff)
     }
 }

@@ -18,7 +18,7 @@ use crate::{doctor, files, model, validate};
 #[derive(Args)]
 pub struct Validate {
     /// A model's folder, an .onnx or .gguf file, a package's manifest, or a folder of models
-    #[arg(value_name = "PACKAGE", required = true)]
+    #[arg(value_name = "MODEL", required = true)]
     packages: Vec<PathBuf>,
     /// List the tensors whose type is narrower than in this package or weights file
     #[arg(long, value_name = "ORIGINAL")]
@@ -46,7 +46,7 @@ pub struct Doctor {
 }
 
 impl Validate {
-    pub fn run(self) -> Result<Outcome> {
+    pub fn run(&self) -> Result<Outcome> {
         let Found { packages, left_out, .. } = model::discover(&self.packages);
         notice_left_out(&left_out, "as holding no model");
         let mut inputs =
@@ -60,14 +60,14 @@ impl Validate {
             ));
         }
         let examine = |package| validate::examine_package(package, &self.files.options(), self.against.as_deref());
-        deliver(&packages.iter().map(examine).collect::<Vec<_>>(), self.report)
+        deliver(&packages.iter().map(examine).collect::<Vec<_>>(), self.report.clone())
     }
 }
 
 impl Doctor {
-    pub fn run(self) -> Result<Outcome> {
+    pub fn run(&self) -> Result<Outcome> {
         let options = self.libraries.options(self.device.clone().unwrap_or_default(), &[])?;
-        deliver(&[doctor::examine_host(&options, self.device.as_ref(), self.timeout)], self.report)
+        deliver(&[doctor::examine_host(&options, self.device.as_ref(), self.timeout)], self.report.clone())
     }
 }
 

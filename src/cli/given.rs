@@ -16,6 +16,14 @@ pub struct Stems {
     pub record: Vec<String>,
 }
 
+/// What is known of one command line beyond its arguments.
+#[derive(Default)]
+pub struct Given {
+    /// The gate of `driftgate.toml` that it was made for.
+    pub gate: Option<String>,
+    pub stems: Stems,
+}
+
 impl Stems {
     pub fn of(command: &Command, matches: &ArgMatches, record: &Command) -> Self {
         let takes = |flag: &str| flag != "precision" && record.get_arguments().any(|it| it.get_long() == Some(flag));
@@ -24,8 +32,22 @@ impl Stems {
 }
 
 fn flags_to_repeat(command: &Command, matches: &ArgMatches, wanted: &dyn Fn(&str) -> bool) -> Vec<String> {
-    const LEFT_OUT: [&str; 10] =
-        ["report", "junit", "markdown", "html", "from", "reference", "fail-fast", "invariance", "layers", "against"];
+    const LEFT_OUT: [&str; 14] = [
+        "report",
+        "junit",
+        "markdown",
+        "html",
+        "from",
+        "reference",
+        "fail-fast",
+        "invariance",
+        "layers",
+        "against",
+        "config",
+        "host",
+        "gate",
+        "accept",
+    ];
     let mut words = Vec::new();
     for argument in command.get_arguments() {
         let id = argument.get_id().as_str();

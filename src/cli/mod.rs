@@ -2,11 +2,15 @@
 
 mod arguments;
 mod check;
+mod config;
 mod deliver;
 mod diff;
 mod examine;
+mod gates;
 mod given;
+mod init;
 mod record;
+mod renew;
 mod stale;
 mod sweep;
 
@@ -14,9 +18,10 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use self::given::Stems;
+use self::gates::Typed;
+use self::given::{Given, Stems};
 use crate::failure::{Failure, Outcome, Result};
 use crate::run::Run;
 use crate::settings::{Baseline, Engine};
@@ -40,11 +45,15 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Replay a reference on this host, and fail if anything moved
+    /// Set up a gate: write driftgate.toml, and record a first reference
+    Init(init::Init),
+    /// Ask the model its reference's requests on this host, and fail if the answers moved
     #[command(after_help = EXIT_CODES)]
     Check(check::Check),
-    /// Record a float32 reference
+    /// Record a reference: the model's answers, computed in float32
     Record(record::Record),
+    /// Show what a new version of the model changes, and with --accept replace its reference
+    Renew(renew::Renew),
     /// Judge saved runs against a reference, side by side
     Diff(diff::Diff),
     /// Find why a check fails, and a setting that passes
@@ -83,24 +92,54 @@ enum RuntimeCommand {
 
 pub fn run() -> Result<Outcome> {
     let (words, mut definition): (Vec<OsString>, _) = (std::env::args_os().collect(), Cli::command());
-    let matches = definition.try_get_matches_from_mut(&words).unwrap_or_else(|error| {
-        if error.use_stderr() {
-            stale::retract_passes(&words, &Failure::usage("the command line was not understood", "correct it"));
-        }
-        error.exit()
-    });
-    let mut flags = Stems::default();
-    if let Some((command, given)) =
-        matches.subcommand().and_then(|(name, given)| Some((definition.find_subcommand(name)?, given)))
-    {
-        given::warn_of_overridden(command, &words);
-        flags = Stems::of(command, given, definition.find_subcommand("record").unwrap_or(command));
-    }
-    let ended = dispatch(Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()), &flags);
-    ended.inspect_err(|failure| stale::retract_passes(&words, failure))
+    definition.build();
+    run_words(&definition, &words).inspect_err(|failure| stale::retract_passes(&words, failure))
 }
 
-fn dispatch(cli: Cli, flags: &Stems) -> Result<Outcome> {
+fn run_words(definition: &clap::Command, words: &[OsString]) -> Result<Outcome> {
+    let typed = Typed::read(definition, words);
+    let lines: Vec<(Option<String>, ArgMatches)> =
+        match typed.as_ref().map(Typed::config).transpose()?.flatten().zip(typed.as_ref()) {
+            Some((config, typed)) if typed.name() == "diff" => return diff::Diff::run_gates(typed, &config),
+            Some((config, typed)) => {
+                typed.each_gate(&config)?.into_iter().map(|it| (Some(it.gate), it.matches)).collect()
+            }
+            None => vec![(None, parse(definition, words))],
+        };
+    let mut all = Vec::new();
+    for (gate, matches) in &lines {
+        let mut given = Given { gate: gate.clone(), ..Given::default() };
+        if let Some((command, own)) =
+            matches.subcommand().and_then(|(name, own)| Some((definition.find_subcommand(name)?, own)))
+        {
+            given.stems = Stems::of(command, own, definition.find_subcommand("record").unwrap_or(command));
+            all.is_empty().then(|| given::warn_of_overridden(command, words));
+        }
+        all.push((Cli::from_arg_matches(matches).unwrap_or_else(|error| error.exit()), given));
+    }
+    dispatch(&all, definition, &lines[0].1)
+}
+
+fn parse(definition: &clap::Command, words: &[OsString]) -> ArgMatches {
+    definition.clone().try_get_matches_from(words).unwrap_or_else(|error| {
+        if error.use_stderr() {
+            stale::retract_passes(words, &Failure::usage("the command line was not understood", "correct it"));
+        }
+        error.exit()
+    })
+}
+
+/// `all` holds one command line, or one for each gate. They are of the same command.
+fn dispatch(all: &[(Cli, Given)], definition: &clap::Command, matches: &ArgMatches) -> Result<Outcome> {
+    macro_rules! each {
+        ($command:ident) => {
+            all.iter().filter_map(|(cli, given)| match &cli.command {
+                Some(Command::$command(arguments)) => Some((arguments, given)),
+                _ => None,
+            })
+        };
+    }
+    let (cli, given) = &all[0];
     let stdout = Path::new("-");
     if cli.version && cli.command.is_some() {
         return Err(Failure::usage("--version runs no command", "give one or the other"));
@@ -108,23 +147,29 @@ fn dispatch(cli: Cli, flags: &Stems) -> Result<Outcome> {
     if !matches!(cli.command, Some(Command::Worker { .. })) {
         engine::system::exit_on_abort(Outcome::CouldNotRun.exit_code());
     }
-    match cli.command {
-        Some(Command::Check(check)) => return check.run(flags),
-        Some(Command::Explain(explain)) => return explain.run(flags),
+    match &cli.command {
+        Some(Command::Check(_)) => {
+            return check::run(&each!(Check).map(|(it, given)| it.work(given)).collect::<Vec<_>>());
+        }
+        Some(Command::Explain(explain)) => return check::run(&[explain.work(given)?]),
+        Some(Command::Init(init)) => {
+            return init.run(definition, matches.subcommand_matches("init").unwrap_or(matches));
+        }
+        Some(Command::Record(_)) => each!(Record).try_for_each(|(record, _)| record.run().map(drop))?,
+        Some(Command::Renew(_)) => return renew::run(&each!(Renew).collect::<Vec<_>>()),
         Some(Command::Sweep(sweep)) => return sweep.run(),
-        Some(Command::Record(record)) => return record.run(),
         Some(Command::Diff(diff)) => return diff.run(),
         Some(Command::Validate(validate)) => return validate.run(),
         Some(Command::Doctor(doctor)) => return doctor.run(),
-        Some(Command::Runtime(RuntimeCommand::Install { cuda, version })) => install(cuda, version.as_deref())?,
+        Some(Command::Runtime(RuntimeCommand::Install { cuda, version })) => install(*cuda, version.as_deref())?,
         Some(Command::Schema) => files::write_json(stdout, &schemars::schema_for!(Run))?,
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "driftgate", &mut script);
+            clap_complete::generate(*shell, &mut Cli::command(), "driftgate", &mut script);
             files::write_with(stdout, |out| out.write_all(&script))?;
         }
         Some(Command::Man) => files::write_with(stdout, manual)?,
-        Some(Command::Worker { scratch }) => engine::serve(scratch)?,
+        Some(Command::Worker { scratch }) => engine::serve(scratch.clone())?,
         None => files::write_text(stdout, &versions())?,
     }
     Ok(Outcome::Passed)

@@ -2,12 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
+use clap::builder::RangedU64ValueParser;
 use clap::{ArgGroup, Args};
 
-use super::arguments::{PackageArgs, TargetArgs};
+use super::arguments::{PackageArgs, TargetArgs, TrafficArgs};
+use super::gates::ConfigArgs;
 use crate::case::Case;
 use crate::failure::{Failure, Outcome, Result};
 use crate::files;
+use crate::gate::keep;
 use crate::model::{self, Package};
 use crate::report::terminal::Screen;
 use crate::run::{Narrowing, Run, TargetKind};
@@ -15,17 +18,14 @@ use crate::settings::{Device, Precision};
 use crate::task::Task;
 use crate::text::{notice, some_of};
 use crate::traffic;
-use crate::verdict::{Policy, constant_would_pass, judge_placement, mostly_refusals};
+use crate::verdict::{Policy, Threshold, constant_would_pass, judge_placement, mostly_refusals};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("destination").required(true))]
 pub struct Record {
     /// A model's folder, an .onnx or .gguf file, or a package's manifest
-    #[arg(required_unless_present_any = ["url", "command"])]
+    #[arg(value_name = "MODEL", required_unless_present_any = ["url", "command"])]
     package: Option<PathBuf>,
-    /// JSON Lines of requests, a conformance file or a run; gzip too, and - is stdin [default: the package's cases, else a built-in set]
-    #[arg(long, value_name = "FILE")]
-    requests: Option<PathBuf>,
     /// The run to write; - is stdout
     #[arg(long, short, value_name = "FILE", group = "destination")]
     output: Option<PathBuf>,
@@ -42,13 +42,29 @@ pub struct Record {
     #[arg(long)]
     redact: bool,
     #[command(flatten)]
+    traffic: TrafficArgs,
+    #[command(flatten)]
+    keep: KeepArgs,
+    /// A probability that you act on: --keep keeps the cases nearest to it (repeatable)
+    #[arg(long, value_name = "[QUESTION=]P")]
+    threshold: Vec<Threshold>,
+    #[command(flatten)]
+    _config: ConfigArgs,
+    #[command(flatten)]
     target: TargetArgs,
     #[command(flatten)]
     files: PackageArgs,
 }
 
+#[derive(Args)]
+pub struct KeepArgs {
+    /// Keep only the N cases that tell most: the closest calls, and a spread of lengths, labels and scripts
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    keep: Option<usize>,
+}
+
 impl Record {
-    pub fn run(self) -> Result<Outcome> {
+    pub fn run(&self) -> Result<Outcome> {
         self.record().map_err(|failure| Failure { detail: failure.detail.filter(|_| !self.redact), ..failure })
     }
 
@@ -82,6 +98,13 @@ impl Record {
         if let Some(model) = model.filter(|_| target.local().is_some()) {
             run.tensors = model.digests()?;
         }
+        let keeps_refusals = run.runtime.target != TargetKind::Url || self.allow_refusals;
+        if let Some(most) = self.keep.keep.filter(|_| run.check_recording().is_ok()) {
+            let policy = Policy::with_thresholds(&self.threshold);
+            policy.check_thresholds(&run)?;
+            run.results.retain(|result| keeps_refusals || result.refusal.is_none());
+            keep(&mut run, most, &policy);
+        }
         if self.redact {
             run.redact();
         }
@@ -91,7 +114,6 @@ impl Record {
             .flat_map(|log| log.lines())
             .for_each(|line| notice(format_args!("the command said: {line}")));
         let on_stderr = self.output.as_deref().is_some_and(files::is_stdout);
-        let keeps_refusals = run.runtime.target != TargetKind::Url || self.allow_refusals;
         let fate = if keeps_refusals { "kept as expected refusals" } else { "left out; --allow-refusals keeps them" };
         Screen::show(on_stderr, |screen| screen.refusals(&run, fate))?;
         run.results.retain(|result| keeps_refusals || result.refusal.is_none());
@@ -111,8 +133,8 @@ impl Record {
     }
 
     fn cases(&self, package: Option<&Package>, task: Task) -> Result<Vec<Case>> {
-        match (&self.requests, package) {
-            (Some(path), _) => traffic::read_cases(path, task),
+        match (self.traffic.traffic(), package) {
+            (Some(traffic), _) => traffic.cases(task),
             (None, Some(package)) => package.usual_cases(),
             (None, None) => Ok(traffic::builtin_cases(task, false)),
         }
@@ -137,8 +159,8 @@ impl Record {
             .package
             .iter()
             .flat_map(|package| model::files_of(package))
-            .chain(self.requests.clone())
-            .chain(self.files.tokenizer.clone());
+            .chain(self.traffic.traffic().into_iter().flat_map(|traffic| traffic.files()))
+            .chain(self.files.options().files());
         if !files::is_stream(path) && inputs.any(|input| files::same_file(&input, path)) {
             return Err(Failure::usage(
                 format!("{} is an input, and would be replaced", path.display()),

@@ -3,24 +3,31 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use super::config;
 use super::given::flag_values;
 use crate::failure::Failure;
 use crate::gate::Comparison;
 use crate::report::{Format, ReportFiles};
-use crate::run::Run;
+use crate::run::{self, Run};
 use crate::verdict::Policy;
-use crate::{files, model};
+use crate::{files, model, walk};
 
 /// The command line may not have parsed, so this goes by its words alone, and touches nothing but a passing report.
 pub fn retract_passes(words: &[OsString], failure: &Failure) {
     let kind = match words.get(1).and_then(|command| command.to_str()) {
-        Some("check" | "explain") => ReportFiles::OneRun,
+        Some("check" | "explain" | "renew") => ReportFiles::OneRun,
         Some("diff") => ReportFiles::Diff,
         _ => return,
     };
     let flags = flag_values(words);
-    let outputs: Vec<(Format, PathBuf)> =
-        flags.iter().filter_map(|(flag, value)| Some((Format::of_flag(flag)?, value.into()))).collect();
+    let config = flags.iter().rfind(|(flag, _)| flag == "config").map_or(config::FILE_NAME, |(_, path)| path);
+    let is_of_gates = failure.message.contains(config) && kind != ReportFiles::Diff;
+    let of_gates = if is_of_gates { config::strings_in(Path::new(config)) } else { Vec::new() };
+    let outputs: Vec<(Format, PathBuf)> = flags
+        .iter()
+        .chain(&of_gates)
+        .filter_map(|(flag, value)| Some((Format::of_flag(flag)?, value.into())))
+        .collect();
     // Every other word may be an input.
     let mut others: Vec<PathBuf> = words[2..].iter().map(|word| without_flag(word).into()).collect();
     for (_, output) in &outputs {
@@ -35,7 +42,11 @@ pub fn retract_passes(words: &[OsString], failure: &Failure) {
     };
     let failed = [Comparison::failed("driftgate".into(), Run::begin(None), failure.clone(), &Policy::default())];
     for (format, output) in &outputs {
-        let paths = if output.is_dir() { reports_in(output, &others) } else { vec![output.clone()] };
+        let paths = match (output.is_dir(), is_of_gates) {
+            (true, true) => reports_of_gates(output),
+            (true, false) => reports_in(output, &others),
+            (false, _) => vec![output.clone()],
+        };
         for path in paths.iter().filter(|path| !is_input(path) && format.holds_a_pass(path)) {
             let _ = format.write(path, &failed, kind);
         }
@@ -45,6 +56,12 @@ pub fn retract_passes(words: &[OsString], failure: &Failure) {
 fn without_flag(word: &OsString) -> OsString {
     let value = word.to_str().filter(|word| word.starts_with("--")).and_then(|word| word.split_once('='));
     value.map_or(word.clone(), |(_, value)| value.into())
+}
+
+/// With the file of gates unread, their names are unknown.
+fn reports_of_gates(folder: &Path) -> Vec<PathBuf> {
+    let is_of_a_gate = |path: &PathBuf| run::read_saved(path).is_ok_and(|run| run.gate.is_some());
+    walk::entries(folder).unwrap_or_default().into_iter().filter(is_of_a_gate).collect()
 }
 
 /// The files that a check of `paths` would have written in `folder`.

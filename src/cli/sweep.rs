@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 
-use super::arguments::{PackageArgs, PolicyArgs, TargetArgs};
+use super::arguments::{PackageArgs, PolicyArgs, TargetArgs, TrafficArgs};
 use crate::explain::Bench;
 use crate::failure::{Failure, Outcome, Result};
 use crate::files;
@@ -25,9 +25,6 @@ pub struct Sweep {
     /// A run or a conformance file [default: the largest model's own, else its answers at float32]
     #[arg(long, value_name = "FILE")]
     reference: Option<PathBuf>,
-    /// The requests to record that float32 reference from
-    #[arg(long, value_name = "FILE")]
-    requests: Option<PathBuf>,
     /// Write the table as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
@@ -38,6 +35,8 @@ pub struct Sweep {
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
     #[command(flatten)]
+    traffic: TrafficArgs,
+    #[command(flatten)]
     target: TargetArgs,
     #[command(flatten)]
     policy: PolicyArgs,
@@ -46,7 +45,7 @@ pub struct Sweep {
 }
 
 impl Sweep {
-    pub fn run(self) -> Result<Outcome> {
+    pub fn run(&self) -> Result<Outcome> {
         let found = model::variants(&self.models);
         notice_left_out(&found.left_out, "as holding no model");
         let open = |Located { path, name }| Ok((name, Package::open(&path, &self.files.options())?));
@@ -74,7 +73,7 @@ impl Sweep {
     fn outputs(&self, packages: &[(String, Package)]) -> Result<Outputs> {
         let (report, markdown, html) = (self.report.clone(), self.markdown.clone(), self.html.clone());
         let outputs = Outputs { report, markdown, html, ..Outputs::default() };
-        let given = self.reference.iter().chain(&self.requests).cloned();
+        let given = self.reference.iter().cloned().chain(self.traffic.traffic().into_iter().flat_map(|it| it.files()));
         let inputs: Vec<PathBuf> = packages.iter().flat_map(|(_, package)| package.files()).chain(given).collect();
         outputs.check(&[], ReportFiles::Diff, &inputs)?;
         outputs.paths().try_for_each(|path| files::check_writable(path))?;
@@ -85,13 +84,14 @@ impl Sweep {
         let size =
             |package: &Package| package.files().iter().flat_map(std::fs::metadata).map(|it| it.len()).sum::<u64>();
         let (name, largest) = packages.iter().min_by_key(|(_, it)| Reverse(size(it))).expect("a model was named");
-        let records = self.reference.is_none() && (self.requests.is_some() || largest.conformance()?.is_none());
+        let records =
+            self.reference.is_none() && (self.traffic.traffic().is_some() || largest.conformance()?.is_none());
         let sources = Sources {
             title: name.clone(),
             package: Some((largest.path().to_owned(), Package::open(largest.path(), &self.files.options()))),
             reference: self.reference.clone(),
             float32: records.then(|| self.target.float32_on_cpu()),
-            requests: self.requests.clone(),
+            requests: self.traffic.traffic(),
             options: self.files.options(),
             selection: Selection::default(),
         };

@@ -1,5 +1,6 @@
 //! Asking a reference's cases of a target, and judging the answers.
 
+use std::cell::RefCell;
 use std::path::Path;
 
 use crate::failure::{Failure, Result};
@@ -10,7 +11,7 @@ use crate::target::{LocalOptions, StopAt, Target};
 use crate::task::Answer;
 use crate::task::decision::Calibration;
 use crate::task::rounding::{decimals, half_unit};
-use crate::verdict::{JudgedRun, Policy, Reference, Rounding, Rules};
+use crate::verdict::{Budget, JudgedRun, Policy, Reference, Rounding, Rules};
 
 #[derive(Clone, Copy)]
 pub struct Gate<'a> {
@@ -49,32 +50,30 @@ impl Gate<'_> {
         Ok(if host.verdict().passed { self.run() } else { host })
     }
 
-    /// Riskiest cases first, and no more after one fails.
+    /// Riskiest cases first, and no more after one fails or a budget is spent.
     pub fn run_until_failure(&self) -> JudgedRun {
         let mut order: Vec<(f64, &CaseResult)> =
             self.reference.run.results.iter().map(|result| (self.safety(result), result)).collect();
         order.sort_by(|a, b| a.0.total_cmp(&b.0));
         let expected = self.reference.run.by_id();
+        let budget = RefCell::new(Budget::for_all(self.policy, &self.reference.run.results));
         let fails = |observed: &CaseResult| {
             let probabilities = observed.answers.values().flat_map(Answer::probabilities);
             let rounded = decimals(probabilities).filter(|_| self.target.local().is_none());
             let rounding =
                 Rounding { expected: half_unit(self.reference.run.runtime.decimals), observed: half_unit(rounded) };
             let rules = Rules::new(self.policy, rounding, &self.reference.neighbours);
-            !rules.judge_case(expected[observed.id.as_str()], observed).ok
+            let (expected, mut budget) = (expected[observed.id.as_str()], budget.borrow_mut());
+            let case = rules.judge_case(expected, observed);
+            budget.spend(expected, &case);
+            case.reason.is_some() || budget.is_spent()
         };
         self.ask(order.into_iter().map(|(_, result)| result).collect(), Some(&fails))
     }
 
     /// How far a case is from changing a decision. Close calls are also where probabilities move most.
     fn safety(&self, result: &CaseResult) -> f64 {
-        let mut safety: f64 = 1.0;
-        for pairing in result.answers.values().filter_map(|it| self.reference.neighbours.pair(&result.id, it, it)) {
-            let gaps =
-                pairing.gauged().iter().flat_map(|it| self.policy.thresholds.iter().map(|at| (it.was - at).abs()));
-            safety = gaps.fold(safety.min(pairing.margin() / 2.0), f64::min);
-        }
-        safety
+        self.policy.room_in(result, &self.reference.neighbours).fold(1.0, f64::min)
     }
 
     fn ask(&self, expected: Vec<&CaseResult>, stop_at: StopAt) -> JudgedRun {

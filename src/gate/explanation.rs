@@ -22,7 +22,7 @@ pub struct Experiment {
     pub flips: usize,
     /// Against the run as it was, both warm and on the worst cases. Only a setting that passes is timed.
     pub relative_speed: Option<f64>,
-    /// From the fastest time to the slowest, as a share of the median.
+    /// How much slower the third fastest pass was than the fastest.
     pub speed_spread: Option<f64>,
     /// Why some case has no numbers.
     pub problem: Option<String>,

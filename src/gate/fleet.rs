@@ -28,7 +28,7 @@ fn stem(path: &Path) -> String {
 }
 
 /// A run of `cuda:all` is labelled `HOST/cuda:N`, and answers to its host's name too.
-fn names(label: &str) -> [String; 2] {
+pub(super) fn names(label: &str) -> [String; 2] {
     [label, label.split("/cuda:").next().unwrap_or(label)].map(str::to_owned)
 }
 
@@ -39,59 +39,71 @@ fn expected_cards(run: &Run, expected: &indexmap::IndexSet<String>) -> Vec<Strin
     (0..cards.min(MOST_CARDS)).map(|card| format!("{host}/cuda:{card}")).collect()
 }
 
+/// A run, and its file.
+pub(super) struct Row {
+    pub run: Run,
+    pub path: PathBuf,
+}
+
 impl Fleet {
     pub fn compare(&self, policy: &Policy) -> Result<Comparison> {
         let expected = self.expected_hosts.as_deref().map(read_hosts).transpose()?.unwrap_or_default();
-        let mut reference = self.open_reference()?;
+        let reference = open_reference(&self.reference)?;
         // Reports of noulxp need no reference, so the first file is then one more row.
-        let paths = [reference.is_none().then(|| self.reference.clone()).into_iter().collect(), self.runs.runs.clone()]
-            .concat();
-        let mut runs: Vec<Run> = paths.par_iter().map(|path| read_row(path)).collect();
-        match &mut reference {
-            Some(reference) => align(&mut reference.run, &mut runs),
-            None if runs.iter().all(|run| run.results.is_empty()) => {}
-            None => {
-                let message = format!("{} holds no answers to compare with", self.reference.display());
-                return Err(Failure::invalid(message, "name the package or its conformance file first"));
-            }
-        }
-        if let Some(reference) = &reference {
-            runs.iter_mut().filter(|run| is_copy(run, &reference.run)).for_each(refuse_copy);
-        }
+        let first = reference.is_none().then(|| self.reference.clone());
+        let mut rows = read_rows(&[first.into_iter().collect(), self.runs.runs.clone()].concat());
         // Where hosts are expected, their own rows say what an empty folder lacks.
         let empty = self.runs.empty.iter().filter(|_| expected.is_empty()).map(|folder| empty_row(folder));
-        let missing: Vec<Run> = empty.chain(missing_hosts(&runs, expected.clone())).collect();
-        tell_apart(&mut runs, &paths);
-        runs.extend(missing);
-        if runs.is_empty() {
-            return Err(Failure::invalid(
-                "there is no run to compare, besides the reference itself",
-                "name the runs' files, or a folder that holds some",
-            ));
+        let missing = missing_hosts(&rows.iter().map(|row| &row.run).collect::<Vec<_>>(), expected.clone());
+        rows.extend(empty.chain(missing).map(|run| Row { run, path: PathBuf::new() }));
+        if reference.is_none() && rows.iter().any(|row| !row.run.results.is_empty()) {
+            let message = format!("{} holds no answers to compare with", self.reference.display());
+            return Err(Failure::invalid(message, "name the package or its conformance file first"));
         }
-        let names = reference.iter().map(|reference| &reference.run).chain(&runs).map(|run| &run.package.name);
-        let title = names.into_iter().find(|name| !name.is_empty()).cloned().unwrap_or_else(|| stem(&self.reference));
-        let hosts = runs.into_par_iter().map(|run| JudgedRun::new(run, reference.as_ref(), policy)).collect();
-        Ok(Comparison { title, reference, hosts, ..Comparison::default() })
+        let comparison = judge_rows(reference, rows.into_iter().map(|row| (row, policy)).collect())?;
+        let title = Some(comparison.title).filter(|title| !title.is_empty()).unwrap_or_else(|| stem(&self.reference));
+        Ok(Comparison { title, ..comparison })
     }
+}
 
-    /// `None` where the first file is a report that holds only a summary.
-    fn open_reference(&self) -> Result<Option<Reference>> {
-        let is_summary = || {
-            !model::is_package(&self.reference)
-                && run::read_saved(&self.reference).is_ok_and(|run| run.summary.is_some())
-        };
-        match read_reference(&self.reference, None, &OpenOptions::default()) {
-            Err(_) if is_summary() => Ok(None),
-            reference => reference.map(Some),
-        }
+pub(super) fn judge_rows(mut reference: Option<Reference>, rows: Vec<(Row, &Policy)>) -> Result<Comparison> {
+    let (mut runs, (paths, policies)): (Vec<Run>, (Vec<PathBuf>, Vec<&Policy>)) =
+        rows.into_iter().map(|(row, policy)| (row.run, (row.path, policy))).unzip();
+    if runs.is_empty() {
+        return Err(Failure::invalid(
+            "there is no run to compare, besides the reference itself",
+            "name the runs' files, or a folder that holds some",
+        ));
+    }
+    if let Some(reference) = &mut reference {
+        align(&mut reference.run, &mut runs);
+        runs.iter_mut().filter(|run| is_copy(run, &reference.run)).for_each(refuse_copy);
+        policies.iter().try_for_each(|policy| policy.check_thresholds(&reference.run))?;
+    }
+    tell_apart(&mut runs, &paths);
+    let names = reference.iter().map(|reference| &reference.run).chain(&runs).map(|run| &run.package.name);
+    let title = names.into_iter().find(|name| !name.is_empty()).cloned().unwrap_or_default();
+    let judge = |(run, policy)| JudgedRun::new(run, reference.as_ref(), policy);
+    let hosts = runs.into_par_iter().zip(policies).map(judge).collect();
+    Ok(Comparison { title, reference, hosts, ..Comparison::default() })
+}
+
+/// `None` where the file is a report that holds only a summary.
+pub(super) fn open_reference(path: &Path) -> Result<Option<Reference>> {
+    let is_summary = || !model::is_package(path) && run::read_saved(path).is_ok_and(|run| run.summary.is_some());
+    match read_reference(path, &OpenOptions::default()) {
+        Err(_) if is_summary() => Ok(None),
+        reference => reference.map(Some),
     }
 }
 
 /// A file that cannot be read is a run that failed.
-fn read_row(path: &Path) -> Run {
-    let run = run::read_saved(path).unwrap_or_else(|failure| Run::named("").failed(failure));
-    if run.label.is_empty() { Run { label: stem(path), ..run } } else { run }
+pub(super) fn read_rows(paths: &[PathBuf]) -> Vec<Row> {
+    let read = |path: &PathBuf| {
+        let run = run::read_saved(path).unwrap_or_else(|failure| Run::named("").failed(failure));
+        Row { run: if run.label.is_empty() { Run { label: stem(path), ..run } } else { run }, path: path.clone() }
+    };
+    paths.par_iter().map(read).collect()
 }
 
 /// Equal answers alone do not make a copy: two hosts may well agree to the last bit.
@@ -116,14 +128,14 @@ fn refuse_copy(run: &mut Run) {
     *run = Run::named(&run.label).failed(failure);
 }
 
-fn empty_row(folder: &Path) -> Run {
+pub(super) fn empty_row(folder: &Path) -> Run {
     let failure =
         Failure::invalid(format!("{} holds no run", folder.display()), "collect the runs into it, or leave it out");
     Run::named(&stem(folder)).failed(failure)
 }
 
 /// A failed run for each host, or card of one, that was expected and has none.
-fn missing_hosts(runs: &[Run], mut expected: indexmap::IndexSet<String>) -> Vec<Run> {
+pub(super) fn missing_hosts(runs: &[&Run], mut expected: indexmap::IndexSet<String>) -> Vec<Run> {
     let present: HashSet<String> = runs.iter().flat_map(|run| names(&run.label)).collect();
     let cards: Vec<String> = runs.iter().flat_map(|run| expected_cards(run, &expected)).collect();
     expected.extend(cards);
@@ -167,7 +179,7 @@ fn tell_apart(runs: &mut [Run], paths: &[PathBuf]) {
 }
 
 /// One label a line; `#` starts a comment.
-fn read_hosts(path: &Path) -> Result<indexmap::IndexSet<String>> {
+pub(super) fn read_hosts(path: &Path) -> Result<indexmap::IndexSet<String>> {
     let text = files::read_text(path, &limits::SETTINGS_FILE)?;
     let labels = text
         .split(['\n', '\r'])

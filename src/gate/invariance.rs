@@ -12,7 +12,7 @@ use crate::settings::{Api, Batch, Engine, Key};
 use crate::target::{Place, Server, Target};
 use crate::task::{Answer, Search, Task, Values};
 use crate::text::{notice, some_of};
-use crate::verdict::{JudgedRun, Rounding, Rules, judge_placement};
+use crate::verdict::{Asked, JudgedRun, Rounding, Rules, judge_placement};
 
 const COMPANION: &str = "driftgate-companion";
 const UNDER_LOAD: &str = "under concurrent load";
@@ -182,7 +182,8 @@ fn effect(name: &str, base: &Answers, other: &Answers, gate: &Gate, rounding: Ro
     let mut effect = Effect { name: name.to_owned(), questions: base.len(), ..Effect::default() };
     let rules = Rules::new(gate.policy, rounding, &gate.reference.neighbours);
     for (key @ (case, question), answer) in base {
-        let Some(verdict) = other.get(key).and_then(|other| rules.judge_question(case, answer, other)) else {
+        let asked = Asked { case, question, ..Asked::default() };
+        let Some(verdict) = other.get(key).and_then(|other| rules.judge_question(asked, answer, other)) else {
             (effect.unanswered, effect.worst) = (effect.unanswered + 1, format!("{case}, {question}: no answer"));
             continue;
         };

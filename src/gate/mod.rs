@@ -1,19 +1,23 @@
 //! Opening a subject, asking it, and the result that reports print.
 
 mod asking;
+mod classes;
 mod comparison;
 mod explanation;
 mod fleet;
 mod invariance;
+mod keeping;
 mod run_files;
 mod subject;
 
 pub use asking::Gate;
+pub use classes::{Demand, compare_classes};
 pub use comparison::Comparison;
 pub use explanation::{
     Cause, CauseKind, Certainty, ChangedTensor, Cure, Experiment, Explanation, Layers, RuledOut, Shares, TracedNode,
 };
 pub use fleet::Fleet;
 pub use invariance::check_invariance;
+pub use keeping::keep;
 pub use run_files::RunFiles;
 pub use subject::{Selection, Sources, Subject, check_task};

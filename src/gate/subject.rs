@@ -10,7 +10,7 @@ use crate::target::Target;
 use crate::task::Task;
 use crate::task::decision::Calibration;
 use crate::text::{count, notice, shell_line, some_of};
-use crate::traffic;
+use crate::traffic::Traffic;
 use crate::verdict::{Policy, Reference};
 
 /// Which cases `--case` and `--tag` ask for. Empty asks for all.
@@ -29,7 +29,7 @@ pub struct Sources {
     /// In place of a reference: where to record one first.
     pub float32: Option<Target>,
     /// To record, or for a reference that was saved without its requests.
-    pub requests: Option<PathBuf>,
+    pub requests: Option<Traffic>,
     pub options: OpenOptions,
     pub selection: Selection,
 }
@@ -40,6 +40,8 @@ pub struct Subject {
     pub selection: Option<Narrowing>,
     pub model: Option<Model>,
     pub calibration: Option<Calibration>,
+    /// The reference's file holds no text.
+    pub was_redacted: bool,
 }
 
 impl Sources {
@@ -80,7 +82,11 @@ impl Sources {
             None => Vec::new(),
         };
         let others = self.reference.iter().flat_map(|path| model::files_of(path));
-        own.into_iter().chain(others).chain(self.requests.clone()).chain(self.options.tokenizer.clone()).collect()
+        own.into_iter()
+            .chain(others)
+            .chain(self.requests.iter().flat_map(Traffic::files))
+            .chain(self.options.files())
+            .collect()
     }
 
     /// `run`, saying which package it is of, so that even a failed check says so.
@@ -94,8 +100,17 @@ impl Sources {
         policy.wrong_package(&self.describe(Run::named(""))).map_or(Ok(()), Err)?;
         let (mut model, needs_model) =
             (None, package.zip(target).is_some_and(|(it, target)| target.uses_model(it.task())));
+        let mut was_redacted = false;
         let reference = match (&self.reference, package, &self.float32) {
-            (Some(path), ..) => read_reference(path, self.requests.as_deref(), &self.options)?,
+            (Some(path), ..) => {
+                let mut reference = read_reference(path, &OpenOptions { weights: None, ..self.options.clone() })?;
+                was_redacted = reference.run.redacted;
+                if let Some(requests) = self.requests.as_ref().filter(|_| !model::is_package(path)) {
+                    reference.run.adopt_requests(requests.cases(reference.run.task)?);
+                    reference = Reference::new(reference.run, reference.origin.name, false)?;
+                }
+                reference
+            }
             (None, Some(package), Some(target)) => self.record(package, model.insert(package.model(None)?), target)?,
             (None, Some(package), None) => own_reference(package)?,
             (None, None, _) => {
@@ -107,18 +122,19 @@ impl Sources {
         };
         check_task(&reference, package.map(Package::task).or(self.options.task))?;
         reference.run.cases().map_err(|failure| failure.at(&reference.origin.name))?;
+        policy.check_thresholds(&reference.run)?;
         if let Some(package) = package.filter(|_| needs_model && model.is_none()) {
             model = Some(package.model(Some(&reference.run))?);
         }
         let (reference, selection) = self.selection.apply(reference)?;
         let calibration = package.and_then(Package::calibration);
-        Ok(Subject { reference, selection, model: model.filter(|_| needs_model), calibration })
+        Ok(Subject { reference, selection, model: model.filter(|_| needs_model), calibration, was_redacted })
     }
 
     /// `--against-float32`.
     fn record(&self, package: &Package, model: &Model, target: &Target) -> Result<Reference> {
         let cases = match &self.requests {
-            Some(path) => traffic::read_cases(path, package.task())?,
+            Some(requests) => requests.cases(package.task())?,
             None => package.usual_cases()?,
         };
         notice(format_args!("recording {} at float32 on the CPU", count(cases.len(), "case")));
@@ -156,15 +172,11 @@ fn own_reference(package: &Package) -> Result<Reference> {
 }
 
 /// A run, a conformance file, or a package for its own.
-pub fn read_reference(path: &Path, requests: Option<&Path>, options: &OpenOptions) -> Result<Reference> {
+pub fn read_reference(path: &Path, options: &OpenOptions) -> Result<Reference> {
     if model::is_package(path) {
         return own_reference(&Package::open(path, options)?);
     }
-    let mut run = run::read_run(path)?;
-    if let Some(requests) = requests {
-        run.adopt_requests(traffic::read_cases(requests, run.task)?);
-    }
-    Reference::new(run, path.display().to_string(), false)
+    Reference::new(run::read_run(path)?, path.display().to_string(), false)
 }
 
 impl Selection {

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use crate::failure::Result;
+use crate::files;
 use crate::run::PackageInfo;
 use crate::settings::{Baseline, Decoding, Engine};
 use crate::task::decision::{Profile, RequestLimits};
@@ -62,6 +63,17 @@ impl Model {
             Weights::Gguf { later_shards, .. } => later_shards.clone(),
         };
         [vec![self.weights_path.clone()], others].concat()
+    }
+
+    /// In place of the hashes that a manifest states.
+    pub(super) fn hash_weights(&mut self) -> Result<()> {
+        self.info.files.retain(|role, _| !role.starts_with("weights"));
+        for (place, path) in self.weights_files().iter().enumerate() {
+            let role = if place == 0 { "weights".to_owned() } else { format!("weights.data[{}]", place - 1) };
+            self.info.files.shift_insert(place, role, files::sha256_of_file(path)?);
+        }
+        self.info.weights_sha256 = self.info.files.get("weights").cloned();
+        Ok(())
     }
 
     /// Reads every weight.

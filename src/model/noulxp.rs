@@ -20,11 +20,23 @@ fn within<T>(path: &Path, result: Result<T>) -> Result<T> {
     result.map_err(|failure| failure.at(path.display()))
 }
 
+/// A parser would call a file of the other format damaged.
+pub fn check_format(weights: &Path, engine: Engine) -> Result<()> {
+    hashes::check_present(weights)?;
+    let message =
+        || format!("--weights {} is not of this package's format, which {} runs", weights.display(), engine.name());
+    let is_gguf = files::start_of(weights).starts_with("GGUF");
+    (is_gguf == (engine == Engine::Llama))
+        .then_some(())
+        .ok_or_else(|| Failure::invalid(message(), "name another quantization of its own weights"))
+}
+
 pub struct Folder<'a> {
     pub root: &'a Path,
     pub manifest: &'a Manifest,
     pub info: &'a PackageInfo,
     pub skip_hashes: bool,
+    pub other_weights: Option<&'a Path>,
 }
 
 impl Folder<'_> {
@@ -44,7 +56,9 @@ impl Folder<'_> {
     }
 
     pub fn model(&self) -> Result<Model> {
-        let entries: Vec<&FileEntry> = self.manifest.model_entries().map(|(_, entry)| entry).collect();
+        let is_used = |(role, _): &(String, _)| self.other_weights.is_none() || !role.starts_with("weights");
+        let entries: Vec<&FileEntry> = self.manifest.model_entries().filter(is_used).map(|(_, entry)| entry).collect();
+        self.other_weights.into_iter().try_for_each(|path| check_format(path, self.manifest.engine()))?;
         entries.iter().try_for_each(|entry| hashes::check_present(&self.file(entry)))?;
         // Parsing runs nothing, so it need not wait for the hashes; a mismatch is still the failure that is told.
         let (mismatch, model) =
@@ -56,16 +70,18 @@ impl Folder<'_> {
         let (manifest, calibration) = (self.manifest, self.calibration()?);
         let path = self.file(&manifest.tokenizer);
         let tokens = within(&path, Tokens::parse(&files::read_text(&path, &limits::TOKENIZER_FILE)?))?;
-        let (path, weights_path) = (self.file(manifest.wording()?.1), self.file(&manifest.weights.file));
+        let weights_path = self.other_weights.map_or_else(|| self.file(&manifest.weights.file), Path::to_owned);
+        let path = self.file(manifest.wording()?.1);
         let (profile, weights) = match manifest.engine() {
             Engine::Onnx => {
                 let template = files::read_json(&path, &limits::SETTINGS_FILE)?;
                 let graph = Graph::read(&weights_path)?;
                 let signature = within(&weights_path, Signature::of_decisions(&graph, STANDARD_NAMES))?;
-                graph.check_external(
-                    &weights_path,
-                    &manifest.weights.data.iter().map(|entry| self.file(entry)).collect::<Vec<_>>(),
-                )?;
+                let data: Vec<PathBuf> = match self.other_weights {
+                    Some(_) => graph.external.keys().map(|it| weights_path.with_file_name("").join(it)).collect(),
+                    None => manifest.weights.data.iter().map(|entry| self.file(entry)).collect(),
+                };
+                graph.check_external(&weights_path, &data)?;
                 let profile = within(&path, Profile::encoder(template, tokens, manifest.limits, calibration))?;
                 let weights = Weights::of_decision_graph(graph, signature, &profile);
                 (profile, weights)

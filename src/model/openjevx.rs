@@ -4,9 +4,11 @@ use std::path::Path;
 
 use super::hashes;
 use super::loaded::{Head, Model, Weights};
+use super::noulxp::check_format;
 use super::options::OpenOptions;
 use crate::failure::{Failure, Result};
 use crate::run::PackageInfo;
+use crate::settings::Engine;
 use crate::task::decision::{Calibration, OpenJevXConfig, Profile};
 use crate::weights::{Graph, OPENJEVX_NAMES, Signature};
 use crate::{files, limits};
@@ -28,9 +30,11 @@ pub fn model(
     info: &PackageInfo,
     options: &OpenOptions,
 ) -> Result<Model> {
-    let weights_path = root.join(GRAPH);
+    let weights_path = options.weights.clone().unwrap_or_else(|| root.join(GRAPH));
     hashes::check_present(&weights_path)?;
-    let weights_sha256 = match config.sha256.as_deref().filter(|stated| !stated.is_empty() && !options.skip_hashes) {
+    options.weights.iter().try_for_each(|path| check_format(path, Engine::Onnx))?;
+    let is_verified = !options.skip_hashes && options.weights.is_none();
+    let weights_sha256 = match config.sha256.as_deref().filter(|stated| !stated.is_empty() && is_verified) {
         Some(stated) => hashes::verify(&weights_path, Some(stated)).map(|()| stated.to_ascii_lowercase())?,
         None => files::sha256_of_file(&weights_path)?,
     };

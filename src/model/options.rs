@@ -9,6 +9,8 @@ pub struct OpenOptions {
     pub skip_hashes: bool,
     /// For a folder that has none.
     pub tokenizer: Option<PathBuf>,
+    /// In place of a package's own.
+    pub weights: Option<PathBuf>,
     /// These four overrule the files of a model with no manifest.
     pub task: Option<Task>,
     pub pooling: Option<Pooling>,
@@ -17,6 +19,10 @@ pub struct OpenOptions {
 }
 
 impl OpenOptions {
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.tokenizer.iter().chain(&self.weights).cloned().collect()
+    }
+
     /// The first flag given that only an embedder takes.
     pub(super) fn embedding_flag(&self) -> Option<&'static str> {
         self.pooling.map(|_| "--pooling").or(self.normalize.map(|_| "--normalize"))

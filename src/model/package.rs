@@ -84,6 +84,10 @@ impl Package {
         // A package's graph is nothing without it, while its GGUF is a language model too.
         let of_a_package = is_package(path) || (is_weights(path, "onnx") && is_package(&path.with_file_name(".")));
         if !of_a_package && let Some(bare) = Bare::open(path, options)? {
+            if options.weights.is_some() {
+                let message = format!("--weights is for a package, and {} has no manifest", path.display());
+                return Err(Failure::usage(message, "name the other .onnx or .gguf file in its place"));
+            }
             let (info, format) = (bare.outline(), Format::Bare(bare.into()));
             return Ok(Self {
                 root: path.to_owned(),
@@ -157,6 +161,8 @@ impl Package {
         if let Format::NoulXp(manifest) = &self.format {
             run.standard = manifest.standard.clone();
         }
+        let file_name = |path: &PathBuf| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        run.narrowed.extend(self.options.weights.as_ref().map(file_name).map(Narrowing::OtherWeights));
         if self.options.skip_hashes && self.task().is_decision() {
             run.narrowed.push(Narrowing::NoHashes);
         }
@@ -164,7 +170,8 @@ impl Package {
     }
 
     fn folder<'a>(&'a self, manifest: &'a Manifest) -> Folder<'a> {
-        Folder { root: &self.root, manifest, info: &self.info, skip_hashes: self.options.skip_hashes }
+        let OpenOptions { skip_hashes, ref weights, .. } = self.options;
+        Folder { root: &self.root, manifest, info: &self.info, skip_hashes, other_weights: weights.as_deref() }
     }
 
     /// `reference` tells whether to normalize an embedder's vectors, where nothing else does.
@@ -176,6 +183,9 @@ impl Package {
                 openjevx::model(self.path(), config, self.calibration_of(config)?, &self.info, &self.options)?
             }
         };
+        if self.options.weights.is_some() {
+            model.hash_weights()?;
+        }
         model.info.weight_types = model.weights.types();
         Ok(model)
     }

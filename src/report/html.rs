@@ -7,7 +7,7 @@ use super::failing::{self, FailingQuestion};
 use super::layers::{self, DepthChart};
 use super::naming::Names;
 use super::wording::badge;
-use super::{experiments, readings, tables};
+use super::{experiments, plain_words, readings, tables};
 use crate::failure::Outcome;
 use crate::gate::Comparison;
 use crate::run::IMPLEMENTATION;
@@ -36,6 +36,7 @@ struct Section {
     badge: &'static str,
     title: String,
     headline: String,
+    plain_words: Vec<String>,
     summary: Vec<String>,
     alerts: Facts,
     facts: Facts,
@@ -120,6 +121,7 @@ fn section(comparison: &Comparison) -> Section {
         badge: badge(comparison.outcome()),
         title: plain(&comparison.title),
         headline: comparison.headline(),
+        plain_words: plain_words::lines(comparison).iter().map(|line| plain(line)).collect(),
         summary: alone
             .into_iter()
             .flat_map(|host| {

@@ -43,6 +43,8 @@ pub fn check<'a>(comparison: &'a Comparison, host: &'a JudgedRun) -> impl Serial
 #[derive(Serialize)]
 struct HostRow<'a> {
     label: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gate: Option<&'a str>,
     checked_at: &'a str,
     facts: IndexMap<String, String>,
     narrowed: &'a [Narrowing],
@@ -63,28 +65,37 @@ struct DiffReport<'a> {
     hosts: Vec<HostRow<'a>>,
 }
 
-pub fn diff(comparison: &Comparison) -> impl Serialize {
-    let (hosts, paired) = (&comparison.hosts, tables::paired(comparison));
-    let pairs = paired.iter().enumerate().flat_map(|(index, a)| paired[index + 1..].iter().map(move |b| (a, b)));
-    let pair = |(a, b): (&&Run, &&Run)| {
-        verdict::distance(a, b, comparison.neighbours())
-            .map(|(dp, flips)| json!({"hosts": [a.label, b.label], "max_abs_dp": dp, "flips": flips}))
-    };
-    let rows = hosts.iter().map(|host| HostRow {
+/// With a file of gates there is a comparison for each gate and reference, and each host's row names its own.
+pub fn diff(comparisons: &[Comparison]) -> impl Serialize {
+    let hosts =
+        || comparisons.iter().flat_map(|comparison| comparison.hosts.iter().map(move |host| (comparison, host)));
+    let rows = hosts().map(|(comparison, host)| HostRow {
         label: &host.run().label,
+        gate: host.run().gate.as_deref().or(Some(comparison.title.as_str()).filter(|_| comparisons.len() > 1)),
         checked_at: &host.run().checked_at,
         facts: host.run().facts(),
         narrowed: &host.verdict().narrowed,
         invariance: &host.verdict().invariance,
         verdict: host.verdict(),
     });
+    let outcome = super::wording::outcome(comparisons);
     DiffReport {
-        passed: comparison.outcome().exit_code() == 0,
-        exit_code: comparison.outcome().exit_code(),
-        error: hosts.iter().flat_map(|host| &host.verdict().problems).max_by_key(|problem| problem.outcome),
-        reference: comparison.reference.as_ref().map(|reference| &reference.origin),
-        differences: verdict::differences(&hosts.iter().map(|host| host.run()).collect::<Vec<_>>()),
-        pairs: pairs.filter_map(pair).collect(),
+        passed: outcome == Outcome::Passed,
+        exit_code: outcome.exit_code(),
+        error: hosts().flat_map(|(_, host)| &host.verdict().problems).max_by_key(|problem| problem.outcome),
+        reference: comparisons[0].reference.as_ref().map(|reference| &reference.origin),
+        differences: verdict::differences(&hosts().map(|(_, host)| host.run()).collect::<Vec<_>>()),
+        pairs: comparisons.iter().flat_map(pairs).collect(),
         hosts: rows.collect(),
     }
+}
+
+fn pairs(comparison: &Comparison) -> Vec<serde_json::Value> {
+    let paired = tables::paired(comparison);
+    let pairs = paired.iter().enumerate().flat_map(|(index, a)| paired[index + 1..].iter().map(move |b| (a, b)));
+    let pair = |(a, b): (&&Run, &&Run)| {
+        verdict::distance(a, b, comparison.neighbours())
+            .map(|(dp, flips)| json!({"hosts": [a.label, b.label], "max_abs_dp": dp, "flips": flips}))
+    };
+    pairs.filter_map(pair).collect()
 }

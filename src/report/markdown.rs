@@ -2,7 +2,7 @@
 
 use super::naming::Names;
 use super::wording::badge;
-use super::{experiments, readings, tables};
+use super::{experiments, plain_words, readings, tables};
 use crate::gate::Comparison;
 use crate::text::{Table, plain};
 
@@ -41,10 +41,11 @@ pub(super) fn list(items: impl IntoIterator<Item = (&'static str, String)>) -> O
 
 fn section(comparison: &Comparison) -> String {
     let mut blocks = vec![Some(format!(
-        "## {}: {}\n\nResult: {}.\n",
+        "## {}: {}\n\nResult: {}. {}\n",
         badge(comparison.outcome()),
         escape(&comparison.title),
-        escape(&comparison.headline())
+        escape(&comparison.headline()),
+        escape(&plain_words::lines(comparison).join(" "))
     ))];
     blocks.push(match &comparison.hosts[..] {
         [host] => (host.verdict().scores.questions > 0).then(|| format!("`{}`\n", host.verdict().scores.summary())),

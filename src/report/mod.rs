@@ -10,6 +10,7 @@ mod layers;
 mod markdown;
 mod naming;
 mod outputs;
+mod plain_words;
 mod readings;
 pub mod sweep;
 mod tables;

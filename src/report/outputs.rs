@@ -51,7 +51,7 @@ impl Format {
     /// As JSON, a check's file holds only the first run.
     pub fn write(self, path: &Path, comparisons: &[Comparison], kind: ReportFiles) -> Result<()> {
         match self {
-            Self::Json if kind == ReportFiles::Diff => files::write_json(path, &json::diff(&comparisons[0])),
+            Self::Json if kind == ReportFiles::Diff => files::write_json(path, &json::diff(comparisons)),
             Self::Json => files::write_json(path, &json::check(&comparisons[0], &comparisons[0].hosts[0])),
             Self::Junit => files::write_text(path, &junit::render(comparisons)),
             Self::Markdown => files::write_text(path, &markdown::render(comparisons)),
@@ -70,7 +70,7 @@ fn holds_cases(path: &Path) -> bool {
     !files::is_stream(path) && !is_report && is_input()
 }
 
-#[derive(Default, clap::Args)]
+#[derive(Default, PartialEq, clap::Args)]
 #[command(next_help_heading = "Outputs (- is stdout)")]
 pub struct Outputs {
     /// JSON: the run with its verdict. A folder, for several packages or cards
@@ -178,7 +178,7 @@ impl Outputs {
             |(path, index, card)| {
                 let comparison = &comparisons[index];
                 let written = if kind == ReportFiles::Diff {
-                    files::write_json(&path, &json::diff(comparison))
+                    files::write_json(&path, &json::diff(comparisons))
                 } else {
                     files::write_json(&path, &json::check(comparison, &comparison.hosts[card]))
                 };

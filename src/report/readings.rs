@@ -48,7 +48,7 @@ fn questions(host: &JudgedRun) -> impl Iterator<Item = (&CaseVerdict, &String, &
     cases.flat_map(|case| case.questions.iter().map(move |(id, question)| (case, id, question)))
 }
 
-/// The neighbours or the rankings that changed, whether or not they fail the run.
+/// The decisions, neighbours or rankings that changed, whether or not they fail the run.
 pub fn changes(comparison: &Comparison, most: usize) -> Table {
     let names = Names::of(comparison);
     let with_text = |case: &str| {
@@ -69,15 +69,20 @@ pub fn changes(comparison: &Comparison, most: usize) -> Table {
                     let reference = comparison.reference.as_ref().map(|reference| &reference.run);
                     (order(reference).unwrap_or_default(), order(Some(host.run())).unwrap_or_default())
                 }
+                Task::Decision | Task::Classify if !question.argmax_ok => {
+                    let asked = if names.task.is_decision() { format!("{id}: ") } else { String::new() };
+                    let [was, now] = [&question.expected_argmax, &question.observed_argmax].map(|it| shorten(it, 28));
+                    (format!("{asked}{was}"), now)
+                }
                 _ => continue,
             };
             rows.push(vec![host.run().label.clone(), with_text(&case.id), was, now]);
         }
     }
-    let what = if names.task == Task::Embed {
-        "Nearest neighbours that changed"
-    } else {
-        "Rankings that changed, the best document first"
+    let what = match names.task {
+        Task::Embed => "Nearest neighbours that changed",
+        Task::Rerank => "Rankings that changed, the best document first",
+        _ => "Decisions that changed",
     };
     let title = if rows.len() > most { format!("{what}: {most} of {}", rows.len()) } else { what.to_owned() };
     let skip = usize::from(comparison.hosts.len() == 1);

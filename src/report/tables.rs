@@ -11,7 +11,7 @@ use crate::run::{Agreement, Run, TargetKind};
 use crate::settings::{Assignments, Device};
 use crate::task::Task;
 use crate::text::{Table, count, plain, scientific, shorten, some_of};
-use crate::verdict::{self, Drift, Group, JudgedRun, describe_placement};
+use crate::verdict::{self, Budget, Drift, Group, JudgedRun, Policy, Threshold, describe_placement};
 
 const MOST_PAIRED: usize = 8;
 const MOST_TAGS: usize = 12;
@@ -84,14 +84,28 @@ pub fn facts(comparison: &Comparison) -> Vec<(&'static str, String)> {
             .as_ref()
             .map(|reference| ("reference", format!("{}: {}", reference.origin.name, reference.origin.trust))),
     );
-    if let Some(policy) =
-        comparison.hosts.iter().find(|host| host.verdict().scores.questions > 0).map(|host| &host.verdict().policy)
-    {
-        let thresholds: String = policy.thresholds.iter().map(|threshold| format!(", threshold {threshold}")).collect();
-        facts
-            .push(("policy", format!("tolerance {}, tie margin {}{thresholds}", policy.max_abs_dp, policy.tie_margin)));
+    let mut policies: IndexMap<String, Vec<&str>> = IndexMap::new();
+    for host in comparison.hosts.iter().filter(|host| host.verdict().scores.questions > 0) {
+        policies.entry(describe_policy(&host.verdict().policy)).or_default().push(&host.run().label);
     }
+    let whose = |labels| if policies.len() > 1 { format!("{}: ", some_of(labels, 4)) } else { String::new() };
+    facts.extend(policies.iter().map(|(policy, labels)| ("policy", whose(labels) + policy)));
+    facts.extend(once_for_all_hosts(comparison, |host| {
+        let spent = |Budget { over_tolerance: moved, flips, .. }: &Budget| {
+            let moved = format!("{} past the tolerance, of {} allowed", moved.spent, moved.allowed);
+            ("budget", format!("{moved}; {} flipped or crossed, of {} allowed", flips.spent, flips.allowed))
+        };
+        let scores = &host.verdict().scores;
+        scores.budget.iter().filter(|_| scores.questions > 0).map(spent).collect()
+    }));
     facts
+}
+
+fn describe_policy(policy: &Policy) -> String {
+    let thresholds =
+        policy.thresholds.iter().map(f64::to_string).chain(policy.named_thresholds.iter().map(Threshold::to_string));
+    let thresholds: String = thresholds.map(|threshold| format!(", threshold {threshold}")).collect();
+    format!("tolerance {}, tie margin {}{thresholds}", policy.max_abs_dp, policy.tie_margin)
 }
 
 /// The spread, the flip rate and the task's own figures, a line each.
@@ -117,7 +131,9 @@ pub fn flip_sentence(drift: &Drift, task: Task) -> String {
         Task::Embed => "nearest neighbours changed",
         Task::NextToken => "top tokens flipped",
     };
-    format!("{} of {} {what}: the true rate may be {}", drift.flips, drift.questions, drift.flip_bound())
+    let chosen = "the cases were chosen as close calls, so this is no rate for the traffic".to_owned();
+    let rate = drift.flip_bound().map_or(chosen, |bound| format!("the true rate may be {bound}"));
+    format!("{} of {} {what}: {rate}", drift.flips, drift.questions)
 }
 
 /// For one run of a model with no manifest. Among several, `differences` shows where they disagree.
@@ -185,7 +201,7 @@ pub fn hosts(comparison: &Comparison) -> Table {
         [run.label.clone(), result]
             .into_iter()
             .chain(numbers.map(measured))
-            .chain([verdict.scores.drift.as_ref().map_or("-".into(), Drift::flip_bound)])
+            .chain([verdict.scores.drift.as_ref().and_then(Drift::flip_bound).unwrap_or("-".into())])
             .chain(heading.map(|_| figure(host).map_or("-".into(), |(_, value)| value)))
             .chain([ran_on(run)])
             .collect()

@@ -8,7 +8,7 @@ use console::Style;
 
 use super::naming::Names;
 use super::wording::badge;
-use super::{experiments, readings, sweep, tables};
+use super::{experiments, plain_words, readings, sweep, tables};
 use crate::examination::Examination;
 use crate::explain::Sweep;
 use crate::failure::{Failure, Outcome, Result};
@@ -18,6 +18,7 @@ use crate::run::Run;
 use crate::text::{Table, count, notice, plain, plain_lines, some_of};
 
 const WORST_SHOWN: usize = 8;
+const REFUSALS_SHOWN: usize = 40;
 const LABEL_WIDTH: usize = 11;
 
 /// Every piece of text passes through `plain` on its way in.
@@ -133,6 +134,8 @@ impl Screen {
     fn comparison(&mut self, comparison: &Comparison) {
         let outcome = comparison.outcome();
         self.heading(badge(outcome), outcome, &format!("{}: {}", comparison.title, comparison.headline()));
+        plain_words::lines(comparison).iter().for_each(|line| self.line(line));
+        self.gap();
         let alone = comparison.hosts.len() == 1;
         if let ([host], true) = (
             &comparison.hosts[..],
@@ -201,15 +204,25 @@ impl Screen {
             Outcome::Passed,
             &format!("{}, {questions}, in {destination}", count(run.results.len(), "case")),
         );
-        self.facts(tables::run_facts(run));
+        let kept = |all| {
+            ("kept", format!("of {all} requests: the closest calls, and a spread of lengths, labels and scripts"))
+        };
+        self.facts(run.kept_from.map(kept).into_iter().chain(tables::run_facts(run)).collect());
         self.facts(run.narrowed.iter().map(|narrowing| ("narrowed", narrowing.to_string())).collect());
         self.table(&run.package.table_of_inferred());
+    }
+
+    pub fn done(&mut self, word: &str, what: &str, next: &str) {
+        self.text.push('\n');
+        self.heading(word, Outcome::Passed, what);
+        self.labelled("next", &plain(next), LABEL_WIDTH);
     }
 
     pub fn refusals(&mut self, run: &Run, fate: &str) {
         let rows: Vec<_> =
             run.results.iter().filter_map(|result| Some(vec![result.id.clone(), result.refusal.clone()?])).collect();
-        self.table(&Table::new(format!("Refused: {}, {fate}", count(rows.len(), "request")), &["case", "why"], rows));
+        let title = format!("Refused: {}, {fate}", count(rows.len(), "request"));
+        self.table(&Table::new(title, &["case", "why"], rows.into_iter().take(REFUSALS_SHOWN)));
     }
 
     pub fn examination(&mut self, examination: &Examination) {

@@ -47,7 +47,13 @@ impl Comparison {
         let given = self.record_arguments.iter().map(String::as_str);
         let record =
             ["driftgate", "record"].into_iter().chain(given).chain(["--precision", &precision, "-o", APPROVED]);
-        Some(format!("{} && {}", shell_line(record), self.command("check", &["--reference".into(), APPROVED.into()])))
+        let mut check: Vec<&str> =
+            ["driftgate", "check"].into_iter().chain(self.arguments.iter().map(String::as_str)).collect();
+        match check.iter().position(|&word| word == "--reference") {
+            Some(flag) => check[flag + 1] = APPROVED,
+            None => check.extend(["--reference", APPROVED]),
+        }
+        Some(format!("{} && {}", shell_line(record), shell_line(check)))
     }
 
     /// What to do about answers that differ. Every other failure carries its own advice.
@@ -57,10 +63,13 @@ impl Comparison {
         }
         let host = self.hosts.iter().find(|host| host.verdict().outcome == Outcome::Differs)?;
         match &self.explanation {
+            _ if self.renewal.is_some() => {
+                (self.renewal == Some(false)).then(|| self.command("renew", &["--accept".into()]))
+            }
             Some(explanation) => self.approval(host, explanation),
-            None if self.arguments.is_empty() => Some(
-                "driftgate explain PACKAGE --reference REFERENCE  # on a host that failed, with its settings".into(),
-            ),
+            None if self.arguments.is_empty() => {
+                Some("driftgate explain MODEL --reference REFERENCE  # on a host that failed, with its settings".into())
+            }
             None if host.verdict().scores.failures.is_empty() && host.run().runtime.api.is_some() => Some(
                 "serve with no prompt cache and one request at a time, or with a float32 cache and wider weights"
                     .into(),

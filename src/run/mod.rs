@@ -11,7 +11,7 @@ mod redact;
 mod soundness;
 mod summary;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::str::FromStr;
 
 use indexmap::IndexMap;
@@ -22,6 +22,7 @@ pub use answer::{CaseResult, PaddedAnswer};
 pub use host::Machine;
 pub use narrowing::Narrowing;
 pub use read::{Contents, parse, read_run, read_saved};
+pub use redact::hidden_name;
 pub use soundness::distinct_ids;
 pub use summary::{Agreement, Refusals, Summary};
 
@@ -48,6 +49,12 @@ pub struct Run {
     pub task: Task,
     /// The host's name, unless `--label` gave another.
     pub label: String,
+    /// The gate of `driftgate.toml` that it was made for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gate: Option<String>,
+    /// The `--host` that it was made with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host_class: Option<String>,
     /// RFC 3339, UTC.
     pub checked_at: String,
     /// The version of the standard that the package declares.
@@ -68,6 +75,9 @@ pub struct Run {
     pub stopped_early: bool,
     /// The requests' text was left out.
     pub redacted: bool,
+    /// `record --keep` chose its cases among this many, so they are no random sample.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept_from: Option<usize>,
     /// What `--invariance` measured.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub invariance: Vec<Effect>,
@@ -262,6 +272,8 @@ impl Run {
     pub fn with_results(&self, results: Vec<CaseResult>) -> Self {
         Self {
             label: self.label.clone(),
+            gate: self.gate.clone(),
+            host_class: self.host_class.clone(),
             checked_at: self.checked_at.clone(),
             standard: self.standard.clone(),
             package: self.package.clone(),
@@ -281,6 +293,14 @@ impl Run {
             results,
             ..*self
         }
+    }
+
+    /// Drops what only results that are gone had a use for.
+    pub fn drop_unused(&mut self) {
+        self.padded.retain(|padded| self.results.iter().any(|result| result.id == padded.case));
+        let answers = self.results.iter().flat_map(|result| result.answers.values());
+        let used: HashSet<u32> = answers.flat_map(|it| it.token.into_iter().chain(it.likeliest_ids())).collect();
+        self.vocabulary.retain(|id, _| used.contains(id));
     }
 
     pub fn by_id(&self) -> HashMap<&str, &CaseResult> {
@@ -326,6 +346,7 @@ impl Run {
                 facts.insert(name.to_owned(), value);
             }
         };
+        add("class", self.host_class.clone().unwrap_or_default());
         add("device", runtime.device.clone());
         add("GPU", runtime.device_name.clone().filter(|_| runtime.hardware != Some(Hardware::Cpu)).unwrap_or_default());
         add("precision", runtime.precision.map(|precision| precision.to_string()).unwrap_or_default());

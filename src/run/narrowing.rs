@@ -37,6 +37,10 @@ pub enum Narrowing {
         given: f64,
         standard: f64,
     },
+    Quantile(f64),
+    FlipRate(f64),
+    /// `--weights`, by its file's name.
+    OtherWeights(String),
     CpuOperators(Vec<String>),
     AutoDevice(String),
     /// A command or a server answered, with weights of its own.
@@ -78,6 +82,8 @@ impl Narrowing {
         [
             "--tolerance ",
             "--tie-margin ",
+            "--quantile ",
+            "--max-flip-rate ",
             "--allow-cpu-op:",
             "rounded answers:",
             "a weak reference:",
@@ -111,6 +117,9 @@ impl fmt::Display for Narrowing {
             Self::TieMargin { given, standard } => {
                 write!(f, "--tie-margin {given}: looser than the standard's {standard}")
             }
+            Self::Quantile(share) => write!(f, "--quantile {share}: the other questions may move past the tolerance"),
+            Self::FlipRate(share) => write!(f, "--max-flip-rate {share}: that share of the decisions may change"),
+            Self::OtherWeights(file) => write!(f, "--weights {file}: not the package's own weights"),
             Self::CpuOperators(operators) => write!(f, "--allow-cpu-op: {} may run on the CPU", operators.join(", ")),
             Self::AutoDevice(device) => write!(f, "--device auto: any device would have passed, and this was {device}"),
             Self::UnverifiedWeights => {

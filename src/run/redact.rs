@@ -10,7 +10,7 @@ use crate::files;
 use crate::task::Values;
 
 /// What stands for a choice's option name, which is request text too.
-fn hidden_name(request_sha256: &str, name: &str) -> String {
+pub fn hidden_name(request_sha256: &str, name: &str) -> String {
     format!("#{}", &files::sha256(format!("{request_sha256}{name}"))[..12])
 }
 

@@ -54,6 +54,14 @@ impl Target {
         if let Place::Local(options) = &self.place { Some(options) } else { None }
     }
 
+    pub fn kind(&self) -> TargetKind {
+        match self.place {
+            Place::Local(_) => TargetKind::Local,
+            Place::Command(..) => TargetKind::Command,
+            Place::Url(..) => TargetKind::Url,
+        }
+    }
+
     /// A server of a model with no manifest may need its vocabulary, its labels or its length.
     pub fn uses_model(&self, task: Task) -> bool {
         self.local().is_some() || (matches!(self.place, Place::Url(..)) && !task.is_decision())

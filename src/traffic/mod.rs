@@ -1,30 +1,117 @@
-//! Reading requests: JSON lines, or the requests of any file of answers.
+//! Reading requests: JSON lines, the requests of any file of answers, or texts in the forms that teams have them.
 
 mod keys;
+mod table;
+mod texts;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::case::Case;
-use crate::case::lines::{Line, each_line, read_case, split};
+use crate::case::lines::{Line, each_line, items, read_case, split};
 use crate::failure::{Failure, Result};
 use crate::run::{self, Contents, distinct_ids};
 use crate::task::{CHATS, Task};
 use crate::text::{notice, some_of};
 use crate::{files, limits};
 
-pub fn read_cases(path: &Path, task: Task) -> Result<Vec<Case>> {
-    let cases = parse_cases(&files::read_text(path, &limits::CASE_FILE)?, task).map_err(|it| it.at(path.display()))?;
-    let unread = keys::unread(&cases, task);
-    if !unread.is_empty() {
-        notice(format_args!("warning: {}: the task {task} does not read {}", path.display(), some_of(unread, 8)));
+const JSON_FILES: [&str; 3] = ["json", "jsonl", "ndjson"];
+const TABLE_FILES: [&str; 3] = ["csv", "tsv", "tab"];
+
+/// A file of requests, and how to read it.
+#[derive(Clone, Default)]
+pub struct Traffic {
+    pub path: PathBuf,
+    /// The column or the key that holds the text.
+    pub field: Option<String>,
+    /// What to ask a decision model of each text.
+    pub questions: Option<PathBuf>,
+}
+
+impl Traffic {
+    pub fn files(&self) -> Vec<PathBuf> {
+        [self.path.clone()].into_iter().chain(self.questions.clone()).collect()
     }
-    Ok(cases)
+
+    pub fn cases(&self, task: Task) -> Result<Vec<Case>> {
+        if self.questions.is_some() && !task.is_decision() {
+            return Err(Failure::usage(
+                format!("--questions is for a decision model, and this task is {task}"),
+                "leave it out",
+            ));
+        }
+        let read = |path: &PathBuf| {
+            texts::read_questions(&files::read_text(path, &limits::SETTINGS_FILE)?).map_err(|it| it.at(path.display()))
+        };
+        let (questions, name) = (self.questions.as_ref().map(read).transpose()?, self.path.display());
+        let text = files::read_text(&self.path, &limits::CASE_FILE)?;
+        let cases = match self.texts(&text).map_err(|it| it.at(&name))? {
+            Some(texts) => {
+                let (cases, rows) = texts::into_cases(texts, task, questions.as_deref()).map_err(|it| it.at(&name))?;
+                notice(format_args!("{name}: {rows}"));
+                cases
+            }
+            None => parse_cases(&text, task).map_err(|it| it.at(&name))?,
+        };
+        let unread = keys::unread(&cases, task);
+        if !unread.is_empty() {
+            notice(format_args!("warning: {name}: the task {task} does not read {}", some_of(unread, 8)));
+        }
+        Ok(cases)
+    }
+
+    fn has_extension(&self, extensions: &[&str]) -> bool {
+        let name = self.path.to_string_lossy().to_lowercase();
+        extensions.iter().any(|extension| name.trim_end_matches(".gz").ends_with(&format!(".{extension}")))
+    }
+
+    /// `None` where the file holds whole requests.
+    fn texts(&self, text: &str) -> Result<Option<texts::Texts>> {
+        let is_array = text.trim_start().starts_with('[');
+        let starts_as_json = text.trim_start().starts_with(['{', '[']);
+        let is_prose = || self.has_extension(&["txt"]) || self.has_extension(&TABLE_FILES) || is_array;
+        let is_sound = || if is_array { items(text).is_ok() } else { first_line_is_json(text) };
+        if !self.has_extension(&JSON_FILES)
+            && !text.trim().is_empty()
+            && (!starts_as_json || (is_prose() && !is_sound()))
+        {
+            return self.texts_of_lines(&text.replace("\r\n", "\n").replace('\r', "\n")).map(Some);
+        }
+        let field = self.field.as_deref().or(self.questions.as_ref().map(|_| "state"));
+        let first = text.trim_start().trim_start_matches('[').trim_start();
+        if field.is_none() && !first.starts_with('"') {
+            return Ok(None);
+        }
+        let values = match is_array {
+            true => items(text)?,
+            false => match split(text) {
+                (_, Some(failure)) => return Err(failure),
+                (lines, None) => lines,
+            },
+        };
+        texts::of_values(&values, field).map(Some)
+    }
+
+    fn texts_of_lines(&self, text: &str) -> Result<texts::Texts> {
+        match &self.field {
+            Some(field) => table::column(text, field).map(texts::of_strings),
+            None if self.has_extension(&TABLE_FILES) || table::looks_like_a_table(text) => Err(Failure::invalid(
+                format!("it is a table, and nothing says which column holds the text: {}", table::columns(text)),
+                "name one with --field; if each whole line is a text, save them as a JSON array",
+            )),
+            None => Ok(texts::of_strings(text.lines().map(|line| (!line.trim().is_empty()).then(|| line.to_owned())))),
+        }
+    }
+}
+
+fn first_line_is_json(text: &str) -> bool {
+    serde_json::Deserializer::from_str(text).into_iter::<serde::de::IgnoredAny>().next().is_some_and(|it| it.is_ok())
 }
 
 /// Whether the file holds requests, of any task.
 pub fn holds_requests(path: &Path) -> bool {
     let has_request = |text: String| split(&text).0.first().is_some_and(|line| read_case(line).is_ok());
-    files::read_text(path, &limits::CASE_FILE).is_ok_and(has_request)
+    let is_table = Traffic { path: path.to_owned(), ..Traffic::default() }.has_extension(&TABLE_FILES);
+    (is_table && path.is_file()) || files::read_text(path, &limits::CASE_FILE).is_ok_and(has_request)
 }
 
 pub fn builtin_cases(task: Task, with_chats: bool) -> Vec<Case> {
@@ -34,14 +121,21 @@ pub fn builtin_cases(task: Task, with_chats: bool) -> Vec<Case> {
 
 fn parse_cases(text: &str, task: Task) -> Result<Vec<Case>> {
     let read = |line: &Line| {
-        let case = read_case(line)?;
+        let case = read_case(line).map_err(|failure| match texts::keys_of(line) {
+            keys if failure.message.contains("has neither") => Failure {
+                next: format!("name the text's key with --field (it has {keys}), or {}", failure.next),
+                ..failure
+            },
+            _ => failure,
+        })?;
         match task {
             Task::Decision => keys::check_keys(line)?,
             _ => task.check_request(&case.request).map_err(|it| it.at(format_args!("line {}", line.number)))?,
         }
         Ok(case)
     };
-    let mut cases = match run::parse(text)? {
+    let contents = if text.trim_start().starts_with('[') { Contents::Lines(items(text)?) } else { run::parse(text)? };
+    let mut cases = match contents {
         Contents::Lines(lines) => each_line(&lines, read)?,
         Contents::Run(run) if run.task.is_decision() != task.is_decision() => {
             let message = format!("it is a run of the task {}, and this is for the task {task}", run.task);

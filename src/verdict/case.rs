@@ -6,6 +6,7 @@ use serde::Serialize;
 use super::neighbours::Neighbours;
 use super::policy::Policy;
 use super::splitting::split_otherwise;
+use super::thresholds::Asked;
 use crate::run::{CaseResult, Run};
 use crate::task::rounding::half_unit;
 use crate::task::{Answer, Figures, Move, Pieces};
@@ -40,6 +41,9 @@ pub struct QuestionVerdict {
     pub over_tolerance: bool,
     pub argmax_ok: bool,
     pub tie_forgiven: bool,
+    /// It would fail, but for `--quantile` or `--max-flip-rate`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub within_budget: bool,
     pub expected_argmax: String,
     pub observed_argmax: String,
     /// The option that moved most, and its two probabilities.
@@ -66,6 +70,11 @@ impl QuestionVerdict {
         self.expected_argmax != self.observed_argmax
     }
 
+    /// It flipped and was no tie, or it crossed a threshold.
+    pub fn changed_decision(&self) -> bool {
+        !self.argmax_ok || !self.crossed.is_empty()
+    }
+
     /// `flipped` is the task's word for that, and `name` gives an option's name for a reader.
     pub fn why(&self, flipped: &str, name: impl Fn(&str) -> String) -> String {
         let flip = (!self.argmax_ok)
@@ -79,7 +88,7 @@ impl QuestionVerdict {
 
     /// Changed decisions first, then by size.
     pub fn gravity(&self) -> f64 {
-        self.dp + f64::from(u8::from(!self.argmax_ok || !self.crossed.is_empty()))
+        self.dp + f64::from(u8::from(self.changed_decision()))
     }
 }
 
@@ -154,7 +163,7 @@ impl<'a> Rules<'a> {
                 verdict.unasked += 1;
                 continue;
             }
-            match observed.answers.get(id).map(|given| self.judge_question(&expected.id, wanted, given)) {
+            match observed.answers.get(id).map(|given| self.judge_question(Asked::of(expected, id), wanted, given)) {
                 Some(Some(question)) => _ = verdict.questions.insert(id.clone(), question),
                 Some(None) if wanted.probabilities().next().is_none() => {
                     let [here, there] = [&observed.answers[id], wanted].map(|answer| answer.numbers().len());
@@ -174,8 +183,8 @@ impl<'a> Rules<'a> {
     }
 
     /// `None` where the two do not have the same options.
-    pub fn judge_question(&self, case: &str, expected: &Answer, observed: &Answer) -> Option<QuestionVerdict> {
-        let pairing = self.neighbours.pair(case, expected, observed)?;
+    pub fn judge_question(&self, asked: Asked, expected: &Answer, observed: &Answer) -> Option<QuestionVerdict> {
+        let pairing = self.neighbours.pair(asked.case, expected, observed)?;
         let size = |option: &Move| (option.was - option.now).abs();
         let moves = pairing.moves().enumerate();
         let (place, moved) =
@@ -184,8 +193,8 @@ impl<'a> Rules<'a> {
         let argmax_ok = pairing.winners().is_none_or(|(was, now)| was.name == now.name || self.is_a_tie(was, now))
             && !pairing.sides().iter().any(|level| self.crosses(level, 0.5));
         let crossed = pairing.gauged().iter().flat_map(|option| {
-            let thresholds = self.policy.thresholds.iter().filter(|&&threshold| self.crosses(option, threshold));
-            thresholds.map(|&threshold| Crossing { option: option.name.to_string(), threshold })
+            let thresholds = self.policy.thresholds_for(asked, &option.name).filter(|&at| self.crosses(option, at));
+            thresholds.map(|threshold| Crossing { option: option.name.to_string(), threshold })
         });
         let crossed: Vec<Crossing> = crossed.collect();
         let within = pairing.drift <= self.policy.max_abs_dp + self.rounding.allowance();
@@ -196,6 +205,7 @@ impl<'a> Rules<'a> {
             over_tolerance: !within,
             argmax_ok,
             tie_forgiven: argmax_ok && expected_argmax != observed_argmax,
+            within_budget: false,
             expected_argmax,
             observed_argmax,
             option: moved.map(|option| option.name.to_string()).unwrap_or_default(),

@@ -39,9 +39,10 @@ pub struct Drift {
     pub p99: f64,
     /// Forgiven ones too.
     pub flips: usize,
-    pub flip_rate: f64,
+    /// Null where the cases were chosen by `record --keep`, and so are no sample of the traffic.
+    pub flip_rate: Option<f64>,
     /// One-sided, at 95% (Clopper-Pearson).
-    pub flip_rate_upper_bound: f64,
+    pub flip_rate_upper_bound: Option<f64>,
     pub threshold_crossings: usize,
     pub by_type: Vec<Group>,
     pub by_option_count: Vec<Group>,
@@ -108,6 +109,7 @@ impl Drift {
             *distinct.entry((&expected[case.as_str()].request_sha256, *id)).or_default() |= question.flipped();
         }
         let (flips, questions) = (distinct.values().filter(|&&flipped| flipped).count(), distinct.len());
+        let is_sample = reference.kept_from.or(run.kept_from).is_none();
         let [by_type, by_option_count, by_length, by_tag] =
             [types, options, lengths, tags].map(|groups| groups.0.into_values().collect());
         Some(Self {
@@ -115,8 +117,8 @@ impl Drift {
             p90: percentile(&moves, 0.9)?,
             p99: percentile(&moves, 0.99)?,
             flips,
-            flip_rate: flips as f64 / questions as f64,
-            flip_rate_upper_bound: upper_bound(flips, questions),
+            flip_rate: is_sample.then(|| flips as f64 / questions as f64),
+            flip_rate_upper_bound: is_sample.then(|| upper_bound(flips, questions)),
             threshold_crossings: all.iter().map(|(.., question)| question.crossed.len()).sum(),
             by_type,
             by_option_count,
@@ -128,10 +130,10 @@ impl Drift {
         })
     }
 
-    pub fn flip_bound(&self) -> String {
-        let percent = 100.0 * self.flip_rate_upper_bound;
+    pub fn flip_bound(&self) -> Option<String> {
+        let percent = 100.0 * self.flip_rate_upper_bound?;
         let decimals = (1.0 - percent.log10().floor()).clamp(1.0, 6.0) as usize;
-        format!("up to {percent:.decimals$}%")
+        Some(format!("up to {percent:.decimals$}%"))
     }
 }
 

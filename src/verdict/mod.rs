@@ -1,6 +1,7 @@
 //! The one comparison: a run against a reference, under a policy. Free of I/O.
 
 mod between;
+mod budget;
 mod case;
 mod claims;
 mod coverage;
@@ -17,8 +18,10 @@ mod scores;
 mod splitting;
 mod strength;
 mod summary;
+mod thresholds;
 
 pub use between::{changed, differences, distance};
+pub use budget::Budget;
 pub use case::{CaseVerdict, QuestionVerdict, Rounding, Rules};
 pub use cutting::cut_texts;
 pub use drift::{Drift, Group};
@@ -29,6 +32,7 @@ pub use policy::{MaxAge, Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
 pub use readings::Readings;
 pub use reference::{Origin, Reference, ReferenceKind};
 pub use strength::{constant_would_pass, mostly_refusals};
+pub use thresholds::{Asked, Threshold};
 
 #[cfg(test)]
 mod tests;

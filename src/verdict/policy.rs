@@ -3,9 +3,11 @@
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
+use super::neighbours::Neighbours;
+use super::thresholds::{Asked, Threshold};
 use crate::failure::{Failure, Outcome};
 use crate::placement::Hardware;
-use crate::run::{Narrowing, Run};
+use crate::run::{CaseResult, Narrowing, Run};
 use crate::settings::{Device, Precision};
 
 pub const STANDARD_TOLERANCE: f64 = 0.01;
@@ -18,7 +20,13 @@ const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
 pub struct Policy {
     pub max_abs_dp: f64,
     pub tie_margin: f64,
+    /// For every option.
     pub thresholds: Vec<f64>,
+    /// Each for one question or label.
+    pub named_thresholds: Vec<Threshold>,
+    /// The share of the questions that the tolerance holds for.
+    pub quantile: f64,
+    pub max_flip_rate: f64,
     #[serde(skip)]
     pub allowed_cpu_ops: Vec<String>,
     #[serde(skip)]
@@ -48,6 +56,9 @@ impl Default for Policy {
             max_abs_dp: STANDARD_TOLERANCE,
             tie_margin: STANDARD_TIE_MARGIN,
             thresholds: Vec::new(),
+            named_thresholds: Vec::new(),
+            quantile: 1.0,
+            max_flip_rate: 0.0,
             allowed_cpu_ops: Vec::new(),
             expected_sha256: None,
             max_age: None,
@@ -60,15 +71,49 @@ impl Default for Policy {
 }
 
 impl Policy {
+    pub fn with_thresholds(given: &[Threshold]) -> Self {
+        let (named_thresholds, general): (Vec<_>, Vec<_>) = given.iter().cloned().partition(|it| it.name.is_some());
+        Self { named_thresholds, thresholds: general.iter().map(|it| it.at).collect(), ..Self::default() }
+    }
+
     pub fn narrowings(&self) -> Vec<Narrowing> {
         let tolerance = Narrowing::Tolerance { given: self.max_abs_dp, standard: STANDARD_TOLERANCE };
         let tie_margin = Narrowing::TieMargin { given: self.tie_margin, standard: STANDARD_TIE_MARGIN };
         let all = [
             (self.max_abs_dp > STANDARD_TOLERANCE, tolerance),
             (self.tie_margin > STANDARD_TIE_MARGIN, tie_margin),
+            (self.quantile < 1.0, Narrowing::Quantile(self.quantile)),
+            (self.max_flip_rate > 0.0, Narrowing::FlipRate(self.max_flip_rate)),
             (!self.allowed_cpu_ops.is_empty(), Narrowing::CpuOperators(self.allowed_cpu_ops.clone())),
         ];
         all.into_iter().filter_map(|(applies, narrowing)| applies.then_some(narrowing)).collect()
+    }
+
+    pub fn has_budget(&self) -> bool {
+        self.quantile < 1.0 || self.max_flip_rate > 0.0
+    }
+
+    pub fn thresholds_for(&self, asked: Asked, option: &str) -> impl Iterator<Item = f64> {
+        let named = self.named_thresholds.iter().filter(move |threshold| threshold.holds_for(asked, option));
+        self.thresholds.iter().copied().chain(named.map(|threshold| threshold.at))
+    }
+
+    pub fn check_thresholds(&self, reference: &Run) -> Result<(), Failure> {
+        self.named_thresholds.iter().try_for_each(|threshold| threshold.check_name(reference))
+    }
+
+    /// How far each of a case's probabilities can move before it flips a decision, or crosses a threshold.
+    pub fn room_in(&self, result: &CaseResult, neighbours: &Neighbours) -> impl Iterator<Item = f64> + use<> {
+        let mut rooms = Vec::new();
+        for (id, answer) in &result.answers {
+            let Some(pairing) = neighbours.pair(&result.id, answer, answer) else { continue };
+            rooms.push(pairing.margin() / 2.0);
+            for option in pairing.gauged() {
+                rooms
+                    .extend(self.thresholds_for(Asked::of(result, id), &option.name).map(|at| (option.was - at).abs()));
+            }
+        }
+        rooms.into_iter()
     }
 
     /// What the caller demands of a run besides its numbers, and does not get.

@@ -5,10 +5,12 @@ use std::collections::HashSet;
 use rayon::prelude::*;
 use serde::Serialize;
 
+use super::budget::{Budget, distinct_questions};
 use super::case::{CaseVerdict, QuestionVerdict, Rules};
 use super::drift::Drift;
 use super::policy::Policy;
 use super::reference::Reference;
+use super::thresholds::Asked;
 use crate::failure::Failure;
 use crate::run::{Agreement, CaseResult, PaddedAnswer, Refusals, Run};
 use crate::text::{count, scientific, some_of};
@@ -28,6 +30,8 @@ pub struct Scores {
     pub cases_not_asked: usize,
     pub ties_forgiven: usize,
     pub drift: Option<Drift>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub budget: Option<Budget>,
     /// Every case that was asked, in the reference's order.
     #[serde(skip)]
     pub judged: Vec<CaseVerdict>,
@@ -42,13 +46,17 @@ impl Scores {
 
     pub fn of(run: &Run, reference: &Reference, policy: &Policy) -> Self {
         let (observed, rules, reference) = (run.by_id(), reference.rules(run, policy), &reference.run);
-        let judge = |expected: &CaseResult| {
-            let alone = rules.judge_case(expected, observed.get(expected.id.as_str())?);
-            let mut padded = run.padded.iter().filter(|padded| alone.ok && padded.case == expected.id);
-            let reason = padded.find_map(|padded| fault_when_padded(expected, padded, &rules));
+        let judge = |expected: &'_ CaseResult| {
+            let observed = *observed.get(expected.id.as_str())?;
+            let alone = rules.judge_case(expected, observed);
+            // A budget may cover what is off when it is read alone, and must not cover the padding too.
+            let base = if alone.ok { Some(expected) } else { Some(observed).filter(|_| policy.has_budget()) };
+            let mut padded = run.padded.iter().filter(|padded| alone.reason.is_none() && padded.case == expected.id);
+            let reason = padded.find_map(|padded| fault_when_padded(base?, padded, &rules));
             Some(if reason.is_some() { CaseVerdict { ok: false, reason, ..alone } } else { alone })
         };
-        let judged: Vec<CaseVerdict> = reference.results.par_iter().filter_map(judge).collect();
+        let mut judged: Vec<CaseVerdict> = reference.results.par_iter().filter_map(judge).collect();
+        let budget = policy.has_budget().then(|| apply_budget(&mut judged, run, reference, policy));
         let mut failures: Vec<CaseVerdict> = judged.iter().filter(|case| !case.ok).cloned().collect();
         failures.sort_by(|a, b| b.gravity().total_cmp(&a.gravity()));
 
@@ -68,6 +76,7 @@ impl Scores {
             cases_not_asked: cases - judged.len(),
             ties_forgiven: questions.iter().filter(|question| question.tie_forgiven).count(),
             drift: Drift::of(&judged, run, reference),
+            budget,
             judged,
         }
     }
@@ -93,9 +102,25 @@ impl Scores {
     }
 }
 
+fn apply_budget(judged: &mut [CaseVerdict], run: &Run, reference: &Run, policy: &Policy) -> Budget {
+    let expected = reference.by_id();
+    let measured = judged.iter().flat_map(|case| case.questions.keys().map(|id| (expected[case.id.as_str()], id)));
+    let mut budget = match run.stopped_early {
+        true => Budget::for_all(policy, &reference.results),
+        false => Budget::new(policy, distinct_questions(measured)),
+    };
+    judged.iter().for_each(|case| budget.spend(expected[case.id.as_str()], case));
+    judged.iter_mut().for_each(|case| budget.cover(case));
+    budget
+}
+
 fn fault_when_padded(expected: &CaseResult, padded: &PaddedAnswer, rules: &Rules) -> Option<String> {
     let wanted = expected.answers.get(&padded.question)?;
-    let fault = match rules.judge_question(&expected.id, wanted, &wanted.with_numbers(&padded.probabilities)) {
+    let fault = match rules.judge_question(
+        Asked::of(expected, &padded.question),
+        wanted,
+        &wanted.with_numbers(&padded.probabilities),
+    ) {
         Some(verdict) if verdict.ok => return None,
         Some(verdict) => format!("is off by {}", scientific(verdict.dp)),
         None => "has no finite answer".to_owned(),

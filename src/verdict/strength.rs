@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use super::case::{Rounding, Rules};
 use super::neighbours::Neighbours;
 use super::policy::Policy;
+use super::thresholds::Asked;
 use crate::run::Run;
 use crate::task::{Answer, Values};
 
@@ -33,7 +34,7 @@ fn midpoint_passes(answers: &[&Answer], rules: &Rules) -> bool {
     answers.iter().all(|&expected| {
         // The options of other answers come with the question, and the likeliest tokens do not.
         let names = if matches!(expected.values, Values::Top(_)) { answers[0] } else { expected };
-        rules.judge_question("", expected, &names.with_numbers(&middle)).is_some_and(|verdict| verdict.ok)
+        rules.judge_question(Asked::default(), expected, &names.with_numbers(&middle)).is_some_and(|verdict| verdict.ok)
     })
 }
 

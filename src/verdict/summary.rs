@@ -60,7 +60,7 @@ pub fn problems(run: &Run, summary: &Summary, reference: Option<&Run>, policy: &
         let message = "the report is of no questions, or of another conformance file than the reference's";
         problems.push(Failure::invalid(message, "name that host's package, or its conformance file, as the reference"));
     }
-    let finer = !policy.thresholds.is_empty()
+    let finer = policy.thresholds.len() + policy.named_thresholds.len() > 0
         || summary.tolerance["tie_margin"].as_f64().is_none_or(|margin| policy.tie_margin < margin);
     if finer && summary.passed {
         let message = "the report holds no answers, so --threshold and a finer --tie-margin cannot be judged";

@@ -11,7 +11,7 @@ fn policy(max_abs_dp: f64, tie_margin: f64, thresholds: &[f64]) -> Policy {
 }
 
 fn judge_question(was: &Answer, now: &Answer, policy: &Policy, rounding: Rounding) -> Option<QuestionVerdict> {
-    Rules::new(policy, rounding, Neighbours::NONE).judge_question("x", was, now)
+    Rules::new(policy, rounding, Neighbours::NONE).judge_question(Default::default(), was, now)
 }
 
 fn judge_case(was: &CaseResult, now: &CaseResult, policy: &Policy, rounding: Rounding) -> CaseVerdict {

@@ -23,8 +23,8 @@ fn drift() -> Drift {
 #[test]
 fn a_repeated_request_flips_once() {
     let drift = drift();
-    assert_eq!((drift.flips, drift.questions, drift.flip_rate, drift.threshold_crossings), (1, 4, 0.25, 1));
-    assert_eq!((drift.flips, drift.questions, drift.flip_bound().as_str()), (1, 4, "up to 75.1%"));
+    assert_eq!((drift.flips, drift.questions, drift.flip_rate, drift.threshold_crossings), (1, 4, Some(0.25), 1));
+    assert_eq!((drift.flips, drift.questions, drift.flip_bound().unwrap().as_str()), (1, 4, "up to 75.1%"));
     assert_eq!([drift.p50, drift.p90, drift.p99], [0.125, 0.5, 0.5]);
     assert_eq!(drift.nearest_to_flipping.iter().map(|near| &near.case).collect::<Vec<_>>(), ["y", "z", "x"]);
 }
@@ -41,6 +41,6 @@ fn groups_have_their_own_totals() {
 
 #[test]
 fn a_small_bound_keeps_two_digits() {
-    let shown = |flip_rate_upper_bound| Drift { flip_rate_upper_bound, ..drift() }.flip_bound();
+    let shown = |bound| Drift { flip_rate_upper_bound: Some(bound), ..drift() }.flip_bound().unwrap();
     assert_eq!([0.032, 0.005, 0.00003].map(shown), ["up to 3.2%", "up to 0.50%", "up to 0.0030%"]);
 }

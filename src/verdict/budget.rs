@@ -1,0 +1,78 @@
+//! `--quantile` and `--max-flip-rate`: how many questions may be past the tolerance, and how many may flip.
+
+use std::collections::HashSet;
+
+use serde::Serialize;
+
+use super::case::CaseVerdict;
+use super::policy::Policy;
+use crate::run::CaseResult;
+
+/// A question of a request. Copies of a request count once, so that they can neither spend a budget nor grow it.
+pub type Question = (String, String);
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Allowance {
+    pub spent: usize,
+    pub allowed: usize,
+}
+
+impl Allowance {
+    fn holds(self) -> bool {
+        self.spent <= self.allowed
+    }
+}
+
+#[derive(Clone, Default, Serialize)]
+pub struct Budget {
+    pub over_tolerance: Allowance,
+    /// With the crossings of a threshold, and without the ties that were forgiven.
+    pub flips: Allowance,
+    #[serde(skip)]
+    counted: [HashSet<Question>; 2],
+}
+
+pub fn distinct_questions<'a>(questions: impl Iterator<Item = (&'a CaseResult, &'a String)>) -> usize {
+    questions.map(|(result, id)| (&result.request_sha256, id)).collect::<HashSet<_>>().len()
+}
+
+impl Budget {
+    pub fn new(policy: &Policy, questions: usize) -> Self {
+        // 1 - 0.9 is a hair under 0.1.
+        let allowance = |share: f64| Allowance { spent: 0, allowed: (share * questions as f64 + 1e-9) as usize };
+        Self {
+            over_tolerance: allowance(1.0 - policy.quantile),
+            flips: allowance(policy.max_flip_rate),
+            ..Self::default()
+        }
+    }
+
+    /// For every question of a reference, before any has been asked.
+    pub fn for_all(policy: &Policy, results: &[CaseResult]) -> Self {
+        Self::new(policy, distinct_questions(results.iter().flat_map(|it| it.answers.keys().map(move |id| (it, id)))))
+    }
+
+    pub fn spend(&mut self, expected: &CaseResult, case: &CaseVerdict) {
+        let [over_tolerance, flips] = &mut self.counted;
+        for (id, question) in case.failing() {
+            let key = (expected.request_sha256.clone(), id.clone());
+            over_tolerance.extend(question.over_tolerance.then(|| key.clone()));
+            flips.extend(question.changed_decision().then_some(key));
+        }
+        (self.over_tolerance.spent, self.flips.spent) = (over_tolerance.len(), flips.len());
+    }
+
+    pub fn is_spent(&self) -> bool {
+        !(self.over_tolerance.holds() && self.flips.holds())
+    }
+
+    /// A case that failed with no numbers, as by a NaN or a wrong refusal, is never covered.
+    pub fn cover(&self, case: &mut CaseVerdict) {
+        for question in case.questions.values_mut().filter(|question| !question.ok) {
+            question.within_budget = (!question.over_tolerance || self.over_tolerance.holds())
+                && (!question.changed_decision() || self.flips.holds());
+            question.ok = question.within_budget;
+        }
+        case.ok = case.reason.is_none() && case.failing().next().is_none();
+    }
+}

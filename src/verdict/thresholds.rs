@@ -1,0 +1,81 @@
+//! The probabilities at which a caller acts: for every option, or for one question or label.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::Serialize;
+
+use super::neighbours::Neighbours;
+use crate::failure::{Failure, Result};
+use crate::run::{CaseResult, Run, hidden_name};
+use crate::task::Answer;
+use crate::text::some_of;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Threshold {
+    /// A question's id, or an option's or a label's name.
+    pub name: Option<String>,
+    pub at: f64,
+}
+
+/// A question of a case.
+#[derive(Clone, Copy, Default)]
+pub struct Asked<'a> {
+    pub case: &'a str,
+    pub question: &'a str,
+    /// Under which a redacted run hides its options' names.
+    pub request_sha256: &'a str,
+}
+
+impl<'a> Asked<'a> {
+    pub fn of(result: &'a CaseResult, question: &'a str) -> Self {
+        Self { case: &result.id, question, request_sha256: &result.request_sha256 }
+    }
+}
+
+impl Threshold {
+    pub fn holds_for(&self, asked: Asked, option: &str) -> bool {
+        let is_hidden = |name: &str| option.starts_with('#') && option == hidden_name(asked.request_sha256, name);
+        self.name.as_deref().is_none_or(|name| name == asked.question || name == option || is_hidden(name))
+    }
+
+    /// A misspelt name would hold nothing, and pass.
+    pub fn check_name(&self, reference: &Run) -> Result<()> {
+        let all =
+            || reference.results.iter().flat_map(|it| it.answers.iter().map(move |(id, answer)| (it, id, answer)));
+        let is_named = all().any(|(result, id, answer)| {
+            let options = Neighbours::NONE.pair("", answer, answer).unwrap_or_default();
+            let mut names = options.gauged().iter().map(|option| &*option.name).chain([""]);
+            names.any(|option| self.holds_for(Asked::of(result, id), option))
+        });
+        if is_named {
+            return Ok(());
+        }
+        let names = |(_, id, answer): (_, &String, &Answer)| match answer.distribution() {
+            Some((_, labels)) if !reference.task.is_decision() => labels.keys().cloned().collect(),
+            _ => vec![id.clone()],
+        };
+        let names: indexmap::IndexSet<String> = all().flat_map(names).collect();
+        Err(Failure::usage(
+            format!("--threshold {self} names no question and no label of the reference"),
+            format!("it has {}", some_of(names, 12)),
+        ))
+    }
+}
+
+impl FromStr for Threshold {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
+        let (name, at) = text.rsplit_once('=').map_or((None, text), |(name, at)| (Some(name.to_owned()), at));
+        let at = at.parse().ok().filter(|at| (0.0..=1.0).contains(at) && name.as_deref() != Some(""));
+        Ok(Self { name, at: at.ok_or("give a number from 0 to 1, or QUESTION=NUMBER")? })
+    }
+}
+
+impl fmt::Display for Threshold {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.name.iter().try_for_each(|name| write!(f, "{name}="))?;
+        write!(f, "{}", self.at)
+    }
+}
