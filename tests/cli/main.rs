@@ -2,6 +2,7 @@
 
 mod bare_faults;
 mod bare_folders;
+mod budgets;
 mod causes;
 mod commands;
 mod diff;
@@ -10,6 +11,7 @@ mod examine;
 mod field_reports;
 mod fleets;
 mod folders;
+mod gates;
 mod layers;
 mod leftovers;
 mod libraries;
@@ -32,4 +34,5 @@ mod support;
 mod sweep;
 mod task_answers;
 mod tasks;
+mod traffic;
 mod verdict;

@@ -137,3 +137,23 @@ fn a_closed_pipe_ends_cleanly() {
         check.exits(code);
     }
 }
+
+#[test]
+fn every_report_opens_in_plain_words_and_shows_a_flipped_case_with_its_text() {
+    let (noisy, folder) = (Folder::derived("noisy-weights", ENCODER), Folder::new());
+    let (page, markdown) = (folder.join("a.html"), folder.join("a.md"));
+    let printed =
+        gate!("check", noisy, "--html", page, "--markdown", markdown, "--report", folder.join("a.json")).exits(1);
+    let report = read_json(folder.join("a.json"));
+    let changed = format!("{} of 83 decisions changed.", 83.0 - number(&report["argmax_agreement"]["agree"]));
+    let flipped = report["results"].as_array().unwrap().iter().find(|it| it["id"] == report["failures"][0]["id"]);
+    let words: String = flipped.unwrap()["request"]["state"].as_str().unwrap().chars().take(8).collect();
+    assert!(printed.stdout.lines().nth(1).unwrap().contains(&changed));
+    for text in [printed.stdout, read(page), read(markdown)] {
+        let place = |part: &str| text.find(part).unwrap_or_else(|| panic!("no {part:?} in {text}"));
+        assert!(place(&changed).max(place("percentage points")).max(place("Do not deploy")) < place("max |dp|"));
+        assert!(place("Decisions that changed") > 0 && place(&words) > 0);
+    }
+    gate!("check", ENCODER).exits(0).says("None of 83 decisions changed.").says("There is nothing to do.");
+    gate!("check", ENCODER, "--device", "cuda").exits(3).says("none of its answers counts");
+}

@@ -1,0 +1,193 @@
+//! `driftgate.toml`, `init` and `renew`.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use serde_json::{Value, json};
+
+use crate::small_models::*;
+use crate::support::*;
+
+const GATES: &str = r#"
+[gate.triage]
+model = "triage"
+tolerance = 0.005
+threshold = { refund = 0.9 }
+
+[gate.triage.host.strict]
+tolerance = 0.001
+
+[gate.search]
+model = "embed"
+reference = "embed.jsonl.gz"
+
+[host.strict]
+precision = "exact"
+tolerance = 0.002
+
+[host.gpu]
+device = "cuda"
+"#;
+
+fn team(text: &str) -> Folder {
+    let folder = Folder::new();
+    for (name, target) in
+        [("triage", ENCODER.into()), ("embed", model("embed")), ("embed.jsonl.gz", reference("embed"))]
+    {
+        symlink(target, folder.join(name)).unwrap();
+    }
+    folder.write("driftgate.toml", text);
+    folder
+}
+
+impl Folder {
+    fn run(&self, words: &str) -> Invocation {
+        let mut invocation = gate!().args(&words.split(' ').collect::<Vec<_>>());
+        invocation.0.current_dir(&**self);
+        invocation
+    }
+}
+
+#[test]
+fn the_command_line_outranks_a_gates_host_then_the_host_then_the_gate() {
+    let folder = team(GATES);
+    let tolerance = |words: &str| folder.run(words).report(0)["tolerance"]["max_abs_dp"].take();
+    assert_eq!(tolerance("check --gate triage"), 0.005);
+    assert_eq!(tolerance("check --gate triage --host strict"), 0.001);
+    assert_eq!(tolerance("check --gate search --host strict"), 0.002);
+    assert_eq!(tolerance("check --gate triage --host strict --tolerance 0.004"), 0.004);
+    assert_eq!(tolerance("check triage"), 0.01, "a named model uses no file");
+    folder.run("check --host gpu").exits(3).says("0 of 2");
+
+    let elsewhere =
+        gate!("check", "--config", folder.join("driftgate.toml"), "--report", folder.join("runs"), "--host", "strict");
+    elsewhere.exits(0).says("PASS  triage").says("PASS  search").says("threshold refund=0.9");
+    let run = read_json(folder.join("runs/search.json"));
+    assert_eq!([&run["gate"], &run["host_class"], &run["runtime"]["precision"]], ["search", "strict", "exact"]);
+    for saved in ways_to_save(GATES) {
+        folder.write("driftgate.toml", saved);
+        folder.run("check --gate search --tag case").exits(0);
+    }
+}
+
+#[test]
+fn a_mistake_in_the_file_is_named_and_leaves_no_pass() {
+    let folder = team(GATES);
+    folder.run("check --host a40").exits(2).says("has no [host.a40]").says("strict, gpu");
+    folder.run("check --gate triag").exits(2).says("triage, search");
+    folder.run("explain").exits(2).says("choose with --gate");
+    folder.run("check triage --host gpu").exits(2).says("none is in use");
+    Folder::new().run("check").exits(2);
+    folder.run("check --report runs --junit all.xml").exits(0);
+
+    let with = |from: &str, to: &str| {
+        folder.write("driftgate.toml", GATES.replace(from, to));
+        folder.run("check --report runs --junit all.xml")
+    };
+    with("device", "devcie").exits(4).says("[host.gpu]: \"devcie\" is no key").says("did you mean \"device\"");
+    assert_eq!(read_json(folder.join("runs/triage.json"))["passed"], false);
+    assert!(read(folder.join("all.xml")).contains("devcie"));
+    with("threshold =", "tie_margin =").exits(4).says("did you mean \"tie-margin\"");
+    with("[host.gpu]", "[hosts.gpu]").exits(4).says("line 18").says("hosts");
+    with("0.005", "5").exits(2).says("gate triage").says("from 0 to 1");
+    with("0.005", "[0.1, 0.2]").exits(4).says("takes one value");
+    with("gate.search", "gate.\"../search\"").exits(4).says("a gate is named");
+    with("model = \"embed\"\n", "").exits(2).says("gate search");
+}
+
+#[test]
+fn a_fleet_of_several_classes_gets_one_report_and_each_is_held_to_its_own() {
+    let folder = team(GATES);
+    folder.run("check --label a --report runs/a").exits(0);
+    folder.run("check --label b --host strict --report runs/b").exits(0);
+    let rows = |hosts: &str, code: i32| -> Value {
+        folder.write("hosts.txt", hosts);
+        let report =
+            folder.run("diff --config driftgate.toml runs --expect-hosts hosts.txt --html drift.html").report(code);
+        let row = |it: &Value| json!([it["gate"], it["label"], it["tolerance"]["max_abs_dp"], it["exit_code"]]);
+        report["hosts"].as_array().unwrap().iter().map(row).collect()
+    };
+    let passing = json!([
+        ["triage", "a", 0.005, 0],
+        ["triage", "b", 0.001, 0],
+        ["search", "a", 0.01, 0],
+        ["search", "b", 0.002, 0]
+    ]);
+    assert_eq!(rows("a\nb = strict\n", 0), passing);
+    assert!(read(folder.join("drift.html")).contains("b: tolerance 0.001"));
+    assert_eq!(rows("a = gpu\nb\n", 3)[0][3], 3, "a GPU host that was checked as none");
+    fs::remove_file(folder.join("runs/b/search.json")).unwrap();
+    assert_eq!(rows("a\nb = strict\n", 5)[3], json!(["search", "b", 0.002, 5]));
+
+    let diff = || folder.run("diff --config driftgate.toml runs");
+    folder.run("check --gate search --label b --host strict --precision fast --report runs/b").exits(0);
+    diff().exits(3).says("--precision exact was asked for");
+    fs::remove_dir_all(folder.join("runs/b")).unwrap();
+    fs::remove_file(folder.join("runs/a/search.json")).unwrap();
+    diff().exits(5).says("no run of this gate");
+    diff().args(&["--gate", "triage"]).exits(0);
+    folder.run("check triage --report runs/plain.json").exits(0);
+    diff().args(&["--gate", "triage"]).exits(4).says("of no gate and class");
+}
+
+#[test]
+fn init_writes_a_gate_that_passes_and_loses_nothing() {
+    let folder = team("");
+    fs::remove_file(folder.join("driftgate.toml")).unwrap();
+    folder.write("texts.csv", "n,Text\n1,The parcel is late\n2,Thank you\n3,Where is my refund?\n");
+    folder.run("init embed --requests texts.csv").exits(4).says("--field");
+    assert!(!folder.join("driftgate.toml").exists() && !folder.join("references").exists());
+    folder
+        .run("init embed --requests texts.csv --field text --tolerance 0.005 --precision exact")
+        .exits(0)
+        .says("driftgate check");
+    assert_eq!(read_json(folder.join("references/embed.json"))["runtime"]["precision"], "float32");
+    let first = read(folder.join("driftgate.toml"));
+    assert!(
+        first.contains("[gate.embed]\nmodel = \"embed\"\nreference = \"references/embed.json\"\n")
+            && first.contains("tolerance = 0.005\n")
+    );
+
+    folder.run("init embed").exits(2).says("has a gate embed already");
+    folder.run("init triage --threshold refund=0.9 --no-hashes").exits(0);
+    assert!(read(folder.join("driftgate.toml")).starts_with(&first));
+    folder.run("record").exits(2).says("--force");
+    folder.run("record --gate embed --force").exits(0).says("3 cases");
+    fs::remove_file(folder.join("texts.csv")).unwrap();
+    folder.run("check").exits(0).says("2 of 2").says("cases 3/3");
+}
+
+#[test]
+fn renew_shows_what_changed_and_replaces_the_reference_only_when_asked() {
+    let (folder, new) = (
+        team("[gate.search]\nmodel = \"new\"\nreference = \"old.json\"\ndevice = \"cuda\"\n"),
+        changed_folder("changed-tensor", "embed"),
+    );
+    symlink(&*new, folder.join("new")).unwrap();
+    folder.run("record embed -o old.json --keep 20").exits(0);
+    let old = read(folder.join("old.json"));
+    folder
+        .run("renew")
+        .exits(1)
+        .says("Nearest neighbours that changed")
+        .says("driftgate renew new --reference old.json --accept");
+    let broken = changed_folder("nan", "embed");
+    gate!("renew", broken, "--reference", folder.join("old.json"), "--accept")
+        .exits(1)
+        .says("no reference was replaced");
+    folder.run("renew new --reference embed.jsonl.gz --accept").exits(2).says("recorded in another way");
+    assert_eq!(read(folder.join("old.json")), old);
+
+    folder.run("renew --accept").exits(0).says("RENEWED");
+    folder.run("check --device cpu").exits(0).says("cases 20/20").says("no rate for the traffic");
+    folder.run("explain embed --reference old.json").exits(1).says("1 tensor changed");
+}
+
+#[test]
+fn a_renewed_reference_stays_redacted() {
+    let folder = team("");
+    folder.write("texts.txt", "A private matter\nAnother one\n");
+    folder.run("record embed -o old.json --requests texts.txt --redact").exits(0);
+    folder.run("renew embed --reference old.json --requests texts.txt --accept").exits(0);
+    assert!(!read(folder.join("old.json")).contains("private"));
+}
