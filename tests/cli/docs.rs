@@ -19,6 +19,12 @@ fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
     page.split("```").skip(1).step_by(2).filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n')).collect()
 }
 
+/// The name and the text of each block that starts as ```` ```csv title=NAME ````.
+fn shown_files(page: &str) -> impl Iterator<Item = (&str, &str)> {
+    let blocks = page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'));
+    blocks.filter_map(|(start, text)| Some((start.split_once(" title=")?.1, text)))
+}
+
 /// A `console` block's commands run in order, in a folder of the page's own. `# exits N` states another code than 0.
 #[test]
 fn console_commands_run_as_shown() {
@@ -27,9 +33,11 @@ fn console_commands_run_as_shown() {
     let mut ran = 0;
     for page in pages() {
         let folder = Folder::new();
-        for name in ["packages", "fixtures", "references", "scripts"] {
+        for name in ["packages", "fixtures", "references/smollm2", "scripts"] {
+            fs::create_dir_all(folder.join(name).parent().unwrap()).unwrap();
             symlink(Path::new(ROOT).join(name), folder.join(name)).unwrap();
         }
+        shown_files(&page).for_each(|(name, text)| _ = folder.write(name, text));
         for line in
             blocks(&page, "console").concat().replace("\\\n", "").lines().filter_map(|line| line.strip_prefix("$ "))
         {
@@ -57,7 +65,7 @@ fn other_commands_are_well_formed() {
 #[test]
 fn the_reference_names_every_flag() {
     let reference = read(format!("{ROOT}/docs/reference.md"));
-    for command in ["check", "record", "diff", "explain", "sweep", "validate", "doctor"] {
+    for command in ["init", "check", "record", "renew", "diff", "explain", "sweep", "validate", "doctor"] {
         for flag in gate!(command, "-h")
             .exits(0)
             .stdout
