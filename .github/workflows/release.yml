@@ -42,7 +42,9 @@ jobs:
       - name: Install the build tools on Rocky Linux
         if: contains(matrix.image, 'rockylinux')
         run: |
-          dnf install -y -q bzip2 clang-devel cmake findutils gcc-toolset-13-gcc-c++ git make python3-pip which
+          dnf install -y -q bzip2 clang-devel cmake findutils gcc-toolset-13-gcc-c++ git make python3.12-pip which
+          # ONNX Runtime has no recent wheel for the system's Python 3.9.
+          ln -s /usr/bin/python3.12 /usr/local/bin/python3
           echo /opt/rh/gcc-toolset-13/root/usr/bin >>"$GITHUB_PATH"
       - name: Install the build tools on Ubuntu
         if: startsWith(matrix.image, 'ubuntu')
@@ -79,10 +81,19 @@ jobs:
           bundle: ${{ steps.bundle.outputs.archive }}
           sha256: ${{ steps.bundle.outputs.sha256 }}
           package: packages
+      - name: Make the wheel, and check the example packages with it
+        if: "!contains(matrix.platform, 'cuda')"
+        run: |
+          wheel=$(scripts/wheel)
+          python3 -m venv "$RUNNER_TEMP/venv"
+          "$RUNNER_TEMP/venv/bin/pip" install --quiet "${wheel}[cpu]"
+          "$RUNNER_TEMP/venv/bin/driftgate" check packages
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.platform }}
-          path: dist/*.tar.gz*
+          path: |
+            dist/*.tar.gz*
+            dist/*.whl
           compression-level: 0
           if-no-files-found: error
 
@@ -117,14 +128,14 @@ jobs:
       - uses: actions/download-artifact@v5
         with:
           merge-multiple: true
-      - name: Attach the archives and their checksums to the release
+      - name: Attach the archives, their checksums and the wheels to the release
         env:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}
         run: |
           sha256sum --check ./*.sha256
           if gh release view "$GITHUB_REF_NAME" >/dev/null 2>&1; then
-            gh release upload "$GITHUB_REF_NAME" --clobber ./*.tar.gz ./*.sha256
+            gh release upload "$GITHUB_REF_NAME" --clobber ./*.tar.gz ./*.sha256 ./*.whl
           else
-            gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes ./*.tar.gz ./*.sha256
+            gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes ./*.tar.gz ./*.sha256 ./*.whl
           fi
