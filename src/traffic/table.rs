@@ -1,7 +1,7 @@
 //! One column of a CSV or TSV file, as spreadsheets save them.
 
 use crate::failure::{Failure, Result};
-use crate::text::{shorten, some_of};
+use crate::text::{count, shorten, some_of};
 
 /// Each separator, and whether a cell may be quoted. Programs that write tabs often quote nothing.
 const DIALECTS: [(u8, bool); 5] = [(b',', true), (b';', true), (b'\t', true), (b'\t', false), (b'|', true)];
@@ -56,10 +56,11 @@ fn rows(text: &str, (separator, quoting): (u8, bool)) -> impl Iterator<Item = Ro
     std::iter::from_fn(next).flatten()
 }
 
-/// Of the first rows that pass `test`, the fullest.
+/// The first row that passes `test`, unless it is a title that stands alone above another that does.
 fn header(text: &str, dialect: (u8, bool), test: impl Fn(&Row) -> bool) -> Option<Row> {
     let first = rows(text, dialect).filter(|row| row.filled() > 0).take(HEADER_ROWS).filter(test);
-    first.reduce(|best, row| if row.filled() > best.filled() { row } else { best })
+    let is_title = |row: &Row| row.filled() == 1 && !row.cells[0].trim().is_empty();
+    first.reduce(|best, row| if is_title(&best) && row.filled() > 1 { row } else { best })
 }
 
 /// The likeliest header, with no column to go by. `None` unless several rows have its several columns.
@@ -110,15 +111,33 @@ pub fn column(text: &str, name: &str) -> Result<Vec<Option<String>>> {
     // With one column, any separator that splits no row will do.
     let mut attempts = readings.iter().map(|(dialect, header)| below(text, *dialect, header, place));
     let first = attempts.next().expect("the widest is among them");
-    first.or_else(|failure| attempts.find(Result::is_ok).unwrap_or(Err(failure)))
+    let cells = first.or_else(|failure| attempts.find(Result::is_ok).unwrap_or(Err(failure)))?;
+    match attempts.flatten().find(|other| widest > 1 && other.len() != cells.len()) {
+        Some(other) => Err(Failure::invalid(
+            format!(
+                "it has {} if its quotes enclose texts, and {} if they are part of them",
+                count(cells.len(), "row"),
+                other.len()
+            ),
+            "save it as CSV, or with every text in quotes",
+        )),
+        None => Ok(cells),
+    }
 }
 
 fn below(text: &str, dialect: (u8, bool), header: &Row, place: usize) -> Result<Vec<Option<String>>> {
     let width = header.cells.len();
     // A file that was typed as `id, text` has that space in every row.
     let is_spaced = place > 0 && header.cells[place].starts_with(' ');
+    // Files that were joined repeat their header.
+    let data = || rows(text, dialect).filter(|row| row.line > header.line && (width == 1 || row.cells != header.cells));
+    let ends_in_separators = width > 1 && data().all(|row| row.filled() == 0 || row.cells.len() > width);
     let cell = |mut row: Row| {
-        let is_too_long = row.cells.iter().skip(width).any(|cell| !cell.trim().is_empty() || width == 1);
+        let is_too_long = row.cells.iter().skip(width).any(|cell| !cell.trim().is_empty() || !ends_in_separators);
+        if header.filled() > 1 && header.cells.iter().all(|name| row.cells.contains(name)) {
+            let message = format!("line {}: the header comes again, with other columns or in another order", row.line);
+            return Err(Failure::invalid(message, "give every part of the file the same columns"));
+        }
         let problem = match () {
             () if row.filled() == 0 => return Ok(None),
             () if row.has_stray_quote => "a quote is not closed, or has text after it".to_owned(),
@@ -134,7 +153,5 @@ fn below(text: &str, dialect: (u8, bool), header: &Row, place: usize) -> Result<
         let next = "put quotes around a text that holds a separator, a quote or a line break, as a spreadsheet does; remove any footer";
         Err(Failure::invalid(format!("line {}: {problem}", row.line), next))
     };
-    // Files that were joined repeat their header.
-    let is_data = |row: &Row| row.line > header.line && (width == 1 || row.cells != header.cells);
-    rows(text, dialect).filter(is_data).map(cell).collect()
+    data().map(cell).collect()
 }

@@ -96,6 +96,6 @@ pub fn into_cases(texts: Texts, task: Task, questions: Option<&RawValue>) -> Res
         return Err(Failure::invalid("it holds no text", "name another file, or another --field"));
     }
     let blank = texts.iter().filter(|text| text.get().trim_matches('"').trim().is_empty()).count();
-    let asked = if blank > 0 { format!("; {blank} more had no text, and were asked") } else { String::new() };
-    Ok((cases, format!("read {}; {} empty and skipped{asked}", count(rows, "row"), rows - texts.len())))
+    let asked = if blank > 0 { format!("; asked {} as an empty text", count(blank, "row")) } else { String::new() };
+    Ok((cases, format!("read {}; skipped {}{asked}", count(rows, "row"), count(rows - texts.len(), "empty row"))))
 }

@@ -77,12 +77,30 @@ fn a_space_after_each_separator_is_not_part_of_the_text() {
 }
 
 #[test]
+fn no_row_is_lost_merged_or_read_from_another_column() {
+    let field = ["--field", "text"];
+    for indexed in [
+        ",type,text\n0,mail,Hello\n1,text,Goodbye\n",
+        ",text\n0,Hello\n1,text\n",
+        "text,,\nid,text,n\n0,Hello,1\n1,a,2\n",
+    ] {
+        let read = results(&record("a.csv", indexed, &field, 0));
+        assert_eq!((&read[0]["request"]["text"], read.as_array().unwrap().len()), (&json!("Hello"), 2), "{indexed}");
+    }
+    record("a.csv", "id,text\n1,a,\n2,b,\n", &field, 0).says("read 2 rows");
+    record("a.csv", "id,text,label\n1,hello, world,\n2,b,c\n", &field, 4).says("line 2: it has 4 cells");
+    record("a.csv", "id,text\n1,a\ntext,id\nb,2\n", &field, 4).says("line 3: the header comes again");
+    record("a.tsv", "id\ttext\n1\t\"Where\n2\tis\n3\tmy 15\"\n", &field, 4)
+        .says("1 row if its quotes enclose texts, and 3");
+}
+
+#[test]
 fn rows_are_counted_and_plain_lines_need_no_field() {
     let printed = record("a.txt", "[urgent] Call me, please\r\n\r\n{no JSON}\r\nA \"quote\r\n", &[], 0);
     assert_eq!(results(&printed)[2]["request"], json!({"text": "A \"quote"}));
-    printed.says("read 4 rows; 1 empty and skipped");
+    printed.says("read 4 rows; skipped 1 empty row");
     record("a.csv", "text,n\na,1\n\n,\n,2\n", &["--field", "text"], 0)
-        .says("read 4 rows; 2 empty and skipped; 1 more had no text");
+        .says("read 4 rows; skipped 2 empty rows; asked 1 row as an empty text");
     let unquoted = record("a.tsv", "text\tn\n\"Great\" value\t1\nA 5\" nail\t2\n", &["--field", "text"], 0);
     assert_eq!(results(&unquoted)[0]["request"]["text"], "\"Great\" value");
     let one_column = record("a.csv", "text\nYes, please\n\"a; b\"\n", &["--field", "text"], 0);
