@@ -124,7 +124,11 @@ pub fn name(
     let remainder = unexplained.then(|| remainder::cause(gate, tempered, evidence));
     // A setting that passes where float32 does not has only matched the reference's own rounding.
     let matched = evidence.cured.is_some() || evidence.passes_on_cpu();
-    let remainder = remainder.filter(|cause| !matched || cause.kind == CauseKind::Reference);
+    // Or it has nudged other weights' answers back over the line, and they are still most of the drift.
+    let is_mostly_weights = shares.is_some_and(|shares| shares.weights > shares.kernels);
+    let remainder = remainder.filter(|cause| {
+        !matched || cause.kind == CauseKind::Reference || (cause.kind == CauseKind::Weights && is_mostly_weights)
+    });
     let arithmetic = arithmetic::cause(gate, first.run(), evidence, kernels.unwrap_or(0.0));
     // What no setting can cure comes before what one can.
     let mut causes: Vec<Cause> = [input, noise, calibration(&evidence.fits, float32.is_some()), remainder, arithmetic]

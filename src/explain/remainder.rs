@@ -18,7 +18,7 @@ pub fn cause(gate: &Gate, first: &JudgedRun, evidence: &Evidence) -> Cause {
         return texts::cause(gate, first).unwrap_or(cause);
     }
     let left = match float32 {
-        Some(host) => format!("{} is left at float32", scientific(host.verdict().scores.max_abs_dp)),
+        Some(host) => format!("even at float32 the answers are {} off", scientific(host.verdict().scores.max_abs_dp)),
         None => format!("the answers are {} off", scientific(first.verdict().scores.max_abs_dp)),
     };
     let (reference, run) = (gate.reference, first.run());
@@ -44,7 +44,7 @@ fn other_weights(reference: &Reference, run: &Run, changed: Option<&[ChangedTens
         changed.map(tensors::describe),
     ];
     let evidence = evidence.into_iter().flatten().collect::<Vec<_>>().join("; ");
-    let next = "other weights are another model: deploy the reference's, or approve these with the commands below";
+    let next = "other weights are another model: deploy the reference's, or approve these with the next step";
     let has_other_tensors = changed.is_some_and(|changed| !changed.is_empty());
     (has_other_hash || has_other_tensors).then(|| Cause::new(CauseKind::Weights, evidence, next))
 }
@@ -63,11 +63,10 @@ fn quantized(gate: &Gate) -> Option<Cause> {
     let model = gate.model?;
     let unhashed =
         gate.reference.run.package.files.is_empty() || gate.reference.origin.kind == ReferenceKind::PackageConformance;
-    let quantized = model.weights.tensors().iter().any(|tensor| tensor.is_narrow() && tensor.bits() < 16);
     let evidence =
         format!("these {} weights are another model than the reference's", model.info.weight_types.join(" and "));
-    let next = "deploy wider weights, or approve these with the commands below";
-    (unhashed && quantized).then(|| Cause::new(CauseKind::Weights, evidence, next))
+    let next = "deploy wider weights, or approve these with the next step";
+    (unhashed && model.weights.is_quantized()).then(|| Cause::new(CauseKind::Weights, evidence, next))
 }
 
 fn other_libraries(reference: &Reference, run: &Run) -> Option<Cause> {

@@ -113,6 +113,10 @@ impl Weights {
         }
     }
 
+    pub fn is_quantized(&self) -> bool {
+        self.tensors().iter().any(|tensor| tensor.is_narrow() && tensor.bits() < 16)
+    }
+
     pub fn baseline(&self) -> Baseline {
         match self {
             Self::Onnx { graph, .. } => Baseline {
