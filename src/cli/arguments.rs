@@ -35,7 +35,10 @@ const LOCAL_ONLY: [&str; 12] = [
 ];
 
 fn share(text: &str) -> std::result::Result<f64, &'static str> {
-    text.parse().ok().filter(|value| (0.0..=1.0).contains(value)).ok_or("give a number from 0 to 1")
+    text.parse()
+        .ok()
+        .filter(|value| (0.0..=1.0).contains(value))
+        .ok_or("give a number from 0 to 1, such as 0.01 for 1%")
 }
 
 pub fn seconds(text: &str) -> std::result::Result<Duration, &'static str> {

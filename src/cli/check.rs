@@ -182,17 +182,12 @@ impl Work<'_> {
     }
 
     fn compare(&self, reserved: Result<()>) -> Vec<Comparison> {
-        let (arguments, stems) = (self.arguments, &self.given.stems);
+        let arguments = self.arguments;
         let engines: Vec<_> = self.all.iter().filter_map(Sources::engine).collect();
         let target = arguments.target.target(Precision::Fast, &engines, &arguments.files);
         let target = reserved.and(arguments.check_reference(self.several)).and(target);
         let job = Job { target, policy: arguments.policy.policy(), start: self.start(), action: self.action };
-        let compare = |sources: &Sources| Comparison {
-            arguments: [sources.arguments(), stems.check.clone()].concat(),
-            record_arguments: [sources.record_arguments(), stems.record.clone()].concat(),
-            ..job.compare(sources)
-        };
-        self.all.iter().map(compare).collect()
+        self.all.iter().map(|sources| self.given.complete(sources, !self.several, job.compare(sources))).collect()
     }
 }
 

@@ -46,6 +46,10 @@ pub fn key_of(flag: &str) -> &str {
     if flag == "model" { "server-model" } else { flag }
 }
 
+pub fn is_on(flags: &Flags, switch: &str) -> bool {
+    flags.get(switch).is_some_and(|values| values == &["true"])
+}
+
 pub fn is_path(argument: &Arg) -> bool {
     argument.get_value_names().is_some_and(|names| ["FILE", "FOLDER"].contains(&names[0].as_str()))
 }

@@ -6,7 +6,7 @@ use clap::{Args, FromArgMatches};
 use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp};
 
 use super::arguments::PolicyArgs;
-use super::config::{Config, MODEL};
+use super::config::{Config, Flags, MODEL, is_on};
 use super::deliver::deliver;
 use super::gates::{ConfigArgs, Typed};
 use crate::failure::{Failure, Outcome, Result};
@@ -59,6 +59,21 @@ fn age(text: &str) -> std::result::Result<SignedDuration, &'static str> {
         .ok_or("give a length of time with its unit, such as 90m, 24h or 7d")
 }
 
+/// The one file that all of a gate's runs are compared with.
+fn reference_of(gate: &str, flags: &Flags) -> Result<PathBuf> {
+    let own = flags.get(MODEL).filter(|paths| model::is_package(paths[0].as_ref()));
+    let reference = flags.get("reference").or(own).map(|paths| PathBuf::from(&paths[0]));
+    let problem = match reference.filter(|path| !path.is_dir() || model::is_package(path)) {
+        _ if ["case", "tag"].iter().any(|key| flags.contains_key(*key)) => "asks only some of its reference's cases",
+        Some(reference) if !is_on(flags, "against-float32") => return Ok(reference),
+        _ => "has no one reference file",
+    };
+    Err(Failure::usage(
+        format!("the gate {gate} {problem}, so diff cannot judge its runs"),
+        "give it one model and a reference that it asks in full, or choose other gates with --gate",
+    ))
+}
+
 impl Diff {
     pub fn run(&self) -> Result<Outcome> {
         let runs = self.find_runs(&self.runs, std::slice::from_ref(&self.reference))?;
@@ -75,17 +90,22 @@ impl Diff {
                 let (flags, matches) = (config.flags(gate, name)?, typed.expand(config, gate, name)?.matches);
                 let diff = Self::from_arg_matches(matches.subcommand_matches("diff").expect("it is this command"));
                 let diff = diff.map_err(anyhow::Error::from)?;
-                let reference = flags.get("reference").or(flags.get(MODEL)).map(|paths| PathBuf::from(&paths[0]));
                 demands.push(Demand {
                     gate: gate.clone(),
                     class,
-                    reference: reference.unwrap_or_default(),
+                    reference: reference_of(gate, &flags)?,
                     policy: diff.policy(),
+                    invariance: is_on(&flags, "invariance"),
                 });
                 all.push(diff);
             }
         }
-        let diff = &all[0];
+        // The gates share their reports, so one that is private makes them all so.
+        let diff = all.iter().max_by_key(|diff| diff.outputs.redact).expect("there is a gate");
+        if all.iter().any(|other| other.expect_hosts != diff.expect_hosts) {
+            let next = "give the same in every gate and no class, or give --expect-hosts on the command line";
+            return Err(Failure::usage(format!("{}: its tables differ in expect-hosts", config.path.display()), next));
+        }
         if diff.config.host.is_some() {
             return Err(Failure::usage(
                 "diff takes each run's class from the run",

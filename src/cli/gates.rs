@@ -3,15 +3,19 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command};
 
-use super::config::{self, Config, Flags, MODEL, key_of};
+use super::config::{self, Config, Flags, MODEL, is_on, key_of};
+use super::given::flags_to_repeat;
 use crate::failure::{Failure, Result};
-use crate::text::some_of;
+use crate::files;
+use crate::text::{notice, some_of};
 
-/// A reference is made at float32 on a CPU, wherever its gate then runs, so `record` and `renew` take only these.
-const FOR_RECORDING: [&str; 21] = [
+/// A reference is the model's own answers at float32 on a CPU, wherever its gate then runs, so `record` and `renew`
+/// take only these.
+const FOR_RECORDING: [&str; 22] = [
     MODEL,
     "reference",
     "requests",
@@ -27,6 +31,7 @@ const FOR_RECORDING: [&str; 21] = [
     "max-length",
     "tokenizer",
     "no-hashes",
+    "expect-sha256",
     "redact",
     "allow-refusals",
     "threads",
@@ -87,22 +92,55 @@ impl<'a> Typed<'a> {
         self.name() != "diff" && (self.has("package") || self.has("packages"))
     }
 
+    fn asks_a_server(&self) -> bool {
+        self.has("url") || self.has("command")
+    }
+
+    /// Whether its reports are those of gates, even if no file of them can be read.
+    pub fn is_for_gates(&self) -> bool {
+        self.has("config") || !self.is_whole()
+    }
+
+    fn is_whole(&self) -> bool {
+        match self.name() {
+            "diff" => true,
+            "record" => self.names_a_model() || (self.has("output") && self.asks_a_server()),
+            _ => self.names_a_model() || (self.has("reference") && self.asks_a_server()),
+        }
+    }
+
     /// The file of gates, if this command line is to use one.
     pub fn config(&self) -> Result<Option<Config>> {
-        let is_whole = match self.name() {
-            "diff" => true,
-            "record" => self.names_a_model() || (self.has("output") && (self.has("url") || self.has("command"))),
-            _ => self.names_a_model() || (self.has("reference") && (self.has("url") || self.has("command"))),
-        };
-        let here = Some(PathBuf::from(config::FILE_NAME)).filter(|path| !is_whole && path.symlink_metadata().is_ok());
-        match self.matches.get_one::<PathBuf>("config").cloned().or(here) {
+        // A mistake in the typed flags is told as it is with no file.
+        let mistake = self.cli.clone().try_get_matches_from(self.words).err();
+        if mistake.is_some_and(|error| error.kind() != ErrorKind::MissingRequiredArgument) {
+            return Ok(None);
+        }
+        let here = Some(PathBuf::from(config::FILE_NAME)).filter(|path| path.symlink_metadata().is_ok());
+        if here.is_some() && !self.is_for_gates() && self.name() == "check" {
+            notice("note: driftgate.toml is not used here; to check its gates, leave out the model or give --config");
+        }
+        match self.matches.get_one::<PathBuf>("config").cloned().or(here.filter(|_| !self.is_whole())) {
             Some(path) => Config::read(&path, self.cli).map(Some),
             None if self.has("host") || self.has("gate") => Err(Failure::usage(
                 "--host and --gate choose from a driftgate.toml, and none is in use",
                 "name it with --config, or leave out the model and run this in its folder",
             )),
+            None if !self.is_whole() && !self.asks_a_server() => Err(Failure::usage(
+                "no model is named, and this folder has no driftgate.toml",
+                "name a model, or set up a gate with `driftgate init MODEL`",
+            )),
             None => Ok(None),
         }
+    }
+
+    /// The flags that choose this gate, and the other typed ones. `None` where a typed model or reference outranks it.
+    pub fn short_form(&self, gate: &str) -> Option<[Vec<String>; 2]> {
+        let typed = |id: &str| Some(self.matches.get_raw(id)?.next()?.to_string_lossy().into_owned());
+        let pairs = [("--config", typed("config")), ("--gate", Some(gate.to_owned())), ("--host", typed("host"))];
+        let choice = pairs.into_iter().filter_map(|(flag, value)| Some([flag.to_owned(), value?])).flatten().collect();
+        let others = flags_to_repeat(self.command, &self.matches, &|_| true);
+        (!self.names_a_model() && !self.has("reference")).then_some([choice, others])
     }
 
     pub fn chosen_gates<'c>(&self, config: &'c Config) -> Result<Vec<&'c String>> {
@@ -118,7 +156,27 @@ impl<'a> Typed<'a> {
 
     pub fn each_gate(&self, config: &Config) -> Result<Vec<Expanded>> {
         let class = self.matches.get_one::<String>("host").map(String::as_str);
-        self.chosen_gates(config)?.into_iter().map(|gate| self.expand(config, gate, class)).collect()
+        let gates = self.chosen_gates(config)?;
+        if self.name() == "record" || self.has("accept") {
+            Self::check_own_references(config, &gates, class)?;
+        }
+        gates.into_iter().map(|gate| self.expand(config, gate, class)).collect()
+    }
+
+    /// Gates may share a reference, as a model and its quantized copy do. The last to write it would then win.
+    fn check_own_references(config: &Config, gates: &[&String], class: Option<&str>) -> Result<()> {
+        let mut earlier: Vec<(&String, PathBuf)> = Vec::new();
+        for &gate in gates {
+            let Some(path) = config.flags(gate, class)?.get("reference").map(|it| PathBuf::from(&it[0])) else {
+                continue;
+            };
+            if let Some((other, _)) = earlier.iter().find(|(_, it)| *it == path || files::same_file(it, &path)) {
+                let message = format!("the gates {other} and {gate} would both write {}", path.display());
+                return Err(Failure::usage(message, "choose the one whose model is the original, with --gate"));
+            }
+            earlier.push((gate, path));
+        }
+        Ok(())
     }
 
     pub fn expand(&self, config: &Config, gate: &str, class: Option<&str>) -> Result<Expanded> {
@@ -150,12 +208,17 @@ impl<'a> Typed<'a> {
                 "correct that key, or the flag",
             )
         })?;
+        let own = matches.subcommand_matches(self.name()).expect("it is this command");
+        let mut written = OUTPUTS.iter().chain(&["output"]).filter_map(|id| own.try_get_one::<PathBuf>(id).ok()?);
+        if written.any(|path| files::same_file(path, &config.path)) {
+            let message = format!("{} is the file of gates, and would be replaced", config.path.display());
+            return Err(Failure::usage(message, "write to a file of its own"));
+        }
         Ok(Expanded { gate: gate.to_owned(), matches })
     }
 
     /// Leaves what this command takes of a gate's keys.
     fn suit(&self, flags: &mut Flags) {
-        let is_on = |flags: &Flags, key: &str| flags.get(key).is_some_and(|values| values == &["true"]);
         if self.has("reference") && self.name() != "diff" {
             flags.shift_remove("against-float32");
         }

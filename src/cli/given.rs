@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use clap::parser::ValueSource;
 use clap::{ArgAction, ArgMatches, Command};
 
+use crate::gate::{Comparison, Sources};
 use crate::secrets::without_secrets;
 use crate::text::notice;
 
@@ -21,7 +22,23 @@ pub struct Stems {
 pub struct Given {
     /// The gate of `driftgate.toml` that it was made for.
     pub gate: Option<String>,
+    /// The flags that choose that gate, and the other typed ones, if those alone run it again.
+    pub short_form: Option<[Vec<String>; 2]>,
     pub stems: Stems,
+}
+
+impl Given {
+    /// With the words that suggest its next step. `is_alone` unless a gate's model is a folder of several.
+    pub fn complete(&self, sources: &Sources, is_alone: bool, comparison: Comparison) -> Comparison {
+        let short_form = self.short_form.clone().filter(|_| is_alone);
+        let long_form = || [sources.arguments(), self.stems.check.clone()];
+        Comparison {
+            gate_arguments: short_form.clone().map(|[choice, _]| choice),
+            arguments: short_form.unwrap_or_else(long_form).concat(),
+            record_arguments: [sources.record_arguments(), self.stems.record.clone()].concat(),
+            ..comparison
+        }
+    }
 }
 
 impl Stems {
@@ -31,7 +48,7 @@ impl Stems {
     }
 }
 
-fn flags_to_repeat(command: &Command, matches: &ArgMatches, wanted: &dyn Fn(&str) -> bool) -> Vec<String> {
+pub fn flags_to_repeat(command: &Command, matches: &ArgMatches, wanted: &dyn Fn(&str) -> bool) -> Vec<String> {
     const LEFT_OUT: [&str; 14] = [
         "report",
         "junit",

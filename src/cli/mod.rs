@@ -93,22 +93,27 @@ enum RuntimeCommand {
 pub fn run() -> Result<Outcome> {
     let (words, mut definition): (Vec<OsString>, _) = (std::env::args_os().collect(), Cli::command());
     definition.build();
-    run_words(&definition, &words).inspect_err(|failure| stale::retract_passes(&words, failure))
+    let typed = Typed::read(&definition, &words);
+    let retract =
+        |failure: &Failure| stale::retract_passes(&words, typed.as_ref().is_some_and(Typed::is_for_gates), failure);
+    run_words(&definition, &words, typed.as_ref(), &retract).inspect_err(retract)
 }
 
-fn run_words(definition: &clap::Command, words: &[OsString]) -> Result<Outcome> {
-    let typed = Typed::read(definition, words);
-    let lines: Vec<(Option<String>, ArgMatches)> =
-        match typed.as_ref().map(Typed::config).transpose()?.flatten().zip(typed.as_ref()) {
-            Some((config, typed)) if typed.name() == "diff" => return diff::Diff::run_gates(typed, &config),
-            Some((config, typed)) => {
-                typed.each_gate(&config)?.into_iter().map(|it| (Some(it.gate), it.matches)).collect()
-            }
-            None => vec![(None, parse(definition, words))],
-        };
+fn run_words(
+    definition: &clap::Command,
+    words: &[OsString],
+    typed: Option<&Typed>,
+    retract: &dyn Fn(&Failure),
+) -> Result<Outcome> {
+    let lines: Vec<(Option<String>, ArgMatches)> = match typed.map(Typed::config).transpose()?.flatten().zip(typed) {
+        Some((config, typed)) if typed.name() == "diff" => return diff::Diff::run_gates(typed, &config),
+        Some((config, typed)) => typed.each_gate(&config)?.into_iter().map(|it| (Some(it.gate), it.matches)).collect(),
+        None => vec![(None, parse(definition, words, retract))],
+    };
     let mut all = Vec::new();
     for (gate, matches) in &lines {
-        let mut given = Given { gate: gate.clone(), ..Given::default() };
+        let short_form = typed.zip(gate.as_ref()).and_then(|(typed, gate)| typed.short_form(gate));
+        let mut given = Given { gate: gate.clone(), short_form, ..Given::default() };
         if let Some((command, own)) =
             matches.subcommand().and_then(|(name, own)| Some((definition.find_subcommand(name)?, own)))
         {
@@ -120,10 +125,10 @@ fn run_words(definition: &clap::Command, words: &[OsString]) -> Result<Outcome> 
     dispatch(&all, definition, &lines[0].1)
 }
 
-fn parse(definition: &clap::Command, words: &[OsString]) -> ArgMatches {
+fn parse(definition: &clap::Command, words: &[OsString], retract: &dyn Fn(&Failure)) -> ArgMatches {
     definition.clone().try_get_matches_from(words).unwrap_or_else(|error| {
         if error.use_stderr() {
-            stale::retract_passes(words, &Failure::usage("the command line was not understood", "correct it"));
+            retract(&Failure::usage("the command line was not understood", "correct it"));
         }
         error.exit()
     })

@@ -58,7 +58,7 @@ pub struct Record {
 
 #[derive(Args)]
 pub struct KeepArgs {
-    /// Keep only the N cases that tell most: the closest calls, and a spread of lengths, labels and scripts
+    /// Keep only the N cases that tell most: the closest calls, and a spread of lengths, labels and alphabets
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
     keep: Option<usize>,
 }
@@ -97,6 +97,11 @@ impl Record {
         let mut run = target.ask(model.as_ref(), None, &cases, None, blank);
         if let Some(model) = model.filter(|_| target.local().is_some()) {
             run.tensors = model.digests()?;
+            if model.weights.is_quantized() && run.runtime.precision == Some(Precision::Float32) {
+                notice(
+                    "note: at `fast`, a quantized model often fails against its own float32 answers; `driftgate explain` then shows the choices",
+                );
+            }
         }
         let keeps_refusals = run.runtime.target != TargetKind::Url || self.allow_refusals;
         if let Some(most) = self.keep.keep.filter(|_| run.check_recording().is_ok()) {

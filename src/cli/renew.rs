@@ -44,7 +44,9 @@ pub struct Renew {
 }
 
 pub fn run(all: &[(&Renew, &Given)]) -> Result<Outcome> {
-    let (outputs, kind) = (&all[0].0.outputs, if all.len() > 1 { ReportFiles::ByPackage } else { ReportFiles::OneRun });
+    // The gates share their reports, so one that is private makes them all so.
+    let outputs = all.iter().map(|(renew, _)| &renew.outputs).max_by_key(|it| it.redact).expect("there is a gate");
+    let kind = if all.len() > 1 { ReportFiles::ByPackage } else { ReportFiles::OneRun };
     let sources: Vec<Sources> = all.iter().map(|(renew, given)| renew.sources(given)).collect();
     let pending =
         |sources: &Sources| Comparison::unfinished(sources.title.clone(), Run::begin(None), &Default::default());
@@ -116,11 +118,14 @@ impl Renew {
             new.redact();
         }
         let is_sound = new.check_recording().is_ok() && judge_placement(&new, &[]).is_none();
-        let arguments = [sources.arguments(), given.stems.check.clone()].concat();
-        let renewal = Some(self.accept);
-        let comparison =
-            Comparison { title: sources.title.clone(), hosts: vec![host], arguments, renewal, ..Comparison::default() };
-        Ok((Comparison { reference: Some(subject.reference), ..comparison }, is_sound.then_some(new)))
+        let comparison = Comparison {
+            title: sources.title.clone(),
+            reference: Some(subject.reference),
+            hosts: vec![host],
+            renewal: Some(self.accept),
+            ..Comparison::default()
+        };
+        Ok((given.complete(sources, true, comparison), is_sound.then_some(new)))
     }
 
     /// Only the model's own code shows a faulty export, so its answers must not give way to a weaker kind.

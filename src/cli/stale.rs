@@ -13,7 +13,7 @@ use crate::verdict::Policy;
 use crate::{files, model, walk};
 
 /// The command line may not have parsed, so this goes by its words alone, and touches nothing but a passing report.
-pub fn retract_passes(words: &[OsString], failure: &Failure) {
+pub fn retract_passes(words: &[OsString], is_for_gates: bool, failure: &Failure) {
     let kind = match words.get(1).and_then(|command| command.to_str()) {
         Some("check" | "explain" | "renew") => ReportFiles::OneRun,
         Some("diff") => ReportFiles::Diff,
@@ -21,7 +21,7 @@ pub fn retract_passes(words: &[OsString], failure: &Failure) {
     };
     let flags = flag_values(words);
     let config = flags.iter().rfind(|(flag, _)| flag == "config").map_or(config::FILE_NAME, |(_, path)| path);
-    let is_of_gates = failure.message.contains(config) && kind != ReportFiles::Diff;
+    let is_of_gates = is_for_gates && kind != ReportFiles::Diff;
     let of_gates = if is_of_gates { config::strings_in(Path::new(config)) } else { Vec::new() };
     let outputs: Vec<(Format, PathBuf)> = flags
         .iter()
@@ -40,10 +40,11 @@ pub fn retract_passes(words: &[OsString], failure: &Failure) {
         let mut places = path.ancestors().take(if reads_folders { usize::MAX } else { 1 });
         places.any(|place| others.iter().any(|other| files::same_file(place, other)))
     };
+    let chosen: Vec<&String> = flags.iter().filter(|(flag, _)| flag == "gate").map(|(_, name)| name).collect();
     let failed = [Comparison::failed("driftgate".into(), Run::begin(None), failure.clone(), &Policy::default())];
     for (format, output) in &outputs {
         let paths = match (output.is_dir(), is_of_gates) {
-            (true, true) => reports_of_gates(output),
+            (true, true) => [reports_of_gates(output, &chosen), reports_in(output, &others)].concat(),
             (true, false) => reports_in(output, &others),
             (false, _) => vec![output.clone()],
         };
@@ -59,8 +60,9 @@ fn without_flag(word: &OsString) -> OsString {
 }
 
 /// With the file of gates unread, their names are unknown.
-fn reports_of_gates(folder: &Path) -> Vec<PathBuf> {
-    let is_of_a_gate = |path: &PathBuf| run::read_saved(path).is_ok_and(|run| run.gate.is_some());
+fn reports_of_gates(folder: &Path, chosen: &[&String]) -> Vec<PathBuf> {
+    let is_chosen = |gate: String| chosen.is_empty() || chosen.contains(&&gate);
+    let is_of_a_gate = |path: &PathBuf| run::read_saved(path).is_ok_and(|run| run.gate.is_some_and(is_chosen));
     walk::entries(folder).unwrap_or_default().into_iter().filter(is_of_a_gate).collect()
 }
 

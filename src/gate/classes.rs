@@ -17,6 +17,7 @@ pub struct Demand {
     pub class: Option<String>,
     pub reference: PathBuf,
     pub policy: Policy,
+    pub invariance: bool,
 }
 
 /// One comparison for each gate and reference. Runs of the `other_gates` are not asked about.
@@ -26,8 +27,7 @@ pub fn compare_classes(
     runs: &RunFiles,
     hosts: Option<&Path>,
 ) -> Result<Vec<Comparison>> {
-    let expected = hosts.map(fleet::read_hosts).transpose()?.unwrap_or_default();
-    let expected: IndexMap<String, Option<String>> = expected.iter().map(|line| with_class(line)).collect();
+    let expected = hosts.map(read_classes).transpose()?.unwrap_or_default();
     let demand =
         |gate: &str, class: Option<&String>| demands.iter().find(|it| it.gate == gate && it.class.as_ref() == class);
     let mut groups: IndexMap<(&String, &PathBuf), Vec<(Row, &Demand)>> = IndexMap::new();
@@ -39,8 +39,13 @@ pub fn compare_classes(
         }
         let [_, host] = fleet::names(&row.run.label);
         // The class chooses the policy, so a run's own word must not be enough where the caller has said otherwise.
-        let wanted = expected.get(&host).cloned().flatten().filter(|wanted| Some(wanted) != class.as_ref());
+        let listed = [expected.get(&row.run.label), expected.get(&host)];
+        let wanted = listed.into_iter().flatten().flatten().find(|&wanted| Some(wanted) != class.as_ref());
         let problem = match (demand(&gate, class.as_ref()), &wanted) {
+            (Some(demand), None) if demand.invariance && row.run.invariance.is_empty() && !row.run.stopped_early => {
+                let message = "its gate asks for invariance, and this run did not measure it";
+                Some(Failure::not_as_asked(message, "run the check again with this file of gates"))
+            }
             (Some(_), None) => None,
             (Some(_), Some(wanted)) => Some(Failure::not_as_asked(
                 format!("this host is of the class {wanted}, and its run was not made as one"),
@@ -93,7 +98,15 @@ pub fn compare_classes(
 }
 
 /// A line is `LABEL`, or `LABEL = CLASS`.
-fn with_class(line: &str) -> (String, Option<String>) {
-    let (label, class) = line.rsplit_once('=').unwrap_or((line, ""));
-    (label.trim().to_owned(), Some(class.trim().to_owned()).filter(|class| !class.is_empty()))
+fn read_classes(path: &Path) -> Result<IndexMap<String, Option<String>>> {
+    let mut classes = IndexMap::new();
+    for line in fleet::read_hosts(path)? {
+        let (label, class) = line.rsplit_once('=').unwrap_or((&line, ""));
+        let (label, class) = (label.trim(), Some(class.trim().to_owned()).filter(|class| !class.is_empty()));
+        if classes.insert(label.to_owned(), class.clone()).is_some_and(|earlier| earlier != class) {
+            let message = format!("{} lists {label} twice, and not with the same class", path.display());
+            return Err(Failure::invalid(message, "keep one of the lines"));
+        }
+    }
+    Ok(classes)
 }

@@ -15,6 +15,8 @@ pub struct Comparison {
     pub arguments: Vec<String>,
     /// What follows `driftgate record` to record the same requests at the same settings.
     pub record_arguments: Vec<String>,
+    /// The flags that choose its gate in `driftgate.toml`, if it is one.
+    pub gate_arguments: Option<Vec<String>>,
     /// For `renew`: whether the new answers are accepted.
     pub renewal: Option<bool>,
 }

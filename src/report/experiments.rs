@@ -94,7 +94,7 @@ pub fn findings(comparison: &Comparison) -> Vec<(&'static str, String)> {
         (
             "split",
             format!(
-                "on {}: {weights} is left with these weights at float32, and {kernels} comes from the kernels",
+                "on {}: these weights are {weights} off at float32, and the faster arithmetic moves them by {kernels}",
                 count(shares.questions, "question")
             ),
         )
@@ -103,7 +103,17 @@ pub fn findings(comparison: &Comparison) -> Vec<(&'static str, String)> {
         explanation.cure.as_ref().map_or("none: no setting that was tried passes every case".to_owned(), |cure| {
             format!("{} passes every case, at max |dp| {}", cure.args.join(" "), scientific(cure.max_abs_dp))
         });
-    causes.chain(traced).chain(ruled_out).chain(shares).chain([("cure", cure)]).collect()
+    let keys = explanation.cure.iter().filter(|_| comparison.gate_arguments.is_some()).map(|cure| as_keys(&cure.args));
+    let keys = keys.map(|keys| ("to keep it", format!("add to driftgate.toml: {keys}")));
+    causes.chain(traced).chain(ruled_out).chain(shares).chain([("cure", cure)]).chain(keys).collect()
+}
+
+/// Flags with their values, as keys of a gate.
+fn as_keys(arguments: &[String]) -> String {
+    let (sets, others): (Vec<_>, Vec<_>) = arguments.chunks_exact(2).partition(|pair| pair[0] == "--set");
+    let key = |pair: &[String]| format!("{} = {:?}", pair[0].trim_start_matches('-'), pair[1]);
+    let set = format!("set = {:?}", sets.iter().map(|pair| &pair[1]).collect::<Vec<_>>());
+    others.into_iter().map(key).chain(Some(set).filter(|_| !sets.is_empty())).collect::<Vec<_>>().join(" and ")
 }
 
 /// The cure as a server would set it, a setting on each line.

@@ -118,7 +118,7 @@ fn section(comparison: &Comparison) -> Section {
     };
     Section {
         passed: comparison.outcome() == Outcome::Passed,
-        badge: badge(comparison.outcome()),
+        badge: comparison.badge(),
         title: plain(&comparison.title),
         headline: comparison.headline(),
         plain_words: plain_words::lines(comparison).iter().map(|line| plain(line)).collect(),

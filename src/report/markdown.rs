@@ -1,7 +1,6 @@
 //! Markdown, for a pull request or a job summary.
 
 use super::naming::Names;
-use super::wording::badge;
 use super::{experiments, plain_words, readings, tables};
 use crate::gate::Comparison;
 use crate::text::{Table, plain};
@@ -42,7 +41,7 @@ pub(super) fn list(items: impl IntoIterator<Item = (&'static str, String)>) -> O
 fn section(comparison: &Comparison) -> String {
     let mut blocks = vec![Some(format!(
         "## {}: {}\n\nResult: {}. {}\n",
-        badge(comparison.outcome()),
+        comparison.badge(),
         escape(&comparison.title),
         escape(&comparison.headline()),
         escape(&plain_words::lines(comparison).join(" "))

@@ -34,6 +34,12 @@ impl<'a> Names<'a> {
         self.runs.iter().find_map(|run| run.vocabulary.get(&id)).map(String::as_str)
     }
 
+    /// An id that we gave a row of traffic says nothing, so the start of its text follows.
+    pub fn case(&self, id: &str) -> String {
+        let request = self.expected.get(id).and_then(|it| it.request.as_ref()).filter(|_| id.starts_with("request-"));
+        request.map_or(shorten(id, 40), |it| format!("{} \"{}\"", shorten(id, 16), shorten(&it.state_text(), 24)))
+    }
+
     pub fn option(&self, name: &str) -> String {
         match self.task {
             Task::NextToken if name.parse().is_ok_and(|id: u32| id >= UNKNOWN_TOKENS) => "an unknown token".to_owned(),

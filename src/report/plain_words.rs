@@ -19,11 +19,7 @@ fn decision(task: Task) -> &'static str {
 /// To two figures: `8.6 percentage points`, or for a vector `8.6%` of its length.
 fn size(drift: f64, task: Task) -> String {
     let percent = 100.0 * drift;
-    let figure = match percent {
-        0.0 => "0".to_owned(),
-        ..0.001 => "less than 0.001".to_owned(),
-        _ => format!("{percent:.1e}").parse::<f64>().unwrap_or(percent).to_string(),
-    };
+    let figure = format!("{percent:.1e}").parse::<f64>().unwrap_or(percent).to_string();
     match (task, figure.as_str()) {
         (Task::Embed, _) => format!("{figure}%"),
         (_, "1") => "1 percentage point".to_owned(),
@@ -44,6 +40,9 @@ fn measured(host: &JudgedRun, task: Task) -> String {
     let (what, largest) = (if task == Task::Embed { "vector" } else { "answer" }, size(scores.max_abs_dp, task));
     let moved = match those(|it| it.over_tolerance) {
         0 => format!("The furthest that any {what} moved is {largest}."),
+        over if largest == size(policy.max_abs_dp, task) => {
+            format!("{} moved a little further than the {largest} that is allowed.", count(over, what))
+        }
         over => format!(
             "{} moved too far: by up to {largest}, where {} is allowed.",
             count(over, what),
@@ -61,7 +60,15 @@ fn measured(host: &JudgedRun, task: Task) -> String {
     ];
     let others =
         others.into_iter().filter(|it| it.0 > 0).map(|(number, noun, verb)| format!("{} {verb}.", count(number, noun)));
-    [changed, moved].into_iter().filter(|_| scores.questions > 0).chain(others).collect::<Vec<_>>().join(" ")
+    let is_covered = host.verdict().passed && those(|it| it.within_budget) > 0;
+    let budget = is_covered.then(|| "That is within the budget.".to_owned());
+    [changed, moved]
+        .into_iter()
+        .filter(|_| scores.questions > 0)
+        .chain(others)
+        .chain(budget)
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 fn happened(host: &JudgedRun, task: Task) -> String {
@@ -73,7 +80,7 @@ fn happened(host: &JudgedRun, task: Task) -> String {
                 .to_owned()
         }
         Outcome::CouldNotRun => "The check could not be finished, so the answers are not all known.".to_owned(),
-        Outcome::Invalid => "A file is missing, damaged or not the right one, so no answer was judged.".to_owned(),
+        Outcome::Invalid => "A file is missing, damaged or not the right one, so no answer counts.".to_owned(),
         Outcome::Usage => "The command asked for something that cannot be done, so no answer was judged.".to_owned(),
     }
 }
@@ -85,6 +92,7 @@ fn advice(comparison: &Comparison) -> &'static str {
             "This pass has limits: read the lines marked 'narrowed' before you rely on it."
         }
         (Outcome::Passed, _) => "There is nothing to do.",
+        (Outcome::Differs, _) if comparison.renewal == Some(true) => "The changes are listed below.",
         (Outcome::Differs, _) if comparison.renewal.is_some() => {
             "Read the changes below. The reference is replaced only with --accept."
         }
@@ -117,6 +125,6 @@ mod tests {
     fn a_drift_is_told_in_percentage_points() {
         let told = [0.0864, 0.01, 0.000_25, 3e-7, 1.0].map(|drift| size(drift, Task::Decision));
         let figures = told.each_ref().map(|it| it.split(" percentage").next().unwrap());
-        assert_eq!(figures, ["8.6", "1", "0.025", "less than 0.001", "100"]);
+        assert_eq!(figures, ["8.6", "1", "0.025", "0.00003", "100"]);
     }
 }

@@ -78,6 +78,9 @@ pub fn run_facts(run: &Run) -> Vec<(&'static str, String)> {
 
 pub fn facts(comparison: &Comparison) -> Vec<(&'static str, String)> {
     let mut facts = if let [host] = &comparison.hosts[..] { run_facts(host.run()) } else { Vec::new() };
+    // These settings failed. The cure has its own.
+    let has_cure = comparison.explanation.as_ref().is_some_and(|explanation| explanation.cure.is_some());
+    facts.retain(|(name, _)| !has_cure || *name != "serve with");
     facts.extend(
         comparison
             .reference
@@ -117,8 +120,10 @@ pub fn drift_line(host: &JudgedRun, names: &Names) -> Option<String> {
     } else {
         String::new()
     };
+    let copies = if drift.questions < verdict.scores.questions { "; copies of a request count once" } else { "" };
     let spread = format!("|dp| mean {mean}, median {p50}, p90 {p90}, p99 {p99}");
-    let lines = [spread, flip_sentence(drift, names.task) + &ties].into_iter().chain(readings::lines(host, names));
+    let lines =
+        [spread, flip_sentence(drift, names.task) + &ties + copies].into_iter().chain(readings::lines(host, names));
     // A token's text may hold a line break.
     Some(lines.map(|line| plain(&line)).collect::<Vec<_>>().join("\n"))
 }
@@ -299,7 +304,7 @@ pub fn worst(comparison: &Comparison, most: usize) -> Table {
             }
             None => (vec!["-".to_owned(); columns.len()], shorten(case.reason.as_deref().unwrap_or_default(), 200)),
         };
-        [host.run().label.clone(), shorten(&case.id, 40)].into_iter().chain(cells).chain([why]).skip(skip).collect()
+        [host.run().label.clone(), names.case(&case.id)].into_iter().chain(cells).chain([why]).skip(skip).collect()
     });
     let title = if found.len() > most {
         format!("The worst {most} of {} failures", found.len())

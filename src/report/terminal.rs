@@ -121,19 +121,24 @@ impl Screen {
 
     pub fn comparisons(&mut self, comparisons: &[Comparison]) {
         comparisons.iter().for_each(|comparison| self.comparison(comparison));
-        if comparisons.len() > 1 {
+        if comparisons.len() > 1 && comparisons[0].renewal.is_none() {
             let outcome = super::wording::outcome(comparisons);
             let failed: Vec<&String> =
                 comparisons.iter().filter(|each| each.outcome() != Outcome::Passed).map(|each| &each.title).collect();
             let names = if failed.is_empty() { String::new() } else { format!("; failed: {}", some_of(&failed, 10)) };
-            let (passed, all) = (comparisons.len() - failed.len(), count(comparisons.len(), "package"));
+            let has_gates = comparisons.iter().flat_map(|each| &each.hosts).any(|host| host.run().gate.is_some());
+            let noun = if has_gates { "gate" } else { "package" };
+            let (passed, all) = (comparisons.len() - failed.len(), count(comparisons.len(), noun));
             self.heading(badge(outcome), outcome, &format!("{passed} of {all} passed{names}"));
         }
     }
 
     fn comparison(&mut self, comparison: &Comparison) {
-        let outcome = comparison.outcome();
-        self.heading(badge(outcome), outcome, &format!("{}: {}", comparison.title, comparison.headline()));
+        self.heading(
+            comparison.badge(),
+            comparison.outcome(),
+            &format!("{}: {}", comparison.title, comparison.headline()),
+        );
         plain_words::lines(comparison).iter().for_each(|line| self.line(line));
         self.gap();
         let alone = comparison.hosts.len() == 1;
@@ -205,7 +210,7 @@ impl Screen {
             &format!("{}, {questions}, in {destination}", count(run.results.len(), "case")),
         );
         let kept = |all| {
-            ("kept", format!("of {all} requests: the closest calls, and a spread of lengths, labels and scripts"))
+            ("kept", format!("of {all} requests: the closest calls, and a spread of lengths, labels and alphabets"))
         };
         self.facts(run.kept_from.map(kept).into_iter().chain(tables::run_facts(run)).collect());
         self.facts(run.narrowed.iter().map(|narrowing| ("narrowed", narrowing.to_string())).collect());

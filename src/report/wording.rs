@@ -2,8 +2,9 @@
 
 use crate::failure::Outcome;
 use crate::gate::{CauseKind, Comparison, Explanation};
+use crate::run::Run;
 use crate::text::{count, shell_line};
-use crate::verdict::JudgedRun;
+use crate::verdict::{JudgedRun, Reference, ReferenceKind};
 
 const APPROVED: &str = "approved.json";
 
@@ -21,10 +22,20 @@ impl Comparison {
         hosts
     }
 
+    /// A new version is meant to answer differently, so for `renew` that is no failure.
+    fn is_new_version(&self) -> bool {
+        self.renewal.is_some() && self.outcome() == Outcome::Differs
+    }
+
+    pub(super) fn badge(&self) -> &'static str {
+        if self.is_new_version() { "CHANGED" } else { badge(self.outcome()) }
+    }
+
     pub(super) fn headline(&self) -> String {
         let (outcome, failed) = (self.outcome(), self.hosts.iter().filter(|host| !host.verdict().passed).count());
         let why = format!("{} (exit {})", outcome.describe(), outcome.exit_code());
         match &self.hosts[..] {
+            _ if self.is_new_version() => "the new version answers differently".into(),
             [host] if failed == 0 && !host.verdict().narrowed.is_empty() => {
                 "passed, with limits (see 'narrowed' below)".into()
             }
@@ -44,6 +55,13 @@ impl Comparison {
         let has_other_weights = explanation.causes.iter().any(|cause| cause.kind == CauseKind::Weights);
         let is_sound = host.run().results.iter().all(|result| result.fault.is_none());
         let precision = host.run().runtime.precision.filter(|_| has_other_weights && is_sound)?.to_string();
+        let is_a_run = |it: &Reference| matches!(it.origin.kind, ReferenceKind::Float32Run | ReferenceKind::Run);
+        if let Some(gate) = self.gate_arguments.as_ref().filter(|_| self.reference.as_ref().is_some_and(is_a_run)) {
+            let target = ["--device", &host.run().runtime.device, "--precision", &precision];
+            return Some(shell_line(
+                ["driftgate", "renew"].into_iter().chain(gate.iter().map(String::as_str)).chain(target),
+            ));
+        }
         let given = self.record_arguments.iter().map(String::as_str);
         let record =
             ["driftgate", "record"].into_iter().chain(given).chain(["--precision", &precision, "-o", APPROVED]);
@@ -67,9 +85,7 @@ impl Comparison {
                 (self.renewal == Some(false)).then(|| self.command("renew", &["--accept".into()]))
             }
             Some(explanation) => self.approval(host, explanation),
-            None if self.arguments.is_empty() => {
-                Some("driftgate explain MODEL --reference REFERENCE  # on a host that failed, with its settings".into())
-            }
+            None if self.arguments.is_empty() => Some(explain_elsewhere(host.run())),
             None if host.verdict().scores.failures.is_empty() && host.run().runtime.api.is_some() => Some(
                 "serve with no prompt cache and one request at a time, or with a float32 cache and wider weights"
                     .into(),
@@ -83,6 +99,16 @@ impl Comparison {
             None => Some(self.command("explain", &[])),
         }
     }
+}
+
+/// For a saved run, which does not know its model's path.
+fn explain_elsewhere(run: &Run) -> String {
+    let Some(gate) = &run.gate else {
+        return "driftgate explain MODEL --reference REFERENCE  # on a host that failed, with its settings".into();
+    };
+    let class = run.host_class.iter().flat_map(|class| ["--host", class]);
+    let words = ["driftgate", "explain", "--gate", gate].into_iter().chain(class);
+    format!("{}  # on a host that failed", shell_line(words))
 }
 
 pub fn outcome(comparisons: &[Comparison]) -> Outcome {

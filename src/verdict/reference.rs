@@ -127,7 +127,7 @@ impl Reference {
             (ReferenceKind::PackageConformance, _) => "the package's own conformance file".to_owned(),
             (ReferenceKind::File, _) => "a file of answers that no package vouches for".to_owned(),
             (ReferenceKind::Float32Run, _) => {
-                "a float32 run of a model's own graph: it shows drift, not a faulty conversion".to_owned()
+                "a float32 run of a model's own graph, so it cannot reveal a faulty export".to_owned()
             }
             (_, TargetKind::Local) => {
                 format!("the run '{label}', at {} on {}", runtime.precision.unwrap_or_default(), runtime.device)

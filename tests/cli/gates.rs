@@ -77,7 +77,9 @@ fn a_mistake_in_the_file_is_named_and_leaves_no_pass() {
     folder.run("check --gate triag").exits(2).says("triage, search");
     folder.run("explain").exits(2).says("choose with --gate");
     folder.run("check triage --host gpu").exits(2).says("none is in use");
-    Folder::new().run("check").exits(2);
+    Folder::new().run("check").exits(2).says("driftgate init MODEL");
+    assert!(!folder.run("check --tolerance 1%").exits(2).says("0.01 for 1%").stderr.contains("driftgate.toml"));
+    folder.run("check triage").exits(0).says("driftgate.toml is not used");
     folder.run("check --report runs --junit all.xml").exits(0);
 
     let with = |from: &str, to: &str| {
@@ -169,8 +171,9 @@ fn renew_shows_what_changed_and_replaces_the_reference_only_when_asked() {
     folder
         .run("renew")
         .exits(1)
+        .says("CHANGED  search")
         .says("Nearest neighbours that changed")
-        .says("driftgate renew new --reference old.json --accept");
+        .says("driftgate renew --gate search --accept");
     let broken = changed_folder("nan", "embed");
     gate!("renew", broken, "--reference", folder.join("old.json"), "--accept")
         .exits(1)
@@ -190,4 +193,79 @@ fn a_renewed_reference_stays_redacted() {
     folder.run("record embed -o old.json --requests texts.txt --redact").exits(0);
     folder.run("renew embed --reference old.json --requests texts.txt --accept").exits(0);
     assert!(!read(folder.join("old.json")).contains("private"));
+}
+
+#[test]
+fn a_check_that_cannot_start_leaves_no_pass_of_a_gate() {
+    let folder = team(GATES);
+    folder.write("private.toml", GATES.replace("tolerance = 0.005", "redact = true"));
+    folder.run("check --report runs").exits(0);
+    let pass = read(folder.join("runs/search.json"));
+    for flags in ["--config private.toml", "--config none.toml", "--html a.html --junit a.html", "--bogus"] {
+        folder.write("runs/search.json", &pass);
+        let _ = folder.run(&format!("check --report runs {flags}")).0.output().unwrap();
+        assert_eq!(read_json(folder.join("runs/search.json"))["passed"], false, "{flags}");
+    }
+    folder.write("runs/search.json", &pass);
+    folder.run("check --report runs --gate triage --bogus").exits(2);
+    assert_eq!(read(folder.join("runs/search.json")), pass);
+}
+
+#[test]
+fn no_command_replaces_the_file_of_gates_or_writes_a_shared_reference_twice() {
+    let shared = "[gate.a]\nmodel = \"triage\"\nreference = \"a.json\"\n[gate.b]\nmodel = \"triage\"\nreference = \"./a.json\"\n";
+    let folder = team(shared);
+    folder.run("record --gate a").exits(0);
+    for command in
+        ["check --report", "renew --markdown", "record --force -o", "diff a.json --config driftgate.toml --html"]
+    {
+        folder.run(&format!("{command} driftgate.toml --gate a")).exits(2).says("is the file of gates");
+    }
+    assert_eq!(read(folder.join("driftgate.toml")), shared);
+    for command in ["record --force", "renew --accept"] {
+        folder.run(command).exits(2).says("a and b would both write");
+    }
+    folder.write("driftgate.toml", format!("{shared}expect-sha256 = \"{}\"", "0".repeat(64)));
+    folder.run("renew --gate b --accept").exits(4);
+}
+
+#[test]
+fn diff_heeds_or_refuses_what_any_gate_asks_for() {
+    let folder = team(GATES);
+    folder.run("check --label a --report runs").exits(0);
+    let with = |key: &str| {
+        folder.write("other.toml", GATES.replace("[gate.search]", &format!("[gate.search]\n{key}")));
+        folder.run("diff --config other.toml runs")
+    };
+    with("expect-hosts = \"hosts.txt\"").exits(2).says("differ in expect-hosts");
+    with("invariance = true").exits(3).says("did not measure it");
+    with("tag = [\"case\"]").exits(2).says("asks only some");
+    with("against-float32 = true").exits(2).says("no one reference file");
+    let strict = ["--tolerance", "0", "--html", "drift.html"];
+    for (key, is_shown) in [("", true), ("redact = true", false)] {
+        with(key).args(&strict).exits(1).says("driftgate explain --gate triage");
+        assert_eq!(read(folder.join("drift.html")).contains("charged twice"), is_shown);
+    }
+    folder.write("hosts.txt", "a = strict\na\n");
+    with("").args(&["--expect-hosts", "hosts.txt"]).exits(4).says("lists a twice");
+}
+
+#[test]
+fn a_gates_next_steps_turn_the_gate_itself_green() {
+    let folder = team("[gate.a]\nmodel = \"new\"\nreference = \"a.json\"\n");
+    let new = changed_folder("changed-tensor", "embed");
+    symlink(&*new, folder.join("new")).unwrap();
+    folder.run("record embed -o a.json --keep 5").exits(0);
+    let mut command = "check".to_owned();
+    for expected in ["explain", "renew", "renew"] {
+        let printed = folder.run(&command).exits(1);
+        command = printed.stdout.rsplit_once("driftgate ").unwrap().1.trim().to_owned();
+        assert!(command.starts_with(expected), "{command}");
+    }
+    folder.run(&command).exits(0);
+    folder.run("check").exits(0);
+
+    let narrow = format!("[gate.a]\nmodel = {CAUSAL:?}\ntolerance = 1e-4\nset = {{ kv_cache = \"f16\" }}\n");
+    folder.write("driftgate.toml", narrow);
+    folder.run("explain").exits(1).says("add to driftgate.toml: ");
 }
