@@ -98,8 +98,9 @@ impl Sources {
         let package = self.package.as_ref().map(|(_, opened)| opened.as_ref().map_err(Failure::clone)).transpose()?;
         package.map(Package::identify).transpose()?;
         policy.wrong_package(&self.describe(Run::named(""))).map_or(Ok(()), Err)?;
-        let (mut model, needs_model) =
-            (None, package.zip(target).is_some_and(|(it, target)| target.uses_model(it.task())));
+        // With no target the model is still opened, since its failure may be the graver one.
+        let needs_model = package.is_some_and(|it| target.is_none_or(|target| target.uses_model(it.task())));
+        let mut model = None;
         let mut was_redacted = false;
         let reference = match (&self.reference, package, &self.float32) {
             (Some(path), ..) => {
