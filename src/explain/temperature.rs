@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use crate::gate::Gate;
 use crate::model::Model;
 use crate::run::Run;
+use crate::task::rounding::rounded;
 use crate::task::{Answer, normalised};
 use crate::verdict::Neighbours;
 
@@ -32,10 +33,12 @@ impl Fit {
     }
 }
 
-fn tempered(answer: &Answer, ratio: f64) -> Answer {
+/// Rounded to `decimals`, as the server that gave `answer` would round it.
+fn tempered(answer: &Answer, ratio: f64, decimals: Option<u8>) -> Answer {
     let top = answer.probabilities().fold(0.0, f64::max);
     let weights = answer.probabilities().map(|p| (p.max(0.0) / top).powf(1.0 / ratio)).collect();
-    Answer { values: answer.with_numbers(&normalised(weights)).values, ..answer.clone() }
+    let numbers: Vec<f64> = normalised(weights).into_iter().map(|p| decimals.map_or(p, |it| rounded(p, it))).collect();
+    Answer { values: answer.with_numbers(&numbers).values, ..answer.clone() }
 }
 
 fn distance(given: &Answer, expected: &Answer) -> Option<f64> {
@@ -73,7 +76,7 @@ pub fn fit(gate: &Gate, run: &Run) -> Vec<Fit> {
 
 fn fit_group(gate: &Gate, run: &Run, key: String, pairs: &[(&Answer, &Answer)]) -> Option<Fit> {
     let errors = |ratio: f64| -> Vec<f64> {
-        pairs.iter().filter_map(|(expected, given)| distance(&tempered(given, ratio), expected)).collect()
+        pairs.iter().filter_map(|(expected, given)| distance(&tempered(given, ratio, None), expected)).collect()
     };
     // The sum and not the squares, so that a few questions with a fault of their own do not steer it.
     let total = |errors: &[f64]| errors.iter().sum::<f64>();
@@ -110,7 +113,7 @@ pub fn apply(gate: &Gate, run: &Run, fits: &[Fit]) -> Run {
     for answer in run.results.iter_mut().flat_map(|result| result.answers.values_mut()) {
         let key = key(gate, answer);
         if let Some(fit) = fits.iter().find(|fit| Some(&fit.key) == key.as_ref()) {
-            *answer = tempered(answer, fit.ratio);
+            *answer = tempered(answer, fit.ratio, run.runtime.decimals);
         }
     }
     run

@@ -15,10 +15,12 @@ const WIDEST_SUM_GAP: f64 = 0.25;
 pub fn decimals(probabilities: impl Iterator<Item = f64> + Clone) -> Option<u8> {
     let telling = probabilities.filter(|p| p.min(1.0 - p) > 10.0 * FLOAT32_STEP);
     telling.clone().next()?;
-    (FEWEST_DECIMALS..=6).find(|&decimals| {
-        let scale = 10f64.powi(decimals.into());
-        telling.clone().all(|p| (p - (p * scale).round() / scale).abs() < FLOAT32_STEP)
-    })
+    (FEWEST_DECIMALS..=6).find(|&decimals| telling.clone().all(|p| (p - rounded(p, decimals)).abs() < FLOAT32_STEP))
+}
+
+pub fn rounded(probability: f64, decimals: u8) -> f64 {
+    let scale = 10f64.powi(decimals.into());
+    (probability * scale).round() / scale
 }
 
 /// The most that rounding can have moved one probability.
