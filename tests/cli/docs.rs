@@ -69,7 +69,7 @@ fn the_reference_names_every_flag() {
         for flag in gate!(command, "-h")
             .exits(0)
             .stdout
-            .split_whitespace()
+            .split(|it: char| !it.is_alphanumeric() && it != '-')
             .filter(|word| word.starts_with("--") && *word != "--help")
         {
             assert!(reference.contains(flag), "docs/reference.md lacks {flag}");
