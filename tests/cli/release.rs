@@ -37,6 +37,14 @@ fn drop_miscounted_flips(report: &mut Value) {
     }
 }
 
+/// Leaves `new` with the experiments that the release ran too, so that they pair up.
+fn pair_experiments(old: &mut Value, new: &mut Value) {
+    let Some(Value::Array(experiments)) = old.get_mut("experiments") else { return };
+    new["experiments"].as_array_mut().unwrap().retain(|new| experiments.iter().any(|old| old["args"] == new["args"]));
+    // The release gave one cold pass as a speed. The key could always be null, and now is unless the setting was timed.
+    experiments.iter_mut().for_each(|experiment| experiment["relative_speed"] = Value::Null);
+}
+
 /// Messages may be reworded, and a hash that nothing verified is now called so.
 fn same_figure(old: &Value, new: &Value) -> bool {
     match (old, new) {
@@ -87,8 +95,11 @@ fn reports_keep_its_keys_and_their_types() {
     for (name, invocation) in runs {
         let mut old = read_json(released(&format!("runs/{name}.json")));
         drop_miscounted_flips(&mut old);
-        let new =
+        // This CPU may have fewer than the one that the release ran on.
+        old["machine"]["cpu_flags"].as_array_mut().unwrap().truncate(1);
+        let mut new =
             invocation.args(&["--reference", &released("reference.json")]).report(number(&old["exit_code"]) as i32);
+        pair_experiments(&mut old, &mut new);
         assert_kept(&old, &new, name, same_type);
     }
     assert_kept(&read_json(released("validate.json")), &gate!("validate", ENCODER).report(0), "validate", same_type);
