@@ -86,24 +86,36 @@ class CudaChecks:
                 self.expect(honest, f"{kind} with {setting}: {run.dp:.1e}, {said or 'exact'}")
 
     def smollm2(self, bf16: Path) -> None:
-        """First against PyTorch's answers, then on our own requests, for runs that can be kept."""
-        packages = {"bf16": bf16} | {
-            kind: derive(kind, bf16, self.work) for kind in ("f16", "q8_0")
-        }
-        for kind, more in (("bf16", ()), ("f16", ("--set", "logit_rows=32"))):
-            run = self.on_gpu(f"pytorch/{kind}", packages[kind], "exact", *more)
-            true = run.dp < TRUE_FLOAT32 and "partly exact" not in run.text
-            self.expect(true, f"SmolLM2 {kind} is exact {more}: {run.dp:.1e}")
-        plain = self.on_gpu("pytorch/f16-plain", packages["f16"], "exact")
+        """As a decision model, against the reference that the CPUs' runs in references/ share."""
+        f16, reference = derive("f16", bf16, self.work), ("--reference", SMOLLM2_REFERENCE)
+        fast = self.on_gpu("smollm2/cuda-bf16-fast", bf16, "fast", *reference)
+        exact = self.on_gpu("smollm2/cuda-bf16-exact", bf16, "exact", *reference)
+        self.is_float32(exact, "SmolLM2 bf16")
+        further = fast.code in (0, 1) and 10 * exact.dp < fast.dp < 1
+        self.expect(further, f"SmolLM2 bf16: fast is further off, {fast.dp:.1e}, {replay(fast)}")
+        plain = self.on_gpu("smollm2/cuda-f16-exact", f16, "exact", *reference)
         self.expect("logit_rows=32" in plain.text, f"SmolLM2 f16 is partly exact: {plain.dp:.1e}")
-        why = self.on_gpu("pytorch/q8_0", packages["q8_0"], "exact", command="explain")
+        rows = ("--set", "logit_rows=32")
+        cured = self.on_gpu("smollm2/cuda-f16-exact-rows", f16, "exact", *reference, *rows)
+        self.is_float32(cured, "SmolLM2 f16 with logit_rows=32")
+
+    def smollm2_against_pytorch(self, bf16: Path, recorded: Path) -> None:
+        """The package's GGUF alone, against the next tokens that PyTorch gave."""
+        files = {kind: derive(kind, bf16, self.work) / "model.gguf" for kind in ("f16", "q8_0")}
+        reference = ("--reference", recorded)
+        run = self.on_gpu("pytorch/bf16", bf16 / "model.gguf", "exact", *reference)
+        self.is_float32(run, "SmolLM2 bf16 against PyTorch")
+        run = self.on_gpu("pytorch/f16", files["f16"], "exact", *reference)
+        said = run.report["runtime"]["partly_exact"]
+        honest = run.code in (0, 1) and (bool(said) or run.dp < TRUE_FLOAT32)
+        self.expect(honest, f"SmolLM2 f16 against PyTorch: {run.dp:.1e}, {said or 'exact'}")
+        why = self.on_gpu("pytorch/q8_0", files["q8_0"], "exact", *reference, command="explain")
         blamed = why.code == 1 and why.causes[:1] == ["weights"]
         self.expect(blamed, f"SmolLM2 q8_0 exits 1 at {why.dp:.1e}, for {why.causes}")
 
-        reference = ("--reference", SMOLLM2_REFERENCE)
-        for precision in ("fast", "exact"):
-            run = self.on_gpu(f"smollm2/cuda-bf16-{precision}", bf16, precision, *reference)
-            self.expect(run.code in (0, 1), f"SmolLM2 {precision}: {run.dp:.1e}, {replay(run)}")
+    def is_float32(self, run: Result, what: str) -> None:
+        true = run.code == 0 and run.dp < TRUE_FLOAT32 and "partly exact" not in run.text
+        self.expect(true, f"{what} is float32: {run.dp:.1e}, {replay(run)}")
 
     def bare(self, name: str, model: Path, *flags: Word) -> None:
         """A real model with no manifest, as a newcomer first runs it."""

@@ -23,6 +23,8 @@ def check_cuda(harness: Harness, work: Path, arguments: argparse.Namespace) -> N
     if arguments.smollm2:
         check.smollm2(arguments.smollm2)
         check.bare("next-token", arguments.smollm2 / "model.gguf")
+        if arguments.pytorch_reference:
+            check.smollm2_against_pytorch(arguments.smollm2, arguments.pytorch_reference)
     if arguments.minilm:
         check.bare("minilm", arguments.minilm, "--task", "embed", "--pooling", "mean")
 
@@ -32,6 +34,9 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "vulkan", "webgpu"], default="cuda")
     parser.add_argument("--out", type=Path, default=Path("target/gpu-check"), help="for the runs")
     parser.add_argument("--smollm2", type=Path, help="CUDA: a package of SmolLM2 in BF16")
+    parser.add_argument(
+        "--pytorch-reference", type=Path, help="with --smollm2: hub-check's smollm2/pytorch.json"
+    )
     parser.add_argument("--base-encoder", type=Path, help="CUDA: a package of a base-size encoder")
     parser.add_argument("--minilm", type=Path, help="CUDA: the folder of Xenova/all-MiniLM-L6-v2")
     arguments = parser.parse_args()
