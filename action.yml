@@ -1,5 +1,5 @@
 name: driftgate
-description: Replay a decision model's recorded answers on this runner, and fail if they moved
+description: Replay a model's recorded answers on this runner, and fail if they moved
 inputs:
   bundle:
     description: The URL or path of a driftgate bundle (.tar.gz)
@@ -7,15 +7,21 @@ inputs:
   sha256:
     description: The bundle's SHA-256, verified before it is unpacked
     default: ""
+  config:
+    description: The file of gates. With no package, driftgate.toml
+    default: ""
+  host:
+    description: The class of host in that file whose settings apply
+    default: ""
   package:
-    description: A package's folder, its manifest, or a folder of packages
-    required: true
+    description: A model, or a folder of models, to check with no file of gates
+    default: ""
   device:
-    description: The value of --device
-    default: cpu
+    description: The value of --device. If empty, the gate's, or else cpu
+    default: ""
   precision:
-    description: The value of --precision
-    default: fast
+    description: The value of --precision. If empty, the gate's, or else fast
+    default: ""
   args:
     description: More arguments for `driftgate check`. Quotes group words; nothing is expanded
     default: ""
@@ -24,7 +30,7 @@ outputs:
     description: 0 passed, 1 the answers differ, 2 wrong usage, 3 not as asked, 4 invalid input, 5 could not run
     value: ${{ steps.check.outputs.exit-code }}
   report:
-    description: The path of the JSON report (a folder, for several packages or cards), or empty if there is none
+    description: The path of the JSON report (a folder, for several gates, packages or cards), or empty if there is none
     value: ${{ steps.check.outputs.report }}
 runs:
   using: composite
@@ -35,6 +41,8 @@ runs:
       env:
         INPUT_BUNDLE: ${{ inputs.bundle }}
         INPUT_SHA256: ${{ inputs.sha256 }}
+        INPUT_CONFIG: ${{ inputs.config }}
+        INPUT_HOST: ${{ inputs.host }}
         INPUT_PACKAGE: ${{ inputs.package }}
         INPUT_DEVICE: ${{ inputs.device }}
         INPUT_PRECISION: ${{ inputs.precision }}
