@@ -1,5 +1,5 @@
-# Checks one package on every host of the inventory, and makes one drift report on the controller.
-# docs/fleets.md lists the variables.
+# Checks the gates of a driftgate.toml, or one package, on every host of the inventory, and makes one drift report
+# on the controller. docs/fleets.md lists the variables.
 ---
 - name: Refuse an empty inventory, which Ansible would count as a success
   hosts: localhost
@@ -25,6 +25,7 @@
       {{ driftgate_bundle_sha256 if driftgate_bundle_sha256 is defined
          else lookup('ansible.builtin.file', (driftgate_bundle | expanduser | dirname | realpath)
                                              ~ '/' ~ (driftgate_bundle | basename) ~ '.sha256').split() | first }}
+    config_file: "{{ driftgate_config | expanduser | realpath }}"
     package_folder: "{{ driftgate_package | expanduser | realpath }}"
     host_package: package/{{ package_folder | basename }}
     output_folder: "{{ driftgate_output | default('drift-report') | expanduser | realpath }}"
@@ -45,16 +46,18 @@
             state: absent
           loop: [collected-runs, drift.html, drift.md, drift.xml, drift.json]
 
-        - name: Require one package and one policy for the whole play
+        - name: Require one file of gates or one package, and one policy, for the whole play
           ansible.builtin.assert:
             that:
               - not ansible_check_mode
-              - driftgate_package is defined and package_folder is directory
+              - (driftgate_config is defined) != (driftgate_package is defined)
+              - config_file is file if driftgate_config is defined else package_folder is directory
+              - play_hostvars | map(attribute='driftgate_config', default='') | unique | length == 1
               - play_hostvars | map(attribute='driftgate_package', default='') | unique | length == 1
               - play_hostvars | map(attribute='driftgate_policy_args', default=[]) | map('string') | unique | length == 1
             fail_msg: >-
-              Give every host the same driftgate_package (a folder) and driftgate_policy_args,
-              and leave out --check, which would measure nothing.
+              Give every host the same driftgate_config (a file) or driftgate_package (a folder), and the same
+              driftgate_policy_args. Leave out --check, which would measure nothing.
             quiet: true
 
         - name: Require driftgate on the controller
@@ -68,9 +71,12 @@
             state: directory
             mode: "0755"
 
-        - name: List the hosts that must have a row
+        - name: List the hosts that must have a row, each with its class
           ansible.builtin.copy:
-            content: "{{ ansible_play_hosts_all | join('\n') }}\n"
+            content: |
+              {% for host in ansible_play_hosts_all %}
+              {{ host }}{{ ' = ' ~ hostvars[host].driftgate_class if 'driftgate_class' in hostvars[host] else '' }}
+              {% endfor %}
             dest: "{{ output_folder }}/expected-hosts.txt"
             mode: "0644"
 
@@ -114,7 +120,7 @@
             diff_command:
               - "{{ controller_binary }}"
               - diff
-              - "{{ report_reference | expanduser | realpath }}"
+              - "{{ '--config=' ~ config_file if driftgate_config is defined else report_reference | expanduser | realpath }}"
               - "{{ runs_folder }}"
               - --keep-failures
               - --expect-hosts={{ output_folder }}/expected-hosts.txt

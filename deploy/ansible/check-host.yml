@@ -25,12 +25,35 @@
     dest: "{{ work.path }}"
     extra_opts: [--strip-components=1, --no-same-owner]
 
+- name: Copy the file of gates, and what it names
+  when: driftgate_config is defined
+  vars:
+    folder: "{{ config_file | dirname }}"
+    usual: "{{ ['models', 'references'] | map('regex_replace', '^', folder ~ '/') | select('exists') | map('basename') }}"
+    paths: "{{ [config_file | basename] + driftgate_files | default(usual) | list }}"
+  block:
+    - name: Make the folders
+      ansible.builtin.file:
+        path: "{{ work.path }}/gates/{{ item }}"
+        state: directory
+        mode: "0700"
+      loop: "{{ paths | map('dirname') | unique | list }}"
+
+    - name: Copy each
+      ansible.builtin.copy:
+        src: "{{ folder }}/{{ item }}{{ '/' if (folder ~ '/' ~ item) is directory else '' }}"
+        dest: "{{ work.path }}/gates/{{ item }}"
+        mode: "0600"
+        directory_mode: "0700"
+      loop: "{{ paths }}"
+
 - name: Copy the package
   ansible.builtin.copy:
     src: "{{ package_folder }}/"
     dest: "{{ work.path }}/{{ host_package }}/"
     mode: "0600"
     directory_mode: "0700"
+  when: driftgate_package is defined
 
 - name: Copy the reference
   ansible.builtin.copy:
@@ -40,30 +63,45 @@
     directory_mode: "0700"
   when: driftgate_reference is defined
 
-- name: Check the package
+- name: Make the folder of runs
+  ansible.builtin.file:
+    path: "{{ work.path }}/runs"
+    state: directory
+    mode: "0700"
+
+- name: Run the check
   ansible.builtin.command:
-    argv: "{{ check_command + variant_arguments + reference_arguments + policy_arguments + driftgate_args | default([]) }}"
+    argv: "{{ check_command + optional_arguments | select | list + policy_arguments + driftgate_args | default([]) }}"
     chdir: "{{ work.path }}"
   vars:
     check_command:
       - "{{ work.path }}/driftgate"
       - check
-      - "{{ host_package }}"
-      - --report=run.json
+      - "{{ '--config=gates/' ~ config_file | basename if driftgate_config is defined else host_package }}"
+      - --report={{ 'runs' if driftgate_config is defined else 'runs/run.json' }}
       - --label={{ inventory_hostname }}
-      - --device={{ driftgate_device | default('cpu') }}
-      - --precision={{ driftgate_precision | default('fast') }}
-    variant_arguments: "{{ ['--cpu-variant', driftgate_cpu_variant] if driftgate_cpu_variant is defined else [] }}"
-    reference_arguments: >-
-      {{ ['--reference', 'reference/' ~ driftgate_reference | expanduser | realpath | basename]
-         if driftgate_reference is defined else [] }}
+    optional_arguments:
+      - "{{ '--host=' ~ driftgate_class if driftgate_class is defined else '' }}"
+      - "{{ '--device=' ~ driftgate_device if driftgate_device is defined else '' }}"
+      - "{{ '--precision=' ~ driftgate_precision if driftgate_precision is defined else '' }}"
+      - "{{ '--cpu-variant=' ~ driftgate_cpu_variant if driftgate_cpu_variant is defined else '' }}"
+      - >-
+        {{ '--reference=reference/' ~ driftgate_reference | expanduser | realpath | basename
+           if driftgate_reference is defined else '' }}
   register: host_check
   changed_when: false
   # With these codes driftgate has written its run, and the report says why it failed.
   failed_when: host_check.rc not in [0, 1, 3, 4, 5]
 
-- name: Collect the run
+- name: List the runs
+  ansible.builtin.find:
+    paths: "{{ work.path }}/runs"
+    recurse: true
+  register: host_runs
+
+- name: Collect the runs
   ansible.builtin.fetch:
-    src: "{{ work.path }}/run.json"
-    dest: "{{ runs_folder }}/{{ inventory_hostname }}.json"
+    src: "{{ item }}"
+    dest: "{{ runs_folder }}/{{ inventory_hostname }}/{{ item | relpath(work.path ~ '/runs') }}"
     flat: true
+  loop: "{{ host_runs.files | default([]) | map(attribute='path') | list }}"
