@@ -1,6 +1,24 @@
 # The server starts only once driftgate has passed on the pod's own node.
 # Replace both images and the claim's name with yours.
 ---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: driftgate
+data:
+  driftgate.toml: |
+    [gate.triage]
+    model = "/models/triage-encoder"
+
+    # The server's own device and precision: a pass holds for no others.
+    [host.cpu]
+    device = "cpu"
+    precision = "fast"
+
+    [host.gpu]
+    device = "cuda"
+    precision = "exact"
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -29,10 +47,8 @@ spec:
           image: OWNER/driftgate:0.1.0
           args:
             - check
-            - /models/triage-encoder
-            # The server's own device and precision: a pass holds for no others.
-            - --device=cpu
-            - --precision=fast
+            - --config=/etc/driftgate/driftgate.toml
+            - --host=cpu
             - --label=$(NODE_NAME)
           env:
             - name: NODE_NAME
@@ -42,7 +58,7 @@ spec:
           # Shows the verdict in `kubectl describe pod`.
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
-            # For --device=cuda, add `nvidia.com/gpu: 1` here and to the server.
+            # For --host=gpu, add `nvidia.com/gpu: 1` here and to the server.
             limits:
               cpu: "2"
               memory: 2Gi
@@ -54,6 +70,9 @@ spec:
           volumeMounts:
             - name: models
               mountPath: /models
+              readOnly: true
+            - name: gates
+              mountPath: /etc/driftgate
               readOnly: true
             - name: scratch
               mountPath: /tmp
@@ -73,5 +92,8 @@ spec:
           persistentVolumeClaim:
             claimName: models
             readOnly: true
+        - name: gates
+          configMap:
+            name: driftgate
         - name: scratch
           emptyDir: {}
