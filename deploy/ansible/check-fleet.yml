@@ -51,7 +51,8 @@
             that:
               - not ansible_check_mode
               - (driftgate_config is defined) != (driftgate_package is defined)
-              - config_file is file if driftgate_config is defined else package_folder is directory
+              - driftgate_config is undefined or config_file is file
+              - driftgate_package is undefined or package_folder is directory
               - play_hostvars | map(attribute='driftgate_config', default='') | unique | length == 1
               - play_hostvars | map(attribute='driftgate_package', default='') | unique | length == 1
               - play_hostvars | map(attribute='driftgate_policy_args', default=[]) | map('string') | unique | length == 1
