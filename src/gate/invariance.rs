@@ -50,7 +50,7 @@ fn effects(gate: &Gate, first: &Run) -> Result<Vec<Effect>> {
     let mut effects = vec![effect("asked again", &recorded, &ask("again", &target, &answered)?)];
 
     if !first.task.is_decision() {
-        effects.extend(of_texts(gate, first, &answered, &ask)?.iter().map(|(name, it)| effect(name, &recorded, it)));
+        effects.extend(of_texts(gate, first, &answered, ask)?.iter().map(|(name, it)| effect(name, &recorded, it)));
         if first.runtime.api == Some(Api::Ollama) {
             let never_cold = effects.iter_mut().filter(|effect| effect.name == WARM_CACHE);
             never_cold.for_each(|effect| effect.not_measured = Some("Ollama's cache was on in both runs".into()));
@@ -97,7 +97,7 @@ fn of_texts(
     gate: &Gate,
     first: &Run,
     cases: &[Case],
-    ask: &dyn Fn(&str, &Target, &[Case]) -> Result<Answers>,
+    ask: impl Fn(&str, &Target, &[Case]) -> Result<Answers>,
 ) -> Result<Vec<(&'static str, Answers)>> {
     let Some((options, model)) = gate.target.local().zip(gate.model) else {
         let reversed: Vec<Case> = cases.iter().rev().cloned().collect();
