@@ -26,7 +26,6 @@ def request_line(example: tickets.Example) -> str:
 
 
 def shared_faults(shop: Workshop, package: Path, kinds: Sequence[str]) -> Faults:
-    yield "nothing", [package]
     for kind in ("choice", "noul", "score"):
         yield f"another {kind} temperature", [shop.heat(package, kind)]
     for kind in (*kinds, "noisy-weights", "nan-weight"):
@@ -54,14 +53,24 @@ def compare(shop: Workshop, package: Path, faults: Faults, lines: list[str]) -> 
 
     whole, kept = reference(lines), reference(lines, "--keep", str(KEPT))
     samples = [reference(Random(seed).sample(lines, KEPT)) for seed in range(SAMPLES)]
-    for name, words in faults:
-        all_code, kept_code, *random_codes = (
+
+    def exit_codes(words: Sequence[Word]) -> list[int]:
+        return [
             shop.harness.run("check", "check", *words, *against, "--fail-fast").code
             for against in (whole, kept, *samples)
+        ]
+
+    shop.harness.expect(not any(exit_codes([package])), f"{package.name} passes with no fault")
+    caught = 0
+    for name, words in faults:
+        all_code, kept_code, *random_codes = exit_codes(words)
+        caught += all_code == 1
+        shop.harness.expect(
+            kept_code == all_code and all_code in (0, 1),
+            f"{package.name}, {name}: exit {all_code} on all requests, {kept_code} on those kept; "
+            f"{random_codes.count(1)} of {SAMPLES} random samples fail",
         )
-        caught = f"{random_codes.count(1)} of {SAMPLES}"
-        row = f"{package.name}, {name}: all exit {all_code}, kept {kept_code}, {caught} random fail"
-        shop.harness.expect(kept_code == all_code and all_code in (0, 1), row)
+    shop.harness.expect(caught > 0, f"{package.name}: all requests together catch {caught} faults")
 
 
 def main() -> None:
