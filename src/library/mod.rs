@@ -1,9 +1,9 @@
 //! Finding the runtimes' libraries on this host, without loading them.
 
 mod install;
+mod python;
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::{env, fs};
 
 pub use install::install;
@@ -54,23 +54,13 @@ fn own_environment() -> Option<PathBuf> {
     Some(beside_binary("")?.parent()?.to_owned()).filter(|prefix| prefix.join(WHEEL_FOLDER).is_dir())
 }
 
+fn wheel_among(import_path: Vec<PathBuf>) -> Option<PathBuf> {
+    import_path.into_iter().find_map(|folder| library_in(&folder.join(LIBRARY_FOLDER)))
+}
+
 fn python_wheel() -> Option<PathBuf> {
-    let active = variable("VIRTUAL_ENV").or_else(|| variable("CONDA_PREFIX"));
-    if let Some(library) = active.and_then(|prefix| wheel_under(&prefix)) {
-        return Some(library);
-    }
-    let paths = Command::new("python3")
-        .args(["-c", "import sys; print(*sys.path, sep='\\n')"])
-        .stdin(Stdio::null())
-        .stderr(Stdio::null())
-        .output();
-    let paths = String::from_utf8(paths.ok()?.stdout).ok()?;
-    // An empty entry is the current folder, which is no place to load code from.
-    paths
-        .lines()
-        .map(Path::new)
-        .filter(|path| path.is_absolute())
-        .find_map(|path| library_in(&path.join(LIBRARY_FOLDER)))
+    let active = variable("VIRTUAL_ENV").or_else(|| variable("CONDA_PREFIX")).and_then(|prefix| wheel_under(&prefix));
+    active.or_else(|| wheel_among(python::known_import_path().unwrap_or_else(python::asked_import_path)))
 }
 
 fn beside_binary(name: &str) -> Option<PathBuf> {
@@ -94,13 +84,15 @@ pub fn backends_folder(named: Option<&Path>) -> PathBuf {
 impl OrtLibrary {
     pub fn find(named: Option<&Path>) -> Self {
         let given = |path: PathBuf| std::path::absolute(library_in(&path).unwrap_or(path)).ok();
-        let places: [(&str, &dyn Fn() -> Option<PathBuf>); 6] = [
+        let places: [(&str, &dyn Fn() -> Option<PathBuf>); 7] = [
             ("--ort-lib", &|| given(named?.to_owned())),
             ("ORT_DYLIB_PATH", &|| given(variable("ORT_DYLIB_PATH")?)),
             ("the Python environment that driftgate is in", &|| wheel_under(&own_environment()?)),
             ("the active Python environment", &python_wheel),
             ("the bundle", &|| library_in(&beside_binary("lib")?.join(LIBRARY_FOLDER))),
             ("driftgate runtime install", &|| library_in(&installed_folder()?.join(LIBRARY_FOLDER))),
+            // Code that runs as Python starts may add folders that its files do not show.
+            ("the active Python environment", &|| wheel_among(python::asked_import_path())),
         ];
         let by_loader = if cfg!(target_os = "macos") { "libonnxruntime.dylib" } else { "libonnxruntime.so.1" };
         let found = places.into_iter().find_map(|(source, look)| Some(Self { path: look()?, source }));

@@ -23,6 +23,7 @@ mod openjevx;
 mod outputs;
 mod packages;
 mod processes;
+mod python_paths;
 mod reading;
 mod real_servers;
 mod record;
