@@ -10,6 +10,8 @@ pub struct Limit {
 const MIB: usize = 1 << 20;
 
 pub const CASE_FILE: Limit = Limit { most: 1024 * MIB, what: "bytes in a file of requests or answers" };
+/// A run is parsed as it is read, so it may be larger than a file that is held whole.
+pub const RUN_FILE: Limit = Limit { most: 16 * 1024 * MIB, what: "bytes in a run" };
 pub const TOKENIZER_FILE: Limit = Limit { most: 256 * MIB, what: "bytes in a tokenizer" };
 pub const SETTINGS_FILE: Limit = Limit { most: 16 * MIB, what: "bytes in a manifest, template or list" };
 pub const ONNX_FILE: Limit = Limit { most: 2048 * MIB, what: "bytes in an ONNX graph" };

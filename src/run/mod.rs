@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 pub use answer::{CaseResult, PaddedAnswer};
 pub use host::Machine;
 pub use narrowing::Narrowing;
-pub use read::{Contents, parse, read_run, read_saved};
+pub use read::{Contents, parse, read_run, read_saved, stream_run};
 pub use redact::hidden_name;
 pub use soundness::distinct_ids;
 pub use summary::{Agreement, Refusals, Summary};

@@ -1,5 +1,7 @@
 //! Reading files of answers: runs, conformance files, and other tools' results.
 
+use std::fs::{self, File};
+use std::io::BufReader;
 use std::path::Path;
 
 use serde::Deserialize;
@@ -33,7 +35,7 @@ pub enum Contents<'a> {
 }
 
 pub fn parse(text: &str) -> Result<Contents<'_>> {
-    // Most large files are runs, which this reads in one pass. Any other file fails here within its first line.
+    // Any file but a run fails here within its first line.
     if let Some(run) = serde_json::from_str::<Run>(text).ok().filter(has_its_tasks_format) {
         return Ok(Contents::Run(Box::new(without_verdict(run))));
     }
@@ -151,9 +153,21 @@ fn parse_saved(text: &str) -> Result<Run> {
     run.check_results().map(|()| run)
 }
 
+/// A run as driftgate writes it, without holding its text. `None` for any other file, most within their first line.
+pub fn stream_run(path: &Path) -> Option<Run> {
+    let size = fs::metadata(path).ok().filter(|file| file.is_file() && !files::is_stdio(path))?.len();
+    limits::RUN_FILE.admit(size as usize).ok()?;
+    let run = serde_json::from_reader(BufReader::with_capacity(1 << 16, File::open(path).ok()?));
+    run.ok().filter(has_its_tasks_format).map(without_verdict)
+}
+
 /// A run, which may hold only a summary.
 pub fn read_saved(path: &Path) -> Result<Run> {
-    parse_saved(&files::read_text(path, &limits::CASE_FILE)?).map_err(|failure| failure.at(path.display()))
+    let run = match stream_run(path) {
+        Some(run) => run.check_results().map(|()| run),
+        None => parse_saved(&files::read_text(path, &limits::CASE_FILE)?),
+    };
+    run.map_err(|failure| failure.at(path.display()))
 }
 
 /// A run that holds answers.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use indexmap::IndexMap;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::case::Kind;
 
@@ -125,11 +125,16 @@ struct SavedAnswer {
     probabilities: Option<Probabilities>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     scores: Option<Vec<f64>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none", serialize_with = "on_one_line")]
     embedding: Option<Vec<f32>>,
     /// For each row, the first 16 hex digits of the SHA-256 of its token ids as little-endian 32-bit integers.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     token_hashes: Vec<String>,
+}
+
+/// With a line for each number, a run of vectors would be more than half indentation.
+fn on_one_line<S: Serializer>(vector: &Option<Vec<f32>>, serializer: S) -> Result<S::Ok, S::Error> {
+    serde_json::value::to_raw_value(vector).map_err(serde::ser::Error::custom)?.serialize(serializer)
 }
 
 impl TryFrom<SavedAnswer> for Answer {

@@ -39,23 +39,30 @@ impl Traffic {
                 "leave it out",
             ));
         }
-        let read = |path: &PathBuf| {
-            texts::read_questions(&files::read_text(path, &limits::SETTINGS_FILE)?).map_err(|it| it.at(path.display()))
-        };
-        let (questions, name) = (self.questions.as_ref().map(read).transpose()?, self.path.display());
-        let text = files::read_text(&self.path, &limits::CASE_FILE)?;
-        let cases = match self.texts(&text).map_err(|it| it.at(&name))? {
-            Some(texts) => {
-                let (cases, rows) = texts::into_cases(texts, task, questions.as_deref()).map_err(|it| it.at(&name))?;
-                notice(format_args!("{name}: {rows}"));
-                cases
-            }
-            None => parse_cases(&text, task).map_err(|it| it.at(&name))?,
+        let name = self.path.display();
+        let takes_whole_requests = self.field.is_none() && self.questions.is_none();
+        let cases = match takes_whole_requests.then(|| run::stream_run(&self.path)).flatten() {
+            Some(run) => cases_of(Contents::Run(run.into()), task).map_err(|it| it.at(&name))?,
+            None => self.cases_in_text(task)?,
         };
         let unread = keys::unread(&cases, task);
         if !unread.is_empty() {
             notice(format_args!("warning: {name}: the task {task} does not read {}", some_of(unread, 8)));
         }
+        Ok(cases)
+    }
+
+    fn cases_in_text(&self, task: Task) -> Result<Vec<Case>> {
+        let read = |path: &PathBuf| {
+            texts::read_questions(&files::read_text(path, &limits::SETTINGS_FILE)?).map_err(|it| it.at(path.display()))
+        };
+        let (questions, name) = (self.questions.as_ref().map(read).transpose()?, self.path.display());
+        let text = files::read_text(&self.path, &limits::CASE_FILE)?;
+        let Some(texts) = self.texts(&text).map_err(|it| it.at(&name))? else {
+            return parse_cases(&text, task).map_err(|it| it.at(&name));
+        };
+        let (cases, rows) = texts::into_cases(texts, task, questions.as_deref()).map_err(|it| it.at(&name))?;
+        notice(format_args!("{name}: {rows}"));
         Ok(cases)
     }
 
@@ -120,6 +127,10 @@ pub fn builtin_cases(task: Task, with_chats: bool) -> Vec<Case> {
 }
 
 fn parse_cases(text: &str, task: Task) -> Result<Vec<Case>> {
+    cases_of(if text.trim_start().starts_with('[') { Contents::Lines(items(text)?) } else { run::parse(text)? }, task)
+}
+
+fn cases_of(contents: Contents, task: Task) -> Result<Vec<Case>> {
     let read = |line: &Line| {
         let case = read_case(line).map_err(|failure| match texts::keys_of(line) {
             keys if failure.message.contains("has neither") => Failure {
@@ -134,7 +145,6 @@ fn parse_cases(text: &str, task: Task) -> Result<Vec<Case>> {
         }
         Ok(case)
     };
-    let contents = if text.trim_start().starts_with('[') { Contents::Lines(items(text)?) } else { run::parse(text)? };
     let mut cases = match contents {
         Contents::Lines(lines) => each_line(&lines, read)?,
         Contents::Run(run) if run.task.is_decision() != task.is_decision() => {
