@@ -24,6 +24,14 @@ pub fn exit_on_abort(code: u8) {
     };
 }
 
+/// What `ulimit -v` allows each process, in bytes.
+pub fn address_space_limit() -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: getrlimit only fills `limit`.
+    let known = unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) } == 0;
+    (known && limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
+}
+
 /// Takes standard output for the protocol, and sends what libraries print to standard error.
 pub(super) fn take_stdout() -> io::Result<File> {
     let private = io::stdout().as_fd().try_clone_to_owned()?;

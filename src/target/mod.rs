@@ -9,6 +9,7 @@ mod local;
 mod model_file;
 mod options;
 mod progress;
+mod room;
 mod server;
 mod timing;
 mod tracing;

@@ -1,7 +1,6 @@
 //! How the worker is to load a model, at the run's settings.
 
-use indicatif::HumanBytes;
-
+use super::room;
 use crate::engine::protocol::{GgufFile, ModelFile, OnnxFile, Setup};
 use crate::failure::{Failure, Result};
 use crate::model::{Model, Weights};
@@ -10,6 +9,7 @@ use crate::text::notice;
 
 pub fn model_file(model: &Model, setup: &Setup) -> Result<ModelFile> {
     let (path, settings) = (model.weights_path.clone(), &setup.settings);
+    check_room(model, setup)?;
     Ok(match &model.weights {
         Weights::Onnx { graph, signature, padding } => {
             let raise_accuracy = graph.asks_for_int8 && settings.weights == WeightWidth::F32;
@@ -30,7 +30,7 @@ pub fn model_file(model: &Model, setup: &Setup) -> Result<ModelFile> {
                 roles: graph.roles.clone(),
             }))
         }
-        Weights::Gguf { header, decoding, later_shards } => {
+        Weights::Gguf { decoding, later_shards, .. } => {
             if model.profile().is_none() && matches!(settings.reading, Reading::Guarded | Reading::Shared) {
                 let message = format!(
                     "--set reading={} is for a decision model, whose rows are read at their end",
@@ -44,24 +44,25 @@ pub fn model_file(model: &Model, setup: &Setup) -> Result<ModelFile> {
                 let message = format!("this model reads a text of up to {length} tokens in one micro-batch");
                 return Err(Failure::usage(message, "leave out --set ubatch, or give a lower --max-length"));
             }
-            let widen = settings.weights == WeightWidth::F32 && header.tensors.iter().any(|tensor| tensor.is_narrow());
-            if widen {
-                check_room(header.widened_size())?;
-            }
+            let widen = widened_size(model, setup).is_some();
             ModelFile::Gguf(GgufFile { path, later_shards: later_shards.clone(), widen })
         }
     })
 }
 
-fn check_room(needed: u64) -> Result<()> {
-    let folder = std::env::temp_dir();
-    let need = format!("widening the weights to F32 needs {} in {}", HumanBytes(needed), folder.display());
-    if let Some(free) = fs4::available_space(&folder).ok().filter(|&free| free < needed) {
-        return Err(Failure::could_not_run(
-            format!("{need}, which has {}", HumanBytes(free)),
-            "set TMPDIR to a folder with more room",
-        ));
+/// The size of a GGUF's widened copy, if these settings call for one.
+fn widened_size(model: &Model, setup: &Setup) -> Option<u64> {
+    let Weights::Gguf { header, .. } = &model.weights else { return None };
+    let is_narrow = header.tensors.iter().any(|tensor| tensor.is_narrow());
+    (setup.settings.weights == WeightWidth::F32 && is_narrow).then(|| header.widened_size())
+}
+
+fn check_room(model: &Model, setup: &Setup) -> Result<()> {
+    let widened = widened_size(model, setup);
+    // A GPU's weights only pass through the host's memory.
+    if setup.device == Device::Cpu {
+        let stored = || model.weights_files().iter().flat_map(std::fs::metadata).map(|file| file.len()).sum();
+        room::check_memory(widened.unwrap_or_else(stored), widened.is_some())?;
     }
-    notice(need);
-    Ok(())
+    widened.map_or(Ok(()), room::check_disk)
 }

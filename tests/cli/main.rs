@@ -30,6 +30,7 @@ mod record;
 mod references;
 mod release;
 mod servers;
+mod sizes;
 mod small_models;
 mod support;
 mod sweep;

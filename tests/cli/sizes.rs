@@ -1,0 +1,49 @@
+//! Runs and models that are large for their host.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+
+use crate::small_models::{changed_gguf, model};
+use crate::support::*;
+
+const GIB: u64 = 1 << 30;
+
+/// With this much address space, in the gate and in its worker.
+fn within(bytes: u64, invocation: Invocation) -> Invocation {
+    // Each thread reserves an arena of its own, which would tie the outcome to the number of cores.
+    invocation.under(&["prlimit", &format!("--as={bytes}")]).env("RAYON_NUM_THREADS", "1").env("MALLOC_ARENA_MAX", "1")
+}
+
+#[test]
+fn weights_that_do_not_fit_in_memory_are_refused_with_their_size() {
+    let folder = changed_gguf("f16");
+    let file = folder.join("model.gguf");
+    let reference = folder.save("reference.json", 0, gate!("record", file));
+    let check = || within(GIB / 4, gate!("check", file, "--reference", reference, "--threads", "1"));
+    check().exits(0);
+    File::options().write(true).open(&file).unwrap().set_len(GIB / 2).unwrap();
+    check().exits(5).says("the weights need 512.00 MiB of memory, and `ulimit -v` leaves 256.00 MiB");
+}
+
+#[test]
+fn a_run_is_read_without_holding_its_text() {
+    let folder = Folder::new();
+    let reference = folder.save("reference.json", 0, gate!("record", model("embed")));
+    let run = folder.save("run.json", 0, gate!("check", model("embed"), "--reference", reference));
+    let mut padded = File::options().append(true).open(&run).unwrap();
+    io::copy(&mut io::repeat(b' ').take(GIB / 8), &mut padded).unwrap();
+    within(GIB / 8, gate!("diff", reference, run)).exits(0);
+    padded.write_all(b"}").unwrap();
+    gate!("diff", reference, run).exits(4).says("run.json");
+}
+
+#[test]
+fn a_vector_is_saved_on_one_line_and_read_in_any_layout() {
+    let folder = Folder::new();
+    let reference = folder.save("reference.json", 0, gate!("record", model("embed")));
+    let line = read(&reference).lines().find(|line| line.contains(r#""embedding": ["#)).unwrap().to_owned();
+    assert_eq!(line.matches(',').count(), 32);
+    fs::write(&reference, format!("{:#}", read_json(&reference))).unwrap();
+    let check = gate!("check", model("embed"), "--reference", reference, "--precision", "float32");
+    assert_eq!(number(&check.report(0)["max_abs_dp"]), 0.0);
+}
