@@ -20,6 +20,8 @@ use crate::task::{Pooling, Read, Row, prefixes};
 
 /// llama.cpp rounds a cache, and the part of it that attention reads, up to this.
 pub const CACHE_STEP: usize = 256;
+/// From this many tokens on, and in steps of this many, the CPU's kernels compute each as they would in a longer run.
+pub const SLICE: usize = 64;
 
 pub struct Context {
     pointer: NonNull<sys::llama_context>,
@@ -32,6 +34,8 @@ pub struct Context {
     pub capacity: usize,
     /// The most tokens in one decode.
     piece: usize,
+    /// Each piece is decoded in slices, so that only a slice's logits are held.
+    sliced: bool,
     logit_rows: usize,
     /// How many numbers llama.cpp gives at a time: for a token, or for a pooled row.
     width: usize,
@@ -48,6 +52,7 @@ impl Context {
         read: &Read,
         capacity: usize,
         threads: usize,
+        sliced: bool,
     ) -> anyhow::Result<Self> {
         let settings = &llama.setup.settings;
         let cache = if settings.kv_cache == CacheType::F32 { sys::GGML_TYPE_F32 } else { sys::GGML_TYPE_F16 };
@@ -59,7 +64,7 @@ impl Context {
             Read::Pooled(_) => (ubatch * sequences as usize, capacity, capacity, model.embedding_length()),
             Read::Top => {
                 let piece = CACHE_STEP.next_multiple_of(ubatch);
-                (ubatch, piece, piece, model.vocabulary().size() as usize)
+                (ubatch, piece, if sliced { 2 * SLICE } else { piece }, model.vocabulary().size() as usize)
             }
             _ => (ubatch, capacity, sequences as usize * usize::from(logit_rows), model.vocabulary().size() as usize),
         };
@@ -107,6 +112,7 @@ impl Context {
             spoilt: false,
             capacity,
             piece,
+            sliced,
             logit_rows: logit_rows.into(),
             width,
         })
@@ -163,7 +169,8 @@ impl Context {
         let tokens: Vec<(usize, usize)> = rows.iter().enumerate().flat_map(places).collect();
         ensure!(tokens.len() <= self.capacity, "{} tokens do not fit a context of {}", tokens.len(), self.capacity);
         let mut read = vec![Vec::new(); rows.len()];
-        for piece in tokens.chunks(self.piece) {
+        let sliced = self.sliced;
+        for piece in tokens.chunks(self.piece).flat_map(|piece| if sliced { slices(piece) } else { vec![piece] }) {
             self.fill_batch(rows, piece);
             meter.compute(piece.len(), || {
                 // SAFETY: the batch is filled.
@@ -223,6 +230,12 @@ impl Context {
             _ => Vec::new(),
         })
     }
+}
+
+/// The last takes the remainder too, since a short slice would get other kernels.
+fn slices<T>(piece: &[T]) -> Vec<&[T]> {
+    let (even, last) = piece.split_at((piece.len() / SLICE).saturating_sub(1) * SLICE);
+    even.chunks(SLICE).chain([last]).collect()
 }
 
 /// llama.cpp pools in the graph, as it does for a server.

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::context::{CACHE_STEP, Context};
+use super::context::{CACHE_STEP, Context, SLICE};
 use super::jobs::{self, Job, Step};
 use super::model::LoadedModel;
 use super::runtime::Llama;
@@ -22,12 +22,16 @@ use crate::task::{Read, Row, Text};
 const MOST_LANES: usize = 4;
 /// Attention's memory grows with the square of a row, so longer ones take turns, with every thread.
 const LONG_ROW: usize = 4096;
+/// Each lane holds a micro-batch's logits twice, so past this many it reads the batch in slices.
+const MOST_LOGITS: usize = 1 << 25;
 
 pub struct Decoder<'a> {
     llama: &'a Llama,
     model: LoadedModel,
     reading: Reading,
     batch_rows: usize,
+    /// Whether rows with logits at every token are read in slices.
+    sliced: bool,
     contexts: Vec<Context>,
     seen: Seen,
 }
@@ -42,7 +46,14 @@ impl<'a> Decoder<'a> {
             Reading::Auto => Reading::Alone,
             asked => asked,
         };
-        Self { llama, model, reading, batch_rows, contexts: Vec::new(), seen: Seen::default() }
+        let ubatch = settings.ubatch.get() as usize;
+        let sliced = settings.reading == Reading::Auto
+            && llama.on_cpu()
+            && !model.is_recurrent()
+            && batch_rows == 1
+            && ubatch.is_multiple_of(SLICE)
+            && ubatch * model.vocabulary().size() as usize > MOST_LOGITS;
+        Self { llama, model, reading, batch_rows, sliced, contexts: Vec::new(), seen: Seen::default() }
     }
 
     fn keeps_order(&self) -> bool {
@@ -57,7 +68,8 @@ impl<'a> Decoder<'a> {
         if self.contexts.len() != lanes || self.contexts[0].capacity < capacity {
             self.contexts.clear();
             for _ in 0..lanes {
-                self.contexts.push(Context::new(self.llama, &self.model, jobs[0].read, capacity, threads / lanes)?);
+                let (read, threads) = (jobs[0].read, threads / lanes);
+                self.contexts.push(Context::new(self.llama, &self.model, read, capacity, threads, self.sliced)?);
             }
         }
         meter.share_among(lanes);
@@ -79,6 +91,7 @@ impl<'a> Decoder<'a> {
     fn describe(&self) -> String {
         match self.reading {
             _ if self.batch_rows > 1 => format!("up to {} rows in a decode", self.batch_rows),
+            _ if self.sliced => format!("each row alone, {SLICE} tokens at a time"),
             Reading::Guarded => "shared prefixes, with the same bits as a spread of rows read alone".into(),
             Reading::Shared => "shared prefixes, unguarded".into(),
             Reading::Alone | Reading::Auto => "each row alone".into(),
@@ -97,6 +110,7 @@ impl Reader for Decoder<'_> {
         if rows().any(|row| !matches!(row.read, Read::Labels(_))) {
             self.reading = Reading::Alone;
         }
+        self.sliced &= rows().all(|row| row.read == Read::Top);
         let mut jobs = jobs::divide(requests, self.reading, self.batch_rows);
         let mut in_turn = jobs.len();
         if self.llama.on_cpu() && !self.keeps_order() {
@@ -140,7 +154,7 @@ impl Reader for Decoder<'_> {
         let [row] = pass else { anyhow::bail!("llama.cpp traces one row at a time") };
         let capacity = row.ids.len().next_multiple_of(CACHE_STEP) * self.batch_rows;
         self.contexts.clear();
-        let mut context = Context::new(self.llama, &self.model, &row.read, capacity, self.llama.setup.threads)?;
+        let mut context = Context::new(self.llama, &self.model, &row.read, capacity, self.llama.setup.threads, false)?;
         context.trace(row, nodes, &Meter::new(row.ids.len(), progress))
     }
 
