@@ -113,6 +113,8 @@ pub struct OnnxFile {
     pub padding: Padding,
     /// One padded pass for each request, as a server has it.
     pub batched: bool,
+    /// Rows of one shape may share a pass, if that gives the bits that they get alone.
+    pub may_stack: bool,
     pub has_branches: bool,
     /// Load it with float activations in the nodes that ask for int8 ones.
     pub raise_accuracy: bool,

@@ -4,8 +4,8 @@ use super::room;
 use crate::engine::protocol::{GgufFile, ModelFile, OnnxFile, Setup};
 use crate::failure::{Failure, Result};
 use crate::model::{Model, Weights};
-use crate::settings::{Batch, Decoding, Reading, Switch, WeightWidth};
-use crate::text::notice;
+use crate::settings::{Batch, Decoding, Device, Reading, Switch, WeightWidth};
+use crate::task::Task;
 
 pub fn model_file(model: &Model, setup: &Setup) -> Result<ModelFile> {
     let (path, settings) = (model.weights_path.clone(), &setup.settings);
@@ -25,6 +25,12 @@ pub fn model_file(model: &Model, setup: &Setup) -> Result<ModelFile> {
                     Batch::Auto => quantized && padding.id.is_some(),
                     batch => batch != Batch::Row,
                 },
+                // A quantizer's scale, or a branch, may depend on every row of a pass. A stack's logits would be large.
+                may_stack: settings.batch == Batch::Auto
+                    && setup.device == Device::Cpu
+                    && signature.takes_batches()
+                    && signature.fixed_tokens().is_none()
+                    && !(quantized || graph.has_branches || model.task() == Task::NextToken),
                 has_branches: graph.has_branches,
                 raise_accuracy,
                 roles: graph.roles.clone(),

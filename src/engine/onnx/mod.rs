@@ -7,6 +7,7 @@ mod probe;
 mod provider;
 mod reader;
 mod session;
+mod stacks;
 mod status;
 mod tensors;
 mod tracing;

@@ -10,6 +10,7 @@ use ort::session::Session;
 use ort::value::DynValue;
 
 use super::session::{self, Onnx};
+use super::stacks::{Stacker, Stacks};
 use super::status::built;
 use super::tensors::{self, Shape};
 use super::tracing::Tracer;
@@ -35,6 +36,8 @@ pub struct Encoder<'a> {
     fixed_shapes: bool,
     /// While `read_padded` runs.
     overpadding: bool,
+    /// `None` where rows may not be stacked, or a guard has fired.
+    stacker: Option<Stacker>,
     /// One at a time: each compiled shape holds its own copy of the weights.
     open: Option<Open>,
     sightings: HashSet<Sighting>,
@@ -59,6 +62,7 @@ impl<'a> Encoder<'a> {
         let lanes = if setup.device == Device::Cpu { setup.threads.min(MOST_LANES) } else { 1 };
         let mut encoder = Self {
             onnx,
+            stacker: (file.may_stack && !fixed_shapes).then(Stacker::default),
             file,
             lanes,
             fixed_shapes,
@@ -189,16 +193,9 @@ impl<'a> Encoder<'a> {
         self.sightings.extend(sightings);
         Ok(count)
     }
-}
 
-impl Reader for Encoder<'_> {
-    fn read(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>> {
-        let batched =
-            (self.file.batched || self.overpadding) && !self.fixed_shapes && self.file.signature.takes_batches();
-        let split = |rows| -> Vec<Pass> {
-            if batched { vec![rows] } else { <[Row]>::iter(rows).map(slice::from_ref).collect() }
-        };
-        let wanted: Vec<Pass> = requests.iter().flat_map(|rows| split(rows)).collect();
+    /// The numbers of each pass's rows, and the milliseconds that computing them took. A repeated pass is read once.
+    fn read_all(&mut self, wanted: &[Pass], progress: Progress) -> anyhow::Result<(Vec<Vec<u32>>, f64)> {
         let mut buckets: BTreeMap<Option<Shape>, Vec<Pass>> = BTreeMap::new();
         for &pass in wanted.iter().collect::<indexmap::IndexSet<_>>() {
             buckets.entry(self.bucket(pass)).or_default().push(pass);
@@ -213,13 +210,46 @@ impl Reader for Encoder<'_> {
             }
             read.extend(passes.iter().copied().zip(self.read_bucket(bucket, &passes, &meter)?));
         }
+        Ok((wanted.iter().flat_map(|pass| read[pass].clone()).collect(), meter.milliseconds()))
+    }
+
+    /// As `read_all` gives them for each row alone. `None` where the rows are to be read that way after all.
+    fn read_stacked(&mut self, requests: &[Vec<Row>], progress: Progress) -> Option<(Vec<Vec<u32>>, f64)> {
+        let Stacks { passes, guards } = self.stacker.as_mut()?.stack(requests)?;
+        let wanted: Vec<Pass> = guards.chunks(1).chain(passes.iter().map(Vec::as_slice)).collect();
+        // A graph may take no batch, whatever it declares. Any other error comes again when its rows are read alone.
+        if let Ok((mut alone, milliseconds)) = self.read_all(&wanted, progress) {
+            let stacked: HashMap<&Row, Vec<u32>> = passes.iter().flatten().zip(alone.split_off(guards.len())).collect();
+            if guards.iter().zip(&alone).all(|(row, alone)| stacked[row] == *alone) {
+                return Some((requests.iter().flatten().map(|row| stacked[row].clone()).collect(), milliseconds));
+            }
+        }
+        self.stacker = None;
+        None
+    }
+}
+
+impl Reader for Encoder<'_> {
+    fn read(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>> {
+        let batched =
+            (self.file.batched || self.overpadding) && !self.fixed_shapes && self.file.signature.takes_batches();
+        let split = |rows| -> Vec<Pass> {
+            if batched { vec![rows] } else { <[Row]>::iter(rows).map(slice::from_ref).collect() }
+        };
+        let stacked = if batched { None } else { self.read_stacked(requests, progress) };
+        let (bits, compute_ms) = match stacked {
+            Some(read) => read,
+            None => self.read_all(&requests.iter().flat_map(|rows| split(rows)).collect::<Vec<_>>(), progress)?,
+        };
         let reading = match (self.fixed_shapes, batched) {
             (true, _) => "each row alone, padded to a fixed shape",
             (_, true) => "each request as one padded batch",
+            _ if self.stacker.as_ref().is_some_and(Stacker::has_stacked) => {
+                "short rows of one length together, with the same bits as one of each length read alone"
+            }
             _ => "each row alone",
         };
-        let bits = wanted.iter().flat_map(|pass| read[pass].clone()).collect();
-        Ok(Some(Logits { bits, compute_ms: meter.milliseconds(), reading: reading.into(), shares_prefixes: false }))
+        Ok(Some(Logits { bits, compute_ms, reading: reading.into(), shares_prefixes: false }))
     }
 
     fn read_padded(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>> {
