@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use std::path::Path;
 
+use crate::small_models::{ALL, changed_folder, changed_gguf, model};
 use crate::support::*;
 
 fn answers(package: &(impl AsRef<std::ffi::OsStr> + ?Sized), flags: &[&str]) -> (Value, String) {
@@ -15,6 +16,67 @@ fn answers(package: &(impl AsRef<std::ffi::OsStr> + ?Sized), flags: &[&str]) -> 
 fn parallel_and_serial_runs_give_the_same_probabilities() {
     for package in [ENCODER, CAUSAL] {
         assert!(answers(package, &["--threads", "1"]) == answers(package, &["--threads", "4"]));
+    }
+}
+
+#[test]
+fn parallel_and_serial_runs_give_the_same_answers_in_every_task() {
+    let ggufs = ["embed.gguf", "rerank.gguf", "next-token.gguf"];
+    for path in ALL.map(|(name, _)| name).into_iter().chain(ggufs).map(model) {
+        let on = |threads| {
+            let record = gate!("record", path, "--threads", threads);
+            read_json(Folder::new().save("run.json", 0, record))["results"].take()
+        };
+        assert!(on("1") == on("4"), "{}", path.display());
+    }
+}
+
+/// A recording of 300 short texts: its answers, and how they were read.
+fn many_short_texts(model: &Path, flags: &[&str]) -> (Value, String) {
+    let folder = Folder::new();
+    let words = ["my", "order", "is", "late", "and", "broken", "refund"];
+    let text = |number: usize| [1, 7, 49, 343].map(|place| words[number / place % 7])[..3 + number % 2].join(" ");
+    let texts = folder.write("texts.txt", (0..300).map(text).collect::<Vec<_>>().join("\n"));
+    let run = read_json(folder.save("run.json", 0, gate!("record", model, "--requests", texts).args(flags)));
+    (run["results"].clone(), run["runtime"]["reading"].as_str().unwrap().to_owned())
+}
+
+#[test]
+fn stacked_rows_get_the_answers_of_rows_read_alone() {
+    for name in ["classify", "tag", "embed"] {
+        let (alone, how) = many_short_texts(&model(name), &["--set", "batch=row"]);
+        assert_eq!(how, "each row alone");
+        for threads in ["1", "4"] {
+            let (stacked, how) = many_short_texts(&model(name), &["--threads", threads]);
+            assert!(how.starts_with("short rows of one length together") && stacked == alone, "{name}: {how}");
+        }
+    }
+}
+
+#[test]
+fn a_graph_that_is_wrong_for_a_stack_has_every_row_read_alone() {
+    let (alone, _) = many_short_texts(&model("classify"), &["--set", "batch=row"]);
+    for kind in ["mixes-rows", "one-row-only"] {
+        let (answers, how) = many_short_texts(&changed_folder(kind, "classify"), &[]);
+        assert!(how == "each row alone" && answers == alone, "{kind}: {how}");
+    }
+}
+
+#[test]
+fn a_large_vocabularys_logits_come_in_slices_with_the_same_bits() {
+    let folder = changed_gguf("large-vocabulary");
+    let texts = [2, 9, 14, 20, 75].map(|times| "Where is my parcel? ".repeat(times));
+    let texts = folder.write("texts.json", serde_json::json!(texts).to_string());
+    for precision in ["fast", "float32"] {
+        let record = |reading: &str| {
+            let record = gate!("record", folder.join("model.gguf"), "--requests", texts, "--precision", precision);
+            read_json(folder.save("run.json", 0, record.args(&["--set", reading, "--force"])))
+        };
+        let (sliced, whole) = (record("reading=auto"), record("reading=alone"));
+        assert_eq!(sliced["runtime"]["reading"], "each row alone, 64 tokens at a time");
+        assert_eq!(whole["runtime"]["reading"], "each row alone");
+        assert!(sliced["results"][4]["answers"].as_object().unwrap().len() > 512 + 128);
+        assert!(sliced["results"] == whole["results"], "{precision}");
     }
 }
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from gguf import GGUFReader, GGUFValueType, GGUFWriter
+from gguf import GGUFReader, GGUFValueType, GGUFWriter, TokenType
 from onnx import TensorProto, helper, numpy_helper
 
 
@@ -77,6 +77,16 @@ def scale_tensor(factor):
     return change
 
 
+def ends_in(op, operand):
+    def change(graph):
+        name = graph.output[0].name
+        next(it for it in graph.node if name in it.output).output[0] = "own"
+        graph.initializer.append(numpy_helper.from_array(np.array(operand), "operand"))
+        graph.node.append(helper.make_node(op, ["own", "operand"], [name]))
+
+    return change
+
+
 def unknown_input(graph):
     graph.input.append(helper.make_tensor_value_info("pixel_values", TensorProto.FLOAT, ["b", 3]))
 
@@ -92,8 +102,23 @@ GRAPH_CHANGES = {
     "ignores-mask": ignores_mask,
     "changed-tensor": scale_tensor(np.float32(-2)),
     "nan": scale_tensor(np.float32("nan")),
+    # Both are right for a row alone.
+    "mixes-rows": ends_in("CumSum", 0),
+    "one-row-only": ends_in("Reshape", [1, -1]),
     "unknown-input": unknown_input,
 }
+
+
+LARGE_VOCABULARY = 70_000
+
+
+def with_large_vocabulary(key, value):
+    """And room for a text of several micro-batches."""
+    if key == "tokenizer.ggml.tokens":
+        return value + [f"[unused{number}]" for number in range(len(value), LARGE_VOCABULARY)]
+    if key == "tokenizer.ggml.token_type":
+        return value + [TokenType.UNUSED] * (LARGE_VOCABULARY - len(value))
+    return {"llama.vocab_size": LARGE_VOCABULARY, "llama.context_length": 1024}.get(key, value)
 
 
 def change_gguf(kind, path):
@@ -106,13 +131,17 @@ def change_gguf(kind, path):
             value = field.contents()
             if kind == "other-merges" and key == "tokenizer.ggml.merges":
                 value = value[1:]
+            if kind == "large-vocabulary":
+                value = with_large_vocabulary(key, value)
             item = field.types[-1] if field.types[0] == GGUFValueType.ARRAY else None
             writer.add_key_value(key, value, field.types[0], item)
     for tensor in reader.tensors:
         data = np.array(tensor.data)
         if kind == "changed-tensor" and tensor.name == "blk.1.ffn_up.weight":
             data *= -2
-        narrow = kind in ("split", "f16") and data.ndim == 2
+        if kind == "large-vocabulary" and tensor.name == "token_embd.weight":
+            data = np.pad(data, [(0, LARGE_VOCABULARY - len(data)), (0, 0)])
+        narrow = kind in ("split", "f16", "large-vocabulary") and data.ndim == 2
         writer.add_tensor(tensor.name, data.astype(np.float16) if narrow else data)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
