@@ -43,7 +43,7 @@ class Bench:
 
     def record(self, model: Path, name: str, *flags: Word) -> tuple[Cost, Path]:
         reference = self.out / f"{name}.json"
-        output = ["--force", "--output", reference]
+        output: list[Word] = ["--force", "--output", reference]
         return measure(self.driftgate, "record", model, *THREADS, *flags, *output), reference
 
     def check(self, model: Path, *flags: Word) -> list[Word]:

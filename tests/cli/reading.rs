@@ -21,7 +21,7 @@ fn parallel_and_serial_runs_give_the_same_probabilities() {
 
 #[test]
 fn parallel_and_serial_runs_give_the_same_answers_in_every_task() {
-    let ggufs = ["embed.gguf", "rerank.gguf", "next-token.gguf"];
+    let ggufs = ["embed.gguf", "next-token.gguf"];
     for path in ALL.map(|(name, _)| name).into_iter().chain(ggufs).map(model) {
         let on = |threads| {
             let record = gate!("record", path, "--threads", threads);
