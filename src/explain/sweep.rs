@@ -15,8 +15,9 @@ use crate::verdict::{Origin, Policy, Reference};
 /// Each round is a new process for each variant, until its three best times are this near.
 const STEADY: f64 = 0.08;
 const MOST_ROUNDS: usize = 8;
-/// The timed cases take about this long, in the first variant that ran.
-const TIMED_MS: f64 = 200.0;
+/// The timed requests' bytes times the largest model's: about 0.2 s on two cores.
+const TIMED_WORK: f64 = 4e11;
+const MOST_TIMED_CASES: usize = 64;
 
 #[derive(Serialize)]
 pub struct Sweep {
@@ -40,7 +41,7 @@ pub struct Variant {
     pub max_abs_dp: f64,
     pub flips: usize,
     pub cases_per_second: Option<f64>,
-    /// How much slower the third fastest process was than the fastest.
+    /// How much slower its third fastest process was than its fastest, or a steady variant's if that is more.
     pub speed_spread: Option<f64>,
     /// The worker's peak, in the host's memory.
     pub memory_bytes: Option<u64>,
@@ -63,7 +64,6 @@ struct Runnable<'a> {
     place: usize,
     model: &'a Model,
     options: LocalOptions,
-    compute_ms: f64,
     timing: Timing,
 }
 
@@ -85,7 +85,8 @@ impl Bench<'_> {
                 variants.push(variant);
             }
         }
-        let timed = timed_cases(self.reference, runnable.first().map_or(0.0, |first| first.compute_ms));
+        let largest = runnable.iter().map(|it| variants[it.place].size_bytes).max();
+        let timed = largest.map(|size| timed_cases(self.reference, size)).unwrap_or_default();
         self.time(&mut runnable, &timed, &mut variants)?;
         let passing = variants.iter_mut().filter(|variant| variant.passed);
         if let Some(best) =
@@ -125,8 +126,7 @@ impl Bench<'_> {
             Some(Failure::new(Outcome::Differs, message, "run `driftgate explain` on it"))
         };
         variant.problem = verdict.problems.first().cloned().or_else(unmeasured);
-        let compute_ms = host.run().latency_ms.compute;
-        verdict.problems.is_empty().then(|| Runnable { place, model, options, compute_ms, timing: Timing::default() })
+        verdict.problems.is_empty().then(|| Runnable { place, model, options, timing: Timing::default() })
     }
 
     fn time(&self, runnable: &mut [Runnable], cases: &[Case], variants: &mut [Variant]) -> Result<()> {
@@ -139,21 +139,28 @@ impl Bench<'_> {
                 it.timing.add_round(&Timing::measure(&it.options, it.model, cases, self.target.timeout)?);
             }
         }
+        // Three processes can agree by chance, and all variants shared one machine's noise.
+        let spreads = runnable.iter().filter_map(|it| it.timing.spread());
+        let noise = spreads.filter(|&spread| spread <= STEADY).fold(0.0, f64::max);
         for Runnable { place, timing, .. } in runnable {
             let variant = &mut variants[*place];
             variant.cases_per_second = Some(1e3 * cases.len() as f64 / timing.shortest());
-            (variant.speed_spread, variant.memory_bytes) = (timing.spread(), timing.peak_memory);
+            variant.speed_spread = timing.spread().map(|spread| spread.max(noise));
+            variant.memory_bytes = timing.peak_memory;
         }
         Ok(())
     }
 }
 
-/// Evenly spread over the lengths, and the same on every host of about this speed.
-fn timed_cases(reference: &Reference, all_ms: f64) -> Vec<Case> {
-    let mut answered: Vec<_> = reference.run.results.iter().filter(|result| !result.answers.is_empty()).collect();
-    answered.sort_by_key(|result| result.characters);
-    let step = ((all_ms / TIMED_MS) as usize).next_power_of_two().min(answered.len().div_ceil(2));
-    answered.into_iter().skip(step / 2).step_by(step).filter(|_| all_ms > 0.0).filter_map(|it| it.case()).collect()
+/// Evenly spread over the lengths. They are chosen by size and not by the clock, so that two sweeps time the same cases.
+fn timed_cases(reference: &Reference, model_bytes: u64) -> Vec<Case> {
+    let answered = reference.run.results.iter().filter(|result| !result.answers.is_empty());
+    let mut cases: Vec<Case> = answered.filter_map(|result| result.case()).collect();
+    cases.sort_by_key(|case| case.request.text().len());
+    let work = model_bytes as f64 * cases.iter().map(|case| case.request.text().len()).sum::<usize>() as f64;
+    let step = ((work / TIMED_WORK) as usize).max(cases.len().div_ceil(MOST_TIMED_CASES));
+    let step = step.min(cases.len().div_ceil(2)).max(1);
+    cases.into_iter().skip(step / 2).step_by(step).collect()
 }
 
 impl Sweep {

@@ -1,5 +1,7 @@
 //! Refusing at once a run that this host has no memory or disk for.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use indicatif::HumanBytes;
 use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
 
@@ -51,6 +53,10 @@ pub fn check_disk(needed: u64) -> Result<()> {
             "set TMPDIR to a folder with more room",
         ));
     }
-    notice(need);
+    // `sweep` and `explain` load a model many times.
+    static TOLD: AtomicU64 = AtomicU64::new(0);
+    if TOLD.swap(needed, Ordering::Relaxed) != needed {
+        notice(need);
+    }
     Ok(())
 }
