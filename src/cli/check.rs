@@ -14,7 +14,7 @@ use crate::gate::{Comparison, Explanation, Gate, Selection, Sources, Subject, ch
 use crate::model::{self, Found, Located, Model, OpenOptions, Package};
 use crate::report::{Outputs, ReportFiles};
 use crate::run::Run;
-use crate::settings::{Device, Precision};
+use crate::settings::{Device, Engine, Precision};
 use crate::target::Target;
 use crate::text::notice_left_out;
 use crate::verdict::{JudgedRun, Policy};
@@ -275,6 +275,9 @@ impl Job<'_> {
     fn open(&self, sources: &Sources) -> Result<(Subject, &Target)> {
         if let (Err(failure), Some(_)) = (&self.target, &sources.float32) {
             return Err(failure.clone());
+        }
+        if let (Ok(target), Some(Engine::Onnx)) = (&self.target, sources.engine()) {
+            target.local().inspect(|options| options.warm_up(target.timeout));
         }
         match (sources.open(&self.policy, self.target.as_ref().ok()), &self.target) {
             (Ok(subject), Ok(target)) => Ok((subject, target)),

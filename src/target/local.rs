@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use indexmap::IndexSet;
 use rayon::prelude::*;
@@ -13,7 +13,8 @@ use super::gguf_vocabulary::GgufVocabulary;
 use super::model_file::model_file;
 use super::options::LocalOptions;
 use super::progress::Progress;
-use super::worker::{Worker, order, out_of_turn};
+use super::worker::{Worker, out_of_turn};
+use super::{milliseconds, tenths};
 use crate::case::Case;
 use crate::engine::protocol::{Evidence, Logits, ModelFile, Order, Report, Setup, Started};
 use crate::failure::{Failure, Result};
@@ -43,10 +44,18 @@ pub struct Local<'a> {
     to_pad: usize,
     /// How many rows to read together, whichever requests they are of.
     mixed_rows: Option<usize>,
+    /// When the worker was told to load the model, until it has.
+    loading_since: Mutex<Option<Instant>>,
 }
 
 impl<'a> Local<'a> {
     pub fn start(options: &LocalOptions, model: &'a Model, timeout: Duration, run: &mut Run) -> Result<Self> {
+        let local = Self::begin(options, model, timeout, run)?;
+        local.finish_loading(run).map(|()| local)
+    }
+
+    /// Leaves the model loading, so that the first cases are tokenized meanwhile.
+    pub fn begin(options: &LocalOptions, model: &'a Model, timeout: Duration, run: &mut Run) -> Result<Self> {
         run.package = model.info.clone();
         run.runtime.device = options.device.to_string();
         run.runtime.precision = Some(options.precision);
@@ -83,7 +92,7 @@ impl<'a> Local<'a> {
             _ => (0, None),
         };
         let batches_requests = matches!(&file, ModelFile::Onnx(file) if file.batched && file.signature.takes_batches());
-        order!(worker, Order::Load(file), Report::Loaded => ())?;
+        worker.send(&Order::Load(file))?;
         Ok(Self {
             model,
             recalibrated,
@@ -93,7 +102,15 @@ impl<'a> Local<'a> {
             guard_fired: false,
             to_pad,
             mixed_rows,
+            loading_since: Some(Instant::now()).into(),
         })
+    }
+
+    fn finish_loading(&self, run: &mut Run) -> Result<()> {
+        let Some(since) = self.loading_since.lock().expect("no holder panics").take() else { return Ok(()) };
+        let Report::Loaded = Worker::lock(&self.worker).receive(&|_| ())? else { return Err(out_of_turn()) };
+        run.latency_ms.load = tenths(run.latency_ms.load + milliseconds(since));
+        Ok(())
     }
 
     pub(super) fn planner(&self) -> &dyn Planner {
@@ -183,8 +200,13 @@ impl Answering for Local<'_> {
             Err(Unplanned::Refused(refusal)) => Ok(Err(refusal)),
             Err(Unplanned::Failed(failure)) => Err(failure.at(format_args!("case '{}'", case.id))),
         };
-        let planned: Vec<_> =
-            self.with_vocabulary(|it| cases.par_iter().map(|case| plan(case, it)).collect::<Result<_>>())?;
+        // A GGUF's own vocabulary is in the worker.
+        if matches!(self.model.head, Head::Text { tokenizer: None, .. }) {
+            self.finish_loading(run)?;
+        }
+        let planned: Result<Vec<_>> = self.with_vocabulary(|it| cases.par_iter().map(|case| plan(case, it)).collect());
+        self.finish_loading(run)?;
+        let planned = planned?;
         let (plans, done): (Vec<&Plan>, _) = (planned.iter().flatten().collect(), run.results.len());
         let mut replies = Vec::new().into_iter();
         if !plans.is_empty() {
@@ -217,6 +239,7 @@ impl Answering for Local<'_> {
 
     /// Spells the tokens that the answers name, so that a report needs no model.
     fn finish(&mut self, run: &mut Run) -> Result<()> {
+        self.finish_loading(run)?;
         let answers = run.results.iter().flat_map(|result| result.answers.values());
         let ids: Vec<u32> = answers
             .flat_map(|it| it.token.into_iter().chain(it.likeliest_ids()))

@@ -125,7 +125,7 @@ impl Target {
     ) -> Result<()> {
         let began = Instant::now();
         let mut target: Box<dyn Answering> = match (&self.place, model) {
-            (Place::Local(options), Some(model)) => Box::new(local::Local::start(options, model, self.timeout, run)?),
+            (Place::Local(options), Some(model)) => Box::new(local::Local::begin(options, model, self.timeout, run)?),
             (Place::Local(_), None) => {
                 return Err(Failure::usage("a local run needs a package", "name one, or give --url or --command"));
             }
@@ -137,13 +137,12 @@ impl Target {
             }
         };
         run.latency_ms.load = milliseconds(began);
-        let began = Instant::now();
         let (mut left, mut size) = (cases, if stop_at.is_some() { 2 } else { LARGEST_CHUNK });
         while !left.is_empty() {
             let (chunk, rest) = left.split_at(size.min(left.len()));
             let before = run.results.len();
             target.answer(chunk, run, progress)?;
-            run.latency_ms.replay = milliseconds(began);
+            run.latency_ms.replay = tenths(milliseconds(began) - run.latency_ms.load).max(0.0);
             if stop_at.is_some_and(|stop_at| run.results[before..].iter().any(stop_at)) {
                 run.stopped_early = !rest.is_empty();
                 break;
@@ -155,5 +154,9 @@ impl Target {
 }
 
 fn milliseconds(since: Instant) -> f64 {
-    (since.elapsed().as_secs_f64() * 1e4).round() / 10.0
+    tenths(since.elapsed().as_secs_f64() * 1e3)
+}
+
+fn tenths(number: f64) -> f64 {
+    (number * 10.0).round() / 10.0
 }

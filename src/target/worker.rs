@@ -66,18 +66,25 @@ impl Worker {
         spawn().map(Self).map_err(failure)
     }
 
-    /// `library_folders` go first on the loader's path, as Python's wheel loads them first.
-    pub fn start(setup: &Setup, library_folders: Vec<PathBuf>, timeout: Duration) -> Result<(Self, Started)> {
-        let variables = setup.settings.environment(setup.engine, &setup.device).into_iter();
-        let mut variables: Vec<_> = variables.map(|(name, value)| (name, value.map(OsString::from))).collect();
+    /// With the variables of a run's settings. `library_folders` go first on the loader's path, as Python's wheel loads
+    /// them first.
+    pub fn for_run(
+        variables: Vec<(&str, Option<String>)>,
+        library_folders: Vec<PathBuf>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let mut variables: Vec<_> = variables.into_iter().map(|(name, it)| (name, it.map(OsString::from))).collect();
         if !library_folders.is_empty() {
             let inherited = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
             let path = env::join_paths(library_folders.into_iter().chain(inherited.iter().flat_map(env::split_paths)));
             variables.push(("LD_LIBRARY_PATH", path.ok().or(inherited)));
         }
-        let mut worker = Self::spawn(variables, timeout)?;
-        let started = order!(worker, Order::Start(Box::new(setup.clone())), Report::Started(started) => started)?;
-        Ok((worker, started))
+        Self::spawn(variables, timeout)
+    }
+
+    pub fn start(mut self, setup: &Setup) -> Result<(Self, Started)> {
+        let started = order!(self, Order::Start(Box::new(setup.clone())), Report::Started(started) => started)?;
+        Ok((self, started))
     }
 
     pub fn lock(shared: &Mutex<Self>) -> MutexGuard<'_, Self> {
@@ -86,10 +93,20 @@ impl Worker {
 
     /// `progress` gets the share of the order that is done.
     pub fn ask(&mut self, order: &Order, progress: &dyn Fn(f64)) -> Result<Report> {
+        self.send(order)?;
+        self.receive(progress)
+    }
+
+    /// Does not wait for the report.
+    pub fn send(&mut self, order: &Order) -> Result<()> {
         let unsendable = |error| {
             Failure::invalid(format!("cannot pass a path to the worker: {error}"), "rename it so that it is UTF-8")
         };
         self.0.send(serde_json::to_string(order).map_err(unsendable)?);
+        Ok(())
+    }
+
+    pub fn receive(&mut self, progress: &dyn Fn(f64)) -> Result<Report> {
         loop {
             match serde_json::from_slice(&self.0.receive()?).map_err(|_| out_of_turn())? {
                 Report::Progress { done, total } => progress((done as f64 / total.max(1) as f64).min(1.0)),
