@@ -8,13 +8,13 @@ use indexmap::IndexSet;
 use rayon::prelude::*;
 
 use super::answering::{Answering, LARGEST_CHUNK};
+use super::clock::{milliseconds, tenths};
 use super::exact;
 use super::gguf_vocabulary::GgufVocabulary;
 use super::model_file::model_file;
 use super::options::LocalOptions;
 use super::progress::Progress;
 use super::worker::{Worker, out_of_turn};
-use super::{milliseconds, tenths};
 use crate::case::Case;
 use crate::engine::protocol::{Evidence, Logits, ModelFile, Order, Report, Setup, Started};
 use crate::failure::{Failure, Result};

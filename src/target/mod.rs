@@ -2,6 +2,7 @@
 
 mod answering;
 mod child;
+mod clock;
 mod command;
 mod exact;
 mod gguf_vocabulary;
@@ -18,6 +19,7 @@ pub mod worker;
 use std::time::{Duration, Instant};
 
 use answering::{Answering, LARGEST_CHUNK};
+use clock::{milliseconds, tenths};
 pub use options::LocalOptions;
 use progress::Progress;
 pub use server::Server;
@@ -151,12 +153,4 @@ impl Target {
         }
         target.finish(run)
     }
-}
-
-fn milliseconds(since: Instant) -> f64 {
-    tenths(since.elapsed().as_secs_f64() * 1e3)
-}
-
-fn tenths(number: f64) -> f64 {
-    (number * 10.0).round() / 10.0
 }
