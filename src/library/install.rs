@@ -5,7 +5,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use super::{LIBRARY_FOLDER, entries, installed_folder, library_in, name_of};
+use super::paths::{entries, name_of};
+use super::{LIBRARY_FOLDER, installed_folder, library_in};
 use crate::engine::protocol::{Cuda, CudaCard};
 use crate::failure::{Failure, Result};
 use crate::files::unwritable;

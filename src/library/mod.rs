@@ -1,12 +1,14 @@
 //! Finding the runtimes' libraries on this host, without loading them.
 
 mod install;
+mod paths;
 mod python;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 pub use install::install;
+use paths::{entries, name_of, variable};
 
 use crate::engine::{cuda_libraries_of, cuda_major};
 
@@ -22,25 +24,10 @@ pub struct OrtLibrary {
     pub source: &'static str,
 }
 
-fn entries(folder: &Path) -> Vec<PathBuf> {
-    let mut entries: Vec<PathBuf> =
-        fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-    entries.sort();
-    entries
-}
-
-fn name_of(path: &Path) -> &str {
-    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
-}
-
 /// The newest, since a wheel that was installed over another leaves the old file behind.
 fn library_in(folder: &Path) -> Option<PathBuf> {
     let libraries = entries(folder).into_iter().filter(|path| name_of(path).starts_with("libonnxruntime."));
     libraries.max_by_key(|path| fs::metadata(path).and_then(|metadata| metadata.modified()).ok())
-}
-
-fn variable(name: &str) -> Option<PathBuf> {
-    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
 fn wheel_under(prefix: &Path) -> Option<PathBuf> {

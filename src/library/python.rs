@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
-use super::{entries, name_of, variable};
+use super::paths::{entries, name_of, variable};
 use crate::files;
 
 /// Its `sys.path`, by starting it.
