@@ -48,15 +48,20 @@ def decision_requests(count: int) -> list[object]:
 
 def with_conformance(package: Path, run: Path, copy: Path) -> Path:
     """A copy of a package that holds a run's cases, since `noulxp check` takes no others."""
-    lines = []
-    for result in json.loads(run.read_text())["results"]:
-        line = {"id": result["id"], "request": result["request"]}
-        if "answers" in result:
-            lines.append(json.dumps({**line, "expected": result["answers"]}) + "\n")
+    answered = [it for it in json.loads(run.read_text())["results"] if "answers" in it]
+    lines = (
+        {"id": it["id"], "request": it["request"], "expected": it["answers"]} for it in answered
+    )
+    text = "".join(json.dumps(line) + "\n" for line in lines).encode()
     shutil.copytree(package, copy, dirs_exist_ok=True)
-    manifest, text = json.loads((copy / "noulxp.json").read_text()), "".join(lines).encode()
+    manifest = json.loads((copy / "noulxp.json").read_text())
     (copy / manifest["conformance"]["path"]).write_bytes(text)
-    manifest["conformance"]["sha256"] = hashlib.sha256(text).hexdigest()
+    manifest["conformance"] |= {
+        "sha256": hashlib.sha256(text).hexdigest(),
+        "cases": len(answered),
+        "questions": sum(len(it["answers"]) for it in answered),
+        "errors": 0,
+    }
     saved(manifest, copy / "noulxp.json")
     return copy
 
