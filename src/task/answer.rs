@@ -40,7 +40,8 @@ pub enum Values {
     Scores(Vec<f64>),
     /// The likeliest next tokens, by id.
     Top(Probabilities),
-    Vector(Vec<f32>),
+    /// Boxed, since a `Vec` that grew as it was parsed can be half spare room.
+    Vector(Box<[f32]>),
     /// A server could not be asked this question, which narrows a pass.
     Unasked,
 }
@@ -150,7 +151,7 @@ impl TryFrom<SavedAnswer> for Answer {
             AnswerType::Top => Values::Top(probabilities?),
             AnswerType::Unasked => Values::Unasked,
             AnswerType::Ranking => Values::Scores(saved.scores.ok_or("missing field `scores`")?),
-            AnswerType::Embedding => Values::Vector(saved.embedding.ok_or("missing field `embedding`")?),
+            AnswerType::Embedding => Values::Vector(saved.embedding.ok_or("missing field `embedding`")?.into()),
         };
         Ok(Self { values, token: saved.token, token_hashes: saved.token_hashes })
     }
@@ -167,7 +168,9 @@ impl From<Answer> for SavedAnswer {
             Values::Top(named) => (AnswerType::Top, named),
             Values::Unasked => return Self { kind: AnswerType::Unasked, ..saved },
             Values::Scores(scores) => return Self { kind: AnswerType::Ranking, scores: Some(scores), ..saved },
-            Values::Vector(vector) => return Self { kind: AnswerType::Embedding, embedding: Some(vector), ..saved },
+            Values::Vector(vector) => {
+                return Self { kind: AnswerType::Embedding, embedding: Some(vector.into()), ..saved };
+            }
         };
         Self { kind, probabilities: Some(probabilities), ..saved }
     }

@@ -8,7 +8,7 @@ const MOST_NEIGHBOURS: usize = 1000;
 
 /// The reference's first vectors, each with its case's id and its length. Other tasks have none.
 #[derive(Default)]
-pub struct Neighbours(Vec<(String, Vec<f32>, f64)>);
+pub struct Neighbours(Vec<(String, Box<[f32]>, f64)>);
 
 impl Neighbours {
     pub const NONE: &'static Self = &Self(Vec::new());
