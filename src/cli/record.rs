@@ -95,7 +95,7 @@ impl Record {
         let blank = described.fold(blank, |run, package| package.describe(run));
 
         let mut run = target.ask(model.as_ref(), None, &cases, None, blank);
-        if let Some(model) = model.filter(|_| target.local().is_some()) {
+        if let Some(model) = model.filter(|_| target.local().is_some() && run.error.is_none()) {
             run.tensors = model.digests()?;
             if model.weights.is_quantized() && run.runtime.precision == Some(Precision::Float32) {
                 notice(

@@ -86,6 +86,14 @@ fn a_sound_report_is_a_reference_even_if_it_failed_its_own() {
 }
 
 #[test]
+fn a_recording_that_failed_gives_no_advice_on_checking_against_it() {
+    let quantized = Folder::derived("q8_0", CAUSAL);
+    let record = || gate!("record", quantized, "--output", quantized.join("reference.json"));
+    record().env("TMPDIR", quantized.join("missing")).exits(5).never_says("often fails");
+    record().exits(0).says("often fails");
+}
+
+#[test]
 fn a_run_of_format_version_1_opens_whole() {
     let path = format!("{ROOT}/fixtures/run-format-1.json");
     let report = gate!("check", ENCODER, "--reference", path).report(0);
