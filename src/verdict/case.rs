@@ -158,6 +158,7 @@ impl<'a> Rules<'a> {
         if verdict.reason.is_some() {
             return verdict;
         }
+        // Left to grow, the map would keep spare room in every case of a long run.
         verdict.questions.reserve_exact(expected.answers.len());
         for (id, wanted) in &expected.answers {
             if observed.answers.get(id).is_some_and(|given| !(given.is_asked() && wanted.is_asked())) {
