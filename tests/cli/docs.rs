@@ -26,20 +26,19 @@ fn shown_files(page: &str) -> impl Iterator<Item = (&str, &str)> {
 }
 
 /// A `console` block's commands run in order, in a folder of the page's own. `# exits N` states another code than 0.
-#[test]
-fn console_commands_run_as_shown() {
+pub fn run_console_blocks(pages: &[String]) {
     let binary = Path::new(env!("CARGO_BIN_EXE_driftgate")).parent().unwrap();
     let path = format!("{}:{}:{}", binary.display(), tools().join("bin").display(), std::env::var("PATH").unwrap());
     let mut ran = 0;
-    for page in pages() {
+    for page in pages {
         let folder = Folder::new();
         for name in ["packages", "fixtures", "references/smollm2", "scripts"] {
             fs::create_dir_all(folder.join(name).parent().unwrap()).unwrap();
             symlink(Path::new(ROOT).join(name), folder.join(name)).unwrap();
         }
-        shown_files(&page).for_each(|(name, text)| _ = folder.write(name, text));
+        shown_files(page).for_each(|(name, text)| _ = folder.write(name, text));
         for line in
-            blocks(&page, "console").concat().replace("\\\n", "").lines().filter_map(|line| line.strip_prefix("$ "))
+            blocks(page, "console").concat().replace("\\\n", "").lines().filter_map(|line| line.strip_prefix("$ "))
         {
             let mut shell = Command::new("sh");
             shell.args(["-c", line]).current_dir(&*folder).env("PATH", &path).env("VIRTUAL_ENV", tools());
@@ -51,15 +50,24 @@ fn console_commands_run_as_shown() {
 }
 
 /// An `sh` block needs a GPU, a server or a model that is not here, so its commands are parsed and not run.
-#[test]
-fn other_commands_are_well_formed() {
-    let text: String = pages().iter().flat_map(|page| blocks(page, "sh")).collect::<String>().replace("\\\n", "");
+pub fn parse_sh_blocks(pages: &[String]) {
+    let text: String = pages.iter().flat_map(|page| blocks(page, "sh")).collect::<String>().replace("\\\n", "");
     let commands: Vec<&str> = text.lines().filter_map(|line| line.strip_prefix("driftgate ")).collect();
     assert!(commands.len() > 5);
     for command in commands {
         let words = shlex::split(command).unwrap();
         gate!().args(&words.iter().map(String::as_str).collect::<Vec<_>>()).arg("--help").exits(0);
     }
+}
+
+#[test]
+fn console_commands_run_as_shown() {
+    run_console_blocks(&pages());
+}
+
+#[test]
+fn other_commands_are_well_formed() {
+    parse_sh_blocks(&pages());
 }
 
 #[test]

@@ -1,9 +1,25 @@
-//! What release 0.1.0 wrote still opens whole, and today's reports still have all of its keys.
+//! What the releases 140cd8f and 1f3c0be wrote still opens whole, and today's reports still have all of their keys.
+
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use crate::docs::{parse_sh_blocks, run_console_blocks};
+use crate::small_models::model;
 use crate::support::*;
 
+pub const TASKS: [&str; 6] = ["decision", "classify", "tag", "rerank", "embed", "next-token"];
+
+/// A folder of what 1f3c0be wrote.
+pub fn stored(name: &str) -> PathBuf {
+    Path::new(ROOT).join("fixtures/release-1f3c0be").join(name)
+}
+
+fn model_of(task: &str) -> PathBuf {
+    if task == "decision" { ENCODER.into() } else { model(task) }
+}
+
+/// A file that 140cd8f wrote.
 fn released(name: &str) -> String {
     format!("{ROOT}/fixtures/release-0.1.0/{name}")
 }
@@ -103,4 +119,73 @@ fn reports_keep_its_keys_and_their_types() {
         assert_kept(&old, &new, name, same_type);
     }
     assert_kept(&read_json(released("validate.json")), &gate!("validate", ENCODER).report(0), "validate", same_type);
+}
+
+#[track_caller]
+fn assert_same_verdicts(folder: &str, diff: Invocation) {
+    let old = read_json(stored(folder).join("diff.json"));
+    let new = diff.inside(stored(folder)).report(number(&old["exit_code"]) as i32);
+    assert_kept(&old, &new, folder, same_figure);
+    for (old, new) in old["hosts"].as_array().unwrap().iter().zip(new["hosts"].as_array().unwrap()) {
+        for list in ["narrowed", "problems", "failures"] {
+            let [was, is] = [old, new].map(|host| host[list].as_array().unwrap().len());
+            assert_eq!(was, is, "{folder}: the {list} of {}", old["label"]);
+        }
+    }
+}
+
+#[test]
+fn the_runs_of_each_task_get_the_verdicts_that_1f3c0be_gave_them() {
+    for task in TASKS {
+        assert_same_verdicts(task, gate!("diff", "reference.json", "runs"));
+    }
+}
+
+#[test]
+fn the_references_of_each_task_can_be_checked_against_and_the_reports_keep_their_keys() {
+    for task in TASKS {
+        let mut old = read_json(stored(task).join("runs/pass.json"));
+        old["machine"]["cpu_flags"].as_array_mut().unwrap().truncate(1);
+        let new = gate!("check", model_of(task), "--reference", stored(task).join("reference.json")).report(0);
+        assert_kept(&old, &new, task, same_type);
+    }
+}
+
+#[test]
+fn redacted_runs_of_1f3c0be_compare_with_each_other_and_with_new_ones() {
+    for task in ["decision", "tag", "next-token"] {
+        let (folder, diff) = (Folder::new(), |reference: &str| gate!("diff", reference).inside(stored(task)));
+        let check = |reference: &str| gate!("check", model_of(task), "--reference", reference).inside(stored(task));
+        let against_redacted = check("redacted-reference.json").args(&["--requests", "requests.jsonl", "--redact"]);
+        let against_redacted = folder.save("against-redacted.json", 0, against_redacted);
+        let against_plain = folder.save("against-plain.json", 0, check("reference.json").arg("--redact"));
+
+        diff("redacted-reference.json").args(&["redacted-run.json", "runs/pass.json"]).arg(&against_redacted).exits(0);
+        diff("reference.json").arg("redacted-run.json").arg(&against_plain).arg(&against_redacted).exits(0);
+        diff("redacted-reference.json").arg("runs/fail.json").exits(1);
+    }
+}
+
+#[test]
+fn the_gates_that_1f3c0be_wrote_keep_their_meaning() {
+    assert_same_verdicts("team", gate!("diff", "--config", "driftgate.toml", "runs", "--expect-hosts", "hosts.txt"));
+    for (host, class) in [("web-1", &[][..]), ("web-2", &["--host", "strict"])] {
+        for gate in ["triage", "search"] {
+            let old = read_json(stored("team").join(format!("runs/{host}/{gate}.json")));
+            let new = gate!("check", "--gate", gate).args(class).inside(stored("team")).report(0);
+            for key in ["/tolerance", "/runtime/precision", "/runtime/settings", "/host_class", "/cases"] {
+                assert_eq!(old.pointer(key), new.pointer(key), "{gate} on {host}: {key}");
+            }
+            for list in ["narrowed", "invariance"] {
+                assert_eq!(old[list].as_array().map(Vec::len), new[list].as_array().map(Vec::len), "{gate}: {list}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_commands_that_1f3c0be_documented_give_their_exit_codes() {
+    let pages: Vec<String> = std::fs::read_dir(stored("docs")).unwrap().map(|it| read(it.unwrap().path())).collect();
+    run_console_blocks(&pages);
+    parse_sh_blocks(&pages);
 }
