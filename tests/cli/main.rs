@@ -32,6 +32,7 @@ mod release;
 mod servers;
 mod sizes;
 mod small_models;
+mod snapshots;
 mod support;
 mod sweep;
 mod task_answers;
