@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::engine::protocol::{Cuda, Order, Product, Report, Setup, Started, VulkanDevice};
 use crate::examination::Examination;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, ProblemKind, Result};
 use crate::placement::Hardware;
 use crate::run::Machine;
 use crate::settings::{self, Baseline, Device, EXACT_ERROR, Engine, Precision};
@@ -160,7 +160,10 @@ fn try_engine(
         }
         if precision == Precision::Exact && products.first().is_none_or(|float32| float32.error > EXACT_ERROR) {
             let next = "gate this device at --precision fast, and let the numbers decide";
-            found.problems.push(Failure::not_as_asked(format!("{place} failed the probe of exact"), next));
+            found.problems.push(
+                Failure::not_as_asked(format!("{place} failed the probe of exact"), next)
+                    .of_kind(ProblemKind::SelfTest),
+            );
         }
     }
     Ok(())

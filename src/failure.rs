@@ -49,10 +49,55 @@ impl Outcome {
     }
 }
 
+/// What a program can act on, whatever the message's words. The first five say no more than the exit code.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ProblemKind {
+    AnswersDiffer,
+    Usage,
+    NotAsAsked,
+    InvalidInput,
+    CouldNotRun,
+    /// The run's own evidence does not show all of its work on the device.
+    Placement,
+    /// One of the extra runs of `--invariance` failed, which the run's own evidence does not show.
+    InvarianceRun,
+    WrongDevice,
+    WrongPrecision,
+    WrongModel,
+    SelfTest,
+    OtherRequests,
+    NoRequest,
+    ContradictedClaim,
+    StaleRun,
+    MissingRun,
+    Unfinished,
+    Timeout,
+    Crash,
+    /// A later release wrote it.
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+impl From<Outcome> for ProblemKind {
+    fn from(outcome: Outcome) -> Self {
+        match outcome {
+            Outcome::Passed | Outcome::Differs => Self::AnswersDiffer,
+            Outcome::Usage => Self::Usage,
+            Outcome::NotAsAsked => Self::NotAsAsked,
+            Outcome::Invalid => Self::InvalidInput,
+            Outcome::CouldNotRun => Self::CouldNotRun,
+        }
+    }
+}
+
 /// What happened and where, and what to do next.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Failure {
     pub outcome: Outcome,
+    #[serde(default)]
+    pub kind: ProblemKind,
     pub message: String,
     pub next: String,
     /// Another program's own words. They may quote a request, so `--redact` drops them.
@@ -62,7 +107,7 @@ pub struct Failure {
 
 impl Failure {
     pub fn new(outcome: Outcome, message: impl Into<String>, next: impl Into<String>) -> Self {
-        Self { outcome, message: message.into(), next: next.into(), detail: None }
+        Self { outcome, kind: outcome.into(), message: message.into(), next: next.into(), detail: None }
     }
 
     pub fn usage(message: impl Into<String>, next: impl Into<String>) -> Self {
@@ -79,6 +124,10 @@ impl Failure {
 
     pub fn could_not_run(message: impl Into<String>, next: impl Into<String>) -> Self {
         Self::new(Outcome::CouldNotRun, message, next)
+    }
+
+    pub fn of_kind(self, kind: ProblemKind) -> Self {
+        Self { kind, ..self }
     }
 
     pub fn with_detail(mut self, detail: &str) -> Self {

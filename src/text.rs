@@ -12,6 +12,9 @@ pub struct Table {
     pub title: String,
     pub header: Vec<String>,
     pub rows: Vec<Vec<String>>,
+    /// The column of results, if there is one, and whether each row passed.
+    #[serde(skip)]
+    pub results: (usize, Vec<Option<bool>>),
 }
 
 impl Table {
@@ -20,7 +23,16 @@ impl Table {
             title: title.into(),
             header: header.iter().map(|&name| name.to_owned()).collect(),
             rows: rows.into_iter().collect(),
+            results: Default::default(),
         }
+    }
+
+    pub fn with_results(self, column: usize, passed: impl IntoIterator<Item = Option<bool>>) -> Self {
+        Self { results: (column, passed.into_iter().collect()), ..self }
+    }
+
+    pub fn result_at(&self, row: &usize, column: &usize) -> Option<bool> {
+        *self.results.1.get(*row).filter(|_| *column == self.results.0)?
     }
 }
 

@@ -33,7 +33,7 @@ fn examine(found: &mut Examination, path: &Path, options: &OpenOptions, original
     let (what, hashed) = if task.is_decision() { ("package", "manifest") } else { ("model", "digest") };
     found.fact(what, format!("{}, {}", run.package.name, run.package.profile));
     found.fact(hashed, format!("sha256 {}", run.package.manifest_sha256.unwrap_or_default()));
-    found.warnings.extend(run.narrowed.iter().map(ToString::to_string));
+    found.warnings.extend(run.caveats.iter().map(ToString::to_string));
     let model = package.model(None)?;
     found.fact("files", some_of(model.info.files.keys(), 8));
     found.tables.extend((!task.is_decision()).then(|| model.info.table_of_inferred()));

@@ -1,9 +1,8 @@
 //! Listing a folder without losing anything: an entry that cannot be read is an entry too.
 
 use std::collections::HashSet;
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 /// Kept by tools, and never a model or a run.
 const HOUSEKEEPING: [&str; 6] = [".git", ".gitattributes", ".gitignore", ".gitkeep", ".DS_Store", "lost+found"];

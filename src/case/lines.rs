@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::{Case, Request};
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, ProblemKind, Result};
 use crate::files;
 
 /// One JSON value of a file, and the line that it starts on.
@@ -124,7 +124,8 @@ fn bare_request(line: &Line) -> Result<Request> {
         return Err(Failure::invalid(
             r#"has neither "request" nor "questions", "text", "query" or "messages""#,
             shapes,
-        ));
+        )
+        .of_kind(ProblemKind::NoRequest));
     }
     members.retain(|key, _| !["id", "tags", "expected", "error"].contains(&key.as_str()));
     Request::of(&members)

@@ -264,7 +264,7 @@ impl Job<'_> {
         };
         blank = blank.of_task(subject.reference.run.task);
         blank.kept_from = subject.reference.run.kept_from;
-        blank.narrowed.extend(subject.selection.clone());
+        blank.caveats = blank.caveats.and(subject.selection.clone());
         let failed = |failure| JudgedRun::new(blank.clone().failed(failure), Some(&subject.reference), &self.policy);
         let (hosts, explanation) =
             self.ask_each_card(&subject, target, &blank).unwrap_or_else(|failure| (vec![failed(failure)], None));

@@ -9,16 +9,15 @@ use super::arguments::{PackageArgs, TargetArgs, TrafficArgs};
 use super::gates::ConfigArgs;
 use crate::case::Case;
 use crate::failure::{Failure, Outcome, Result};
-use crate::files;
 use crate::gate::keep;
 use crate::model::{self, Package};
 use crate::report::terminal::Screen;
-use crate::run::{Narrowing, Run, TargetKind};
+use crate::run::{Run, TargetKind};
 use crate::settings::{Device, Precision};
 use crate::task::Task;
 use crate::text::{notice, some_of};
-use crate::traffic;
-use crate::verdict::{Policy, Threshold, constant_would_pass, judge_placement, mostly_refusals};
+use crate::verdict::{Policy, Threshold, judge_placement, mostly_refusals, weakness};
+use crate::{files, traffic};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("destination").required(true))]
@@ -123,7 +122,7 @@ impl Record {
         Screen::show(on_stderr, |screen| screen.refusals(&run, fate))?;
         run.results.retain(|result| keeps_refusals || result.refusal.is_none());
         judge_placement(&run, &[]).map_or_else(|| run.check_recording(), Err)?;
-        let constant = constant_would_pass(&run, &Policy::default()).then(|| Narrowing::ConstantWouldPass.to_string());
+        let constant = weakness(&run, &Policy::default()).map(|caveat| caveat.message);
         constant
             .into_iter()
             .chain(mostly_refusals(&run))

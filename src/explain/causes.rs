@@ -4,6 +4,7 @@ use super::evidence::Evidence;
 use super::temperature::Fit;
 use super::{arithmetic, remainder};
 use crate::gate::{Cause, CauseKind, Gate, Shares};
+use crate::run::FactKind;
 use crate::task::Task;
 use crate::text::{count, scientific, some_of};
 use crate::verdict::{JudgedRun, Rounding, changed, distance};
@@ -12,9 +13,8 @@ use crate::verdict::{JudgedRun, Rounding, changed, distance};
 pub fn input(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
     let (failures, expected, observed) =
         (&first.verdict().scores.failures, gate.reference.run.by_id(), first.run().by_id());
-    let files = changed(&gate.reference.run, first.run(), |name| {
-        name.ends_with(" file") && !name.starts_with("weights") && name != "calibration file" || name == "max length"
-    });
+    let files =
+        changed(&gate.reference.run, first.run(), |kind| matches!(kind, FactKind::InputFile | FactKind::MaxLength));
     let files = files.map_or(String::new(), |files| format!("; changed since: {files}"));
     let retokenized: Vec<&String> =
         failures.iter().filter(|case| case.fails_with_other_tokens()).map(|case| &case.id).collect();
@@ -50,7 +50,7 @@ pub fn input(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
 
 /// The same tokens' vectors were made into one in another way.
 pub fn pooling(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
-    let stated = changed(&gate.reference.run, first.run(), |name| ["pooling", "normalize"].contains(&name));
+    let stated = changed(&gate.reference.run, first.run(), |kind| kind == FactKind::Pooling);
     let evidence = match stated {
         Some(facts) => format!("the reference was made otherwise: {facts}"),
         None if first.verdict().scores.differ_in_length_alone() => "only the vectors' lengths differ".to_owned(),

@@ -3,7 +3,7 @@
 use super::evidence::Evidence;
 use super::{server, tensors, texts};
 use crate::gate::{Cause, CauseKind, ChangedTensor, Gate};
-use crate::run::Run;
+use crate::run::{FactKind, Run};
 use crate::text::scientific;
 use crate::verdict::{JudgedRun, Reference, ReferenceKind, changed};
 
@@ -71,7 +71,7 @@ fn quantized(gate: &Gate) -> Option<Cause> {
 
 fn other_libraries(reference: &Reference, run: &Run) -> Option<Cause> {
     let recorded = &reference.run;
-    let versions = changed(recorded, run, |name| name == "runtime" || recorded.runtime.libraries.contains_key(name))?;
+    let versions = changed(recorded, run, |kind| kind == FactKind::Software)?;
     let next = "pin the reference's versions, or approve these and record again";
     let evidence = format!("the reference was recorded with other libraries: {versions}");
     (recorded.runtime.target == run.runtime.target).then(|| Cause::new(CauseKind::Reference, evidence, next))

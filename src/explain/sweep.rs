@@ -6,7 +6,7 @@ use crate::case::Case;
 use crate::failure::{Failure, Outcome, Result};
 use crate::gate::{Gate, check_task};
 use crate::model::{Model, Package};
-use crate::run::{Narrowing, Run};
+use crate::run::{Caveats, Run};
 use crate::settings::Precision;
 use crate::target::{LocalOptions, Target, Timing};
 use crate::text::notice;
@@ -46,7 +46,8 @@ pub struct Variant {
     /// The worker's peak, in the host's memory.
     pub memory_bytes: Option<u64>,
     pub size_bytes: u64,
-    pub narrowed: Vec<Narrowing>,
+    #[serde(flatten)]
+    pub caveats: Caveats,
     /// Why it has no figures, or none that can be trusted.
     pub problem: Option<Failure>,
 }
@@ -119,7 +120,7 @@ impl Bench<'_> {
         (variant.passed, variant.questions, variant.max_abs_dp) = (verdict.passed, scores.questions, scores.max_abs_dp);
         variant.flips = scores.argmax_agreement.total - scores.argmax_agreement.agree;
         variant.size_bytes = model.weights_files().iter().flat_map(std::fs::metadata).map(|it| it.len()).sum();
-        variant.narrowed = verdict.narrowed.clone();
+        variant.caveats = verdict.caveats.clone();
         let unmeasured = || {
             let case = scores.failures.iter().find(|case| case.reason.is_some())?;
             let message = format!("case '{}': {}", case.id, case.reason.as_ref()?);

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use super::comparison::Comparison;
 use super::fleet::{self, Row};
 use super::run_files::RunFiles;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, ProblemKind, Result};
 use crate::run::Run;
 use crate::verdict::Policy;
 
@@ -71,7 +71,8 @@ pub fn compare_classes(
             let failure = Failure::could_not_run(
                 "no run of this gate was found",
                 "collect its runs, or choose other gates with --gate",
-            );
+            )
+            .of_kind(ProblemKind::MissingRun);
             missing.push(Run::named("(no host)").failed(failure));
         }
         missing.extend(runs.empty.iter().filter(|_| expected.is_empty()).map(|folder| fleet::empty_row(folder)));

@@ -1,7 +1,7 @@
 //! The runs of one package against one reference: what a command learned, and what reports print.
 
 use super::explanation::Explanation;
-use crate::failure::{Failure, Outcome};
+use crate::failure::{Failure, Outcome, ProblemKind};
 use crate::run::Run;
 use crate::verdict::{JudgedRun, Neighbours, Policy, Reference};
 
@@ -30,7 +30,12 @@ impl Comparison {
     /// What the reports say until the work is done.
     pub fn unfinished(title: String, run: Run, policy: &Policy) -> Self {
         let message = "driftgate did not finish: it is still running, or it was interrupted";
-        Self::failed(title, run, Failure::could_not_run(message, "run it again"), policy)
+        Self::failed(
+            title,
+            run,
+            Failure::could_not_run(message, "run it again").of_kind(ProblemKind::Unfinished),
+            policy,
+        )
     }
 
     pub fn neighbours(&self) -> &Neighbours {

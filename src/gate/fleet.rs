@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use super::comparison::Comparison;
 use super::run_files::RunFiles;
 use super::subject::read_reference;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, ProblemKind, Result};
 use crate::model::{self, OpenOptions};
 use crate::run::{self, CaseResult, Run, TargetKind};
 use crate::verdict::{JudgedRun, Policy, Reference};
@@ -142,7 +142,8 @@ pub(super) fn missing_hosts(runs: &[&Run], mut expected: indexmap::IndexSet<Stri
     let failure = Failure::could_not_run(
         "no run came from this host",
         "check that it is reachable, and that its run has this --label",
-    );
+    )
+    .of_kind(ProblemKind::MissingRun);
     expected
         .iter()
         .filter(|&label| !present.contains(label))

@@ -6,7 +6,7 @@ use serde_json::value::RawValue;
 
 use super::asking::Gate;
 use crate::case::{Case, Request};
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, ProblemKind, Result};
 use crate::run::{CaseResult, Effect, Run};
 use crate::settings::{Api, Batch, Engine, Key};
 use crate::target::{Place, Server, Target};
@@ -31,7 +31,7 @@ pub fn check_invariance(gate: &Gate, host: JudgedRun) -> JudgedRun {
     let measured = effects(gate, host.run());
     host.again(Some(gate.reference), |run| match measured {
         Ok(effects) => run.invariance = effects,
-        Err(failure) => run.error = Some(failure.at("--invariance")),
+        Err(failure) => run.error = Some(failure.at("--invariance").of_kind(ProblemKind::InvarianceRun)),
     })
 }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::failure::{Failure, Result};
 use crate::model::{self, Model, OpenOptions, Package};
-use crate::run::{self, Narrowing, Run};
+use crate::run::{self, Caveat, CaveatKind, Run};
 use crate::settings::Engine;
 use crate::target::Target;
 use crate::task::Task;
@@ -37,7 +37,7 @@ pub struct Sources {
 pub struct Subject {
     /// With only the chosen cases.
     pub reference: Reference,
-    pub selection: Option<Narrowing>,
+    pub selection: Option<Caveat>,
     pub model: Option<Model>,
     pub calibration: Option<Calibration>,
     /// The reference's file holds no text.
@@ -181,7 +181,7 @@ pub fn read_reference(path: &Path, options: &OpenOptions) -> Result<Reference> {
 }
 
 impl Selection {
-    fn apply(&self, reference: Reference) -> Result<(Reference, Option<Narrowing>)> {
+    fn apply(&self, reference: Reference) -> Result<(Reference, Option<Caveat>)> {
         if self.cases.is_empty() && self.tags.is_empty() {
             return Ok((reference, None));
         }
@@ -215,7 +215,7 @@ impl Selection {
             .iter()
             .map(|id| format!("--case {id}"))
             .chain(self.tags.iter().map(|tag| format!("--tag {tag}")));
-        let narrowing = Narrowing::SomeCases { flags: some_of(flags, 4), chosen: chosen.len(), all: all.len() };
-        Ok((reference.with_results(chosen), Some(narrowing)))
+        let message = format!("{}: {} of {} cases", some_of(flags, 4), chosen.len(), all.len());
+        Ok((reference.with_results(chosen), Some(CaveatKind::SomeCases.because(message))))
     }
 }

@@ -1,9 +1,8 @@
 //! `runtime install`: ONNX Runtime's official wheel, fetched with the user's own pip.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::{fs, io};
 
 use super::paths::{entries, name_of};
 use super::{LIBRARY_FOLDER, installed_folder, library_in};

@@ -13,7 +13,7 @@ use super::openjevx;
 use super::options::OpenOptions;
 use crate::case::Case;
 use crate::failure::{Failure, Result};
-use crate::run::{Narrowing, PackageInfo, Run};
+use crate::run::{CaveatKind, PackageInfo, Run};
 use crate::settings::Engine;
 use crate::task::Task;
 use crate::task::decision::{Calibration, OpenJevXConfig};
@@ -162,10 +162,13 @@ impl Package {
             run.standard = manifest.standard.clone();
         }
         let file_name = |path: &PathBuf| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        run.narrowed.extend(self.options.weights.as_ref().map(file_name).map(Narrowing::OtherWeights));
-        if self.options.skip_hashes && self.task().is_decision() {
-            run.narrowed.push(Narrowing::NoHashes);
-        }
+        let other_weights =
+            self.options.weights.as_ref().map(file_name).map(|file| {
+                CaveatKind::OtherWeights.because(format!("--weights {file}: not the package's own weights"))
+            });
+        let no_hashes = (self.options.skip_hashes && self.task().is_decision())
+            .then(|| CaveatKind::NoHashes.because("--no-hashes: the package's files were not verified"));
+        run.caveats = run.caveats.and(other_weights.into_iter().chain(no_hashes));
         run
     }
 

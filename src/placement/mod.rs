@@ -5,10 +5,9 @@ mod profile;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use profile::{NodeRoles, ProfileEvent, is_product};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-
-pub use profile::{NodeRoles, ProfileEvent, is_product};
 
 pub const CPU: &str = "CPU";
 /// How many of a group's nodes are named.

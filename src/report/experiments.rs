@@ -12,6 +12,7 @@ fn invariance(comparison: &Comparison) -> Table {
         .hosts
         .iter()
         .flat_map(|host| host.verdict().invariance.iter().map(|effect| (&host.run().label, effect)));
+    let failed = effects.clone().map(|(_, effect)| (!effect.passed).then_some(false));
     let rows = effects.map(|(host, JudgedEffect { effect, passed })| {
         let (result, worst) = match (passed, &effect.not_measured) {
             (true, Some(why)) => ("not measured", why),
@@ -32,6 +33,7 @@ fn invariance(comparison: &Comparison) -> Table {
     });
     let header = ["host", "effect", "result", "questions", "max |dp|", "flips", "worst"];
     Table::new("Invariance: does an answer depend on anything but its question?", &header[skip..], rows)
+        .with_results(2 - skip, failed)
 }
 
 fn experiments(explanation: &Explanation) -> Table {

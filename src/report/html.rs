@@ -64,7 +64,12 @@ struct Detail {
 
 pub(super) fn inert(table: Table) -> Table {
     let cells = |cells: Vec<String>| cells.iter().map(|cell| plain(cell)).collect();
-    Table { title: plain(&table.title), header: cells(table.header), rows: table.rows.into_iter().map(cells).collect() }
+    Table {
+        title: plain(&table.title),
+        header: cells(table.header),
+        rows: table.rows.into_iter().map(cells).collect(),
+        ..table
+    }
 }
 
 fn shown(tables: impl IntoIterator<Item = Table>) -> Vec<Table> {

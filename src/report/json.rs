@@ -6,9 +6,8 @@ use serde_json::json;
 
 use super::tables;
 use crate::failure::{Failure, Outcome};
-use crate::gate::Comparison;
-use crate::gate::Explanation;
-use crate::run::{CaseResult, Narrowing, Run};
+use crate::gate::{Comparison, Explanation};
+use crate::run::{CaseResult, Caveats, Fact, Run};
 use crate::verdict::{self, JudgedEffect, JudgedRun, Verdict};
 
 /// A run file, and also a check report of the standard.
@@ -34,7 +33,7 @@ pub fn check<'a>(comparison: &'a Comparison, host: &'a JudgedRun) -> impl Serial
     CheckReport {
         verdict,
         explanation: comparison.explanation.as_ref(),
-        run: Run { error, narrowed: verdict.narrowed.clone(), invariance: Vec::new(), ..run.with_results(Vec::new()) },
+        run: Run { error, caveats: verdict.caveats.clone(), invariance: Vec::new(), ..run.with_results(Vec::new()) },
         invariance: &verdict.invariance,
         results: &run.results,
     }
@@ -46,8 +45,9 @@ struct HostRow<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     gate: Option<&'a str>,
     checked_at: &'a str,
-    facts: IndexMap<String, String>,
-    narrowed: &'a [Narrowing],
+    facts: IndexMap<String, Fact>,
+    #[serde(flatten)]
+    caveats: &'a Caveats,
     invariance: &'a [JudgedEffect],
     #[serde(flatten)]
     verdict: &'a Verdict,
@@ -74,7 +74,7 @@ pub fn diff(comparisons: &[Comparison]) -> impl Serialize {
         gate: host.run().gate.as_deref().or(Some(comparison.title.as_str()).filter(|_| comparisons.len() > 1)),
         checked_at: &host.run().checked_at,
         facts: host.run().facts(),
-        narrowed: &host.verdict().narrowed,
+        caveats: &host.verdict().caveats,
         invariance: &host.verdict().invariance,
         verdict: host.verdict(),
     });

@@ -87,7 +87,7 @@ fn suite(comparison: &Comparison, host: &JudgedRun) -> TestSuite {
         case.set_classname(&name);
         suite.add_test_case(case);
     }
-    let narrowed = verdict.narrowed.iter().map(|narrowing| ("narrowed", narrowing.to_string()));
+    let narrowed = verdict.caveats.iter().map(|caveat| ("narrowed", caveat.to_string()));
     for (name, value) in
         [("summary", verdict.scores.summary())].into_iter().chain(tables::run_facts(run)).chain(narrowed)
     {

@@ -139,7 +139,7 @@ pub fn chart(layers: &Layers) -> Option<DepthChart> {
     let depths = depths(layers).into_iter().map(|(name, nodes)| {
         let (left, width) = (x(start), x(nodes.len()));
         start += nodes.len();
-        let short = name.trim_start_matches("layer ").trim_start_matches("from node ");
+        let short = name.rsplit(' ').next().unwrap_or_default();
         (left, [&name, short, ""].into_iter().find(|it| it.len() as f64 * 6.5 < width).unwrap_or_default().to_owned())
     });
     let first = points().find(|it| is_loud(it.1)).zip(layers.first.as_ref());

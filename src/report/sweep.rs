@@ -63,6 +63,7 @@ pub fn table(sweep: &Sweep) -> Table {
     };
     let header = ["", "model", "precision", "result", "max |dp|", "flips", "cases/s", "spread", "memory", "size"];
     Table::new("Each variant", &header, sweep.variants.iter().enumerate().map(row))
+        .with_results(3, sweep.variants.iter().map(|it| Some(it.passed)))
 }
 
 pub fn facts(sweep: &Sweep) -> Facts {
@@ -73,7 +74,7 @@ pub fn facts(sweep: &Sweep) -> Facts {
         sweep.device
     );
     let narrowed: indexmap::IndexSet<String> =
-        sweep.variants.iter().flat_map(|variant| &variant.narrowed).map(ToString::to_string).collect();
+        sweep.variants.iter().flat_map(|variant| variant.caveats.iter()).map(ToString::to_string).collect();
     let problems = sweep.variants.iter().enumerate().filter_map(|(place, variant)| {
         let problem = variant.problem.as_ref()?;
         Some(("error", format!("{}: {problem}. Next: {}", mark(place), problem.next)))

@@ -147,7 +147,7 @@ pub fn inferred(comparison: &Comparison) -> Vec<Table> {
     alone.map(|host| host.run().package.table_of_inferred()).collect()
 }
 
-/// Narrowings, notes and warnings, each once, with the hosts that it is about.
+/// Caveats, notes and warnings, each once, with the hosts that it is about.
 pub fn notes(comparison: &Comparison) -> Vec<(&'static str, String)> {
     once_for_all_hosts(comparison, |host| {
         let (run, verdict) = (host.run(), host.verdict());
@@ -155,7 +155,7 @@ pub fn notes(comparison: &Comparison) -> Vec<(&'static str, String)> {
             .stopped_early
             .then(|| format!("--fail-fast left {} unasked", count(verdict.scores.cases_not_asked, "case")));
         let remarks = verdict.notes.iter().cloned().chain(unasked).map(|note| ("note", note));
-        verdict.narrowed.iter().map(|narrowing| ("narrowed", narrowing.to_string())).chain(remarks).collect()
+        verdict.caveats.iter().map(|caveat| ("narrowed", caveat.to_string())).chain(remarks).collect()
     })
 }
 
@@ -217,6 +217,7 @@ pub fn hosts(comparison: &Comparison) -> Table {
         &header.into_iter().chain(heading).chain(["ran on"]).collect::<Vec<_>>(),
         comparison.hosts.iter().map(row),
     )
+    .with_results(1, comparison.hosts.iter().map(|host| Some(host.verdict().passed)))
 }
 
 /// For each fact that differs, its values and who has each. This stays narrow with any number of hosts.

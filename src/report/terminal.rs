@@ -213,7 +213,7 @@ impl Screen {
             ("kept", format!("of {all} requests: the closest calls, and a spread of lengths, labels and alphabets"))
         };
         self.facts(run.kept_from.map(kept).into_iter().chain(tables::run_facts(run)).collect());
-        self.facts(run.narrowed.iter().map(|narrowing| ("narrowed", narrowing.to_string())).collect());
+        self.facts(run.caveats.iter().map(|caveat| ("narrowed", caveat.to_string())).collect());
         self.table(&run.package.table_of_inferred());
     }
 

@@ -36,7 +36,7 @@ impl Comparison {
         let why = format!("{} (exit {})", outcome.describe(), outcome.exit_code());
         match &self.hosts[..] {
             _ if self.is_new_version() => "the new version answers differently".into(),
-            [host] if failed == 0 && !host.verdict().narrowed.is_empty() => {
+            [host] if failed == 0 && !host.verdict().caveats.is_empty() => {
                 "passed, with limits (see 'narrowed' below)".into()
             }
             [_] if failed == 0 => "every recorded question got its recorded answer".into(),

@@ -1,10 +1,12 @@
 //! A run: a target's unrounded answers, with the host, settings and evidence behind them. References are runs too.
 
 mod answer;
+mod caveat;
 mod decision_index;
+mod facts;
 mod hidden_tokens;
 mod host;
-mod narrowing;
+mod migrate;
 mod noulxp_report;
 mod read;
 mod redact;
@@ -14,15 +16,15 @@ mod summary;
 use std::collections::{HashMap, HashSet};
 use std::str::FromStr;
 
-use indexmap::IndexMap;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
 pub use answer::{CaseResult, PaddedAnswer};
+pub use caveat::{Caveat, CaveatKind, Caveats};
+pub use facts::{Fact, FactKind};
 pub use host::Machine;
-pub use narrowing::Narrowing;
+use indexmap::IndexMap;
 pub use read::{Contents, parse, read_run, read_saved, stream_run};
 pub use redact::hidden_name;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 pub use soundness::distinct_ids;
 pub use summary::{Agreement, Refusals, Summary};
 
@@ -37,8 +39,6 @@ use crate::weights::digests::Digests;
 /// A decision model's run keeps the first format. The others' answers differ, so an older driftgate must say "upgrade".
 const DECISION_FORMAT: u32 = 1;
 const NEWEST_FORMAT: u32 = 2;
-/// Follows a hash among the facts of a command's or a server's run.
-pub const UNVERIFIED: &str = " (unverified)";
 pub const IMPLEMENTATION: &str = concat!("driftgate ", env!("CARGO_PKG_VERSION"));
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -66,8 +66,8 @@ pub struct Run {
     pub placement: Option<Placement>,
     /// Operators that `--allow-cpu-op` excused when it was made. `diff` goes by its own flags.
     pub allowed_cpu_ops: Vec<String>,
-    /// Each way in which the caller made this run prove less.
-    pub narrowed: Vec<Narrowing>,
+    #[serde(flatten)]
+    pub caveats: Caveats,
     pub latency_ms: Latency,
     /// Why the run stopped short, if it did.
     pub error: Option<Failure>,
@@ -102,6 +102,10 @@ pub struct Run {
     #[serde(default, rename = "outcome", skip_serializing)]
     #[schemars(skip)]
     pub own_outcome: Option<Outcome>,
+    /// A report's longest member that no run has. Unless it is named, `flatten` holds it in memory.
+    #[serde(default, rename = "failures", skip_serializing)]
+    #[schemars(skip)]
+    pub _failures: serde::de::IgnoredAny,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -281,7 +285,7 @@ impl Run {
             machine: self.machine.clone(),
             placement: self.placement.clone(),
             allowed_cpu_ops: self.allowed_cpu_ops.clone(),
-            narrowed: self.narrowed.clone(),
+            caveats: self.caveats.clone(),
             latency_ms: self.latency_ms.clone(),
             error: self.error.clone(),
             invariance: self.invariance.clone(),
@@ -333,41 +337,5 @@ impl Run {
             Failure::invalid(message, "give the very requests that it was made from with --requests FILE")
         };
         self.results.iter().map(|result| result.case().ok_or_else(|| missing(&result.id))).collect()
-    }
-
-    /// Everything that could make two runs differ, by name.
-    pub fn facts(&self) -> Assignments {
-        let Self { runtime, machine, package, .. } = self;
-        let unverified = if matches!(runtime.target, TargetKind::Command | TargetKind::Url) { UNVERIFIED } else { "" };
-        let short = |hash: &str| hash.chars().take(12).chain(unverified.chars()).collect::<String>();
-        let mut facts = Assignments::new();
-        let mut add = |name: &str, value: String| {
-            if !value.is_empty() {
-                facts.insert(name.to_owned(), value);
-            }
-        };
-        add("class", self.host_class.clone().unwrap_or_default());
-        add("device", runtime.device.clone());
-        add("GPU", runtime.device_name.clone().filter(|_| runtime.hardware != Some(Hardware::Cpu)).unwrap_or_default());
-        add("precision", runtime.precision.map(|precision| precision.to_string()).unwrap_or_default());
-        add("weight types", package.weight_types.join(", "));
-        add("weights file", package.weights_sha256.as_deref().map(short).unwrap_or_default());
-        package.files.iter().for_each(|(role, hash)| add(&format!("{role} file"), short(hash)));
-        package.inferred.iter().for_each(|(name, inferred)| add(name, inferred.value.clone()));
-        add("runtime", runtime.backend.clone());
-        add("CPU", machine.processor.clone());
-        add("CPU flags", machine.cpu_flags.join(" "));
-        add("system", machine.platform.clone());
-        runtime.provider_options.iter().for_each(|(key, value)| add(&format!("provider option {key}"), value.clone()));
-        let device = runtime.device();
-        let applies = |(key, _): &(&String, &String)| {
-            device.as_ref().zip(Key::named(key)).is_none_or(|(device, key)| device.uses(key))
-        };
-        for (name, value) in
-            runtime.libraries.iter().chain(runtime.settings.iter().filter(applies)).chain(&runtime.inherited)
-        {
-            add(name, value.clone());
-        }
-        facts
     }
 }

@@ -8,15 +8,12 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
+use super::migrate::migrate;
 use super::{CaseResult, DECISION_FORMAT, NEWEST_FORMAT, Run, TargetKind, decision_index, noulxp_report};
 use crate::case::lines::{Line, each_line, read_case, split};
-use crate::failure::{Failure, Outcome, Result};
+use crate::failure::{Failure, ProblemKind, Result};
 use crate::task::{Answers, Labelling, Reply, Task};
 use crate::{files, limits};
-
-/// How the messages start with which a report's `error` repeats its verdict on placement.
-const FALLBACKS: [&str; 4] =
-    ["work fell back from ", "nothing ran on ", "layers were left off ", "there is no evidence of where"];
 
 /// The members by which a file's first value tells its format.
 #[derive(Deserialize)]
@@ -74,15 +71,10 @@ fn has_its_tasks_format(run: &Run) -> bool {
 }
 
 /// A report is a run with a verdict mixed in. This takes the verdict out again, so that the run can be judged afresh.
-fn without_verdict(mut run: Run) -> Run {
-    let is_fallback = |error: &mut Failure| {
-        error.outcome == Outcome::NotAsAsked && FALLBACKS.iter().any(|start| error.message.starts_with(start))
-    };
-    if !run.results.is_empty() {
-        run.error.take_if(is_fallback);
-    }
-    run.narrowed.retain(|narrowing| !narrowing.is_of_a_verdict());
-    run
+fn without_verdict(run: Run) -> Run {
+    let run = migrate(run);
+    let error = run.error.filter(|error| error.kind != ProblemKind::Placement || run.results.is_empty());
+    Run { error, caveats: run.caveats.iter().filter(|it| !it.is_of_a_verdict()).cloned().collect(), ..run }
 }
 
 #[derive(Deserialize)]

@@ -10,18 +10,17 @@ mod serving;
 use std::fmt;
 use std::num::{NonZeroU8, NonZeroU16, NonZeroU32};
 
-use indexmap::IndexMap;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
 pub use api::Api;
 pub use device::{Device, OPENVINO, TENSORRT};
 pub use engine::Engine;
+use indexmap::IndexMap;
 pub use keys::{
     Batch, BatchCache, CacheType, CublasType, FlashAttention, HalfPrecision, Key, Optimization, Reading, Settings,
     Shapes, Switch, Tf32, WeightWidth, spelling,
 };
 pub use passes::Passes;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 pub use serving::{inherited_variables, library_path_line, variable_line};
 
 use crate::failure::{Failure, Result};

@@ -2,7 +2,7 @@
 
 use super::progress::Progress;
 use crate::case::Case;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, ProblemKind, Result};
 use crate::run::Run;
 use crate::settings::Device;
 
@@ -27,7 +27,7 @@ pub fn check_claim(asked: Option<&Device>, claim: Option<&str>, who: &str) -> Re
     Err(Failure::not_as_asked(
         format!("--device {asked} was asked for, and {who} {says}"),
         "start it on that device and have it say so (`noulxp serve` does with --check), or leave out --device to gate its numbers alone",
-    ))
+    ).of_kind(ProblemKind::WrongDevice))
 }
 
 /// Python writes `NaN` and `Infinity` into JSON. They are read as null, so that the answer fails as an answer.

@@ -13,7 +13,7 @@ use std::{fs, thread};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::engine::system::kill_group;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, ProblemKind, Result};
 
 const KEPT_STDERR: usize = 2000;
 /// For a process that has closed its output to end, and for its last words to arrive.
@@ -147,7 +147,8 @@ impl Child {
                 Err(RecvTimeoutError::Timeout) => Failure::could_not_run(
                     format!("{name} timed out: it made no progress for {} s, and was killed", timeout.as_secs_f64()),
                     "check the host's load and its driver; raise --timeout if it is only slow",
-                ),
+                )
+                .of_kind(ProblemKind::Timeout),
             };
             return Err(failure.with_detail(&self.last_words()));
         }
@@ -178,7 +179,9 @@ impl Child {
             }
             _ => ("closed its output before it had answered".to_owned(), "run it by hand"),
         };
-        Failure::could_not_run(format!("{} {how}", self.name), next).with_detail(&self.last_words())
+        Failure::could_not_run(format!("{} {how}", self.name), next)
+            .of_kind(ProblemKind::Crash)
+            .with_detail(&self.last_words())
     }
 
     pub fn last_words(&self) -> String {

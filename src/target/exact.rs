@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::LocalOptions;
 use super::worker::{Worker, order};
 use crate::engine::protocol::{Narrow, Order, Report, Setup};
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, ProblemKind, Result};
 use crate::model::{Model, Weights};
 use crate::run::Runtime;
 use crate::settings::{Assignments, Decode, Decoding, EXACT_ERROR, Precision, Settings, WeightWidth};
@@ -19,7 +19,8 @@ pub fn probe(worker: &mut Worker, setup: &Setup, runtime: &mut Runtime) -> Resul
         return Err(Failure::not_as_asked(
             format!("nothing ran on {} in the probe of exact, so it proves nothing of that device", placement.expected),
             "this device does not take a float32 product; `driftgate doctor` shows what this host can run",
-        ));
+        )
+        .of_kind(ProblemKind::SelfTest));
     }
     let error = products.first().map_or(f64::MAX, |float32| float32.error);
     runtime.probe_error = Some(error);
@@ -34,7 +35,8 @@ pub fn probe(worker: &mut Worker, setup: &Setup, runtime: &mut Runtime) -> Resul
             scientific(EXACT_ERROR)
         ),
         "drop any --set that narrows products, or use --precision fast; `driftgate doctor` measures each device",
-    ))
+    )
+    .of_kind(ProblemKind::SelfTest))
 }
 
 /// What is known before the run to keep it from the precision asked for.

@@ -20,7 +20,7 @@ use crate::engine::protocol::{Evidence, Logits, ModelFile, Order, Report, Setup,
 use crate::failure::{Failure, Result};
 use crate::model::{Head, Model};
 use crate::placement::Hardware;
-use crate::run::{CaseResult, Narrowing, PaddedAnswer, Run, Runtime};
+use crate::run::{CaseResult, Caveat, CaveatKind, PaddedAnswer, Run, Runtime};
 use crate::settings::{self, Batch, Device, Precision};
 use crate::task::decision::Profile;
 use crate::task::{Answer, Answers, Plan, Planner, Reply, Row, Task, Unplanned, Vocabulary};
@@ -63,10 +63,11 @@ impl<'a> Local<'a> {
         run.labels = model.planner().labelling().map(|it| it.names.clone()).unwrap_or_default();
         let (mut worker, setup, started) = options.start(model.weights.engine(), model.weights.baseline(), timeout)?;
         if options.device == Device::Auto {
-            run.narrowed.push(Narrowing::AutoDevice(setup.device.to_string()));
+            let message = format!("--device auto: any device would have passed, and this was {}", setup.device);
+            run.caveats = run.caveats.and([CaveatKind::AutoDevice.because(message)]);
             notice(format_args!("--device auto chose {}; name the device when this is a gate", setup.device));
         }
-        run.narrowed.extend(hardware_narrowing(&setup.device, started.hardware));
+        run.caveats = run.caveats.and(hardware_caveat(&setup.device, started.hardware));
         run.runtime.server_settings.extend(settings::library_path_line(&options.cuda_folders(&setup)));
         describe(&setup, started, &mut run.runtime);
         let mut known_shortfall = None;
@@ -266,18 +267,24 @@ fn recalibrate(model: &Model, options: &LocalOptions, run: &mut Run) -> Result<O
                 "use temperature.TYPE, or temperature.TYPE.MIN-MAX for an entry of by_option_count",
             ));
         }
-        run.narrowed.push(Narrowing::Temperature { key: key.clone(), value: value.clone() });
+        let message = format!("--set {key}={value}: not the package's own calibration");
+        run.caveats = run.caveats.and([CaveatKind::Temperature.because(message)]);
         run.runtime.settings.insert(key.clone(), value.clone());
         run.runtime.server_settings.push(format!("calibration: {key} = {value}"));
     }
     Ok(profile)
 }
 
-fn hardware_narrowing(device: &Device, hardware: Hardware) -> Option<Narrowing> {
+fn hardware_caveat(device: &Device, hardware: Hardware) -> Option<Caveat> {
     match hardware {
         Hardware::Cpu | Hardware::Gpu => None,
-        Hardware::Software => Some(Narrowing::SoftwareDevice(device.to_string())),
-        Hardware::Unobserved => Some(Narrowing::UnobservedHardware(device.to_string())),
+        Hardware::Software => Some(CaveatKind::SoftwareDevice.because(format!(
+            "--allow-software-device: {device} is a software device, so this shows nothing of a real GPU"
+        ))),
+        Hardware::Unobserved => Some(
+            CaveatKind::UnobservedHardware
+                .because(format!("the hardware behind {device} cannot be observed, and may be the CPU")),
+        ),
     }
 }
 

@@ -29,7 +29,7 @@ pub use tracing::Traceable;
 use crate::case::Case;
 use crate::failure::{Failure, Result};
 use crate::model::Model;
-use crate::run::{CaseResult, Narrowing, Run, TargetKind};
+use crate::run::{CaseResult, CaveatKind, Run, TargetKind};
 use crate::secrets;
 use crate::settings::Device;
 use crate::task::Task;
@@ -84,7 +84,8 @@ impl Target {
         let mut cards = cuda.cards.len().max(cuda.attached).max(1);
         if std::env::var_os("CUDA_VISIBLE_DEVICES").is_some() && (1..cards).contains(&cuda.cards.len()) {
             cards = cuda.cards.len();
-            blank.narrowed.push(Narrowing::HiddenCards { visible: cards, attached: cuda.attached });
+            let message = format!("CUDA_VISIBLE_DEVICES: {cards} of this host's {} cards", cuda.attached);
+            blank.caveats = blank.caveats.and([CaveatKind::HiddenGpus.because(message)]);
         }
         blank.runtime.cards = Some(cards);
         let on = |device: Device| {
@@ -112,7 +113,10 @@ impl Target {
         }
         if run.runtime.target != TargetKind::Local {
             run.settle_rounding();
-            run.narrowed.extend(run.package.manifest_sha256.as_ref().map(|_| Narrowing::UnverifiedWeights));
+            let message = "the package's hashes are unverified: nothing shows which weights answered";
+            let unverified =
+                run.package.manifest_sha256.as_ref().map(|_| CaveatKind::UnverifiedWeights.because(message));
+            run.caveats = run.caveats.and(unverified);
         }
         run
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::worker::{Worker, survey_cuda};
 use crate::engine::protocol::{Order, Setup, Started};
-use crate::failure::{Failure, Outcome, Result};
+use crate::failure::{Failure, Outcome, ProblemKind, Result};
 use crate::library::{self, OrtLibrary};
 use crate::placement::Hardware;
 use crate::settings::{Assignments, Baseline, Device, Engine, Precision, Settings};
@@ -149,7 +149,7 @@ impl LocalOptions {
             return Err(Failure::not_as_asked(
                 format!("{} is a software device, a program on the CPU and no GPU: {name}", setup.device),
                 "install the GPU's Vulkan driver, and give a container /dev/dri; --allow-software-device accepts it knowingly",
-            ));
+            ).of_kind(ProblemKind::WrongDevice));
         }
         Ok((worker, setup, started))
     }

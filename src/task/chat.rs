@@ -15,8 +15,18 @@ use crate::failure::Failure;
 const TODAY: jiff::civil::DateTime = jiff::civil::datetime(2024, 7, 26, 0, 0, 0, 0);
 /// Steps of a template, so that an endless loop ends.
 const FUEL: u64 = 20_000_000;
-/// Marks an error that the template raised itself.
-const RAISED: &str = "the chat template refuses it: ";
+
+/// An error that the template raised itself.
+#[derive(Debug)]
+struct Raised(String);
+
+impl std::fmt::Display for Raised {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "the chat template refuses it: {}", self.0)
+    }
+}
+
+impl std::error::Error for Raised {}
 
 pub struct ChatTemplate {
     source: String,
@@ -39,13 +49,13 @@ impl ChatTemplate {
         let mut context = serde_json::json!(self.special_tokens);
         (context["messages"], context["add_generation_prompt"]) = (serde_json::json!(messages), true.into());
         (context["tools"], context["documents"]) = Default::default();
-        environment().render_str(&self.source, Serde(context)).map_err(|error| match error.detail() {
-            Some(detail) if detail.starts_with(RAISED) => Refusal(detail.to_owned()).into(),
-            _ => {
-                Failure::invalid("the model's chat template cannot be rendered", "give it the whole prompt as \"text\"")
-                    .with_detail(&error.to_string())
-                    .into()
+        environment().render_str(&self.source, Serde(context)).map_err(|error| {
+            if let Some(raised) = std::error::Error::source(&error).filter(|source| source.is::<Raised>()) {
+                return Refusal(raised.to_string()).into();
             }
+            Failure::invalid("the model's chat template cannot be rendered", "give it the whole prompt as \"text\"")
+                .with_detail(&error.to_string())
+                .into()
         })
     }
 }
@@ -56,7 +66,9 @@ fn environment() -> Environment<'static> {
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().expect("it is valid"));
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.add_function("raise_exception", move |why: String| Err::<String, _>(invalid(format!("{RAISED}{why}"))));
+    environment.add_function("raise_exception", move |why: String| {
+        Err::<String, _>(invalid(why.clone()).with_source(Raised(why)))
+    });
     environment.add_function("strftime_now", move |format: String| {
         jiff::fmt::strtime::format(format, TODAY).map_err(|error| invalid(error.to_string()))
     });

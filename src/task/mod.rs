@@ -22,13 +22,9 @@ mod vocabulary;
 
 use std::fmt;
 
-use clap::ValueEnum;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
-
 pub use answer::{Answer, Answers, Pieces, Probabilities, Reply, Values};
 pub use chat::ChatTemplate;
+use clap::ValueEnum;
 pub use classify::Classifier;
 use definition::Definition;
 pub use embed::Embedder;
@@ -39,6 +35,9 @@ pub use pairing::{Figures, Move, Neighbour, Pairing};
 pub use plan::{Plan, Planner, Unplanned};
 pub use rerank::{Reranker, Search};
 pub use row::{Read, Row};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 pub use tag::Tagger;
 pub use text_tokenizer::TextTokenizer;
 pub use tokens::Tokens;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use crate::case::Case;
 use crate::case::lines::{Line, each_line, items, read_case, split};
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, ProblemKind, Result};
 use crate::run::{self, Contents, distinct_ids};
 use crate::task::{CHATS, Task};
 use crate::text::{notice, some_of};
@@ -133,7 +133,7 @@ fn parse_cases(text: &str, task: Task) -> Result<Vec<Case>> {
 fn cases_of(contents: Contents, task: Task) -> Result<Vec<Case>> {
     let read = |line: &Line| {
         let case = read_case(line).map_err(|failure| match texts::keys_of(line) {
-            keys if failure.message.contains("has neither") => Failure {
+            keys if failure.kind == ProblemKind::NoRequest => Failure {
                 next: format!("name the text's key with --field (it has {keys}), or {}", failure.next),
                 ..failure
             },

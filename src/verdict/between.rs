@@ -2,26 +2,30 @@
 
 use std::collections::HashSet;
 
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexMap;
 
 use super::neighbours::Neighbours;
-use crate::run::{Run, UNVERIFIED};
+use crate::run::{Fact, FactKind, Run};
 use crate::text::some_of;
 
 /// The facts on which these runs do not all agree: for each, every run's value.
 pub fn differences(runs: &[&Run]) -> IndexMap<String, Vec<String>> {
+    differences_of_kind(runs, |_| true)
+}
+
+fn differences_of_kind(runs: &[&Run], wanted: impl Fn(FactKind) -> bool) -> IndexMap<String, Vec<String>> {
     let facts: Vec<_> = runs.iter().map(|run| run.facts()).collect();
-    let names: IndexSet<&String> = facts.iter().flat_map(IndexMap::keys).collect();
-    let values =
-        |name: &String| facts.iter().map(|facts| facts.get(name).cloned().unwrap_or_default()).collect::<Vec<_>>();
-    // A run that does not state a fact does not contradict it; but a GPU or a variable is stated wherever there is one.
-    let differs = |name: &String, values: &[String]| {
-        let counts = |value: &&String| {
-            !value.is_empty() || name == "GPU" || runs.iter().any(|run| run.runtime.inherited.contains_key(name))
-        };
-        values.iter().filter(counts).map(|value| value.trim_end_matches(UNVERIFIED)).collect::<HashSet<_>>().len() > 1
-    };
-    names.into_iter().map(|name| (name.clone(), values(name))).filter(|(name, values)| differs(name, values)).collect()
+    let kinds: IndexMap<&String, FactKind> = facts.iter().flatten().map(|(name, fact)| (name, fact.kind)).collect();
+    let mut differences = IndexMap::new();
+    for (name, kind) in kinds.into_iter().filter(|(_, kind)| wanted(*kind)) {
+        let stated = || facts.iter().map(|facts| facts.get(name));
+        // A run that does not state a fact does not contradict it; but a GPU or a variable is stated wherever there is one.
+        let counts = |fact: &Option<&Fact>| fact.is_some() || matches!(kind, FactKind::Gpu | FactKind::Variable);
+        if stated().filter(counts).map(|fact| Some(&fact?.value)).collect::<HashSet<_>>().len() > 1 {
+            differences.insert(name.clone(), stated().map(|it| it.map(Fact::to_string).unwrap_or_default()).collect());
+        }
+    }
+    differences
 }
 
 /// The largest |dp| and the number of changed decisions between two runs, over the questions that both answered.
@@ -40,9 +44,9 @@ pub fn distance(a: &Run, b: &Run, neighbours: &Neighbours) -> Option<(f64, usize
     moves.reduce(|a, b| (a.0.max(b.0), a.1 + b.1))
 }
 
-/// How the facts of two runs differ, for the names that `wanted` picks.
-pub fn changed(from: &Run, to: &Run, wanted: impl Fn(&str) -> bool) -> Option<String> {
-    let differences = differences(&[from, to]).into_iter().filter(|(name, _)| wanted(name));
+/// How the facts of two runs differ, for the kinds that `wanted` picks.
+pub fn changed(from: &Run, to: &Run, wanted: impl Fn(FactKind) -> bool) -> Option<String> {
+    let differences = differences_of_kind(&[from, to], wanted).into_iter();
     Some(some_of(differences.map(|(name, values)| format!("{name} {} → {}", values[0], values[1])), 6))
         .filter(|text| !text.is_empty())
 }

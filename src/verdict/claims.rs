@@ -1,6 +1,6 @@
 //! Holding what a saved run says of itself to its own evidence.
 
-use crate::failure::Failure;
+use crate::failure::{Failure, ProblemKind};
 use crate::placement::provider_device;
 use crate::run::{Run, TargetKind};
 use crate::settings::{Device, EXACT_ERROR, Precision};
@@ -12,6 +12,10 @@ const NEXT: &str = "run the check again: this file was edited, or is damaged";
 
 /// The first claim of the run's that its evidence does not bear out.
 pub fn contradiction(run: &Run) -> Option<Failure> {
+    unsupported_claim(run).map(|failure| failure.of_kind(ProblemKind::ContradictedClaim))
+}
+
+fn unsupported_claim(run: &Run) -> Option<Failure> {
     let mut answers = run.results.iter().flat_map(|result| result.answers.values());
     if run.runtime.target != TargetKind::Url && !answers.all(Answer::is_asked) {
         return Some(Failure::invalid("the run leaves a question unasked, as only a server's may", NEXT));

@@ -1,7 +1,6 @@
 //! The verdict. One function makes it, from a run, a reference and the caller's policy, and nothing changes it.
 
 use std::cmp::Reverse;
-use std::collections::HashSet;
 
 use serde::Serialize;
 
@@ -15,8 +14,8 @@ use super::policy::Policy;
 use super::reference::{Origin, Reference, ReferenceKind};
 use super::scores::{Scores, different_requests};
 use super::summary;
-use crate::failure::{Failure, Outcome};
-use crate::run::{Effect, Narrowing, Run, TargetKind};
+use crate::failure::{Failure, Outcome, ProblemKind};
+use crate::run::{CaveatKind, Caveats, Effect, Run, TargetKind};
 use crate::text::{count, scientific};
 
 #[derive(Clone, Serialize)]
@@ -39,7 +38,7 @@ pub struct Verdict {
     pub reference: Option<Origin>,
     /// The run's own, the reference's and the policy's.
     #[serde(skip)]
-    pub narrowed: Vec<Narrowing>,
+    pub caveats: Caveats,
     #[serde(skip)]
     pub invariance: Vec<JudgedEffect>,
 }
@@ -87,7 +86,10 @@ fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
     let mut problems = [problems_of_the_run(run, policy), unfit].concat();
     if problems.is_empty() && !differs && (scores.cases_not_asked > 0 || scores.questions == 0) {
         let message = format!("{} of {} were not asked", scores.cases_not_asked, count(scores.cases, "case"));
-        problems.push(Failure::could_not_run(message, "run the check again, without --fail-fast"));
+        problems.push(
+            Failure::could_not_run(message, "run the check again, without --fail-fast")
+                .of_kind(ProblemKind::Unfinished),
+        );
     }
     if problems.is_empty() && !differs {
         problems.extend(policy.own_failure(run));
@@ -97,11 +99,11 @@ fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
     let gravest = problems.first().map(|problem| problem.outcome.max(Outcome::Differs));
     let outcome = gravest.unwrap_or(if differs { Outcome::Differs } else { Outcome::Passed });
 
-    let (passed, narrowed) = (outcome == Outcome::Passed, narrowings(run, reference, policy, &scores));
+    let (passed, caveats) = (outcome == Outcome::Passed, caveats(run, reference, policy, &scores));
     let invalid = problems.iter().filter(|problem| problem.outcome == Outcome::Invalid);
     Verdict {
         passed,
-        compatible: passed && narrowed.is_empty() && reference.is_some_and(|it| shows_conformance(run, it)),
+        compatible: passed && caveats.is_empty() && reference.is_some_and(|it| shows_conformance(run, it)),
         policy: policy.clone(),
         coverage: reference.map(|reference| reference.coverage.clone()).unwrap_or_default(),
         package_problems: invalid.map(|problem| problem.message.clone()).collect(),
@@ -111,7 +113,7 @@ fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
         warnings: warnings(run, reference),
         notes: notes(run, reference, &scores, policy),
         reference: reference.map(|reference| reference.origin.clone()),
-        narrowed,
+        caveats,
         invariance,
         scores,
     }
@@ -150,21 +152,31 @@ fn problems_of_the_run(run: &Run, policy: &Policy) -> Vec<Failure> {
     others.into_iter().chain(fallback).collect()
 }
 
-fn narrowings(run: &Run, reference: Option<&Reference>, policy: &Policy, scores: &Scores) -> Vec<Narrowing> {
-    let mut all = [run.narrowed.clone(), policy.narrowings()].concat();
+fn caveats(run: &Run, reference: Option<&Reference>, policy: &Policy, scores: &Scores) -> Caveats {
+    let mut all = policy.caveats();
     if let Some(reference) = reference {
-        let (decimals, allowance) = (least_decimals(run, reference), Rounding::of(&reference.run, run).allowance());
-        all.extend(decimals.map(|decimals| Narrowing::Rounded { decimals, allowance }));
-        all.extend(reference.narrowings(policy));
+        if let Some(decimals) = least_decimals(run, reference) {
+            let allowance = scientific(Rounding::of(&reference.run, run).allowance());
+            all.push(CaveatKind::RoundedAnswers.because(format!(
+                "rounded answers: with {decimals} decimals, {allowance} is allowed on top of the tolerance"
+            )));
+        }
+        all.extend(reference.caveats(policy));
     }
     let hidden = scores.questions().map(|question| question.hidden).fold(0.0, f64::max);
-    all.extend((hidden > policy.max_abs_dp).then_some(Narrowing::UnlistedTokens(hidden)));
-    let unasked: usize = scores.judged.iter().map(|case| case.unasked).sum();
-    all.extend((unasked > 0).then_some(Narrowing::Unasked { unasked, all: unasked + scores.questions }));
-    // A report that is judged again against the same reference has inherited these already.
-    let mut seen = HashSet::new();
-    all.retain(|narrowing| seen.insert(narrowing.to_string()));
-    all
+    if hidden > policy.max_abs_dp {
+        all.push(CaveatKind::UnlistedTokens.because(format!(
+            "unlisted tokens: one that a list of the likeliest lacks may have moved {} more than was measured",
+            scientific(hidden)
+        )));
+    }
+    if let unasked @ 1.. = scores.judged.iter().map(|case| case.unasked).sum::<usize>() {
+        let (asked, total) = (scores.questions, scores.questions + unasked);
+        all.push(CaveatKind::Unasked.because(format!(
+            "a sample: {asked} of {total} questions or positions; the others are past --positions, or cannot be asked of this server"
+        )));
+    }
+    run.caveats.and(all)
 }
 
 fn least_decimals(run: &Run, reference: &Reference) -> Option<u8> {

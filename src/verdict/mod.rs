@@ -31,7 +31,7 @@ pub use placement::{describe_placement, judge_placement};
 pub use policy::{MaxAge, Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
 pub use readings::Readings;
 pub use reference::{Origin, Reference, ReferenceKind};
-pub use strength::{constant_would_pass, mostly_refusals};
+pub use strength::{mostly_refusals, weakness};
 pub use thresholds::{Asked, Threshold};
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Judging where the work ran, both ways.
 
-use crate::failure::Failure;
+use crate::failure::{Failure, ProblemKind};
 use crate::placement::{CPU, NodeGroup, Placement, Role};
 use crate::run::{Run, TargetKind};
 use crate::text::{count, some_of};
@@ -87,7 +87,7 @@ impl Placement {
             ),
             (None, None) => return None,
         };
-        Some(Failure::not_as_asked(message, next))
+        Some(Failure::not_as_asked(message, next).of_kind(ProblemKind::Placement))
     }
 }
 

@@ -5,9 +5,9 @@ use serde::Serialize;
 
 use super::neighbours::Neighbours;
 use super::thresholds::{Asked, Threshold};
-use crate::failure::{Failure, Outcome};
+use crate::failure::{Failure, Outcome, ProblemKind};
 use crate::placement::Hardware;
-use crate::run::{CaseResult, Narrowing, Run};
+use crate::run::{CaseResult, Caveat, CaveatKind, Run};
 use crate::settings::{Device, Precision};
 
 pub const STANDARD_TOLERANCE: f64 = 0.01;
@@ -76,17 +76,20 @@ impl Policy {
         Self { named_thresholds, thresholds: general.iter().map(|it| it.at).collect(), ..Self::default() }
     }
 
-    pub fn narrowings(&self) -> Vec<Narrowing> {
-        let tolerance = Narrowing::Tolerance { given: self.max_abs_dp, standard: STANDARD_TOLERANCE };
-        let tie_margin = Narrowing::TieMargin { given: self.tie_margin, standard: STANDARD_TIE_MARGIN };
+    pub fn caveats(&self) -> Vec<Caveat> {
+        let Self { max_abs_dp, tie_margin, quantile, max_flip_rate, .. } = *self;
+        let tolerance = format!("--tolerance {max_abs_dp}: looser than the standard's {STANDARD_TOLERANCE}");
+        let ties = format!("--tie-margin {tie_margin}: looser than the standard's {STANDARD_TIE_MARGIN}");
+        let moves = format!("--quantile {quantile}: the other questions may move past the tolerance");
+        let flips = format!("--max-flip-rate {max_flip_rate}: that share of the decisions may change");
         let all = [
-            (self.max_abs_dp > STANDARD_TOLERANCE, tolerance),
-            (self.tie_margin > STANDARD_TIE_MARGIN, tie_margin),
-            (self.quantile < 1.0, Narrowing::Quantile(self.quantile)),
-            (self.max_flip_rate > 0.0, Narrowing::FlipRate(self.max_flip_rate)),
-            (!self.allowed_cpu_ops.is_empty(), Narrowing::CpuOperators(self.allowed_cpu_ops.clone())),
+            (max_abs_dp > STANDARD_TOLERANCE).then(|| CaveatKind::Tolerance.because(tolerance)),
+            (tie_margin > STANDARD_TIE_MARGIN).then(|| CaveatKind::TieMargin.because(ties)),
+            (quantile < 1.0).then(|| CaveatKind::Quantile.because(moves)),
+            (max_flip_rate > 0.0).then(|| CaveatKind::FlipRate.because(flips)),
+            allowed_on_cpu(&self.allowed_cpu_ops),
         ];
-        all.into_iter().filter_map(|(applies, narrowing)| applies.then_some(narrowing)).collect()
+        all.into_iter().flatten().collect()
     }
 
     pub fn has_budget(&self) -> bool {
@@ -140,20 +143,26 @@ impl Policy {
             }
             _ => return None,
         };
-        Some(Failure::not_as_asked(
-            format!("--device {asked} was asked for, and the run {made}"),
-            "run the check there again, on that device",
-        ))
+        Some(
+            Failure::not_as_asked(
+                format!("--device {asked} was asked for, and the run {made}"),
+                "run the check there again, on that device",
+            )
+            .of_kind(ProblemKind::WrongDevice),
+        )
     }
 
     fn wrong_precision(&self, run: &Run) -> Option<Failure> {
         let asked = self.precision.filter(|&asked| run.runtime.precision != Some(asked))?;
         let made =
             run.runtime.precision.map_or("does not state its own".to_owned(), |made| format!("was made at {made}"));
-        Some(Failure::not_as_asked(
-            format!("--precision {asked} was asked for, and the run {made}"),
-            "run the check there again, at that precision",
-        ))
+        Some(
+            Failure::not_as_asked(
+                format!("--precision {asked} was asked for, and the run {made}"),
+                "run the check there again, at that precision",
+            )
+            .of_kind(ProblemKind::WrongPrecision),
+        )
     }
 
     /// For a report that this policy alone would pass.
@@ -169,8 +178,10 @@ impl Policy {
             (self.expected_sha256.as_ref()?, run.package.manifest_sha256.as_deref().unwrap_or("none"));
         let message =
             format!("this is not the package that was meant: its manifest's sha256 is {found}, not {expected}");
-        (!expected.eq_ignore_ascii_case(found))
-            .then(|| Failure::invalid(message, "deploy the right package, or update --expect-sha256"))
+        (!expected.eq_ignore_ascii_case(found)).then(|| {
+            Failure::invalid(message, "deploy the right package, or update --expect-sha256")
+                .of_kind(ProblemKind::WrongModel)
+        })
     }
 }
 
@@ -184,6 +195,14 @@ impl MaxAge {
             Ok(_) => return None,
             Err(_) => "the run has no date, so its age is unknown".to_owned(),
         };
-        Some(Failure::could_not_run(message, "run the check on that host again, and check its clock"))
+        Some(
+            Failure::could_not_run(message, "run the check on that host again, and check its clock")
+                .of_kind(ProblemKind::StaleRun),
+        )
     }
+}
+
+pub(super) fn allowed_on_cpu(operators: &[String]) -> Option<Caveat> {
+    let message = format!("--allow-cpu-op: {} may run on the CPU", operators.join(", "));
+    (!operators.is_empty()).then(|| CaveatKind::CpuOperators.because(message))
 }

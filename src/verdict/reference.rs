@@ -9,10 +9,10 @@ use super::claims::contradiction;
 use super::coverage::Coverage;
 use super::neighbours::Neighbours;
 use super::placement::judge_placement;
-use super::policy::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
-use super::strength::{constant_would_pass, mostly_refusals};
+use super::policy::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE, allowed_on_cpu};
+use super::strength::{mostly_refusals, weakness};
 use crate::failure::{Failure, Result};
-use crate::run::{CaseResult, Narrowing, Run, TargetKind};
+use crate::run::{CaseResult, Caveat, CaveatKind, Run, TargetKind};
 use crate::settings::{CacheType, Device, Key, Precision};
 use crate::text::some_of;
 
@@ -102,23 +102,28 @@ impl Reference {
         thin.into_iter().chain(mostly_refusals(&self.run)).collect()
     }
 
-    /// Whatever it proved less of, and its own weakness, carry over to every run that is compared with it.
-    pub fn narrowings(&self, policy: &Policy) -> Vec<Narrowing> {
-        let excused = &self.run.allowed_cpu_ops;
-        let fell_back = (!excused.is_empty()).then(|| Narrowing::CpuOperators(excused.clone()));
-        let inherited = self.run.narrowed.iter().chain(&fell_back).map(Narrowing::inherited);
-        // A looser policy is a narrowing of its own.
+    /// Its own caveats and weaknesses carry over to every run that is compared with it.
+    pub fn caveats(&self, policy: &Policy) -> Vec<Caveat> {
+        let own = self.run.caveats.and(allowed_on_cpu(&self.run.allowed_cpu_ops));
+        let mut caveats: Vec<Caveat> = own.iter().map(Caveat::inherit).collect();
+        if self.origin.of_own_files {
+            caveats.push(CaveatKind::OwnReference.because(
+                "--against-float32: both runs use the same files, so this cannot show a faulty export, a wrong \
+                 tokenizer, or what quantizing the weights lost",
+            ));
+            caveats.extend(self.run.runtime.partly_exact.as_ref().map(|why| {
+                let message = format!("--against-float32: the reference is not float32 throughout, since {why}");
+                CaveatKind::ReferenceNotFloat32.because(message)
+            }));
+        }
+        // A looser policy is a caveat of its own.
         let at_most_standard = Policy {
             max_abs_dp: policy.max_abs_dp.min(STANDARD_TOLERANCE),
             tie_margin: policy.tie_margin.min(STANDARD_TIE_MARGIN),
             ..policy.clone()
         };
-        let not_float32 = self.run.runtime.partly_exact.clone().map(Narrowing::OwnReferenceNotFloat32);
-        let own = [Narrowing::OwnReference].into_iter().chain(not_float32).filter(|_| self.origin.of_own_files);
-        inherited
-            .chain(own)
-            .chain(constant_would_pass(&self.run, &at_most_standard).then_some(Narrowing::ConstantWouldPass))
-            .collect()
+        caveats.extend(weakness(&self.run, &at_most_standard));
+        caveats
     }
 
     fn trust(&self) -> String {

@@ -11,7 +11,7 @@ use super::drift::Drift;
 use super::policy::Policy;
 use super::reference::Reference;
 use super::thresholds::Asked;
-use crate::failure::Failure;
+use crate::failure::{Failure, ProblemKind};
 use crate::run::{Agreement, CaseResult, PaddedAnswer, Refusals, Run};
 use crate::text::{count, scientific, some_of};
 
@@ -134,7 +134,10 @@ fn fault_when_padded(expected: &CaseResult, padded: &PaddedAnswer, rules: &Rules
 pub fn different_requests(run: &Run, reference: &Run) -> Option<Failure> {
     if run.task != reference.task && !run.results.is_empty() {
         let message = format!("the run is of the task {}, and the reference of the task {}", run.task, reference.task);
-        return Some(Failure::invalid(message, "compare it with a reference of its own model"));
+        return Some(
+            Failure::invalid(message, "compare it with a reference of its own model")
+                .of_kind(ProblemKind::OtherRequests),
+        );
     }
     let expected = reference.by_id();
     let differing = run.results.iter().filter(|result| {
@@ -150,6 +153,8 @@ pub fn different_requests(run: &Run, reference: &Run) -> Option<Failure> {
         count(ids.len(), "case"),
         some_of(&ids, 5)
     );
-    (!ids.is_empty())
-        .then(|| Failure::invalid(message, "make the run with `driftgate check --reference` and this reference"))
+    (!ids.is_empty()).then(|| {
+        Failure::invalid(message, "make the run with `driftgate check --reference` and this reference")
+            .of_kind(ProblemKind::OtherRequests)
+    })
 }

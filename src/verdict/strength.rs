@@ -6,11 +6,11 @@ use super::case::{Rounding, Rules};
 use super::neighbours::Neighbours;
 use super::policy::Policy;
 use super::thresholds::Asked;
-use crate::run::Run;
+use crate::run::{Caveat, CaveatKind, Run};
 use crate::task::{Answer, Values};
 
-/// Whether a model that ignores the request would pass, with one answer for each type and number of options.
-pub fn constant_would_pass(reference: &Run, policy: &Policy) -> bool {
+/// Where a model that ignores the request would pass, with one answer for each type and number of options.
+pub fn weakness(reference: &Run, policy: &Policy) -> Option<Caveat> {
     let mut groups: HashMap<_, Vec<&Answer>> = HashMap::new();
     for answer in reference.results.iter().flat_map(|result| result.answers.values()).filter(|it| it.is_asked()) {
         let kind = answer.distribution().map(|(kind, _)| kind);
@@ -19,7 +19,10 @@ pub fn constant_would_pass(reference: &Run, policy: &Policy) -> bool {
     // A lone answer can always be matched, which says nothing against it.
     let some_are_compared = groups.values().any(|answers| answers.len() > 1);
     let rules = Rules::new(policy, Rounding::default(), Neighbours::NONE);
-    some_are_compared && groups.values().all(|answers| midpoint_passes(answers, &rules))
+    let is_weak = some_are_compared && groups.values().all(|answers| midpoint_passes(answers, &rules));
+    is_weak.then(|| {
+        CaveatKind::WeakReference.because("a weak reference: an answer that ignores the request would pass it")
+    })
 }
 
 /// The middle of each option's range is as near to all of them as one answer can be.

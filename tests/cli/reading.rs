@@ -1,8 +1,8 @@
 //! Faster ways of reading rows must give the same answers.
 
-use serde_json::Value;
-
 use std::path::Path;
+
+use serde_json::Value;
 
 use crate::small_models::{ALL, changed_folder, changed_gguf, model};
 use crate::support::*;

@@ -189,3 +189,13 @@ fn the_commands_that_1f3c0be_documented_give_their_exit_codes() {
     run_console_blocks(&pages);
     parse_sh_blocks(&pages);
 }
+
+#[test]
+fn caveats_and_problems_of_1f3c0be_get_their_kinds() {
+    let report = gate!("diff", "reference.json", "runs/loose.json", "runs/fallback.json").inside(stored("decision"));
+    let report = report.report(3);
+    let kinds = |list: &Value| list.as_array().unwrap().iter().map(|it| it["kind"].clone()).collect::<Vec<_>>();
+    // The policy's own caveats are gone, since this verdict has another.
+    assert_eq!(kinds(&report["hosts"][0]["caveats"]), ["no_hashes", "temperature", "auto_device"]);
+    assert_eq!(kinds(&report["hosts"][1]["problems"]), ["placement"]);
+}

@@ -1,10 +1,9 @@
 //! Copying a GGUF with every float tensor in F32. llama.cpp's own quantizer leaves some tensors as they are.
 
 use std::fs::File;
-use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::{ptr, slice};
+use std::{io, ptr, slice};
 
 use llama_cpp_sys_2 as sys;
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::http::{Asked, Http, Stop};
 use crate::case::{Case, Request};
 use crate::failure::Result;
-use crate::run::{Narrowing, Run};
+use crate::run::{Caveat, CaveatKind, Run};
 use crate::settings::{Assignments, Device};
 use crate::target::answering::check_claim;
 use crate::task::{Reply, Task};
@@ -19,7 +19,7 @@ pub trait Dialect: Sync {
     fn ask(&self, case: &Case) -> Asked<Said>;
 
     /// What this API could not show, now that it has been asked.
-    fn narrowings(&self) -> Vec<Narrowing> {
+    fn caveats(&self) -> Vec<Caveat> {
         Vec::new()
     }
 
@@ -117,6 +117,14 @@ pub fn cut_to(
 pub fn sample(tokens: usize, most: usize) -> impl Fn(usize) -> bool {
     let step = tokens.saturating_sub(1).div_ceil(most.max(2) - 1).max(1);
     move |position| position.is_multiple_of(step) || position + 1 == tokens
+}
+
+pub fn top_k_cap(cap: usize) -> Caveat {
+    CaveatKind::TopKCap.because(format!("the server lists only the top {cap} tokens at each position"))
+}
+
+pub fn no_token_ids() -> Caveat {
+    CaveatKind::NoTokenIds.because("the server takes and gives no token ids, so its tokens were not compared")
 }
 
 pub fn no_logprobs(position: usize) -> Stop {

@@ -9,7 +9,7 @@ use ureq::http;
 use ureq::tls::{RootCerts, TlsConfig};
 
 use super::address::Server;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, ProblemKind, Result};
 use crate::limits;
 use crate::target::answering::parse_reply;
 use crate::text::shorten;
@@ -183,7 +183,8 @@ impl<'a> Http<'a> {
             ureq::Error::Timeout(_) => Failure::could_not_run(
                 format!("the server at {url} timed out after {} s", timeout.as_secs_f64()),
                 "check the server; raise --timeout if it is only slow",
-            ),
+            )
+            .of_kind(ProblemKind::Timeout),
             ureq::Error::BodyExceedsLimit(most) => Failure::could_not_run(
                 format!("the server at {url} floods its reply: over {most} bytes"),
                 "check that the URL names the model's server",

@@ -140,7 +140,7 @@ impl Answering for Client<'_> {
     }
 
     fn finish(&mut self, run: &mut Run) -> Result<()> {
-        run.narrowed.extend(self.dialect.narrowings());
+        run.caveats = run.caveats.and(self.dialect.caveats());
         Ok(())
     }
 }

@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::dialect::{Dialect, Said, no_logprobs, sample, uncut_or_cut};
+use super::dialect::{Dialect, Said, no_logprobs, no_token_ids, sample, top_k_cap, uncut_or_cut};
 use super::http::{Asked, Http, Stop};
 use super::known::{Known, member};
 use super::openai::choose_model;
 use super::spelling::Spelling;
 use crate::case::{Case, Request};
-use crate::failure::{Failure, Result};
-use crate::run::{Narrowing, Run};
+use crate::failure::{Failure, ProblemKind, Result};
+use crate::run::{Caveat, CaveatKind, Run};
 use crate::settings::Device;
 use crate::task::{Task, top_lists};
 
@@ -140,9 +140,12 @@ impl Dialect for Ollama<'_> {
         self.spelling.as_ref().map_or_else(|| self.embed(&case.request), |spelling| self.next_token(case, spelling))
     }
 
-    fn narrowings(&self) -> Vec<Narrowing> {
-        let of_decoder = [Narrowing::TopCap(MOST_LOGPROBS), Narrowing::PromptCacheStaysOn];
-        [Narrowing::NoTokenIds].into_iter().chain(of_decoder.into_iter().filter(|_| self.spelling.is_some())).collect()
+    fn caveats(&self) -> Vec<Caveat> {
+        let of_decoder = [
+            top_k_cap(MOST_LOGPROBS),
+            CaveatKind::PromptCache.because("the server's prompt cache cannot be turned off"),
+        ];
+        [no_token_ids()].into_iter().chain(of_decoder.into_iter().filter(|_| self.spelling.is_some())).collect()
     }
 
     fn check_device_first(&self, _: Option<&Device>, _: &mut Run) -> Result<()> {
@@ -178,7 +181,7 @@ impl Dialect for Ollama<'_> {
             Some(asked) => Err(Failure::not_as_asked(
                 format!("--device {asked} was asked for, and Ollama {says}"),
                 "read its log for the GPUs that it found; free their memory, or lower num_ctx; `ollama ps` shows the split",
-            )),
+            ).of_kind(ProblemKind::WrongDevice)),
         }
     }
 }

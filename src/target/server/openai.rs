@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::dialect::{Dialect, Said, by_index};
+use super::dialect::{Dialect, Said, by_index, no_token_ids};
 use super::http::{Asked, Http};
 use super::known::member;
 use crate::case::Case;
 use crate::failure::{Failure, Result};
-use crate::run::Narrowing;
+use crate::run::Caveat;
 use crate::task::Task;
 use crate::text::some_of;
 
@@ -65,7 +65,7 @@ impl Dialect for OpenAi<'_> {
         Said::embedding(&case.request, &by_index(&self.http, &reply["data"], "embedding", 1)?[0], None, None)
     }
 
-    fn narrowings(&self) -> Vec<Narrowing> {
-        vec![Narrowing::NoTokenIds]
+    fn caveats(&self) -> Vec<Caveat> {
+        vec![no_token_ids()]
     }
 }

@@ -1,17 +1,18 @@
 //! vLLM's OpenAI-compatible server. It gives a whole prompt's log-probabilities at once, up to a cap.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Value, json};
 
-use super::dialect::{Cut, Dialect, Said, by_index, cut_to, no_logprobs, token_ids};
+use super::dialect::{Cut, Dialect, Said, by_index, cut_to, no_logprobs, token_ids, top_k_cap};
 use super::http::{Asked, Http, Stop};
 use super::known::{Known, member};
 use super::openai::{choose_model, for_model};
 use crate::case::{Case, Request};
 use crate::failure::Result;
-use crate::run::Narrowing;
+use crate::run::Caveat;
 use crate::task::{Probabilities, Reply, Search, TOP_TOKENS, Task, Values, top_lists};
 
 pub const TASKS: &[Task] = &[Task::NextToken, Task::Embed, Task::Classify, Task::Tag, Task::Rerank];
@@ -190,7 +191,7 @@ impl Dialect for Vllm<'_> {
         }
     }
 
-    fn narrowings(&self) -> Vec<Narrowing> {
-        Some(self.cap.load(Relaxed)).filter(|&cap| cap < TOP_TOKENS).map(Narrowing::TopCap).into_iter().collect()
+    fn caveats(&self) -> Vec<Caveat> {
+        Some(self.cap.load(Relaxed)).filter(|&cap| cap < TOP_TOKENS).map(top_k_cap).into_iter().collect()
     }
 }

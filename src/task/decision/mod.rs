@@ -14,6 +14,8 @@ mod state;
 mod typed;
 mod wording;
 
+use std::sync::Arc;
+
 pub use calibration::Calibration;
 pub use causal::Prompt;
 pub use encoder::Template;
@@ -21,8 +23,6 @@ pub use openjevx::OpenJevXConfig;
 pub use plan::RequestLimits;
 pub use reply::{has_error_and_answers, read_reply};
 pub use standard::Standard;
-
-use std::sync::Arc;
 
 use crate::case::{Asking, Request};
 use crate::failure::Result;

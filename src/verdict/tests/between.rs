@@ -1,5 +1,5 @@
 use super::examples::{answered, changed as sound_but, on_cpu, served, sound};
-use crate::run::Run;
+use crate::run::{FactKind, Run};
 use crate::verdict::{Neighbours, changed, differences, distance};
 
 #[test]
@@ -12,7 +12,7 @@ fn a_fact_that_one_run_leaves_out_differs_only_if_it_is_a_gpu_or_a_variable() {
     });
     let found = differences(&[&sound(), &other]);
     assert_eq!(found.keys().collect::<Vec<_>>(), ["device", "GPU", "NVIDIA_TF32_OVERRIDE"]);
-    assert_eq!(changed(&sound(), &other, |name| name == "device").unwrap(), "device cpu → cuda:0");
+    assert_eq!(changed(&sound(), &other, |kind| kind == FactKind::Other).unwrap(), "device cpu → cuda:0");
     assert_eq!(changed(&other, &other, |_| true), None);
 }
 

@@ -2,7 +2,7 @@
 
 use crate::case::Kind;
 use crate::placement::{NodeGroup, Placement, Role};
-use crate::run::{CaseResult, Run, TargetKind};
+use crate::run::{CaseResult, Caveat, CaveatKind, Run, TargetKind};
 use crate::task::{Answer, Values};
 use crate::verdict::{JudgedRun, Policy, Reference, Verdict};
 
@@ -94,4 +94,8 @@ pub fn verdict(run: Run, reference: &Reference, policy: &Policy) -> Verdict {
 /// Against `sound`, under the standard's policy.
 pub fn plain_verdict(run: Run) -> Verdict {
     verdict(run, &reference(sound()), &Policy::default())
+}
+
+pub fn no_hashes() -> Caveat {
+    CaveatKind::NoHashes.because("--no-hashes")
 }

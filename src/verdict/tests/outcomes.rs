@@ -1,6 +1,6 @@
 use super::examples::*;
 use crate::failure::{Failure, Outcome};
-use crate::run::{Effect, Narrowing, PaddedAnswer, Run, TargetKind};
+use crate::run::{CaveatKind, Effect, PaddedAnswer, Run, TargetKind};
 use crate::verdict::{JudgedRun, Policy, Reference};
 
 #[test]
@@ -105,18 +105,19 @@ fn compatible_needs_a_plain_local_pass_of_a_packages_own_full_conformance_file()
     assert!(compatible(40, true, |_| ()));
     assert!(!compatible(39, true, |_| ()) && !compatible(40, false, |_| ()));
     assert!(!compatible(40, true, |run| run.placement = None));
-    assert!(!compatible(40, true, |run| run.narrowed.push(Narrowing::NoHashes)));
+    assert!(!compatible(40, true, |run| run.caveats = run.caveats.and([no_hashes()])));
     assert!(!compatible(40, true, |run| run.runtime.target = TargetKind::Url));
     assert!(!compatible(40, true, |run| run.package.manifest_sha256 = Some("other".into())));
 }
 
 #[test]
-fn rounding_narrows_once_and_is_noted() {
-    let rounded = Narrowing::Rounded { decimals: 3, allowance: 0.0005 };
-    let verdict = plain_verdict(Run { narrowed: vec![Narrowing::Saved(rounded.to_string())], ..served(Some(3)) });
-    assert_eq!(verdict.narrowed.len(), 1);
+fn rounding_is_a_caveat_once_and_is_noted() {
+    let caveats = plain_verdict(served(Some(3))).caveats;
+    let verdict = plain_verdict(Run { caveats: caveats.clone(), ..served(Some(3)) });
+    assert_eq!(verdict.caveats.len(), 1);
     assert_eq!(verdict.notes, ["answers were rounded to 3 decimals, so 5.00e-04 is allowed on top of the tolerance"]);
-    assert_eq!(plain_verdict(served(Some(3))).narrowed, [rounded]);
+    assert_eq!(caveats[0].kind, CaveatKind::RoundedAnswers);
+    assert!(caveats[0].message.contains("3 decimals, 5.00e-04"));
 }
 
 #[test]

@@ -12,13 +12,10 @@ fn unmet(policy: &Policy, run: &Run) -> String {
 }
 
 #[test]
-fn only_a_looser_policy_narrows() {
-    let narrowings = |max_abs_dp, tie_margin| Policy { max_abs_dp, tie_margin, ..Policy::default() }.narrowings().len();
-    assert_eq!(
-        [narrowings(0.01, 0.001), narrowings(0.001, 0.0), narrowings(0.02, 0.001), narrowings(0.02, 0.002)],
-        [0, 0, 1, 2]
-    );
-    assert_eq!(Policy { allowed_cpu_ops: vec!["Erf".into()], ..Policy::default() }.narrowings().len(), 1);
+fn only_a_looser_policy_is_a_caveat() {
+    let caveats = |max_abs_dp, tie_margin| Policy { max_abs_dp, tie_margin, ..Policy::default() }.caveats().len();
+    assert_eq!([caveats(0.01, 0.001), caveats(0.001, 0.0), caveats(0.02, 0.001), caveats(0.02, 0.002)], [0, 0, 1, 2]);
+    assert_eq!(Policy { allowed_cpu_ops: vec!["Erf".into()], ..Policy::default() }.caveats().len(), 1);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 use super::examples::*;
-use crate::run::{Narrowing, Run, TargetKind};
+use crate::run::{CaveatKind, Run, TargetKind};
 use crate::settings::Precision::{self, Exact, Fast, Float32};
-use crate::verdict::{Policy, Reference, ReferenceKind, constant_would_pass};
+use crate::verdict::{Policy, Reference, ReferenceKind, weakness};
 
 fn at(precision: Precision, mut run: Run) -> Run {
     run.runtime.precision = Some(precision);
@@ -79,19 +79,20 @@ fn thin_coverage_of_a_package_and_mostly_refusals_are_warnings() {
 }
 
 #[test]
-fn a_references_narrowings_are_inherited() {
-    let run = Run { narrowed: vec![Narrowing::NoHashes], allowed_cpu_ops: vec!["Erf".into()], ..sound() };
-    let own = [Narrowing::NoHashes, Narrowing::CpuOperators(vec!["Erf".into()])];
-    assert_eq!(reference(run).narrowings(&Policy::default()), own.map(|narrowing| narrowing.inherited()));
+fn a_references_caveats_are_inherited() {
+    let run = Run { caveats: [no_hashes()].into_iter().collect(), allowed_cpu_ops: vec!["Erf".into()], ..sound() };
+    let caveats = reference(run).caveats(&Policy::default());
+    let kinds: Vec<_> = caveats.iter().map(|caveat| (caveat.kind, caveat.inherited)).collect();
+    assert_eq!(kinds, [(CaveatKind::NoHashes, true), (CaveatKind::CpuOperators, true)]);
 }
 
 #[test]
 fn a_reference_is_weak_if_one_answer_would_pass_it_under_the_standards_policy() {
     let pair = |x: f64, y: f64| on_cpu(vec![answered("x", &[x, 1.0 - x]), answered("y", &[y, 1.0 - y])]);
     let loose = Policy { max_abs_dp: 1.0, tie_margin: 1.0, ..Policy::default() };
-    let is_weak = |run| reference(run).narrowings(&loose) == [Narrowing::ConstantWouldPass];
+    let is_weak = |run| reference(run).caveats(&loose).iter().map(|it| it.kind).eq([CaveatKind::WeakReference]);
     assert!(is_weak(pair(0.75, 0.769)) && !is_weak(pair(0.75, 0.771)) && !is_weak(pair(0.495, 0.505)));
     let strict = Policy { max_abs_dp: 0.001, ..Policy::default() };
-    assert_eq!(reference(pair(0.75, 0.769)).narrowings(&strict), []);
-    assert!(!constant_would_pass(&on_cpu(vec![answered("x", &[0.75, 0.25])]), &loose));
+    assert_eq!(reference(pair(0.75, 0.769)).caveats(&strict), []);
+    assert!(weakness(&on_cpu(vec![answered("x", &[0.75, 0.25])]), &loose).is_none());
 }

@@ -110,3 +110,19 @@ fn invariance_fails_on_a_lost_answer_and_says_what_it_did_not_exercise() {
     causal().exits(0).says("not measured");
     causal().args(&["--batch-rows", "4"]).exits(0).never_says("not measured");
 }
+
+#[test]
+fn a_saved_caveat_counts_by_its_kind_and_none_is_lost_by_an_edit() {
+    let folder = Folder::new();
+    let run = folder.save("run.json", 0, gate!("check", ENCODER, "--no-hashes", "--tolerance", "0.1"));
+    let saved = read(&run);
+    let kinds_after = |from: &str, to: &str| {
+        assert!(saved.contains(from));
+        let report = gate!("diff", ENCODER, folder.write("run.json", saved.replace(from, to))).report(0);
+        report["hosts"][0]["caveats"].as_array().unwrap().iter().map(|it| it["kind"].clone()).collect::<Vec<_>>()
+    };
+    assert_eq!(kinds_after("--tolerance 0.1", "in other words"), ["no_hashes"]);
+    assert_eq!(kinds_after("--no-hashes", "--tolerance 0.1"), ["no_hashes"]);
+    assert_eq!(kinds_after("\"caveats\"", "\"unread\""), ["no_hashes"]);
+    assert_eq!(kinds_after("\"no_hashes\"", "\"of_a_later_release\""), ["no_hashes"]);
+}

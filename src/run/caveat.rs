@@ -1,0 +1,129 @@
+//! Each way in which a pass proves less than the gate's whole promise.
+
+use std::fmt;
+use std::ops::Deref;
+
+use indexmap::IndexSet;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum CaveatKind {
+    SomeCases,
+    NoHashes,
+    Temperature,
+    OtherWeights,
+    /// A command or a server answered, with weights of its own.
+    UnverifiedWeights,
+    AutoDevice,
+    SoftwareDevice,
+    UnobservedHardware,
+    HiddenGpus,
+    TopKCap,
+    NoTokenIds,
+    PromptCache,
+    Tolerance,
+    TieMargin,
+    Quantile,
+    FlipRate,
+    CpuOperators,
+    RoundedAnswers,
+    /// A model that ignores the request would pass.
+    WeakReference,
+    /// A token outside one top-k list may have moved further than was measured.
+    UnlistedTokens,
+    /// A server could not be asked some questions, or only a sample of positions was.
+    Unasked,
+    /// `--against-float32`.
+    OwnReference,
+    ReferenceNotFloat32,
+    /// A later release wrote it. It is kept, whatever it means.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Caveat {
+    pub kind: CaveatKind,
+    pub message: String,
+    /// It is the reference's, and so holds for every run that is compared with it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub inherited: bool,
+}
+
+impl CaveatKind {
+    pub fn because(self, message: impl Into<String>) -> Caveat {
+        Caveat { kind: self, message: message.into(), inherited: false }
+    }
+}
+
+impl Caveat {
+    pub fn inherit(&self) -> Self {
+        Self { inherited: true, ..self.clone() }
+    }
+
+    /// A report also lists the caveats that its verdict added, and the next verdict may be under another policy.
+    pub fn is_of_a_verdict(&self) -> bool {
+        use CaveatKind::*;
+        match self.kind {
+            Tolerance | TieMargin | Quantile | FlipRate | CpuOperators | RoundedAnswers | WeakReference
+            | UnlistedTokens | Unasked | OwnReference | ReferenceNotFloat32 => !self.inherited,
+            SomeCases | NoHashes | Temperature | OtherWeights | UnverifiedWeights | AutoDevice | SoftwareDevice
+            | UnobservedHardware | HiddenGpus | TopKCap | NoTokenIds | PromptCache | Unknown => false,
+        }
+    }
+}
+
+impl fmt::Display for Caveat {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}{}", if self.inherited { "from the reference, " } else { "" }, self.message)
+    }
+}
+
+/// Each caveat once, in order.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(from = "SavedCaveats", into = "SavedCaveats")]
+pub struct Caveats(Vec<Caveat>);
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+struct SavedCaveats {
+    /// Each caveat as text.
+    narrowed: Vec<String>,
+    /// Each way in which this run proves less than the gate's whole promise.
+    #[serde(default)]
+    caveats: Vec<Caveat>,
+}
+
+impl From<Caveats> for SavedCaveats {
+    fn from(Caveats(caveats): Caveats) -> Self {
+        Self { narrowed: caveats.iter().map(Caveat::to_string).collect(), caveats }
+    }
+}
+
+impl From<SavedCaveats> for Caveats {
+    fn from(SavedCaveats { mut narrowed, caveats }: SavedCaveats) -> Self {
+        narrowed.retain(|text| caveats.iter().all(|caveat| caveat.to_string() != *text));
+        caveats.into_iter().chain(narrowed.into_iter().map(|text| CaveatKind::Unknown.because(text))).collect()
+    }
+}
+
+impl FromIterator<Caveat> for Caveats {
+    fn from_iter<I: IntoIterator<Item = Caveat>>(caveats: I) -> Self {
+        Self(IndexSet::<Caveat>::from_iter(caveats).into_iter().collect())
+    }
+}
+
+impl Caveats {
+    pub fn and(&self, more: impl IntoIterator<Item = Caveat>) -> Self {
+        self.iter().cloned().chain(more).collect()
+    }
+}
+
+impl Deref for Caveats {
+    type Target = [Caveat];
+
+    fn deref(&self) -> &[Caveat] {
+        &self.0
+    }
+}

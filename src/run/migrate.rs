@@ -1,0 +1,59 @@
+//! Bringing the runs of earlier releases up to date. They have no kinds, so this module alone reads their messages.
+
+use super::Run;
+use super::caveat::{Caveat, CaveatKind};
+use crate::failure::{Failure, Outcome, ProblemKind};
+
+/// How 140cd8f and 1f3c0be began each message. These never change, whatever today's messages say.
+const PLACEMENT: [&str; 4] =
+    ["work fell back from ", "nothing ran on ", "layers were left off ", "there is no evidence of where"];
+const INHERITED: &str = "from the reference, ";
+const CAVEATS: [(&str, CaveatKind); 24] = [
+    ("--case ", CaveatKind::SomeCases),
+    ("--tag ", CaveatKind::SomeCases),
+    ("--no-hashes:", CaveatKind::NoHashes),
+    ("--set temperature.", CaveatKind::Temperature),
+    ("--weights ", CaveatKind::OtherWeights),
+    ("the package's hashes are unverified", CaveatKind::UnverifiedWeights),
+    ("--device auto:", CaveatKind::AutoDevice),
+    ("--allow-software-device:", CaveatKind::SoftwareDevice),
+    ("the hardware behind ", CaveatKind::UnobservedHardware),
+    ("CUDA_VISIBLE_DEVICES:", CaveatKind::HiddenGpus),
+    ("the server lists only ", CaveatKind::TopKCap),
+    ("the server takes and gives no token ids", CaveatKind::NoTokenIds),
+    ("the server's prompt cache ", CaveatKind::PromptCache),
+    ("--tolerance ", CaveatKind::Tolerance),
+    ("--tie-margin ", CaveatKind::TieMargin),
+    ("--quantile ", CaveatKind::Quantile),
+    ("--max-flip-rate ", CaveatKind::FlipRate),
+    ("--allow-cpu-op:", CaveatKind::CpuOperators),
+    ("rounded answers:", CaveatKind::RoundedAnswers),
+    ("a weak reference:", CaveatKind::WeakReference),
+    ("unlisted tokens:", CaveatKind::UnlistedTokens),
+    ("a sample:", CaveatKind::Unasked),
+    ("--against-float32: the reference is not", CaveatKind::ReferenceNotFloat32),
+    ("--against-float32:", CaveatKind::OwnReference),
+];
+
+pub fn migrate(run: Run) -> Run {
+    let (error, caveats) = (run.error.map(problem_with_kind), run.caveats.iter().map(caveat_with_kind).collect());
+    Run { error, caveats, ..run }
+}
+
+fn problem_with_kind(problem: Failure) -> Failure {
+    let is_placement =
+        problem.outcome == Outcome::NotAsAsked && PLACEMENT.iter().any(|start| problem.message.starts_with(start));
+    let kind = match problem.kind {
+        ProblemKind::Unknown if is_placement => ProblemKind::Placement,
+        ProblemKind::Unknown => problem.outcome.into(),
+        kind => kind,
+    };
+    problem.of_kind(kind)
+}
+
+fn caveat_with_kind(caveat: &Caveat) -> Caveat {
+    let message = caveat.message.trim_start_matches(INHERITED);
+    let known = CAVEATS.iter().find(|(start, _)| caveat.kind == CaveatKind::Unknown && message.starts_with(start));
+    let inherited = caveat.inherited || message != caveat.message;
+    Caveat { kind: known.map_or(caveat.kind, |&(_, kind)| kind), message: message.to_owned(), inherited }
+}
