@@ -18,6 +18,7 @@ mod row;
 mod tag;
 mod text_tokenizer;
 mod tokens;
+mod truncation;
 mod vocabulary;
 
 use std::fmt;
@@ -41,7 +42,8 @@ use serde_json::Value;
 pub use tag::Tagger;
 pub use text_tokenizer::TextTokenizer;
 pub use tokens::Tokens;
-pub use vocabulary::{Encoded, Text, Vocabulary, cut_pair, piece_bytes, piece_text};
+pub use truncation::{kept_lengths, truncate};
+pub use vocabulary::{Encoded, Text, Vocabulary, piece_bytes, piece_text};
 
 use crate::case::Request;
 use crate::failure::{Failure, Result};

@@ -1,23 +1,24 @@
 //! A folder's tokenizer.json, adding special tokens and cutting text as transformers does.
 
-use tokenizers::{EncodeInput, PostProcessor, Tokenizer, TruncationDirection, TruncationParams};
+use tokenizers::{EncodeInput, Encoding, PostProcessor, Tokenizer, TruncationDirection};
 
 use super::tokens::{Tokens, failed};
+use super::truncation::kept_lengths;
 use super::vocabulary::{Encoded, Text, Vocabulary};
 use crate::failure::{Failure, Result};
 
 pub struct TextTokenizer {
     /// It cuts nothing, so that it can tell how much of a long text matters.
     whole: Tokens,
-    cut: TruncationParams,
+    max_length: usize,
+    direction: TruncationDirection,
     gives_types: bool,
 }
 
 impl TextTokenizer {
     pub fn new(whole: Tokens, max_length: usize, keeps_end: bool, gives_types: bool) -> Result<Self> {
         let direction = if keeps_end { TruncationDirection::Left } else { TruncationDirection::Right };
-        let tokenizer =
-            Self { whole, cut: TruncationParams { max_length, direction, ..Default::default() }, gives_types };
+        let tokenizer = Self { whole, max_length, direction, gives_types };
         if max_length < tokenizer.special_tokens(true) + 2 {
             let message = format!("a length of {max_length} leaves no room for text beside the special tokens");
             return Err(Failure::invalid(message, "give a greater --max-length"));
@@ -50,8 +51,8 @@ impl Vocabulary for TextTokenizer {
             Text::Prompt(text) => (text, None, false),
         };
         let split = |text: &str, type_id: u32| {
-            let mut encoding = match self.cut.direction {
-                TruncationDirection::Right => self.whole.encode_enough(text, self.cut.max_length)?,
+            let mut encoding = match self.direction {
+                TruncationDirection::Right => self.whole.encode_enough(text, self.max_length)?,
                 TruncationDirection::Left => {
                     self.inner().encode_fast(EncodeInput::from(text), false).map_err(failed)?
                 }
@@ -59,12 +60,14 @@ impl Vocabulary for TextTokenizer {
             encoding.set_type_ids(vec![type_id; encoding.len()]);
             Ok::<_, Failure>(encoding)
         };
-        let room = self.cut.max_length - if special { self.special_tokens(second.is_some()) } else { 0 };
-        let (first, second) = (split(first, 0)?, second.map(|text| split(text, 1)).transpose()?);
-        let cut = TruncationParams { max_length: room, ..self.cut.clone() };
-        let (mut first, mut second) = tokenizers::truncate_encodings(first, second, &cut).map_err(failed)?;
-        // What was cut off is kept as overflow, and a pair would get every combination of it.
-        [Some(&mut first), second.as_mut()].into_iter().flatten().for_each(|it| _ = it.take_overflowing());
+        let room = self.max_length - if special { self.special_tokens(second.is_some()) } else { 0 };
+        let (mut first, mut second) = (split(first, 0)?, second.map(|text| split(text, 1)).transpose()?);
+        let kept = kept_lengths([first.len(), second.as_ref().map_or(0, Encoding::len)], room);
+        for (encoding, kept) in [&mut first].into_iter().chain(&mut second).zip(kept) {
+            encoding.truncate(kept, 0, self.direction);
+            // The rest is kept as overflow, and a pair would get every combination of it.
+            encoding.take_overflowing();
+        }
         let encoding = self.inner().post_process(first, second, special).map_err(failed)?;
         let type_ids = if self.gives_types { encoding.get_type_ids().to_vec() } else { Vec::new() };
         Ok(Encoded { ids: encoding.get_ids().to_vec(), type_ids })

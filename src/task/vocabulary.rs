@@ -37,14 +37,6 @@ impl Encoded {
     }
 }
 
-/// How many tokens of each text of a pair fit in `room`. As in transformers, the longer gives way first.
-pub fn cut_pair([first, second]: [usize; 2], room: usize) -> [usize; 2] {
-    let (shorter, longer) = (first.min(second), first.max(second));
-    let shorter = shorter.min((room / 2).max(room.saturating_sub(longer)));
-    let longer = longer.min(room - shorter);
-    if first > second { [longer, shorter] } else { [shorter, longer] }
-}
-
 /// A token's bytes as text. One that is only part of a character is written as `<0xE4>`.
 pub fn piece_text(bytes: &[u8]) -> String {
     let stray = |byte: &u8| format!("<0x{byte:02X}>");

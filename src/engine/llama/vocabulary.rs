@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use llama_cpp_sys_2 as sys;
 
-use crate::task::{Text, cut_pair, piece_text};
+use crate::task::{Text, kept_lengths, piece_text, truncate};
 
 #[derive(Clone, Copy)]
 pub struct Vocabulary(*const sys::llama_vocab);
@@ -41,24 +41,16 @@ impl Vocabulary {
         Ok(ids)
     }
 
-    /// Cut to `most` tokens as transformers cuts: the special ones stay, and the longer of a pair gives way first.
-    pub fn encode(self, text: &Text, most: usize) -> anyhow::Result<Vec<u32>> {
-        let (mut ids, closing) = match text {
-            Text::Prompt(prompt) => (self.tokenize(prompt, false)?, None),
-            Text::Single(text) => {
-                let mut ids = self.tokenize(text, true)?;
-                let closing = self.tokenize("a", true)?.last() != self.tokenize("a", false)?.last();
-                let closing = if closing { ids.pop() } else { None };
-                (ids, closing)
-            }
-            Text::Pair(first, second) => self.pair(first, second, most)?,
+    pub fn encode(self, text: &Text, max_length: usize) -> anyhow::Result<Vec<u32>> {
+        let ids = match text {
+            Text::Prompt(prompt) => return Ok(self.tokenize(prompt, false)?.into_iter().take(max_length).collect()),
+            Text::Single(text) => self.tokenize(text, true)?,
+            Text::Pair(first, second) => self.pair(first, second, max_length)?,
         };
-        ids.truncate(most.saturating_sub(closing.iter().len()));
-        Ok(ids.into_iter().chain(closing).collect())
+        truncate(ids, max_length, |text, special| self.tokenize(text, special))
     }
 
-    /// With its closing token apart.
-    fn pair(self, first: &str, second: &str, most: usize) -> anyhow::Result<(Vec<u32>, Option<u32>)> {
+    fn pair(self, first: &str, second: &str, most: usize) -> anyhow::Result<Vec<u32>> {
         let id = |token: sys::llama_token| u32::try_from(token).ok();
         // SAFETY: see `new`.
         let (opening, closing, separator) = unsafe {
@@ -71,10 +63,10 @@ impl Vocabulary {
         };
         let room = most.saturating_sub([opening, closing, separator, closing].into_iter().flatten().count());
         let (mut first, mut second) = (self.tokenize(first, false)?, self.tokenize(second, false)?);
-        let kept = cut_pair([first.len(), second.len()], room);
+        let kept = kept_lengths([first.len(), second.len()], room);
         first.truncate(kept[0]);
         second.truncate(kept[1]);
-        Ok((opening.into_iter().chain(first).chain(closing).chain(separator).chain(second).collect(), closing))
+        Ok(opening.into_iter().chain(first).chain(closing).chain(separator).chain(second).chain(closing).collect())
     }
 
     pub fn piece(self, id: u32) -> String {

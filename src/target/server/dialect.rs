@@ -8,7 +8,7 @@ use crate::failure::Result;
 use crate::run::{Caveat, CaveatKind, Run};
 use crate::settings::{Assignments, Device};
 use crate::target::answering::check_claim;
-use crate::task::{Reply, Task};
+use crate::task::{Reply, Task, truncate};
 
 pub trait Dialect: Sync {
     fn http(&self) -> &Http<'_>;
@@ -100,17 +100,16 @@ pub fn token_ids(http: &Http, list: &Value) -> Asked<Vec<u32>> {
     serde_json::from_value(list.clone()).map_err(|_| http.garbled("has no list of token ids", list))
 }
 
-/// Keeps a closing special token, as transformers does. `tokenize` adds the special tokens, or not.
+/// `tokenize` asks the server, with or without special tokens.
 pub fn cut_to(
-    most: Option<usize>,
-    mut ids: Vec<u32>,
+    max_length: Option<usize>,
+    ids: Vec<u32>,
     tokenize: impl Fn(&str, bool) -> Asked<Vec<u32>>,
 ) -> Asked<(Vec<u32>, Option<Cut>)> {
-    let Some(most) = most.filter(|&most| ids.len() > most) else { return Ok((ids, None)) };
-    let (framed, bare) = (tokenize("a", true)?.pop(), tokenize("a", false)?.pop());
-    let closing = framed.filter(|last| Some(*last) != bare && ids.last() == Some(last));
-    ids.truncate(most - closing.iter().len());
-    Ok((ids.into_iter().chain(closing).collect(), Some(Cut::ByUs(most))))
+    match max_length.filter(|&max_length| ids.len() > max_length) {
+        Some(max_length) => Ok((truncate(ids, max_length, tokenize)?, Some(Cut::ByUs(max_length)))),
+        None => Ok((ids, None)),
+    }
 }
 
 /// At most `most` of a text's positions, evenly spread, with its first and its last.

@@ -10,7 +10,7 @@ use super::known::{Known, member};
 use super::openai::{choose_model, for_model};
 use crate::case::{Case, Request};
 use crate::failure::{Failure, Result};
-use crate::task::{Probabilities, Search, TOP_TOKENS, Task, cut_pair, top_lists};
+use crate::task::{Probabilities, Search, TOP_TOKENS, Task, kept_lengths, top_lists};
 
 pub const TASKS: &[Task] = &[Task::NextToken, Task::Embed, Task::Rerank];
 /// The score of a document that it failed on.
@@ -126,7 +126,7 @@ impl<'a> LlamaServer<'a> {
             self.post("/rerank", json!({"query": "a", "documents": ["a"]}))?["usage"]["prompt_tokens"].as_u64();
         let special = (smallest.unwrap_or(0) as usize).saturating_sub(2 * self.tokenize("a", false)?.len());
         let whole = [self.tokenize(query, false)?, self.tokenize(document, false)?];
-        let [first, second] = cut_pair(whole.each_ref().map(Vec::len), most.saturating_sub(special));
+        let [first, second] = kept_lengths(whole.each_ref().map(Vec::len), most.saturating_sub(special));
         let start = |text: &str, ids: &[u32], kept: usize| -> Asked<String> {
             if kept == ids.len() {
                 return Ok(text.to_owned());
