@@ -6,9 +6,9 @@ use std::sync::OnceLock;
 use rayon::prelude::*;
 
 use super::contents::{Contents, is_weights};
+use super::detection::{DetectedConfig, Stated};
 use super::gguf::BareGguf;
 use super::hub::{HubFolder, how_to_export};
-use super::inference::{Inference, Said};
 use super::loaded::Model;
 use super::names::model_name;
 use super::options::OpenOptions;
@@ -27,9 +27,9 @@ enum Format {
 
 pub struct Bare {
     format: Format,
-    task: Said<Task>,
+    task: Stated<Task>,
     /// Where a folder was named: which of its weights were taken.
-    chosen: Option<Said<String>>,
+    chosen: Option<Stated<String>>,
     name: String,
     hashes: OnceLock<Result<Assignments>>,
 }
@@ -128,15 +128,26 @@ impl Bare {
 
     pub fn model(&self, options: &OpenOptions, reference_is_normalized: Option<bool>) -> Result<Model> {
         let info = self.info()?;
-        let mut inference = Inference { options, reference_is_normalized, noted: Default::default() };
-        let task = inference.note("task", self.task.clone());
-        self.chosen.clone().map(|chosen| inference.note("weights", chosen));
-        let (head, weights) = match &self.format {
-            Format::Hub(folder) => folder.load(task, &mut inference)?,
-            Format::Gguf(file) => file.load(task, &mut inference)?,
+        let mut detected = DetectedConfig {
+            options,
+            reference_is_normalized,
+            noted: Default::default(),
+            preprocessing: Default::default(),
         };
-        let info = PackageInfo { inferred: inference.noted, ..info };
-        Ok(Model { head, weights_path: self.weights_path().to_owned(), weights, info })
+        let task = detected.note("task", self.task.clone());
+        self.chosen.clone().map(|chosen| detected.note("weights", chosen));
+        let (head, weights) = match &self.format {
+            Format::Hub(folder) => folder.load(task, &mut detected)?,
+            Format::Gguf(file) => file.load(task, &mut detected)?,
+        };
+        let info = PackageInfo { inferred: detected.noted, ..info };
+        Ok(Model {
+            head,
+            weights_path: self.weights_path().to_owned(),
+            weights,
+            info,
+            preprocessing: detected.preprocessing,
+        })
     }
 }
 
@@ -160,7 +171,7 @@ fn choose_weights(folder: &Path, options: &OpenOptions) -> Result<Option<PathBuf
 }
 
 /// Names the other weights in the folder, so that nobody takes them for checked.
-fn describe_choice(folder: &Path, chosen: &Path) -> Said<String> {
+fn describe_choice(folder: &Path, chosen: &Path) -> Stated<String> {
     let inside = walk::entries(folder).unwrap_or_default().into_iter().filter(|entry| entry.is_dir());
     let contents = [folder.to_owned()].into_iter().chain(inside).map(|folder| Contents::of(&folder));
     let mut others: Vec<PathBuf> = contents.flat_map(|it| [it.graphs, it.ggufs].concat()).collect();

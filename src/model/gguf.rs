@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
-use super::inference::{Inference, Said, by_flag};
+use super::detection::{DetectedConfig, Stated, by_flag};
 use super::loaded::{Head, Weights};
 use super::options::OpenOptions;
 use super::shards;
@@ -45,7 +45,7 @@ impl BareGguf {
     }
 
     /// One of the architecture's own settings.
-    fn setting(&self, name: &str) -> Option<Said<u64>> {
+    fn setting(&self, name: &str) -> Option<Stated<u64>> {
         let key = format!("{}.{name}", self.architecture());
         Some((self.header.number(&key)?, format!("the GGUF's {key}")))
     }
@@ -54,7 +54,7 @@ impl BareGguf {
         !matches!(self.setting("attention.causal"), Some((0, _))) && !self.architecture().starts_with("t5")
     }
 
-    pub fn task(&self, options: &OpenOptions) -> Result<Said<Task>> {
+    pub fn task(&self, options: &OpenOptions) -> Result<Stated<Task>> {
         by_flag(options.task, "--task").map(Ok).unwrap_or_else(|| match self.setting("pooling_type") {
             Some((RANK_POOLING, from)) => Ok((Task::Rerank, from)),
             Some((1.., from)) => Ok((Task::Embed, from)),
@@ -70,12 +70,10 @@ impl BareGguf {
         self.header.text(CHAT_TEMPLATE).is_some()
     }
 
-    pub fn load(&self, task: Task, inference: &mut Inference) -> Result<(Head, Weights)> {
+    pub fn load(&self, task: Task, detected: &mut DetectedConfig) -> Result<(Head, Weights)> {
         let planner: Box<dyn Planner> = match task {
-            Task::NextToken if self.predicts_tokens() => {
-                Box::new(LanguageModel { chat: self.chat_template(inference) })
-            }
-            Task::Embed if self.architecture() != "t5" => Box::new(self.embedder(inference)?),
+            Task::NextToken if self.predicts_tokens() => Box::new(LanguageModel { chat: self.chat_template(detected) }),
+            Task::Embed if self.architecture() != "t5" => Box::new(self.embedder(detected)?),
             Task::Rerank if self.gives_one_logit() => Box::new(Reranker),
             _ => {
                 return Err(Failure::invalid(
@@ -89,14 +87,14 @@ impl BareGguf {
             }
         };
         let positions = self.setting("context_length").map(|(length, from)| (length as usize, from));
-        let max_length = inference.max_length(None, positions)?;
+        let max_length = detected.max_length(None, positions)?;
         let decoding = match NonZeroU32::new(max_length as u32) {
             Some(length) if task != Task::NextToken => Decoding::WholeRows(length),
             _ => Decoding::Default,
         };
         let later_shards = shards::all(&self.path).split_off(1);
         let weights = Weights::Gguf { header: self.header.clone().into(), decoding, later_shards };
-        Ok((Head::Text { task, planner, tokenizer: None, max_length }, weights))
+        Ok((Head::Text { task, planner, tokenizer: None }, weights))
     }
 
     /// Qwen3's rerankers give two probabilities in its place, for a prompt of their own.
@@ -107,24 +105,25 @@ impl BareGguf {
             .is_some_and(|head| head.dimensions.get(1).is_none_or(|&rows| rows == 1))
     }
 
-    fn embedder(&self, inference: &mut Inference) -> Result<Embedder> {
+    fn embedder(&self, detected: &mut DetectedConfig) -> Result<Embedder> {
         let named = |(number, from)| Some((POOLINGS.iter().find(|(known, _)| *known == number)?.1, from));
-        let pooling = inference.pooling(Ok(self.setting("pooling_type").and_then(named)))?;
+        let pooling = detected.pooling(Ok(self.setting("pooling_type").and_then(named)))?;
         if pooling == Pooling::Max {
             return Err(Failure::usage("llama.cpp has no max pooling", "give --pooling mean, cls or last"));
         }
-        let normalize = inference.normalize(None, (true, "as llama-server does by default".into()));
-        Ok(Embedder { pooling: Some(pooling), normalize, prompt: String::new(), lower_case: false })
+        detected.normalize(None, (true, "as llama-server does by default".into()));
+        Ok(Embedder(detected.preprocessing.clone()))
     }
 
-    fn chat_template(&self, inference: &mut Inference) -> Option<ChatTemplate> {
+    fn chat_template(&self, detected: &mut DetectedConfig) -> Option<ChatTemplate> {
         let source = self.header.text(CHAT_TEMPLATE)?;
-        inference.note("chat template", ("its own", format!("the GGUF's {CHAT_TEMPLATE}")));
+
         let token = |(name, key): (&str, &str)| {
             let id = self.header.number(&format!("tokenizer.ggml.{key}_token_id"))?;
             Some((format!("{name}_token"), self.header.vocabulary.get(id as usize)?.clone()))
         };
         let names = [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")];
-        Some(ChatTemplate::new(source, names.into_iter().filter_map(token).collect()))
+        let from = format!("the GGUF's {CHAT_TEMPLATE}");
+        Some(detected.chat_template((source, from), names.into_iter().filter_map(token).collect()))
     }
 }

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use crate::failure::Result;
-use crate::files;
 use crate::run::PackageInfo;
 use crate::settings::{Baseline, Decoding, Engine};
 use crate::task::decision::{Profile, RequestLimits};
-use crate::task::{Planner, Task, TextTokenizer};
-use crate::weights::digests::{self, Digests};
-use crate::weights::{self, Gguf, Graph, Padding, Signature, Tensor};
+use crate::task::{Planner, Preprocessing, Task, TextTokenizer, value_of};
+use crate::weights::digests::Digests;
+use crate::weights::{Gguf, Graph, Padding, Signature, Tensor, digests};
+use crate::{files, weights};
 
 pub enum Weights {
     Onnx {
@@ -33,7 +33,6 @@ pub enum Head {
         planner: Box<dyn Planner>,
         /// A GGUF has its own, in the worker.
         tokenizer: Option<Box<TextTokenizer>>,
-        max_length: usize,
     },
 }
 
@@ -44,6 +43,7 @@ pub struct Model {
     pub weights_path: PathBuf,
     pub weights: Weights,
     pub info: PackageInfo,
+    pub preprocessing: Preprocessing,
 }
 
 impl Model {
@@ -89,6 +89,12 @@ impl Model {
             Head::Decision(profile) => profile,
             Head::Text { planner, .. } => &**planner,
         }
+    }
+
+    /// The most tokens in one sequence.
+    pub fn max_length(&self) -> usize {
+        let of_manifest = self.profile().map(|profile| profile.limits.max_tokens);
+        of_manifest.or(value_of(&self.preprocessing.max_length)).expect("a model with no length does not load")
     }
 }
 

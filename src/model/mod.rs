@@ -2,11 +2,11 @@
 
 mod bare;
 mod contents;
+mod detection;
 mod discover;
 mod gguf;
 mod hashes;
 mod hub;
-mod inference;
 mod loaded;
 mod manifest;
 mod names;

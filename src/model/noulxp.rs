@@ -99,7 +99,13 @@ impl Folder<'_> {
                 (profile, Weights::Gguf { header: header.into(), decoding, later_shards: Vec::new() })
             }
         };
-        Ok(Model { head: Head::Decision(profile), weights_path, weights, info: self.info.clone() })
+        Ok(Model {
+            head: Head::Decision(profile),
+            preprocessing: Default::default(),
+            weights_path,
+            weights,
+            info: self.info.clone(),
+        })
     }
 
     pub fn conformance(&self, entry: &ConformanceEntry) -> Result<Run> {

@@ -1,8 +1,11 @@
 //! Bringing the runs of earlier releases up to date. They have no kinds, so this module alone reads their messages.
 
-use super::Run;
+use clap::ValueEnum;
+
 use super::caveat::{Caveat, CaveatKind};
+use super::{PackageInfo, Run, Runtime};
 use crate::failure::{Failure, Outcome, ProblemKind};
+use crate::task::{Pooling, Preprocessing, Source, Sourced};
 
 /// How 140cd8f and 1f3c0be began each message. These never change, whatever today's messages say.
 const PLACEMENT: [&str; 4] =
@@ -37,7 +40,24 @@ const CAVEATS: [(&str, CaveatKind); 24] = [
 
 pub fn migrate(run: Run) -> Run {
     let (error, caveats) = (run.error.map(problem_with_kind), run.caveats.iter().map(caveat_with_kind).collect());
-    Run { error, caveats, ..run }
+    let preprocessing =
+        run.preprocessing.max_length.is_none().then(|| preprocessing_of(&run.package, &run.runtime)).flatten();
+    Run { error, caveats, preprocessing: preprocessing.unwrap_or(run.preprocessing), ..run }
+}
+
+/// 1f3c0be kept it as text: a local run in `inferred`, and a command's run in its provenance.
+fn preprocessing_of(package: &PackageInfo, runtime: &Runtime) -> Option<Preprocessing> {
+    fn part<T>(package: &PackageInfo, name: &str, parse: fn(&str) -> Option<T>) -> Option<Sourced<T>> {
+        Source::Unknown.gave(parse(&package.inferred.get(name)?.value))
+    }
+    let max_length = part(package, "max length", |text| text.parse().ok());
+    Some(Preprocessing {
+        max_length: Some(max_length.or(Preprocessing::claimed(&runtime.libraries).max_length)?),
+        pooling: part(package, "pooling", |text| Pooling::from_str(text, false).ok()),
+        normalize: part(package, "normalize", |text| text.parse().ok()),
+        prompt: part(package, "prompt", |text| Some(text.to_owned())),
+        ..Preprocessing::default()
+    })
 }
 
 fn problem_with_kind(problem: Failure) -> Failure {

@@ -32,7 +32,7 @@ use crate::case::Case;
 use crate::failure::{Failure, Outcome};
 use crate::placement::{Hardware, Placement};
 use crate::settings::{Api, Assignments, Device, Key, Precision};
-use crate::task::{Answer, Pieces, Task, Values, length};
+use crate::task::{Answer, Pieces, Preprocessing, Task, Values, length};
 use crate::text::Table;
 use crate::weights::digests::Digests;
 
@@ -60,6 +60,8 @@ pub struct Run {
     /// The version of the standard that the package declares.
     pub standard: String,
     pub package: PackageInfo,
+    #[serde(default)]
+    pub preprocessing: Preprocessing,
     pub runtime: Runtime,
     pub machine: Machine,
     /// Where the nodes ran. Only a local run has it.
@@ -281,6 +283,7 @@ impl Run {
             checked_at: self.checked_at.clone(),
             standard: self.standard.clone(),
             package: self.package.clone(),
+            preprocessing: self.preprocessing.clone(),
             runtime: self.runtime.clone(),
             machine: self.machine.clone(),
             placement: self.placement.clone(),

@@ -14,7 +14,7 @@ use crate::model::flatten_provenance;
 use crate::run::{CaseResult, Run, TargetKind};
 use crate::settings::Device;
 use crate::task::decision::has_error_and_answers;
-use crate::task::{Labelling, Reply, Task};
+use crate::task::{Labelling, Preprocessing, Reply, Task};
 use crate::text::shorten;
 use crate::{limits, secrets};
 
@@ -54,6 +54,7 @@ impl Piped {
             let provenance = reply["provenance"].as_object().filter(|_| !answers).map(flatten_provenance);
             let stated = provenance.is_some();
             run.runtime.libraries = provenance.unwrap_or_default();
+            run.preprocessing = Preprocessing::claimed(&run.runtime.libraries);
             let claim = run.runtime.libraries.get("device").cloned();
             run.runtime.device = claim.clone().unwrap_or_default();
             check_claim(self.device.as_ref(), claim.as_deref(), "the command")?;

@@ -56,7 +56,7 @@ impl<'a> Local<'a> {
 
     /// Leaves the model loading, so that the first cases are tokenized meanwhile.
     pub fn begin(options: &LocalOptions, model: &'a Model, timeout: Duration, run: &mut Run) -> Result<Self> {
-        run.package = model.info.clone();
+        (run.package, run.preprocessing) = (model.info.clone(), model.preprocessing.clone());
         run.runtime.device = options.device.to_string();
         run.runtime.precision = Some(options.precision);
         let recalibrated = recalibrate(model, options, run)?;
@@ -146,12 +146,10 @@ impl<'a> Local<'a> {
     }
 
     pub(super) fn with_vocabulary<T>(&self, work: impl FnOnce(&dyn Vocabulary) -> T) -> T {
-        let max_length = match &self.model.head {
-            Head::Text { tokenizer: Some(tokenizer), .. } => return work(&**tokenizer),
-            Head::Text { max_length, .. } => *max_length,
-            Head::Decision(profile) => profile.limits.max_tokens,
-        };
-        work(&GgufVocabulary { worker: &self.worker, max_length })
+        match &self.model.head {
+            Head::Text { tokenizer: Some(tokenizer), .. } => work(&**tokenizer),
+            _ => work(&GgufVocabulary { worker: &self.worker, max_length: self.model.max_length() }),
+        }
     }
 
     /// The shortest of `answered`, since they have the most room for padding and cost the least. Gives how many.

@@ -5,8 +5,9 @@ use serde_json::Value;
 
 use super::answer::{Answer, Answers, Reply, Values};
 use super::definition::{Definition, TEXTS, not_numbers, read_numbers, read_tokens};
-use super::numbers::{Pooling, finite, length};
+use super::numbers::{finite, length};
 use super::plan::{Plan, Planned, Planner};
+use super::preprocessing::{Preprocessing, value_of};
 use super::row::{Read, token_hash};
 use super::vocabulary::{Text, Vocabulary};
 use crate::case::Request;
@@ -29,24 +30,25 @@ struct Asked {
     text: String,
 }
 
-pub struct Embedder {
-    /// `None` where the graph pools by itself.
-    pub pooling: Option<Pooling>,
-    pub normalize: bool,
-    /// What sentence-transformers puts before every text.
-    pub prompt: String,
-    pub lower_case: bool,
-}
+pub struct Embedder(pub Preprocessing);
 
 impl Planner for Embedder {
     fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>> {
         let Asked { text } = request.parse()?;
-        let text = format!("{}{text}", self.prompt);
-        let encoded = vocabulary.encode(Text::Single(if self.lower_case { text.to_lowercase() } else { text }))?;
-        Ok(Plan::new(vec![encoded.into_row(self.pooling.map_or(Read::Whole, Read::Pooled))?], |rows, numbers| {
-            let scale = if self.normalize { length(&numbers[0]).max(SHORTEST) } else { 1.0 };
-            Ok(answers(finite(&numbers[0])?.into_iter().map(|number| number / scale), Some(&rows[0].ids)))
-        }))
+        let Preprocessing { prompt, lower_case, pooling, normalize, .. } = &self.0;
+        let text = value_of(prompt).unwrap_or_default() + &text;
+        let encoded = vocabulary.encode(Text::Single(if value_of(lower_case) == Some(true) {
+            text.to_lowercase()
+        } else {
+            text
+        }))?;
+        Ok(Plan::new(
+            vec![encoded.into_row(value_of(pooling).map_or(Read::Whole, Read::Pooled))?],
+            move |rows, numbers| {
+                let scale = if value_of(normalize) == Some(true) { length(&numbers[0]).max(SHORTEST) } else { 1.0 };
+                Ok(answers(finite(&numbers[0])?.into_iter().map(|number| number / scale), Some(&rows[0].ids)))
+            },
+        ))
     }
 }
 

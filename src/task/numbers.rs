@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// How many of the likeliest next tokens a language model's answer holds.
@@ -10,7 +11,10 @@ pub const TOP_TOKENS: usize = 32;
 pub const UNKNOWN_TOKENS: u32 = 1 << 31;
 
 /// How an embedder makes one vector of its tokens' vectors.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema, clap::ValueEnum,
+)]
+#[serde(rename_all = "lowercase")]
 pub enum Pooling {
     Mean,
     /// The first token's

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::small_models::*;
 use crate::support::*;
@@ -135,4 +135,12 @@ fn a_folders_files_as_editors_save_them_give_the_same_answers() {
         let reference = folder.write("reference.jsonl", &ways_to_save(&reference_text("embed"))[way]);
         gate!("check", folder, "--reference", reference, "--tolerance", "1e-5").exits(0);
     }
+}
+
+#[test]
+fn a_run_keeps_its_preprocessing_with_the_source_of_each_part() {
+    let run = check(&model("embed"), "embed").args(&["--max-length", "48"]).report(0);
+    let part = |value: Value, source: &str| json!({"value": value, "source": source});
+    let expected = json!({"max_length": part(48.into(), "flag"), "pooling": part("mean".into(), "model"), "normalize": part(true.into(), "model")});
+    assert_eq!(run["preprocessing"], expected);
 }

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::failure::{Failure, Result};
-use crate::model::inference::Said;
+use crate::model::detection::Stated;
 use crate::task::Task;
 
 /// These count positions from just past the padding token's id, and so hold that many fewer tokens.
@@ -45,7 +45,7 @@ impl Config {
         self.architectures.iter().flatten().next().map_or("no architecture", String::as_str)
     }
 
-    pub fn task(&self) -> Option<Said<Task>> {
+    pub fn task(&self) -> Option<Stated<Task>> {
         let name = self.architecture();
         let (task, detail) = match name {
             _ if name.ends_with("ForSequenceClassification") && self.label_count() == 1 => {
@@ -92,7 +92,7 @@ impl Config {
         if ROBERTA_AND_KIN.contains(&self.model_type.as_str()) { self.pad_id().unwrap_or(1) as usize + 1 } else { 0 }
     }
 
-    pub fn positions(&self) -> Option<Said<usize>> {
+    pub fn positions(&self) -> Option<Stated<usize>> {
         let stated = usize::try_from(self.max_position_embeddings.or(self.n_positions)?).ok()?;
         Some((stated.saturating_sub(self.first_position()), "the positions in config.json".into()))
     }
@@ -110,7 +110,7 @@ pub struct TokenizerConfig {
 }
 
 impl TokenizerConfig {
-    pub fn max_length(&self) -> Option<Said<usize>> {
+    pub fn max_length(&self) -> Option<Stated<usize>> {
         let length = self.model_max_length.filter(|&length| length < NO_LIMIT)?;
         Some((length as usize, "tokenizer_config.json".into()))
     }

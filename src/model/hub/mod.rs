@@ -13,14 +13,13 @@ pub use export::how_to_export;
 use layout::Layout;
 use modules::Modules;
 
+use super::detection::{DetectedConfig, Stated, by_flag};
 use super::hashes;
-use super::inference::{Inference, Said, by_flag};
 use super::loaded::{Head, Weights};
 use super::options::OpenOptions;
 use crate::failure::{Failure, Result};
 use crate::task::{
-    ChatTemplate, Classifier, Embedder, Labelling, LanguageModel, Planner, Reranker, Tagger, Task, TextTokenizer,
-    Tokens,
+    Classifier, Embedder, Labelling, LanguageModel, Planner, Reranker, Source, Tagger, Task, TextTokenizer, Tokens,
 };
 use crate::text::some_of;
 use crate::weights::{Feed, Graph, Padding, Port, Signature};
@@ -34,7 +33,7 @@ pub struct HubFolder {
     config: Config,
     tokenizer: PathBuf,
     tokenizer_config: TokenizerConfig,
-    chat_template: Option<Said<String>>,
+    chat_template: Option<Stated<String>>,
     modules: Modules,
 }
 
@@ -100,7 +99,7 @@ impl HubFolder {
         graph.check_external(&self.path, &paths).map(|()| data)
     }
 
-    pub fn task(&self, options: &OpenOptions) -> Result<Said<Task>> {
+    pub fn task(&self, options: &OpenOptions) -> Result<Stated<Task>> {
         let embeds = self.modules.shows_embedder().map(|from| (Task::Embed, from));
         by_flag(options.task, "--task").or(embeds).or_else(|| self.config.task()).ok_or_else(|| {
             Failure::invalid(
@@ -114,18 +113,17 @@ impl HubFolder {
         self.chat_template.is_some()
     }
 
-    pub fn load(&self, task: Task, inference: &mut Inference) -> Result<(Head, Weights)> {
+    pub fn load(&self, task: Task, detected: &mut DetectedConfig) -> Result<(Head, Weights)> {
         let graph = self.graph()?;
         let at_graph = |failure: Failure| failure.at(self.path.display());
-        let (planner, output) = self.planner(task, graph, inference).map_err(at_graph)?;
+        let (planner, output) = self.planner(task, graph, detected).map_err(at_graph)?;
         let signature = Signature::of_text(graph, output).map_err(at_graph)?;
         let fixed = signature.fixed_tokens().map(|length| (length, "the graph's fixed length".to_owned()));
         let most = fixed.into_iter().chain(self.config.positions()).min_by_key(|(length, _)| *length);
-        let max_length =
-            inference.max_length(self.modules.max_length().or(self.tokenizer_config.max_length()), most)?;
+        let max_length = detected.max_length(self.modules.max_length().or(self.tokenizer_config.max_length()), most)?;
         let fed = signature.inputs.iter().filter(|(_, feed)| *feed != Feed::EmptyCache).map(|(port, _)| port);
-        inference.note("inputs", (some_of(fed, 8), "the graph".into()));
-        inference.note("output", (output, "the graph".into()));
+        detected.note("inputs", (some_of(fed, 8), "the graph".into()));
+        detected.note("output", (output, "the graph".into()));
 
         let tokenizer = self.tokenizer(max_length).map_err(|failure| failure.at(self.tokenizer.display()))?;
         let of_tokenizer = || tokenizer.id(self.tokenizer_config.special_tokens().get("pad_token")?);
@@ -133,7 +131,7 @@ impl HubFolder {
         let padding =
             Padding { id, max_tokens: max_length, max_options: 0, first_position: self.config.first_position() };
         let weights = Weights::Onnx { graph: graph.clone().into(), signature, padding };
-        Ok((Head::Text { task, planner, tokenizer: Some(tokenizer.into()), max_length }, weights))
+        Ok((Head::Text { task, planner, tokenizer: Some(tokenizer.into()) }, weights))
     }
 
     fn tokenizer(&self, max_length: usize) -> Result<TextTokenizer> {
@@ -148,7 +146,7 @@ impl HubFolder {
         &self,
         task: Task,
         graph: &'a Graph,
-        inference: &mut Inference,
+        detected: &mut DetectedConfig,
     ) -> Result<(Box<dyn Planner>, &'a Port)> {
         let logits = |rank: usize, wanted: &str, width: Option<usize>| {
             let output = graph.output(&["logits"], rank).ok_or_else(|| graph.lacks_output(wanted))?;
@@ -165,27 +163,26 @@ impl HubFolder {
             Task::Classify => {
                 let (names, multi_label) = (self.config.labels()?, self.config.is_multi_label());
                 let how = if multi_label { "a sigmoid each" } else { "a softmax" };
-                inference.note("labels", (format!("{}: {how}", some_of(&names, 9)), "config.json".into()));
+                detected.note("labels", (format!("{}: {how}", some_of(&names, 9)), "config.json".into()));
                 (Box::new(Classifier(Labelling { names, multi_label })), logits(2, "logits for the text", labels)?)
             }
             Task::Tag => {
                 let names = self.config.labels()?;
-                inference.note("labels", (some_of(&names, 9), "config.json".into()));
+                detected.note("labels", (some_of(&names, 9), "config.json".into()));
                 (Box::new(Tagger(Labelling { names, multi_label: false })), logits(3, "logits for each token", labels)?)
             }
             Task::Rerank => (Box::new(Reranker), logits(2, "a logit for the pair", Some(1))?),
             Task::NextToken => {
                 let chat = self.chat_template.as_ref().map(|(source, from)| {
-                    inference.note("chat template", ("its own", from.clone()));
-                    ChatTemplate::new(source, self.tokenizer_config.special_tokens())
+                    detected.chat_template((source, from.clone()), self.tokenizer_config.special_tokens())
                 });
                 (Box::new(LanguageModel { chat }), logits(3, "logits for each token", self.config.vocab_size)?)
             }
-            Task::Embed | Task::Decision => self.embedder(graph, inference)?,
+            Task::Embed | Task::Decision => self.embedder(graph, detected)?,
         })
     }
 
-    fn embedder<'a>(&self, graph: &'a Graph, inference: &mut Inference) -> Result<(Box<dyn Planner>, &'a Port)> {
+    fn embedder<'a>(&self, graph: &'a Graph, detected: &mut DetectedConfig) -> Result<(Box<dyn Planner>, &'a Port)> {
         let by_token =
             graph.output(&["last_hidden_state", "token_embeddings"], 3).filter(|it| it.name != "sentence_embedding");
         // BERT's `pooler_output` is not what its embedders use.
@@ -193,11 +190,11 @@ impl HubFolder {
             graph.output(&["sentence_embedding"], 2).filter(|it| it.name == "sentence_embedding" || by_token.is_none());
         let (stated, other_module) = (self.modules.pooling(), self.modules.beyond_pooling());
         let we_can_pool =
-            inference.options.pooling.is_some() || (matches!(stated, Ok(Some(_))) && other_module.is_none());
-        let (pooling, output) = match (by_token, pooled, other_module) {
-            (_, Some(pooled), _) if inference.options.pooling.is_none() && (by_token.is_none() || !we_can_pool) => {
-                inference.note("pooling", ("by the graph", format!("its output {}", pooled.name)));
-                (None, pooled)
+            detected.options.pooling.is_some() || (matches!(stated, Ok(Some(_))) && other_module.is_none());
+        let output = match (by_token, pooled, other_module) {
+            (_, Some(pooled), _) if detected.options.pooling.is_none() && (by_token.is_none() || !we_can_pool) => {
+                detected.note("pooling", ("by the graph", format!("its output {}", pooled.name)));
+                pooled
             }
             (Some(_), _, Some(module)) if !we_can_pool => {
                 return Err(Failure::invalid(
@@ -205,14 +202,14 @@ impl HubFolder {
                     "export the whole model (an output sentence_embedding); --pooling gates the vectors before that module",
                 ));
             }
-            (Some(by_token), ..) => (Some(inference.pooling(stated)?), by_token),
+            (Some(by_token), ..) => detected.pooling(stated).map(|_| by_token)?,
             (None, ..) => return Err(graph.lacks_output("a vector for each token")),
         };
-        let normalize = inference.normalize(self.modules.normalize(), (false, "no modules.json asks for it".into()));
-        let (prompt, lower_case) = (self.modules.prompt.clone(), self.modules.lower_cases());
-        if !prompt.is_empty() {
-            inference.note("prompt", (&prompt, "config_sentence_transformers.json".into()));
-        }
-        Ok((Box::new(Embedder { pooling, normalize, prompt, lower_case }), output))
+        detected.normalize(self.modules.normalize(), (false, "no modules.json asks for it".into()));
+        let prompt = Some(self.modules.prompt.clone()).filter(|prompt| !prompt.is_empty());
+        let prompt = prompt.map(|prompt| detected.note("prompt", (prompt, "config_sentence_transformers.json".into())));
+        detected.preprocessing.prompt = Source::Model.gave(prompt);
+        detected.preprocessing.lower_case = Source::Model.gave(self.modules.lower_cases().then_some(true));
+        Ok((Box::new(Embedder(detected.preprocessing.clone())), output))
     }
 }

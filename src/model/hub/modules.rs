@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::layout::Layout;
 use crate::failure::{Failure, Result};
-use crate::model::inference::Said;
+use crate::model::detection::Stated;
 use crate::task::Pooling;
 
 /// Before version 5.4, each kind of pooling had a switch of its own.
@@ -35,7 +35,7 @@ struct Transformer {
 
 pub struct Modules {
     listed: Option<Vec<Module>>,
-    pooling: Option<Said<Map<String, Value>>>,
+    pooling: Option<Stated<Map<String, Value>>>,
     transformer: Transformer,
     /// What goes before every text, unless the caller names another prompt.
     pub prompt: String,
@@ -68,7 +68,7 @@ impl Modules {
         listed.or(self.pooling.as_ref().map(|(_, file)| file.clone()))
     }
 
-    pub fn pooling(&self) -> Result<Option<Said<Pooling>>> {
+    pub fn pooling(&self) -> Result<Option<Stated<Pooling>>> {
         let Some((config, file)) = &self.pooling else { return Ok(None) };
         let modes: Vec<&str> = match config.get("pooling_mode") {
             Some(Value::String(mode)) => vec![mode],
@@ -95,7 +95,7 @@ impl Modules {
         }
     }
 
-    pub fn normalize(&self) -> Option<Said<bool>> {
+    pub fn normalize(&self) -> Option<Stated<bool>> {
         self.listed.as_ref().map(|_| (self.kinds().any(|kind| kind == "Normalize"), "modules.json".to_owned()))
     }
 
@@ -104,7 +104,7 @@ impl Modules {
         self.kinds().skip(1).find(|kind| !["Pooling", "Normalize", "Dropout"].contains(kind))
     }
 
-    pub fn max_length(&self) -> Option<Said<usize>> {
+    pub fn max_length(&self) -> Option<Stated<usize>> {
         Some((self.transformer.max_seq_length?, "sentence_bert_config.json".into()))
     }
 

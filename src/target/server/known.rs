@@ -8,29 +8,22 @@ use super::address::Server;
 use super::http::{Asked, Stop};
 use crate::case::{Case, Request};
 use crate::failure::Failure;
-use crate::model::{Head, Model};
+use crate::model::Model;
 use crate::run::{CaseResult, Run};
-use crate::task::{Labelling, Task, Values};
+use crate::task::{Labelling, Preprocessing, Source, Task, Values, value_of};
 
 pub struct Known<'a> {
     pub task: Task,
     pub reference: Option<&'a Run>,
     pub model: Option<&'a Model>,
     expected: HashMap<&'a str, &'a CaseResult>,
-    /// Where the reference cut its texts.
-    pub max_length: Option<usize>,
-    pub normalize: bool,
+    pub preprocessing: Preprocessing,
     pub labelling: Labelling,
 }
 
 impl<'a> Known<'a> {
     pub fn new(task: Task, server: &Server, reference: Option<&'a Run>, model: Option<&'a Model>) -> Self {
-        let stated = |run: &Run| {
-            let of_command = || run.runtime.libraries.get("max length");
-            run.package.inferred.get("max length").map(|it| &it.value).or_else(of_command)?.parse().ok()
-        };
-        let of_model =
-            model.and_then(|it| if let Head::Text { max_length, .. } = it.head { Some(max_length) } else { None });
+        let of_model = model.map(|model| model.preprocessing.clone()).unwrap_or_default();
         let longest = || {
             reference?
                 .results
@@ -39,7 +32,16 @@ impl<'a> Known<'a> {
                 .max()
                 .filter(|_| matches!(task, Task::NextToken | Task::Tag))
         };
-        let normalizes = || model?.info.inferred.get("normalize")?.value.parse().ok();
+        let max_length = Source::Flag
+            .gave(server.max_length)
+            .or(Source::Reference.gave(reference.and_then(|run| value_of(&run.preprocessing.max_length))))
+            .or(of_model.max_length)
+            .or(Source::Reference.gave(longest()));
+        let normalize = Source::Flag
+            .gave(server.normalize)
+            .or(Source::Reference.gave(reference.and_then(Run::is_normalized)))
+            .or(of_model.normalize)
+            .or(Source::Default.gave((task == Task::Embed).then_some(true)));
         let of_reference = || {
             let answer = reference?.results.iter().find_map(|result| result.answers.values().next())?;
             Some(Labelling {
@@ -52,13 +54,20 @@ impl<'a> Known<'a> {
             reference,
             model,
             expected: reference.map(Run::by_id).unwrap_or_default(),
-            max_length: server.max_length.or(reference.and_then(stated)).or(of_model).or_else(longest),
-            normalize: server.normalize.or(reference.and_then(Run::is_normalized)).or_else(normalizes).unwrap_or(true),
+            preprocessing: Preprocessing { max_length, normalize, ..Preprocessing::default() },
             labelling: model
                 .and_then(|model| model.planner().labelling().cloned())
                 .or_else(of_reference)
                 .unwrap_or_default(),
         }
+    }
+
+    pub fn max_length(&self) -> Option<usize> {
+        value_of(&self.preprocessing.max_length)
+    }
+
+    pub fn normalizes(&self) -> bool {
+        value_of(&self.preprocessing.normalize) == Some(true)
     }
 
     pub fn expected(&self, case: &Case) -> Option<&'a CaseResult> {

@@ -60,7 +60,7 @@ impl<'a> LlamaServer<'a> {
                 self.tokenize(self.post("/apply-template", json!({"messages": messages}))?["prompt"].take(), true)?
             }
         };
-        cut_to(self.known.max_length, ids, |text, framed| self.tokenize(text, framed))
+        cut_to(self.known.max_length(), ids, |text, framed| self.tokenize(text, framed))
     }
 
     fn next_token(&self, request: &Request) -> Asked<Said> {
@@ -91,8 +91,10 @@ impl<'a> LlamaServer<'a> {
 
     fn embed(&self, request: &Request) -> Asked<Said> {
         let (ids, cut) = self.tokens(request)?;
-        let reply = self
-            .post("/embedding", json!({"content": ids, "embd_normalize": if self.known.normalize { 2 } else { -1 }}))?;
+        let reply = self.post(
+            "/embedding",
+            json!({"content": ids, "embd_normalize": if self.known.normalizes() { 2 } else { -1 }}),
+        )?;
         match by_index(&self.http, &reply, "embedding", 1)?[0].as_array().map(Vec::as_slice) {
             Some([vector]) => Said::embedding(request, vector, Some(&ids), cut),
             _ => Err(Stop::Fault("the server gave no one vector for the text: start it with --pooling".into())),
@@ -102,7 +104,7 @@ impl<'a> LlamaServer<'a> {
     fn rerank(&self, request: &Request) -> Asked<Said> {
         let Search { query, documents } = Search::of(request)?;
         let mut cut = None;
-        let scores = match (self.scores(&query, &documents), self.known.max_length) {
+        let scores = match (self.scores(&query, &documents), self.known.max_length()) {
             // This route takes no token ids, and refuses a pair that is too long.
             (Err(Stop::Refused(_)), Some(most)) => {
                 cut = Some(Cut::ByUs(most));

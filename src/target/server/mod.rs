@@ -98,7 +98,9 @@ impl<'a> Client<'a> {
         if api != Api::Systemone {
             (run.runtime.api, run.runtime.backend) = (Some(api), format!("server ({api})"));
         }
-        let dialect = connect(api, http, Known::new(run.task, server, reference, model), timeout)?;
+        let known = Known::new(run.task, server, reference, model);
+        run.preprocessing = known.preprocessing.clone();
+        let dialect = connect(api, http, known, timeout)?;
         run.runtime.libraries = as_claims(dialect.http(), dialect.claims());
         dialect.check_device_first(device, run)?;
         let jobs = rayon::ThreadPoolBuilder::new().num_threads(server.jobs).build().map_err(anyhow::Error::from)?;

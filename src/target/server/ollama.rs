@@ -45,7 +45,7 @@ impl<'a> Ollama<'a> {
 
     fn embed(&self, request: &Request) -> Asked<Said> {
         let (model, text) = (&self.model["name"], member(request, "text"));
-        if !self.known.normalize {
+        if !self.known.normalizes() {
             // Only the older route leaves a vector's length alone.
             let reply = self.http.post("/api/embeddings", &json!({"model": model, "prompt": text}))?;
             return Said::embedding(request, &reply["embedding"], None, None);
@@ -65,7 +65,7 @@ impl<'a> Ollama<'a> {
         let ids = spelling.tokens(case, expected)?;
         let text = member(&case.request, "text");
         // It needs room for one token more, which a text that fills its context does not leave.
-        let askable = ids.len() - usize::from(Some(ids.len()) == self.known.max_length && ids.len() > 1);
+        let askable = ids.len() - usize::from(Some(ids.len()) == self.known.max_length() && ids.len() > 1);
         let (chosen, mut lists, mut added) = (sample(askable, self.http.server.positions), vec![None; ids.len()], 0);
         for position in (0..askable).filter(|&position| chosen(position)) {
             let Some(prompt) = spelling.text(&ids[added.min(position + 1)..=position], text.as_str()) else { continue };

@@ -59,7 +59,7 @@ impl<'a> Spelling<'a> {
 
     fn with_vocabulary<T>(&self, model: &Model, work: impl FnOnce(&dyn Vocabulary) -> T) -> T {
         match (&model.head, &self.worker) {
-            (Head::Text { max_length, .. }, Some(worker)) => work(&GgufVocabulary { worker, max_length: *max_length }),
+            (_, Some(worker)) => work(&GgufVocabulary { worker, max_length: model.max_length() }),
             (Head::Text { tokenizer: Some(tokenizer), .. }, _) => work(&**tokenizer),
             _ => unreachable!("a language model has a tokenizer, or is a GGUF"),
         }

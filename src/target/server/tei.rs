@@ -99,7 +99,8 @@ impl Dialect for Tei<'_> {
             Task::Rerank => self.rerank(case),
             Task::Classify => self.classify(case, &text),
             _ => {
-                let (reply, cut) = self.post("/embed", json!({"inputs": text, "normalize": self.known.normalize}))?;
+                let (reply, cut) =
+                    self.post("/embed", json!({"inputs": text, "normalize": self.known.normalizes()}))?;
                 match reply.as_array().map(Vec::as_slice) {
                     Some([vector]) => Said::embedding(&case.request, vector, self.tokens(&text, cut).as_deref(), cut),
                     _ => Err(self.http.garbled("has not one embedding", &reply)),

@@ -45,7 +45,7 @@ impl<'a> Vllm<'a> {
             Value::Null => json!({"prompt": member(request, "text"), "add_special_tokens": true}),
             messages => json!({"messages": messages, "add_generation_prompt": true}),
         })?;
-        cut_to(self.known.max_length, ids, |text, framed| {
+        cut_to(self.known.max_length(), ids, |text, framed| {
             tokenize(json!({"prompt": text, "add_special_tokens": framed}))
         })
     }
@@ -118,7 +118,7 @@ impl<'a> Vllm<'a> {
 
     fn rerank(&self, request: &Request) -> Asked<Said> {
         let Search { query, documents } = Search::of(request)?;
-        let body = json!({"query": query, "documents": documents, "use_activation": false, "truncate_prompt_tokens": self.known.max_length});
+        let body = json!({"query": query, "documents": documents, "use_activation": false, "truncate_prompt_tokens": self.known.max_length()});
         let scores = by_index(&self.http, &self.post("/rerank", body)?["results"], "relevance_score", documents.len())?;
         Ok(Said::of(Task::Rerank, request, &json!({"scores": scores}), None))
     }
@@ -164,7 +164,7 @@ impl Dialect for Vllm<'_> {
             Task::NextToken => self.next_token(request),
             Task::Rerank => self.rerank(request),
             Task::Embed => {
-                let body = json!({"encoding_format": "float", "use_activation": self.known.normalize});
+                let body = json!({"encoding_format": "float", "use_activation": self.known.normalizes()});
                 let (vector, ids, cut) = self.pool("/v1/embeddings", "embedding", body, request)?;
                 Said::embedding(request, &vector, Some(&ids), cut)
             }

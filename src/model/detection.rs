@@ -1,0 +1,96 @@
+//! What is read from the files of a model with no manifest, each with the file or the flag that says so.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use indexmap::IndexMap;
+
+use super::options::OpenOptions;
+use crate::failure::{Failure, Result};
+use crate::run::Inferred;
+use crate::task::{ChatTemplate, Pooling, Preprocessing, Source, Sourced, value_of};
+use crate::{files, limits};
+
+/// A value, and what says so.
+pub type Stated<T> = (T, String);
+
+pub struct DetectedConfig<'a> {
+    pub options: &'a OpenOptions,
+    /// Whether the reference's vectors have length 1, if it has any.
+    pub reference_is_normalized: Option<bool>,
+    pub noted: IndexMap<String, Inferred>,
+    pub preprocessing: Preprocessing,
+}
+
+pub fn by_flag<T>(given: Option<T>, flag: &str) -> Option<Stated<T>> {
+    given.map(|value| (value, flag.to_owned()))
+}
+
+impl DetectedConfig<'_> {
+    pub fn note<T: Display>(&mut self, name: &str, (value, from): Stated<T>) -> T {
+        self.noted.insert(name.to_owned(), Inferred { value: value.to_string(), from });
+        value
+    }
+
+    pub fn pooling(&mut self, stated: Result<Option<Stated<Pooling>>>) -> Result<Pooling> {
+        let flag = by_flag(self.options.pooling, "--pooling");
+        let stated = if flag.is_some() { None } else { stated? };
+        self.preprocessing.pooling = self.first("pooling", [(Source::Flag, flag), (Source::Model, stated)]);
+        value_of(&self.preprocessing.pooling).ok_or_else(|| {
+            Failure::invalid(
+                "the model's files do not say how its tokens' vectors are pooled",
+                "give --pooling mean, cls, last or max, as the model's card says",
+            )
+        })
+    }
+
+    /// Notes the first of the candidates that has a value.
+    fn first<T: Display>(
+        &mut self,
+        name: &str,
+        candidates: impl IntoIterator<Item = (Source, Option<Stated<T>>)>,
+    ) -> Option<Sourced<T>> {
+        candidates.into_iter().find_map(|(source, stated)| source.gave(Some(self.note(name, stated?))))
+    }
+
+    /// Where the files do not say, scaling a vector is the server's step and not the model's, so the reference does.
+    pub fn normalize(&mut self, stated: Option<Stated<bool>>, default: Stated<bool>) {
+        let of_reference = self.reference_is_normalized.map(|it| (it, "the lengths of the reference's vectors".into()));
+        let flag = by_flag(self.options.normalize, "--normalize");
+        let candidates = [
+            (Source::Flag, flag),
+            (Source::Model, stated),
+            (Source::Reference, of_reference),
+            (Source::Default, Some(default)),
+        ];
+        self.preprocessing.normalize = self.first("normalize", candidates);
+    }
+
+    /// `stated` is where the model's own library cuts, and `most` is what the model can take.
+    pub fn max_length(&mut self, stated: Option<Stated<usize>>, most: Option<Stated<usize>>) -> Result<usize> {
+        let said = match (by_flag(self.options.max_length, "--max-length"), most) {
+            (Some((given, _)), Some((most, from))) if given > most => {
+                let message = format!("--max-length {given} is more than the model's {most} positions ({from})");
+                return Err(Failure::invalid(message, format!("give {most} or less")));
+            }
+            (Some(given), _) => Some(given),
+            (None, most) => stated.into_iter().chain(most).min_by_key(|(length, _)| *length),
+        };
+        let unsaid = || Failure::invalid("the model's files do not say where a text is cut", "give --max-length N");
+        let (length, from) = said.filter(|(length, _)| *length > 0).ok_or_else(unsaid)?;
+        let length = self.note("max length", (length.min(limits::ROW_TOKENS.most), from));
+        let source = if self.options.max_length.is_some() { Source::Flag } else { Source::Model };
+        self.preprocessing.max_length = source.gave(Some(length));
+        Ok(length)
+    }
+
+    pub fn chat_template(
+        &mut self,
+        (source, from): Stated<&str>,
+        special_tokens: BTreeMap<String, String>,
+    ) -> ChatTemplate {
+        self.note("chat template", ("its own", from));
+        self.preprocessing.chat_template_sha256 = Source::Model.gave(Some(files::sha256(source)));
+        ChatTemplate::new(source, special_tokens)
+    }
+}
