@@ -27,11 +27,9 @@ pub trait Backend {
 
 /// A loaded model.
 pub trait Reader {
-    /// Each request's rows. `None` means that sharing prefixes changed a bit, and so nothing was read.
-    fn read(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>>;
-    fn read_padded(&mut self, _requests: &[Vec<Row>], _progress: Progress) -> anyhow::Result<Option<Logits>> {
-        anyhow::bail!("only an ONNX graph is given padding")
-    }
+    /// `None` means that sharing prefixes changed a bit, and so nothing was read.
+    fn read(&mut self, batches: &[Vec<Row>], extra_padding: bool, progress: Progress)
+    -> anyhow::Result<Option<Logits>>;
     fn encode(&self, _text: &Text, _max_length: usize) -> anyhow::Result<Vec<u32>> {
         anyhow::bail!(NO_VOCABULARY)
     }

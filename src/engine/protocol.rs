@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::trace::Trace;
 use crate::failure::Failure;
 use crate::placement::{Hardware, NodeRoles, Placement};
+use crate::run::Execution;
 use crate::settings::{Assignments, Device, Engine, Settings, TENSORRT};
 use crate::task::{Row, Text};
 use crate::weights::{Padding, Signature};
@@ -35,9 +36,11 @@ pub enum Order {
         max_length: usize,
     },
     Spell(Vec<u32>),
-    Read(Vec<Vec<Row>>),
-    /// Each request as one batch, padded past its longest row.
-    ReadPadded(Vec<Vec<Row>>),
+    /// One forward pass for each batch. `extra_padding` pads it past its longest sequence.
+    Read {
+        batches: Vec<Vec<Row>>,
+        extra_padding: bool,
+    },
     /// One pass, with a sketch of each of these nodes, by their places in the graph.
     Trace {
         pass: Vec<Row>,
@@ -113,8 +116,7 @@ pub struct OnnxFile {
     pub external: Vec<String>,
     pub signature: Signature,
     pub padding: Padding,
-    /// One padded pass for each request, as a server has it.
-    pub batched: bool,
+    pub fixed_shapes: bool,
     /// Rows of one shape may share a pass, if that gives the bits that they get alone.
     pub may_stack: bool,
     pub has_branches: bool,
@@ -208,8 +210,8 @@ pub struct Logits {
     pub bits: Vec<Vec<u32>>,
     /// Time inside the runtime's compute calls, averaged over the parallel lanes.
     pub compute_ms: f64,
-    pub reading: String,
-    pub shares_prefixes: bool,
+    /// Of every pass so far, but for those with extra padding.
+    pub execution: Execution,
 }
 
 pub fn to_bits(logits: impl IntoIterator<Item = f32>) -> Vec<u32> {

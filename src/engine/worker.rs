@@ -90,13 +90,13 @@ fn obey(orders: &mut dyn Iterator<Item = anyhow::Result<Order>>, send: &(dyn Fn(
             }
             (Order::Encode { text, max_length }, Some(reader)) => Report::Encoded(reader.encode(&text, max_length)?),
             (Order::Spell(ids), Some(reader)) => Report::Spelt(reader.spell(&ids)?),
-            (Order::Read(requests), Some(reader)) => match reader.read(&requests, &progress)? {
-                Some(logits) => Report::Read(logits, reader.evidence()),
-                None => Report::PrefixesDiffer,
-            },
-            (Order::ReadPadded(requests), Some(reader)) => {
-                Report::Read(reader.read_padded(&requests, &progress)?.context("nothing was read")?, reader.evidence())
+            (Order::Read { batches, extra_padding }, Some(reader)) => {
+                match reader.read(&batches, extra_padding, &progress)? {
+                    Some(logits) => Report::Read(logits, reader.evidence()),
+                    None => Report::PrefixesDiffer,
+                }
             }
+
             (Order::Trace { pass, nodes }, Some(reader)) => Report::Traced(reader.trace(&pass, nodes, &progress)?),
             (Order::PeakMemory, _) => Report::PeakMemory(system::peak_memory()),
             _ => bail!("the worker got an order out of turn"),

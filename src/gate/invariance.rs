@@ -8,8 +8,8 @@ use super::asking::Gate;
 use crate::case::{Case, Request};
 use crate::failure::{Failure, ProblemKind, Result};
 use crate::run::{CaseResult, Effect, Run};
-use crate::settings::{Api, Batch, Engine, Key};
-use crate::target::{Place, Server, Target};
+use crate::settings::{Api, Engine, Key};
+use crate::target::{Batching, Place, Server, Target};
 use crate::task::{Answer, Search, Task, Values};
 use crate::text::{notice, some_of};
 use crate::verdict::{Asked, JudgedRun, Rounding, Rules, judge_placement};
@@ -18,8 +18,6 @@ const COMPANION: &str = "driftgate-companion";
 const UNDER_LOAD: &str = "under concurrent load";
 const WARM_CACHE: &str = "with a warm prompt cache";
 const LOAD_JOBS: usize = 8;
-/// As many as llama-server has slots by default.
-const CROWD_ROWS: u8 = 4;
 
 /// Each question's answer, by case and question.
 type Answers = IndexMap<(String, String), Answer>;
@@ -119,14 +117,8 @@ fn of_texts(
         }
         return Ok(ways);
     };
-    let (key, alone, together) = match model.weights.engine() {
-        Engine::Onnx => (Key::Batch, Batch::Row.to_string(), Batch::Mixed.to_string()),
-        Engine::Llama => {
-            let rows = first.runtime.setting(Key::BatchRows).filter(|&rows: &u8| rows > 1);
-            (Key::BatchRows, 1.to_string(), rows.unwrap_or(CROWD_ROWS).to_string())
-        }
-    };
-    let with = |value: String| {
+    let [alone, together] = Batching::alone_and_together(model.weights.engine(), &first.runtime);
+    let with = |(key, value): (Key, String)| {
         let mut options = options.clone();
         options.assignments.insert(key.name().into(), value);
         gate.target.with_options(options)

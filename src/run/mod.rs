@@ -3,6 +3,7 @@
 mod answer;
 mod caveat;
 mod decision_index;
+mod execution;
 mod facts;
 mod hidden_tokens;
 mod host;
@@ -18,6 +19,7 @@ use std::str::FromStr;
 
 pub use answer::{CaseResult, PaddedAnswer};
 pub use caveat::{Caveat, CaveatKind, Caveats};
+pub use execution::{Execution, PrefixSharing};
 pub use facts::{Fact, FactKind};
 pub use host::Machine;
 use indexmap::IndexMap;
@@ -183,7 +185,9 @@ pub struct Runtime {
     pub server_settings: Vec<String>,
     /// Variables from the caller's environment that can change the numbers, and that the run kept.
     pub inherited: Assignments,
-    /// How the rows were read.
+    /// What the worker ran. Only a local run has it.
+    pub execution: Option<Execution>,
+    /// The same, as text.
     pub reading: Option<String>,
     /// Rows continued from the prefixes that they share.
     pub shares_prefixes: bool,

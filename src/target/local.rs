@@ -8,6 +8,7 @@ use indexmap::IndexSet;
 use rayon::prelude::*;
 
 use super::answering::{Answering, LARGEST_CHUNK};
+use super::batching::Batching;
 use super::clock::{milliseconds, tenths};
 use super::exact;
 use super::gguf_vocabulary::GgufVocabulary;
@@ -20,30 +21,24 @@ use crate::engine::protocol::{Evidence, Logits, ModelFile, Order, Report, Setup,
 use crate::failure::{Failure, Result};
 use crate::model::{Head, Model};
 use crate::placement::Hardware;
-use crate::run::{CaseResult, Caveat, CaveatKind, PaddedAnswer, Run, Runtime};
-use crate::settings::{self, Batch, Device, Precision};
+use crate::run::{CaseResult, Caveat, CaveatKind, PaddedAnswer, PrefixSharing, Run, Runtime};
+use crate::settings;
+use crate::settings::{Device, Precision};
 use crate::task::decision::Profile;
-use crate::task::{Answer, Answers, Plan, Planner, Reply, Row, Task, Unplanned, Vocabulary};
+use crate::task::{Answer, Answers, Plan, Planner, Reply, Unplanned, Vocabulary};
 use crate::text::notice;
 
-/// A graph that ignores its mask is wrong on any padded request, so a few short ones show it.
-const PADDED_REQUESTS: usize = 3;
-/// The rows of one pass at `batch=mixed`.
-const MIXED_ROWS: usize = 8;
-
 pub struct Local<'a> {
-    model: &'a Model,
+    pub(super) model: &'a Model,
     recalibrated: Option<Profile>,
     pub(super) worker: Mutex<Worker>,
-    /// Each request is one padded pass.
-    pub(super) batches_requests: bool,
+    pub(super) batching: Batching,
     /// Of `exact`, from the settings and the graph.
     known_shortfall: Option<String>,
     guard_fired: bool,
     /// How many more requests to read padded too.
     to_pad: usize,
-    /// How many rows to read together, whichever requests they are of.
-    mixed_rows: Option<usize>,
+
     /// When the worker was told to load the model, until it has.
     loading_since: Mutex<Option<Instant>>,
 }
@@ -78,31 +73,21 @@ impl<'a> Local<'a> {
                 exact::probe(&mut worker, &setup, &mut run.runtime)?;
             }
         }
-        let file = model_file(model, &setup)?;
+        let batching = Batching::of(model, &setup);
+        let file = model_file(model, &setup, batching)?;
         if matches!(&file, ModelFile::Onnx(file) if file.raise_accuracy) {
             run.runtime.server_settings.push("the graph's MatMulNBits nodes changed to accuracy_level=1".into());
         }
-        // Padding after a text cannot reach a language model's earlier positions.
-        let minds_padding = setup.settings.batch == Batch::Auto && run.task != Task::NextToken;
-        let (to_pad, mixed_rows) = match &file {
-            ModelFile::Onnx(_) if setup.settings.batch == Batch::Mixed => (0, Some(MIXED_ROWS)),
-            ModelFile::Onnx(file) if minds_padding && !file.batched && file.padding.id.is_some() => {
-                (PADDED_REQUESTS, None)
-            }
-            ModelFile::Gguf(_) if !run.task.is_decision() => (0, Some(setup.settings.batch_rows.get().into())),
-            _ => (0, None),
-        };
-        let batches_requests = matches!(&file, ModelFile::Onnx(file) if file.batched && file.signature.takes_batches());
+
         worker.send(&Order::Load(file))?;
         Ok(Self {
             model,
             recalibrated,
             worker: worker.into(),
-            batches_requests,
+            batching,
             known_shortfall,
             guard_fired: false,
-            to_pad,
-            mixed_rows,
+            to_pad: batching.padded_sample,
             loading_since: Some(Instant::now()).into(),
         })
     }
@@ -121,16 +106,13 @@ impl<'a> Local<'a> {
     /// Each plan's reply. `None` where sharing prefixes changed a bit.
     fn read(
         &self,
-        order: fn(Vec<Vec<Row>>) -> Order,
+        extra_padding: bool,
         plans: &[&Plan],
         run: &mut Run,
         progress: &dyn Fn(f64),
     ) -> Result<Option<(Vec<Reply>, Logits)>> {
-        let mut groups: Vec<Vec<Row>> = plans.iter().map(|plan| plan.rows.clone()).collect();
-        if let Some(rows) = self.mixed_rows {
-            groups = groups.concat().chunks(rows).map(<[Row]>::to_vec).collect();
-        }
-        let order = order(groups);
+        let batching = if extra_padding { self.batching.for_padded_sample() } else { self.batching };
+        let order = Order::Read { batches: batching.batches(plans), extra_padding };
         let rows = plans.iter().map(|plan| plan.rows.len()).sum::<usize>();
         let (mut logits, evidence) = match Worker::lock(&self.worker).ask(&order, progress)? {
             Report::Read(logits, evidence) if logits.bits.len() == rows => (logits, evidence),
@@ -159,7 +141,7 @@ impl<'a> Local<'a> {
         if plans.is_empty() {
             return Ok(0);
         }
-        let (replies, _) = self.read(Order::ReadPadded, &plans, run, &|_| ())?.ok_or_else(out_of_turn)?;
+        let (replies, _) = self.read(true, &plans, run, &|_| ())?.ok_or_else(out_of_turn)?;
         for (result, reply) in results.into_iter().map(|index| &run.results[index]).zip(replies) {
             let answers = if let Reply::Answers(answers) = reply { answers } else { Answers::new() };
             run.padded.extend(result.answers.keys().map(|question| PaddedAnswer {
@@ -210,15 +192,13 @@ impl Answering for Local<'_> {
         let mut replies = Vec::new().into_iter();
         if !plans.is_empty() {
             let reach = |share| progress.reach(done as f64 + share * cases.len() as f64);
-            let Some((read, logits)) = self.read(Order::Read, &plans, run, &reach)? else {
+            let Some((read, logits)) = self.read(false, &plans, run, &reach)? else {
                 drop(planned);
                 return self.start_over(cases, run, progress);
             };
-            let why = if self.guard_fired { ", since sharing prefixes changed a logit" } else { "" };
-            let mixed =
-                self.mixed_rows.filter(|&rows| rows > 1).map(|rows| format!("{rows} rows at a time, of any requests"));
-            run.runtime.reading = Some(mixed.unwrap_or(logits.reading) + why);
-            run.runtime.shares_prefixes = logits.shares_prefixes;
+            (run.runtime.execution, run.runtime.reading) = (Some(logits.execution), Some(logits.execution.to_string()));
+            run.runtime.shares_prefixes =
+                matches!(logits.execution.prefixes, PrefixSharing::Verified | PrefixSharing::Unverified);
             run.latency_ms.compute += logits.compute_ms;
             replies = read.into_iter();
         }

@@ -1,6 +1,7 @@
 //! What answers cases: the local runtime, a command, or a server.
 
 mod answering;
+mod batching;
 mod child;
 mod clock;
 mod command;
@@ -19,6 +20,7 @@ pub mod worker;
 use std::time::{Duration, Instant};
 
 use answering::{Answering, LARGEST_CHUNK};
+pub use batching::Batching;
 use clock::{milliseconds, tenths};
 pub use options::LocalOptions;
 use progress::Progress;

@@ -1,36 +1,26 @@
 //! How the worker is to load a model, at the run's settings.
 
+use super::batching::Batching;
 use super::room;
 use crate::engine::protocol::{GgufFile, ModelFile, OnnxFile, Setup};
 use crate::failure::{Failure, Result};
 use crate::model::{Model, Weights};
-use crate::settings::{Batch, Decoding, Device, Reading, Switch, WeightWidth};
-use crate::task::Task;
+use crate::settings::{Decoding, Device, Reading, WeightWidth};
 
-pub fn model_file(model: &Model, setup: &Setup) -> Result<ModelFile> {
+pub fn model_file(model: &Model, setup: &Setup, batching: Batching) -> Result<ModelFile> {
     let (path, settings) = (model.weights_path.clone(), &setup.settings);
     check_room(model, setup)?;
     Ok(match &model.weights {
         Weights::Onnx { graph, signature, padding } => {
             let raise_accuracy = graph.asks_for_int8 && settings.weights == WeightWidth::F32;
-            let quantized = graph.quantizes_activations
-                || (graph.asks_for_int8 && !raise_accuracy)
-                || (graph.dequantizes_weights && settings.int8_activations == Switch::On);
+
             ModelFile::Onnx(Box::new(OnnxFile {
                 path,
                 external: graph.external.keys().cloned().collect(),
                 signature: signature.clone(),
                 padding: *padding,
-                batched: match settings.batch {
-                    Batch::Auto => quantized && padding.id.is_some(),
-                    batch => batch != Batch::Row,
-                },
-                // A quantizer's scale, or a branch, may depend on every row of a pass. A stack's logits would be large.
-                may_stack: settings.batch == Batch::Auto
-                    && setup.device == Device::Cpu
-                    && signature.takes_batches()
-                    && signature.fixed_tokens().is_none()
-                    && !(quantized || graph.has_branches || model.task() == Task::NextToken),
+                fixed_shapes: batching.fixed_shapes,
+                may_stack: batching.may_stack,
                 has_branches: graph.has_branches,
                 raise_accuracy,
                 roles: graph.roles.clone(),

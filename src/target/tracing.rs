@@ -12,6 +12,7 @@ use crate::engine::trace::Trace;
 use crate::failure::{Failure, Result};
 use crate::model::Model;
 use crate::run::Run;
+use crate::settings::Engine;
 use crate::task::{Row, Unplanned};
 
 pub struct Traceable<'a>(Local<'a>);
@@ -24,16 +25,20 @@ impl<'a> Traceable<'a> {
     /// The pass that holds the row with this hash, or else the request's first.
     pub fn pass(&self, request: &Request, token_hash: Option<&String>) -> Result<Vec<Row>> {
         let Self(local) = self;
-        let mut rows = match local.with_vocabulary(|vocabulary| local.planner().plan(request, vocabulary)) {
-            Ok(plan) => plan.rows,
+        let plan = match local.with_vocabulary(|vocabulary| local.planner().plan(request, vocabulary)) {
+            Ok(plan) => plan,
             Err(Unplanned::Refused(why)) => return Err(Failure::invalid(why.0, "name another case with --case")),
             Err(Unplanned::Failed(failure)) => return Err(failure),
         };
-        if local.batches_requests {
-            return Ok(rows);
+        let mut batches = local.batching.batches(&[&plan]);
+        let place = batches.iter().position(|rows| rows.iter().any(|row| Some(&row.token_hash()) == token_hash));
+        let mut pass = batches.swap_remove(place.unwrap_or(0));
+        // llama.cpp traces one sequence at a time.
+        if local.model.weights.engine() == Engine::Llama {
+            let place = pass.iter().position(|row| Some(&row.token_hash()) == token_hash);
+            pass = vec![pass.swap_remove(place.unwrap_or(0))];
         }
-        let place = rows.iter().position(|row| Some(&row.token_hash()) == token_hash);
-        Ok(vec![rows.swap_remove(place.unwrap_or(0))])
+        Ok(pass)
     }
 
     pub fn trace(&self, pass: &[Row], nodes: Range<usize>) -> Result<Trace> {

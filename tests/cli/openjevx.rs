@@ -12,7 +12,7 @@ fn int8_weights_drift_at_fast_and_return_to_float32_at_exact() {
     let check = |precision: &str| {
         gate!("check", package, "--reference", reference, "--precision", precision, "--tolerance", "1e-3")
     };
-    assert_eq!(check("fast").report(1)["runtime"]["reading"], "each request as one padded batch");
+    assert_eq!(check("fast").report(1)["runtime"]["execution"]["padded"], true);
     assert!(number(&check("exact").arg("--invariance").report(0)["max_abs_dp"]) < 1e-5);
 }
 

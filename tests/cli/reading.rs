@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::small_models::{ALL, changed_folder, changed_gguf, model};
+use crate::small_models::{ALL, changed_folder, changed_gguf, check, model};
 use crate::support::*;
 
 fn answers(package: &(impl AsRef<std::ffi::OsStr> + ?Sized), flags: &[&str]) -> (Value, String) {
@@ -105,7 +105,7 @@ fn serving_settings_run_and_are_recorded() {
         (CAUSAL, &["--batch-rows", "4"], "up to 4 rows"),
         (CAUSAL, &["--batch-rows", "4", "--batch-cache", "per-row"], "up to 4 rows"),
         (CAUSAL, &["--set", "logit_rows=32"], "last 32 tokens"),
-        (ENCODER, &["--set", "batch=request"], "one padded batch"),
+        (ENCODER, &["--set", "batch=request"], "padded batches of up to"),
         (ENCODER, &["--set", "shapes=fixed"], "fixed shape"),
         (ENCODER, &["--optimization", "disable", "--batch-rows", "4"], "level: disable"),
     ];
@@ -220,4 +220,15 @@ fn a_graph_that_ignores_its_mask_fails_a_plain_check_unless_its_server_never_pad
     gate!("diff", ENCODER, run).exits(1).says("in a padded batch");
     gate!("check", unmasked, "--fail-fast").exits(1).says("in a padded batch");
     gate!("check", unmasked, "--set", "batch=row").exits(0).says("one row a pass, with no padding");
+}
+
+#[test]
+fn a_run_reports_the_batches_that_ran_and_not_those_that_were_asked_for() {
+    let execution = |flags: &[&str]| {
+        let mixed = check(&model("classify"), "classify").args(&["--set", "batch=mixed"]).args(flags);
+        let execution = mixed.report(0)["runtime"]["execution"].take();
+        (execution["largest_batch"].as_u64(), execution["padded"].as_bool())
+    };
+    assert_eq!(execution(&[]), (Some(8), Some(true)));
+    assert_eq!(execution(&["--set", "shapes=fixed"]), (Some(1), Some(true)));
 }

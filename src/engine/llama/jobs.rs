@@ -38,15 +38,11 @@ impl<'a> Job<'a> {
 }
 
 /// Batched or unguarded, a row's numbers depend on its neighbours, so those rows keep their order and their repeats.
-pub fn divide(requests: &[Vec<Row>], reading: Reading, batch_rows: usize) -> Vec<Job<'_>> {
-    if batch_rows > 1 {
-        return requests
-            .iter()
-            .flat_map(|rows| rows.chunks(batch_rows))
-            .map(|rows| Job::fresh(rows.iter().collect()))
-            .collect();
+pub fn divide(batches: &[Vec<Row>], reading: Reading, is_batched: bool) -> Vec<Job<'_>> {
+    if is_batched {
+        return batches.iter().map(|rows| Job::fresh(rows.iter().collect())).collect();
     }
-    let mut rows: Vec<&Row> = requests.iter().flatten().collect();
+    let mut rows: Vec<&Row> = batches.iter().flatten().collect();
     if reading == Reading::Shared {
         return vec![Job::chain(&rows)];
     }

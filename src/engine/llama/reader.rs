@@ -5,16 +5,19 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::context::{CACHE_STEP, Context, SLICE};
-use super::jobs::{self, Job, Step};
+use super::jobs;
+use super::jobs::{Job, Step};
 use super::model::LoadedModel;
 use super::runtime::Llama;
 use super::watch::Seen;
 use crate::engine::backend::{Progress, Reader};
-use crate::engine::lanes::{self, Meter};
+use crate::engine::lanes;
+use crate::engine::lanes::Meter;
 use crate::engine::protocol::{Evidence, Logits};
 use crate::engine::trace::Trace;
 use crate::failure::Failure;
 use crate::placement::Placement;
+use crate::run::{Execution, PrefixSharing};
 use crate::settings::{FlashAttention, Reading};
 use crate::task::{Read, Row, Text};
 
@@ -34,6 +37,7 @@ pub struct Decoder<'a> {
     sliced: bool,
     contexts: Vec<Context>,
     seen: Seen,
+    execution: Execution,
 }
 
 impl<'a> Decoder<'a> {
@@ -53,7 +57,16 @@ impl<'a> Decoder<'a> {
             && batch_rows == 1
             && ubatch.is_multiple_of(SLICE)
             && ubatch * model.vocabulary().size() as usize > MOST_LOGITS;
-        Self { llama, model, reading, batch_rows, sliced, contexts: Vec::new(), seen: Seen::default() }
+        Self {
+            llama,
+            model,
+            reading,
+            batch_rows,
+            sliced,
+            contexts: Vec::new(),
+            seen: Seen::default(),
+            execution: Execution::default(),
+        }
     }
 
     fn keeps_order(&self) -> bool {
@@ -87,21 +100,11 @@ impl<'a> Decoder<'a> {
         }
         Ok(done.into_iter().flatten().collect())
     }
-
-    fn describe(&self) -> String {
-        match self.reading {
-            _ if self.batch_rows > 1 => format!("up to {} rows in a decode", self.batch_rows),
-            _ if self.sliced => format!("each row alone, {SLICE} tokens at a time"),
-            Reading::Guarded => "shared prefixes, with the same bits as a spread of rows read alone".into(),
-            Reading::Shared => "shared prefixes, unguarded".into(),
-            Reading::Alone | Reading::Auto => "each row alone".into(),
-        }
-    }
 }
 
 impl Reader for Decoder<'_> {
-    fn read(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>> {
-        let (rows, vocabulary) = (|| requests.iter().flatten(), self.model.vocabulary().size());
+    fn read(&mut self, batches: &[Vec<Row>], _: bool, progress: Progress) -> anyhow::Result<Option<Logits>> {
+        let (rows, vocabulary) = (|| batches.iter().flatten(), self.model.vocabulary().size());
         if let Some(id) = rows().flat_map(|row| row.ids.iter().chain(row.labels())).find(|&&id| id >= vocabulary) {
             let message = format!("the tokenizer gave token {id}, and the GGUF's vocabulary has {vocabulary}");
             return Err(Failure::invalid(message, "use the tokenizer that belongs to these weights").into());
@@ -111,7 +114,7 @@ impl Reader for Decoder<'_> {
             self.reading = Reading::Alone;
         }
         self.sliced &= rows().all(|row| row.read == Read::Top);
-        let mut jobs = jobs::divide(requests, self.reading, self.batch_rows);
+        let mut jobs = jobs::divide(batches, self.reading, self.batch_rows > 1);
         let mut in_turn = jobs.len();
         if self.llama.on_cpu() && !self.keeps_order() {
             jobs.sort_by_key(|job| Reverse((job.longest > LONG_ROW, job.tokens)));
@@ -123,8 +126,17 @@ impl Reader for Decoder<'_> {
         let (mut read, mut guards) = (Vec::new(), Vec::new());
         for (step, logits) in jobs.iter().flat_map(|job| &job.steps).zip(done.into_iter().flatten()) {
             match step {
-                Step::Fresh(rows) => read.extend(rows.iter().copied().zip(logits)),
-                Step::Continued(row) => read.push((*row, logits.concat())),
+                Step::Fresh(rows) => {
+                    self.execution.largest_batch = self.execution.largest_batch.max(rows.len());
+                    read.extend(rows.iter().copied().zip(logits));
+                }
+                Step::Continued(row) => {
+                    let is_guarded = self.reading == Reading::Guarded;
+                    self.execution.prefixes =
+                        if is_guarded { PrefixSharing::Verified } else { PrefixSharing::Unverified };
+                    self.execution.largest_batch = 1;
+                    read.push((*row, logits.concat()));
+                }
                 Step::Guard(row) => guards.push((*row, logits.concat())),
             }
         }
@@ -133,13 +145,13 @@ impl Reader for Decoder<'_> {
         } else {
             let read: HashMap<&Row, Vec<u32>> = read.into_iter().collect();
             if guards.iter().any(|(row, alone)| read[row] != *alone) {
-                self.reading = Reading::Alone;
+                (self.reading, self.execution.prefixes) = (Reading::Alone, PrefixSharing::Abandoned);
                 return Ok(None);
             }
             rows().map(|row| read[row].clone()).collect()
         };
-        let shares_prefixes = self.batch_rows == 1 && matches!(self.reading, Reading::Guarded | Reading::Shared);
-        Ok(Some(Logits { bits, compute_ms: meter.milliseconds(), reading: self.describe(), shares_prefixes }))
+        self.execution.slice_tokens = self.sliced.then_some(SLICE);
+        Ok(Some(Logits { bits, compute_ms: meter.milliseconds(), execution: self.execution }))
     }
 
     fn encode(&self, text: &Text, max_length: usize) -> anyhow::Result<Vec<u32>> {

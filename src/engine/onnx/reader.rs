@@ -3,23 +3,25 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
-use std::slice;
 use std::sync::Mutex;
 
 use ort::session::Session;
 use ort::value::DynValue;
 
-use super::session::{self, Onnx};
+use super::session::Onnx;
 use super::stacks::{Stacker, Stacks};
 use super::status::built;
-use super::tensors::{self, Shape};
+use super::tensors::Shape;
 use super::tracing::Tracer;
+use super::{session, tensors};
 use crate::engine::backend::{Progress, Reader};
-use crate::engine::lanes::{self, Meter};
+use crate::engine::lanes;
+use crate::engine::lanes::Meter;
 use crate::engine::protocol::{Evidence, Logits, OnnxFile, to_bits};
 use crate::engine::trace::Trace;
 use crate::placement::{Placement, Sighting, provider_device};
-use crate::settings::{Device, Shapes, TENSORRT};
+use crate::run::Execution;
+use crate::settings::{Device, TENSORRT};
 use crate::task::Row;
 use crate::weights::Axis;
 
@@ -33,9 +35,8 @@ pub struct Encoder<'a> {
     onnx: &'a Onnx,
     file: OnnxFile,
     lanes: usize,
-    fixed_shapes: bool,
-    /// While `read_padded` runs.
-    overpadding: bool,
+    extra_padding: bool,
+    execution: Execution,
     /// `None` where rows may not be stacked, or a guard has fired.
     stacker: Option<Stacker>,
     /// One at a time: each compiled shape holds its own copy of the weights.
@@ -55,18 +56,15 @@ struct Open {
 impl<'a> Encoder<'a> {
     pub fn load(onnx: &'a Onnx, file: OnnxFile) -> anyhow::Result<Self> {
         let setup = &onnx.setup;
-        let fixed_shapes = match setup.settings.shapes {
-            Shapes::Auto => ["CoreMLExecutionProvider", "QNNExecutionProvider"].contains(&onnx.provider.as_str()),
-            shapes => shapes == Shapes::Fixed,
-        };
+        let fixed_shapes = file.fixed_shapes;
         let lanes = if setup.device == Device::Cpu { setup.threads.min(MOST_LANES) } else { 1 };
         let mut encoder = Self {
             onnx,
-            stacker: (file.may_stack && !fixed_shapes).then(Stacker::default),
+            stacker: file.may_stack.then(Stacker::default),
             file,
             lanes,
-            fixed_shapes,
-            overpadding: false,
+            extra_padding: false,
+            execution: Execution { fixed_shapes, ..Execution::default() },
             open: None,
             sightings: HashSet::new(),
             events_per_pass: None,
@@ -98,7 +96,7 @@ impl<'a> Encoder<'a> {
     fn bucket(&self, pass: Pass) -> Option<Shape> {
         let (tokens, options) = shape(pass);
         let options = options.max(self.file.padding.max_options.min(crate::limits::OPTIONS.most));
-        self.fixed_shapes.then(|| (tokens.next_power_of_two().max(64).min(self.file.padding.max_tokens), options))
+        self.file.fixed_shapes.then(|| (tokens.next_power_of_two().max(64).min(self.file.padding.max_tokens), options))
     }
 
     fn read_pass(&self, open: &Open, pass: Pass, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
@@ -108,16 +106,21 @@ impl<'a> Encoder<'a> {
         Ok(tensors::numbers(&output[0], pass, shape)?.into_iter().map(to_bits).collect())
     }
 
+    fn padded_shape(&self, pass: Pass, bucket: Option<Shape>) -> Shape {
+        let (tokens, options) = bucket.unwrap_or_else(|| shape(pass));
+        match self.file.signature.fixed_tokens() {
+            Some(fixed) => (fixed.max(tokens), options),
+            None if self.extra_padding && bucket.is_none() => {
+                ((2 * tokens).min(self.file.padding.max_tokens).max(tokens), options)
+            }
+            None => (tokens, options),
+        }
+    }
+
     /// With the shape that they are padded to.
     fn inputs(&self, pass: Pass, bucket: Option<Shape>) -> anyhow::Result<(Vec<(&str, DynValue)>, Shape)> {
         let OnnxFile { signature, padding, .. } = &self.file;
-        let (tokens, options) = bucket.unwrap_or_else(|| shape(pass));
-        let tokens = match signature.fixed_tokens() {
-            Some(fixed) => fixed.max(tokens),
-            None if self.overpadding && !self.fixed_shapes => (2 * tokens).min(padding.max_tokens).max(tokens),
-            None => tokens,
-        };
-        let mut inputs = Vec::new();
+        let ((tokens, options), mut inputs) = (self.padded_shape(pass, bucket), Vec::new());
         for (port, feed) in &signature.inputs {
             inputs.push((port.name.as_str(), tensors::input(port, *feed, pass, (tokens, options), *padding)?));
         }
@@ -230,33 +233,23 @@ impl<'a> Encoder<'a> {
 }
 
 impl Reader for Encoder<'_> {
-    fn read(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>> {
-        let batched =
-            (self.file.batched || self.overpadding) && !self.fixed_shapes && self.file.signature.takes_batches();
-        let split = |rows| -> Vec<Pass> {
-            if batched { vec![rows] } else { <[Row]>::iter(rows).map(slice::from_ref).collect() }
-        };
-        let stacked = if batched { None } else { self.read_stacked(requests, progress) };
-        let (bits, compute_ms) = match stacked {
-            Some(read) => read,
-            None => self.read_all(&requests.iter().flat_map(|rows| split(rows)).collect::<Vec<_>>(), progress)?,
-        };
-        let reading = match (self.fixed_shapes, batched) {
-            (true, _) => "each row alone, padded to a fixed shape",
-            (_, true) => "each request as one padded batch",
-            _ if self.stacker.as_ref().is_some_and(Stacker::has_stacked) => {
-                "short rows of one length together, with the same bits as one of each length read alone"
-            }
-            _ => "each row alone",
-        };
-        Ok(Some(Logits { bits, compute_ms, reading: reading.into(), shares_prefixes: false }))
-    }
-
-    fn read_padded(&mut self, requests: &[Vec<Row>], progress: Progress) -> anyhow::Result<Option<Logits>> {
-        self.overpadding = true;
-        let logits = self.read(requests, progress);
-        self.overpadding = false;
-        logits
+    fn read(
+        &mut self,
+        batches: &[Vec<Row>],
+        extra_padding: bool,
+        progress: Progress,
+    ) -> anyhow::Result<Option<Logits>> {
+        self.extra_padding = extra_padding;
+        let stacked = if extra_padding { None } else { self.read_stacked(batches, progress) };
+        let passes: Vec<Pass> = batches.iter().map(Vec::as_slice).collect();
+        let (bits, compute_ms) = stacked.map_or_else(|| self.read_all(&passes, progress), Ok)?;
+        for pass in passes.into_iter().filter(|_| !extra_padding) {
+            let (tokens, _) = self.padded_shape(pass, self.bucket(pass));
+            self.execution.largest_batch = self.execution.largest_batch.max(pass.len());
+            self.execution.padded |= pass.iter().any(|row| row.ids.len() < tokens);
+        }
+        self.execution.stacked = self.stacker.as_ref().is_some_and(Stacker::has_stacked);
+        Ok(Some(Logits { bits, compute_ms, execution: self.execution }))
     }
 
     fn trace(&mut self, pass: &[Row], nodes: Range<usize>, _: Progress) -> anyhow::Result<Trace> {

@@ -1,0 +1,99 @@
+//! Which sequences share a forward pass. It is decided here alone, and the worker reports what it then ran.
+
+use crate::engine::protocol::Setup;
+use crate::model::{Model, Weights};
+use crate::run::Runtime;
+use crate::settings::{Batch, Device, Engine, Key, Shapes, Switch, WeightWidth};
+use crate::task::{Plan, Row, Task};
+
+/// A graph that ignores its mask is wrong on any padded request, so a few short ones show it.
+const PADDED_REQUESTS: usize = 3;
+const MIXED_BATCH_SIZE: usize = 8;
+/// llama-server's default number of slots.
+const SERVER_SLOTS: u8 = 4;
+/// These compile a graph for each shape.
+const FIXED_SHAPE_PROVIDERS: [&str; 2] = ["CoreMLExecutionProvider", "QNNExecutionProvider"];
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Grouping {
+    #[default]
+    Alone,
+    WholeRequests,
+    /// Up to this many sequences of one request.
+    WithinRequests(usize),
+    /// Up to this many sequences of any requests.
+    AcrossRequests(usize),
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Batching {
+    grouping: Grouping,
+    takes_batches: bool,
+    pub fixed_shapes: bool,
+    pub may_stack: bool,
+    /// How many requests are run again with padding, where the main run has none.
+    pub padded_sample: usize,
+}
+
+impl Batching {
+    pub fn of(model: &Model, Setup { settings, device, .. }: &Setup) -> Self {
+        let Weights::Onnx { graph, signature, padding } = &model.weights else {
+            let grouping = match usize::from(settings.batch_rows.get()) {
+                1 => Grouping::Alone,
+                size if model.profile().is_some() => Grouping::WithinRequests(size),
+                size => Grouping::AcrossRequests(size),
+            };
+            return Self { grouping, ..Self::default() };
+        };
+        let fixed_shapes = match settings.shapes {
+            Shapes::Auto => FIXED_SHAPE_PROVIDERS.iter().any(|provider| device.is_provider(provider)),
+            shapes => shapes == Shapes::Fixed,
+        };
+        // The scale of a quantized activation depends on the whole batch, so such a graph is run as a server runs it.
+        let quantizes = graph.quantizes_activations
+            || (graph.asks_for_int8 && settings.weights != WeightWidth::F32)
+            || (graph.dequantizes_weights && settings.int8_activations == Switch::On);
+        let (takes_batches, can_pad) = (signature.takes_batches() && !fixed_shapes, padding.id.is_some());
+        let grouping = match settings.batch {
+            _ if !takes_batches => Grouping::Alone,
+            Batch::Auto if quantizes && can_pad => Grouping::WholeRequests,
+            Batch::Auto | Batch::Row => Grouping::Alone,
+            Batch::Request => Grouping::WholeRequests,
+            Batch::Mixed => Grouping::AcrossRequests(MIXED_BATCH_SIZE),
+        };
+        // Padding after a text cannot reach a causal model's earlier positions, and its logits are too large to stack.
+        let is_free = settings.batch == Batch::Auto && !quantizes && model.task() != Task::NextToken;
+        let is_uniform = signature.fixed_tokens().is_none() && !graph.has_branches;
+        Self {
+            grouping,
+            takes_batches,
+            fixed_shapes,
+            may_stack: is_free && takes_batches && is_uniform && *device == Device::Cpu,
+            padded_sample: if is_free && can_pad { PADDED_REQUESTS } else { 0 },
+        }
+    }
+
+    pub fn batches(&self, plans: &[&Plan]) -> Vec<Vec<Row>> {
+        let requests = plans.iter().map(|plan| plan.rows.clone());
+        let split = |rows: Vec<Row>, size: usize| Vec::from_iter(rows.chunks(size).map(<[Row]>::to_vec));
+        match self.grouping {
+            Grouping::Alone => split(requests.flatten().collect(), 1),
+            Grouping::WholeRequests => requests.collect(),
+            Grouping::WithinRequests(size) => requests.flat_map(|rows| split(rows, size)).collect(),
+            Grouping::AcrossRequests(size) => split(requests.flatten().collect(), size),
+        }
+    }
+
+    pub fn for_padded_sample(self) -> Self {
+        Self { grouping: if self.takes_batches { Grouping::WholeRequests } else { Grouping::Alone }, ..self }
+    }
+
+    /// The settings that run each sequence alone, and that batch the sequences of different requests.
+    pub fn alone_and_together(engine: Engine, runtime: &Runtime) -> [(Key, String); 2] {
+        let size = runtime.setting(Key::BatchRows).filter(|&size: &u8| size > 1).unwrap_or(SERVER_SLOTS);
+        match engine {
+            Engine::Onnx => [Batch::Row, Batch::Mixed].map(|batch| (Key::Batch, batch.to_string())),
+            Engine::Llama => [1, size].map(|size| (Key::BatchRows, size.to_string())),
+        }
+    }
+}
