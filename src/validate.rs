@@ -6,15 +6,15 @@ use std::path::Path;
 use indexmap::IndexMap;
 
 use crate::examination::Examination;
-use crate::explain;
 use crate::failure::{Failure, Result};
-use crate::model::{self, Head, Located, Model, OpenOptions, Package, Weights};
-use crate::run::Run;
+use crate::model::{Head, Located, Model, OpenOptions, Package, Weights};
+use crate::run::{Observed, Run, RunContext};
 use crate::task::Unplanned;
 use crate::task::decision::Profile;
 use crate::text::{Table, count, some_of};
 use crate::verdict::Reference;
-use crate::weights::{self, Graph, Tensor};
+use crate::weights::{Graph, Tensor};
+use crate::{explain, model, weights};
 
 const OLDEST_OPSET: i64 = 17;
 
@@ -29,7 +29,7 @@ pub fn examine_package(package: &Located, options: &OpenOptions, original: Optio
 fn examine(found: &mut Examination, path: &Path, options: &OpenOptions, original: Option<&Path>) -> Result<()> {
     let package = Package::open(path, options)?;
     package.identify()?;
-    let (run, task) = (package.describe(Run::named("")), package.task());
+    let (run, task) = (Run::new(package.describe(RunContext::default()), Observed::default()), package.task());
     let (what, hashed) = if task.is_decision() { ("package", "manifest") } else { ("model", "digest") };
     found.fact(what, format!("{}, {}", run.package.name, run.package.profile));
     found.fact(hashed, format!("sha256 {}", run.package.manifest_sha256.unwrap_or_default()));

@@ -11,9 +11,10 @@ use super::given::Given;
 use crate::explain::{explain, trace};
 use crate::failure::{Failure, Outcome, Result};
 use crate::gate::{Comparison, Explanation, Gate, Selection, Sources, Subject, check_invariance};
-use crate::model::{self, Found, Located, Model, OpenOptions, Package};
+use crate::model;
+use crate::model::{Found, Located, Model, OpenOptions, Package};
 use crate::report::{Outputs, ReportFiles};
-use crate::run::Run;
+use crate::run::RunContext;
 use crate::settings::{Device, Engine, Precision};
 use crate::target::Target;
 use crate::text::notice_left_out;
@@ -127,7 +128,8 @@ impl Explain {
 
     fn open_original(&self, path: &Path, gate: &Gate) -> Result<Model> {
         let package = Package::open(path, &OpenOptions { weights: None, ..self.gate.files.options() })?;
-        if Some(package.engine()) != gate.model.map(|model| model.weights.engine()) || package.task() != gate.blank.task
+        if Some(package.engine()) != gate.model.map(|model| model.weights.engine())
+            || package.task() != gate.context.task
         {
             return Err(Failure::invalid(
                 format!("--against {} is of another format or task, so its nodes match none of these", path.display()),
@@ -165,14 +167,14 @@ fn report_files(works: &[Work]) -> ReportFiles {
 
 impl Work<'_> {
     /// A run that starts now, on this host.
-    fn start(&self) -> Run {
+    fn start(&self) -> RunContext {
         let GateArgs { policy, target, config, .. } = self.arguments;
         let (gate, host_class) = (self.given.gate.clone(), config.host.clone());
-        Run {
+        RunContext {
             allowed_cpu_ops: policy.policy().allowed_cpu_ops,
             gate,
             host_class,
-            ..Run::begin(target.label.as_deref())
+            ..RunContext::now(target.label.as_deref())
         }
     }
 
@@ -251,23 +253,23 @@ struct Job<'a> {
     target: Result<Target>,
     policy: Policy,
     /// A run that starts now, on this host.
-    start: Run,
+    start: RunContext,
     action: Action<'a>,
 }
 
 impl Job<'_> {
     fn compare(&self, sources: &Sources) -> Comparison {
-        let (title, mut blank) = (sources.title.clone(), sources.describe(self.start.clone()));
+        let (title, mut context) = (sources.title.clone(), sources.describe(self.start.clone()));
         let (subject, target) = match self.open(sources) {
             Ok(opened) => opened,
-            Err(failure) => return Comparison::failed(title, blank, failure, &self.policy),
+            Err(failure) => return Comparison::failed(title, context, failure, &self.policy),
         };
-        blank = blank.of_task(subject.reference.run.task);
-        blank.kept_from = subject.reference.run.kept_from;
-        blank.caveats = blank.caveats.and(subject.selection.clone());
-        let failed = |failure| JudgedRun::new(blank.clone().failed(failure), Some(&subject.reference), &self.policy);
+        context.task = subject.reference.run.task;
+        context.kept_from = subject.reference.run.kept_from;
+        context.caveats = context.caveats.and(subject.selection.clone());
+        let failed = |failure| JudgedRun::new(context.clone().failed(failure), Some(&subject.reference), &self.policy);
         let (hosts, explanation) =
-            self.ask_each_card(&subject, target, &blank).unwrap_or_else(|failure| (vec![failed(failure)], None));
+            self.ask_each_card(&subject, target, &context).unwrap_or_else(|failure| (vec![failed(failure)], None));
         Comparison { title, reference: Some(subject.reference), hosts, explanation, ..Comparison::default() }
     }
 
@@ -291,12 +293,13 @@ impl Job<'_> {
         &self,
         subject: &Subject,
         target: &Target,
-        blank: &Run,
+        context: &RunContext,
     ) -> Result<(Vec<JudgedRun>, Option<Explanation>)> {
         let (mut hosts, mut explanation) = (Vec::new(), None);
-        for (target, blank) in &target.each_card(blank)? {
+        for (target, context) in &target.each_card(context)? {
             let (model, calibration) = (subject.model.as_ref(), subject.calibration.as_ref());
-            let gate = Gate { target, model, calibration, reference: &subject.reference, policy: &self.policy, blank };
+            let gate =
+                Gate { target, model, calibration, reference: &subject.reference, policy: &self.policy, context };
             hosts.push(match self.action {
                 Action::Check { fail_fast, invariance } => {
                     let host = if fail_fast { gate.run_until_failure() } else { gate.run() };

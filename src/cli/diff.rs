@@ -13,7 +13,7 @@ use crate::failure::{Failure, Outcome, Result};
 use crate::gate::{Comparison, Demand, Fleet, RunFiles, compare_classes};
 use crate::model;
 use crate::report::{Outputs, ReportFiles};
-use crate::run::Run;
+use crate::run::RunContext;
 use crate::settings::{Device, Precision};
 use crate::text::notice_left_out;
 use crate::verdict::{MaxAge, Policy};
@@ -136,7 +136,7 @@ impl Diff {
         let runs = RunFiles::find(paths, &not_runs);
         notice_left_out(&runs.left_out, "as no run of a host");
         let pending =
-            [Comparison::unfinished(self.reference.display().to_string(), Run::named("diff"), &self.policy())];
+            [Comparison::unfinished(self.reference.display().to_string(), RunContext::named("diff"), &self.policy())];
         // The report too must stay out of a folder of runs, or the next diff would read it as one.
         let in_folders =
             paths.iter().filter_map(|folder| Some(folder.join(self.outputs.report.as_ref()?.file_name()?)));
@@ -153,7 +153,7 @@ impl Diff {
 
     fn deliver(&self, comparisons: Result<Vec<Comparison>>) -> Result<Outcome> {
         let title = self.reference.display().to_string();
-        let failed = |failure| vec![Comparison::failed(title, Run::named("diff"), failure, &self.policy())];
+        let failed = |failure| vec![Comparison::failed(title, RunContext::named("diff"), failure, &self.policy())];
         deliver(comparisons.unwrap_or_else(failed), &self.outputs, ReportFiles::Diff)
     }
 }

@@ -10,14 +10,14 @@ use super::gates::ConfigArgs;
 use crate::case::Case;
 use crate::failure::{Failure, Outcome, Result};
 use crate::gate::keep;
-use crate::model::{self, Package};
+use crate::model::Package;
 use crate::report::terminal::Screen;
-use crate::run::{Run, TargetKind};
+use crate::run::{RunContext, TargetKind};
 use crate::settings::{Device, Precision};
 use crate::task::Task;
 use crate::text::{notice, some_of};
 use crate::verdict::{Policy, Threshold, judge_placement, mostly_refusals, weakness};
-use crate::{files, traffic};
+use crate::{files, model, traffic};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("destination").required(true))]
@@ -88,7 +88,7 @@ impl Record {
         }
         let destination = self.destination(package.as_ref())?;
         let model = package.as_ref().filter(|_| target.uses_model(task)).map(|it| it.model(None)).transpose()?;
-        let blank = Run::begin(self.target.label.as_deref()).of_task(task);
+        let blank = RunContext { task, ..RunContext::now(self.target.label.as_deref()) };
         // A command or a server answers with weights of its own, and not those of the files that tell its task.
         let described = package.iter().filter(|_| task.is_decision() || target.local().is_some());
         let blank = described.fold(blank, |run, package| package.describe(run));

@@ -9,14 +9,14 @@ use super::deliver::deliver;
 use super::gates::ConfigArgs;
 use super::given::Given;
 use crate::failure::{Failure, Outcome, Result};
-use crate::files;
 use crate::gate::{Comparison, Gate, Selection, Sources};
-use crate::model::{self, Package};
+use crate::model::Package;
 use crate::report::terminal::Screen;
 use crate::report::{Outputs, ReportFiles};
-use crate::run::{Run, TargetKind};
+use crate::run::{Run, RunContext, TargetKind};
 use crate::settings::{Device, Precision};
 use crate::verdict::judge_placement;
+use crate::{files, model};
 
 #[derive(Args)]
 pub struct Renew {
@@ -49,7 +49,7 @@ pub fn run(all: &[(&Renew, &Given)]) -> Result<Outcome> {
     let kind = if all.len() > 1 { ReportFiles::ByPackage } else { ReportFiles::OneRun };
     let sources: Vec<Sources> = all.iter().map(|(renew, given)| renew.sources(given)).collect();
     let pending =
-        |sources: &Sources| Comparison::unfinished(sources.title.clone(), Run::begin(None), &Default::default());
+        |sources: &Sources| Comparison::unfinished(sources.title.clone(), RunContext::now(None), &Default::default());
     let pending: Vec<Comparison> = sources.iter().map(pending).collect();
     outputs.check(&pending, kind, &sources.iter().flat_map(Sources::files).collect::<Vec<_>>())?;
     outputs.reserve(&pending, kind)?;
@@ -104,11 +104,11 @@ impl Renew {
         if self.accept {
             self.check_kind(&reference.run, target.kind())?;
         }
-        let blank = Run::begin(self.target.label.as_deref()).of_task(reference.run.task);
+        let blank = RunContext { task: reference.run.task, ..RunContext::now(self.target.label.as_deref()) };
         // A command or a server answers with weights of its own.
         let blank = if target.local().is_some() || blank.task.is_decision() { sources.describe(blank) } else { blank };
-        let blank = &Run { kept_from: reference.run.kept_from, ..blank };
-        let host = Gate { target, model, calibration: None, reference, policy, blank }.run();
+        let context = &RunContext { kept_from: reference.run.kept_from, ..blank };
+        let host = Gate { target, model, calibration: None, reference, policy, context }.run();
 
         let mut new = host.run().clone();
         if let Some(model) = model.filter(|_| self.accept && target.local().is_some()) {

@@ -8,9 +8,9 @@ use super::given::flag_values;
 use crate::failure::Failure;
 use crate::gate::Comparison;
 use crate::report::{Format, ReportFiles};
-use crate::run::{self, Run};
+use crate::run::RunContext;
 use crate::verdict::Policy;
-use crate::{files, model, walk};
+use crate::{files, model, run, walk};
 
 /// The command line may not have parsed, so this goes by its words alone, and touches nothing but a passing report.
 pub fn retract_passes(words: &[OsString], is_for_gates: bool, failure: &Failure) {
@@ -41,7 +41,7 @@ pub fn retract_passes(words: &[OsString], is_for_gates: bool, failure: &Failure)
         places.any(|place| others.iter().any(|other| files::same_file(place, other)))
     };
     let chosen: Vec<&String> = flags.iter().filter(|(flag, _)| flag == "gate").map(|(_, name)| name).collect();
-    let failed = [Comparison::failed("driftgate".into(), Run::begin(None), failure.clone(), &Policy::default())];
+    let failed = [Comparison::failed("driftgate".into(), RunContext::now(None), failure.clone(), &Policy::default())];
     for (format, output) in &outputs {
         let paths = match (output.is_dir(), is_of_gates) {
             (true, true) => [reports_of_gates(output, &chosen), reports_in(output, &others)].concat(),

@@ -6,7 +6,7 @@ use crate::case::Case;
 use crate::failure::{Failure, Outcome, Result};
 use crate::gate::{Gate, check_task};
 use crate::model::{Model, Package};
-use crate::run::{Caveats, Run};
+use crate::run::{Caveats, RunContext};
 use crate::settings::Precision;
 use crate::target::{LocalOptions, Target, Timing};
 use crate::text::notice;
@@ -113,9 +113,9 @@ impl Bench<'_> {
         place: usize,
     ) -> Option<Runnable<'m>> {
         let options = LocalOptions { precision: variant.precision, ..self.options.clone() };
-        let (target, blank) = (&self.target.with_options(options.clone()), &package.describe(Run::begin(None)));
+        let (target, context) = (&self.target.with_options(options.clone()), &package.describe(RunContext::now(None)));
         let Self { reference, policy, .. } = *self;
-        let host = Gate { target, model: Some(model), calibration: None, reference, policy, blank }.run();
+        let host = Gate { target, model: Some(model), calibration: None, reference, policy, context }.run();
         let (verdict, scores) = (host.verdict(), &host.verdict().scores);
         (variant.passed, variant.questions, variant.max_abs_dp) = (verdict.passed, scores.questions, scores.max_abs_dp);
         variant.flips = scores.argmax_agreement.total - scores.argmax_agreement.agree;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use crate::failure::{Failure, Result};
 use crate::model::Model;
-use crate::run::{CaseResult, Run, read_run};
+use crate::run::{CaseResult, Run, RunContext, read_run};
 use crate::settings::Key;
 use crate::target::{LocalOptions, StopAt, Target};
 use crate::task::Answer;
@@ -21,8 +21,7 @@ pub struct Gate<'a> {
     pub calibration: Option<&'a Calibration>,
     pub reference: &'a Reference,
     pub policy: &'a Policy,
-    /// A run with its host and package filled in, and nothing asked yet.
-    pub blank: &'a Run,
+    pub context: &'a RunContext,
 }
 
 impl Gate<'_> {
@@ -35,7 +34,7 @@ impl Gate<'_> {
         let run = read_run(path)?;
         let local = self.target.local().zip(self.model);
         let same_settings = local.is_none_or(|(options, model)| was_made_with(&run, options, model));
-        if !same_settings || run.redacted || run.package.manifest_sha256 != self.blank.package.manifest_sha256 {
+        if !same_settings || run.redacted || run.package.manifest_sha256 != self.context.package.manifest_sha256 {
             let message = format!(
                 "{} is redacted, or a run of another package, device or settings than those given",
                 path.display()
@@ -78,7 +77,7 @@ impl Gate<'_> {
 
     fn ask(&self, expected: Vec<&CaseResult>, stop_at: StopAt) -> JudgedRun {
         let cases: Vec<_> = expected.into_iter().filter_map(CaseResult::case).collect();
-        let run = self.target.ask(self.model, Some(&self.reference.run), &cases, stop_at, self.blank.clone());
+        let run = self.target.ask(self.model, Some(&self.reference.run), &cases, stop_at, self.context.clone());
         JudgedRun::new(run, Some(self.reference), self.policy)
     }
 }

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 
 use super::comparison::Comparison;
-use super::fleet::{self, Row};
+use super::fleet;
+use super::fleet::Row;
 use super::run_files::RunFiles;
 use crate::failure::{Failure, ProblemKind, Result};
-use crate::run::Run;
+use crate::run::{Run, RunContext};
 use crate::verdict::Policy;
 
 /// What the file of gates asks of one gate on one class of host, or on a host of no class.
@@ -57,7 +58,7 @@ pub fn compare_classes(
             )),
         };
         if let Some(failure) = problem {
-            row.run = Run::named(&row.run.label).failed(row.run.error.take().unwrap_or(failure));
+            row.run = RunContext::named(&row.run.label).failed(row.run.error.take().unwrap_or(failure));
         }
         let demand = demand(&gate, class.as_ref()).unwrap_or(&demands[0]);
         groups.entry((&demand.gate, &demand.reference)).or_default().push((row, demand));
@@ -73,7 +74,7 @@ pub fn compare_classes(
                 "collect its runs, or choose other gates with --gate",
             )
             .of_kind(ProblemKind::MissingRun);
-            missing.push(Run::named("(no host)").failed(failure));
+            missing.push(RunContext::named("(no host)").failed(failure));
         }
         missing.extend(runs.empty.iter().filter(|_| expected.is_empty()).map(|folder| fleet::empty_row(folder)));
         for run in missing {
@@ -91,7 +92,8 @@ pub fn compare_classes(
         let is_alone = gates.iter().filter(|other| **other == gate).count() == 1;
         let title = if is_alone { gate.clone() } else { format!("{gate}, against {}", reference.display()) };
         let rows = rows.into_iter().map(|(row, demand)| (row, &demand.policy)).collect();
-        let failed = |failure| Comparison::failed(String::new(), Run::named("diff"), failure, &Policy::default());
+        let failed =
+            |failure| Comparison::failed(String::new(), RunContext::named("diff"), failure, &Policy::default());
         let judged = fleet::open_reference(reference).and_then(|opened| fleet::judge_rows(opened, rows));
         Comparison { title, ..judged.unwrap_or_else(failed) }
     };

@@ -2,7 +2,7 @@
 
 use super::explanation::Explanation;
 use crate::failure::{Failure, Outcome, ProblemKind};
-use crate::run::Run;
+use crate::run::{Run, RunContext};
 use crate::verdict::{JudgedRun, Neighbours, Policy, Reference};
 
 #[derive(Default)]
@@ -23,16 +23,16 @@ pub struct Comparison {
 
 impl Comparison {
     /// For a failure before there was a reference to compare with.
-    pub fn failed(title: String, run: Run, failure: Failure, policy: &Policy) -> Self {
-        Self { title, hosts: vec![JudgedRun::new(run.failed(failure), None, policy)], ..Self::default() }
+    pub fn failed(title: String, context: RunContext, failure: Failure, policy: &Policy) -> Self {
+        Self { title, hosts: vec![JudgedRun::new(context.failed(failure), None, policy)], ..Self::default() }
     }
 
     /// What the reports say until the work is done.
-    pub fn unfinished(title: String, run: Run, policy: &Policy) -> Self {
+    pub fn unfinished(title: String, context: RunContext, policy: &Policy) -> Self {
         let message = "driftgate did not finish: it is still running, or it was interrupted";
         Self::failed(
             title,
-            run,
+            context,
             Failure::could_not_run(message, "run it again").of_kind(ProblemKind::Unfinished),
             policy,
         )

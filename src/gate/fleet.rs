@@ -9,10 +9,10 @@ use super::comparison::Comparison;
 use super::run_files::RunFiles;
 use super::subject::read_reference;
 use crate::failure::{Failure, ProblemKind, Result};
-use crate::model::{self, OpenOptions};
-use crate::run::{self, CaseResult, Run, TargetKind};
+use crate::model::OpenOptions;
+use crate::run::{CaseResult, Run, RunContext, TargetKind};
 use crate::verdict::{JudgedRun, Policy, Reference};
-use crate::{files, limits};
+use crate::{files, limits, model, run};
 
 /// No host has more, so a damaged count cannot fill the memory with rows.
 const MOST_CARDS: usize = 1024;
@@ -100,7 +100,7 @@ pub(super) fn open_reference(path: &Path) -> Result<Option<Reference>> {
 /// A file that cannot be read is a run that failed.
 pub(super) fn read_rows(paths: &[PathBuf]) -> Vec<Row> {
     let read = |path: &PathBuf| {
-        let run = run::read_saved(path).unwrap_or_else(|failure| Run::named("").failed(failure));
+        let run = run::read_saved(path).unwrap_or_else(|failure| RunContext::named("").failed(failure));
         Row { run: if run.label.is_empty() { Run { label: stem(path), ..run } } else { run }, path: path.clone() }
     };
     paths.par_iter().map(read).collect()
@@ -125,13 +125,13 @@ fn refuse_copy(run: &mut Run) {
         "this is a copy of the reference, and no run of a host",
         "remove it, and run `driftgate check --report` on that host",
     );
-    *run = Run::named(&run.label).failed(failure);
+    *run = RunContext::named(&run.label).failed(failure);
 }
 
 pub(super) fn empty_row(folder: &Path) -> Run {
     let failure =
         Failure::invalid(format!("{} holds no run", folder.display()), "collect the runs into it, or leave it out");
-    Run::named(&stem(folder)).failed(failure)
+    RunContext::named(&stem(folder)).failed(failure)
 }
 
 /// A failed run for each host, or card of one, that was expected and has none.
@@ -147,7 +147,7 @@ pub(super) fn missing_hosts(runs: &[&Run], mut expected: indexmap::IndexSet<Stri
     expected
         .iter()
         .filter(|&label| !present.contains(label))
-        .map(|label| Run::named(label).failed(failure.clone()))
+        .map(|label| RunContext::named(label).failed(failure.clone()))
         .collect()
 }
 

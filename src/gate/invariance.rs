@@ -38,7 +38,7 @@ fn effects(gate: &Gate, first: &Run) -> Result<Vec<Effect>> {
         first.results.iter().filter(|result| !result.answers.is_empty()).filter_map(CaseResult::case).collect();
     let replies = |how: &str, target: &Target, cases: &[Case]| -> Result<Vec<CaseResult>> {
         notice(format_args!("invariance: asking {how}"));
-        let run = target.ask(gate.model, Some(&gate.reference.run), cases, None, gate.blank.clone());
+        let run = target.ask(gate.model, Some(&gate.reference.run), cases, None, gate.context.clone());
         judge_placement(&run, &gate.policy.allowed_cpu_ops).or(run.error).map_or(Ok(run.results), Err)
     };
     let ask = |how: &str, target: &Target, cases: &[Case]| replies(how, target, cases).map(answers);

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use crate::failure::{Failure, Result};
-use crate::model::{self, Model, OpenOptions, Package};
-use crate::run::{self, Caveat, CaveatKind, Run};
+use crate::model::{Model, OpenOptions, Package};
+use crate::run::{Caveat, CaveatKind, RunContext};
 use crate::settings::Engine;
 use crate::target::Target;
 use crate::task::Task;
@@ -12,6 +12,7 @@ use crate::task::decision::Calibration;
 use crate::text::{count, notice, shell_line, some_of};
 use crate::traffic::Traffic;
 use crate::verdict::{Policy, Reference};
+use crate::{model, run};
 
 /// Which cases `--case` and `--tag` ask for. Empty asks for all.
 #[derive(Clone, Default)]
@@ -89,15 +90,15 @@ impl Sources {
             .collect()
     }
 
-    /// `run`, saying which package it is of, so that even a failed check says so.
-    pub fn describe(&self, run: Run) -> Run {
-        self.opened().into_iter().fold(run, |run, package| package.describe(run))
+    /// So that even a check that fails to start names its model.
+    pub fn describe(&self, context: RunContext) -> RunContext {
+        self.opened().into_iter().fold(context, |context, package| package.describe(context))
     }
 
     pub fn open(&self, policy: &Policy, target: Option<&Target>) -> Result<Subject> {
         let package = self.package.as_ref().map(|(_, opened)| opened.as_ref().map_err(Failure::clone)).transpose()?;
         package.map(Package::identify).transpose()?;
-        policy.wrong_package(&self.describe(Run::named(""))).map_or(Ok(()), Err)?;
+        policy.wrong_package(&self.describe(RunContext::default()).package).map_or(Ok(()), Err)?;
         // With no target the model is still opened, since its failure may be the graver one.
         let needs_model = package.is_some_and(|it| target.is_none_or(|target| target.uses_model(it.task())));
         let mut model = None;
@@ -139,7 +140,7 @@ impl Sources {
             None => package.usual_cases()?,
         };
         notice(format_args!("recording {} at float32 on the CPU", count(cases.len(), "case")));
-        let run = target.ask(Some(model), None, &cases, None, package.describe(Run::begin(Some("float32"))));
+        let run = target.ask(Some(model), None, &cases, None, package.describe(RunContext::now(Some("float32"))));
         run.check_recording().map_err(|failure| failure.at("--against-float32"))?;
         Reference::of_own_files(run)
     }

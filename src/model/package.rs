@@ -13,7 +13,7 @@ use super::openjevx;
 use super::options::OpenOptions;
 use crate::case::Case;
 use crate::failure::{Failure, Result};
-use crate::run::{CaveatKind, PackageInfo, Run};
+use crate::run::{CaveatKind, PackageInfo, Run, RunContext};
 use crate::settings::Engine;
 use crate::task::Task;
 use crate::task::decision::{Calibration, OpenJevXConfig};
@@ -153,23 +153,21 @@ impl Package {
         [named, vec![self.manifest_path.clone()]].concat()
     }
 
-    /// `run`, saying which package it is of.
-    pub fn describe(&self, run: Run) -> Run {
-        let mut run = run.of_task(self.task());
-        run.package = self.identify().unwrap_or_else(|_| self.info.clone());
-        run.runtime.profile = self.info.profile.clone();
-        if let Format::NoulXp(manifest) = &self.format {
-            run.standard = manifest.standard.clone();
-        }
-        let file_name = |path: &PathBuf| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let other_weights =
-            self.options.weights.as_ref().map(file_name).map(|file| {
-                CaveatKind::OtherWeights.because(format!("--weights {file}: not the package's own weights"))
-            });
+    /// Adds what names this model to the context of a run.
+    pub fn describe(&self, context: RunContext) -> RunContext {
+        let other_weights = self.options.weights.as_ref().map(|path| {
+            let file = path.file_name().unwrap_or_default().to_string_lossy();
+            CaveatKind::OtherWeights.because(format!("--weights {file}: not the package's own weights"))
+        });
         let no_hashes = (self.options.skip_hashes && self.task().is_decision())
             .then(|| CaveatKind::NoHashes.because("--no-hashes: the package's files were not verified"));
-        run.caveats = run.caveats.and(other_weights.into_iter().chain(no_hashes));
-        run
+        RunContext {
+            task: self.task(),
+            standard: if let Format::NoulXp(manifest) = &self.format { Some(manifest.standard.clone()) } else { None },
+            package: self.identify().unwrap_or_else(|_| self.info.clone()),
+            caveats: context.caveats.and(other_weights.into_iter().chain(no_hashes)),
+            ..context
+        }
     }
 
     fn folder<'a>(&'a self, manifest: &'a Manifest) -> Folder<'a> {

@@ -69,8 +69,7 @@ pub(super) fn read_results(lines: &[Line]) -> Result<Run> {
         result.set_reply(reply);
         run.results.push(result);
     }
-    run.settle_rounding();
-    Ok(run)
+    Ok(run.with_rounding_settled())
 }
 
 /// `--compact` drops the request; the answers still show their questions' types and options.

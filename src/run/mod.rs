@@ -2,6 +2,7 @@
 
 mod answer;
 mod caveat;
+mod context;
 mod decision_index;
 mod execution;
 mod facts;
@@ -19,6 +20,7 @@ use std::str::FromStr;
 
 pub use answer::{CaseResult, PaddedAnswer};
 pub use caveat::{Caveat, CaveatKind, Caveats};
+pub use context::{Observed, RunContext};
 pub use execution::{Execution, PrefixSharing};
 pub use facts::{Fact, FactKind};
 pub use host::Machine;
@@ -244,38 +246,9 @@ impl Runtime {
 }
 
 impl Run {
-    /// A run that starts now, on this host.
-    pub fn begin(label: Option<&str>) -> Self {
-        let machine = Machine::this();
-        Self {
-            label: label.unwrap_or(&machine.host).to_owned(),
-            checked_at: format!("{:.0}", jiff::Timestamp::now()),
-            runtime: Runtime { implementation: IMPLEMENTATION.into(), ..Runtime::default() },
-            machine,
-            ..Self::named("")
-        }
-    }
-
     /// A run of which only the label is known.
     pub fn named(label: &str) -> Self {
-        Self {
-            format_version: DECISION_FORMAT,
-            label: label.to_owned(),
-            standard: "noulxp/0.2".into(),
-            ..Self::default()
-        }
-    }
-
-    pub fn of_task(mut self, task: Task) -> Self {
-        if !task.is_decision() {
-            (self.task, self.format_version) = (task, NEWEST_FORMAT);
-            self.standard.clear();
-        }
-        self
-    }
-
-    pub fn failed(self, failure: Failure) -> Self {
-        Self { error: Some(failure), ..self }
+        Self::new(RunContext::named(label), Observed::default())
     }
 
     /// The same run with other results.

@@ -1,6 +1,7 @@
 //! Reading files of answers: runs, conformance files, and other tools' results.
 
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
 
@@ -8,8 +9,11 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
+use super::context::{Observed, RunContext};
 use super::migrate::migrate;
-use super::{CaseResult, DECISION_FORMAT, NEWEST_FORMAT, Run, TargetKind, decision_index, noulxp_report};
+use super::{
+    CaseResult, DECISION_FORMAT, NEWEST_FORMAT, PackageInfo, Run, Runtime, TargetKind, decision_index, noulxp_report,
+};
 use crate::case::lines::{Line, each_line, read_case, split};
 use crate::failure::{Failure, ProblemKind, Result};
 use crate::task::{Answers, Labelling, Reply, Task};
@@ -134,10 +138,11 @@ fn parse_saved(text: &str) -> Result<Run> {
         Contents::Run(run) => *run,
         Contents::Lines(lines) => {
             let (task, labels) = task_and_labels(&lines);
-            let mut run =
-                Run { results: each_line(&lines, |line| read_recorded(line, task))?, ..Run::named("").of_task(task) };
-            (run.runtime.target, run.labels) = (TargetKind::Imported, labels);
-            run.package.conformance_sha256 = Some(files::sha256(text));
+            let results = each_line(&lines, |line| read_recorded(line, task))?;
+            let package = PackageInfo { conformance_sha256: Some(files::sha256(text)), ..PackageInfo::default() };
+            let runtime = Runtime { target: TargetKind::Imported, ..Runtime::default() };
+            let context = RunContext { task, package, ..RunContext::default() };
+            let mut run = Run::new(context, Observed { runtime, labels, results, ..Observed::default() });
             run.settle_labels();
             run
         }

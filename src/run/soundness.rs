@@ -80,7 +80,7 @@ impl Run {
     }
 
     /// Reads a server's rounding off all its answers, and holds each sum to it.
-    pub fn settle_rounding(&mut self) {
+    pub fn with_rounding_settled(mut self) -> Self {
         self.settle_labels();
         let rounding = decimals(self.probabilities());
         for result in &mut self.results {
@@ -91,6 +91,7 @@ impl Run {
         }
         // Of the answers that are left, since they are the run's evidence for it.
         self.runtime.decimals = rounding.and_then(|_| decimals(self.probabilities()));
+        self
     }
 }
 

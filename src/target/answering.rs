@@ -3,20 +3,27 @@
 use super::progress::Progress;
 use crate::case::Case;
 use crate::failure::{Failure, ProblemKind, Result};
-use crate::run::Run;
+use crate::run::{CaseResult, Observed};
 use crate::settings::Device;
 
 /// Bounds the memory that rows take, however many cases there are.
 pub const LARGEST_CHUNK: usize = 256;
 
-/// A target that has started.
-pub trait Answering {
-    /// Adds to `run` a result for each case, or for those before a failure.
-    fn answer(&mut self, cases: &[Case], run: &mut Run, progress: &Progress) -> Result<()>;
-
-    fn finish(&mut self, _run: &mut Run) -> Result<()> {
+/// A target that has been reached. It keeps what it observes, so that a run which fails halfway still shows that.
+pub trait Session {
+    /// What must hold before the first case: the self-test, the loaded model, or the device that a server claims.
+    fn prepare(&mut self) -> Result<()> {
         Ok(())
     }
+
+    /// Adds a result for each case, or for those before a failure.
+    fn answer(&mut self, cases: &[Case], results: &mut Vec<CaseResult>, progress: &Progress) -> Result<()>;
+
+    fn finish(&mut self, _results: &[CaseResult]) -> Result<()> {
+        Ok(())
+    }
+
+    fn observed(self: Box<Self>) -> Observed;
 }
 
 /// Where the nodes of a server or a command ran cannot be observed, so its own word must match.

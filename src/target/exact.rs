@@ -7,36 +7,32 @@ use super::worker::{Worker, order};
 use crate::engine::protocol::{Narrow, Order, Report, Setup};
 use crate::failure::{Failure, ProblemKind, Result};
 use crate::model::{Model, Weights};
-use crate::run::Runtime;
-use crate::settings::{Assignments, Decode, Decoding, EXACT_ERROR, Precision, Settings, WeightWidth};
+use crate::settings::{Assignments, Decode, Decoding, Device, EXACT_ERROR, Precision, Settings, WeightWidth};
 use crate::text::scientific;
 
-/// `exact` is measured, not assumed.
-pub fn probe(worker: &mut Worker, setup: &Setup, runtime: &mut Runtime) -> Result<()> {
+/// `exact` is measured, not assumed. Gives the relative error of a float32 matmul on the device.
+pub fn self_test(worker: &mut Worker) -> Result<f64> {
     let (products, placement) =
         order!(worker, Order::Probe, Report::Probed(products, placement) => (products, placement))?;
     if !placement.all_work_is_on_device() {
-        return Err(Failure::not_as_asked(
-            format!("nothing ran on {} in the probe of exact, so it proves nothing of that device", placement.expected),
-            "this device does not take a float32 product; `driftgate doctor` shows what this host can run",
-        )
-        .of_kind(ProblemKind::SelfTest));
+        let message =
+            format!("nothing ran on {} in the probe of exact, so it proves nothing of that device", placement.expected);
+        let next = "this device does not take a float32 product; `driftgate doctor` shows what this host can run";
+        return Err(Failure::not_as_asked(message, next).of_kind(ProblemKind::SelfTest));
     }
-    let error = products.first().map_or(f64::MAX, |float32| float32.error);
-    runtime.probe_error = Some(error);
+    Ok(products.first().map_or(f64::MAX, |float32| float32.error))
+}
+
+pub fn check_self_test(error: f64, device: &Device) -> Result<()> {
     if error <= EXACT_ERROR {
         return Ok(());
     }
-    Err(Failure::not_as_asked(
-        format!(
-            "{} failed the probe of exact: a float32 product was off by {}, and float32 allows {}",
-            setup.device,
-            scientific(error),
-            scientific(EXACT_ERROR)
-        ),
-        "drop any --set that narrows products, or use --precision fast; `driftgate doctor` measures each device",
-    )
-    .of_kind(ProblemKind::SelfTest))
+    let [error, allowed] = [error, EXACT_ERROR].map(scientific);
+    let message = format!(
+        "{device} failed the probe of exact: a float32 product was off by {error}, and float32 allows {allowed}"
+    );
+    let next = "drop any --set that narrows products, or use --precision fast; `driftgate doctor` measures each device";
+    Err(Failure::not_as_asked(message, next).of_kind(ProblemKind::SelfTest))
 }
 
 /// What is known before the run to keep it from the precision asked for.

@@ -12,6 +12,7 @@ mod model_file;
 mod options;
 mod progress;
 mod room;
+mod runtime;
 mod server;
 mod timing;
 mod tracing;
@@ -19,7 +20,7 @@ pub mod worker;
 
 use std::time::{Duration, Instant};
 
-use answering::{Answering, LARGEST_CHUNK};
+use answering::{LARGEST_CHUNK, Session};
 pub use batching::Batching;
 use clock::{milliseconds, tenths};
 pub use options::LocalOptions;
@@ -31,7 +32,7 @@ pub use tracing::Traceable;
 use crate::case::Case;
 use crate::failure::{Failure, Result};
 use crate::model::Model;
-use crate::run::{CaseResult, CaveatKind, Run, TargetKind};
+use crate::run::{CaseResult, CaveatKind, Latency, Observed, Run, RunContext, TargetKind};
 use crate::secrets;
 use crate::settings::Device;
 use crate::task::Task;
@@ -76,87 +77,99 @@ impl Target {
         Self { place: Place::Local(options), timeout: self.timeout }
     }
 
-    /// This target, or one for each card of `cuda:all`, each with the run to fill in.
-    pub fn each_card(&self, blank: &Run) -> Result<Vec<(Self, Run)>> {
+    /// This target, or one for each card of `cuda:all`, each with its context.
+    pub fn each_card(&self, context: &RunContext) -> Result<Vec<(Self, RunContext)>> {
         let Some(options) = self.local().filter(|options| options.device == Device::CudaAll) else {
-            return Ok(vec![(self.clone(), blank.clone())]);
+            return Ok(vec![(self.clone(), context.clone())]);
         };
-        let (cuda, mut blank) = (worker::survey_cuda(self.timeout)?, blank.clone());
+        let (cuda, mut context) = (worker::survey_cuda(self.timeout)?, context.clone());
         // A run on a card that is missing says why.
         let mut cards = cuda.cards.len().max(cuda.attached).max(1);
         if std::env::var_os("CUDA_VISIBLE_DEVICES").is_some() && (1..cards).contains(&cuda.cards.len()) {
             cards = cuda.cards.len();
             let message = format!("CUDA_VISIBLE_DEVICES: {cards} of this host's {} cards", cuda.attached);
-            blank.caveats = blank.caveats.and([CaveatKind::HiddenGpus.because(message)]);
+            context.caveats = context.caveats.and([CaveatKind::HiddenGpus.because(message)]);
         }
-        blank.runtime.cards = Some(cards);
+        context.gpus = Some(cards);
         let on = |device: Device| {
-            let run = Run { label: format!("{}/{device}", blank.label), ..blank.clone() };
-            (self.with_options(LocalOptions { device, ..options.clone() }), run)
+            let context = RunContext { label: format!("{}/{device}", context.label), ..context.clone() };
+            (self.with_options(LocalOptions { device, ..options.clone() }), context)
         };
         Ok((0..cards).map(Device::Cuda).map(on).collect())
     }
 
-    /// Fills in `run`. A failure is recorded in it, beside whatever was measured until then. The reference tells a
-    /// server's client how to ask, and never what to answer.
+    /// A failure is recorded in the run, beside whatever was measured until then. The reference tells a server's client
+    /// how to ask, and never what to answer.
     pub fn ask(
         &self,
         model: Option<&Model>,
         reference: Option<&Run>,
         cases: &[Case],
         stop_at: StopAt,
-        mut run: Run,
+        context: RunContext,
     ) -> Run {
-        let progress = Progress::new(cases.len());
-        run.error = self.replay((model, reference), cases, stop_at, &mut run, &progress).err();
+        let began = Instant::now();
+        let mut observed = match self.open(context.task, model, reference) {
+            Ok(session) => replay(session, cases, stop_at, began),
+            Err(failure) => Observed { error: Some(failure), ..self.requested(context.task, model) },
+        };
         if let Place::Command(line, _) = &self.place {
-            let said = run.error.iter_mut().flat_map(|error| &mut error.detail).chain(&mut run.runtime.log);
+            let said = observed.error.iter_mut().flat_map(|error| &mut error.detail).chain(&mut observed.runtime.log);
             said.for_each(|text| *text = secrets::scrub(text, line));
         }
-        if run.runtime.target != TargetKind::Local {
-            run.settle_rounding();
-            let message = "the package's hashes are unverified: nothing shows which weights answered";
-            let unverified =
-                run.package.manifest_sha256.as_ref().map(|_| CaveatKind::UnverifiedWeights.because(message));
-            run.caveats = run.caveats.and(unverified);
+        if self.local().is_some() {
+            return Run::new(context, observed);
         }
-        run
+        let message = "the package's hashes are unverified: nothing shows which weights answered";
+        observed
+            .caveats
+            .extend(context.package.manifest_sha256.iter().map(|_| CaveatKind::UnverifiedWeights.because(message)));
+        Run::new(context, observed).with_rounding_settled()
     }
 
-    fn replay(
-        &self,
-        (model, reference): (Option<&Model>, Option<&Run>),
-        cases: &[Case],
-        stop_at: StopAt,
-        run: &mut Run,
-        progress: &Progress,
-    ) -> Result<()> {
-        let began = Instant::now();
-        let mut target: Box<dyn Answering> = match (&self.place, model) {
-            (Place::Local(options), Some(model)) => Box::new(local::Local::begin(options, model, self.timeout, run)?),
-            (Place::Local(_), None) => {
-                return Err(Failure::usage("a local run needs a package", "name one, or give --url or --command"));
-            }
-            (Place::Command(line, device), _) => {
-                Box::new(command::Piped::start(line, device.clone(), self.timeout, run)?)
-            }
-            (Place::Url(server, device), _) => {
-                Box::new(server::Client::start(server, device.as_ref(), (reference, model), self.timeout, run)?)
-            }
-        };
-        run.latency_ms.load = milliseconds(began);
-        let (mut left, mut size) = (cases, if stop_at.is_some() { 2 } else { LARGEST_CHUNK });
-        while !left.is_empty() {
-            let (chunk, rest) = left.split_at(size.min(left.len()));
-            let before = run.results.len();
-            target.answer(chunk, run, progress)?;
-            run.latency_ms.replay = tenths(milliseconds(began) - run.latency_ms.load).max(0.0);
-            if stop_at.is_some_and(|stop_at| run.results[before..].iter().any(stop_at)) {
-                run.stopped_early = !rest.is_empty();
-                break;
-            }
-            (left, size) = (rest, (size * 2).min(LARGEST_CHUNK));
+    /// All that is known of a run that did not start.
+    fn requested(&self, task: Task, model: Option<&Model>) -> Observed {
+        match &self.place {
+            Place::Local(options) => model.map(|model| local::requested(options, model)).unwrap_or_default(),
+            Place::Command(line, _) => command::requested(line),
+            Place::Url(server, _) => server::requested(server, task, server.api.filter(|_| !task.is_decision())),
         }
-        target.finish(run)
     }
+
+    fn open<'a>(
+        &'a self,
+        task: Task,
+        model: Option<&'a Model>,
+        reference: Option<&'a Run>,
+    ) -> Result<Box<dyn Session + 'a>> {
+        let no_model = || Failure::usage("a local run needs a package", "name one, or give --url or --command");
+        Ok(match &self.place {
+            Place::Local(options) => Box::new(local::Local::open(options, model.ok_or_else(no_model)?, self.timeout)?),
+            Place::Command(line, device) => Box::new(command::Piped::open(line, task, device.clone(), self.timeout)?),
+            Place::Url(server, device) => {
+                Box::new(server::Client::open(server, device.as_ref(), task, (reference, model), self.timeout)?)
+            }
+        })
+    }
+}
+
+fn replay(mut session: Box<dyn Session + '_>, cases: &[Case], stop_at: StopAt, began: Instant) -> Observed {
+    let (progress, mut results, mut latency) = (Progress::new(cases.len()), Vec::new(), Latency::default());
+    let mut stopped_early = false;
+    let error = session.prepare().and_then(|()| {
+        latency.load = milliseconds(began);
+        let mut size = if stop_at.is_some() { 2 } else { LARGEST_CHUNK };
+        while results.len() < cases.len() && !stopped_early {
+            let done = results.len();
+            session.answer(&cases[done..cases.len().min(done + size)], &mut results, &progress)?;
+            latency.replay = tenths(milliseconds(began) - latency.load).max(0.0);
+            stopped_early =
+                stop_at.is_some_and(|fails| results[done..].iter().any(fails)) && results.len() < cases.len();
+            size = (size * 2).min(LARGEST_CHUNK);
+        }
+        session.finish(&results)
+    });
+    let observed = session.observed();
+    let latency_ms = Latency { compute: observed.latency_ms.compute, ..latency };
+    Observed { results, stopped_early, error: error.err(), latency_ms, ..observed }
 }

@@ -7,9 +7,10 @@ use std::time::Duration;
 use super::worker::{Worker, survey_cuda};
 use crate::engine::protocol::{Order, Setup, Started};
 use crate::failure::{Failure, Outcome, ProblemKind, Result};
-use crate::library::{self, OrtLibrary};
+use crate::library;
+use crate::library::OrtLibrary;
 use crate::placement::Hardware;
-use crate::settings::{Assignments, Baseline, Device, Engine, Precision, Settings};
+use crate::settings::{Assignments, Baseline, Device, Engine, Precision, Settings, is_temperature};
 
 #[derive(Clone, Default)]
 pub struct LocalOptions {
@@ -152,6 +153,10 @@ impl LocalOptions {
             ).of_kind(ProblemKind::WrongDevice));
         }
         Ok((worker, setup, started))
+    }
+
+    pub fn temperatures(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.assignments.iter().filter(|(key, _)| is_temperature(key))
     }
 }
 

@@ -1,6 +1,5 @@
 //! How long a model takes once it is warm.
 
-use super::answering::Answering;
 use super::local::Local;
 use super::options::LocalOptions;
 use super::progress::Progress;
@@ -9,7 +8,7 @@ use crate::case::Case;
 use crate::engine::protocol::{Order, Report};
 use crate::failure::Result;
 use crate::model::Model;
-use crate::run::Run;
+use crate::target::answering::Session;
 
 const REPEATS: usize = 5;
 /// A shorter time is mostly the scheduler's, so a quick pass is made several times and averaged.
@@ -33,11 +32,10 @@ impl Timing {
         cases: &[Case],
         timeout: std::time::Duration,
     ) -> Result<Self> {
-        let blank = Run::named("").of_task(model.task());
-        let mut local = Local::start(options, model, timeout, &mut blank.clone())?;
-        let mut pass = || {
-            let mut run = blank.clone();
-            local.answer(cases, &mut run, &Progress::hidden()).map(|()| run.latency_ms.compute)
+        let mut local = Local::load(options, model, timeout)?;
+        let mut pass = || -> Result<f64> {
+            local.answer(cases, &mut Vec::new(), &Progress::hidden())?;
+            Ok(std::mem::take(&mut local.observed.latency_ms.compute))
         };
         let passes = (SHORTEST_MS / pass()?).ceil().clamp(1.0, MOST_PASSES);
         let mut timing = Self::default();

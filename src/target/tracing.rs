@@ -11,7 +11,6 @@ use crate::engine::protocol::{Order, Report};
 use crate::engine::trace::Trace;
 use crate::failure::{Failure, Result};
 use crate::model::Model;
-use crate::run::Run;
 use crate::settings::Engine;
 use crate::task::{Row, Unplanned};
 
@@ -19,13 +18,13 @@ pub struct Traceable<'a>(Local<'a>);
 
 impl<'a> Traceable<'a> {
     pub fn start(options: &LocalOptions, model: &'a Model, timeout: Duration) -> Result<Self> {
-        Local::start(options, model, timeout, &mut Run::named("").of_task(model.task())).map(Self)
+        Local::load(options, model, timeout).map(Self)
     }
 
     /// The pass that holds the row with this hash, or else the request's first.
     pub fn pass(&self, request: &Request, token_hash: Option<&String>) -> Result<Vec<Row>> {
         let Self(local) = self;
-        let plan = match local.with_vocabulary(|vocabulary| local.planner().plan(request, vocabulary)) {
+        let plan = match local.plan(request) {
             Ok(plan) => plan,
             Err(Unplanned::Refused(why)) => return Err(Failure::invalid(why.0, "name another case with --case")),
             Err(Unplanned::Failed(failure)) => return Err(failure),

@@ -34,7 +34,7 @@ pub use labelling::Labelling;
 pub use next_token::{CHATS, LanguageModel, top_lists};
 pub use numbers::{Pooling, TOP_TOKENS, UNKNOWN_TOKENS, length, normalised, ranking};
 pub use pairing::{Figures, Move, Neighbour, Pairing};
-pub use plan::{Plan, Planner, Unplanned};
+pub use plan::{Plan, Planned, Planner, Unplanned};
 pub use preprocessing::{Preprocessing, Source, Sourced, value_of};
 pub use rerank::{Reranker, Search};
 pub use row::{Read, Row};

@@ -7,7 +7,7 @@ use super::neighbours::Neighbours;
 use super::thresholds::{Asked, Threshold};
 use crate::failure::{Failure, Outcome, ProblemKind};
 use crate::placement::Hardware;
-use crate::run::{CaseResult, Caveat, CaveatKind, Run};
+use crate::run::{CaseResult, Caveat, CaveatKind, PackageInfo, Run};
 use crate::settings::{Device, Precision};
 
 pub const STANDARD_TOLERANCE: f64 = 0.01;
@@ -122,7 +122,7 @@ impl Policy {
     /// What the caller demands of a run besides its numbers, and does not get.
     pub fn unmet_by(&self, run: &Run) -> Vec<Failure> {
         let stale = self.max_age.and_then(|max_age| max_age.exceeded_by(run));
-        [self.wrong_package(run), stale, self.wrong_device(run), self.wrong_precision(run)]
+        [self.wrong_package(&run.package), stale, self.wrong_device(run), self.wrong_precision(run)]
             .into_iter()
             .flatten()
             .collect()
@@ -173,9 +173,8 @@ impl Policy {
         Some(Failure::new(outcome, message, "read that host's own report"))
     }
 
-    pub fn wrong_package(&self, run: &Run) -> Option<Failure> {
-        let (expected, found) =
-            (self.expected_sha256.as_ref()?, run.package.manifest_sha256.as_deref().unwrap_or("none"));
+    pub fn wrong_package(&self, package: &PackageInfo) -> Option<Failure> {
+        let (expected, found) = (self.expected_sha256.as_ref()?, package.manifest_sha256.as_deref().unwrap_or("none"));
         let message =
             format!("this is not the package that was meant: its manifest's sha256 is {found}, not {expected}");
         (!expected.eq_ignore_ascii_case(found)).then(|| {

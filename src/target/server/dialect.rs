@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::http::{Asked, Http, Stop};
 use crate::case::{Case, Request};
-use crate::failure::Result;
-use crate::run::{Caveat, CaveatKind, Run};
+use crate::failure::{Failure, Result};
+use crate::run::{Caveat, CaveatKind};
 use crate::settings::{Assignments, Device};
 use crate::target::answering::check_claim;
 use crate::task::{Reply, Task, truncate};
@@ -23,16 +23,22 @@ pub trait Dialect: Sync {
         Vec::new()
     }
 
-    fn check_device_first(&self, asked: Option<&Device>, run: &mut Run) -> Result<()> {
+    /// Asked before the first case, and again as cases are answered. `None` where it has nothing new to say.
+    fn device_claim(&self, asked: Option<&Device>, has_answered: bool) -> Result<Option<DeviceClaim>> {
+        if has_answered {
+            return Ok(None);
+        }
         let claim = self.http().claimed_device(asked.is_some())?;
-        run.runtime.device = claim.clone().unwrap_or_default();
-        check_claim(asked, claim.as_deref(), "the server")
+        let mismatch = check_claim(asked, claim.as_deref(), "the server").err();
+        Ok(Some(DeviceClaim { device: claim.unwrap_or_default(), mismatch, context_length: None }))
     }
+}
 
-    /// For a server that loads the model when it is asked, and may move it.
-    fn check_device_again(&self, _asked: Option<&Device>, _run: &mut Run) -> Result<()> {
-        Ok(())
-    }
+pub struct DeviceClaim {
+    pub device: String,
+    /// It is not the device that was asked for.
+    pub mismatch: Option<Failure>,
+    pub context_length: Option<u64>,
 }
 
 pub struct Said {

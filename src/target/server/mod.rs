@@ -20,14 +20,14 @@ use http::{Http, Stop};
 use known::Known;
 use rayon::prelude::*;
 
-use super::answering::Answering;
+use super::answering::Session;
 use super::progress::Progress;
 use crate::case::Case;
 use crate::failure::{Failure, Result};
 use crate::model::Model;
-use crate::run::{CaseResult, Run, TargetKind};
+use crate::run::{CaseResult, Observed, Run, Runtime, TargetKind};
 use crate::settings::{Api, Device};
-use crate::task::{Reply, Task};
+use crate::task::{Answer, Reply, Task};
 use crate::text::some_of;
 
 /// Requests between two updates of the progress bar, for each job.
@@ -37,6 +37,17 @@ pub struct Client<'a> {
     dialect: Box<dyn Dialect + 'a>,
     device: Option<&'a Device>,
     jobs: rayon::ThreadPool,
+    observed: Observed,
+}
+
+pub fn requested(server: &Server, task: Task, api: Option<Api>) -> Observed {
+    let address = Some(format!("{}{}", server.base, if task.is_decision() { systemone::ROUTE } else { "" }));
+    let api = api.filter(|&api| api != Api::Systemone);
+    let backend = api.map_or("server".into(), |api| format!("server ({api})"));
+    Observed {
+        runtime: Runtime { target: TargetKind::Url, api, backend, address, ..Runtime::default() },
+        ..Observed::default()
+    }
 }
 
 /// By a page that only that server has.
@@ -78,33 +89,37 @@ fn connect<'a>(api: Api, http: Http<'a>, known: Known<'a>, timeout: Duration) ->
 }
 
 impl<'a> Client<'a> {
-    pub fn start(
+    pub fn open(
         server: &'a Server,
         device: Option<&'a Device>,
+        task: Task,
         (reference, model): (Option<&'a Run>, Option<&'a Model>),
         timeout: Duration,
-        run: &mut Run,
     ) -> Result<Self> {
-        (run.runtime.target, run.runtime.backend) = (TargetKind::Url, "server".into());
-        let route = if run.task.is_decision() { systemone::ROUTE } else { "" };
-        run.runtime.address = Some(format!("{}{route}", server.base));
         let http = Http::new(server, timeout);
         server.wait.map_or(Ok(()), |longest| http.wait_until_ready(longest))?;
         let api = match server.api {
             // Both serve decision models at that route.
-            None | Some(Api::LlamaServer | Api::Vllm) if run.task.is_decision() => Api::Systemone,
+            None | Some(Api::LlamaServer | Api::Vllm) if task.is_decision() => Api::Systemone,
             given => given.map_or_else(|| detect(&http), Ok)?,
         };
-        if api != Api::Systemone {
-            (run.runtime.api, run.runtime.backend) = (Some(api), format!("server ({api})"));
-        }
-        let known = Known::new(run.task, server, reference, model);
-        run.preprocessing = known.preprocessing.clone();
+        let known = Known::new(task, server, reference, model);
+        let mut observed =
+            Observed { preprocessing: known.preprocessing.clone(), ..requested(server, task, Some(api)) };
         let dialect = connect(api, http, known, timeout)?;
-        run.runtime.libraries = as_claims(dialect.http(), dialect.claims());
-        dialect.check_device_first(device, run)?;
+        observed.runtime.libraries = as_claims(dialect.http(), dialect.claims());
         let jobs = rayon::ThreadPoolBuilder::new().num_threads(server.jobs).build().map_err(anyhow::Error::from)?;
-        Ok(Self { dialect, device, jobs })
+        Ok(Self { dialect, device, jobs, observed })
+    }
+
+    fn check_device(&mut self, has_answered: bool) -> Result<()> {
+        let Some(claim) = self.dialect.device_claim(self.device, has_answered)? else { return Ok(()) };
+        self.observed.runtime.device = claim.device;
+        self.observed
+            .runtime
+            .libraries
+            .extend(claim.context_length.map(|it| ("context length".into(), it.to_string())));
+        claim.mismatch.map_or(Ok(()), Err)
     }
 
     fn ask(&self, case: &Case) -> Result<(CaseResult, Option<Cut>)> {
@@ -121,28 +136,31 @@ impl<'a> Client<'a> {
     }
 }
 
-impl Answering for Client<'_> {
-    fn answer(&mut self, cases: &[Case], run: &mut Run, progress: &Progress) -> Result<()> {
+impl Session for Client<'_> {
+    fn prepare(&mut self) -> Result<()> {
+        self.check_device(false)
+    }
+
+    fn answer(&mut self, cases: &[Case], results: &mut Vec<CaseResult>, progress: &Progress) -> Result<()> {
         for stride in cases.chunks(self.dialect.http().server.jobs * STRIDE) {
             let ask_all = || stride.par_iter().with_max_len(1).map(|case| self.ask(case)).collect::<Result<Vec<_>>>();
             for (result, cut) in self.jobs.install(ask_all)? {
                 if let Some(Cut::ByUs(length)) = cut {
-                    run.runtime.server_settings =
+                    self.observed.runtime.server_settings =
                         vec![format!("texts cut to {length} tokens before they are sent, as the reference's were")];
                 }
-                run.results.push(result);
+                results.push(result);
             }
             // Until a case is answered, the server may not have loaded the model.
-            if run.has_answers() {
-                self.dialect.check_device_again(self.device, run)?;
+            if results.iter().flat_map(|result| result.answers.values()).any(Answer::is_asked) {
+                self.check_device(true)?;
             }
-            progress.reach(run.results.len() as f64);
+            progress.reach(results.len() as f64);
         }
         Ok(())
     }
 
-    fn finish(&mut self, run: &mut Run) -> Result<()> {
-        run.caveats = run.caveats.and(self.dialect.caveats());
-        Ok(())
+    fn observed(self: Box<Self>) -> Observed {
+        Observed { caveats: self.dialect.caveats(), ..self.observed }
     }
 }

@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::dialect::{Dialect, Said, no_logprobs, no_token_ids, sample, top_k_cap, uncut_or_cut};
+use super::dialect::{DeviceClaim, Dialect, Said, no_logprobs, no_token_ids, sample, top_k_cap, uncut_or_cut};
 use super::http::{Asked, Http, Stop};
 use super::known::{Known, member};
 use super::openai::choose_model;
 use super::spelling::Spelling;
 use crate::case::{Case, Request};
 use crate::failure::{Failure, ProblemKind, Result};
-use crate::run::{Caveat, CaveatKind, Run};
+use crate::run::{Caveat, CaveatKind};
 use crate::settings::Device;
 use crate::task::{Task, top_lists};
 
@@ -148,16 +148,14 @@ impl Dialect for Ollama<'_> {
         [no_token_ids()].into_iter().chain(of_decoder.into_iter().filter(|_| self.spelling.is_some())).collect()
     }
 
-    fn check_device_first(&self, _: Option<&Device>, _: &mut Run) -> Result<()> {
-        Ok(())
-    }
-
-    fn check_device_again(&self, asked: Option<&Device>, run: &mut Run) -> Result<()> {
+    /// It loads a model when it is first asked, and may move it later.
+    fn device_claim(&self, asked: Option<&Device>, has_answered: bool) -> Result<Option<DeviceClaim>> {
+        if !has_answered {
+            return Ok(None);
+        }
         let loaded = self.loaded()?;
         let sizes = loaded["size_vram"].as_u64().zip(loaded["size"].as_u64().filter(|&size| size > 0));
-        run.runtime
-            .libraries
-            .extend(loaded["context_length"].as_u64().map(|it| ("context length".into(), it.to_string())));
+
         let (device, says) = match sizes {
             Some((on_gpu, size)) => (
                 if on_gpu >= size {
@@ -174,14 +172,11 @@ impl Dialect for Ollama<'_> {
             ),
             None => ("", "does not say how much of the model is on the GPU (no size_vram in /api/ps)".to_owned()),
         };
-        run.runtime.device = device.to_owned();
-        match asked {
-            None | Some(Device::Auto) => Ok(()),
-            Some(asked) if device == if *asked == Device::Cpu { "cpu" } else { "gpu" } => Ok(()),
-            Some(asked) => Err(Failure::not_as_asked(
+        let wanted = |asked: &Device| if *asked == Device::Cpu { "cpu" } else { "gpu" };
+        let mismatch = asked.filter(|&asked| *asked != Device::Auto && device != wanted(asked)).map(|asked| Failure::not_as_asked(
                 format!("--device {asked} was asked for, and Ollama {says}"),
                 "read its log for the GPUs that it found; free their memory, or lower num_ctx; `ollama ps` shows the split",
-            ).of_kind(ProblemKind::WrongDevice)),
-        }
+            ).of_kind(ProblemKind::WrongDevice));
+        Ok(Some(DeviceClaim { device: device.to_owned(), mismatch, context_length: loaded["context_length"].as_u64() }))
     }
 }

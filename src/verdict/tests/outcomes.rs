@@ -58,7 +58,7 @@ fn a_run_of_other_requests_is_invalid() {
 #[test]
 fn a_saved_error_fails_the_run_whatever_it_claims() {
     for (claimed, exit_code) in [(Outcome::Passed, 1), (Outcome::CouldNotRun, 5)] {
-        let verdict = plain_verdict(on_cpu(Vec::new()).failed(Failure::new(claimed, "it broke", "")));
+        let verdict = plain_verdict(Run { error: Some(Failure::new(claimed, "it broke", "")), ..on_cpu(Vec::new()) });
         assert_eq!((verdict.exit_code, verdict.problems.len(), verdict.package_problems.len()), (exit_code, 1, 0));
     }
 }

@@ -1,0 +1,95 @@
+//! The two halves that a run is built from: what is known before it starts, and what its runner observed.
+
+use super::answer::{CaseResult, PaddedAnswer};
+use super::caveat::{Caveat, Caveats};
+use super::host::Machine;
+use super::{DECISION_FORMAT, IMPLEMENTATION, Latency, NEWEST_FORMAT, PackageInfo, Run, Runtime};
+use crate::failure::Failure;
+use crate::placement::Placement;
+use crate::task::{Pieces, Preprocessing, Task};
+
+#[derive(Clone, Default)]
+pub struct RunContext {
+    pub label: String,
+    pub gate: Option<String>,
+    pub host_class: Option<String>,
+    pub checked_at: String,
+    pub machine: Machine,
+    pub task: Task,
+    /// The version of the standard that a manifest declares.
+    pub standard: Option<String>,
+    pub package: PackageInfo,
+    pub allowed_cpu_ops: Vec<String>,
+    pub kept_from: Option<usize>,
+    /// For `cuda:all`, how many GPUs get a run.
+    pub gpus: Option<usize>,
+    pub caveats: Caveats,
+}
+
+#[derive(Default)]
+pub struct Observed {
+    pub runtime: Runtime,
+    /// A local run knows more of the model once it is loaded.
+    pub package: Option<PackageInfo>,
+    pub preprocessing: Preprocessing,
+    pub placement: Option<Placement>,
+    pub caveats: Vec<Caveat>,
+    pub latency_ms: Latency,
+    pub labels: Vec<String>,
+    pub vocabulary: Pieces,
+    pub padded: Vec<PaddedAnswer>,
+    pub results: Vec<CaseResult>,
+    pub stopped_early: bool,
+    pub error: Option<Failure>,
+}
+
+impl RunContext {
+    /// On this host, now.
+    pub fn now(label: Option<&str>) -> Self {
+        let (machine, checked_at) = (Machine::this(), format!("{:.0}", jiff::Timestamp::now()));
+        Self { label: label.unwrap_or(&machine.host).to_owned(), checked_at, machine, ..Self::default() }
+    }
+
+    pub fn named(label: &str) -> Self {
+        Self { label: label.to_owned(), ..Self::default() }
+    }
+
+    pub fn failed(self, failure: Failure) -> Run {
+        Run::new(self, Observed { error: Some(failure), ..Observed::default() })
+    }
+}
+
+impl Run {
+    pub fn new(context: RunContext, observed: Observed) -> Self {
+        let RunContext { label, gate, host_class, checked_at, machine, task, allowed_cpu_ops, kept_from, .. } = context;
+        let Observed { preprocessing, placement, latency_ms, labels, vocabulary, padded, results, error, .. } =
+            observed;
+        let implementation = if checked_at.is_empty() { "" } else { IMPLEMENTATION }.to_owned();
+        let profile = context.package.profile.clone();
+        Self {
+            format_version: if task.is_decision() { DECISION_FORMAT } else { NEWEST_FORMAT },
+            standard: context.standard.unwrap_or_else(|| if task.is_decision() { "noulxp/0.2" } else { "" }.into()),
+            package: observed.package.unwrap_or(context.package),
+            runtime: Runtime { implementation, profile, cards: context.gpus, ..observed.runtime },
+            caveats: context.caveats.and(observed.caveats),
+            stopped_early: observed.stopped_early,
+            label,
+            gate,
+            host_class,
+            checked_at,
+            machine,
+            task,
+            allowed_cpu_ops,
+            kept_from,
+            preprocessing,
+            placement,
+            latency_ms,
+            labels,
+            vocabulary,
+            padded,
+            results,
+            error,
+            ..Self::default()
+        }
+    }
+}
