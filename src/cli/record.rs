@@ -9,14 +9,14 @@ use super::arguments::{PackageArgs, TargetArgs, TrafficArgs};
 use super::gates::ConfigArgs;
 use crate::case::Case;
 use crate::failure::{Failure, Outcome, Result};
-use crate::gate::keep;
+use crate::gate::{Recorder, Recording};
 use crate::model::Package;
 use crate::report::terminal::Screen;
-use crate::run::{RunContext, TargetKind};
+use crate::run::RunContext;
 use crate::settings::{Device, Precision};
 use crate::task::Task;
 use crate::text::{notice, some_of};
-use crate::verdict::{Policy, Threshold, judge_placement, mostly_refusals, weakness};
+use crate::verdict::{Policy, Threshold, mostly_refusals, weakness};
 use crate::{files, model, traffic};
 
 #[derive(Args)]
@@ -88,40 +88,28 @@ impl Record {
         }
         let destination = self.destination(package.as_ref())?;
         let model = package.as_ref().filter(|_| target.uses_model(task)).map(|it| it.model(None)).transpose()?;
-        let blank = RunContext { task, ..RunContext::now(self.target.label.as_deref()) };
-        // A command or a server answers with weights of its own, and not those of the files that tell its task.
-        let described = package.iter().filter(|_| task.is_decision() || target.local().is_some());
-        let blank = described.fold(blank, |run, package| package.describe(run));
-
-        let mut run = target.ask(model.as_ref(), None, &cases, None, blank);
-        if let Some(model) = model.filter(|_| target.local().is_some() && run.error.is_none()) {
-            run.tensors = model.digests()?;
-            if model.weights.is_quantized() && run.runtime.precision == Some(Precision::Float32) {
-                notice(
-                    "note: at `fast`, a quantized model often fails against its own float32 answers; `driftgate explain` then shows the choices",
-                );
-            }
+        let keep = self.keep.keep.map(|most| (most, Policy::with_thresholds(&self.threshold)));
+        let Self { allow_refusals, redact, .. } = *self;
+        let recorder =
+            Recorder { allow_refusals, keep, redact, will_save: true, ..Recorder::new(&target, model.as_ref()) };
+        let run = recorder.ask(
+            package.as_ref(),
+            &cases,
+            RunContext { task, ..RunContext::now(self.target.label.as_deref()) },
+        );
+        for line in run.runtime.log.iter().filter(|_| !redact).flat_map(|log| log.lines()) {
+            notice(format_args!("the command said: {line}"));
         }
-        let keeps_refusals = run.runtime.target != TargetKind::Url || self.allow_refusals;
-        if let Some(most) = self.keep.keep.filter(|_| run.check_recording().is_ok()) {
-            let policy = Policy::with_thresholds(&self.threshold);
-            policy.check_thresholds(&run)?;
-            run.results.retain(|result| keeps_refusals || result.refusal.is_none());
-            keep(&mut run, most, &policy);
-        }
-        if self.redact {
-            run.redact();
-        }
-        run.runtime
-            .log
-            .iter()
-            .flat_map(|log| log.lines())
-            .for_each(|line| notice(format_args!("the command said: {line}")));
+        let Recording { refusals, reference } = recorder.make_reference(run);
         let on_stderr = self.output.as_deref().is_some_and(files::is_stdout);
-        let fate = if keeps_refusals { "kept as expected refusals" } else { "left out; --allow-refusals keeps them" };
-        Screen::show(on_stderr, |screen| screen.refusals(&run, fate))?;
-        run.results.retain(|result| keeps_refusals || result.refusal.is_none());
-        judge_placement(&run, &[]).map_or_else(|| run.check_recording(), Err)?;
+        Screen::show(on_stderr, |screen| screen.table(&refusals))?;
+        let run = reference?;
+        if model.is_some_and(|model| model.weights.is_quantized()) && run.runtime.precision == Some(Precision::Float32)
+        {
+            notice(
+                "note: at `fast`, a quantized model often fails against its own float32 answers; `driftgate explain` then shows the choices",
+            );
+        }
         let constant = weakness(&run, &Policy::default()).map(|caveat| caveat.message);
         constant
             .into_iter()

@@ -9,13 +9,14 @@ use super::deliver::deliver;
 use super::gates::ConfigArgs;
 use super::given::Given;
 use crate::failure::{Failure, Outcome, Result};
-use crate::gate::{Comparison, Gate, Selection, Sources};
+use crate::gate::{Comparison, Recorder, Recording, Selection, Sources};
 use crate::model::Package;
 use crate::report::terminal::Screen;
 use crate::report::{Outputs, ReportFiles};
 use crate::run::{Run, RunContext, TargetKind};
 use crate::settings::{Device, Precision};
-use crate::verdict::judge_placement;
+use crate::text::Table;
+use crate::verdict::JudgedRun;
 use crate::{files, model};
 
 #[derive(Args)]
@@ -29,6 +30,9 @@ pub struct Renew {
     /// Replace the reference with the new answers
     #[arg(long)]
     accept: bool,
+    /// Keep a server's new refusals as expected ones
+    #[arg(long)]
+    allow_refusals: bool,
     #[command(flatten)]
     traffic: TrafficArgs,
     #[command(flatten)]
@@ -55,12 +59,15 @@ pub fn run(all: &[(&Renew, &Given)]) -> Result<Outcome> {
     outputs.reserve(&pending, kind)?;
 
     let each = all.iter().zip(&sources).map(|((renew, given), sources)| renew.compare(sources, given));
-    let (comparisons, new): (Vec<Comparison>, Vec<Option<Run>>) = each.collect::<Result<_>>()?;
+    let (comparisons, new): (Vec<Comparison>, Vec<Option<Recording>>) = each.collect::<Result<_>>()?;
     let outcome = deliver(comparisons, outputs, kind)?;
     if !all[0].0.accept {
         return Ok(outcome);
     }
     // All or none, so that a team's references are never of two versions.
+    let (refusals, new): (Vec<Table>, Vec<_>) =
+        new.into_iter().flatten().map(|it| (it.refusals, it.reference.ok())).unzip();
+    Screen::show(outputs.takes_stdout(), |screen| refusals.iter().for_each(|table| screen.table(table)))?;
     let Some(new) = new.into_iter().collect::<Option<Vec<Run>>>().filter(|_| outcome <= Outcome::Differs) else {
         let failure = Failure::new(
             outcome.max(Outcome::Differs),
@@ -93,7 +100,7 @@ impl Renew {
     }
 
     /// With the new reference, if the run is fit to be one.
-    fn compare(&self, sources: &Sources, given: &Given) -> Result<(Comparison, Option<Run>)> {
+    fn compare(&self, sources: &Sources, given: &Given) -> Result<(Comparison, Option<Recording>)> {
         if self.target.device == Some(Device::CudaAll) {
             return Err(Failure::usage("a reference is one run", "name one card, as --device cuda:N"));
         }
@@ -104,20 +111,17 @@ impl Renew {
         if self.accept {
             self.check_kind(&reference.run, target.kind())?;
         }
-        let blank = RunContext { task: reference.run.task, ..RunContext::now(self.target.label.as_deref()) };
-        // A command or a server answers with weights of its own.
-        let blank = if target.local().is_some() || blank.task.is_decision() { sources.describe(blank) } else { blank };
-        let context = &RunContext { kept_from: reference.run.kept_from, ..blank };
-        let host = Gate { target, model, calibration: None, reference, policy, context }.run();
-
-        let mut new = host.run().clone();
-        if let Some(model) = model.filter(|_| self.accept && target.local().is_some()) {
-            new.tensors = model.digests()?;
-        }
-        if subject.was_redacted {
-            new.redact();
-        }
-        let is_sound = new.check_recording().is_ok() && judge_placement(&new, &[]).is_none();
+        let recorder = Recorder {
+            previous: Some(&reference.run),
+            allow_refusals: self.allow_refusals,
+            redact: subject.was_redacted,
+            will_save: true,
+            ..Recorder::new(target, model)
+        };
+        let context = RunContext { task: reference.run.task, ..RunContext::now(self.target.label.as_deref()) };
+        let run = recorder.ask(sources.opened(), &reference.run.cases()?, context);
+        let recording = self.accept.then(|| recorder.make_reference(run.clone()));
+        let host = JudgedRun::new(run, Some(reference), policy);
         let comparison = Comparison {
             title: sources.title.clone(),
             reference: Some(subject.reference),
@@ -125,7 +129,7 @@ impl Renew {
             renewal: Some(self.accept),
             ..Comparison::default()
         };
-        Ok((given.complete(sources, true, comparison), is_sound.then_some(new)))
+        Ok((given.complete(sources, true, comparison), recording))
     }
 
     /// Only the model's own code shows a faulty export, so its answers must not give way to a weaker kind.

@@ -7,6 +7,7 @@ mod explanation;
 mod fleet;
 mod invariance;
 mod keeping;
+mod record;
 mod run_files;
 mod subject;
 
@@ -18,6 +19,6 @@ pub use explanation::{
 };
 pub use fleet::Fleet;
 pub use invariance::check_invariance;
-pub use keeping::keep;
+pub use record::{Recorder, Recording};
 pub use run_files::RunFiles;
 pub use subject::{Selection, Sources, Subject, check_task};

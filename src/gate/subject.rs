@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::record::Recorder;
 use crate::failure::{Failure, Result};
 use crate::model::{Model, OpenOptions, Package};
 use crate::run::{Caveat, CaveatKind, RunContext};
@@ -46,7 +47,7 @@ pub struct Subject {
 }
 
 impl Sources {
-    fn opened(&self) -> Option<&Package> {
+    pub fn opened(&self) -> Option<&Package> {
         self.package.as_ref()?.1.as_ref().ok()
     }
 
@@ -140,9 +141,11 @@ impl Sources {
             None => package.usual_cases()?,
         };
         notice(format_args!("recording {} at float32 on the CPU", count(cases.len(), "case")));
-        let run = target.ask(Some(model), None, &cases, None, package.describe(RunContext::now(Some("float32"))));
-        run.check_recording().map_err(|failure| failure.at("--against-float32"))?;
-        Reference::of_own_files(run)
+        let recorder = Recorder::new(target, Some(model));
+        let run = recorder.ask(Some(package), &cases, RunContext::now(Some("float32")));
+        Reference::of_own_files(
+            recorder.make_reference(run).reference.map_err(|failure| failure.at("--against-float32"))?,
+        )
     }
 }
 

@@ -18,7 +18,6 @@ use crate::run::Run;
 use crate::text::{Table, count, notice, plain, plain_lines, some_of};
 
 const WORST_SHOWN: usize = 8;
-const REFUSALS_SHOWN: usize = 40;
 const LABEL_WIDTH: usize = 11;
 
 /// Every piece of text passes through `plain` on its way in.
@@ -99,7 +98,7 @@ impl Screen {
         self.labelled("next", &plain(&failure.next), LABEL_WIDTH);
     }
 
-    fn table(&mut self, table: &Table) {
+    pub fn table(&mut self, table: &Table) {
         if table.rows.is_empty() {
             return;
         }
@@ -221,13 +220,6 @@ impl Screen {
         self.text.push('\n');
         self.heading(word, Outcome::Passed, what);
         self.labelled("next", &plain(next), LABEL_WIDTH);
-    }
-
-    pub fn refusals(&mut self, run: &Run, fate: &str) {
-        let rows: Vec<_> =
-            run.results.iter().filter_map(|result| Some(vec![result.id.clone(), result.refusal.clone()?])).collect();
-        let title = format!("Refused: {}, {fate}", count(rows.len(), "request"));
-        self.table(&Table::new(title, &["case", "why"], rows.into_iter().take(REFUSALS_SHOWN)));
     }
 
     pub fn examination(&mut self, examination: &Examination) {

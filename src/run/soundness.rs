@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use rayon::prelude::*;
 
 use super::{CaseResult, Run, TargetKind};
-use crate::failure::{Failure, Outcome, Result};
+use crate::failure::{Failure, Result};
 use crate::task::rounding::{decimals, is_part_of_one, reply_sums_to_one, sum_is_one};
 use crate::task::{Answer, Task, Values};
 use crate::text::some_of;
@@ -44,27 +44,6 @@ impl Run {
             "it is a report of `noulxp check`, which holds no requests or answers",
             "name the package's conformance file instead",
         ))
-    }
-
-    /// Whether a fresh run is worth keeping as a reference.
-    pub fn check_recording(&self) -> Result<()> {
-        if let Some(failure) = &self.error {
-            return Err(failure.clone());
-        }
-        if let Some((id, fault)) = self.results.iter().find_map(|result| Some((&result.id, result.fault.as_ref()?))) {
-            return Err(Failure::new(
-                Outcome::Differs,
-                format!("case '{id}': {fault}"),
-                "mend the model or the server; nothing was recorded",
-            ));
-        }
-        let all_refused = || {
-            Failure::invalid(
-                "every request was refused, so there is nothing to record",
-                "correct the requests: the reasons are listed above",
-            )
-        };
-        self.has_answers().then_some(()).ok_or_else(all_refused)
     }
 
     /// If one of a classifier's answers does not sum to 1, the others do so by chance.

@@ -265,3 +265,24 @@ fn a_real_noulxp_server_passes_until_it_serves_another_calibration() {
     let recalibrated = RealServer::start(&["--calibration", hotter.to_str().unwrap()]);
     gate!("explain", ENCODER, "--url", recalibrated.1).exits(1).says("calibration: temperature.noul");
 }
+
+#[test]
+fn renew_leaves_out_a_server_s_new_refusals_as_record_does() {
+    let refuses = std::sync::Arc::new(AtomicUsize::new(0));
+    let version = refuses.clone();
+    let url = serve(move |incoming| match version.load(SeqCst) > 0 && incoming.body.contains("second") {
+        true => respond("400 Bad Request", "no"),
+        false => respond("200 OK", json!({"answers": {"q": {"noul": 0.7}}})),
+    });
+    let folder = Folder::new();
+    let line = |state| json!({"state": state, "questions": {"q": {"type": "noul"}}}).to_string();
+    let requests = folder.write("requests.jsonl", ["first", "second"].map(line).join("\n"));
+    let run = folder.save("run.json", 0, gate!("record", "--url", url, "--requests", requests));
+    let (old, cases) = (read(&run), || read_json(&run)["results"].as_array().unwrap().len());
+    refuses.store(1, SeqCst);
+    gate!("renew", ENCODER, "--reference", run, "--url", url, "--accept").exits(0).says("1 request, left out");
+    assert_eq!(cases(), 1);
+    folder.write("run.json", old);
+    gate!("renew", ENCODER, "--reference", run, "--url", url, "--accept", "--allow-refusals").exits(0);
+    assert_eq!(cases(), 2);
+}
