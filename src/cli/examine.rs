@@ -1,12 +1,12 @@
 //! `validate` and `doctor`.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::Args;
 use serde_json::json;
 
-use super::arguments::{LibraryArgs, PackageArgs, seconds};
+use super::arguments::{LibraryArgs, PackageArgs};
+use crate::cli::values::Seconds;
 use crate::examination::Examination;
 use crate::failure::{Failure, Outcome, Result};
 use crate::model::Found;
@@ -36,8 +36,8 @@ pub struct Doctor {
     #[arg(long, value_name = "D")]
     device: Option<Device>,
     /// The longest wait for a driver or a runtime
-    #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
-    timeout: Duration,
+    #[arg(long, value_name = "SECONDS", default_value = "120")]
+    timeout: Seconds,
     /// What was found, as JSON; - is stdout
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
@@ -67,7 +67,7 @@ impl Validate {
 impl Doctor {
     pub fn run(&self) -> Result<Outcome> {
         let options = self.libraries.options(self.device.clone().unwrap_or_default(), &[])?;
-        deliver(&[doctor::examine_host(&options, self.device.as_ref(), self.timeout)], self.report.clone())
+        deliver(&[doctor::examine_host(&options, self.device.as_ref(), self.timeout.0)], self.report.clone())
     }
 }
 

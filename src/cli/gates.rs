@@ -1,49 +1,18 @@
-//! One command line for each gate of `driftgate.toml`: its flags first, and then those that were typed.
+//! Putting a command line over the gates of `driftgate.toml` that it chooses.
 
-use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use clap::error::ErrorKind;
-use clap::parser::ValueSource;
-use clap::{ArgMatches, Args, Command};
+use clap::Args;
 
-use super::config::{self, Config, Flags, MODEL, is_on, key_of};
-use super::given::flags_to_repeat;
+use super::arguments::{DestinationArgs, Options, Outputs, PolicyArgs, ReferenceArgs, TrafficArgs};
+use super::config::{Config, FILE_NAME};
+use super::layers::Layer;
 use crate::failure::{Failure, Result};
 use crate::files;
+use crate::gate::{Comparison, Sources};
 use crate::text::{notice, some_of};
 
-/// A reference is the model's own answers at float32 on a CPU, wherever its gate then runs, so `record` and `renew`
-/// take only these.
-const FOR_RECORDING: [&str; 22] = [
-    MODEL,
-    "reference",
-    "requests",
-    "field",
-    "questions",
-    "keep",
-    "threshold",
-    "tolerance",
-    "tie-margin",
-    "task",
-    "pooling",
-    "normalize",
-    "max-length",
-    "tokenizer",
-    "no-hashes",
-    "expect-sha256",
-    "redact",
-    "allow-refusals",
-    "threads",
-    "ort-lib",
-    "backends",
-    "timeout",
-];
-const TRAFFIC: [&str; 3] = ["requests", "field", "questions"];
-/// These name a host's own reports, which `diff` must not replace.
-const OUTPUTS: [&str; 4] = ["report", "junit", "markdown", "html"];
-
-#[derive(Args)]
+#[derive(Clone, Default, Args)]
 #[command(next_help_heading = "Gates")]
 pub struct ConfigArgs {
     /// The file of gates [default: driftgate.toml, when no model is named]
@@ -57,188 +26,172 @@ pub struct ConfigArgs {
     pub gate: Vec<String>,
 }
 
-/// The command line as it was typed, read before it is whole.
-pub struct Typed<'a> {
-    cli: &'a Command,
-    command: &'a Command,
-    matches: ArgMatches,
-    words: &'a [OsString],
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Check,
+    Explain,
+    Record,
+    Renew { accept: bool },
 }
 
-/// One gate's whole command line.
-pub struct Expanded {
-    pub gate: String,
-    pub matches: ArgMatches,
+/// A command's options for one gate, or with no file of gates.
+pub struct Merged {
+    pub options: Options,
+    pub gate: Option<String>,
+    pub host_class: Option<String>,
+    /// The flags that choose that gate, and the other typed ones, if those alone run it again.
+    short_form: Option<[Vec<String>; 2]>,
 }
 
-impl<'a> Typed<'a> {
-    /// `None` for a command that takes no gates.
-    pub fn read(cli: &'a Command, words: &'a [OsString]) -> Option<Self> {
-        let (name, matches) = cli.clone().ignore_errors(true).try_get_matches_from(words).ok()?.remove_subcommand()?;
-        let command = cli.find_subcommand(name).filter(|it| it.get_arguments().any(|it| it.get_id() == "host"))?;
-        Some(Self { cli, command, matches, words })
-    }
-
-    pub fn name(&self) -> &str {
-        self.command.get_name()
-    }
-
-    fn has(&self, id: &str) -> bool {
-        self.command.get_arguments().any(|it| it.get_id() == id)
-            && self.matches.value_source(id) == Some(ValueSource::CommandLine)
-    }
-
-    fn names_a_model(&self) -> bool {
-        self.name() != "diff" && (self.has("package") || self.has("packages"))
-    }
-
-    fn asks_a_server(&self) -> bool {
-        self.has("url") || self.has("command")
-    }
-
-    /// Whether its reports are those of gates, even if no file of them can be read.
-    pub fn is_for_gates(&self) -> bool {
-        self.has("config") || !self.is_whole()
-    }
-
-    fn is_whole(&self) -> bool {
-        match self.name() {
-            "diff" => true,
-            "record" => self.names_a_model() || (self.has("output") && self.asks_a_server()),
-            _ => self.names_a_model() || (self.has("reference") && self.asks_a_server()),
-        }
-    }
-
-    /// The file of gates, if this command line is to use one.
-    pub fn config(&self) -> Result<Option<Config>> {
-        // A mistake in the typed flags is told as it is with no file.
-        let mistake = self.cli.clone().try_get_matches_from(self.words).err();
-        if mistake.is_some_and(|error| error.kind() != ErrorKind::MissingRequiredArgument) {
-            return Ok(None);
-        }
-        let here = Some(PathBuf::from(config::FILE_NAME)).filter(|path| path.symlink_metadata().is_ok());
-        if here.is_some() && !self.is_for_gates() && self.name() == "check" {
-            notice("note: driftgate.toml is not used here; to check its gates, leave out the model or give --config");
-        }
-        match self.matches.get_one::<PathBuf>("config").cloned().or(here.filter(|_| !self.is_whole())) {
-            Some(path) => Config::read(&path, self.cli).map(Some),
-            None if self.has("host") || self.has("gate") => Err(Failure::usage(
+impl ConfigArgs {
+    /// `is_complete` where the command line needs no gate to say what to run.
+    pub fn open(&self, is_complete: bool) -> Result<Option<Config>> {
+        let here = Some(PathBuf::from(FILE_NAME)).filter(|path| !is_complete && path.symlink_metadata().is_ok());
+        match self.config.clone().or(here) {
+            Some(path) => Config::read(&path).map(Some),
+            None if self.host.is_some() || !self.gate.is_empty() => Err(Failure::usage(
                 "--host and --gate choose from a driftgate.toml, and none is in use",
                 "name it with --config, or leave out the model and run this in its folder",
-            )),
-            None if !self.is_whole() && !self.asks_a_server() => Err(Failure::usage(
-                "no model is named, and this folder has no driftgate.toml",
-                "name a model, or set up a gate with `driftgate init MODEL`",
             )),
             None => Ok(None),
         }
     }
 
-    /// The flags that choose this gate, and the other typed ones. `None` where a typed model or reference outranks it.
-    pub fn short_form(&self, gate: &str) -> Option<[Vec<String>; 2]> {
-        let typed = |id: &str| Some(self.matches.get_raw(id)?.next()?.to_string_lossy().into_owned());
-        let pairs = [("--config", typed("config")), ("--gate", Some(gate.to_owned())), ("--host", typed("host"))];
-        let choice = pairs.into_iter().filter_map(|(flag, value)| Some([flag.to_owned(), value?])).flatten().collect();
-        let others = flags_to_repeat(self.command, &self.matches, &|_| true);
-        (!self.names_a_model() && !self.has("reference")).then_some([choice, others])
+    pub fn merge(&self, typed: Options, purpose: Purpose) -> Result<Vec<Merged>> {
+        let (is_remote, reference) = (typed.run.target.is_remote(), typed.reference_for(purpose).is_some());
+        let Some(config) = self.open(typed.model.is_some() || (is_remote && reference))? else {
+            if typed.model.is_none() && !is_remote {
+                let next = "name a model, or set up a gate with `driftgate init MODEL`";
+                return Err(Failure::usage("no model is named, and this folder has no driftgate.toml", next));
+            }
+            if purpose == Purpose::Check && Path::new(FILE_NAME).symlink_metadata().is_ok() {
+                notice(
+                    "note: driftgate.toml is not used here; to check its gates, leave out the model or give --config",
+                );
+            }
+            typed.validate(purpose)?;
+            return Ok(vec![Merged { options: typed, gate: None, host_class: None, short_form: None }]);
+        };
+        self.merge_with(&config, typed, purpose)
     }
 
-    pub fn chosen_gates<'c>(&self, config: &'c Config) -> Result<Vec<&'c String>> {
-        let chosen: Vec<String> = self.matches.get_many("gate").into_iter().flatten().cloned().collect();
-        let gates = config.gates(&chosen)?;
-        let of_one = ["reference", "output", "url", "command", "weights"].into_iter().any(|id| self.has(id));
-        if gates.len() > 1 && self.name() != "diff" && (of_one || self.names_a_model() || self.name() == "explain") {
+    pub fn merge_with(&self, config: &Config, typed: Options, purpose: Purpose) -> Result<Vec<Merged>> {
+        let gates = config.gates(&self.gate)?;
+        let overrides_gate = typed.model.is_some() || typed.reference_for(purpose).is_some();
+        let is_for_one = overrides_gate || typed.run.target.is_remote() || typed.run.files.weights.is_some();
+        if gates.len() > 1 && (is_for_one || purpose == Purpose::Explain) {
             let message = format!("this command is for one gate, and {} has several", config.path.display());
             return Err(Failure::usage(message, format!("choose with --gate: {}", some_of(gates, 20))));
         }
-        Ok(gates)
-    }
-
-    pub fn each_gate(&self, config: &Config) -> Result<Vec<Expanded>> {
-        let class = self.matches.get_one::<String>("host").map(String::as_str);
-        let gates = self.chosen_gates(config)?;
-        if self.name() == "record" || self.has("accept") {
-            Self::check_own_references(config, &gates, class)?;
-        }
-        gates.into_iter().map(|gate| self.expand(config, gate, class)).collect()
-    }
-
-    /// Gates may share a reference, as a model and its quantized copy do. The last to write it would then win.
-    fn check_own_references(config: &Config, gates: &[&String], class: Option<&str>) -> Result<()> {
-        let mut earlier: Vec<(&String, PathBuf)> = Vec::new();
-        for &gate in gates {
-            let Some(path) = config.flags(gate, class)?.get("reference").map(|it| PathBuf::from(&it[0])) else {
-                continue;
-            };
-            if let Some((other, _)) = earlier.iter().find(|(_, it)| *it == path || files::same_file(it, &path)) {
-                let message = format!("the gates {other} and {gate} would both write {}", path.display());
-                return Err(Failure::usage(message, "choose the one whose model is the original, with --gate"));
+        let mut all: Vec<Merged> = Vec::new();
+        for gate in gates {
+            let options = typed.clone().over(config.options(gate, self.host.as_deref())?.taken_by(purpose, &typed));
+            options.validate(purpose).map_err(config.at_gate(gate))?;
+            config.check_not_replaced(&options)?;
+            // Gates may share a reference, as a model and its quantized copy do. The last to write it would then win.
+            let writes = matches!(purpose, Purpose::Record | Purpose::Renew { accept: true });
+            for earlier in all.iter().filter(|_| writes) {
+                let both = options.reference_for(purpose).zip(earlier.options.reference_for(purpose));
+                if let Some(((path, _), other)) =
+                    both.filter(|(a, b)| files::same_file(a, b)).zip(earlier.gate.as_ref())
+                {
+                    let message = format!("the gates {other} and {gate} would both write {}", path.display());
+                    return Err(Failure::usage(message, "choose the one whose model is the original, with --gate"));
+                }
             }
-            earlier.push((gate, path));
+            let short_form = (!overrides_gate).then(|| [self.choosing(gate), typed.flags_to_repeat()]);
+            all.push(Merged { options, gate: Some(gate.clone()), host_class: self.host.clone(), short_form });
         }
-        Ok(())
+        Ok(all)
     }
 
-    pub fn expand(&self, config: &Config, gate: &str, class: Option<&str>) -> Result<Expanded> {
-        let mut flags = config.flags(gate, class)?;
-        self.suit(&mut flags);
-        let mut words = self.words[..2].to_vec();
-        let model = flags.get(MODEL).into_iter().flatten().filter(|_| !self.names_a_model() && self.name() != "diff");
-        words.extend(model.map(|path| if path.starts_with('-') { format!("./{path}") } else { path.clone() }.into()));
-        for argument in self.command.get_arguments() {
-            let Some((flag, values)) = argument.get_long().and_then(|it| Some((it, flags.get(key_of(it))?))) else {
-                continue;
-            };
-            if self.has(argument.get_id().as_str()) && !Config::is_added_up(flag) {
-                continue;
-            }
-            let word = |value: &String| match argument.get_action().takes_values() {
-                true => Some(format!("--{flag}={value}").into()),
-                false => (value == "true").then(|| format!("--{flag}").into()),
-            };
-            words.extend(values.iter().filter_map(word).collect::<Vec<OsString>>());
-        }
-        words.extend_from_slice(&self.words[2..]);
-        let matches = self.cli.clone().try_get_matches_from(&words).map_err(|error| {
-            let said = error.render().to_string();
-            let problem = said.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
-            let problem = problem.split_whitespace().collect::<Vec<_>>().join(" ");
-            Failure::usage(
-                format!("{}, gate {gate}: {problem}", config.path.display()),
-                "correct that key, or the flag",
-            )
-        })?;
-        let own = matches.subcommand_matches(self.name()).expect("it is this command");
-        let mut written = OUTPUTS.iter().chain(&["output"]).filter_map(|id| own.try_get_one::<PathBuf>(id).ok()?);
-        if written.any(|path| files::same_file(path, &config.path)) {
-            let message = format!("{} is the file of gates, and would be replaced", config.path.display());
-            return Err(Failure::usage(message, "write to a file of its own"));
-        }
-        Ok(Expanded { gate: gate.to_owned(), matches })
+    fn choosing(&self, gate: &str) -> Vec<String> {
+        let config = self.config.as_ref().map(|path| path.display().to_string());
+        let pairs = [("--config", config), ("--gate", Some(gate.to_owned())), ("--host", self.host.clone())];
+        pairs.into_iter().filter_map(|(flag, value)| Some([flag.to_owned(), value?])).flatten().collect()
+    }
+}
+
+impl Options {
+    fn reference_for(&self, purpose: Purpose) -> Option<&PathBuf> {
+        if purpose == Purpose::Record { self.destination.output.as_ref() } else { self.against.reference.as_ref() }
     }
 
-    /// Leaves what this command takes of a gate's keys.
-    fn suit(&self, flags: &mut Flags) {
-        if self.has("reference") && self.name() != "diff" {
-            flags.shift_remove("against-float32");
-        }
-        if self.has("against_float32") {
-            flags.shift_remove("reference");
+    /// What a command takes of a gate's keys.
+    fn taken_by(self, purpose: Purpose, typed: &Self) -> Self {
+        let Self { model, mut against, check, mut run, policy, outputs, refusals, keep, .. } = self;
+        // A reference on the command line replaces the gate's, of either kind.
+        if typed.against.reference.is_some() || typed.against.against_float32.is_on() {
+            (against.reference, against.against_float32) = Default::default();
         }
         // A reference holds its requests, so a host does not need the traffic.
-        let needs_traffic = self.name() == "record"
-            || ["against-float32", "redact"].iter().any(|key| is_on(flags, key))
-            || ["against_float32", "requests"].iter().any(|id| self.has(id));
-        flags.retain(|key, _| needs_traffic || !TRAFFIC.contains(&key.as_str()));
-        match self.name() {
-            "record" | "renew" => flags.retain(|key, _| FOR_RECORDING.contains(&key.as_str())),
-            "diff" => flags.retain(|key, _| !OUTPUTS.contains(&key.as_str())),
-            _ => {}
+        let needs_traffic =
+            [against.against_float32, typed.against.against_float32, outputs.redact].iter().any(|it| it.is_on());
+        if purpose != Purpose::Record && !needs_traffic && typed.run.traffic.requests.is_none() {
+            run.traffic = TrafficArgs::default();
         }
-        if let Some(reference) =
-            flags.get("reference").cloned().filter(|_| self.name() == "record" && !self.has("into_package"))
-        {
-            flags.insert("output".into(), reference);
+        if matches!(purpose, Purpose::Check | Purpose::Explain) {
+            return Self { model, against, check, run, policy, outputs, ..Self::default() };
+        }
+        let output =
+            against.reference.clone().filter(|_| purpose == Purpose::Record && !typed.destination.into_package.is_on());
+        Self {
+            against: ReferenceArgs { reference: against.reference, ..ReferenceArgs::default() },
+            run: run.for_recording(),
+            policy: PolicyArgs { quantile: None, max_flip_rate: None, allow_cpu_op: None, ..policy },
+            outputs: outputs.without_files(),
+            destination: DestinationArgs { output, ..DestinationArgs::default() },
+            model,
+            refusals,
+            keep,
+            ..Self::default()
+        }
+    }
+
+    fn validate(&self, purpose: Purpose) -> Result<()> {
+        self.run.validate()?;
+        let (has_model, has_reference) = (self.model.is_some(), self.reference_for(purpose).is_some());
+        let (float32, into_package) = (self.against.against_float32.is_on(), self.destination.into_package.is_on());
+        let problem = match purpose {
+            Purpose::Renew { .. } if !has_model || !has_reference => "renew needs a MODEL and --reference",
+            _ if !has_model && !self.run.target.is_remote() => "a MODEL, --url or --command is required",
+            Purpose::Record if has_reference == into_package => "record needs either --output or --into-package",
+            _ if into_package && !(has_model && self.run.target.command.is_some()) => {
+                "--into-package needs a MODEL and --command"
+            }
+            _ if into_package && self.outputs.redact.is_on() => "--into-package cannot be used with --redact",
+            _ if float32 && has_reference => "--reference cannot be used with --against-float32",
+            Purpose::Check | Purpose::Explain if self.run.traffic.requests.is_some() && !float32 && !has_reference => {
+                "--requests needs --reference or --against-float32"
+            }
+            _ => return Ok(()),
+        };
+        Err(Failure::usage(problem, "see --help"))
+    }
+
+    /// For a suggested command, which names its own model, reference and reports.
+    fn flags_to_repeat(&self) -> Vec<String> {
+        let Self { against, run, policy, outputs, refusals, .. } = self.clone();
+        let (against, outputs) = (ReferenceArgs { reference: None, ..against }, outputs.without_files());
+        Self { against, run, policy, outputs, refusals, ..Self::default() }.as_flags()
+    }
+}
+
+impl Merged {
+    /// Adds the words of its suggested next commands. `is_alone` unless the gate's model is a folder of several.
+    pub fn with_suggestions(&self, sources: &Sources, is_alone: bool, comparison: Comparison) -> Comparison {
+        let short_form = self.short_form.clone().filter(|_| is_alone);
+        let long_form = || [sources.arguments(), self.options.flags_to_repeat()];
+        let Options { mut run, policy, outputs, .. } = self.options.clone();
+        run.target.local.precision = None;
+        let policy = PolicyArgs { threshold: policy.threshold, ..PolicyArgs::default() };
+        let outputs = Outputs { redact: outputs.redact, ..Outputs::default() };
+        let for_record = Options { run, policy, outputs, ..Options::default() }.as_flags();
+        Comparison {
+            gate_arguments: short_form.clone().map(|[choice, _]| choice),
+            arguments: short_form.unwrap_or_else(long_form).concat(),
+            record_arguments: [sources.record_arguments(), for_record].concat(),
+            ..comparison
         }
     }
 }

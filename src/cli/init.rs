@@ -1,17 +1,18 @@
 //! `init`: a gate in `driftgate.toml`, and its first reference. The file is written only once that is recorded.
 
-use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use clap::parser::ValueSource;
-use clap::{ArgAction, ArgMatches, Args, Command, FromArgMatches};
-use toml::{Table, Value};
+use clap::Args;
+use toml_edit::{DocumentMut, Table, Value};
 
-use super::arguments::{PackageArgs, PolicyArgs, TargetArgs, TrafficArgs};
-use super::config::{self, Config, MODEL, is_name, is_path, key_of};
-use super::gates::Typed;
-use super::record::{KeepArgs, Record};
+use super::arguments::{KeepArgs, Options, PolicyArgs, ReferenceArgs, RunArgs};
+use super::config;
+use super::config::{Config, is_name};
+use super::gates::{ConfigArgs, Purpose};
+use super::layers::{Entry, Layer, Shape};
+use super::record::record;
+use super::values::Written;
 use crate::failure::{Failure, Outcome, Result};
 use crate::report::terminal::Screen;
 use crate::text::shell_line;
@@ -39,44 +40,37 @@ pub struct Init {
     #[arg(long, value_name = "NAME")]
     gate: Option<String>,
     #[command(flatten)]
-    _traffic: TrafficArgs,
+    keep: KeepArgs,
     #[command(flatten)]
-    _keep: KeepArgs,
+    run: RunArgs,
     #[command(flatten)]
-    _target: TargetArgs,
-    #[command(flatten)]
-    _policy: PolicyArgs,
-    #[command(flatten)]
-    _files: PackageArgs,
+    policy: PolicyArgs,
 }
 
 impl Init {
-    pub fn run(&self, cli: &Command, matches: &ArgMatches) -> Result<Outcome> {
+    pub fn run(&self) -> Result<Outcome> {
         let (name, path) = (self.name()?, &self.config);
         let earlier = path.exists().then(|| files::read_text(path, &limits::SETTINGS_FILE)).transpose()?;
         if let Some(text) = &earlier
-            && Config::parse(text, path, cli)?.gates(std::slice::from_ref(&name)).is_ok()
+            && Config::parse(text, path)?.gates(std::slice::from_ref(&name)).is_ok()
         {
             let next = "choose another name with --gate; `driftgate renew` records its reference again";
             return Err(Failure::usage(format!("{} has a gate {name} already", path.display()), next));
         }
-        let table = Table::from_iter([(name.clone(), self.keys(cli, matches, &name).into())]);
-        let table =
-            toml::to_string(&Table::from_iter([("gate".to_owned(), table.into())])).map_err(anyhow::Error::from)?;
-        let text = format!("{}\n\n{table}", earlier.as_deref().unwrap_or(INTRODUCTION).trim_end());
-        let config = Config::parse(&text, path, cli)?;
+        let mut document: DocumentMut = earlier.as_deref().unwrap_or_default().parse().map_err(anyhow::Error::from)?;
+        let gates = document.entry("gate").or_insert_with(toml_edit::table);
+        gates.as_table_mut().into_iter().for_each(|gates| gates.set_implicit(true));
+        gates[&name] = self.table(&name).into();
+        let text = if earlier.is_some() { document.to_string() } else { format!("{INTRODUCTION}\n{document}") };
+        let config = Config::parse(&text, path)?;
         files::check_writable(path)?;
 
-        let expand = |command: &str| {
-            let words = ["driftgate", command].map(OsString::from);
-            Typed::read(cli, &words).expect("it takes gates").expand(&config, &name, None)
-        };
-        expand("check")?;
-        let record = expand("record")?.matches;
-        let record = Record::from_arg_matches(record.subcommand_matches("record").expect("it is that command"));
+        let chosen = ConfigArgs { gate: vec![name.clone()], ..ConfigArgs::default() };
+        chosen.merge_with(&config, Options::default(), Purpose::Check)?;
+        let options = chosen.merge_with(&config, Options::default(), Purpose::Record)?.remove(0).options;
         let folder = path.with_file_name("references");
         fs::create_dir_all(&folder).map_err(|error| files::unwritable(&folder, &error))?;
-        record.map_err(anyhow::Error::from)?.run().inspect_err(|_| _ = fs::remove_dir(&folder))?;
+        record(&options).inspect_err(|_| _ = fs::remove_dir(&folder))?;
         files::write_text(path, &text)?;
 
         let named = ["--config", &path.to_string_lossy()].map(str::to_owned).into_iter();
@@ -106,40 +100,30 @@ impl Init {
         is_name(&name).then(|| name.clone()).ok_or_else(unfit)
     }
 
-    fn keys(&self, cli: &Command, matches: &ArgMatches, name: &str) -> Table {
+    fn table(&self, name: &str) -> Table {
         let folder = std::path::absolute(&self.config).unwrap_or_default().with_file_name("");
-        let from_file = |path: &Path| {
-            let whole = std::path::absolute(path).unwrap_or_default();
-            let below = whole.strip_prefix(&folder).unwrap_or(&whole).display().to_string();
-            Value::from(if path == Path::new("-") {
-                "-"
-            } else if below.is_empty() {
-                "."
-            } else {
-                &below
-            })
+        let value = |Written { text, is_path, .. }: Written| {
+            if is_path && text != "-" {
+                let whole = std::path::absolute(&text).unwrap_or_default();
+                let below = whole.strip_prefix(&folder).unwrap_or(&whole).display().to_string();
+                return Value::from(if below.is_empty() { "." } else { &below });
+            }
+            // A number or a boolean is written as one, if it reads back the same.
+            let reads_back = text.parse::<toml::Value>().is_ok_and(|it| !it.is_str() && it.to_string() == text);
+            text.parse().ok().filter(|_| reads_back).unwrap_or_else(|| Value::from(text))
         };
-        let mut keys = Table::from_iter([
-            (MODEL.to_owned(), from_file(&self.package)),
-            ("reference".to_owned(), format!("references/{name}.json").into()),
-        ]);
-        for argument in cli.find_subcommand("init").into_iter().flat_map(Command::get_arguments) {
-            let id = argument.get_id().as_str();
-            let is_key = |_: &&str| {
-                !["config", "gate", "help"].contains(&id) && matches.value_source(id) == Some(ValueSource::CommandLine)
-            };
-            let Some(flag) = argument.get_long().filter(is_key) else { continue };
-            let value = |raw: &std::ffi::OsStr| {
-                let text = raw.to_string_lossy();
-                let number = text.parse::<Value>().ok().filter(|it| !it.is_str() && it.to_string() == text);
-                if is_path(argument) { from_file(raw.as_ref()) } else { number.unwrap_or_else(|| Value::from(&*text)) }
-            };
-            let mut values: Vec<Value> = matches.get_raw(id).into_iter().flatten().map(value).collect();
-            let repeats = matches!(argument.get_action(), ArgAction::Append);
-            keys.extend(
-                if repeats { Some(values.into()) } else { values.pop() }.map(|it| (key_of(flag).to_owned(), it)),
-            );
+        let against =
+            ReferenceArgs { reference: Some(folder.join(format!("references/{name}.json"))), ..Default::default() };
+        let (model, keep, run, policy) =
+            (Some(self.package.clone()), self.keep.clone(), self.run.clone(), self.policy.clone());
+        let mut table = Table::new();
+        for Entry { key, shape, values, .. } in
+            (Options { model, against, keep, run, policy, ..Options::default() }).entries()
+        {
+            let mut values = values.into_iter().map(value);
+            table
+                .extend(if shape == Shape::Many { Some(values.collect()) } else { values.next() }.map(|it| (&key, it)));
         }
-        keys
+        table
     }
 }

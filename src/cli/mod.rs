@@ -3,29 +3,31 @@
 mod arguments;
 mod check;
 mod config;
-mod deliver;
 mod diff;
 mod examine;
 mod gates;
-mod given;
 mod init;
+mod layers;
+mod outputs;
 mod record;
 mod renew;
+mod resolve;
 mod stale;
 mod sweep;
+mod values;
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use self::gates::Typed;
-use self::given::{Given, Stems};
 use crate::failure::{Failure, Outcome, Result};
 use crate::run::Run;
 use crate::settings::{Baseline, Engine};
 use crate::target::{LocalOptions, worker};
+use crate::text::notice;
 use crate::{engine, files, library};
 
 const EXIT_CODES: &str = "Exit codes: 0 passed, 1 the answers differ, 2 wrong usage, 3 it did not run as asked, 4 an input is invalid, 5 it could not run.";
@@ -93,58 +95,30 @@ enum RuntimeCommand {
 pub fn run() -> Result<Outcome> {
     let (words, mut definition): (Vec<OsString>, _) = (std::env::args_os().collect(), Cli::command());
     definition.build();
-    let typed = Typed::read(&definition, &words);
-    let retract =
-        |failure: &Failure| stale::retract_passes(&words, typed.as_ref().is_some_and(Typed::is_for_gates), failure);
-    run_words(&definition, &words, typed.as_ref(), &retract).inspect_err(retract)
-}
-
-fn run_words(
-    definition: &clap::Command,
-    words: &[OsString],
-    typed: Option<&Typed>,
-    retract: &dyn Fn(&Failure),
-) -> Result<Outcome> {
-    let lines: Vec<(Option<String>, ArgMatches)> = match typed.map(Typed::config).transpose()?.flatten().zip(typed) {
-        Some((config, typed)) if typed.name() == "diff" => return diff::Diff::run_gates(typed, &config),
-        Some((config, typed)) => typed.each_gate(&config)?.into_iter().map(|it| (Some(it.gate), it.matches)).collect(),
-        None => vec![(None, parse(definition, words, retract))],
-    };
-    let mut all = Vec::new();
-    for (gate, matches) in &lines {
-        let short_form = typed.zip(gate.as_ref()).and_then(|(typed, gate)| typed.short_form(gate));
-        let mut given = Given { gate: gate.clone(), short_form, ..Given::default() };
-        if let Some((command, own)) =
-            matches.subcommand().and_then(|(name, own)| Some((definition.find_subcommand(name)?, own)))
-        {
-            given.stems = Stems::of(command, own, definition.find_subcommand("record").unwrap_or(command));
-            all.is_empty().then(|| given::warn_of_overridden(command, words));
-        }
-        all.push((Cli::from_arg_matches(matches).unwrap_or_else(|error| error.exit()), given));
-    }
-    dispatch(&all, definition, &lines[0].1)
-}
-
-fn parse(definition: &clap::Command, words: &[OsString], retract: &dyn Fn(&Failure)) -> ArgMatches {
-    definition.clone().try_get_matches_from(words).unwrap_or_else(|error| {
+    let retract = |failure: &Failure| stale::retract_passes(&definition, &words, failure);
+    let cli = Cli::try_parse_from(&words).unwrap_or_else(|error| {
         if error.use_stderr() {
             retract(&Failure::usage("the command line was not understood", "correct it"));
         }
         error.exit()
-    })
+    });
+    words.get(1).and_then(|name| definition.find_subcommand(name)).inspect(|it| warn_of_overridden(it, &words));
+    dispatch(cli).inspect_err(retract)
 }
 
-/// `all` holds one command line, or one for each gate. They are of the same command.
-fn dispatch(all: &[(Cli, Given)], definition: &clap::Command, matches: &ArgMatches) -> Result<Outcome> {
-    macro_rules! each {
-        ($command:ident) => {
-            all.iter().filter_map(|(cli, given)| match &cli.command {
-                Some(Command::$command(arguments)) => Some((arguments, given)),
-                _ => None,
-            })
-        };
+/// The last value of a flag wins, so that a suggested command can add to an earlier one.
+fn warn_of_overridden(command: &clap::Command, words: &[OsString]) {
+    let given = stale::flag_values(words);
+    let single = command.get_arguments().filter(|argument| matches!(argument.get_action(), clap::ArgAction::Set));
+    for flag in single.filter_map(clap::Arg::get_long) {
+        let values: HashSet<&String> = given.iter().filter(|(name, _)| name == flag).map(|(_, value)| value).collect();
+        if values.len() > 1 {
+            notice(format_args!("warning: --{flag} was given {} values, and only the last one counts", values.len()));
+        }
     }
-    let (cli, given) = &all[0];
+}
+
+fn dispatch(cli: Cli) -> Result<Outcome> {
     let stdout = Path::new("-");
     if cli.version && cli.command.is_some() {
         return Err(Failure::usage("--version runs no command", "give one or the other"));
@@ -152,29 +126,25 @@ fn dispatch(all: &[(Cli, Given)], definition: &clap::Command, matches: &ArgMatch
     if !matches!(cli.command, Some(Command::Worker { .. })) {
         engine::system::exit_on_abort(Outcome::CouldNotRun.exit_code());
     }
-    match &cli.command {
-        Some(Command::Check(_)) => {
-            return check::run(&each!(Check).map(|(it, given)| it.work(given)).collect::<Vec<_>>());
-        }
-        Some(Command::Explain(explain)) => return check::run(&[explain.work(given)?]),
-        Some(Command::Init(init)) => {
-            return init.run(definition, matches.subcommand_matches("init").unwrap_or(matches));
-        }
-        Some(Command::Record(_)) => each!(Record).try_for_each(|(record, _)| record.run().map(drop))?,
-        Some(Command::Renew(_)) => return renew::run(&each!(Renew).collect::<Vec<_>>()),
+    match cli.command {
+        Some(Command::Check(check)) => return check.run(),
+        Some(Command::Explain(explain)) => return explain.run(),
+        Some(Command::Init(init)) => return init.run(),
+        Some(Command::Record(record)) => return record.run(),
+        Some(Command::Renew(renew)) => return renew.run(),
         Some(Command::Sweep(sweep)) => return sweep.run(),
         Some(Command::Diff(diff)) => return diff.run(),
         Some(Command::Validate(validate)) => return validate.run(),
         Some(Command::Doctor(doctor)) => return doctor.run(),
-        Some(Command::Runtime(RuntimeCommand::Install { cuda, version })) => install(*cuda, version.as_deref())?,
+        Some(Command::Runtime(RuntimeCommand::Install { cuda, version })) => install(cuda, version.as_deref())?,
         Some(Command::Schema) => files::write_json(stdout, &schemars::schema_for!(Run))?,
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
-            clap_complete::generate(*shell, &mut Cli::command(), "driftgate", &mut script);
+            clap_complete::generate(shell, &mut Cli::command(), "driftgate", &mut script);
             files::write_with(stdout, |out| out.write_all(&script))?;
         }
         Some(Command::Man) => files::write_with(stdout, manual)?,
-        Some(Command::Worker { scratch }) => engine::serve(scratch.clone())?,
+        Some(Command::Worker { scratch }) => engine::serve(scratch)?,
         None => files::write_text(stdout, &versions())?,
     }
     Ok(Outcome::Passed)
@@ -193,7 +163,7 @@ fn install(cuda: bool, version: Option<&str>) -> Result<()> {
     let installed = library::install(host.as_ref(), version)?;
     let used = library::OrtLibrary::find(None);
     if used.path != installed {
-        crate::text::notice(format_args!(
+        notice(format_args!(
             "warning: {} comes first, from {}; --ort-lib chooses another",
             used.path.display(),
             used.source

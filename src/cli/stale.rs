@@ -3,8 +3,9 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use clap::Command;
+
 use super::config;
-use super::given::flag_values;
 use crate::failure::Failure;
 use crate::gate::Comparison;
 use crate::report::{Format, ReportFiles};
@@ -13,7 +14,7 @@ use crate::verdict::Policy;
 use crate::{files, model, run, walk};
 
 /// The command line may not have parsed, so this goes by its words alone, and touches nothing but a passing report.
-pub fn retract_passes(words: &[OsString], is_for_gates: bool, failure: &Failure) {
+pub fn retract_passes(definition: &Command, words: &[OsString], failure: &Failure) {
     let kind = match words.get(1).and_then(|command| command.to_str()) {
         Some("check" | "explain" | "renew") => ReportFiles::OneRun,
         Some("diff") => ReportFiles::Diff,
@@ -21,7 +22,7 @@ pub fn retract_passes(words: &[OsString], is_for_gates: bool, failure: &Failure)
     };
     let flags = flag_values(words);
     let config = flags.iter().rfind(|(flag, _)| flag == "config").map_or(config::FILE_NAME, |(_, path)| path);
-    let is_of_gates = is_for_gates && kind != ReportFiles::Diff;
+    let is_of_gates = kind != ReportFiles::Diff && is_for_gates(definition, words);
     let of_gates = if is_of_gates { config::strings_in(Path::new(config)) } else { Vec::new() };
     let outputs: Vec<(Format, PathBuf)> = flags
         .iter()
@@ -74,4 +75,24 @@ fn reports_in(folder: &Path, paths: &[PathBuf]) -> Vec<PathBuf> {
         reports.extend(cards.take_while(|path| path.exists()).chain([folder.join(format!("{}.json", package.name))]));
     }
     reports
+}
+
+/// Whether its reports would have been those of gates, as far as it parses.
+fn is_for_gates(definition: &Command, words: &[OsString]) -> bool {
+    let matches = definition.clone().ignore_errors(true).try_get_matches_from(words);
+    let Some((_, matches)) = matches.ok().and_then(|mut matches| matches.remove_subcommand()) else { return false };
+    let has = |id: &str| matches.ids().any(|given| given == id);
+    has("config") || !(has("model") || has("models") || (has("reference") && (has("url") || has("command"))))
+}
+
+/// Each flag among `words` with the value that follows it, written either way.
+pub fn flag_values(words: &[OsString]) -> Vec<(String, String)> {
+    let words =
+        Vec::from_iter(words.iter().map(|word| word.to_string_lossy().into_owned()).take_while(|word| word != "--"));
+    let pair = |(index, word): (usize, &String)| {
+        let flag = word.strip_prefix("--")?;
+        let (flag, value) = flag.split_once('=').or_else(|| Some((flag, words.get(index + 1)?.as_str())))?;
+        Some((flag.to_owned(), value.to_owned()))
+    };
+    words.iter().enumerate().filter_map(pair).collect()
 }

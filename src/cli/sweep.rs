@@ -5,17 +5,17 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 
-use super::arguments::{PackageArgs, PolicyArgs, TargetArgs, TrafficArgs};
+use super::arguments::{Outputs, PolicyArgs, RunArgs};
 use crate::explain::Bench;
 use crate::failure::{Failure, Outcome, Result};
-use crate::files;
-use crate::gate::{Selection, Sources};
-use crate::model::{self, Located, Package};
+use crate::gate::Sources;
+use crate::model::{Located, Package};
+use crate::report::ReportFiles;
 use crate::report::terminal::Screen;
-use crate::report::{self, Outputs, ReportFiles};
 use crate::settings::{Device, Precision};
 use crate::text::notice_left_out;
 use crate::verdict::{Policy, Reference};
+use crate::{files, model, report};
 
 #[derive(Args)]
 pub struct Sweep {
@@ -35,29 +35,27 @@ pub struct Sweep {
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
     #[command(flatten)]
-    traffic: TrafficArgs,
-    #[command(flatten)]
-    target: TargetArgs,
+    run: RunArgs,
     #[command(flatten)]
     policy: PolicyArgs,
-    #[command(flatten)]
-    files: PackageArgs,
 }
 
 impl Sweep {
     pub fn run(&self) -> Result<Outcome> {
+        self.run.validate()?;
         let found = model::variants(&self.models);
         notice_left_out(&found.left_out, "as holding no model");
-        let open = |Located { path, name }| Ok((name, Package::open(&path, &self.files.options())?));
+        let open = |Located { path, name }| Ok((name, Package::open(&path, &self.run.files.options())?));
         let packages: Vec<(String, Package)> = found.packages.into_iter().map(open).collect::<Result<_>>()?;
         let outputs = self.outputs(&packages)?;
 
         let engines: Vec<_> = packages.iter().map(|(_, package)| package.engine()).collect();
-        let target = self.target.target(Precision::Fast, &engines, &self.files)?;
+        let target = self.run.target(Precision::Fast, &engines)?;
         let options = target.local().filter(|options| options.device != Device::CudaAll).ok_or_else(|| {
             Failure::usage("sweep times the local runtime, on one device", "leave out --url, --command and cuda:all")
         })?;
-        let precisions = self.target.precision.as_ref().map_or(Precision::value_variants(), std::slice::from_ref);
+        let precisions =
+            self.run.target.local.precision.as_ref().map_or(Precision::value_variants(), std::slice::from_ref);
         let policy = &self.policy.policy();
         let reference = &self.reference(&packages, policy)?;
         let sweep = Bench { target: &target, options, precisions, reference, policy }.sweep(&packages)?;
@@ -73,7 +71,7 @@ impl Sweep {
     fn outputs(&self, packages: &[(String, Package)]) -> Result<Outputs> {
         let (report, markdown, html) = (self.report.clone(), self.markdown.clone(), self.html.clone());
         let outputs = Outputs { report, markdown, html, ..Outputs::default() };
-        let given = self.reference.iter().cloned().chain(self.traffic.traffic().into_iter().flat_map(|it| it.files()));
+        let given = self.reference.iter().cloned().chain(self.run.traffic().into_iter().flat_map(|it| it.files()));
         let inputs: Vec<PathBuf> = packages.iter().flat_map(|(_, package)| package.files()).chain(given).collect();
         outputs.check(&[], ReportFiles::Diff, &inputs)?;
         outputs.paths().try_for_each(|path| files::check_writable(path))?;
@@ -84,17 +82,9 @@ impl Sweep {
         let size =
             |package: &Package| package.files().iter().flat_map(std::fs::metadata).map(|it| it.len()).sum::<u64>();
         let (name, largest) = packages.iter().min_by_key(|(_, it)| Reverse(size(it))).expect("a model was named");
-        let records =
-            self.reference.is_none() && (self.traffic.traffic().is_some() || largest.conformance()?.is_none());
-        let sources = Sources {
-            title: name.clone(),
-            package: Some((largest.path().to_owned(), Package::open(largest.path(), &self.files.options()))),
-            reference: self.reference.clone(),
-            float32: records.then(|| self.target.float32_on_cpu()),
-            requests: self.traffic.traffic(),
-            options: self.files.options(),
-            selection: Selection::default(),
-        };
+        let records = self.reference.is_none() && (self.run.traffic().is_some() || largest.conformance()?.is_none());
+        let sources = self.run.sources(name.clone(), Some(largest.path().to_owned()), self.reference.clone());
+        let sources = Sources { float32: records.then(|| self.run.float32_on_cpu()), ..sources };
         let mut reference = sources.open(policy, None)?.reference;
         if records {
             (reference.origin.name, reference.origin.of_own_files) = (format!("{name} at float32"), false);

@@ -6,6 +6,7 @@ mod comparison;
 mod explanation;
 mod fleet;
 mod invariance;
+mod job;
 mod keeping;
 mod record;
 mod run_files;
@@ -19,6 +20,7 @@ pub use explanation::{
 };
 pub use fleet::Fleet;
 pub use invariance::check_invariance;
+pub use job::Job;
 pub use record::{Recorder, Recording};
 pub use run_files::RunFiles;
-pub use subject::{Selection, Sources, Subject, check_task};
+pub use subject::{Selection, Sources, check_task};

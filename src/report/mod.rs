@@ -4,12 +4,18 @@ mod charts;
 mod experiments;
 mod failing;
 mod html;
-mod json;
+pub mod json;
 mod junit;
 mod layers;
 mod markdown;
 mod naming;
-mod outputs;
+
+use std::path::Path;
+
+use crate::failure::Result;
+use crate::files;
+use crate::gate::Comparison;
+
 mod plain_words;
 mod readings;
 pub mod sweep;
@@ -17,5 +23,56 @@ mod tables;
 pub mod terminal;
 mod wording;
 
-pub use outputs::{Format, Outputs, ReportFiles};
 pub use wording::outcome;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ReportFiles {
+    /// `--report` is one run's file.
+    OneRun,
+    /// `--report` is a folder, with a file for each package.
+    ByPackage,
+    /// The same, with a file for each package and card.
+    ByCard,
+    /// `--report` is one file of verdicts on saved runs.
+    Diff,
+}
+
+#[derive(Clone, Copy)]
+pub enum Format {
+    Json,
+    Junit,
+    Markdown,
+    Html,
+}
+
+impl Format {
+    pub fn of_flag(flag: &str) -> Option<Self> {
+        let all = [("report", Self::Json), ("junit", Self::Junit), ("markdown", Self::Markdown), ("html", Self::Html)];
+        all.into_iter().find_map(|(name, format)| (name == flag).then_some(format))
+    }
+
+    /// Whether the file starts as our report of a pass does.
+    pub fn holds_a_pass(self, path: &Path) -> bool {
+        let start = files::start_of(path);
+        match self {
+            Self::Json => start.starts_with("{\n  \"passed\": true"),
+            Self::Junit => start
+                .lines()
+                .take(2)
+                .any(|line| line.contains(r#"name="driftgate""#) && line.contains(r#"failures="0" errors="0""#)),
+            Self::Markdown => start.starts_with("## PASS: "),
+            Self::Html => start.contains("<title>PASS: "),
+        }
+    }
+
+    /// As JSON, a check's file holds only the first run.
+    pub fn write(self, path: &Path, comparisons: &[Comparison], kind: ReportFiles) -> Result<()> {
+        match self {
+            Self::Json if kind == ReportFiles::Diff => files::write_json(path, &json::diff(comparisons)),
+            Self::Json => files::write_json(path, &json::check(&comparisons[0], &comparisons[0].hosts[0])),
+            Self::Junit => files::write_text(path, &junit::render(comparisons)),
+            Self::Markdown => files::write_text(path, &markdown::render(comparisons)),
+            Self::Html => files::write_text(path, &html::render(comparisons)),
+        }
+    }
+}

@@ -28,7 +28,7 @@ pub use drift::{Drift, Group};
 pub use judge::{JudgedEffect, JudgedRun, Verdict};
 pub use neighbours::Neighbours;
 pub use placement::{describe_placement, judge_placement};
-pub use policy::{MaxAge, Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE};
+pub use policy::{MaxAge, Policy};
 pub use readings::Readings;
 pub use reference::{Origin, Reference, ReferenceKind};
 pub use strength::{mostly_refusals, weakness};

@@ -269,3 +269,28 @@ fn a_gates_next_steps_turn_the_gate_itself_green() {
     folder.write("driftgate.toml", narrow);
     folder.run("explain").exits(1).says("add to driftgate.toml: ");
 }
+
+#[test]
+fn a_higher_layer_replaces_a_list_or_a_switch_and_adds_to_settings() {
+    let gate = "[gate.a]\nmodel = \"triage\"\nthreshold = [0.9]\nno-hashes = true\nset = { batch = \"row\" }\n";
+    let classes = "[host.b]\nthreshold = []\nno-hashes = false\nset = [\"shapes=fixed\"]\n[host.c]\nthreads = 0\n";
+    let folder = team(&format!("{gate}{classes}"));
+    let run = folder.run("check --host b --set optimization=basic").report(0);
+    assert_eq!([&run["tolerance"]["thresholds"], &run["caveats"]], [&json!([]); 2]);
+    let settings = ["batch", "shapes", "optimization"].map(|key| &run["runtime"]["settings"][key]);
+    assert_eq!(settings, ["row", "fixed", "basic"]);
+    let run = folder.run("check --threshold 0.8").report(0);
+    assert_eq!([&run["tolerance"]["thresholds"], &run["caveats"][0]["kind"]], [&json!([0.8]), &json!("no_hashes")]);
+    folder.run("check --host c").exits(2).says("gate a").says("from 1 to 512");
+    folder.run("check --command true").exits(2).says("--set cannot be used with --url or --command");
+}
+
+#[test]
+fn init_keeps_the_comments_and_the_tables_of_a_file() {
+    let (start, end) =
+        ("# Ours.\n[gate.a] # The first.\nmodel = \"triage\"\n", "\n# Strict hosts.\n[host.b]\nthreads = 1\n");
+    let folder = team(&format!("{start}{end}"));
+    folder.run("init embed --keep 3 --set batch=row --label 007").exits(0);
+    let added = "\n[gate.embed]\nmodel = \"embed\"\nreference = \"references/embed.json\"\nset = [\"batch=row\"]\n";
+    assert_eq!(read(folder.join("driftgate.toml")), format!("{start}{added}label = \"007\"\nkeep = 3\n{end}"));
+}

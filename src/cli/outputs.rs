@@ -3,62 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{html, json, junit, markdown};
-use crate::failure::{Failure, Result};
+use super::arguments::Outputs;
+use crate::failure::{Failure, Outcome, Result};
 use crate::gate::Comparison;
-use crate::{files, run, traffic};
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum ReportFiles {
-    /// `--report` is one run's file.
-    OneRun,
-    /// `--report` is a folder, with a file for each package.
-    ByPackage,
-    /// The same, with a file for each package and card.
-    ByCard,
-    /// `--report` is one file of verdicts on saved runs.
-    Diff,
-}
-
-#[derive(Clone, Copy)]
-pub enum Format {
-    Json,
-    Junit,
-    Markdown,
-    Html,
-}
-
-impl Format {
-    pub fn of_flag(flag: &str) -> Option<Self> {
-        let all = [("report", Self::Json), ("junit", Self::Junit), ("markdown", Self::Markdown), ("html", Self::Html)];
-        all.into_iter().find_map(|(name, format)| (name == flag).then_some(format))
-    }
-
-    /// Whether the file starts as our report of a pass does.
-    pub fn holds_a_pass(self, path: &Path) -> bool {
-        let start = files::start_of(path);
-        match self {
-            Self::Json => start.starts_with("{\n  \"passed\": true"),
-            Self::Junit => start
-                .lines()
-                .take(2)
-                .any(|line| line.contains(r#"name="driftgate""#) && line.contains(r#"failures="0" errors="0""#)),
-            Self::Markdown => start.starts_with("## PASS: "),
-            Self::Html => start.contains("<title>PASS: "),
-        }
-    }
-
-    /// As JSON, a check's file holds only the first run.
-    pub fn write(self, path: &Path, comparisons: &[Comparison], kind: ReportFiles) -> Result<()> {
-        match self {
-            Self::Json if kind == ReportFiles::Diff => files::write_json(path, &json::diff(comparisons)),
-            Self::Json => files::write_json(path, &json::check(&comparisons[0], &comparisons[0].hosts[0])),
-            Self::Junit => files::write_text(path, &junit::render(comparisons)),
-            Self::Markdown => files::write_text(path, &markdown::render(comparisons)),
-            Self::Html => files::write_text(path, &html::render(comparisons)),
-        }
-    }
-}
+use crate::report::terminal::Screen;
+use crate::report::{Format, ReportFiles, json};
+use crate::{files, report, run, traffic};
 
 /// A reference or a file of requests, which a slip of `--report` for `--reference` would lose.
 fn holds_cases(path: &Path) -> bool {
@@ -68,26 +18,6 @@ fn holds_cases(path: &Path) -> bool {
         Err(_) => traffic::holds_requests(path),
     };
     !files::is_stream(path) && !is_report && is_input()
-}
-
-#[derive(Default, PartialEq, clap::Args)]
-#[command(next_help_heading = "Outputs (- is stdout)")]
-pub struct Outputs {
-    /// JSON: the run with its verdict. A folder, for several packages or cards
-    #[arg(long, value_name = "FILE")]
-    pub report: Option<PathBuf>,
-    /// JUnit XML
-    #[arg(long, value_name = "FILE")]
-    pub junit: Option<PathBuf>,
-    /// Markdown, for a pull request or a job summary
-    #[arg(long, value_name = "FILE")]
-    pub markdown: Option<PathBuf>,
-    /// One self-contained HTML page
-    #[arg(long, value_name = "FILE")]
-    pub html: Option<PathBuf>,
-    /// Leave the requests' text out of every output
-    #[arg(long)]
-    pub redact: bool,
 }
 
 impl Outputs {
@@ -164,10 +94,6 @@ impl Outputs {
         self.write_where(pending, kind, |path| path.is_dir() || !files::is_stream(path))
     }
 
-    pub fn write(&self, comparisons: &[Comparison], kind: ReportFiles) -> Result<()> {
-        self.write_where(comparisons, kind, |_| true)
-    }
-
     /// Tries every file, and gives the first failure.
     fn write_where(&self, comparisons: &[Comparison], kind: ReportFiles, wanted: fn(&Path) -> bool) -> Result<()> {
         let texts = [(&self.junit, Format::Junit), (&self.markdown, Format::Markdown), (&self.html, Format::Html)];
@@ -196,5 +122,23 @@ impl Outputs {
 
     pub fn takes_stdout(&self) -> bool {
         self.paths().any(|path| files::is_stdout(path))
+    }
+
+    pub fn without_files(self) -> Self {
+        Self { report: None, junit: None, markdown: None, html: None, ..self }
+    }
+
+    /// The last step of a command. A report that cannot be written fails it, and the other reports then say so.
+    pub fn deliver(&self, mut comparisons: Vec<Comparison>, kind: ReportFiles) -> Result<Outcome> {
+        if self.redact.is_on() {
+            comparisons = comparisons.into_iter().map(Comparison::redacted).collect();
+        }
+        if let Err(failure) = self.write_where(&comparisons, kind, |_| true) {
+            comparisons = comparisons.into_iter().map(|comparison| comparison.with_failure(&failure)).collect();
+            let _ = self.reserve(&comparisons, kind);
+        }
+        let shown = Screen::show(self.takes_stdout(), |screen| screen.comparisons(&comparisons));
+        let outcome = report::outcome(&comparisons);
+        shown.map(|()| outcome).or_else(|failure| if outcome > failure.outcome { Ok(outcome) } else { Err(failure) })
     }
 }

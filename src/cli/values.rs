@@ -1,0 +1,135 @@
+//! The values of flags. Each is parsed by the same code from a command line and from `driftgate.toml`.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use jiff::{SignedDuration, Span, SpanRelativeTo};
+
+use crate::secrets::without_secrets;
+use crate::settings::{Api, BatchCache, Device, Optimization, Precision, spelling};
+use crate::task::{Pooling, Task};
+use crate::text::some_of;
+use crate::verdict::Threshold;
+
+type Parsed<T> = std::result::Result<T, String>;
+
+pub trait Scalar: Clone {
+    /// Whether a higher layer's list adds to a lower one's, and does not replace it.
+    const ADDS_UP: bool = false;
+
+    fn parse(text: &str, folder: &Path) -> Parsed<Self>;
+
+    fn write(&self) -> Written;
+}
+
+pub struct Written {
+    pub text: String,
+    /// With no secrets.
+    pub shown: String,
+    pub is_path: bool,
+}
+
+impl Written {
+    fn plain(value: impl Display) -> Self {
+        Self { text: value.to_string(), shown: value.to_string(), is_path: false }
+    }
+}
+
+impl Scalar for PathBuf {
+    fn parse(text: &str, folder: &Path) -> Parsed<Self> {
+        Ok(if text == "-" { text.into() } else { folder.join(text) })
+    }
+
+    fn write(&self) -> Written {
+        Written { is_path: true, ..Written::plain(self.display()) }
+    }
+}
+
+macro_rules! scalars {
+    ($parse:expr => $($kind:ty),+) => {$(
+        impl Scalar for $kind {
+            fn parse(text: &str, _: &Path) -> Parsed<Self> { $parse(text) }
+
+            fn write(&self) -> Written { Written::plain(self) }
+        }
+    )+};
+}
+scalars!(|text: &str| text.parse::<Self>().map_err(|why| why.to_string()) => bool, String, Device, Threshold);
+scalars!(parse_choice => Api, BatchCache, Optimization, Pooling, Precision, Task);
+
+/// Declares a value that keeps the text that it was parsed from.
+macro_rules! checked_values {
+    ($($name:ident($kind:ty) = $parse:expr, $advice:literal $(, adds_up = $adds_up:literal)? $(, shown = $shown:expr)?;)+) => {$(
+        #[derive(Clone)]
+        pub struct $name(pub $kind, String);
+
+        impl FromStr for $name {
+            type Err = String;
+
+            fn from_str(text: &str) -> Parsed<Self> {
+                let parse: fn(&str) -> Option<$kind> = $parse;
+                Ok(Self(parse(text).ok_or($advice)?, text.to_owned()))
+            }
+        }
+
+        impl Scalar for $name {
+            $(const ADDS_UP: bool = $adds_up;)?
+
+            fn parse(text: &str, _: &Path) -> Parsed<Self> { text.parse() }
+
+            fn write(&self) -> Written {
+                Written { $(shown: $shown(&self.1),)? ..Written::plain(&self.1) }
+            }
+        }
+    )+};
+}
+
+checked_values! {
+    Share(f64) = |text| text.parse().ok().filter(|it| (0.0..=1.0).contains(it)),
+        "give a number from 0 to 1, such as 0.01 for 1%";
+    Seconds(Duration) = |text| text.parse().ok().filter(|&it| it > 0.0 && it < 1e8).map(Duration::from_secs_f64),
+        "give a number of seconds above 0";
+    Age(SignedDuration) = age, "give a length of time with its unit, such as 90m, 24h or 7d";
+    Sha256(String) = |text| hex::decode(text).ok().filter(|bytes| bytes.len() == 32).map(hex::encode),
+        "give 64 hexadecimal digits";
+    Name(String) = |text| (!text.is_empty()).then(|| text.to_owned()), "give a name";
+    ShellCommand(String) = |text| Some(text.to_owned()), "", shown = without_secrets;
+    Assignment((String, String)) = |text| text.split_once('=').map(|(key, it)| (key.to_owned(), it.to_owned())),
+        "write it as KEY=VALUE", adds_up = true;
+}
+
+fn age(text: &str) -> Option<SignedDuration> {
+    let duration = text.parse::<Span>().and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
+    duration.ok().filter(SignedDuration::is_positive)
+}
+
+#[derive(Clone, Copy)]
+pub struct Count<const LEAST: usize, const MOST: usize = { usize::MAX }>(pub usize);
+
+impl<const LEAST: usize, const MOST: usize> FromStr for Count<LEAST, MOST> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Parsed<Self> {
+        let limit = if MOST == usize::MAX { "up".to_owned() } else { format!("to {MOST}") };
+        let count = text.parse().ok().filter(|count| (LEAST..=MOST).contains(count));
+        count.map(Self).ok_or(format!("give a whole number from {LEAST} {limit}"))
+    }
+}
+
+impl<const LEAST: usize, const MOST: usize> Scalar for Count<LEAST, MOST> {
+    fn parse(text: &str, _: &Path) -> Parsed<Self> {
+        text.parse()
+    }
+
+    fn write(&self) -> Written {
+        Written::plain(self.0)
+    }
+}
+
+fn parse_choice<T: ValueEnum>(text: &str) -> Parsed<T> {
+    T::from_str(text, false)
+        .map_err(|_| format!("use one of {}", some_of(T::value_variants().iter().map(spelling), 20)))
+}
