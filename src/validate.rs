@@ -9,8 +9,8 @@ use crate::examination::Examination;
 use crate::failure::{Failure, Result};
 use crate::model::{Head, Located, Model, OpenOptions, Package, Weights};
 use crate::run::{Observed, Run, RunContext};
-use crate::task::Unplanned;
 use crate::task::decision::Profile;
+use crate::task::{Planner, Unplanned};
 use crate::text::{Table, count, some_of};
 use crate::verdict::Reference;
 use crate::weights::{Graph, Tensor};
@@ -30,13 +30,13 @@ fn examine(found: &mut Examination, path: &Path, options: &OpenOptions, original
     let package = Package::open(path, options)?;
     package.identify()?;
     let (run, task) = (Run::new(package.describe(RunContext::default()), Observed::default()), package.task());
-    let (what, hashed) = if task.is_decision() { ("package", "manifest") } else { ("model", "digest") };
+    let (what, hashed) = if task.has_questions() { ("package", "manifest") } else { ("model", "digest") };
     found.fact(what, format!("{}, {}", run.package.name, run.package.profile));
     found.fact(hashed, format!("sha256 {}", run.package.manifest_sha256.unwrap_or_default()));
     found.warnings.extend(run.caveats.iter().map(ToString::to_string));
     let model = package.model(None)?;
     found.fact("files", some_of(model.info.files.keys(), 8));
-    found.tables.extend((!task.is_decision()).then(|| model.info.table_of_inferred()));
+    found.tables.extend((!task.has_questions()).then(|| model.info.table_of_inferred()));
     examine_weights(found, &model);
     if let Some(original) = original {
         found.tables.push(narrowed(&original_tensors(original, options)?, model.weights.tensors()));

@@ -5,7 +5,6 @@ use super::temperature::Fit;
 use super::{arithmetic, remainder};
 use crate::gate::{Cause, CauseKind, Gate, Shares};
 use crate::run::FactKind;
-use crate::task::Task;
 use crate::text::{count, scientific, some_of};
 use crate::verdict::{JudgedRun, Rounding, changed, distance};
 
@@ -25,11 +24,9 @@ pub fn input(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
         (false, _) => (
             retokenized,
             "had other token ids than in the reference",
-            match first.run().task {
-                Task::Decision => {
-                    "restore the tokenizer and the template or prompt that the reference was recorded with"
-                }
-                _ => {
+            match first.run().task.has_questions() {
+                true => "restore the tokenizer and the template or prompt that the reference was recorded with",
+                false => {
                     "restore the tokenizer that the reference was recorded with, and cut the text where it did (--max-length)"
                 }
             },

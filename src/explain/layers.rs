@@ -10,7 +10,7 @@ use crate::gate::{CauseKind, Explanation, Gate, Layers, TracedNode};
 use crate::model::Model;
 use crate::settings::{EXACT_ERROR, Key};
 use crate::target::{LocalOptions, Traceable};
-use crate::task::{Row, Task};
+use crate::task::Row;
 use crate::text::notice;
 use crate::verdict::{CaseVerdict, JudgedRun};
 use crate::weights::Node;
@@ -78,7 +78,7 @@ fn worst<'a>(gate: &'a Gate, first: &'a JudgedRun) -> Option<(&'a str, &'a Reque
     let case = answered.max_by(|a, b| size(a).partial_cmp(&size(b)).unwrap_or(std::cmp::Ordering::Equal))?;
     let question = case.questions.iter().max_by(|a, b| a.1.dp.total_cmp(&b.1.dp));
     let row = question.and_then(|(id, question)| {
-        let document = question.option.parse().ok().filter(|_| first.run().task == Task::Rerank);
+        let document = question.option.parse().ok().filter(|_| question.figures.ranks_changed.is_some());
         observed[case.id.as_str()].answers[id].token_hashes.get::<usize>(document.unwrap_or(0))
     });
     Some((&case.id, expected[case.id.as_str()].request.as_ref()?, row))

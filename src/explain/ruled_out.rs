@@ -6,7 +6,7 @@ use crate::text::count;
 use crate::verdict::JudgedRun;
 
 pub fn list(gate: &Gate, first: &JudgedRun, evidence: &Evidence, causes: &[Cause]) -> Vec<RuledOut> {
-    let is_decision = gate.reference.run.task.is_decision();
+    let has_questions = gate.reference.run.task.has_questions();
     let float32 = evidence.float32.as_ref().map(|host| {
         let how = if host.verdict().passed { "passes" } else { "fails too, on" };
         let temperature = if evidence.fits.is_empty() { "" } else { ", at the fitted temperature" };
@@ -21,7 +21,7 @@ pub fn list(gate: &Gate, first: &JudgedRun, evidence: &Evidence, causes: &[Cause
         (CauseKind::Tokens, has_the_same_tokens(gate, first).then(|| "the token ids are the reference's".to_owned())),
         (CauseKind::Noise, evidence.again.as_ref().map(|_| "asked twice, the answers agree".to_owned())),
         (CauseKind::Weights, at_float32(true)),
-        (CauseKind::Calibration, at_float32(true).or_else(no_fit).filter(|_| is_decision)),
+        (CauseKind::Calibration, at_float32(true).or_else(no_fit).filter(|_| has_questions)),
         (CauseKind::Arithmetic, at_float32(false).filter(|_| evidence.again.is_some())),
     ];
     let unnamed = reasons.into_iter().filter(|(kind, _)| causes.iter().all(|cause| cause.kind != *kind));

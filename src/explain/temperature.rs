@@ -46,7 +46,7 @@ fn distance(given: &Answer, expected: &Answer) -> Option<f64> {
 }
 
 fn key(gate: &Gate, answer: &Answer) -> Option<String> {
-    let (kind, options) = answer.distribution().filter(|_| gate.reference.run.task.is_decision())?;
+    let (kind, options) = answer.distribution().filter(|_| gate.reference.run.task.has_questions())?;
     Some(gate.calibration.map_or_else(|| format!("temperature.{kind}"), |it| it.key(kind, options.len())))
 }
 

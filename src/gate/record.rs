@@ -37,7 +37,7 @@ impl<'a> Recorder<'a> {
     pub fn ask(&self, package: Option<&Package>, cases: &[Case], context: RunContext) -> Run {
         let context = RunContext { kept_from: self.previous.and_then(|run| run.kept_from), ..context };
         // A command or a server answers with its own weights, and not those of the files that tell its task.
-        let described = package.filter(|package| package.task().is_decision() || self.target.local().is_some());
+        let described = package.filter(|package| package.task().has_questions() || self.target.local().is_some());
         let context = described.into_iter().fold(context, |context, package| package.describe(context));
         self.target.ask(self.model, self.previous, cases, None, context)
     }

@@ -164,7 +164,7 @@ fn own_reference(package: &Package) -> Result<Reference> {
     let Some(run) = package.conformance()? else {
         let path = package.path().to_string_lossy();
         let record = shell_line(["driftgate", "record", &path, "--output", "reference.json"]);
-        let lacks = if package.task().is_decision() { "conformance file" } else { "reference" };
+        let lacks = if package.task().has_questions() { "conformance file" } else { "reference" };
         return Err(Failure::invalid(
             format!("{path} has no {lacks} to check against"),
             format!(

@@ -55,7 +55,7 @@ impl Bare {
             Format::Hub(folder) => folder.task(options)?,
             Format::Gguf(file) => file.task(options)?,
         };
-        if let Some(flag) = options.embedding_flag().filter(|_| task.0 != Task::Embed) {
+        if let Some(flag) = options.embedding_flag().filter(|_| !task.0.gives_vectors()) {
             let message = format!("{flag} is for an embedder, and this model's task is {} ({})", task.0, task.1);
             return Err(Failure::usage(message, "leave it out, or give --task embed"));
         }
@@ -71,7 +71,7 @@ impl Bare {
     }
 
     pub fn has_chat_template(&self) -> bool {
-        self.task() == Task::NextToken
+        self.task().is_causal()
             && match &self.format {
                 Format::Hub(folder) => folder.has_chat_template(),
                 Format::Gguf(file) => file.has_chat_template(),

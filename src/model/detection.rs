@@ -5,10 +5,13 @@ use std::fmt::Display;
 
 use indexmap::IndexMap;
 
+use super::loaded::Head;
 use super::options::OpenOptions;
 use crate::failure::{Failure, Result};
 use crate::run::Inferred;
-use crate::task::{ChatTemplate, Pooling, Preprocessing, Source, Sourced, value_of};
+use crate::task::{
+    ChatTemplate, Labelling, Pooling, Preprocessing, Source, Sourced, Task, TextModel, TextTokenizer, value_of,
+};
 use crate::{files, limits};
 
 /// A value, and what says so.
@@ -92,5 +95,18 @@ impl DetectedConfig<'_> {
         self.note("chat template", ("its own", from));
         self.preprocessing.chat_template_sha256 = Source::Model.gave(Some(files::sha256(source)));
         ChatTemplate::new(source, special_tokens)
+    }
+
+    /// Once everything is detected.
+    pub fn head(
+        &self,
+        task: Task,
+        labelling: Labelling,
+        chat: Option<ChatTemplate>,
+        tokenizer: Option<TextTokenizer>,
+    ) -> Head {
+        let planner =
+            TextModel { definition: task.definition(), preprocessing: self.preprocessing.clone(), labelling, chat };
+        Head::Text { task, planner: planner.into(), tokenizer: tokenizer.map(Box::new) }
     }
 }

@@ -9,7 +9,7 @@ use super::options::OpenOptions;
 use super::shards;
 use crate::failure::{Failure, Result};
 use crate::settings::Decoding;
-use crate::task::{ChatTemplate, Embedder, LanguageModel, Planner, Pooling, Reranker, Task};
+use crate::task::{ChatTemplate, Labelling, Output, Pooling, Task};
 use crate::weights::Gguf;
 
 const CHAT_TEMPLATE: &str = "tokenizer.chat_template";
@@ -71,10 +71,11 @@ impl BareGguf {
     }
 
     pub fn load(&self, task: Task, detected: &mut DetectedConfig) -> Result<(Head, Weights)> {
-        let planner: Box<dyn Planner> = match task {
-            Task::NextToken if self.predicts_tokens() => Box::new(LanguageModel { chat: self.chat_template(detected) }),
-            Task::Embed if self.architecture() != "t5" => Box::new(self.embedder(detected)?),
-            Task::Rerank if self.gives_one_logit() => Box::new(Reranker),
+        let mut chat = None;
+        match task.definition().output {
+            Output::VocabularyLogits if self.predicts_tokens() => chat = self.chat_template(detected),
+            Output::Embedding if self.architecture() != "t5" => self.detect_pooling(detected)?,
+            Output::OneLogit if self.gives_one_logit() => {}
             _ => {
                 return Err(Failure::invalid(
                     format!(
@@ -85,16 +86,16 @@ impl BareGguf {
                     "a GGUF may be a decoder (next-token), an embedder, or a reranker with one logit; for others, use ONNX or --command",
                 ));
             }
-        };
+        }
         let positions = self.setting("context_length").map(|(length, from)| (length as usize, from));
         let max_length = detected.max_length(None, positions)?;
         let decoding = match NonZeroU32::new(max_length as u32) {
-            Some(length) if task != Task::NextToken => Decoding::WholeRows(length),
+            Some(length) if !task.is_causal() => Decoding::WholeRows(length),
             _ => Decoding::Default,
         };
         let later_shards = shards::all(&self.path).split_off(1);
         let weights = Weights::Gguf { header: self.header.clone().into(), decoding, later_shards };
-        Ok((Head::Text { task, planner, tokenizer: None }, weights))
+        Ok((detected.head(task, Labelling::default(), chat, None), weights))
     }
 
     /// Qwen3's rerankers give two probabilities in its place, for a prompt of their own.
@@ -105,14 +106,14 @@ impl BareGguf {
             .is_some_and(|head| head.dimensions.get(1).is_none_or(|&rows| rows == 1))
     }
 
-    fn embedder(&self, detected: &mut DetectedConfig) -> Result<Embedder> {
+    fn detect_pooling(&self, detected: &mut DetectedConfig) -> Result<()> {
         let named = |(number, from)| Some((POOLINGS.iter().find(|(known, _)| *known == number)?.1, from));
         let pooling = detected.pooling(Ok(self.setting("pooling_type").and_then(named)))?;
         if pooling == Pooling::Max {
             return Err(Failure::usage("llama.cpp has no max pooling", "give --pooling mean, cls or last"));
         }
         detected.normalize(None, (true, "as llama-server does by default".into()));
-        Ok(Embedder(detected.preprocessing.clone()))
+        Ok(())
     }
 
     fn chat_template(&self, detected: &mut DetectedConfig) -> Option<ChatTemplate> {

@@ -6,7 +6,7 @@ use crate::failure::Result;
 use crate::run::PackageInfo;
 use crate::settings::{Baseline, Decoding, Engine};
 use crate::task::decision::{Profile, RequestLimits};
-use crate::task::{Planner, Preprocessing, Task, TextTokenizer, value_of};
+use crate::task::{Planner, Preprocessing, Task, TextModel, TextTokenizer, value_of};
 use crate::weights::digests::Digests;
 use crate::weights::{Gguf, Graph, Padding, Signature, Tensor, digests};
 use crate::{files, weights};
@@ -30,7 +30,7 @@ pub enum Head {
     Decision(Profile),
     Text {
         task: Task,
-        planner: Box<dyn Planner>,
+        planner: Box<TextModel>,
         /// A GGUF has its own, in the worker.
         tokenizer: Option<Box<TextTokenizer>>,
     },

@@ -159,7 +159,7 @@ impl Package {
             let file = path.file_name().unwrap_or_default().to_string_lossy();
             CaveatKind::OtherWeights.because(format!("--weights {file}: not the package's own weights"))
         });
-        let no_hashes = (self.options.skip_hashes && self.task().is_decision())
+        let no_hashes = (self.options.skip_hashes && self.task().has_questions())
             .then(|| CaveatKind::NoHashes.because("--no-hashes: the package's files were not verified"));
         RunContext {
             task: self.task(),

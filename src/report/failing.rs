@@ -10,9 +10,6 @@ use crate::text::{plain, plain_lines, scientific, shorten};
 use crate::verdict::{CaseVerdict, JudgedRun, Neighbours};
 
 const HOSTS_PER_QUESTION: usize = 4;
-const OPTIONS_PER_QUESTION: usize = 12;
-/// An embedding has a thousand neighbours, and a position in a text 32 next tokens.
-const LIKELIEST_SHOWN: usize = 5;
 const STATE_CHARACTERS: usize = 1500;
 
 pub struct FailingQuestion {
@@ -86,7 +83,7 @@ pub fn question<'a>(
     }
     let instructions =
         || Some(expected.request.as_ref()?.json().get("questions")?.get(question?)?.get("instructions")?.to_text());
-    let by_token = if matches!(names.task, Task::Tag | Task::NextToken) { "token " } else { "" };
+    let by_token = if names.task.is_per_token() { "token " } else { "" };
     FailingQuestion {
         name: plain(&question.map_or(expected.id.clone(), |id| format!("{} · {by_token}{id}", expected.id))),
         state: names
@@ -119,7 +116,7 @@ fn option_rows(pairings: &[Pairing], task: Task) -> (Vec<OptionRow>, usize) {
         let bars = [reference].into_iter().chain(pairings.iter().map(bar)).collect();
         OptionRow { name: option.name.to_string(), description: String::new(), bars }
     };
-    let most = if matches!(task, Task::Embed | Task::NextToken) { LIKELIEST_SHOWN } else { OPTIONS_PER_QUESTION };
+    let most = task.words().options_shown;
     let mut rows: Vec<OptionRow> = first.gauged().iter().map(row).collect();
     if rows.len() > most {
         let weight = |row: &OptionRow| row.bars.iter().map(|bar| bar.probability).fold(0.0, f64::max);

@@ -2,16 +2,16 @@
 
 use askama::Template;
 
-use super::charts::{self, HeatMap, Scatter, Spread};
-use super::failing::{self, FailingQuestion};
-use super::layers::{self, DepthChart};
+use super::charts::{HeatMap, Scatter, Spread};
+use super::failing::FailingQuestion;
+use super::layers::DepthChart;
 use super::naming::Names;
 use super::wording::badge;
-use super::{experiments, plain_words, readings, tables};
+use super::{charts, experiments, failing, layers, plain_words, readings, tables};
 use crate::failure::Outcome;
 use crate::gate::Comparison;
 use crate::run::IMPLEMENTATION;
-use crate::task::Task;
+use crate::task::Words;
 use crate::text::{Table, plain, plain_lines, scientific};
 use crate::verdict::JudgedRun;
 
@@ -114,13 +114,7 @@ fn section(comparison: &Comparison) -> Section {
         .iter()
         .any(|host| host.verdict().scores.judged.is_empty() && !host.verdict().scores.failures.is_empty())
         .then(|| tables::worst(comparison, 30));
-    let (option, mark) = match names.task {
-        Task::Decision => ("option", "each option"),
-        Task::Classify | Task::Tag => ("label", "each label"),
-        Task::Rerank => ("document", "the sigmoid of each document's score"),
-        Task::Embed => ("cosine with", "each text's cosine with each other one"),
-        Task::NextToken => ("next token", "each likely next token"),
-    };
+    let Words { option, mark, .. } = names.task.words();
     Section {
         passed: comparison.outcome() == Outcome::Passed,
         badge: comparison.badge(),

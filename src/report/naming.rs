@@ -2,10 +2,9 @@
 
 use std::collections::HashMap;
 
-use crate::case::Json;
 use crate::gate::Comparison;
 use crate::run::{CaseResult, Run};
-use crate::task::{Search, Task, UNKNOWN_TOKENS, piece_bytes};
+use crate::task::{Task, Texts, piece_bytes};
 use crate::text::shorten;
 use crate::verdict::{JudgedRun, QuestionVerdict};
 
@@ -30,10 +29,6 @@ impl<'a> Names<'a> {
         }
     }
 
-    fn piece(&self, id: u32) -> Option<&'a str> {
-        self.runs.iter().find_map(|run| run.vocabulary.get(&id)).map(String::as_str)
-    }
-
     /// An id that we gave a row of traffic says nothing, so the start of its text follows.
     pub fn case(&self, id: &str) -> String {
         let request = self.expected.get(id).and_then(|it| it.request.as_ref()).filter(|_| id.starts_with("request-"));
@@ -41,49 +36,23 @@ impl<'a> Names<'a> {
     }
 
     pub fn option(&self, name: &str) -> String {
-        match self.task {
-            Task::NextToken if name.parse().is_ok_and(|id: u32| id >= UNKNOWN_TOKENS) => "an unknown token".to_owned(),
-            Task::NextToken => {
-                let piece = name.parse().ok().and_then(|id| self.piece(id));
-                let legible = piece.filter(|piece| !piece.contains(char::REPLACEMENT_CHARACTER));
-                legible.map_or(format!("token {name}"), |piece| format!("\"{piece}\""))
-            }
-            Task::Rerank => format!("document {name}"),
-            _ => name.to_owned(),
-        }
+        (self.task.words().name_option)(self, name)
     }
 
-    /// `None` where the request was left out.
-    pub fn text(&self, case: &str) -> Option<String> {
-        Some(self.expected.get(case)?.request.as_ref()?.state_text())
-    }
-
-    /// What an option stands for, where the requests say.
     pub fn description(&self, case: &str, question: &str, name: &str) -> Option<String> {
-        let request = self.expected.get(case)?.request.as_ref()?;
-        match self.task {
-            Task::Embed => self.text(name),
-            Task::Rerank => Search::of(request).ok()?.documents.into_iter().nth(name.parse().ok()?),
-            _ => match request.json().get("questions")?.get(question)?.get("criteria")? {
-                Json::Array(levels) => levels.get(name.parse::<usize>().ok()?).filter(|it| it.as_str() != Some(name)),
-                named => named.get(name).filter(|criterion| !matches!(criterion, Json::Null)),
-            }
-            .map(Json::to_text),
-        }
+        (self.task.words().describe_option)(self, self.expected.get(case)?.request.as_ref()?, question, name)
     }
 
     pub fn question(&self, case: &str, question: &str) -> String {
-        match self.task {
-            Task::Tag | Task::NextToken => self
-                .around(case, question, AROUND)
-                .map_or(format!("token {question}"), |it| format!("{question}: {it}")),
-            _ => shorten(question, 28),
+        if !self.task.is_per_token() {
+            return shorten(question, 28);
         }
+        self.around(case, question, AROUND).map_or(format!("token {question}"), |it| format!("{question}: {it}"))
     }
 
     /// The text that a question is about. For a token, that token is marked in it.
     pub fn subject(&self, case: &str, question: Option<&str>) -> Option<String> {
-        question.and_then(|question| self.around(case, question, WIDE_AROUND)).or_else(|| self.text(case))
+        question.and_then(|question| self.around(case, question, WIDE_AROUND)).or_else(|| self.of_case(case))
     }
 
     fn around(&self, case: &str, question: &str, (before, after): (usize, usize)) -> Option<String> {
@@ -95,7 +64,7 @@ impl<'a> Names<'a> {
         let (mut bytes, mut marks) = (Vec::new(), [0; 2]);
         for (at, answer) in answers.values().enumerate().take(end).skip(start) {
             let length = bytes.len();
-            bytes.extend(piece_bytes(self.piece(answer.token?)?));
+            bytes.extend(piece_bytes(self.of_token(answer.token?)?));
             if at == place {
                 marks = [length, bytes.len()];
             }
@@ -113,11 +82,20 @@ impl<'a> Names<'a> {
     pub fn moved(&self, question: &QuestionVerdict) -> String {
         let how = if question.moved_rival { "softmax" } else { "sigmoid" };
         let name = self.option(&question.option);
-        if self.task == Task::Rerank { format!("{name}, {how}") } else { name }
+        if question.figures.ranks_changed.is_some() { format!("{name}, {how}") } else { name }
     }
 
     pub fn why(&self, question: &QuestionVerdict) -> String {
-        let flipped = if self.task == Task::Embed { "its nearest neighbour changed" } else { "flipped" };
-        question.why(flipped, |name| self.option(name))
+        question.why(self.task.words().flipped, |name| self.option(name))
+    }
+}
+
+impl Texts for Names<'_> {
+    fn of_token(&self, id: u32) -> Option<&str> {
+        self.runs.iter().find_map(|run| run.vocabulary.get(&id)).map(String::as_str)
+    }
+
+    fn of_case(&self, id: &str) -> Option<String> {
+        Some(self.expected.get(id)?.request.as_ref()?.state_text())
     }
 }

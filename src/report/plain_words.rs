@@ -6,22 +6,12 @@ use crate::task::Task;
 use crate::text::{count, some_of};
 use crate::verdict::{JudgedRun, QuestionVerdict};
 
-fn decision(task: Task) -> &'static str {
-    match task {
-        Task::Decision => "decision",
-        Task::Classify | Task::Tag => "label",
-        Task::Rerank => "best document",
-        Task::Embed => "nearest neighbour",
-        Task::NextToken => "likeliest next token",
-    }
-}
-
 /// To two figures: `8.6 percentage points`, or for a vector `8.6%` of its length.
 fn size(drift: f64, task: Task) -> String {
     let percent = 100.0 * drift;
     let figure = format!("{percent:.1e}").parse::<f64>().unwrap_or(percent).to_string();
-    match (task, figure.as_str()) {
-        (Task::Embed, _) => format!("{figure}%"),
+    match (task.words().is_relative, figure.as_str()) {
+        (true, _) => format!("{figure}%"),
         (_, "1") => "1 percentage point".to_owned(),
         _ => format!("{figure} percentage points"),
     }
@@ -31,13 +21,13 @@ fn size(drift: f64, task: Task) -> String {
 fn measured(host: &JudgedRun, task: Task) -> String {
     let (scores, policy) = (&host.verdict().scores, &host.verdict().policy);
     let those = |test: fn(&QuestionVerdict) -> bool| scores.questions().filter(|it| test(it)).count();
-    let all = count(scores.questions, decision(task));
+    let all = count(scores.questions, task.words().prediction);
     let changed = match (scores.argmax_agreement.total - scores.argmax_agreement.agree, scores.ties_forgiven) {
         (0, 0) => format!("None of {all} changed."),
         (0, ties) => format!("None of {all} changed, apart from {}.", count(ties, "near tie")),
         (flips, _) => format!("{flips} of {all} changed."),
     };
-    let (what, largest) = (if task == Task::Embed { "vector" } else { "answer" }, size(scores.max_abs_dp, task));
+    let (what, largest) = (task.words().answer, size(scores.max_abs_dp, task));
     let moved = match those(|it| it.over_tolerance) {
         0 => format!("The furthest that any {what} moved is {largest}."),
         over if largest == size(policy.max_abs_dp, task) => {

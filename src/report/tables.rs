@@ -64,7 +64,7 @@ pub fn run_facts(run: &Run) -> Vec<(&'static str, String)> {
     let facts = [
         (if runtime.backend.is_empty() { "asked for" } else { "ran on" }, Some(ran_on(run))),
         (if runtime.target == TargetKind::Local { "library" } else { "asked" }, runtime.address.clone()),
-        ("model", run.package.manifest_sha256.as_ref().filter(|_| !run.task.is_decision()).map(digest)),
+        ("model", run.package.manifest_sha256.as_ref().filter(|_| !run.task.has_questions()).map(digest)),
         (if runtime.target == TargetKind::Url { "it claims" } else { "with" }, Some(pairs(&runtime.libraries, " "))),
         ("placement", run.placement.as_ref().map(describe_placement)),
         ("probe", probe),
@@ -129,13 +129,7 @@ pub fn drift_line(host: &JudgedRun, names: &Names) -> Option<String> {
 }
 
 pub fn flip_sentence(drift: &Drift, task: Task) -> String {
-    let what = match task {
-        Task::Decision => "flipped",
-        Task::Classify | Task::Tag => "labels flipped",
-        Task::Rerank => "best documents changed",
-        Task::Embed => "nearest neighbours changed",
-        Task::NextToken => "top tokens flipped",
-    };
+    let what = task.words().flips;
     let chosen = "the cases were chosen as close calls, so this is no rate for the traffic".to_owned();
     let rate = drift.flip_bound().map_or(chosen, |bound| format!("the true rate may be {bound}"));
     format!("{} of {} {what}: {rate}", drift.flips, drift.questions)
@@ -183,7 +177,7 @@ fn once_for_all_hosts(
 }
 
 pub fn hosts(comparison: &Comparison) -> Table {
-    let figure = |host: &JudgedRun| readings::headline(&host.verdict().scores.drift.as_ref()?.readings);
+    let figure = |host: &JudgedRun| host.verdict().scores.drift.as_ref()?.metrics.headline();
     let heading = comparison.hosts.iter().find_map(figure).map(|(heading, _)| heading);
     let row = |host: &JudgedRun| {
         let (run, verdict) = (host.run(), host.verdict());
@@ -287,12 +281,7 @@ pub fn worst(comparison: &Comparison, most: usize) -> Table {
     }
     found.sort_by(|a, b| b.0.total_cmp(&a.0));
     let (skip, names) = (usize::from(comparison.hosts.len() == 1), Names::of(comparison));
-    let columns: &[&str] = match names.task {
-        Task::Embed => &["cosine", "|dp|"],
-        Task::Tag => &["token", "label", "reference", "observed", "|dp|"],
-        Task::NextToken => &["after token", "next", "reference", "observed", "|dp|"],
-        _ => &["question", "option", "reference", "observed", "|dp|"],
-    };
+    let columns = names.task.words().columns;
     let rows = found.iter().take(most).map(|(_, host, case, question)| {
         let (cells, why) = match question {
             Some((id, q)) => {

@@ -3,7 +3,7 @@
 use super::answer::{CaseResult, PaddedAnswer};
 use super::caveat::{Caveat, Caveats};
 use super::host::Machine;
-use super::{DECISION_FORMAT, IMPLEMENTATION, Latency, NEWEST_FORMAT, PackageInfo, Run, Runtime};
+use super::{IMPLEMENTATION, Latency, PackageInfo, Run, Runtime};
 use crate::failure::Failure;
 use crate::placement::Placement;
 use crate::task::{Pieces, Preprocessing, Task};
@@ -67,8 +67,8 @@ impl Run {
         let implementation = if checked_at.is_empty() { "" } else { IMPLEMENTATION }.to_owned();
         let profile = context.package.profile.clone();
         Self {
-            format_version: if task.is_decision() { DECISION_FORMAT } else { NEWEST_FORMAT },
-            standard: context.standard.unwrap_or_else(|| if task.is_decision() { "noulxp/0.2" } else { "" }.into()),
+            format_version: task.definition().format_version,
+            standard: context.standard.unwrap_or_else(|| if task.has_questions() { "noulxp/0.2" } else { "" }.into()),
             package: observed.package.unwrap_or(context.package),
             runtime: Runtime { implementation, profile, cards: context.gpus, ..observed.runtime },
             caveats: context.caveats.and(observed.caveats),

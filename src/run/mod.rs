@@ -40,8 +40,7 @@ use crate::task::{Answer, Pieces, Preprocessing, Task, Values, length};
 use crate::text::Table;
 use crate::weights::digests::Digests;
 
-/// A decision model's run keeps the first format. The others' answers differ, so an older driftgate must say "upgrade".
-const DECISION_FORMAT: u32 = 1;
+/// A run is written in the oldest format that can hold it, so that an older driftgate still reads it.
 const NEWEST_FORMAT: u32 = 2;
 pub const IMPLEMENTATION: &str = concat!("driftgate ", env!("CARGO_PKG_VERSION"));
 
@@ -49,7 +48,7 @@ pub const IMPLEMENTATION: &str = concat!("driftgate ", env!("CARGO_PKG_VERSION")
 pub struct Run {
     /// 1 for a decision model, and 2 for any other task.
     pub format_version: u32,
-    #[serde(default, skip_serializing_if = "Task::is_decision")]
+    #[serde(default, skip_serializing_if = "Task::has_questions")]
     pub task: Task,
     /// The host's name, unless `--label` gave another.
     pub label: String,

@@ -11,9 +11,7 @@ use serde_json::Value;
 
 use super::context::{Observed, RunContext};
 use super::migrate::migrate;
-use super::{
-    CaseResult, DECISION_FORMAT, NEWEST_FORMAT, PackageInfo, Run, Runtime, TargetKind, decision_index, noulxp_report,
-};
+use super::{CaseResult, NEWEST_FORMAT, PackageInfo, Run, Runtime, TargetKind, decision_index, noulxp_report};
 use crate::case::lines::{Line, each_line, read_case, split};
 use crate::failure::{Failure, ProblemKind, Result};
 use crate::task::{Answers, Labelling, Reply, Task};
@@ -53,7 +51,7 @@ pub fn parse(text: &str) -> Result<Contents<'_>> {
         return Err(failure);
     }
     let run = match signature.format_version {
-        Some(version @ DECISION_FORMAT..=NEWEST_FORMAT) => {
+        Some(version @ 1..=NEWEST_FORMAT) => {
             let task = files::parse_json::<Run>(text)?.task;
             let message = format!("it is of format version {version}, which no run of the task {task} has here");
             return Err(Failure::invalid(message, "upgrade driftgate; or if the file was edited, record it again"));
@@ -71,7 +69,7 @@ pub fn parse(text: &str) -> Result<Contents<'_>> {
 }
 
 fn has_its_tasks_format(run: &Run) -> bool {
-    run.format_version == if run.task.is_decision() { DECISION_FORMAT } else { NEWEST_FORMAT }
+    run.format_version == run.task.definition().format_version
 }
 
 /// A report is a run with a verdict mixed in. This takes the verdict out again, so that the run can be judged afresh.
@@ -110,7 +108,7 @@ fn task_and_labels(lines: &[Line]) -> (Task, Vec<String>) {
     let task = |line: &Line| {
         let expected = line.read(|recorded: RecordedLine<Value>| Ok(recorded.expected)).ok()??;
         let task = Task::of_answer(&read_case(line).ok()?.request, &expected);
-        Some((task, if task.is_decision() { Vec::new() } else { Labelling::order_in(&expected) }))
+        Some((task, if task.has_questions() { Vec::new() } else { Labelling::order_in(&expected) }))
     };
     lines.iter().find_map(task).unwrap_or_default()
 }
@@ -126,9 +124,9 @@ fn read_recorded(line: &Line, task: Task) -> Result<CaseResult> {
             None => Err(Failure::invalid(format!("its answer is not of the first line's task, {task}"), shape)),
         }
     };
-    let reply = match task {
-        Task::Decision => line.read(|it: RecordedLine<Answers>| it.reply(|answers| Ok(Reply::Answers(answers))))?,
-        _ => line.read(|it: RecordedLine<Value>| it.reply(read))?,
+    let reply = match task.has_questions() {
+        true => line.read(|it: RecordedLine<Answers>| it.reply(|answers| Ok(Reply::Answers(answers))))?,
+        false => line.read(|it: RecordedLine<Value>| it.reply(read))?,
     };
     Ok(CaseResult::new(&case, reply))
 }

@@ -29,7 +29,7 @@ impl Run {
             // Another program's refusal may quote the request.
             result.refusal = result.refusal.take().map(|_| "(redacted)".to_owned());
             // Another task's labels are the model's own, and no text of the request.
-            if !self.task.is_decision() {
+            if !self.task.has_questions() {
                 request.iter().for_each(|request| hidden_tokens::convert(result, request, Way::Hide));
                 continue;
             }
@@ -49,7 +49,7 @@ impl Run {
             let hash = result.request_sha256.clone();
             let matches = |request: &Request| request.sha256() == hash || payload_sha256(request) == hash;
             let Some(request) = by_id.remove(&result.id).filter(matches) else { continue };
-            if self.redacted && !self.task.is_decision() {
+            if self.redacted && !self.task.has_questions() {
                 hidden_tokens::convert(result, &request, Way::Reveal);
             }
             for (id, outline) in request.outline() {

@@ -81,7 +81,7 @@ impl CaseResult {
             return Some("must have either answers or a refusal".into());
         }
         for (id, answer) in &self.answers {
-            if task.is_decision() && answer.distribution().is_none() {
+            if task.has_questions() && answer.distribution().is_none() {
                 return Some(format!("has an answer to question '{id}' that is no decision model's"));
             }
             if let Some((what, fault)) = problem(answer, rounding, of_replies) {
@@ -96,7 +96,7 @@ impl CaseResult {
                     .into(),
             );
         }
-        if !task.is_decision() {
+        if !task.has_questions() {
             return task.check_request(request).err().map(|failure| format!("is unsound, for {}", failure.message));
         }
         let asked = (!self.answers.is_empty()).then(|| request.outline())?;

@@ -4,7 +4,7 @@ use crate::engine::protocol::Setup;
 use crate::model::{Model, Weights};
 use crate::run::Runtime;
 use crate::settings::{Batch, Device, Engine, Key, Shapes, Switch, WeightWidth};
-use crate::task::{Plan, Row, Task};
+use crate::task::{Plan, Row};
 
 /// A graph that ignores its mask is wrong on any padded request, so a few short ones show it.
 const PADDED_REQUESTS: usize = 3;
@@ -62,7 +62,7 @@ impl Batching {
             Batch::Mixed => Grouping::AcrossRequests(MIXED_BATCH_SIZE),
         };
         // Padding after a text cannot reach a causal model's earlier positions, and its logits are too large to stack.
-        let is_free = settings.batch == Batch::Auto && !quantizes && model.task() != Task::NextToken;
+        let is_free = settings.batch == Batch::Auto && !quantizes && !model.task().is_causal();
         let is_uniform = signature.fixed_tokens().is_none() && !graph.has_branches;
         Self {
             grouping,

@@ -69,11 +69,11 @@ impl Piped {
                 reply = self.receive()?;
             }
         }
-        if self.observed.labels.is_empty() && !task.is_decision() {
+        if self.observed.labels.is_empty() && !task.has_questions() {
             self.observed.labels = Labelling::order_in(&reply);
         }
         let answer = task.read_answer(&case.request, &reply);
-        if has_error_and_answers(&reply) || (!task.is_decision() && !reply["error"].is_null() && answer.is_some()) {
+        if has_error_and_answers(&reply) || (!task.has_questions() && !reply["error"].is_null() && answer.is_some()) {
             return Err(garbage("a reply with both an error and answers", reply.to_string().as_bytes()));
         }
         match reply.get("error").filter(|error| !error.is_null()) {
@@ -85,10 +85,7 @@ impl Piped {
                     .with_detail(&shorten(&error.to_string(), 500)))
             }
             None => answer.ok_or_else(|| {
-                let what = match task {
-                    Task::Decision => "a reply with no \"answers\"".to_owned(),
-                    _ => format!("a reply that is not {}", task.definition().answer),
-                };
+                let what = format!("a reply that is not {}", task.definition().answer);
                 garbage(&what, reply.to_string().as_bytes())
             }),
         }

@@ -70,7 +70,7 @@ impl Target {
 
     /// A server of a model with no manifest may need its vocabulary, its labels or its length.
     pub fn uses_model(&self, task: Task) -> bool {
-        self.local().is_some() || (matches!(self.place, Place::Url(..)) && !task.is_decision())
+        self.local().is_some() || (matches!(self.place, Place::Url(..)) && !task.has_questions())
     }
 
     pub fn with_options(&self, options: LocalOptions) -> Self {
@@ -132,7 +132,7 @@ impl Target {
         match &self.place {
             Place::Local(options) => model.map(|model| local::requested(options, model)).unwrap_or_default(),
             Place::Command(line, _) => command::requested(line),
-            Place::Url(server, _) => server::requested(server, task, server.api.filter(|_| !task.is_decision())),
+            Place::Url(server, _) => server::requested(server, task, server.api.filter(|_| !task.has_questions())),
         }
     }
 

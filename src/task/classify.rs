@@ -4,10 +4,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::answer::{Answer, Answers, Reply, Values};
-use super::definition::{Definition, TEXTS, not_numbers, read_labels, read_tokens};
-use super::labelling::Labelling;
+use super::definition::{Definition, TEXTS, TextModel, USUAL, not_numbers, read_labels, read_tokens};
 use super::numbers::finite;
-use super::plan::{Plan, Planned, Planner};
+use super::plan::{Plan, Planned};
 use super::rounding::{decimals, reply_sums_to_one};
 use super::row::{Read, token_hash};
 use super::vocabulary::{Text, Vocabulary};
@@ -21,6 +20,8 @@ pub const DEFINITION: Definition = Definition {
     builtin_requests: &[TEXTS, include_str!("../../fixtures/requests/pairs.jsonl")],
     check_request: |request| request.parse::<Asked>().map(drop),
     read_answer,
+    plan,
+    ..USUAL
 };
 
 #[derive(Deserialize)]
@@ -29,30 +30,25 @@ struct Asked {
     text_pair: Option<String>,
 }
 
-pub struct Classifier(pub Labelling);
-
-impl Planner for Classifier {
-    fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>> {
-        let text = match request.parse()? {
-            // As transformers does, which takes an empty second text for none.
-            Asked { text, text_pair: Some(pair) } if !pair.is_empty() => Text::Pair(text, pair),
-            Asked { text, .. } => Text::Single(text),
+fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'a>> {
+    let text = match request.parse()? {
+        // As transformers does, which takes an empty second text for none.
+        Asked { text, text_pair: Some(pair) } if !pair.is_empty() => Text::Pair(text, pair),
+        Asked { text, .. } => Text::Single(text),
+    };
+    Ok(Plan::new(vec![vocabulary.encode(text)?.into_row(Read::Whole)?], |rows, numbers| {
+        let logits = finite(&numbers[0])?;
+        if logits.len() != model.labelling.names.len() {
+            return Err(format!("the model gave {} logits for {} labels", logits.len(), model.labelling.names.len()));
+        }
+        let named = model.labelling.named(logits);
+        let values = if model.labelling.multi_label {
+            Values::Independent(named)
+        } else {
+            Values::Distribution(Kind::Choice, named)
         };
-        Ok(Plan::new(vec![vocabulary.encode(text)?.into_row(Read::Whole)?], |rows, numbers| {
-            let logits = finite(&numbers[0])?;
-            if logits.len() != self.0.names.len() {
-                return Err(format!("the model gave {} logits for {} labels", logits.len(), self.0.names.len()));
-            }
-            let named = self.0.named(logits);
-            let values =
-                if self.0.multi_label { Values::Independent(named) } else { Values::Distribution(Kind::Choice, named) };
-            Ok(answers(values, Some(&rows[0].ids)))
-        }))
-    }
-
-    fn labelling(&self) -> Option<&Labelling> {
-        Some(&self.0)
-    }
+        Ok(answers(values, Some(&rows[0].ids)))
+    }))
 }
 
 fn answers(values: Values, tokens: Option<&[u32]>) -> Answers {

@@ -1,10 +1,17 @@
-//! What is known of a task with no model at hand: its requests, and how to read an answer to one.
+//! All that the rest of the program knows of a task. A new task fills this in, and nothing else names it.
 
+use serde::Deserialize;
 use serde_json::Value;
 
-use super::answer::{Probabilities, Reply};
-use crate::case::Request;
-use crate::failure::Result;
+use super::answer::{Answers, Probabilities, Reply};
+use super::chat::ChatTemplate;
+use super::labelling::{Labelling, by_name};
+use super::plan::{Plan, Planned, Planner};
+use super::preprocessing::Preprocessing;
+use super::vocabulary::Vocabulary;
+use super::words::Words;
+use crate::case::{Case, Request};
+use crate::failure::{Failure, Result};
 
 pub struct Definition {
     pub name: &'static str,
@@ -18,6 +25,73 @@ pub struct Definition {
     pub check_request: fn(&Request) -> Result<()>,
     /// Another program's answer. `None` where it has not this task's shape.
     pub read_answer: fn(&Request, &Value) -> Option<Reply>,
+    /// The oldest run format that can hold its answers.
+    pub format_version: u32,
+    pub unit: Unit,
+    pub output: Output,
+    pub plan: for<'a> fn(&'a TextModel, &Request, &dyn Vocabulary) -> Planned<Plan<'a>>,
+    /// For `--invariance`: how a request that holds several things is asked one thing at a time.
+    pub parts: Option<Parts>,
+    /// For `--invariance`: the same requests with more in each.
+    pub crowd: Option<fn(&[Case]) -> Result<Vec<Case>>>,
+    /// A fault that is typical of the task, told from each failing case's expected and observed answers, and the tolerance.
+    pub recognize_fault: fn(&[[&Answers; 2]], f64) -> Option<&'static str>,
+    pub words: Words,
+}
+
+/// What one answer is about.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Unit {
+    Request,
+    Token,
+    /// The request brings its own questions, each with its own options.
+    Question,
+}
+
+/// What a task reads from a model, which tells a model's format where to look.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Output {
+    LabelLogits,
+    LabelLogitsPerToken,
+    OneLogit,
+    Embedding,
+    VocabularyLogits,
+    /// As the model's manifest says.
+    Declared,
+}
+
+pub struct Parts {
+    /// "each document alone"
+    pub how: &'static str,
+    pub split: fn(&Request) -> Result<Vec<Request>>,
+    pub join: fn(Vec<Answers>) -> Answers,
+}
+
+/// A classifier of one text. A task states where it differs.
+pub(super) const USUAL: Definition = Definition {
+    name: "",
+    keys: &["text"],
+    request: r#"{"text": TEXT}"#,
+    answer: "",
+    builtin_requests: &[TEXTS],
+    check_request: |request| text_of(request).map(drop),
+    read_answer: |_, _| None,
+    format_version: 2,
+    unit: Unit::Request,
+    output: Output::LabelLogits,
+    plan: |_, _, _| Err(Failure::invalid("this task needs a manifest", "name the package's folder").into()),
+    parts: None,
+    crowd: None,
+    recognize_fault: |_, _| None,
+    words: Words::LABELS,
+};
+
+pub(super) fn text_of(request: &Request) -> Result<String> {
+    #[derive(Deserialize)]
+    struct WithText {
+        text: String,
+    }
+    Ok(request.parse::<WithText>()?.text)
 }
 
 pub(super) const TEXTS: &str = include_str!("../../fixtures/requests/texts.jsonl");
@@ -40,13 +114,25 @@ pub(super) fn read_labels(labels: &Value) -> Option<Probabilities> {
     pairs.collect::<Option<Vec<_>>>().map(by_name)
 }
 
-pub(super) fn by_name(labelled: impl IntoIterator<Item = (String, f64)>) -> Probabilities {
-    let mut labels: Probabilities = labelled.into_iter().collect();
-    labels.sort_keys();
-    labels
-}
-
 /// The token ids of a reply that states them.
 pub(super) fn read_tokens(reply: &Value) -> Option<Vec<u32>> {
     reply.get("tokens")?.as_array()?.iter().map(|id| id.as_u64()?.try_into().ok()).collect()
+}
+
+/// A model with no manifest, as far as its task needs to know it.
+pub struct TextModel {
+    pub definition: &'static Definition,
+    pub preprocessing: Preprocessing,
+    pub labelling: Labelling,
+    pub chat: Option<ChatTemplate>,
+}
+
+impl Planner for TextModel {
+    fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>> {
+        (self.definition.plan)(self, request, vocabulary)
+    }
+
+    fn labelling(&self) -> Option<&Labelling> {
+        Some(&self.labelling).filter(|labelling| !labelling.names.is_empty())
+    }
 }

@@ -1,55 +1,52 @@
 //! `embed`: a text becomes one vector.
 
-use serde::Deserialize;
 use serde_json::Value;
 
 use super::answer::{Answer, Answers, Reply, Values};
-use super::definition::{Definition, TEXTS, not_numbers, read_numbers, read_tokens};
+use super::definition::{Definition, Output, TextModel, USUAL, not_numbers, read_numbers, read_tokens, text_of};
 use super::numbers::{finite, length};
-use super::plan::{Plan, Planned, Planner};
+use super::plan::{Plan, Planned};
 use super::preprocessing::{Preprocessing, value_of};
 use super::row::{Read, token_hash};
 use super::vocabulary::{Text, Vocabulary};
+use super::words::Words;
 use crate::case::Request;
 
 pub const DEFINITION: Definition = Definition {
     name: "embed",
-    keys: &["text"],
-    request: r#"{"text": TEXT}"#,
     answer: r#"{"embedding": [x, ...]}"#,
-    builtin_requests: &[TEXTS],
-    check_request: |request| request.parse::<Asked>().map(drop),
     read_answer,
+    output: Output::Embedding,
+    plan,
+    words: Words {
+        prediction: "nearest neighbour",
+        flips: "nearest neighbours changed",
+        flipped: "its nearest neighbour changed",
+        answer: "vector",
+        is_relative: true,
+        option: "cosine with",
+        options_shown: 5,
+        mark: "each text's cosine with each other one",
+        columns: &["cosine", "|dp|"],
+        changes_title: "Nearest neighbours that changed",
+        describe_option: |texts, _, _, case| texts.of_case(case),
+        ..Words::LABELS
+    },
+    ..USUAL
 };
 
 /// PyTorch divides by no less, so that a vector of zeros stays one.
 const SHORTEST: f64 = 1e-12;
 
-#[derive(Deserialize)]
-struct Asked {
-    text: String,
-}
-
-pub struct Embedder(pub Preprocessing);
-
-impl Planner for Embedder {
-    fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>> {
-        let Asked { text } = request.parse()?;
-        let Preprocessing { prompt, lower_case, pooling, normalize, .. } = &self.0;
-        let text = value_of(prompt).unwrap_or_default() + &text;
-        let encoded = vocabulary.encode(Text::Single(if value_of(lower_case) == Some(true) {
-            text.to_lowercase()
-        } else {
-            text
-        }))?;
-        Ok(Plan::new(
-            vec![encoded.into_row(value_of(pooling).map_or(Read::Whole, Read::Pooled))?],
-            move |rows, numbers| {
-                let scale = if value_of(normalize) == Some(true) { length(&numbers[0]).max(SHORTEST) } else { 1.0 };
-                Ok(answers(finite(&numbers[0])?.into_iter().map(|number| number / scale), Some(&rows[0].ids)))
-            },
-        ))
-    }
+fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'a>> {
+    let Preprocessing { prompt, lower_case, pooling, normalize, .. } = &model.preprocessing;
+    let text = value_of(prompt).unwrap_or_default() + &text_of(request)?;
+    let encoded =
+        vocabulary.encode(Text::Single(if value_of(lower_case) == Some(true) { text.to_lowercase() } else { text }))?;
+    Ok(Plan::new(vec![encoded.into_row(value_of(pooling).map_or(Read::Whole, Read::Pooled))?], move |rows, numbers| {
+        let scale = if value_of(normalize) == Some(true) { length(&numbers[0]).max(SHORTEST) } else { 1.0 };
+        Ok(answers(finite(&numbers[0])?.into_iter().map(|number| number / scale), Some(&rows[0].ids)))
+    }))
 }
 
 fn answers(vector: impl IntoIterator<Item = f64>, tokens: Option<&[u32]>) -> Answers {

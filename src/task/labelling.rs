@@ -3,7 +3,6 @@
 use serde_json::Value;
 
 use super::answer::Probabilities;
-use super::definition::by_name;
 use super::numbers::{sigmoid, softmax};
 
 #[derive(Clone, Default)]
@@ -28,4 +27,10 @@ impl Labelling {
         let labels = &answer["probabilities"];
         labels.as_object().or(labels[0].as_object()).into_iter().flat_map(|it| it.keys().cloned()).collect()
     }
+}
+
+pub(super) fn by_name(labelled: impl IntoIterator<Item = (String, f64)>) -> Probabilities {
+    let mut labels: Probabilities = labelled.into_iter().collect();
+    labels.sort_keys();
+    labels
 }

@@ -7,6 +7,7 @@ pub mod decision;
 mod definition;
 mod embed;
 mod labelling;
+mod metrics;
 mod next_token;
 mod numbers;
 mod pairing;
@@ -21,62 +22,82 @@ mod text_tokenizer;
 mod tokens;
 mod truncation;
 mod vocabulary;
+mod words;
 
 use std::fmt;
 
 pub use answer::{Answer, Answers, Pieces, Probabilities, Reply, Values};
 pub use chat::ChatTemplate;
 use clap::ValueEnum;
-pub use classify::Classifier;
-use definition::Definition;
-pub use embed::Embedder;
+pub use definition::{Definition, Output, Parts, TextModel, Unit};
 pub use labelling::Labelling;
-pub use next_token::{CHATS, LanguageModel, top_lists};
+pub use metrics::{Figures, Metrics};
+pub use next_token::{CHATS, top_lists};
 pub use numbers::{Pooling, TOP_TOKENS, UNKNOWN_TOKENS, length, normalised, ranking};
-pub use pairing::{Figures, Move, Neighbour, Pairing};
+pub use pairing::{Move, Neighbour, Pairing};
 pub use plan::{Plan, Planned, Planner, Unplanned};
 pub use preprocessing::{Preprocessing, Source, Sourced, value_of};
-pub use rerank::{Reranker, Search};
+pub use rerank::Search;
 pub use row::{Read, Row};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-pub use tag::Tagger;
 pub use text_tokenizer::TextTokenizer;
 pub use tokens::Tokens;
 pub use truncation::{kept_lengths, truncate};
 pub use vocabulary::{Encoded, Text, Vocabulary, piece_bytes, piece_text};
+pub use words::{Texts, Words};
 
 use crate::case::Request;
 use crate::failure::{Failure, Result};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, ValueEnum)]
-#[serde(rename_all = "kebab-case")]
-pub enum Task {
+/// The list of tasks: each one's name in code, and its file.
+macro_rules! tasks {
+    ($($(#[$attribute:meta])* $task:ident => $module:ident,)+) => {
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, ValueEnum)]
+        #[serde(rename_all = "kebab-case")]
+        pub enum Task { $($(#[$attribute])* $task),+ }
+
+        impl Task {
+            pub fn definition(self) -> &'static Definition {
+                match self { $(Self::$task => &$module::DEFINITION),+ }
+            }
+        }
+    };
+}
+
+tasks! {
     #[default]
     #[value(skip)]
-    Decision,
-    Classify,
-    Tag,
-    Rerank,
-    Embed,
-    NextToken,
+    Decision => decision,
+    Classify => classify,
+    Tag => tag,
+    Rerank => rerank,
+    Embed => embed,
+    NextToken => next_token,
 }
 
 impl Task {
-    pub fn definition(self) -> &'static Definition {
-        match self {
-            Self::Decision => &decision::DEFINITION,
-            Self::Classify => &classify::DEFINITION,
-            Self::Tag => &tag::DEFINITION,
-            Self::Rerank => &rerank::DEFINITION,
-            Self::Embed => &embed::DEFINITION,
-            Self::NextToken => &next_token::DEFINITION,
-        }
+    pub fn words(self) -> &'static Words {
+        &self.definition().words
     }
 
-    pub fn is_decision(&self) -> bool {
-        *self == Self::Decision
+    pub fn is_per_token(self) -> bool {
+        self.definition().unit == Unit::Token
+    }
+
+    /// Its model predicts the next token, and so reads only backwards and has a KV cache.
+    pub fn is_causal(self) -> bool {
+        self.definition().output == Output::VocabularyLogits
+    }
+
+    pub fn gives_vectors(self) -> bool {
+        self.definition().output == Output::Embedding
+    }
+
+    /// Whether a request brings its own questions, as it does for a model with a manifest.
+    pub fn has_questions(&self) -> bool {
+        self.definition().unit == Unit::Question
     }
 
     /// The task that an answer in a file is of, by its shape.
@@ -92,7 +113,7 @@ impl Task {
 
     /// Also refuses a key that only another task reads, since its text would be lost.
     pub fn check_request(self, request: &Request) -> Result<()> {
-        if self.is_decision() {
+        if self.has_questions() {
             return Ok(());
         }
         let Definition { keys, check_request, request: shape, .. } = self.definition();

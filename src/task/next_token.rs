@@ -5,12 +5,12 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::answer::{Answer, Answers, Probabilities, Reply, Values};
-use super::chat::ChatTemplate;
-use super::definition::{Definition, NO_TOKENS, read_tokens};
-use super::numbers::finite;
-use super::plan::{Plan, Planned, Planner};
+use super::definition::{Definition, NO_TOKENS, Output, TextModel, USUAL, Unit, read_tokens};
+use super::numbers::{UNKNOWN_TOKENS, finite};
+use super::plan::{Plan, Planned};
 use super::row::Read;
 use super::vocabulary::{Text, Vocabulary};
+use super::words::{Texts, Words};
 use crate::case::Request;
 use crate::failure::{Failure, Result};
 
@@ -22,6 +22,20 @@ pub const DEFINITION: Definition = Definition {
     builtin_requests: &[include_str!("../../fixtures/requests/passages.jsonl")],
     check_request: |request| Prompt::of(request).map(drop),
     read_answer,
+    unit: Unit::Token,
+    output: Output::VocabularyLogits,
+    plan,
+    words: Words {
+        prediction: "likeliest next token",
+        flips: "top tokens flipped",
+        option: "next token",
+        options_shown: 5,
+        mark: "each likely next token",
+        columns: &["after token", "next", "reference", "observed", "|dp|"],
+        name_option: name_token,
+        ..Words::LABELS
+    },
+    ..USUAL
 };
 
 /// More built-in requests, for a model that has a chat template.
@@ -55,30 +69,23 @@ impl Prompt {
     }
 }
 
-pub struct LanguageModel {
-    pub chat: Option<ChatTemplate>,
-}
-
-impl Planner for LanguageModel {
-    fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>> {
-        let text = match (Prompt::of(request)?, &self.chat) {
-            (Prompt::Text(text), _) => Text::Single(text),
-            (Prompt::Messages(messages), Some(chat)) => Text::Prompt(chat.render(&messages)?),
-            (Prompt::Messages(_), None) => {
-                let message = "the request has \"messages\", and the model has no chat template";
-                return Err(Failure::invalid(message, "give it the whole prompt as \"text\"").into());
-            }
-        };
-        Ok(Plan::new(vec![vocabulary.encode(text)?.into_row(Read::Top)?], |rows, numbers| {
-            let ids = &rows[0].ids;
-            finite(&numbers[0])?;
-            // By way of its text, so that a file holds a float32's digits and no more.
-            let entry =
-                |pair: &[f32]| ((pair[0] as u32).to_string(), pair[1].to_string().parse().expect("it is finite"));
-            let lists = numbers[0].chunks(numbers[0].len() / ids.len()).map(|list| list.chunks(2).map(entry).collect());
-            Ok(answers(ids, lists.map(Some)))
-        }))
-    }
+fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'a>> {
+    let text = match (Prompt::of(request)?, &model.chat) {
+        (Prompt::Text(text), _) => Text::Single(text),
+        (Prompt::Messages(messages), Some(chat)) => Text::Prompt(chat.render(&messages)?),
+        (Prompt::Messages(_), None) => {
+            let message = "the request has \"messages\", and the model has no chat template";
+            return Err(Failure::invalid(message, "give it the whole prompt as \"text\"").into());
+        }
+    };
+    Ok(Plan::new(vec![vocabulary.encode(text)?.into_row(Read::Top)?], |rows, numbers| {
+        let ids = &rows[0].ids;
+        finite(&numbers[0])?;
+        // By way of its text, so that a file holds a float32's digits and no more.
+        let entry = |pair: &[f32]| ((pair[0] as u32).to_string(), pair[1].to_string().parse().expect("it is finite"));
+        let lists = numbers[0].chunks(numbers[0].len() / ids.len()).map(|list| list.chunks(2).map(entry).collect());
+        Ok(answers(ids, lists.map(Some)))
+    }))
 }
 
 fn answers(tokens: &[u32], lists: impl IntoIterator<Item = Option<Probabilities>>) -> Answers {
@@ -111,4 +118,12 @@ fn read_answer(_: &Request, reply: &Value) -> Option<Reply> {
         )),
         (Some(tokens), Some(lists)) => top_lists(&tokens, lists.into_iter().map(Some).collect()),
     })
+}
+
+fn name_token(texts: &dyn Texts, id: &str) -> String {
+    match id.parse().ok().map(|id: u32| (id, texts.of_token(id))) {
+        Some((UNKNOWN_TOKENS.., _)) => "an unknown token".to_owned(),
+        Some((_, Some(text))) if !text.contains(char::REPLACEMENT_CHARACTER) => format!("\"{text}\""),
+        _ => format!("token {id}"),
+    }
 }

@@ -2,9 +2,8 @@
 
 use std::borrow::Cow;
 
-use serde::Serialize;
-
 use super::answer::{Probabilities, Values};
+use super::metrics::Figures;
 use super::numbers::{TOP_TOKENS, dot, length, ranking, sigmoid, softmax};
 
 /// An option's probability, or a neighbour's cosine, in the reference and in the run.
@@ -13,19 +12,6 @@ pub struct Move<'a> {
     pub name: Cow<'a, str>,
     pub was: f64,
     pub now: f64,
-}
-
-/// What each field reads besides the drift. None of it decides a pass.
-#[derive(Clone, Copy, Default, Serialize)]
-pub struct Figures {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub cosine: Option<f64>,
-    /// From the reference, over the tokens that both lists hold, with the rest as one. The full one is no less.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub kl_divergence: Option<f64>,
-    /// How many documents are at another place in the ranking.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub ranks_changed: Option<usize>,
 }
 
 #[derive(Default)]

@@ -1,14 +1,15 @@
 //! `rerank`: each document gets a logit for how well it answers the query.
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::answer::{Answer, Answers, Reply, Values};
-use super::definition::{Definition, not_numbers, read_numbers};
+use super::definition::{Definition, Output, Parts, TextModel, USUAL, not_numbers, read_numbers};
 use super::numbers::finite;
-use super::plan::{Plan, Planned, Planner};
+use super::plan::{Plan, Planned};
 use super::row::{Read, Row};
 use super::vocabulary::{Text, Vocabulary};
+use super::words::Words;
 use crate::case::Request;
 use crate::failure::{Failure, Result};
 use crate::limits;
@@ -21,6 +22,21 @@ pub const DEFINITION: Definition = Definition {
     builtin_requests: &[include_str!("../../fixtures/requests/searches.jsonl")],
     check_request: |request| Search::of(request).map(drop),
     read_answer,
+    output: Output::OneLogit,
+    plan,
+    parts: Some(Parts { how: "each document alone", split, join }),
+    recognize_fault,
+    words: Words {
+        prediction: "best document",
+        flips: "best documents changed",
+        option: "document",
+        mark: "the sigmoid of each document's score",
+        changes_title: "Rankings that changed, the best document first",
+        name_option: |_, name| format!("document {name}"),
+        describe_option: |_, request, _, name| Search::of(request).ok()?.documents.into_iter().nth(name.parse().ok()?),
+        ..Words::LABELS
+    },
+    ..USUAL
 };
 
 #[derive(Deserialize)]
@@ -39,20 +55,16 @@ impl Search {
     }
 }
 
-pub struct Reranker;
-
-impl Planner for Reranker {
-    fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>> {
-        let Search { query, documents } = Search::of(request)?;
-        let row = |document| Ok(vocabulary.encode(Text::Pair(query.clone(), document))?.into_row(Read::Whole)?);
-        Ok(Plan::new(documents.into_iter().map(row).collect::<Planned<_>>()?, |rows, numbers| {
-            let scores = finite(&numbers.concat())?;
-            if scores.len() != rows.len() {
-                return Err(format!("the model gave {} logits for one document", numbers[0].len()));
-            }
-            Ok(answers(scores, rows.iter().map(Row::token_hash).collect()))
-        }))
-    }
+fn plan<'a>(_: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'a>> {
+    let Search { query, documents } = Search::of(request)?;
+    let row = |document| Ok(vocabulary.encode(Text::Pair(query.clone(), document))?.into_row(Read::Whole)?);
+    Ok(Plan::new(documents.into_iter().map(row).collect::<Planned<_>>()?, |rows, numbers| {
+        let scores = finite(&numbers.concat())?;
+        if scores.len() != rows.len() {
+            return Err(format!("the model gave {} logits for one document", numbers[0].len()));
+        }
+        Ok(answers(scores, rows.iter().map(Row::token_hash).collect()))
+    }))
 }
 
 fn answers(scores: Vec<f64>, token_hashes: Vec<String>) -> Answers {
@@ -66,4 +78,28 @@ fn read_answer(request: &Request, reply: &Value) -> Option<Reply> {
         Some(scores) => Reply::Fault(format!("there are {} scores for {documents} documents", scores.len())),
         None => not_numbers("scores"),
     })
+}
+
+fn split(request: &Request) -> Result<Vec<Request>> {
+    let Search { query, documents } = Search::of(request)?;
+    documents.iter().map(|document| Request::of(&json!({"query": query, "documents": [document]}))).collect()
+}
+
+/// A document with no answer leaves too few scores, which then fail.
+fn join(parts: Vec<Answers>) -> Answers {
+    answers(parts.iter().flat_map(Answers::values).flat_map(Answer::numbers).collect(), Vec::new())
+}
+
+fn recognize_fault(failing: &[[&Answers; 2]], tolerance: f64) -> Option<&'static str> {
+    let sorted = |answers: &Answers| {
+        let mut scores: Vec<f64> = answers.values().flat_map(Answer::numbers).collect();
+        scores.sort_by(f64::total_cmp);
+        scores
+    };
+    let is_reordered = |[was, now]: [Vec<f64>; 2]| {
+        was.len() > 1 && was.len() == now.len() && was.iter().zip(now).all(|(was, now)| (was - now).abs() <= tolerance)
+    };
+    let fault =
+        "the scores are the reference's in another order: results were sorted, and lost their documents' indexes";
+    failing.iter().all(|pair| is_reordered(pair.map(sorted))).then_some(fault)
 }

@@ -1,54 +1,43 @@
 //! `tag`: each token of a text, special ones too, gets a probability for each label.
 
-use serde::Deserialize;
 use serde_json::Value;
 
 use super::answer::{Answer, Probabilities, Reply, Values};
-use super::definition::{Definition, NO_TOKENS, TEXTS, not_numbers, read_labels, read_tokens};
-use super::labelling::Labelling;
+use super::definition::{
+    Definition, NO_TOKENS, Output, TextModel, USUAL, Unit, not_numbers, read_labels, read_tokens, text_of,
+};
 use super::numbers::finite;
-use super::plan::{Plan, Planned, Planner};
+use super::plan::{Plan, Planned};
 use super::row::Read;
 use super::vocabulary::{Text, Vocabulary};
+use super::words::Words;
 use crate::case::{Kind, Request};
 
 pub const DEFINITION: Definition = Definition {
     name: "tag",
-    keys: &["text"],
-    request: r#"{"text": TEXT}"#,
     answer: r#"{"probabilities": [{LABEL: p}, ...]}"#,
-    builtin_requests: &[TEXTS],
-    check_request: |request| request.parse::<Asked>().map(drop),
     read_answer,
+    unit: Unit::Token,
+    output: Output::LabelLogitsPerToken,
+    plan,
+    words: Words { columns: &["token", "label", "reference", "observed", "|dp|"], ..Words::LABELS },
+    ..USUAL
 };
 
-#[derive(Deserialize)]
-struct Asked {
-    text: String,
-}
-
-pub struct Tagger(pub Labelling);
-
-impl Planner for Tagger {
-    fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>> {
-        let Asked { text } = request.parse()?;
-        Ok(Plan::new(vec![vocabulary.encode(Text::Single(text))?.into_row(Read::EachToken)?], |rows, numbers| {
-            let (logits, ids, labels) = (finite(&numbers[0])?, &rows[0].ids, &self.0.names);
-            if logits.len() != ids.len() * labels.len() {
-                return Err(format!(
-                    "the model gave {} logits a token for {} labels",
-                    logits.len() / ids.len(),
-                    labels.len()
-                ));
-            }
-            let named = logits.chunks(labels.len()).map(|it| self.0.named(it.to_vec()));
-            Ok(named.enumerate().map(|(place, labels)| answer(place, labels, Some(ids[place]))).collect())
-        }))
-    }
-
-    fn labelling(&self) -> Option<&Labelling> {
-        Some(&self.0)
-    }
+fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'a>> {
+    let text = text_of(request)?;
+    Ok(Plan::new(vec![vocabulary.encode(Text::Single(text))?.into_row(Read::EachToken)?], |rows, numbers| {
+        let (logits, ids, labels) = (finite(&numbers[0])?, &rows[0].ids, &model.labelling.names);
+        if logits.len() != ids.len() * labels.len() {
+            return Err(format!(
+                "the model gave {} logits a token for {} labels",
+                logits.len() / ids.len(),
+                labels.len()
+            ));
+        }
+        let named = logits.chunks(labels.len()).map(|it| model.labelling.named(it.to_vec()));
+        Ok(named.enumerate().map(|(place, labels)| answer(place, labels, Some(ids[place]))).collect())
+    }))
 }
 
 fn answer(place: usize, labels: Probabilities, token: Option<u32>) -> (String, Answer) {

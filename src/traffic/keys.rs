@@ -50,7 +50,7 @@ pub fn check_keys(line: &Line) -> Result<()> {
 
 /// The keys that a model with no manifest passes over, such as a data set's `label`.
 pub fn unread(cases: &[Case], task: Task) -> IndexSet<String> {
-    let keys = cases.iter().filter(|_| !task.is_decision()).flat_map(|case| case.request.members().into_keys());
+    let keys = cases.iter().filter(|_| !task.has_questions()).flat_map(|case| case.request.members().into_keys());
     keys.filter(|key| !task.definition().keys.contains(&key.as_str())).map(|key| format!("\"{key}\"")).collect()
 }
 

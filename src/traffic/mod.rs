@@ -33,7 +33,7 @@ impl Traffic {
     }
 
     pub fn cases(&self, task: Task) -> Result<Vec<Case>> {
-        if self.questions.is_some() && !task.is_decision() {
+        if self.questions.is_some() && !task.has_questions() {
             return Err(Failure::usage(
                 format!("--questions is for a decision model, and this task is {task}"),
                 "leave it out",
@@ -139,15 +139,15 @@ fn cases_of(contents: Contents, task: Task) -> Result<Vec<Case>> {
             },
             _ => failure,
         })?;
-        match task {
-            Task::Decision => keys::check_keys(line)?,
-            _ => task.check_request(&case.request).map_err(|it| it.at(format_args!("line {}", line.number)))?,
+        match task.has_questions() {
+            true => keys::check_keys(line)?,
+            false => task.check_request(&case.request).map_err(|it| it.at(format_args!("line {}", line.number)))?,
         }
         Ok(case)
     };
     let mut cases = match contents {
         Contents::Lines(lines) => each_line(&lines, read)?,
-        Contents::Run(run) if run.task.is_decision() != task.is_decision() => {
+        Contents::Run(run) if run.task.has_questions() != task.has_questions() => {
             let message = format!("it is a run of the task {}, and this is for the task {task}", run.task);
             return Err(Failure::invalid(message, "name the model that it is of, or give --task"));
         }

@@ -76,13 +76,13 @@ pub fn read_questions(text: &str) -> Result<Box<RawValue>> {
 /// With a line that says how many rows there were.
 pub fn into_cases(texts: Texts, task: Task, questions: Option<&RawValue>) -> Result<(Vec<Case>, String)> {
     let (rows, texts): (usize, Vec<Box<RawValue>>) = (texts.len(), texts.into_iter().flatten().collect());
-    let request = |text: &RawValue| match (task, questions) {
-        (Task::Decision, Some(questions)) => Request::compose(Some(text), questions),
-        (Task::Decision, None) => Err(Failure::invalid(
+    let request = |text: &RawValue| match (task.has_questions(), questions) {
+        (true, Some(questions)) => Request::compose(Some(text), questions),
+        (true, None) => Err(Failure::invalid(
             "it holds texts, and a decision model needs questions to ask of each",
             "give them with --questions FILE; for another kind of model, name it or give --task",
         )),
-        _ => {
+        (false, _) => {
             let request = Request::of(&json!({"text": text}))?;
             task.check_request(&request).map(|()| request)
         }

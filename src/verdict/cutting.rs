@@ -2,7 +2,7 @@
 
 use super::scores::Scores;
 use crate::run::{Run, TargetKind};
-use crate::task::Task;
+use crate::task::Unit;
 use crate::text::{count, some_of};
 
 /// A shorter text is past no model's limit.
@@ -11,8 +11,8 @@ const LONG_TEXT: usize = 200;
 const FEWEST_PASSING: usize = 4;
 
 pub fn cut_texts(run: &Run, scores: &Scores) -> Option<String> {
-    // The other tasks answer for each token, and so show a cut for certain.
-    if run.runtime.target == TargetKind::Local || !matches!(run.task, Task::Embed | Task::Classify | Task::Rerank) {
+    // An answer for each token shows truncation for certain.
+    if run.runtime.target == TargetKind::Local || run.task.definition().unit != Unit::Request {
         return None;
     }
     let results = run.by_id();

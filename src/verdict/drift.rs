@@ -6,8 +6,9 @@ use serde::Serialize;
 use statrs::distribution::{Beta, ContinuousCDF};
 
 use super::case::{CaseVerdict, QuestionVerdict};
-use super::readings::Readings;
 use crate::run::Run;
+use crate::task::Metrics;
+use crate::task::rounding::decimals;
 
 const NEAREST: usize = 5;
 const OPTION_BANDS: [(usize, &str); 4] = [(2, "2"), (5, "3 to 5"), (10, "6 to 10"), (usize::MAX, "over 10")];
@@ -53,7 +54,7 @@ pub struct Drift {
     /// The distinct ones, which the flips are counted among.
     pub questions: usize,
     #[serde(flatten)]
-    pub readings: Readings,
+    pub metrics: Metrics,
 }
 
 /// Groups in the order of a rank, then of their names.
@@ -80,7 +81,8 @@ impl Drift {
         for case in judged {
             let result = expected[case.id.as_str()];
             for (id, question) in &case.questions {
-                if let Some((kind, named)) = result.answers[id].distribution().filter(|_| reference.task.is_decision())
+                if let Some((kind, named)) =
+                    result.answers[id].distribution().filter(|_| reference.task.has_questions())
                 {
                     types.add((kind as usize, kind.name()), question);
                     options.add(band(OPTION_BANDS, named.len()), question);
@@ -126,7 +128,7 @@ impl Drift {
             by_tag,
             nearest_to_flipping: nearest.collect(),
             questions,
-            readings: Readings::of(judged, run, reference),
+            metrics: if reference.task.has_questions() { Metrics::default() } else { metrics(judged, run, reference) },
         })
     }
 
@@ -146,6 +148,17 @@ pub fn percentile(sorted: &[f64], share: f64) -> Option<f64> {
 fn upper_bound(flips: usize, questions: usize) -> f64 {
     // With every question flipped there is no such distribution, and the bound is 1.
     Beta::new((flips + 1) as f64, (questions - flips) as f64).map_or(1.0, |beta| beta.inverse_cdf(0.95))
+}
+
+fn metrics(judged: &[CaseVerdict], run: &Run, reference: &Run) -> Metrics {
+    let figures = Vec::from_iter(judged.iter().flat_map(|case| case.questions.values()).map(|it| it.figures));
+    let is_rounded = [run, reference].iter().any(|run| decimals(run.probabilities()).is_some());
+    let (expected, observed) = (reference.by_id(), run.by_id());
+    let pairs = judged.iter().filter(|_| !is_rounded).flat_map(|case| {
+        let (was, now) = (&expected[case.id.as_str()].answers, &observed[case.id.as_str()].answers);
+        case.questions.keys().map(|id| (&was[id], &now[id]))
+    });
+    Metrics::of(&figures, pairs)
 }
 
 #[cfg(test)]

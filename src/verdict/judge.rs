@@ -4,11 +4,10 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 
-use super::case::Rounding;
+use super::case::{CaseVerdict, Rounding};
 use super::claims::contradiction;
 use super::coverage::Coverage;
 use super::cutting::cut_texts;
-use super::ordering::reordered_scores;
 use super::placement::judge_placement;
 use super::policy::Policy;
 use super::reference::{Origin, Reference, ReferenceKind};
@@ -215,7 +214,12 @@ fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores, policy: &Pol
         notes.push("the weights are not those that the reference was recorded from".into());
     }
     notes.extend(cut_texts(run, scores));
-    notes.extend(reordered_scores(run, &reference.run, scores, policy));
+    if !scores.failures.is_empty() {
+        let sides = [reference.run.by_id(), run.by_id()];
+        let answers = |case: &CaseVerdict| sides.each_ref().map(|results| &results[case.id.as_str()].answers);
+        let failing = Vec::from_iter(scores.failures.iter().map(answers));
+        notes.extend((run.task.definition().recognize_fault)(&failing, policy.max_abs_dp).map(str::to_owned));
+    }
     if scores.differ_in_length_alone() {
         notes.push("the vectors point as the reference's do, and only their lengths differ: one side normalizes them (--normalize)".into());
     }

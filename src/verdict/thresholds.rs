@@ -52,7 +52,7 @@ impl Threshold {
             return Ok(());
         }
         let names = |(_, id, answer): (_, &String, &Answer)| match answer.distribution() {
-            Some((_, labels)) if !reference.task.is_decision() => labels.keys().cloned().collect(),
+            Some((_, labels)) if !reference.task.has_questions() => labels.keys().cloned().collect(),
             _ => vec![id.clone()],
         };
         let names: indexmap::IndexSet<String> = all().flat_map(names).collect();

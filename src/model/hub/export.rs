@@ -5,17 +5,17 @@ use std::path::Path;
 use super::config::Config;
 use super::layout::Layout;
 use crate::failure::Failure;
-use crate::task::Task;
+use crate::task::{Output, Task};
 use crate::text::shell_line;
 
 pub fn how_to_export(folder: &Path, given: Option<Task>) -> Failure {
     let config = Layout::of(&folder.join("model.onnx"), Some(folder)).read::<Config>("config", "config.json");
     let stated = || Some(config.ok()??.task()?.0).filter(|_| !folder.join("1_Pooling").exists());
-    let task = match given.or_else(stated) {
-        Some(Task::Classify | Task::Rerank) => "text-classification",
-        Some(Task::Tag) => "token-classification",
-        Some(Task::NextToken) => "text-generation",
-        _ => "feature-extraction",
+    let task = match given.or_else(stated).map(|task| task.definition().output) {
+        Some(Output::LabelLogits | Output::OneLogit) => "text-classification",
+        Some(Output::LabelLogitsPerToken) => "token-classification",
+        Some(Output::VocabularyLogits) => "text-generation",
+        Some(Output::Embedding | Output::Declared) | None => "feature-extraction",
     };
     let (from, to) = (folder.to_string_lossy(), folder.join("onnx"));
     let words = ["optimum-cli", "export", "onnx", "--model", &from, "--task", task, "--library-name", "transformers"];

@@ -18,9 +18,7 @@ use super::hashes;
 use super::loaded::{Head, Weights};
 use super::options::OpenOptions;
 use crate::failure::{Failure, Result};
-use crate::task::{
-    Classifier, Embedder, Labelling, LanguageModel, Planner, Reranker, Source, Tagger, Task, TextTokenizer, Tokens,
-};
+use crate::task::{Labelling, Output, Source, Task, TextTokenizer, Tokens};
 use crate::text::some_of;
 use crate::weights::{Feed, Graph, Padding, Port, Signature};
 use crate::{files, limits};
@@ -116,7 +114,11 @@ impl HubFolder {
     pub fn load(&self, task: Task, detected: &mut DetectedConfig) -> Result<(Head, Weights)> {
         let graph = self.graph()?;
         let at_graph = |failure: Failure| failure.at(self.path.display());
-        let (planner, output) = self.planner(task, graph, detected).map_err(at_graph)?;
+        let labelling = self.labelling(task, detected).map_err(at_graph)?;
+        let template = self.chat_template.as_ref().filter(|_| task.is_causal());
+        let chat = template
+            .map(|(it, from)| detected.chat_template((it, from.clone()), self.tokenizer_config.special_tokens()));
+        let output = self.output(task, graph, detected).map_err(at_graph)?;
         let signature = Signature::of_text(graph, output).map_err(at_graph)?;
         let fixed = signature.fixed_tokens().map(|length| (length, "the graph's fixed length".to_owned()));
         let most = fixed.into_iter().chain(self.config.positions()).min_by_key(|(length, _)| *length);
@@ -131,7 +133,7 @@ impl HubFolder {
         let padding =
             Padding { id, max_tokens: max_length, max_options: 0, first_position: self.config.first_position() };
         let weights = Weights::Onnx { graph: graph.clone().into(), signature, padding };
-        Ok((Head::Text { task, planner, tokenizer: Some(tokenizer.into()) }, weights))
+        Ok((detected.head(task, labelling, chat, Some(tokenizer)), weights))
     }
 
     fn tokenizer(&self, max_length: usize) -> Result<TextTokenizer> {
@@ -141,13 +143,21 @@ impl HubFolder {
         TextTokenizer::new(tokens, max_length, self.tokenizer_config.keeps_end(), gives_types)
     }
 
-    /// With the output that it reads.
-    fn planner<'a>(
-        &self,
-        task: Task,
-        graph: &'a Graph,
-        detected: &mut DetectedConfig,
-    ) -> Result<(Box<dyn Planner>, &'a Port)> {
+    fn labelling(&self, task: Task, detected: &mut DetectedConfig) -> Result<Labelling> {
+        let (multi_label, how) = match task.definition().output {
+            Output::LabelLogits if self.config.is_multi_label() => (true, ": a sigmoid each"),
+            Output::LabelLogits => (false, ": a softmax"),
+            Output::LabelLogitsPerToken => (false, ""),
+            Output::OneLogit | Output::Embedding | Output::VocabularyLogits | Output::Declared => {
+                return Ok(Labelling::default());
+            }
+        };
+        let names = self.config.labels()?;
+        detected.note("labels", (format!("{}{how}", some_of(&names, 9)), "config.json".into()));
+        Ok(Labelling { names, multi_label })
+    }
+
+    fn output<'a>(&self, task: Task, graph: &'a Graph, detected: &mut DetectedConfig) -> Result<&'a Port> {
         let logits = |rank: usize, wanted: &str, width: Option<usize>| {
             let output = graph.output(&["logits"], rank).ok_or_else(|| graph.lacks_output(wanted))?;
             match output.fixed_length(rank - 1).zip(width) {
@@ -159,30 +169,17 @@ impl HubFolder {
             }
         };
         let labels = Some(self.config.label_count());
-        Ok(match task {
-            Task::Classify => {
-                let (names, multi_label) = (self.config.labels()?, self.config.is_multi_label());
-                let how = if multi_label { "a sigmoid each" } else { "a softmax" };
-                detected.note("labels", (format!("{}: {how}", some_of(&names, 9)), "config.json".into()));
-                (Box::new(Classifier(Labelling { names, multi_label })), logits(2, "logits for the text", labels)?)
-            }
-            Task::Tag => {
-                let names = self.config.labels()?;
-                detected.note("labels", (some_of(&names, 9), "config.json".into()));
-                (Box::new(Tagger(Labelling { names, multi_label: false })), logits(3, "logits for each token", labels)?)
-            }
-            Task::Rerank => (Box::new(Reranker), logits(2, "a logit for the pair", Some(1))?),
-            Task::NextToken => {
-                let chat = self.chat_template.as_ref().map(|(source, from)| {
-                    detected.chat_template((source, from.clone()), self.tokenizer_config.special_tokens())
-                });
-                (Box::new(LanguageModel { chat }), logits(3, "logits for each token", self.config.vocab_size)?)
-            }
-            Task::Embed | Task::Decision => self.embedder(graph, detected)?,
-        })
+        match task.definition().output {
+            Output::LabelLogits => logits(2, "logits for the text", labels),
+            Output::LabelLogitsPerToken => logits(3, "logits for each token", labels),
+            Output::OneLogit => logits(2, "a logit for the pair", Some(1)),
+            Output::VocabularyLogits => logits(3, "logits for each token", self.config.vocab_size),
+            Output::Embedding => self.embedding(graph, detected),
+            Output::Declared => Err(graph.lacks_output("what a manifest would name")),
+        }
     }
 
-    fn embedder<'a>(&self, graph: &'a Graph, detected: &mut DetectedConfig) -> Result<(Box<dyn Planner>, &'a Port)> {
+    fn embedding<'a>(&self, graph: &'a Graph, detected: &mut DetectedConfig) -> Result<&'a Port> {
         let by_token =
             graph.output(&["last_hidden_state", "token_embeddings"], 3).filter(|it| it.name != "sentence_embedding");
         // BERT's `pooler_output` is not what its embedders use.
@@ -210,6 +207,6 @@ impl HubFolder {
         let prompt = prompt.map(|prompt| detected.note("prompt", (prompt, "config_sentence_transformers.json".into())));
         detected.preprocessing.prompt = Source::Model.gave(prompt);
         detected.preprocessing.lower_case = Source::Model.gave(self.modules.lower_cases().then_some(true));
-        Ok((Box::new(Embedder(detected.preprocessing.clone())), output))
+        Ok(output)
     }
 }

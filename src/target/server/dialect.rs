@@ -16,8 +16,6 @@ pub trait Dialect: Sync {
     /// What the server says of itself: its version, weights, type and limits.
     fn claims(&self) -> Vec<(&'static str, Value)>;
 
-    fn ask(&self, case: &Case) -> Asked<Said>;
-
     /// What this API could not show, now that it has been asked.
     fn caveats(&self) -> Vec<Caveat> {
         Vec::new()
@@ -33,6 +31,9 @@ pub trait Dialect: Sync {
         Ok(Some(DeviceClaim { device: claim.unwrap_or_default(), mismatch, context_length: None }))
     }
 }
+
+/// A task that an API offers, and how one case of it is asked.
+pub type Route<D> = (Task, fn(&D, &Case) -> Asked<Said>);
 
 pub struct DeviceClaim {
     pub device: String,

@@ -24,14 +24,7 @@ pub struct Known<'a> {
 impl<'a> Known<'a> {
     pub fn new(task: Task, server: &Server, reference: Option<&'a Run>, model: Option<&'a Model>) -> Self {
         let of_model = model.map(|model| model.preprocessing.clone()).unwrap_or_default();
-        let longest = || {
-            reference?
-                .results
-                .iter()
-                .map(|it| it.answers.len())
-                .max()
-                .filter(|_| matches!(task, Task::NextToken | Task::Tag))
-        };
+        let longest = || reference?.results.iter().map(|it| it.answers.len()).max().filter(|_| task.is_per_token());
         let max_length = Source::Flag
             .gave(server.max_length)
             .or(Source::Reference.gave(reference.and_then(|run| value_of(&run.preprocessing.max_length))))
@@ -41,7 +34,7 @@ impl<'a> Known<'a> {
             .gave(server.normalize)
             .or(Source::Reference.gave(reference.and_then(Run::is_normalized)))
             .or(of_model.normalize)
-            .or(Source::Default.gave((task == Task::Embed).then_some(true)));
+            .or(Source::Default.gave(task.gives_vectors().then_some(true)));
         let of_reference = || {
             let answer = reference?.results.iter().find_map(|result| result.answers.values().next())?;
             Some(Labelling {

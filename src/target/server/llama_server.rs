@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use serde_json::{Value, json};
 
-use super::dialect::{Cut, Dialect, Said, by_index, cut_to, no_logprobs, sample, token_ids};
+use super::dialect::{Cut, Dialect, Route, Said, by_index, cut_to, no_logprobs, sample, token_ids};
 use super::http::{Asked, Http, Stop};
 use super::known::{Known, member};
 use super::openai::{choose_model, for_model};
@@ -12,7 +12,6 @@ use crate::case::{Case, Request};
 use crate::failure::{Failure, Result};
 use crate::task::{Probabilities, Search, TOP_TOKENS, Task, kept_lengths, top_lists};
 
-pub const TASKS: &[Task] = &[Task::NextToken, Task::Embed, Task::Rerank];
 /// The score of a document that it failed on.
 const FAILED_SCORE: f64 = -1e6;
 
@@ -25,6 +24,9 @@ pub struct LlamaServer<'a> {
 }
 
 impl<'a> LlamaServer<'a> {
+    pub const ROUTES: [Route<Self>; 3] =
+        [(Task::NextToken, Self::next_token), (Task::Embed, Self::embed), (Task::Rerank, Self::rerank)];
+
     pub fn start(http: Http<'a>, known: Known<'a>) -> Result<Self> {
         let (properties, model) = (http.page("/props")?, choose_model(&http, &http.page("/v1/models")?["data"], "id")?);
         Ok(Self { http, known, properties, model, plain_token: OnceLock::new() })
@@ -63,7 +65,7 @@ impl<'a> LlamaServer<'a> {
         cut_to(self.known.max_length(), ids, |text, framed| self.tokenize(text, framed))
     }
 
-    fn next_token(&self, request: &Request) -> Asked<Said> {
+    fn next_token(&self, Case { request, .. }: &Case) -> Asked<Said> {
         let (ids, cut) = self.tokens(request)?;
         // It needs room for one token more, which a text that fills its context does not leave.
         let askable = ids.len() - usize::from(Some(ids.len()) == self.context_length());
@@ -89,7 +91,7 @@ impl<'a> LlamaServer<'a> {
         listed.and_then(|list| list.iter().map(entry).collect()).ok_or_else(|| no_logprobs(prompt.len() - 1))
     }
 
-    fn embed(&self, request: &Request) -> Asked<Said> {
+    fn embed(&self, Case { request, .. }: &Case) -> Asked<Said> {
         let (ids, cut) = self.tokens(request)?;
         let reply = self.post(
             "/embedding",
@@ -101,7 +103,7 @@ impl<'a> LlamaServer<'a> {
         }
     }
 
-    fn rerank(&self, request: &Request) -> Asked<Said> {
+    fn rerank(&self, Case { request, .. }: &Case) -> Asked<Said> {
         let Search { query, documents } = Search::of(request)?;
         let mut cut = None;
         let scores = match (self.scores(&query, &documents), self.known.max_length()) {
@@ -155,13 +157,5 @@ impl Dialect for LlamaServer<'_> {
             ("context length", json!(self.context_length())),
             ("slots", properties["total_slots"].clone()),
         ]
-    }
-
-    fn ask(&self, case: &Case) -> Asked<Said> {
-        match self.known.task {
-            Task::NextToken => self.next_token(&case.request),
-            Task::Rerank => self.rerank(&case.request),
-            _ => self.embed(&case.request),
-        }
     }
 }

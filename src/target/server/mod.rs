@@ -15,10 +15,16 @@ mod vllm;
 use std::time::Duration;
 
 pub use address::Server;
-use dialect::{Cut, Dialect, Said, as_claims};
-use http::{Http, Stop};
+use dialect::{Cut, Dialect, Route, Said, as_claims};
+use http::{Asked, Http, Stop};
 use known::Known;
+use llama_server::LlamaServer;
+use ollama::Ollama;
+use openai::OpenAi;
 use rayon::prelude::*;
+use systemone::SystemOne;
+use tei::Tei;
+use vllm::Vllm;
 
 use super::answering::Session;
 use super::progress::Progress;
@@ -34,14 +40,14 @@ use crate::text::some_of;
 const STRIDE: usize = 4;
 
 pub struct Client<'a> {
-    dialect: Box<dyn Dialect + 'a>,
+    api: Box<dyn Routed + 'a>,
     device: Option<&'a Device>,
     jobs: rayon::ThreadPool,
     observed: Observed,
 }
 
 pub fn requested(server: &Server, task: Task, api: Option<Api>) -> Observed {
-    let address = Some(format!("{}{}", server.base, if task.is_decision() { systemone::ROUTE } else { "" }));
+    let address = Some(format!("{}{}", server.base, if task.has_questions() { systemone::ROUTE } else { "" }));
     let api = api.filter(|&api| api != Api::Systemone);
     let backend = api.map_or("server".into(), |api| format!("server ({api})"));
     Observed {
@@ -66,26 +72,46 @@ fn detect(http: &Http) -> Result<Api> {
     Ok(if is_vllm { Api::Vllm } else { Api::Openai })
 }
 
-fn connect<'a>(api: Api, http: Http<'a>, known: Known<'a>, timeout: Duration) -> Result<Box<dyn Dialect + 'a>> {
-    let task = known.task;
-    let has = |tasks: &[Task]| {
-        let how = if http.server.api.is_some() { "--api names" } else { "by its own answers, the server speaks" };
-        let message = format!("{how} {api}, which has no task {task}; its tasks are {}", some_of(tasks, 6));
-        tasks
-            .contains(&task)
-            .then_some(())
-            .ok_or_else(|| Failure::usage(message, "name its API with --api, or ask it through a --command"))
-    };
-    Ok(match api {
-        Api::Systemone => has(&[Task::Decision]).map(|()| Box::new(systemone::SystemOne(http)))?,
-        Api::LlamaServer => {
-            Box::new(has(llama_server::TASKS).and_then(|()| llama_server::LlamaServer::start(http, known))?)
-        }
-        Api::Ollama => Box::new(has(ollama::TASKS).and_then(|()| ollama::Ollama::start(http, known, timeout))?),
-        Api::Vllm => Box::new(has(vllm::TASKS).and_then(|()| vllm::Vllm::start(http, known))?),
-        Api::Tei => Box::new(has(tei::TASKS).and_then(|()| tei::Tei::start(http, known))?),
-        Api::Openai => Box::new(has(openai::TASKS).and_then(|()| openai::OpenAi::start(http))?),
-    })
+/// A dialect, with its route for the task at hand.
+trait Routed: Sync {
+    fn dialect(&self) -> &dyn Dialect;
+
+    fn ask(&self, case: &Case) -> Asked<Said>;
+}
+
+impl<D: Dialect> Routed for (D, Route<D>) {
+    fn dialect(&self) -> &dyn Dialect {
+        &self.0
+    }
+
+    fn ask(&self, case: &Case) -> Asked<Said> {
+        (self.1.1)(&self.0, case)
+    }
+}
+
+fn connect<'a>(api: Api, http: Http<'a>, known: Known<'a>, timeout: Duration) -> Result<Box<dyn Routed + 'a>> {
+    fn route<'a, D: Dialect + 'a>(
+        routes: &[Route<D>],
+        (task, api): (Task, String),
+        start: impl FnOnce() -> Result<D>,
+    ) -> Result<Box<dyn Routed + 'a>> {
+        let Some(&route) = routes.iter().find(|(offered, _)| *offered == task) else {
+            let offered = some_of(routes.iter().map(|(task, _)| task), 6);
+            let message = format!("{api}, which has no task {task}; its tasks are {offered}");
+            return Err(Failure::usage(message, "name its API with --api, or ask it through a --command"));
+        };
+        Ok(Box::new((start()?, route)))
+    }
+    let how = if http.server.api.is_some() { "--api names" } else { "by its own answers, the server speaks" };
+    let wanted = (known.task, format!("{how} {api}"));
+    match api {
+        Api::Systemone => route(&SystemOne::ROUTES, wanted, || Ok(SystemOne(http))),
+        Api::LlamaServer => route(&LlamaServer::ROUTES, wanted, || LlamaServer::start(http, known)),
+        Api::Ollama => route(&Ollama::ROUTES, wanted, || Ollama::start(http, known, timeout)),
+        Api::Vllm => route(&Vllm::ROUTES, wanted, || Vllm::start(http, known)),
+        Api::Tei => route(&Tei::ROUTES, wanted, || Tei::start(http, known)),
+        Api::Openai => route(&OpenAi::ROUTES, wanted, || OpenAi::start(http)),
+    }
 }
 
 impl<'a> Client<'a> {
@@ -100,20 +126,20 @@ impl<'a> Client<'a> {
         server.wait.map_or(Ok(()), |longest| http.wait_until_ready(longest))?;
         let api = match server.api {
             // Both serve decision models at that route.
-            None | Some(Api::LlamaServer | Api::Vllm) if task.is_decision() => Api::Systemone,
+            None | Some(Api::LlamaServer | Api::Vllm) if task.has_questions() => Api::Systemone,
             given => given.map_or_else(|| detect(&http), Ok)?,
         };
         let known = Known::new(task, server, reference, model);
         let mut observed =
             Observed { preprocessing: known.preprocessing.clone(), ..requested(server, task, Some(api)) };
-        let dialect = connect(api, http, known, timeout)?;
-        observed.runtime.libraries = as_claims(dialect.http(), dialect.claims());
+        let api = connect(api, http, known, timeout)?;
+        observed.runtime.libraries = as_claims(api.dialect().http(), api.dialect().claims());
         let jobs = rayon::ThreadPoolBuilder::new().num_threads(server.jobs).build().map_err(anyhow::Error::from)?;
-        Ok(Self { dialect, device, jobs, observed })
+        Ok(Self { api, device, jobs, observed })
     }
 
     fn check_device(&mut self, has_answered: bool) -> Result<()> {
-        let Some(claim) = self.dialect.device_claim(self.device, has_answered)? else { return Ok(()) };
+        let Some(claim) = self.api.dialect().device_claim(self.device, has_answered)? else { return Ok(()) };
         self.observed.runtime.device = claim.device;
         self.observed
             .runtime
@@ -123,10 +149,10 @@ impl<'a> Client<'a> {
     }
 
     fn ask(&self, case: &Case) -> Result<(CaseResult, Option<Cut>)> {
-        if self.dialect.http().server.warm {
-            let _ = self.dialect.ask(case);
+        if self.api.dialect().http().server.warm {
+            let _ = self.api.ask(case);
         }
-        let Said { reply, cut } = match self.dialect.ask(case) {
+        let Said { reply, cut } = match self.api.ask(case) {
             Ok(said) => said,
             Err(Stop::Refused(why)) => Reply::Refusal(why).into(),
             Err(Stop::Fault(why)) => Reply::Fault(why).into(),
@@ -142,7 +168,7 @@ impl Session for Client<'_> {
     }
 
     fn answer(&mut self, cases: &[Case], results: &mut Vec<CaseResult>, progress: &Progress) -> Result<()> {
-        for stride in cases.chunks(self.dialect.http().server.jobs * STRIDE) {
+        for stride in cases.chunks(self.api.dialect().http().server.jobs * STRIDE) {
             let ask_all = || stride.par_iter().with_max_len(1).map(|case| self.ask(case)).collect::<Result<Vec<_>>>();
             for (result, cut) in self.jobs.install(ask_all)? {
                 if let Some(Cut::ByUs(length)) = cut {
@@ -161,6 +187,6 @@ impl Session for Client<'_> {
     }
 
     fn observed(self: Box<Self>) -> Observed {
-        Observed { caveats: self.dialect.caveats(), ..self.observed }
+        Observed { caveats: self.api.dialect().caveats(), ..self.observed }
     }
 }

@@ -4,18 +4,17 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::dialect::{DeviceClaim, Dialect, Said, no_logprobs, no_token_ids, sample, top_k_cap, uncut_or_cut};
+use super::dialect::{DeviceClaim, Dialect, Route, Said, no_logprobs, no_token_ids, sample, top_k_cap, uncut_or_cut};
 use super::http::{Asked, Http, Stop};
 use super::known::{Known, member};
 use super::openai::choose_model;
 use super::spelling::Spelling;
-use crate::case::{Case, Request};
+use crate::case::Case;
 use crate::failure::{Failure, ProblemKind, Result};
 use crate::run::{Caveat, CaveatKind};
 use crate::settings::Device;
 use crate::task::{Task, top_lists};
 
-pub const TASKS: &[Task] = &[Task::NextToken, Task::Embed];
 const MOST_LOGPROBS: usize = 20;
 /// It gives no log-probabilities where it samples half a character or the end of the text. They are those from
 /// before sampling, so we sample any token at all, and try other seeds.
@@ -34,6 +33,8 @@ pub struct Ollama<'a> {
 type Listed = (Vec<(String, f64)>, Option<usize>);
 
 impl<'a> Ollama<'a> {
+    pub const ROUTES: [Route<Self>; 2] = [(Task::NextToken, Self::next_token), (Task::Embed, Self::embed)];
+
     pub fn start(http: Http<'a>, known: Known<'a>, timeout: Duration) -> Result<Self> {
         let model = choose_model(&http, &http.page("/api/tags")?["models"], "name")?;
         if model.is_null() {
@@ -43,7 +44,7 @@ impl<'a> Ollama<'a> {
         Ok(Self { version: http.page("/api/version")?["version"].take(), http, known, model, spelling })
     }
 
-    fn embed(&self, request: &Request) -> Asked<Said> {
+    fn embed(&self, Case { request, .. }: &Case) -> Asked<Said> {
         let (model, text) = (&self.model["name"], member(request, "text"));
         if !self.known.normalizes() {
             // Only the older route leaves a vector's length alone.
@@ -60,7 +61,8 @@ impl<'a> Ollama<'a> {
     }
 
     /// Each start of the text is sent as text, and counts only if the server makes as many tokens of it.
-    fn next_token(&self, case: &Case, spelling: &Spelling) -> Asked<Said> {
+    fn next_token(&self, case: &Case) -> Asked<Said> {
+        let spelling = self.spelling.as_ref().expect("it is made for this task");
         let expected = self.known.expected(case);
         let ids = spelling.tokens(case, expected)?;
         let text = member(&case.request, "text");
@@ -134,10 +136,6 @@ impl Dialect for Ollama<'_> {
             ("model digest", self.model["digest"].clone()),
             ("model type", self.model["details"]["quantization_level"].clone()),
         ]
-    }
-
-    fn ask(&self, case: &Case) -> Asked<Said> {
-        self.spelling.as_ref().map_or_else(|| self.embed(&case.request), |spelling| self.next_token(case, spelling))
     }
 
     fn caveats(&self) -> Vec<Caveat> {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::dialect::{Dialect, Said, by_index, no_token_ids};
+use super::dialect::{Dialect, Route, Said, by_index, no_token_ids};
 use super::http::{Asked, Http};
 use super::known::member;
 use crate::case::Case;
@@ -10,8 +10,6 @@ use crate::failure::{Failure, Result};
 use crate::run::Caveat;
 use crate::task::Task;
 use crate::text::some_of;
-
-pub const TASKS: &[Task] = &[Task::Embed];
 
 pub struct OpenAi<'a> {
     http: Http<'a>,
@@ -45,8 +43,16 @@ pub fn for_model(model: &Value, mut body: Value) -> Value {
 }
 
 impl<'a> OpenAi<'a> {
+    pub const ROUTES: [Route<Self>; 1] = [(Task::Embed, Self::embed)];
+
     pub fn start(http: Http<'a>) -> Result<Self> {
         Ok(Self { model: choose_model(&http, &http.page("/v1/models")?["data"], "id")?, http })
+    }
+
+    fn embed(&self, case: &Case) -> Asked<Said> {
+        let body = json!({"input": [member(&case.request, "text")], "encoding_format": "float"});
+        let reply = self.http.post("/v1/embeddings", &for_model(&self.model["id"], body))?;
+        Said::embedding(&case.request, &by_index(&self.http, &reply["data"], "embedding", 1)?[0], None, None)
     }
 }
 
@@ -57,12 +63,6 @@ impl Dialect for OpenAi<'_> {
 
     fn claims(&self) -> Vec<(&'static str, Value)> {
         vec![("model", self.model["id"].clone())]
-    }
-
-    fn ask(&self, case: &Case) -> Asked<Said> {
-        let body = json!({"input": [member(&case.request, "text")], "encoding_format": "float"});
-        let reply = self.http.post("/v1/embeddings", &for_model(&self.model["id"], body))?;
-        Said::embedding(&case.request, &by_index(&self.http, &reply["data"], "embedding", 1)?[0], None, None)
     }
 
     fn caveats(&self) -> Vec<Caveat> {

@@ -2,14 +2,13 @@
 
 use serde_json::{Map, Value, json};
 
-use super::dialect::{Cut, Dialect, Said, by_index, token_ids, uncut_or_cut};
+use super::dialect::{Cut, Dialect, Route, Said, by_index, token_ids, uncut_or_cut};
 use super::http::{Asked, Http, Stop};
 use super::known::{Known, member};
 use crate::case::Case;
 use crate::failure::{Failure, Result};
 use crate::task::{Search, Task};
 
-pub const TASKS: &[Task] = &[Task::Embed, Task::Classify, Task::Rerank];
 /// The default of `--max-client-batch-size`.
 const USUAL_BATCH: u64 = 32;
 
@@ -20,6 +19,9 @@ pub struct Tei<'a> {
 }
 
 impl<'a> Tei<'a> {
+    pub const ROUTES: [Route<Self>; 3] =
+        [(Task::Embed, Self::embed), (Task::Classify, Self::classify), (Task::Rerank, Self::rerank)];
+
     pub fn start(http: Http<'a>, known: Known<'a>) -> Result<Self> {
         let info = http.page("/info")?;
         let serves = info["model_type"].as_object().and_then(|kinds| kinds.keys().next());
@@ -58,7 +60,8 @@ impl<'a> Tei<'a> {
     }
 
     /// As logits, since its own activation is a softmax even where each label stands alone.
-    fn classify(&self, case: &Case, text: &Value) -> Asked<Said> {
+    fn classify(&self, case: &Case) -> Asked<Said> {
+        let text = &member(&case.request, "text");
         let pair =
             Some(member(&case.request, "text_pair")).filter(|pair| pair.as_str().is_some_and(|it| !it.is_empty()));
         let inputs = pair.as_ref().map_or(text.clone(), |pair| json!([text, pair]));
@@ -73,6 +76,15 @@ impl<'a> Tei<'a> {
         let tokens = pair.is_none().then(|| self.tokens(text, cut)).flatten();
         let answer = json!({"probabilities": self.known.activate(logits), "tokens": tokens});
         Ok(Said::of(Task::Classify, &case.request, &answer, cut))
+    }
+
+    fn embed(&self, case: &Case) -> Asked<Said> {
+        let text = member(&case.request, "text");
+        let (reply, cut) = self.post("/embed", json!({"inputs": text, "normalize": self.known.normalizes()}))?;
+        match reply.as_array().map(Vec::as_slice) {
+            Some([vector]) => Said::embedding(&case.request, vector, self.tokens(&text, cut).as_deref(), cut),
+            _ => Err(self.http.garbled("has not one embedding", &reply)),
+        }
     }
 }
 
@@ -91,21 +103,5 @@ impl Dialect for Tei<'_> {
             ("context length", "/max_input_length"),
         ];
         keys.map(|(name, key)| (name, self.info.pointer(key).cloned().unwrap_or_default())).into()
-    }
-
-    fn ask(&self, case: &Case) -> Asked<Said> {
-        let text = member(&case.request, "text");
-        match self.known.task {
-            Task::Rerank => self.rerank(case),
-            Task::Classify => self.classify(case, &text),
-            _ => {
-                let (reply, cut) =
-                    self.post("/embed", json!({"inputs": text, "normalize": self.known.normalizes()}))?;
-                match reply.as_array().map(Vec::as_slice) {
-                    Some([vector]) => Said::embedding(&case.request, vector, self.tokens(&text, cut).as_deref(), cut),
-                    _ => Err(self.http.garbled("has not one embedding", &reply)),
-                }
-            }
-        }
     }
 }

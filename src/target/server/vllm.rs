@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Value, json};
 
-use super::dialect::{Cut, Dialect, Said, by_index, cut_to, no_logprobs, token_ids, top_k_cap};
+use super::dialect::{Cut, Dialect, Route, Said, by_index, cut_to, no_logprobs, token_ids, top_k_cap};
 use super::http::{Asked, Http, Stop};
 use super::known::{Known, member};
 use super::openai::{choose_model, for_model};
@@ -15,7 +15,6 @@ use crate::failure::Result;
 use crate::run::Caveat;
 use crate::task::{Probabilities, Reply, Search, TOP_TOKENS, Task, Values, top_lists};
 
-pub const TASKS: &[Task] = &[Task::NextToken, Task::Embed, Task::Classify, Task::Tag, Task::Rerank];
 /// The default of `--max-logprobs`.
 const USUAL_CAP: usize = 20;
 
@@ -29,6 +28,14 @@ pub struct Vllm<'a> {
 }
 
 impl<'a> Vllm<'a> {
+    pub const ROUTES: [Route<Self>; 5] = [
+        (Task::NextToken, Self::next_token),
+        (Task::Embed, Self::embed),
+        (Task::Classify, Self::classify),
+        (Task::Tag, Self::tag),
+        (Task::Rerank, Self::rerank),
+    ];
+
     pub fn start(http: Http<'a>, known: Known<'a>) -> Result<Self> {
         let model = choose_model(&http, &http.page("/v1/models")?["data"], "id")?;
         Ok(Self { version: http.page("/version")?["version"].take(), http, known, model, cap: TOP_TOKENS.into() })
@@ -50,7 +57,7 @@ impl<'a> Vllm<'a> {
         })
     }
 
-    fn next_token(&self, request: &Request) -> Asked<Said> {
+    fn next_token(&self, Case { request, .. }: &Case) -> Asked<Said> {
         let (ids, cut) = self.tokens(request)?;
         // It needs room for one token more, which a text that fills its context does not leave.
         let prompt = &ids[..ids.len() - usize::from(self.model["max_model_len"] == ids.len())];
@@ -116,11 +123,35 @@ impl<'a> Vllm<'a> {
         }
     }
 
-    fn rerank(&self, request: &Request) -> Asked<Said> {
+    fn rerank(&self, Case { request, .. }: &Case) -> Asked<Said> {
         let Search { query, documents } = Search::of(request)?;
         let body = json!({"query": query, "documents": documents, "use_activation": false, "truncate_prompt_tokens": self.known.max_length()});
         let scores = by_index(&self.http, &self.post("/rerank", body)?["results"], "relevance_score", documents.len())?;
         Ok(Said::of(Task::Rerank, request, &json!({"scores": scores}), None))
+    }
+
+    fn embed(&self, Case { request, .. }: &Case) -> Asked<Said> {
+        let body = json!({"encoding_format": "float", "use_activation": self.known.normalizes()});
+        let (vector, ids, cut) = self.pool("/v1/embeddings", "embedding", body, request)?;
+        Said::embedding(request, &vector, Some(&ids), cut)
+    }
+
+    fn tag(&self, Case { request, .. }: &Case) -> Asked<Said> {
+        let body = json!({"task": "token_classify", "use_activation": false});
+        let (logits, ids, cut) = self.pool("/pooling", "data", body, request)?;
+        let named = logits.as_array().into_iter().flatten().map(|token| self.known.name_logits(token));
+        let answer = json!({"probabilities": named.collect::<Asked<Vec<_>>>()?, "tokens": ids});
+        Ok(Said::of(Task::Tag, request, &answer, cut))
+    }
+
+    fn classify(&self, Case { request, .. }: &Case) -> Asked<Said> {
+        // `/classify` takes no pair of texts.
+        if member(request, "text_pair").as_str().is_some_and(|pair| !pair.is_empty()) {
+            return Ok(Reply::Answers([("label".to_owned(), Values::Unasked.into())].into()).into());
+        }
+        let (logits, ids, cut) = self.pool("/classify", "probs", json!({"use_activation": false}), request)?;
+        let answer = json!({"probabilities": self.known.name_logits(&logits)?, "tokens": ids});
+        Ok(Said::of(Task::Classify, request, &answer, cut))
     }
 }
 
@@ -156,39 +187,6 @@ impl Dialect for Vllm<'_> {
             ("model source", self.model["root"].clone()),
             ("context length", self.model["max_model_len"].clone()),
         ]
-    }
-
-    fn ask(&self, Case { request, .. }: &Case) -> Asked<Said> {
-        let (task, raw) = (self.known.task, json!({"use_activation": false}));
-        match task {
-            Task::NextToken => self.next_token(request),
-            Task::Rerank => self.rerank(request),
-            Task::Embed => {
-                let body = json!({"encoding_format": "float", "use_activation": self.known.normalizes()});
-                let (vector, ids, cut) = self.pool("/v1/embeddings", "embedding", body, request)?;
-                Said::embedding(request, &vector, Some(&ids), cut)
-            }
-            Task::Tag => {
-                let body = json!({"task": "token_classify", "use_activation": false});
-                let (logits, ids, cut) = self.pool("/pooling", "data", body, request)?;
-                let named = logits.as_array().into_iter().flatten().map(|token| self.known.name_logits(token));
-                let answer = json!({"probabilities": named.collect::<Asked<Vec<_>>>()?, "tokens": ids});
-                Ok(Said::of(task, request, &answer, cut))
-            }
-            // `/classify` takes no pair of texts.
-            _ if member(request, "text_pair").as_str().is_some_and(|pair| !pair.is_empty()) => {
-                Ok(Reply::Answers([("label".to_owned(), Values::Unasked.into())].into()).into())
-            }
-            _ => {
-                let (logits, ids, cut) = self.pool("/classify", "probs", raw, request)?;
-                Ok(Said::of(
-                    task,
-                    request,
-                    &json!({"probabilities": self.known.name_logits(&logits)?, "tokens": ids}),
-                    cut,
-                ))
-            }
-        }
     }
 
     fn caveats(&self) -> Vec<Caveat> {

@@ -2,6 +2,7 @@
 
 mod calibration;
 mod causal;
+mod definition;
 mod encoder;
 mod forms;
 mod lettered;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 
 pub use calibration::Calibration;
 pub use causal::Prompt;
+pub use definition::DEFINITION;
 pub use encoder::Template;
 pub use openjevx::OpenJevXConfig;
 pub use plan::RequestLimits;
@@ -28,21 +30,9 @@ use crate::case::{Asking, Request};
 use crate::failure::Result;
 use crate::limits;
 use crate::task::answer::Answers;
-use crate::task::definition::Definition;
 use crate::task::plan::{Plan, Planned, Planner};
 use crate::task::tokens::Tokens;
 use crate::task::vocabulary::Vocabulary;
-
-pub(super) const DEFINITION: Definition = Definition {
-    name: "decision",
-    keys: &["state", "questions"],
-    request: r#"{"state": STATE, "questions": {...}}"#,
-    answer: r#"{"answers": {...}}"#,
-    builtin_requests: &[include_str!("../../../fixtures/requests.jsonl")],
-    // A malformed request is one that the model must refuse.
-    check_request: |_| Ok(()),
-    read_answer: read_reply,
-};
 
 enum Wording {
     Encoder(encoder::Encoder),

@@ -1,0 +1,97 @@
+//! The figures that each field reads beside the drift. They explain a drift, and decide nothing.
+
+use serde::Serialize;
+
+use super::answer::{Answer, Values};
+use crate::text::{count, scientific};
+
+/// Of one pair of answers.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Figures {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cosine: Option<f64>,
+    /// From the reference, over the tokens that both lists hold, with the rest as one. The full one is no less.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kl_divergence: Option<f64>,
+    /// How many documents are at another place in the ranking.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ranks_changed: Option<usize>,
+}
+
+/// Of a whole run.
+#[derive(Clone, Default, Serialize)]
+pub struct Metrics {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub least_cosine: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mean_cosine: Option<f64>,
+    /// Over the tokens that both lists hold, with the rest as one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mean_kl_divergence: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_kl_divergence: Option<f64>,
+    /// The requests in which any document is at another place.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rankings_changed: Option<usize>,
+    /// A probability near 0 or 1 hardly moves, however far its logit does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_logit_drift: Option<f64>,
+}
+
+impl Metrics {
+    /// `unrounded` are the expected and observed answers, unless rounding has cost them their logits.
+    pub fn of<'a>(figures: &[Figures], unrounded: impl Iterator<Item = (&'a Answer, &'a Answer)>) -> Self {
+        let all = |figure: fn(&Figures) -> Option<f64>| Vec::from_iter(figures.iter().filter_map(figure));
+        let mean = |values: &[f64]| (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64);
+        let (cosines, divergences) = (all(|it| it.cosine), all(|it| it.kl_divergence));
+        let moved = all(|it| it.ranks_changed.map(|documents| documents as f64));
+        Self {
+            least_cosine: cosines.iter().copied().reduce(f64::min),
+            mean_cosine: mean(&cosines),
+            mean_kl_divergence: mean(&divergences),
+            max_kl_divergence: divergences.into_iter().reduce(f64::max),
+            rankings_changed: (!moved.is_empty()).then(|| moved.iter().filter(|&&documents| documents > 0.0).count()),
+            max_logit_drift: unrounded.filter_map(|(was, now)| logit_drift(was, now)).reduce(f64::max),
+        }
+    }
+
+    /// One figure for a host's row, with its heading.
+    pub fn headline(&self) -> Option<(&'static str, String)> {
+        let cosine = self.least_cosine.map(|least| ("least cosine", format!("{least:.7}")));
+        let divergence = self.mean_kl_divergence.map(|mean| ("mean KL", scientific(mean)));
+        let rankings = self.rankings_changed.map(|changed| ("rankings changed", changed.to_string()));
+        cosine.or(divergence).or(rankings).or(self.max_logit_drift.map(|most| ("logit drift", scientific(most))))
+    }
+
+    pub fn lines(&self, answers: usize) -> Vec<String> {
+        let cosines = self.least_cosine.zip(self.mean_cosine).map(|(least, mean)| {
+            format!("cosine least {least:.7}, mean {mean:.7}; |dp| is ‖observed − reference‖ / ‖reference‖")
+        });
+        let divergences = self.mean_kl_divergence.zip(self.max_kl_divergence).map(|(mean, most)| {
+            let [mean, most] = [mean, most].map(scientific);
+            format!("KL divergence mean {mean}, max {most}, over the tokens that both list, with the rest as one")
+        });
+        let rankings =
+            self.rankings_changed.map(|changed| format!("ranks changed in {changed} of {}", count(answers, "ranking")));
+        let logits = self.max_logit_drift.map(|most| format!("logits moved by up to {}", scientific(most)));
+        [cosines, divergences, rankings, logits].into_iter().flatten().collect()
+    }
+}
+
+/// Under a softmax only the gaps between logits count, so this is the largest change of a gap.
+fn logit_drift(was: &Answer, now: &Answer) -> Option<f64> {
+    /// Nearer to 1 than this, a float32 no longer tells its logit.
+    const SATURATED: f64 = 1.0 - 1e-4;
+    let changes = |logit: fn(f64) -> f64| {
+        let pairs = was.numbers().into_iter().zip(now.numbers());
+        pairs.map(move |(was, now)| logit(now) - logit(was)).filter(|change| change.is_finite())
+    };
+    match was.values {
+        Values::Distribution(..) => Some(changes(f64::ln).reduce(f64::max)? - changes(f64::ln).reduce(f64::min)?),
+        Values::Independent(_) => {
+            changes(|p| if p < SATURATED { (p / (1.0 - p)).ln() } else { f64::NAN }).map(f64::abs).reduce(f64::max)
+        }
+        Values::Scores(_) => changes(|score| score).map(f64::abs).reduce(f64::max),
+        Values::Top(_) | Values::Vector(_) | Values::Unasked => None,
+    }
+}
