@@ -1,6 +1,7 @@
 """Fails if the files of src/, or its folders, import each other in a cycle.
 
 A name counts for the file that defines it, whichever `pub use` it was reached through.
+The crate's root is lib.rs, or main.rs where there is no library.
 """
 
 import re
@@ -24,12 +25,16 @@ def expand(tree: str) -> list[str]:
 class Crate:
     def __init__(self, root: Path) -> None:
         self.code: dict[Module, str] = {}
+        has_library = (root / "lib.rs").is_file()
         for file in root.rglob("*.rs"):
+            if has_library and file == root / "main.rs":
+                continue  # A crate of its own, which the library cannot import.
             parts = file.relative_to(root).with_suffix("").parts
             code = re.sub(
                 r"^\s*//.*", "", file.read_text().split("#[cfg(test)]")[0], flags=re.MULTILINE
             )
-            self.code[parts[:-1] if parts[-1] in ("mod", "main") else parts] = code
+            names_its_folder = parts[-1] == "mod" or parts in (("lib",), ("main",))
+            self.code[parts[:-1] if names_its_folder else parts] = code
 
     def imported(self, module: Module) -> dict[str, str]:
         paths = [path for _, tree in USE.findall(self.code[module]) for path in expand(tree)]

@@ -12,6 +12,10 @@ SOUND = {
     "run/read.rs": "use super::Run;\npub fn load() -> Run { Run }",
     "verdict.rs": "use crate::{run::{Run}};\npub fn judge(run: Run) {}",
 }
+LIBRARY = {
+    "lib.rs": "mod run;\nmod verdict;\npub use verdict::judge;",
+    "main.rs": "fn main() { driftgate::judge() }",
+}
 
 
 def complaint(planted):
@@ -34,3 +38,11 @@ class ImportCycles(unittest.TestCase):
     def test_two_folders_though_no_two_files_are_in_a_cycle(self):
         read = "pub fn load() { crate::verdict::judge() }"
         self.assertRegex(complaint({"run/read.rs": read}), "run → verdict")
+
+    def test_a_library_beside_its_binary_is_no_cycle(self):
+        self.assertIsNone(complaint(LIBRARY))
+
+    def test_a_name_reached_through_the_root_of_a_library(self):
+        read = "pub fn load() { crate::judge() }"
+        cycle = complaint(LIBRARY | {"run/read.rs": read})
+        self.assertRegex(cycle, "run → verdict")
