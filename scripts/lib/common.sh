@@ -4,6 +4,8 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/../.." || exit
 TARGET=${CARGO_TARGET_DIR:-$PWD/target}
 TOOLS=$TARGET/tools
+# For `python -m devtools...`: the package is never installed, so that it runs on a host with no network.
+export PYTHONPATH=$PWD/scripts${PYTHONPATH:+:$PYTHONPATH}
 
 # need COMMAND:DEBIAN_PACKAGE...   installs the packages whose commands are missing
 need() {
@@ -85,8 +87,8 @@ need_bundle() {
   export ORT_DYLIB_PATH=$TARGET/unpacked/lib/onnxruntime/capi
 }
 
-# trial NAME ARGUMENTS...   runs scripts/trials/NAME.py. PYTHON may name a Python that already has the packages.
-trial() {
+# devtool MODULE ARGUMENT...   runs devtools.MODULE. PYTHON may name a Python that already has the packages.
+devtool() {
   [ -n "${PYTHON:-}" ] || need_python_tools
-  exec "${PYTHON:-$TOOLS/bin/python}" "scripts/trials/$1.py" "${@:2}"
+  exec "${PYTHON:-$TOOLS/bin/python}" -m "devtools.$1" "${@:2}"
 }

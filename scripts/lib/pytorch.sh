@@ -7,7 +7,7 @@ need_pytorch() {
   if [ -z "${PYTHON:-}" ]; then
     export PYTHON=$folder/bin/python
     python3 -m venv "$folder"
-    "$PYTHON" -m pip install --quiet --requirement scripts/trials/pytorch-requirements.txt >&2
+    "$PYTHON" -m pip install --quiet --requirement scripts/devtools/trials/pytorch-requirements.txt >&2
   fi
   [ -z "${LLAMA_CPP:-}" ] || return 0
   # The crate leaves the converter out, and this source package has it.

@@ -207,10 +207,10 @@ impl Folder {
         folder
     }
 
-    /// A copy with changed weights: see scripts/derive.
+    /// A copy with changed weights: see `scripts/plant-fault --list`.
     pub fn derived(kind: &str, package: &str) -> Self {
         let folder = Self::new();
-        succeed(tool("python").arg(format!("{ROOT}/scripts/derive/derive.py")).args([kind, package]).arg(&folder));
+        succeed(tool("python").arg(format!("{ROOT}/scripts/plant-fault")).args([kind, package]).arg(&folder));
         folder
     }
 

@@ -4,7 +4,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-SCRIPT = Path(__file__).parents[2] / "scripts/import_cycles.py"
+SCRIPTS = Path(__file__).parents[2] / "scripts"
 SOUND = {
     "main.rs": "mod run; mod verdict; fn main() { verdict::judge() }",
     "run/mod.rs": "mod facts;\nmod read;\npub use facts::Run;\npub use read::load;",
@@ -23,7 +23,8 @@ def complaint(planted):
         for name, code in (SOUND | planted).items():
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_text(code)
-        done = subprocess.run([sys.executable, SCRIPT, folder], capture_output=True, text=True)
+        command = [sys.executable, "-m", "devtools.import_cycles", folder]
+        done = subprocess.run(command, cwd=SCRIPTS, capture_output=True, text=True)
     return done.stderr if done.returncode else None
 
 

@@ -1,0 +1,1 @@
+"""Planting faults in models."""

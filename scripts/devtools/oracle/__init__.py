@@ -1,0 +1,1 @@
+"""Comparing driftgate with `noulxp`, the NoulXP standard's own runtime."""

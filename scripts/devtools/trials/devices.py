@@ -1,0 +1,203 @@
+"""What every device must do. One body of checks, for real cards and for software devices."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from devtools.paths import CAUSAL, ENCODER, MODELS, Word
+from devtools.trials.harness import Harness, Result, derive
+
+TRUE_FLOAT32 = 2e-5
+PRODUCTS = ("MUL_MAT", "MatMul", "Gemm", "OpenVINO-EP-subgraph")
+
+
+@dataclass(frozen=True)
+class Absence:
+    """A way to take a device away, and the words that must name the cause."""
+
+    what: str
+    env: Mapping[str, str]
+    words: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A package on a device."""
+
+    name: str
+    package: Path
+    device: str
+    # The device, as the evidence of placement names it.
+    evidence: str
+    hardware: Literal["gpu", "software", "cpu"]
+    # Its libraries and options.
+    flags: Sequence[Word] = ()
+    absences: Sequence[Absence] = ()
+    # A kind of derived package that falls back here, and the operators that do.
+    fallback: tuple[str, Sequence[str]] | None = None
+    # What `exact` must name, if it cannot reach float32 here.
+    shortfall: str | None = None
+    # Fewer cases for every run but the first, where the device is slow.
+    few: Sequence[str] = ()
+
+
+class DeviceChecks:
+    def __init__(self, harness: Harness, work: Path, subject: Subject) -> None:
+        self.harness, self.work, self.subject = harness, work, subject
+        self.consent = ["--allow-software-device"] if subject.hardware == "software" else []
+
+    def run(
+        self,
+        name: str,
+        *more: Word,
+        package: Path | None = None,
+        command: str = "check",
+        all_cases: bool = False,
+        env: Mapping[str, str] | None = None,
+    ) -> Result:
+        subject = self.subject
+        target = ["--device", subject.device, *subject.flags, *self.consent]
+        cases = () if all_cases else subject.few
+        label = ("--label", f"{subject.name}-{name}")
+        words = [command, package or subject.package, *target, *cases, *label, *more]
+        return self.harness.run(f"{subject.name}/{name}", *words, env=env)
+
+    def expect(self, holds: bool, claim: str, result: Result) -> None:
+        self.harness.expect(holds, f"{self.subject.name}: {claim}", result)
+
+    def refused(self, result: Result, claim: str, *words: str) -> None:
+        self.harness.refused(result, f"{self.subject.name}: {claim}", *words)
+
+    def all(self) -> None:
+        self.passes()
+        self.exact()
+        self.doctor()
+        self.absent()
+        self.cpu_run()
+        if self.subject.hardware == "software":
+            self.needs_consent()
+        if self.subject.fallback:
+            self.node_on_cpu(*self.subject.fallback)
+        if self.subject.package == CAUSAL:
+            self.layer_on_cpu()
+            self.scaled_lookup()
+        self.bare_models()
+
+    def passes(self) -> None:
+        subject, run = self.subject, self.run("fast", all_cases=True)
+        self.on_device(run, "fast")
+        runtime = run.report["runtime"]
+        named = runtime["hardware"] == subject.hardware and bool(runtime["device_name"])
+        self.expect(
+            named, f"names its hardware: {runtime['hardware']}, {runtime['device_name']}", run
+        )
+        narrowed = ["software" in narrowing for narrowing in run.report["narrowed"]]
+        software = subject.hardware == "software"
+        honest = narrowed == [True] * software and run.report["compatible"] != software
+        self.expect(honest, f"is {'' if software else 'not '}narrowed as software", run)
+
+    def exact(self) -> None:
+        run, shortfall = self.run("exact", "--precision", "exact"), self.subject.shortfall
+        said = run.report["runtime"]["partly_exact"]
+        if shortfall:
+            named = run.code == 0 and "partly exact" in run.text and shortfall in (said or "")
+            self.expect(named, f"exact, at {run.dp:.1e}, is partly exact: {said}", run)
+            run = self.run("float32", "--precision", "float32")
+            said = run.report["runtime"]["partly_exact"]
+        true = run.code == 0 and run.dp <= TRUE_FLOAT32 and said is None
+        self.expect(true, f"{run.report['runtime']['precision']} is float32, {run.dp:.1e}", run)
+
+    def doctor(self) -> None:
+        subject = self.subject
+        words = ["doctor", "--device", subject.device, *subject.flags, *self.consent]
+        doctor = self.harness.run(f"{subject.name}/doctor", *words)
+        self.expect(doctor.code == 0, "doctor passes it", doctor)
+
+    def absent(self) -> None:
+        for index, absence in enumerate(self.subject.absences):
+            self.refused(self.run(f"absent-{index}", env=absence.env), absence.what, *absence.words)
+
+    def cpu_run(self) -> None:
+        run = self.harness.run(f"{self.subject.name}/cpu", "check", self.subject.package)
+        used = {group["device"] for group in run.nodes}
+        self.expect(run.code == 0 and used == {"CPU"}, f"--device cpu ran on {used}", run)
+
+    def needs_consent(self) -> None:
+        subject = self.subject
+        for command in (["check", subject.package], ["record", subject.package], ["doctor"]):
+            words = [*command, "--device", subject.device, *subject.flags]
+            run = self.harness.run(f"{subject.name}/refused-{command[0]}", *words)
+            self.refused(run, f"{command[0]} without --allow-software-device", "software")
+
+    def node_on_cpu(self, kind: str, operators: Sequence[str]) -> None:
+        planted = derive(kind, self.subject.package, self.work)
+        self.refused(self.run(kind, package=planted), "nodes that it cannot run", *operators, "CPU")
+        allow = [word for operator in operators for word in ("--allow-cpu-op", operator)]
+        run = self.run(f"{kind}-allowed", *allow, package=planted)
+        narrowed = any("--allow-cpu-op" in narrowing for narrowing in run.report["narrowed"])
+        self.expect(
+            run.code == 0 and narrowed, "the same passes with --allow-cpu-op, narrowed", run
+        )
+
+    def layer_on_cpu(self) -> None:
+        run = self.run("layer-on-cpu", "--set", "gpu_layers=3")
+        self.refused(run, "a layer left on the CPU", "layers were left")
+
+    def scaled_lookup(self) -> None:
+        run = self.run("scaled-lookup", package=derive("scaled-lookup", CAUSAL, self.work))
+        listed = {it["op"] for it in run.nodes if it["device"] == "CPU" and it["role"] == "lookup"}
+        harmless = run.code == 0 and listed > {"GET_ROWS"}
+        self.expect(harmless, f"what hangs on the lookup is listed, and no alarm: {listed}", run)
+
+    def bare_models(self) -> None:
+        """With no manifest: against PyTorch's answers, and as a newcomer first runs one."""
+        gguf = self.subject.package == CAUSAL
+        few = ("--tag", "case") if self.subject.few else ()
+        name = "next-token" if gguf else "embed"
+        model = MODELS / (f"{name}.gguf" if gguf else name)
+        against = ("--reference", MODELS / f"{name}.jsonl.gz", "--precision", "float32")
+        run = self.run(name, *against, *few, package=model, all_cases=True)
+        self.on_device(run, f"{model.name} against PyTorch")
+        said = run.report["runtime"]["partly_exact"]
+        self.expect(bool(said) or run.dp <= TRUE_FLOAT32, f"it is {said or 'float32'}", run)
+        model = MODELS / ("embed.gguf" if gguf else "classify")
+        first = ("--against-float32", "--precision", "exact")
+        run = self.run("against-float32", *first, *few, package=model, all_cases=True)
+        self.on_device(run, f"{model.name} with --against-float32")
+
+    def on_device(self, run: Result, what: str) -> None:
+        devices = {it["device"] for it in run.nodes if it["op"].startswith(PRODUCTS)}
+        there = run.code == 0 and devices == {self.subject.evidence}
+        self.expect(there, f"{what} passes, {run.dp:.1e}, with every product on {devices}", run)
+
+
+def unloadable(work: Path, *libraries: str) -> dict[str, str]:
+    """Variables under which libraries do not load: empty files of their names come first."""
+    folder = work / f"without-{libraries[0]}"
+    folder.mkdir(exist_ok=True)
+    for library in libraries:
+        (folder / library).touch()
+    inherited = os.environ.get("LD_LIBRARY_PATH")
+    return {"LD_LIBRARY_PATH": f"{folder}:{inherited}" if inherited else str(folder)}
+
+
+def vulkan_absences(work: Path) -> list[Absence]:
+    return [
+        Absence("no Vulkan driver", {"VK_DRIVER_FILES": "/none.json"}, ["no Vulkan driver"]),
+        Absence("no Vulkan loader", unloadable(work, "libvulkan.so.1"), ["no Vulkan loader"]),
+    ]
+
+
+def on_vulkan(hardware: Literal["gpu", "software"], work: Path, few: Sequence[str] = ()) -> Subject:
+    absences = vulkan_absences(work)
+    shortfall = "operands of attention"
+    return Subject(
+        "vulkan", CAUSAL, "vulkan", "Vulkan0", hardware, (), absences, None, shortfall, few
+    )
+
+
+def on_webgpu(hardware: Literal["gpu", "software"], work: Path, few: Sequence[str] = ()) -> Subject:
+    absences, fallback = vulkan_absences(work), ("nan-guard", ["IsNaN"])
+    return Subject("webgpu", ENCODER, "webgpu", "WebGpu", hardware, (), absences, fallback, few=few)
