@@ -1,4 +1,4 @@
-//! `validate`, `doctor`, and `explain` beyond scripts/plant-faults.
+//! `validate`, `doctor`, and `explain` beyond scripts/test-explain.
 
 use crate::support::*;
 

@@ -36,7 +36,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("target/gpu-check"), help="for the runs")
     parser.add_argument("--smollm2", type=Path, help="CUDA: a package of SmolLM2 in BF16")
     parser.add_argument(
-        "--pytorch-reference", type=Path, help="with --smollm2: hub-check's smollm2/pytorch.json"
+        "--pytorch-reference",
+        type=Path,
+        help="with --smollm2: smollm2/pytorch.json, from scripts/test-hub-models",
     )
     parser.add_argument("--base-encoder", type=Path, help="CUDA: a package of a base-size encoder")
     parser.add_argument("--minilm", type=Path, help="CUDA: the folder of Xenova/all-MiniLM-L6-v2")

@@ -120,7 +120,7 @@ def mean_kl(results: list[Any]) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/hub-check", description=__doc__)
+    parser = argparse.ArgumentParser(prog="scripts/test-hub-models", description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="for the models and the reports")
     parser.add_argument("-v", "--verbose", action="store_true")
     arguments = parser.parse_args()
