@@ -3,6 +3,7 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/../.." || exit
 TARGET=${CARGO_TARGET_DIR:-$PWD/target}
+# shellcheck disable=SC2034  # Where `need_python tools` installs, and where the Rust tests look.
 TOOLS=$TARGET/tools
 # For `python -m devtools...`: the package is never installed, so that it runs on a host with no network.
 export PYTHONPATH=$PWD/scripts${PYTHONPATH:+:$PYTHONPATH}
@@ -29,12 +30,21 @@ need_build_tools() {
   python3 -c 'import ensurepip, pip' 2>/dev/null || need python3-venv:python3-venv python3-pip:python3-pip
 }
 
-# The Python packages that tests and scripts use, in $TOOLS.
-need_python_tools() {
-  cmp -s scripts/requirements.txt "$TOOLS/requirements.txt" && return
-  python3 -m venv "$TOOLS"
-  "$TOOLS/bin/pip" install --quiet --requirement scripts/requirements.txt >&2
-  cp scripts/requirements.txt "$TOOLS/requirements.txt"
+# need_python GROUP   installs that group of the requirements into $TARGET/GROUP, unless that has been done
+need_python() {
+  local requirements=scripts/devtools/pyproject.toml folder=$TARGET/$1
+  cmp -s "$requirements" "$folder/installed.toml" && return
+  python3 -m venv "$folder"
+  "$folder/bin/python" -m pip install --quiet 'pip>=25.1' >&2
+  "$folder/bin/python" -m pip install --quiet --group "$requirements:$1" >&2
+  cp "$requirements" "$folder/installed.toml"
+}
+
+# use_python GROUP   sets PYTHON to one with that group, unless the caller has named a Python that will do
+use_python() {
+  [ -z "${PYTHON:-}" ] || return 0
+  need_python "$1"
+  export PYTHON=$TARGET/$1/bin/python
 }
 
 # conda_packages FOLDER PACKAGE...   installs them there, unless that has been done
@@ -87,8 +97,8 @@ need_bundle() {
   export ORT_DYLIB_PATH=$TARGET/unpacked/lib/onnxruntime/capi
 }
 
-# devtool MODULE ARGUMENT...   runs devtools.MODULE. PYTHON may name a Python that already has the packages.
+# devtool MODULE ARGUMENT...   runs devtools.MODULE. With no PYTHON chosen, it takes the one in $TOOLS.
 devtool() {
-  [ -n "${PYTHON:-}" ] || need_python_tools
-  exec "${PYTHON:-$TOOLS/bin/python}" -m "devtools.$1" "${@:2}"
+  use_python tools
+  exec "$PYTHON" -m "devtools.$1" "${@:2}"
 }

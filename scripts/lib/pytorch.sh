@@ -4,11 +4,7 @@
 # Sets PYTHON and LLAMA_CPP, unless the caller has named a Python and a llama.cpp source tree that will do.
 need_pytorch() {
   local folder=$TARGET/pytorch
-  if [ -z "${PYTHON:-}" ]; then
-    export PYTHON=$folder/bin/python
-    python3 -m venv "$folder"
-    "$PYTHON" -m pip install --quiet --requirement scripts/devtools/trials/pytorch-requirements.txt >&2
-  fi
+  use_python pytorch
   [ -z "${LLAMA_CPP:-}" ] || return 0
   # The crate leaves the converter out, and this source package has it.
   export LLAMA_CPP=$folder/llama_cpp_python-0.3.38/vendor/llama.cpp

@@ -1,6 +1,6 @@
 """Check that driftgate and noulxp agree on token ids, refusals and probabilities.
 
-Run it with a Python that has the packages in requirements.txt. Exits 1 on any mismatch.
+Exits 1 on any mismatch.
 """
 
 import argparse
@@ -85,7 +85,7 @@ def compare(
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="scripts/test-against-noulxp", description=__doc__)
     parser.add_argument("--driftgate", type=Path, required=True, help="the binary")
     parser.add_argument("--validation", type=Path, required=True, help="noulxp's validation/")
     parser.add_argument("--requests", type=int, default=2000, help="in all (default: 2000)")

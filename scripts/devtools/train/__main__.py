@@ -53,7 +53,7 @@ def make_package(name: str, folder: Path) -> None:
         "conformance": record(model, calibration, ROOT / "fixtures/requests.jsonl", folder),
         "source": {
             "license": "Apache-2.0",
-            "made_by": "scripts/train/make_packages.py",
+            "made_by": "scripts/make-example-packages",
             "data": "synthetic support tickets, composed from model-written phrases",
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
             "seed": SEED,
@@ -65,7 +65,7 @@ def make_package(name: str, folder: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="scripts/make-example-packages", description=__doc__)
     parser.add_argument("--only", choices=MODELS, help="make this package alone")
     parser.add_argument("--output", type=Path, default=ROOT / "packages")
     arguments = parser.parse_args()

@@ -56,7 +56,7 @@ def record(model: DecisionModel, calibration: Json, requests: Path, folder: Path
         "questions": sum(len(case.get("expected", ())) for case in recorded),
         "errors": sum("error" in case for case in recorded),
         "generated_by": {
-            "runtime": "driftgate scripts/train",
+            "runtime": "driftgate scripts/make-example-packages",
             "python": platform.python_version(),
             "libraries": {name: version(name) for name in ("torch", "tokenizers")},
             "dtype": "float32",
