@@ -13,8 +13,9 @@ fn with_one_changed_tensor(name: &str, graph: &str, seed: usize) -> (Value, Valu
     let copy = folder.join(name);
     succeed(std::process::Command::new("cp").arg("-R").arg(&original).arg(&copy));
     let file = if graph.is_empty() { copy.clone() } else { copy.join(graph) };
-    let script = format!("{ROOT}/tests/tools/change_one_tensor.py");
-    let changed = succeed(tool("python").arg(script).arg(file).arg(seed.to_string()));
+    let script = format!("{ROOT}/scripts/plant-fault");
+    let fault = ["--in-place", "--seed", &seed.to_string(), "one-noisy-tensor"];
+    let changed = succeed(tool("python").arg(script).args(fault).arg(file));
     let explain = gate!("explain", copy, "--layers", "--against", original, "--tag", "short", "--report", "-");
     let output = explain.arg("--reference").arg(&reference(name.trim_end_matches(".gguf"))).0.output().unwrap();
     (serde_json::from_slice(&output.stdout).unwrap(), serde_json::from_str(&changed).unwrap())

@@ -46,9 +46,9 @@ pub fn check(path: &(impl AsRef<std::ffi::OsStr> + ?Sized), name: &str) -> Invoc
     gate!("check", path, "--reference", reference(name))
 }
 
-/// See tests/tools/change_model.py.
+/// See `scripts/plant-fault --list`.
 pub fn change(kind: &str, file: impl AsRef<Path>) {
-    succeed(tool("python").arg(format!("{ROOT}/tests/tools/change_model.py")).arg(kind).arg(file.as_ref()));
+    succeed(tool("python").arg(format!("{ROOT}/scripts/plant-fault")).args(["--in-place", kind]).arg(file.as_ref()));
 }
 
 pub fn changed_folder(kind: &str, name: &str) -> Folder {

@@ -1,1 +1,1 @@
-"""Planting faults in models."""
+"""Planting faults in models. To add a fault, write one decorated function in `catalog/`."""

@@ -3,18 +3,16 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from devtools.faults.errors import FaultError
+
 Json = Any
 
 MANIFEST_NAMES = ("noulxp.json", "odxp.json")
-
-
-class DeriveError(Exception):
-    """The change cannot be made to this package."""
 
 
 @dataclass(frozen=True)
@@ -23,14 +21,14 @@ class Package:
     manifest: Json
 
     @classmethod
-    def open(cls, folder: Path) -> "Package":
+    def open(cls, folder: Path) -> "Package | None":
         for name in MANIFEST_NAMES:
             if (folder / name).is_file():
                 return cls(folder, read_json(folder / name))
-        raise DeriveError(f"{folder} has no {MANIFEST_NAMES[0]}")
+        return None
 
     def path(self, key: str) -> Path:
-        return self.folder / self.manifest[key]["path"]
+        return inside(self.folder, self.manifest[key]["path"])
 
     def file_entries(self) -> Iterator[Json]:
         for key in ("weights", "tokenizer", "template", "prompt", "calibration", "conformance"):
@@ -39,20 +37,36 @@ class Package:
         yield from self.manifest["weights"].get("data", [])
 
     def copy_to(self, folder: Path) -> "Package":
-        """Contents alone are copied, so a hub cache's links become files that can be changed."""
-        for entry in self.file_entries():
-            target = folder / entry["path"]
-            if not target.resolve().is_relative_to(folder.resolve()):
-                raise DeriveError(f"{entry['path']} is outside the package")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self.folder / entry["path"], target)
+        copy_files((entry["path"] for entry in self.file_entries()), self.folder, folder)
         return Package(folder, json.loads(json.dumps(self.manifest)))
 
-    def write_manifest(self) -> None:
+    def remove(self) -> None:
+        for name in (*(entry["path"] for entry in self.file_entries()), *MANIFEST_NAMES):
+            inside(self.folder, name).unlink(missing_ok=True)
+
+    def record_change(self, change: str) -> None:
+        """Writes the manifest, with the change in its name and source, and each file's hash."""
+        self.manifest["name"] += f":{change}"
+        self.manifest["source"] = {"change": change, "original": self.manifest.get("source", {})}
         for entry in self.file_entries():
             entry["sha256"] = sha256(self.folder / entry["path"])
         was_opendxp = self.manifest["standard"].startswith("odxp/")
         write_json(self.folder / MANIFEST_NAMES[was_opendxp], self.manifest)
+
+
+def inside(folder: Path, name: str) -> Path:
+    """A file that a model names. It may be a link, as every file in the hub's cache is."""
+    path = folder / name
+    if not path.parent.resolve().is_relative_to(folder.resolve()):
+        raise FaultError(f"{name} is outside the model's folder")
+    return path
+
+
+def copy_files(names: Iterable[str], source: Path, folder: Path) -> None:
+    for name in names:
+        target = inside(folder, name)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, target)
 
 
 def sha256(path: Path) -> str:
@@ -65,4 +79,5 @@ def read_json(path: Path) -> Json:
 
 
 def write_json(path: Path, value: Json) -> None:
+    path.unlink(missing_ok=True)  # A link is replaced, and not written through.
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

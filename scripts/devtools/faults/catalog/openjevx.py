@@ -1,14 +1,14 @@
-"""Write an encoder-markers package as the folder that an OpenJevX server loads."""
-
-import shutil
-from pathlib import Path
+"""An encoder-markers package as the folder that an OpenJevX server loads."""
 
 import numpy as np
 import onnx
 from onnx import GraphProto, TensorProto, helper, numpy_helper
 
-from devtools.faults.onnx_changes import store_as_int8
-from devtools.faults.package import Package, read_json, sha256, write_json
+from devtools.faults.catalog.onnx_weights import store_as_int8
+from devtools.faults.model import Model
+from devtools.faults.onnx_file import OnnxFile
+from devtools.faults.package import read_json, sha256, write_json
+from devtools.faults.registry import fault
 
 TENSOR_NAMES = {
     "marker_positions": "marker_pos",
@@ -19,15 +19,16 @@ DIMENSION_NAMES = {"batch": "batch_size", "tokens": "seq_len", "options": "num_m
 TOKEN_ROLES = {"cls": "cls", "sep": "sep", "pad": "pad", "mask": "marker"}
 
 
-def write_openjevx(package: Package, folder: Path) -> None:
-    model = onnx.load(package.path("weights"))
-    store_as_int8(model.graph)
-    rename(model.graph)
-    add_act_logits(model.graph)
-    graph_path = folder / "openjevx.w8.onnx"
-    onnx.save(model, graph_path)
-    shutil.copyfile(package.path("tokenizer"), folder / "tokenizer.json")
+@fault("openjevx", "onnx", for_packages=True)
+def convert_to_openjevx(model: Model) -> None:
+    """Converts it to an OpenJevX server's folder, with int8 weights."""
+    package, file = model.package, OnnxFile.read(model)
+    assert package is not None
+    store_as_int8(file)
+    rename(file.graph)
+    add_act_logits(file.graph)
 
+    tokenizer_bytes = package.path("tokenizer").read_bytes()
     template, tokenizer = read_json(package.path("template")), read_json(package.path("tokenizer"))
     added = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
     # OpenJevX has no temperatures by option count.
@@ -40,9 +41,13 @@ def write_openjevx(package: Package, folder: Path) -> None:
         "special_ids": {
             name: added[template["special_tokens"][role]] for name, role in TOKEN_ROLES.items()
         },
-        "sha256": sha256(graph_path),
     }
-    write_json(folder / "config.json", config)
+
+    package.remove()
+    model.package, model.weights = None, model.folder / "openjevx.w8.onnx"
+    onnx.save(file.proto, model.weights)
+    (model.folder / "tokenizer.json").write_bytes(tokenizer_bytes)
+    write_json(model.folder / "config.json", config | {"sha256": sha256(model.weights)})
 
 
 def rename(graph: GraphProto) -> None:
@@ -57,7 +62,7 @@ def rename(graph: GraphProto) -> None:
 
 
 def add_act_logits(graph: GraphProto) -> None:
-    """The server asks for this output. A package has no action head, so it is two zeros a row."""
+    """The server asks for this output. A package has no action head, so it is all zeros."""
     graph.initializer.extend(
         [
             numpy_helper.from_array(np.zeros(2, np.int64), "act.columns"),
