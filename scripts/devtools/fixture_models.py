@@ -124,12 +124,12 @@ def add_modules(folder: Path) -> None:
     write_json(folder / "sentence_bert_config.json", {"max_seq_length": 48})
 
 
-def reference(checkpoint: Path, asked: list[Any]) -> bytes:
+def reference(checkpoint: Path, selected: list[Any]) -> bytes:
     """In the form that anyone can write, with only the keys that an answer needs."""
-    requests = "".join(json.dumps(case["request"]) + "\n" for case in asked)
+    requests = "".join(json.dumps(case["request"]) + "\n" for case in selected)
     output = subprocess.check_output([*ADAPTER, checkpoint], input=requests, text=True)
     lines = []
-    for case, line in zip(asked, output.splitlines()[1:], strict=True):
+    for case, line in zip(selected, output.splitlines()[1:], strict=True):
         reply = json.loads(line, parse_float=lambda text: float(f"{float(text):.7g}"))
         if "top" not in reply:
             reply.pop("tokens", None)

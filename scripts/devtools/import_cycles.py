@@ -41,7 +41,7 @@ class Crate:
         return {re.split("::| as ", path)[-1]: path.split(" as ")[0] for path in paths}
 
     def owner(self, module: Module, path: str) -> Module | None:
-        """The file that defines `path`, as `module` spells it. `None` for another crate's."""
+        """The file that defines `path`, as `module` writes it. `None` for another crate's."""
         first, _, rest = path.partition("::")
         if first in ("crate", "super"):
             return self.owner(() if first == "crate" else module[:-1], rest) or (

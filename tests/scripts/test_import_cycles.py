@@ -5,7 +5,7 @@ import unittest
 from pathlib import Path
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
-SOUND = {
+HEALTHY = {
     "main.rs": "mod run; mod verdict; fn main() { verdict::judge() }",
     "run/mod.rs": "mod facts;\nmod read;\npub use facts::Run;\npub use read::load;",
     "run/facts.rs": "pub struct Run;",
@@ -20,7 +20,7 @@ LIBRARY = {
 
 def complaint(planted):
     with tempfile.TemporaryDirectory() as folder:
-        for name, code in (SOUND | planted).items():
+        for name, code in (HEALTHY | planted).items():
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_text(code)
         command = [sys.executable, "-m", "devtools.import_cycles", folder]

@@ -56,7 +56,7 @@ class Bench:
         run = json.loads(self.report.read_text())
         computing = run["latency_ms"]["compute"] / 1000 / last.seconds
         speed = f"{rival.seconds / own.seconds:.2f}x"
-        row(name, own, rival, speed, f"{computing:.0%}", f"{run['questions']} questions")
+        row(name, own, rival, speed, f"{computing:.0%}", f"{run['questions']} answers")
         return run
 
     def against_noulxp(self, noulxp: str, package: Path) -> None:
@@ -153,34 +153,34 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> None:
-    asked = parse_arguments()
-    bench = Bench(os.environ["DRIFTGATE"], asked.out.absolute())
+    arguments = parse_arguments()
+    bench = Bench(os.environ["DRIFTGATE"], arguments.out.absolute())
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     row("against a rival", "driftgate", "rival", "speed", "in compute calls", "")
-    for package in asked.packages:
-        bench.against_noulxp(asked.noulxp, package)
-    if asked.builtin:
-        bench.on_builtin_requests(asked.noulxp, asked.builtin)
-    if asked.perplexity:
-        bench.against_perplexity(asked.perplexity)
-    if asked.embed:
+    for package in arguments.packages:
+        bench.against_noulxp(arguments.noulxp, package)
+    if arguments.builtin:
+        bench.on_builtin_requests(arguments.noulxp, arguments.builtin)
+    if arguments.perplexity:
+        bench.against_perplexity(arguments.perplexity)
+    if arguments.embed:
         bench.against_python("embed", workloads.minilm(bench.models))
-    if asked.classify:
+    if arguments.classify:
         bench.against_python("classify", workloads.distilbert(bench.models))
 
     row("at scale", "record", "check", "reference")
-    if asked.scale:
-        for count in asked.requests:
-            traffic = bench.at_scale(asked.scale, workloads.decision_requests(count))
-        bench.kept(asked.scale, traffic)
-    if asked.scale_embed:
+    if arguments.scale:
+        for count in arguments.requests:
+            traffic = bench.at_scale(arguments.scale, workloads.decision_requests(count))
+        bench.kept(arguments.scale, traffic)
+    if arguments.scale_embed:
         model = workloads.minilm(bench.models)
-        for count in asked.requests:
+        for count in arguments.requests:
             traffic = bench.at_scale(model, workloads.texts(count, median_words=8, spread=0.5))
         bench.kept(model, traffic)
-    if asked.fleet:
-        bench.fleet(asked.fleet)
-    if asked.large:
+    if arguments.fleet:
+        bench.fleet(arguments.fleet)
+    if arguments.large:
         bench.large()
 
 

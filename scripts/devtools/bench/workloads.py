@@ -143,11 +143,11 @@ def add_weights(writer: gguf.GGUFWriter, random: np.random.Generator) -> None:
         kind = gguf.GGMLQuantizationType.Q8_0
         writer.add_tensor(f"{name}.weight", blocks.reshape(rows, -1), raw_dtype=kind)
 
-    ones, narrow = np.ones(WIDTH, np.float32), WIDTH // HEADS * KV_HEADS
+    ones, kv_width = np.ones(WIDTH, np.float32), WIDTH // HEADS * KV_HEADS
     add_matrix("token_embd", VOCABULARY, WIDTH)
     add_matrix("output", VOCABULARY, WIDTH)
     writer.add_tensor("output_norm.weight", ones)
-    heights = {"attn_q": WIDTH, "attn_k": narrow, "attn_v": narrow, "attn_output": WIDTH}
+    heights = {"attn_q": WIDTH, "attn_k": kv_width, "attn_v": kv_width, "attn_output": WIDTH}
     for layer in range(LAYERS):
         for name, rows in (heights | {"ffn_gate": HIDDEN, "ffn_up": HIDDEN}).items():
             add_matrix(f"blk.{layer}.{name}", rows, WIDTH)

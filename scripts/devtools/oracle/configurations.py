@@ -13,7 +13,7 @@ Json = dict[str, Any]
 Value = TypeVar("Value")
 STANDARD = "noulxp/0.2"
 KINDS = ("choice", "score", "noul")
-# noulxp refuses longer rows whatever the package says; driftgate does not.
+# noulxp refuses longer sequences whatever the package says; driftgate does not.
 NOULXP_MAX_TOKENS = 8192
 VARIANTS_OF_EACH_FAMILY = 11
 LETTERS = list(string.ascii_uppercase)

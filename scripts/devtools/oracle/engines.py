@@ -44,14 +44,14 @@ def noulxp_result(runtime: Runtime, request: Json) -> Json:
     answers = {
         question.id: {
             "probabilities": dict(zip(question.keys, probabilities, strict=True)),
-            "token_hashes": [token_hash(row) for row in noulxp_rows(runtime, state, question)],
+            "token_hashes": [token_hash(ids) for ids in noulxp_sequences(runtime, state, question)],
         }
         for question, probabilities in distributions
     }
     return {"answers": answers}
 
 
-def noulxp_rows(runtime: Runtime, state: object, question: Question) -> list[list[int]]:
+def noulxp_sequences(runtime: Runtime, state: object, question: Question) -> list[list[int]]:
     if isinstance(runtime, EncoderMarkersRuntime):
         return [row.ids for row in runtime.encode(state, [question])]
     builder = runtime.builder

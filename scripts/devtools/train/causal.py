@@ -1,4 +1,4 @@
-"""triage-causal: a small Llama that answers with an option's label (SPEC.md section 6)."""
+"""triage-causal: a small Llama with the NoulXP standard's causal-letters profile."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from devtools.train.export_gguf import export_gguf
 from devtools.train.layers import NORM_EPSILON, Block, rope_frequencies, rope_tables
-from devtools.train.model import MASKED_LOGIT, DecisionModel, Row, padded, present
+from devtools.train.model import MASKED_LOGIT, DecisionModel, TokenSequence, padded, present
 from devtools.train.questions import MAX_LEVELS, MAX_OPTIONS, Json, Question, as_text, fill
 from devtools.train.tickets import Example
 from devtools.train.vocabulary import train_tokenizer
@@ -91,38 +91,48 @@ class Causal(DecisionModel):
         self.output_norm = nn.RMSNorm(self.width, eps=NORM_EPSILON)
         nn.init.constant_(self.output_norm.weight, 0.4)
 
-    def rows(self, state: Json, question: Question) -> list[Row]:
-        rows = []
+    def sequences(self, state: Json, question: Question) -> list[TokenSequence]:
+        sequences = []
         for text, shown, label_offsets in prompts(state, question):
             encoding = self.tokenizer.encode(text, add_special_tokens=False)
             anchors = [cast(int, encoding.char_to_token(offset)) for offset in label_offsets]
-            rows.append(Row(question.type, encoding.ids, shown, anchors, len(encoding) - 1))
-        return rows
+            sequences.append(
+                TokenSequence(question.type, encoding.ids, shown, anchors, len(encoding) - 1)
+            )
+        return sequences
 
-    def read(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
-        ids = padded([row.ids for row in rows])
+    def run(self, sequences: Sequence[TokenSequence]) -> tuple[Tensor, Tensor]:
+        ids = padded([sequence.ids for sequence in sequences])
         rope = rope_tables(ids.shape[1], rope_frequencies(self.width // HEADS))
         x = self.token_embd(ids)
         for block in self.blk:
             # The last block matches ticket and options, so its input is what training probes.
             probed, x = x, block(x, rope, None)
-        at_slot = self.output_norm(x[torch.arange(len(rows)), [row.slot for row in rows]])
+        at_slot = self.output_norm(
+            x[torch.arange(len(sequences)), [sequence.slot for sequence in sequences]]
+        )
         label_ids = [
-            [self.tokenizer.encode(label).ids[0] for label in labels(row.type, row.shown)]
-            for row in rows
+            [self.tokenizer.encode(label).ids[0] for label in labels(sequence.type, sequence.shown)]
+            for sequence in sequences
         ]
         logits = (self.token_embd(padded(label_ids)) * at_slot[:, None]).sum(-1)
         return torch.where(present(label_ids), logits, MASKED_LOGIT), probed
 
-    def guidance_loss(self, hidden: Tensor, rows: Sequence[Row], answers: Tensor) -> Tensor:
+    def guidance_loss(
+        self, hidden: Tensor, sequences: Sequence[TokenSequence], answers: Tensor
+    ) -> Tensor:
         """Point the last block's first head at the right label, which it then only has to copy."""
-        block, each = self.blk[-1], torch.arange(len(rows))
+        block, each = self.blk[-1], torch.arange(len(sequences))
         rope = rope_tables(hidden.shape[1], rope_frequencies(block.head_size))
         query, key = block.query_and_key(block.attn_norm(hidden), rope)
-        slots = torch.tensor([row.slot for row in rows])
+        slots = torch.tensor([sequence.slot for sequence in sequences])
         scores = (key[:, 0] * query[each, 0, slots][:, None]).sum(-1) * block.head_size**-0.5
-        scores = torch.where(present([row.ids for row in rows]), scores, MASKED_LOGIT)
-        return cross_entropy(scores, padded([row.anchors for row in rows])[each, answers])
+        scores = torch.where(
+            present([sequence.ids for sequence in sequences]), scores, MASKED_LOGIT
+        )
+        return cross_entropy(
+            scores, padded([sequence.anchors for sequence in sequences])[each, answers]
+        )
 
     def export(self, folder: Path) -> Json:
         return export_gguf(self, HEADS, folder)

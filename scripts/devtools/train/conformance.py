@@ -1,4 +1,4 @@
-"""Record a model's own float32 answers (SPEC.md section 9)."""
+"""Record a model's own float32 answers, as the NoulXP standard's conformance file."""
 
 import json
 import platform

@@ -1,4 +1,4 @@
-"""triage-encoder: a bidirectional model with one marker per option (SPEC.md section 5)."""
+"""triage-encoder: a small encoder with the NoulXP standard's encoder-markers profile."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from devtools.train.export_onnx import export_onnx
 from devtools.train.layers import Block, Projection, rope_frequencies, rope_tables
-from devtools.train.model import MASKED_LOGIT, DecisionModel, Row, padded, present
+from devtools.train.model import MASKED_LOGIT, DecisionModel, TokenSequence, padded, present
 from devtools.train.questions import TYPES, Json, Question, as_text, fill
 from devtools.train.tickets import Example
 from devtools.train.vocabulary import train_tokenizer
@@ -84,7 +84,7 @@ class Encoder(DecisionModel):
         self.summary = Projection(self.width, self.width, gain=0.3)
         self.option = Projection(self.width, self.width, gain=0.3)
 
-    def rows(self, state: Json, question: Question) -> list[Row]:
+    def sequences(self, state: Json, question: Question) -> list[TokenSequence]:
         head, *option_ids, state_ids = map(self.encode, texts(state, question))
         options = [[MARKER, *ids[: BUDGETS["option"]]] for ids in option_ids]
         option_room = BUDGETS["head"] - BUDGETS["reserve"]
@@ -98,10 +98,10 @@ class Encoder(DecisionModel):
             markers.append(len(ids))
             ids += option
         ids += [SEP, *state_ids[: self.max_tokens - len(ids) - 2], SEP]
-        return [Row(question.type, ids, list(range(len(options))), markers, slot=0)]
+        return [TokenSequence(question.type, ids, list(range(len(options))), markers, slot=0)]
 
-    def read(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
-        ids, attention, markers, marker_mask, types = graph_inputs(rows)
+    def run(self, sequences: Sequence[TokenSequence]) -> tuple[Tensor, Tensor]:
+        ids, attention, markers, marker_mask, types = graph_inputs(sequences)
         hidden = self.hidden_states(ids, attention, types)
         return self.score(hidden, markers, marker_mask), hidden
 
@@ -133,8 +133,10 @@ class Encoder(DecisionModel):
         return torch.where(marker_mask, logits, MASKED_LOGIT)
 
     def export(self, folder: Path) -> Json:
-        row = Row("choice", [CLS, SEP, MARKER, MARKER, MARKER, SEP, SEP], [0, 1, 2], [2, 3, 4], 0)
-        return export_onnx(self, graph_inputs([row, row]), folder)
+        sequence = TokenSequence(
+            "choice", [CLS, SEP, MARKER, MARKER, MARKER, SEP, SEP], [0, 1, 2], [2, 3, 4], 0
+        )
+        return export_onnx(self, graph_inputs([sequence, sequence]), folder)
 
 
 def texts(state: Json, question: Question) -> list[str]:
@@ -145,7 +147,10 @@ def texts(state: Json, question: Question) -> list[str]:
     return [text.replace(SPECIAL_TOKENS[MARKER], " ") for text in (head, *options, as_text(state))]
 
 
-def graph_inputs(rows: Sequence[Row]) -> tuple[Tensor, ...]:
-    ids, markers = [row.ids for row in rows], [row.anchors for row in rows]
-    types = torch.tensor([TYPES.index(row.type) for row in rows])
+def graph_inputs(sequences: Sequence[TokenSequence]) -> tuple[Tensor, ...]:
+    ids, markers = (
+        [sequence.ids for sequence in sequences],
+        [sequence.anchors for sequence in sequences],
+    )
+    types = torch.tensor([TYPES.index(sequence.type) for sequence in sequences])
     return padded(ids, PAD), present(ids).long(), padded(markers), present(markers), types

@@ -1,4 +1,4 @@
-"""Write an encoder as ONNX with the signature of SPEC.md 5.4."""
+"""Write an encoder as ONNX, with the inputs and outputs of the NoulXP standard."""
 
 from pathlib import Path
 

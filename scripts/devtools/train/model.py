@@ -16,7 +16,7 @@ MASKED_LOGIT = -1e4
 
 
 @dataclass(frozen=True)
-class Row:
+class TokenSequence:
     """One forward pass. `shown` holds option indices, and `anchors` their markers or labels."""
 
     type: str
@@ -24,7 +24,7 @@ class Row:
     shown: list[int]
     anchors: list[int]
     slot: int
-    """The position that stands for the whole row."""
+    """The position that stands for the whole sequence."""
 
 
 class DecisionModel(nn.Module, ABC):
@@ -38,17 +38,19 @@ class DecisionModel(nn.Module, ABC):
     tokenizer: Tokenizer
 
     @abstractmethod
-    def rows(self, state: Json, question: Question) -> list[Row]: ...
+    def sequences(self, state: Json, question: Question) -> list[TokenSequence]: ...
 
     @abstractmethod
-    def read(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
+    def run(self, sequences: Sequence[TokenSequence]) -> tuple[Tensor, Tensor]:
         """The logits of the options as shown, and the hidden states that training probes."""
 
     @abstractmethod
     def export(self, folder: Path) -> Json:
         """Write the weights, and return their entry in the manifest."""
 
-    def guidance_loss(self, hidden: Tensor, rows: Sequence[Row], answers: Tensor) -> Tensor:
+    def guidance_loss(
+        self, hidden: Tensor, sequences: Sequence[TokenSequence], answers: Tensor
+    ) -> Tensor:
         """A further training loss, for a model that the answers alone teach too slowly."""
         return torch.zeros(())
 
@@ -57,12 +59,12 @@ class DecisionModel(nn.Module, ABC):
 
     @torch.no_grad()
     def option_logits(self, state: Json, question: Question) -> Tensor:
-        """The mean over a question's rows, whose softmax is the standard's `logmean`."""
-        per_row = [
-            self.read([row])[0][0].double()[torch.tensor(row.shown).argsort()]
-            for row in self.rows(state, question)
+        """The mean over a question's sequences, whose softmax is the standard's `logmean`."""
+        per_sequence = [
+            self.run([sequence])[0][0].double()[torch.tensor(sequence.shown).argsort()]
+            for sequence in self.sequences(state, question)
         ]
-        return torch.stack(per_row).mean(0)
+        return torch.stack(per_sequence).mean(0)
 
 
 def padded(lists: Sequence[Sequence[int]], padding: int = 0) -> Tensor:

@@ -1,4 +1,4 @@
-"""Requests as the standard reads them (SPEC.md section 3)."""
+"""Requests as the NoulXP standard defines them."""
 
 import json
 import re

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, rms_norm
 
-from devtools.train.model import DecisionModel, Row, padded
+from devtools.train.model import DecisionModel, TokenSequence, padded
 from devtools.train.tickets import FACT_SIZES, TEAMS, Example
 
 BATCH_SIZE = 24
@@ -16,7 +16,7 @@ BATCHES_PER_POOL = 4
 PEAK_LEARNING_RATE = 3e-3
 IGNORED = -100
 
-Batch = list[tuple[Example, Row]]
+Batch = list[tuple[Example, TokenSequence]]
 
 
 class Probes(nn.Module):
@@ -32,19 +32,24 @@ class Probes(nn.Module):
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         hidden, each = rms_norm(hidden, hidden.shape[-1:]), torch.arange(len(batch))
-        guesses = self.facts(hidden[each, [row.slot for _, row in batch]]).split(FACT_SIZES, 1)
+        guesses = self.facts(hidden[each, [sequence.slot for _, sequence in batch]]).split(
+            FACT_SIZES, 1
+        )
         facts = torch.tensor([example.facts for example, _ in batch]).T
         fact_loss = torch.stack(list(map(cross_entropy, guesses, facts))).sum()
 
-        at_options = hidden[each[:, None], padded([row.anchors for _, row in batch])]
-        teams = padded([teams_shown(example, row) for example, row in batch], IGNORED)
+        at_options = hidden[each[:, None], padded([sequence.anchors for _, sequence in batch])]
+        teams = padded([teams_shown(example, sequence) for example, sequence in batch], IGNORED)
         team_loss = cross_entropy(self.team(at_options).transpose(1, 2), teams, reduction="sum")
         return 0.5 * (fact_loss + team_loss / (teams != IGNORED).sum().clamp(min=1))
 
 
-def teams_shown(example: Example, row: Row) -> list[int]:
+def teams_shown(example: Example, sequence: TokenSequence) -> list[int]:
     keys = list(example.question.descriptions)
-    return [TEAMS.index(keys[index]) if row.type == "choice" else IGNORED for index in row.shown]
+    return [
+        TEAMS.index(keys[index]) if sequence.type == "choice" else IGNORED
+        for index in sequence.shown
+    ]
 
 
 def train(model: DecisionModel, examples: Sequence[Example], random: Random) -> None:
@@ -61,12 +66,14 @@ def train(model: DecisionModel, examples: Sequence[Example], random: Random) -> 
     )
     steps, losses = range(1, model.training_steps + 1), []
     for step, batch in zip(steps, batches(model, examples, random), strict=False):
-        rows = [row for _, row in batch]
-        logits, hidden = model.read(rows)
-        answers = torch.tensor([row.shown.index(example.answer) for example, row in batch])
+        sequences = [sequence for _, sequence in batch]
+        logits, hidden = model.run(sequences)
+        answers = torch.tensor(
+            [sequence.shown.index(example.answer) for example, sequence in batch]
+        )
         loss = cross_entropy(logits, answers)
         optimizer.zero_grad()
-        (loss + probes(hidden, batch) + model.guidance_loss(hidden, rows, answers)).backward()
+        (loss + probes(hidden, batch) + model.guidance_loss(hidden, sequences, answers)).backward()
         nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         schedule.step()
@@ -79,10 +86,10 @@ def train(model: DecisionModel, examples: Sequence[Example], random: Random) -> 
 
 
 def batches(model: DecisionModel, examples: Sequence[Example], random: Random) -> Iterator[Batch]:
-    """Rows of like length go together, which saves on padding."""
+    """Sequences of like length go together, which saves on padding."""
     while True:
         pool = [
-            (example, random.choice(model.rows(example.state, example.question)))
+            (example, random.choice(model.sequences(example.state, example.question)))
             for example in random.sample(examples, BATCH_SIZE * BATCHES_PER_POOL)
         ]
         pool.sort(key=lambda pair: len(pair[1].ids))

@@ -1,4 +1,4 @@
-"""What every device must do. One body of checks, for real cards and for software devices."""
+"""What every device must do. One body of checks, for real GPUs and for software devices."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Literal
 
 from devtools.paths import CAUSAL, ENCODER, MODELS, Word
-from devtools.trials.harness import Harness, Result, derive
+from devtools.trials.harness import Harness, Result, with_fault
 
 TRUE_FLOAT32 = 2e-5
-PRODUCTS = ("MUL_MAT", "MatMul", "Gemm", "OpenVINO-EP-subgraph")
+MATMULS = ("MUL_MAT", "MatMul", "Gemm", "OpenVINO-EP-subgraph")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Subject:
     # Its libraries and options.
     flags: Sequence[Word] = ()
     absences: Sequence[Absence] = ()
-    # A kind of derived package that falls back here, and the operators that do.
+    # A planted fault that falls back to the CPU here, and the operators that do.
     fallback: tuple[str, Sequence[str]] | None = None
     # What `exact` must name, if it cannot reach float32 here.
     shortfall: str | None = None
@@ -93,21 +93,21 @@ class DeviceChecks:
         self.expect(
             named, f"names its hardware: {runtime['hardware']}, {runtime['device_name']}", run
         )
-        narrowed = ["software" in narrowing for narrowing in run.report["narrowed"]]
+        caveats = ["software" in caveat for caveat in run.report["narrowed"]]
         software = subject.hardware == "software"
-        honest = narrowed == [True] * software and run.report["compatible"] != software
-        self.expect(honest, f"is {'' if software else 'not '}narrowed as software", run)
+        honest = caveats == [True] * software and run.report["compatible"] != software
+        self.expect(honest, f"has {'a' if software else 'no'} caveat about a software device", run)
 
     def exact(self) -> None:
         run, shortfall = self.run("exact", "--precision", "exact"), self.subject.shortfall
         said = run.report["runtime"]["partly_exact"]
         if shortfall:
             named = run.code == 0 and "partly exact" in run.text and shortfall in (said or "")
-            self.expect(named, f"exact, at {run.dp:.1e}, is partly exact: {said}", run)
+            self.expect(named, f"exact, at {run.drift:.1e}, is partly exact: {said}", run)
             run = self.run("float32", "--precision", "float32")
             said = run.report["runtime"]["partly_exact"]
-        true = run.code == 0 and run.dp <= TRUE_FLOAT32 and said is None
-        self.expect(true, f"{run.report['runtime']['precision']} is float32, {run.dp:.1e}", run)
+        true = run.code == 0 and run.drift <= TRUE_FLOAT32 and said is None
+        self.expect(true, f"{run.report['runtime']['precision']} is float32, {run.drift:.1e}", run)
 
     def doctor(self) -> None:
         subject = self.subject
@@ -132,13 +132,13 @@ class DeviceChecks:
             self.refused(run, f"{command[0]} without --allow-software-device", "software")
 
     def node_on_cpu(self, kind: str, operators: Sequence[str]) -> None:
-        planted = derive(kind, self.subject.package, self.work)
+        planted = with_fault(kind, self.subject.package, self.work)
         self.refused(self.run(kind, package=planted), "nodes that it cannot run", *operators, "CPU")
         allow = [word for operator in operators for word in ("--allow-cpu-op", operator)]
         run = self.run(f"{kind}-allowed", *allow, package=planted)
-        narrowed = any("--allow-cpu-op" in narrowing for narrowing in run.report["narrowed"])
+        noted = any("--allow-cpu-op" in caveat for caveat in run.report["narrowed"])
         self.expect(
-            run.code == 0 and narrowed, "the same passes with --allow-cpu-op, narrowed", run
+            run.code == 0 and noted, "the same passes with --allow-cpu-op, with a caveat", run
         )
 
     def layer_on_cpu(self) -> None:
@@ -146,7 +146,7 @@ class DeviceChecks:
         self.refused(run, "a layer left on the CPU", "layers were left")
 
     def scaled_lookup(self) -> None:
-        run = self.run("scaled-lookup", package=derive("scaled-lookup", CAUSAL, self.work))
+        run = self.run("scaled-lookup", package=with_fault("scaled-lookup", CAUSAL, self.work))
         listed = {it["op"] for it in run.nodes if it["device"] == "CPU" and it["role"] == "lookup"}
         harmless = run.code == 0 and listed > {"GET_ROWS"}
         self.expect(harmless, f"what hangs on the lookup is listed, and no alarm: {listed}", run)
@@ -161,16 +161,16 @@ class DeviceChecks:
         run = self.run(name, *against, *few, package=model, all_cases=True)
         self.on_device(run, f"{model.name} against PyTorch")
         said = run.report["runtime"]["partly_exact"]
-        self.expect(bool(said) or run.dp <= TRUE_FLOAT32, f"it is {said or 'float32'}", run)
+        self.expect(bool(said) or run.drift <= TRUE_FLOAT32, f"it is {said or 'float32'}", run)
         model = MODELS / ("embed.gguf" if gguf else "classify")
         first = ("--against-float32", "--precision", "exact")
         run = self.run("against-float32", *first, *few, package=model, all_cases=True)
         self.on_device(run, f"{model.name} with --against-float32")
 
     def on_device(self, run: Result, what: str) -> None:
-        devices = {it["device"] for it in run.nodes if it["op"].startswith(PRODUCTS)}
+        devices = {it["device"] for it in run.nodes if it["op"].startswith(MATMULS)}
         there = run.code == 0 and devices == {self.subject.evidence}
-        self.expect(there, f"{what} passes, {run.dp:.1e}, with every product on {devices}", run)
+        self.expect(there, f"{what} passes, {run.drift:.1e}, with every matmul on {devices}", run)
 
 
 def unloadable(work: Path, *libraries: str) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Plant faults in real packages, and see that `explain` names each and that its cure passes."""
+"""Plant faults in real packages, and see that `explain` names each and that its fix passes."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 from devtools.paths import CAUSAL, ENCODER, ROOT, Word
-from devtools.trials.harness import Harness, derive
+from devtools.trials.harness import Harness, with_fault
 
 # The example models are small, so 16-bit arithmetic moves them less than it moves real ones.
 TIGHT = ("--tolerance", "1e-4")
@@ -24,7 +24,7 @@ class Fault:
     name: str
     words: Sequence[Word]
     causes: Sequence[str]
-    curable: bool
+    fixable: bool
     evidence: str = ""
 
 
@@ -32,8 +32,8 @@ class Workshop:
     def __init__(self, harness: Harness, folder: Path) -> None:
         self.harness, self.folder = harness, folder
 
-    def derive(self, kind: str, source: Path) -> Path:
-        return derive(kind, source, self.folder)
+    def with_fault(self, fault: str, source: Path) -> Path:
+        return with_fault(fault, source, self.folder)
 
     def edit(self, source: Path, role: str, change: Callable[[Any], object]) -> Path:
         """A copy with one JSON file changed and hashed again, as a careless release would be."""
@@ -76,12 +76,14 @@ def single_faults(shop: Workshop) -> Iterator[Fault]:
     bucket = shop.edit(
         ENCODER, "calibration", lambda c: scale(c["by_option_count"][0], "temperature")
     )
-    yield Fault("another temperature for wide choices", [bucket], ["calibration"], True)
+    yield Fault(
+        "another temperature for choices with many options", [bucket], ["calibration"], True
+    )
 
     int8, q8, bf16 = (
-        shop.derive("int8-weights", ENCODER),
-        shop.derive("q8_0", CAUSAL),
-        shop.derive("bf16", CAUSAL),
+        shop.with_fault("int8-weights", ENCODER),
+        shop.with_fault("q8_0", CAUSAL),
+        shop.with_fault("bf16", CAUSAL),
     )
     yield Fault("int8 activations", [int8, *shop.recorded(int8)], ["arithmetic"], True, "int8")
     yield Fault("Q8_0 kernels", [q8, *shop.recorded(q8), *TIGHT], ["arithmetic"], True, "Q8_0")
@@ -91,9 +93,9 @@ def single_faults(shop: Workshop) -> Iterator[Fault]:
     cache = shop.decode(CAUSAL, kv_cache="f16")
     yield Fault("a 16-bit cache", [cache, *TIGHT], ["arithmetic"], True, "cache")
 
-    sound = shop.recorded(ENCODER)
+    healthy = shop.recorded(ENCODER)
     reworded = shop.edit(ENCODER, "template", lambda t: t.update(head="{instructions}"))
-    yield Fault("a reworded template", [reworded, *sound], ["tokens"], False, "template")
+    yield Fault("a reworded template", [reworded, *healthy], ["tokens"], False, "template")
     yield Fault(
         "another model's tokenizer",
         [shop.edit(CAUSAL, "tokenizer", swap_tokens)],
@@ -106,11 +108,11 @@ def single_faults(shop: Workshop) -> Iterator[Fault]:
         "a tokenizer that composes accents", [composed, *TIGHT], ["tokens"], False, "splits"
     )
 
-    noisy = shop.derive("noisy-weights", ENCODER)
-    yield Fault("other weights", [noisy, *sound], ["weights"], False, "hash")
+    noisy = shop.with_fault("noisy-weights", ENCODER)
+    yield Fault("other weights", [noisy, *healthy], ["weights"], False, "hash")
     yield Fault("other weights, no hashes to tell by", [noisy], ["unknown"], False)
     yield Fault(
-        "a NaN weight", [shop.derive("nan-weight", CAUSAL)], ["weights"], False, "non-finite"
+        "a NaN weight", [shop.with_fault("nan-weight", CAUSAL)], ["weights"], False, "non-finite"
     )
 
     elsewhere = shop.recorded(q8, "--precision", "fast", "--set", "flash_attention=enabled")
@@ -132,7 +134,7 @@ def single_faults(shop: Workshop) -> Iterator[Fault]:
 
 
 def double_faults(shop: Workshop) -> Iterator[Fault]:
-    int8, q8 = shop.derive("int8-weights", ENCODER), shop.derive("q8_0", CAUSAL)
+    int8, q8 = shop.with_fault("int8-weights", ENCODER), shop.with_fault("q8_0", CAUSAL)
     both = ["calibration", "arithmetic"]
     yield Fault(
         "a temperature and int8 activations",
@@ -160,11 +162,15 @@ def main() -> None:
             why = harness.run("explain", "explain", *fault.words)
             named = why.causes[: len(fault.causes)] == list(fault.causes)
             shown = named and fault.evidence in why.report["causes"][0]["evidence"]
-            cured = why.cure and harness.run("cure", "check", *fault.words, *why.cure).code == 0
-            sound = why.code == 1 and shown and (bool(cured) if fault.curable else why.cure is None)
-            cure = " ".join(why.cure or ["none"])
+            fixed = why.fix and harness.run("fix", "check", *fault.words, *why.fix).code == 0
+            correct = (
+                why.code == 1 and shown and (bool(fixed) if fault.fixable else why.fix is None)
+            )
+            fix = " ".join(why.fix or ["none"])
             harness.expect(
-                sound, f"| {fault.name} | {why.dp:.1e} | {', '.join(why.causes)} | {cure} |", why
+                correct,
+                f"| {fault.name} | {why.drift:.1e} | {', '.join(why.causes)} | {fix} |",
+                why,
             )
         for package in (ENCODER, CAUSAL):
             why = harness.run("explain", "explain", package)

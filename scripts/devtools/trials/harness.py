@@ -22,7 +22,7 @@ class Result:
     seconds: float
 
     @property
-    def dp(self) -> float:
+    def drift(self) -> float:
         """Infinite where nothing was measured, so that no bound holds by default."""
         measured = self.report.get("questions")
         return float(self.report["max_abs_dp"]) if measured else float("inf")
@@ -36,9 +36,9 @@ class Result:
         return [cause["kind"] for cause in self.report.get("causes", [])]
 
     @property
-    def cure(self) -> list[str] | None:
-        cure = self.report.get("cure")
-        return cure["args"] if cure else None
+    def fix(self) -> list[str] | None:
+        fix = self.report.get("cure")
+        return fix["args"] if fix else None
 
 
 @dataclass
@@ -90,9 +90,9 @@ class Harness:
         sys.exit(1 if self.failed or not self.passed else 0)
 
 
-def derive(kind: str, source: Path, folder: Path) -> Path:
-    """A copy of a package with changed weights, in a new folder under `folder`."""
-    dest = folder / f"{source.name}-{kind}"
+def with_fault(fault: str, source: Path, folder: Path) -> Path:
+    """A copy of a package with a planted fault, in a new folder under `folder`."""
+    dest = folder / f"{source.name}-{fault}"
     if not dest.exists():
-        subprocess.run([sys.executable, "-m", "devtools.faults", kind, source, dest], check=True)
+        subprocess.run([sys.executable, "-m", "devtools.faults", fault, source, dest], check=True)
     return dest

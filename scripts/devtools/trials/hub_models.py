@@ -50,7 +50,7 @@ class HubChecks:
 
     def is_float32(self, name: str, model: Path, *flags: Word) -> None:
         run = self.check(name, model, *flags, "--tolerance", FLOAT32)
-        claim = f"{name}: {run.dp:.1e} on {run.report['questions']} questions"
+        claim = f"{name}: {run.drift:.1e} on {run.report['questions']} answers"
         self.harness.expect(run.code == 0, claim, run)
 
     def exported(self, repository: str) -> None:
@@ -76,7 +76,9 @@ class HubChecks:
         run = self.check("minilm/quantized", folder / graphs[1], *against)
         drift = run.report["drift"]
         shown = run.code == 1 and "Nearest neighbours that changed" in run.text
-        figures = f"{run.dp:.1e}, cosine {drift['least_cosine']:.4f}, {drift['flips']} neighbours"
+        figures = (
+            f"{run.drift:.1e}, cosine {drift['least_cosine']:.4f}, {drift['flips']} neighbours"
+        )
         self.harness.expect(shown, f"minilm/quantized fails: {figures}", run)
 
     def smollm2(self) -> None:
@@ -86,15 +88,17 @@ class HubChecks:
                 file.parent.mkdir(parents=True, exist_ok=True)
                 to_gguf(download(SMOLLM2), file, kind)
         against = self.record("smollm2", files["bf16"], SMOLLM2)
-        wide = [*against, "--precision", "float32"]
-        self.is_float32("smollm2/float32", files["bf16"], *wide)
-        self.is_float32("smollm2/float32-chat", files["bf16"], *wide, "--tag", "chat")
+        float32 = [*against, "--precision", "float32"]
+        self.is_float32("smollm2/float32", files["bf16"], *float32)
+        self.is_float32("smollm2/float32-chat", files["bf16"], *float32, "--tag", "chat")
         run = self.check("smollm2/f16", files["f16"], *against)
-        self.harness.expect(run.code == 0, f"smollm2/f16 passes: {run.dp:.1e}", run)
+        self.harness.expect(run.code == 0, f"smollm2/f16 passes: {run.drift:.1e}", run)
         run = self.check("smollm2/q8_0", files["q8_0"], *against)
         ours, theirs = run.report["drift"]["mean_kl_divergence"], mean_kl(run.report["results"])
         agrees = run.code == 1 and abs(ours / theirs - 1) < 0.1
-        claim = f"smollm2/q8_0 fails: {run.dp:.1e}, mean KL {ours:.2e}, and {theirs:.2e} in PyTorch"
+        claim = (
+            f"smollm2/q8_0 fails: {run.drift:.1e}, mean KL {ours:.2e}, and {theirs:.2e} in PyTorch"
+        )
         self.harness.expect(agrees, claim, run)
 
 
@@ -103,16 +107,16 @@ def link(source: str, copy: str) -> None:
 
 
 def mean_kl(results: list[Any]) -> float:
-    """From PyTorch's whole distribution to the run's, over the run's lists and the rest as one."""
+    """From PyTorch's whole distribution to the run's, over the run's top-k and the rest as one."""
     model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32).requires_grad_(False)
     divergences = []
     for answers in (list(result["answers"].values()) for result in results if "answers" in result):
         tokens = torch.tensor([[answer["token"] for answer in answers]])
-        lists = [answer["probabilities"] for answer in answers]
-        ids = torch.tensor([[int(token) for token in top] for top in lists])
+        top_k = [answer["probabilities"] for answer in answers]
+        ids = torch.tensor([[int(token) for token in top] for top in top_k])
         listed = [
             model(tokens).logits[0].double().softmax(-1).gather(1, ids),
-            torch.tensor([list(top.values()) for top in lists], dtype=torch.float64),
+            torch.tensor([list(top.values()) for top in top_k], dtype=torch.float64),
         ]
         p, q = (torch.cat([it, (1 - it.sum(1, keepdim=True)).clamp(min=1e-9)], 1) for it in listed)
         divergences.append(torch.nn.functional.kl_div(q.log(), p, reduction="none").sum(1))

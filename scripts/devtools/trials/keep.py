@@ -27,7 +27,7 @@ def shared_faults(shop: Workshop, package: Path, kinds: Sequence[str]) -> Faults
     for kind in ("choice", "noul", "score"):
         yield f"another {kind} temperature", [shop.heat(package, kind)]
     for kind in (*kinds, "noisy-weights", "nan-weight"):
-        yield kind, [shop.derive(kind, package)]
+        yield kind, [shop.with_fault(kind, package)]
 
 
 def encoder_faults(shop: Workshop) -> Faults:

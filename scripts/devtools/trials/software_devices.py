@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from devtools.paths import CAUSAL, ENCODER, ROOT, Word
 from devtools.trials.devices import DeviceChecks, Subject, on_vulkan, on_webgpu, unloadable
-from devtools.trials.harness import Harness, derive
+from devtools.trials.harness import Harness, with_fault
 
 FEW = ("--tag", "lang:de")
 
@@ -34,14 +34,12 @@ class SoftwareChecks:
     def vulkan(self) -> None:
         checks = self.checks(on_vulkan("software", self.work, FEW))
         checks.all()
-        checks.refused(checks.run("second", "--device", "vulkan:1"), "a second card", "vulkan:1")
-        narrow = checks.run("probe", "--precision", "exact", "--set", "half_precision=auto")
-        checks.refused(narrow, "exact with 16-bit kernels allowed", "probe")
+        checks.refused(checks.run("second", "--device", "vulkan:1"), "a second GPU", "vulkan:1")
+        reduced = checks.run("self-test", "--precision", "exact", "--set", "half_precision=auto")
+        checks.refused(reduced, "exact with 16-bit kernels allowed", "probe")
         why = checks.run("explain", "--tolerance", "2e-5", command="explain")
-        cured = (
-            bool(why.cure) and checks.run("cure", "--tolerance", "2e-5", *why.cure or []).code == 0
-        )
-        checks.expect(why.causes == ["arithmetic"] and cured, f"explain cures it: {why.cure}", why)
+        fixed = bool(why.fix) and checks.run("fix", "--tolerance", "2e-5", *why.fix or []).code == 0
+        checks.expect(why.causes == ["arithmetic"] and fixed, f"explain fixes it: {why.fix}", why)
 
         doctor = json.loads((self.harness.out / "vulkan/doctor.json").read_text())
         rows = doctor["examined"][0]["tables"][0]["rows"]
@@ -57,13 +55,13 @@ class SoftwareChecks:
         """Against float32 on the same weights: what is not named as a shortfall must be exact."""
         checks = self.checks(on_vulkan("software", self.work, FEW))
         for kind in ("f16", "bf16", "experts"):
-            package = derive(kind, CAUSAL, self.work)
+            package = with_fault(kind, CAUSAL, self.work)
             self.harness.run(f"vulkan/{kind}-reference", "record", package)
             reference = ("--reference", self.harness.out / f"vulkan/{kind}-reference.json")
             exact = ("--precision", "exact", "--set", "ubatch=1")
             run = checks.run(kind, *reference, *exact, package=package)
-            true = run.dp <= 2e-5 and run.report["runtime"]["partly_exact"] is None
-            checks.expect(true, f"{kind}, a token at a time, is float32: {run.dp:.1e}", run)
+            true = run.drift <= 2e-5 and run.report["runtime"]["partly_exact"] is None
+            checks.expect(true, f"{kind}, a token at a time, is float32: {run.drift:.1e}", run)
 
     def webgpu(self) -> None:
         flags = self.runtime("onnxruntime-webgpu")
@@ -115,7 +113,7 @@ class SoftwareChecks:
         self.harness.expect(hidden, "a WebGPU server is told to hide the software device", run)
         forced = both | {"GGML_VK_VISIBLE_DEVICES": "0,1"}
         runs = [
-            self.harness.run("card", "check", CAUSAL, *FEW, "--device", device, env=forced)
+            self.harness.run("each-gpu", "check", CAUSAL, *FEW, "--device", device, env=forced)
             for device in ("vulkan:0", "vulkan:1")
         ]
         codes = sorted(run.code for run in runs)
