@@ -4,35 +4,29 @@
 
 #[path = "../src"]
 mod source {
-    pub mod case;
-    pub mod failure;
-    pub mod files;
-    pub mod limits;
+    pub mod input;
     pub mod model;
-    pub mod placement;
     pub mod run;
     pub mod settings;
     pub mod task;
-    pub mod text;
-    pub mod traffic;
+    pub mod util;
     pub mod verdict;
-    pub mod walk;
-    pub mod weights;
 }
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use model::{OpenOptions, Package};
+use model::{OpenOptions, Package, weights};
 use source::*;
 use task::decision::{Calibration, OpenJevXConfig, Profile};
-use task::{Task, Tokens};
+use task::{Task, Tokens, case};
+use util::files;
 use verdict::{JudgedRun, Policy, Reference};
 
 static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").unwrap());
 static INPUT: LazyLock<tempfile::NamedTempFile> = LazyLock::new(|| tempfile::NamedTempFile::new().unwrap());
-static CASES: LazyLock<Vec<case::Case>> = LazyLock::new(|| traffic::builtin_cases(Task::Decision, false));
+static CASES: LazyLock<Vec<case::Case>> = LazyLock::new(|| input::builtin_cases(Task::Decision, false));
 static PROFILES: LazyLock<[Profile; 2]> = LazyLock::new(|| {
     let open = |name| Package::open(&example(name), &OpenOptions::default()).unwrap();
     ["encoder", "causal"].map(|name| open(name).model(None).unwrap().profile().unwrap().clone())
@@ -56,7 +50,7 @@ fn answer(profile: &Profile, request: &case::Request) {
 }
 
 fn cases(path: &Path) {
-    let traffic = traffic::Traffic { path: path.to_owned(), ..Default::default() };
+    let traffic = input::Traffic { path: path.to_owned(), ..Default::default() };
     for case in traffic.cases(Task::Decision).into_iter().flatten().take(2) {
         PROFILES.iter().for_each(|profile| answer(profile, &case.request));
     }

@@ -1,35 +1,24 @@
 //! driftgate: a deploy gate for models. CONTRIBUTING.md has the map of the code.
 
-mod case;
 mod cli;
-mod doctor;
+mod diagnose;
 mod engine;
-mod examination;
-mod explain;
-mod failure;
-mod files;
 mod gate;
-mod library;
-mod limits;
+mod input;
 mod model;
-mod placement;
 mod report;
 mod run;
-mod secrets;
+mod runner;
 mod settings;
-mod target;
 mod task;
-mod text;
-mod traffic;
-mod validate;
+mod util;
 mod verdict;
-mod walk;
-mod weights;
 
 use std::process::ExitCode;
 
-use failure::Failure;
 use report::terminal::Screen;
+
+use crate::util::Failure;
 
 fn main() -> ExitCode {
     let bug = || Err(Failure::could_not_run("driftgate itself failed", "please report this bug, with the lines above"));

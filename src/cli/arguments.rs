@@ -6,10 +6,10 @@ use clap::ArgAction::SetTrue;
 
 use super::layers::{Layer, Toggle, options};
 use super::values::{Age, Assignment, Count, Name, Seconds, Sha256, Share, ShellCommand};
-use crate::failure::Result;
-use crate::limits::ROW_TOKENS;
 use crate::settings::{Api, BatchCache, Device, Optimization, Precision};
 use crate::task::{Pooling, Task};
+use crate::util::Result;
+use crate::util::limits::ROW_TOKENS;
 use crate::verdict::Threshold;
 
 options! {

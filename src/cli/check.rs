@@ -7,15 +7,15 @@ use clap::Args;
 use super::arguments::{CheckArgs, Options, Outputs, PolicyArgs, ReferenceArgs, RunArgs};
 use super::gates::{ConfigArgs, Merged, Purpose};
 use super::layers::Layer;
-use crate::explain::{explain, trace};
-use crate::failure::{Failure, Outcome, Result};
+use crate::diagnose::explain::explain;
+use crate::diagnose::trace;
 use crate::gate::{Comparison, Explanation, Gate, Job, Selection, Sources, check_invariance};
 use crate::model;
 use crate::model::{Found, Located, Model, OpenOptions, Package};
 use crate::report::ReportFiles;
 use crate::run::RunContext;
 use crate::settings::{Device, Precision};
-use crate::text::notice_left_out;
+use crate::util::{Failure, Outcome, Result, notice_left_out};
 use crate::verdict::JudgedRun;
 
 #[derive(Args)]

@@ -8,9 +8,7 @@ use toml::{Table, Value};
 
 use super::arguments::Options;
 use super::layers::{Layer, TableReader};
-use crate::failure::{Failure, Result};
-use crate::text::some_of;
-use crate::{files, limits};
+use crate::util::{Failure, Result, files, limits, some_of};
 
 pub const FILE_NAME: &str = "driftgate.toml";
 

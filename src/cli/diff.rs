@@ -9,13 +9,12 @@ use super::arguments::{FleetArgs, Options, Outputs, PolicyArgs, RunArgs};
 use super::config::Config;
 use super::gates::ConfigArgs;
 use super::layers::{Layer, Toggle};
-use crate::failure::{Failure, Outcome, Result};
 use crate::gate::{Comparison, Demand, Fleet, RunFiles, compare_classes};
 use crate::model;
 use crate::report::ReportFiles;
 use crate::run::RunContext;
 use crate::settings::{Device, Precision};
-use crate::text::notice_left_out;
+use crate::util::{Failure, Outcome, Result, notice_left_out};
 use crate::verdict::{MaxAge, Policy};
 
 #[derive(Args)]

@@ -7,13 +7,12 @@ use serde_json::json;
 
 use super::arguments::{LibraryArgs, PackageArgs};
 use crate::cli::values::Seconds;
-use crate::examination::Examination;
-use crate::failure::{Failure, Outcome, Result};
+use crate::diagnose::{Examination, doctor, validate};
+use crate::model;
 use crate::model::Found;
 use crate::report::terminal::Screen;
 use crate::settings::Device;
-use crate::text::notice_left_out;
-use crate::{doctor, files, model, validate};
+use crate::util::{Failure, Outcome, Result, files, notice_left_out};
 
 #[derive(Args)]
 pub struct Validate {

@@ -7,10 +7,8 @@ use clap::Args;
 use super::arguments::{DestinationArgs, Options, Outputs, PolicyArgs, ReferenceArgs, TrafficArgs};
 use super::config::{Config, FILE_NAME};
 use super::layers::Layer;
-use crate::failure::{Failure, Result};
-use crate::files;
 use crate::gate::{Comparison, Sources};
-use crate::text::{notice, some_of};
+use crate::util::{Failure, Result, files, notice, some_of};
 
 #[derive(Clone, Default, Args)]
 #[command(next_help_heading = "Gates")]

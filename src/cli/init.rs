@@ -13,10 +13,9 @@ use super::gates::{ConfigArgs, Purpose};
 use super::layers::{Entry, Layer, Shape};
 use super::record::record;
 use super::values::Written;
-use crate::failure::{Failure, Outcome, Result};
+use crate::model;
 use crate::report::terminal::Screen;
-use crate::text::shell_line;
-use crate::{files, limits, model};
+use crate::util::{Failure, Outcome, Result, files, limits, shell_line};
 
 const INTRODUCTION: &str = "\
 # `driftgate check` runs each gate below. The keys are its flags' names, and paths are relative to this file.

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use toml::Value;
 
 use super::values::{Scalar, Written};
-use crate::failure::{Failure, Result};
+use crate::util::{Failure, Result};
 
 pub trait Layer: Clone + Default {
     /// Takes this option out of a table, or each option of a group.

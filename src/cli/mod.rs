@@ -23,12 +23,12 @@ use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::failure::{Failure, Outcome, Result};
+use crate::engine;
+use crate::engine::library;
 use crate::run::Run;
+use crate::runner::{LocalOptions, worker};
 use crate::settings::{Baseline, Engine};
-use crate::target::{LocalOptions, worker};
-use crate::text::notice;
-use crate::{engine, files, library};
+use crate::util::{Failure, Outcome, Result, files, notice};
 
 const EXIT_CODES: &str = "Exit codes: 0 passed, 1 the answers differ, 2 wrong usage, 3 it did not run as asked, 4 an input is invalid, 5 it could not run.";
 /// For questions to a driver or a runtime that involve no model.

@@ -4,18 +4,18 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::arguments::Outputs;
-use crate::failure::{Failure, Outcome, Result};
 use crate::gate::Comparison;
 use crate::report::terminal::Screen;
 use crate::report::{Format, ReportFiles, json};
-use crate::{files, report, run, traffic};
+use crate::util::{Failure, Outcome, Result, files};
+use crate::{input, report, run};
 
 /// A reference or a file of requests, which a slip of `--report` for `--reference` would lose.
 fn holds_cases(path: &Path) -> bool {
     let is_report = files::start_of(path).starts_with("{\n  \"passed\"");
     let is_input = || match run::read_saved(path) {
         Ok(run) => run.summary.is_none() && run.own_outcome.is_none(),
-        Err(_) => traffic::holds_requests(path),
+        Err(_) => input::holds_requests(path),
     };
     !files::is_stream(path) && !is_report && is_input()
 }

@@ -7,15 +7,14 @@ use clap::Args;
 use super::arguments::{DestinationArgs, KeepArgs, Options, Outputs, PolicyArgs, RefusalArgs, RunArgs};
 use super::gates::{ConfigArgs, Merged, Purpose};
 use super::layers::Toggle;
-use crate::failure::{Failure, Outcome, Result};
 use crate::gate::{Recorder, Recording};
 use crate::model::Package;
 use crate::report::terminal::Screen;
 use crate::run::RunContext;
 use crate::settings::Precision;
-use crate::text::{notice, some_of};
+use crate::util::{Failure, Outcome, Result, files, notice, some_of};
 use crate::verdict::{Policy, Threshold, mostly_refusals, weakness};
-use crate::{files, model, traffic};
+use crate::{input, model};
 
 #[derive(Args)]
 pub struct Record {
@@ -63,7 +62,7 @@ pub fn record(options: &Options) -> Result<()> {
     let mut cases = match (arguments.traffic(), &package) {
         (Some(traffic), _) => traffic.cases(task)?,
         (None, Some(package)) => package.usual_cases()?,
-        (None, None) => traffic::builtin_cases(task, false),
+        (None, None) => input::builtin_cases(task, false),
     };
     let destination = destination(options, package.as_ref())?;
     let malformed = cases.extract_if(.., |case| into_package.is_on() && !case.request.is_well_formed());

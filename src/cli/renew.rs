@@ -6,14 +6,13 @@ use clap::Args;
 
 use super::arguments::{Options, Outputs, PolicyArgs, ReferenceArgs, RefusalArgs, RunArgs};
 use super::gates::{ConfigArgs, Merged, Purpose};
-use crate::failure::{Failure, Outcome, Result};
 use crate::gate::{Comparison, Recorder, Recording, Sources};
+use crate::model;
 use crate::report::ReportFiles;
 use crate::report::terminal::Screen;
 use crate::run::{Run, RunContext, TargetKind};
-use crate::text::Table;
+use crate::util::{Failure, Outcome, Result, Table, files};
 use crate::verdict::JudgedRun;
-use crate::{files, model};
 
 #[derive(Args)]
 pub struct Renew {

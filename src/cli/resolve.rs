@@ -6,14 +6,13 @@ use std::time::Duration;
 use super::arguments::{LibraryArgs, LocalArgs, PackageArgs, PolicyArgs, RunArgs, ServerArgs, TargetArgs, TrafficArgs};
 use super::layers::Layer;
 use crate::cli::values::{Assignment, Share};
-use crate::failure::{Failure, Result};
 use crate::gate::{Selection, Sources};
+use crate::input::Traffic;
 use crate::model::{OpenOptions, Package};
 use crate::run::RunContext;
+use crate::runner::{LocalOptions, Place, Server, Target};
 use crate::settings::{Assignments, Baseline, Device, Engine, Key, Precision};
-use crate::target::{LocalOptions, Place, Server, Target};
-use crate::text::notice;
-use crate::traffic::Traffic;
+use crate::util::{Failure, Result, notice};
 use crate::verdict::Policy;
 
 const TOKEN_VARIABLE: &str = "DRIFTGATE_TOKEN";

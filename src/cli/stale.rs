@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use clap::Command;
 
 use super::config;
-use crate::failure::Failure;
 use crate::gate::Comparison;
 use crate::report::{Format, ReportFiles};
 use crate::run::RunContext;
+use crate::util::{Failure, files, walk};
 use crate::verdict::Policy;
-use crate::{files, model, run, walk};
+use crate::{model, run};
 
 /// The command line may not have parsed, so this goes by its words alone, and touches nothing but a passing report.
 pub fn retract_passes(definition: &Command, words: &[OsString], failure: &Failure) {

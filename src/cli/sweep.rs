@@ -6,16 +6,15 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 
 use super::arguments::{Outputs, PolicyArgs, RunArgs};
-use crate::explain::Bench;
-use crate::failure::{Failure, Outcome, Result};
+use crate::diagnose::Bench;
 use crate::gate::Sources;
 use crate::model::{Located, Package};
 use crate::report::ReportFiles;
 use crate::report::terminal::Screen;
 use crate::settings::{Device, Precision};
-use crate::text::notice_left_out;
+use crate::util::{Failure, Outcome, Result, files, notice_left_out};
 use crate::verdict::{Policy, Reference};
-use crate::{files, model, report};
+use crate::{model, report};
 
 #[derive(Args)]
 pub struct Sweep {

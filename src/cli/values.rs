@@ -8,10 +8,10 @@ use std::time::Duration;
 use clap::ValueEnum;
 use jiff::{SignedDuration, Span, SpanRelativeTo};
 
-use crate::secrets::without_secrets;
 use crate::settings::{Api, BatchCache, Device, Optimization, Precision, spelling};
 use crate::task::{Pooling, Task};
-use crate::text::some_of;
+use crate::util::secrets::without_secrets;
+use crate::util::some_of;
 use crate::verdict::Threshold;
 
 type Parsed<T> = std::result::Result<T, String>;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::protocol::{Evidence, Logits, ModelFile, Product, Started};
 use super::trace::Trace;
-use crate::placement::Placement;
+use crate::run::placement::Placement;
 use crate::task::{Row, Text};
 
 const NO_VOCABULARY: &str = "only a GGUF file has a vocabulary of its own";

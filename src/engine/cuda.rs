@@ -13,9 +13,8 @@ use nvml_wrapper::error::NvmlError;
 
 use super::protocol::{Cuda, CudaCard, Started};
 use super::system::{open_library, text};
-use crate::failure::Failure;
-use crate::placement::Hardware;
-use crate::text::some_of;
+use crate::run::placement::Hardware;
+use crate::util::{Failure, some_of};
 
 const DRIVER: &str = "libcuda.so.1";
 const NO_DEVICE: c_int = 100;

@@ -4,6 +4,7 @@
 mod backend;
 mod cuda;
 mod lanes;
+pub mod library;
 mod llama;
 mod onnx;
 mod probe;

@@ -7,12 +7,12 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::trace::Trace;
-use crate::failure::Failure;
-use crate::placement::{Hardware, NodeRoles, Placement};
+use crate::model::weights::{Padding, Signature};
 use crate::run::Execution;
+use crate::run::placement::{Hardware, NodeRoles, Placement};
 use crate::settings::{Assignments, Device, Engine, Settings, TENSORRT};
 use crate::task::{Row, Text};
-use crate::weights::{Padding, Signature};
+use crate::util::Failure;
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {

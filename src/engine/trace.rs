@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::weights::Node;
+use crate::model::weights::Node;
 
 const BUCKETS: usize = 128;
 /// A mask is -10,000 or less, and which number it is means nothing.

@@ -7,8 +7,8 @@ use ash::vk;
 
 use super::protocol::{Started, VulkanDevice};
 use super::system::open_library;
-use crate::failure::Failure;
-use crate::placement::Hardware;
+use crate::run::placement::Hardware;
+use crate::util::Failure;
 
 const LOADER: &str = "libvulkan.so.1";
 const LLAMA_DEVICES: &str = "GGML_VK_VISIBLE_DEVICES";

@@ -1,9 +1,9 @@
 //! The worker process: takes orders on standard input until it closes.
 
-use std::io::{self, BufRead, Write};
+use std::io::{BufRead, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, mpsc};
-use std::{fs, thread};
+use std::{fs, io, thread};
 
 use anyhow::{Context, bail};
 

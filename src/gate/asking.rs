@@ -3,14 +3,14 @@
 use std::cell::RefCell;
 use std::path::Path;
 
-use crate::failure::{Failure, Result};
 use crate::model::Model;
 use crate::run::{CaseResult, Run, RunContext, read_run};
+use crate::runner::{LocalOptions, StopAt, Target};
 use crate::settings::Key;
-use crate::target::{LocalOptions, StopAt, Target};
 use crate::task::Answer;
 use crate::task::decision::Calibration;
 use crate::task::rounding::{decimals, half_unit};
+use crate::util::{Failure, Result};
 use crate::verdict::{Budget, JudgedRun, Policy, Reference, Rounding, Rules};
 
 #[derive(Clone, Copy)]

@@ -8,8 +8,8 @@ use super::comparison::Comparison;
 use super::fleet;
 use super::fleet::Row;
 use super::run_files::RunFiles;
-use crate::failure::{Failure, ProblemKind, Result};
 use crate::run::{Run, RunContext};
+use crate::util::{Failure, ProblemKind, Result};
 use crate::verdict::Policy;
 
 /// What the file of gates asks of one gate on one class of host, or on a host of no class.

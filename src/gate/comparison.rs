@@ -1,8 +1,8 @@
 //! The runs of one package against one reference: what a command learned, and what reports print.
 
 use super::explanation::Explanation;
-use crate::failure::{Failure, Outcome, ProblemKind};
 use crate::run::{Run, RunContext};
+use crate::util::{Failure, Outcome, ProblemKind};
 use crate::verdict::{JudgedRun, Neighbours, Policy, Reference};
 
 #[derive(Default)]

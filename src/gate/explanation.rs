@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::failure::Failure;
+use crate::util::Failure;
 
 #[derive(Clone, Serialize)]
 pub struct Cure {

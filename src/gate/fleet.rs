@@ -8,11 +8,11 @@ use rayon::prelude::*;
 use super::comparison::Comparison;
 use super::run_files::RunFiles;
 use super::subject::read_reference;
-use crate::failure::{Failure, ProblemKind, Result};
 use crate::model::OpenOptions;
 use crate::run::{CaseResult, Run, RunContext, TargetKind};
+use crate::util::{Failure, ProblemKind, Result, files, limits};
 use crate::verdict::{JudgedRun, Policy, Reference};
-use crate::{files, limits, model, run};
+use crate::{model, run};
 
 /// No host has more, so a damaged count cannot fill the memory with rows.
 const MOST_CARDS: usize = 1024;

@@ -3,13 +3,12 @@
 use indexmap::{IndexMap, IndexSet};
 
 use super::asking::Gate;
-use crate::case::Case;
-use crate::failure::{Failure, ProblemKind, Result};
 use crate::run::{CaseResult, Effect, Run};
+use crate::runner::{Batching, Place, Server, Target};
 use crate::settings::{Api, Batch, Engine, Key};
-use crate::target::{Batching, Place, Server, Target};
+use crate::task::case::Case;
 use crate::task::{Answer, Definition, Parts};
-use crate::text::{notice, some_of};
+use crate::util::{Failure, ProblemKind, Result, notice, some_of};
 use crate::verdict::{Asked, JudgedRun, Rounding, Rules, judge_placement};
 
 const ALONE: &str = "asked alone";

@@ -4,10 +4,10 @@ use super::asking::Gate;
 use super::comparison::Comparison;
 use super::explanation::Explanation;
 use super::subject::{Sources, Subject};
-use crate::failure::Result;
 use crate::run::{Run, RunContext};
+use crate::runner::Target;
 use crate::settings::Engine;
-use crate::target::Target;
+use crate::util::Result;
 use crate::verdict::{JudgedRun, Policy};
 
 type Findings = (JudgedRun, Option<Explanation>);

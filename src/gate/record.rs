@@ -1,12 +1,11 @@
 //! Making a reference. `record`, `renew`, `init` and `--against-float32` all come through here.
 
 use super::keeping::keep;
-use crate::case::Case;
-use crate::failure::{Failure, Outcome, Result};
 use crate::model::{Model, Package};
 use crate::run::{CaseResult, Run, RunContext, TargetKind};
-use crate::target::Target;
-use crate::text::{Table, count};
+use crate::runner::Target;
+use crate::task::case::Case;
+use crate::util::{Failure, Outcome, Result, Table, count};
 use crate::verdict::{Policy, judge_placement};
 
 pub struct Recorder<'a> {

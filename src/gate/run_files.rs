@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use crate::files;
-use crate::walk::{self, Visited};
+use crate::util::walk::Visited;
+use crate::util::{files, walk};
 
 /// Notes and reports that people keep beside runs.
 const DOCUMENTS: [&str; 7] = ["md", "txt", "html", "xml", "log", "png", "sha256"];

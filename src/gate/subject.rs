@@ -3,15 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use super::record::Recorder;
-use crate::failure::{Failure, Result};
+use crate::input::Traffic;
 use crate::model::{Model, OpenOptions, Package};
 use crate::run::{Caveat, CaveatKind, RunContext};
+use crate::runner::Target;
 use crate::settings::Engine;
-use crate::target::Target;
 use crate::task::Task;
 use crate::task::decision::Calibration;
-use crate::text::{count, notice, shell_line, some_of};
-use crate::traffic::Traffic;
+use crate::util::{Failure, Result, count, notice, shell_line, some_of};
 use crate::verdict::{Policy, Reference};
 use crate::{model, run};
 

@@ -13,12 +13,10 @@ use super::loaded::Model;
 use super::names::model_name;
 use super::options::OpenOptions;
 use super::{hashes, shards};
-use crate::failure::{Failure, Result};
 use crate::run::PackageInfo;
 use crate::settings::{Assignments, Engine};
 use crate::task::Task;
-use crate::text::some_of;
-use crate::{files, walk};
+use crate::util::{Failure, Result, files, some_of, walk};
 
 enum Format {
     Hub(Box<HubFolder>),

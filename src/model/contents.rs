@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::shards;
-use crate::walk;
+use crate::util::walk;
 
 /// Only a package has these.
 const PACKAGE_FILES: [&str; 6] =

@@ -7,12 +7,11 @@ use indexmap::IndexMap;
 
 use super::loaded::Head;
 use super::options::OpenOptions;
-use crate::failure::{Failure, Result};
 use crate::run::Inferred;
 use crate::task::{
     ChatTemplate, Labelling, Pooling, Preprocessing, Source, Sourced, Task, TextModel, TextTokenizer, value_of,
 };
-use crate::{files, limits};
+use crate::util::{Failure, Result, files, limits};
 
 /// A value, and what says so.
 pub type Stated<T> = (T, String);

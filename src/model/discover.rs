@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use super::contents::{Contents, is_weights};
 use super::names::{is_archive, is_package, model_name};
-use crate::walk::{self, Visited};
+use crate::util::walk;
+use crate::util::walk::Visited;
 
 /// Parts of the names of weights, and of the files that come with them.
 const MODEL_FILES: [&str; 9] = [

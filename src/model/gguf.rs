@@ -7,10 +7,10 @@ use super::detection::{DetectedConfig, Stated, by_flag};
 use super::loaded::{Head, Weights};
 use super::options::OpenOptions;
 use super::shards;
-use crate::failure::{Failure, Result};
+use crate::model::weights::Gguf;
 use crate::settings::Decoding;
 use crate::task::{ChatTemplate, Labelling, Output, Pooling, Task};
-use crate::weights::Gguf;
+use crate::util::{Failure, Result};
 
 const CHAT_TEMPLATE: &str = "tokenizer.chat_template";
 /// llama.cpp's numbers for the kinds of pooling.

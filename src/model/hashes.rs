@@ -1,11 +1,11 @@
 //! Verifying a package's file, and saying why one does not match.
 
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use crate::failure::{Failure, Result};
-use crate::{files, limits};
+use crate::util::{Failure, Result, files, limits};
 
 /// A pipe would hang a reader, and a pointer would get a parser's error that hides the cause.
 pub fn check_present(path: &Path) -> Result<()> {

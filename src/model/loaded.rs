@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
-use crate::failure::Result;
+use crate::model::weights;
+use crate::model::weights::digests::Digests;
+use crate::model::weights::{Gguf, Graph, Padding, Signature, Tensor, digests};
 use crate::run::PackageInfo;
 use crate::settings::{Baseline, Decoding, Engine};
 use crate::task::decision::{Profile, RequestLimits};
 use crate::task::{Planner, Preprocessing, Task, TextModel, TextTokenizer, value_of};
-use crate::weights::digests::Digests;
-use crate::weights::{Gguf, Graph, Padding, Signature, Tensor, digests};
-use crate::{files, weights};
+use crate::util::{Result, files};
 
 pub enum Weights {
     Onnx {

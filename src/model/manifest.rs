@@ -5,11 +5,10 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::failure::{Failure, Result};
 use crate::run::PackageInfo;
 use crate::settings::Engine;
 use crate::task::decision::{RequestLimits, Standard};
-use crate::{files, limits};
+use crate::util::{Failure, Result, files, limits};
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]

@@ -17,6 +17,7 @@ mod package;
 mod provenance;
 mod shards;
 mod store;
+pub mod weights;
 
 pub use discover::{Found, Located, discover, variants};
 pub use loaded::{Head, Model, Weights};

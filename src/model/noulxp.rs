@@ -8,13 +8,13 @@ use super::hashes;
 use super::loaded::{Head, Model, Weights};
 use super::manifest::{ConformanceEntry, FileEntry, Manifest};
 use super::provenance::flatten_provenance;
-use crate::failure::{Failure, Result};
-use crate::run::{self, PackageInfo, Run, TargetKind};
+use crate::model::weights::{Gguf, Graph, STANDARD_NAMES, Signature};
+use crate::run;
+use crate::run::{PackageInfo, Run, TargetKind};
 use crate::settings::{Decoding, Engine};
 use crate::task::Tokens;
 use crate::task::decision::{Calibration, Profile, Prompt};
-use crate::weights::{Gguf, Graph, STANDARD_NAMES, Signature};
-use crate::{files, limits};
+use crate::util::{Failure, Result, files, limits};
 
 fn within<T>(path: &Path, result: Result<T>) -> Result<T> {
     result.map_err(|failure| failure.at(path.display()))

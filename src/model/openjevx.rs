@@ -6,12 +6,11 @@ use super::hashes;
 use super::loaded::{Head, Model, Weights};
 use super::noulxp::check_format;
 use super::options::OpenOptions;
-use crate::failure::{Failure, Result};
+use crate::model::weights::{Graph, OPENJEVX_NAMES, Signature};
 use crate::run::PackageInfo;
 use crate::settings::Engine;
 use crate::task::decision::{Calibration, OpenJevXConfig, Profile};
-use crate::weights::{Graph, OPENJEVX_NAMES, Signature};
-use crate::{files, limits};
+use crate::util::{Failure, Result, files, limits};
 
 pub const GRAPH: &str = "openjevx.w8.onnx";
 pub const CONFIG: &str = "config.json";

@@ -11,13 +11,13 @@ use super::names::{folder_name, is_archive, is_package, manifest_in};
 use super::noulxp::Folder;
 use super::openjevx;
 use super::options::OpenOptions;
-use crate::case::Case;
-use crate::failure::{Failure, Result};
+use crate::input;
 use crate::run::{CaveatKind, PackageInfo, Run, RunContext};
 use crate::settings::Engine;
 use crate::task::Task;
+use crate::task::case::Case;
 use crate::task::decision::{Calibration, OpenJevXConfig};
-use crate::{files, traffic};
+use crate::util::{Failure, Result, files};
 
 pub(super) enum Format {
     NoulXp(Box<Manifest>),
@@ -135,7 +135,7 @@ impl Package {
     /// Its own cases, or else the task's built-in ones.
     pub fn usual_cases(&self) -> Result<Vec<Case>> {
         let with_chats = matches!(&self.format, Format::Bare(bare) if bare.has_chat_template());
-        self.conformance()?.map_or_else(|| Ok(traffic::builtin_cases(self.task(), with_chats)), |own| own.cases())
+        self.conformance()?.map_or_else(|| Ok(input::builtin_cases(self.task(), with_chats)), |own| own.cases())
     }
 
     /// Hashes the files of a model with no manifest, which is all that names it.

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::hashes;
-use crate::failure::{Failure, Result};
-use crate::weights::Gguf;
+use crate::model::weights::Gguf;
+use crate::util::{Failure, Result};
 
 /// The name that the shards share, this one's number, and their count.
 fn split_name(path: &Path) -> Option<(&str, u32, u32)> {

@@ -7,11 +7,10 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::package::{Format, Package};
-use crate::case::Request;
-use crate::failure::{Failure, Result};
 use crate::run::{CaseResult, IMPLEMENTATION, Run};
 use crate::task::Answer;
-use crate::{files, limits};
+use crate::task::case::Request;
+use crate::util::{Failure, Result, files, limits};
 
 #[derive(Serialize)]
 struct ConformanceLine<'a> {

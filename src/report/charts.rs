@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use crate::run::Run;
 use crate::task::Move;
-use crate::text::{plain, scientific};
+use crate::util::{plain, scientific};
 use crate::verdict::{CaseVerdict, JudgedRun, Policy, Reference};
 
 /// The side of the square plot, and half the height of the difference plot under it.

@@ -3,7 +3,7 @@
 use super::layers;
 use crate::gate::{CauseKind, Certainty, Comparison, Explanation};
 use crate::settings::spelling;
-use crate::text::{Table, count, scientific, shorten};
+use crate::util::{Table, count, scientific, shorten};
 use crate::verdict::JudgedEffect;
 
 fn invariance(comparison: &Comparison) -> Table {

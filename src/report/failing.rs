@@ -6,7 +6,7 @@ use super::naming::Names;
 use crate::gate::Comparison;
 use crate::run::CaseResult;
 use crate::task::{Move, Pairing, Task};
-use crate::text::{plain, plain_lines, scientific, shorten};
+use crate::util::{plain, plain_lines, scientific, shorten};
 use crate::verdict::{CaseVerdict, JudgedRun, Neighbours};
 
 const HOSTS_PER_QUESTION: usize = 4;

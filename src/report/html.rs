@@ -8,11 +8,10 @@ use super::layers::DepthChart;
 use super::naming::Names;
 use super::wording::badge;
 use super::{charts, experiments, failing, layers, plain_words, readings, tables};
-use crate::failure::Outcome;
 use crate::gate::Comparison;
 use crate::run::IMPLEMENTATION;
 use crate::task::Words;
-use crate::text::{Table, plain, plain_lines, scientific};
+use crate::util::{Outcome, Table, plain, plain_lines, scientific};
 use crate::verdict::JudgedRun;
 
 /// These keep the page small enough to open at once, however large the fleet.

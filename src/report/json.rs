@@ -5,10 +5,11 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::tables;
-use crate::failure::{Failure, Outcome};
 use crate::gate::{Comparison, Explanation};
 use crate::run::{CaseResult, Caveats, Fact, Run};
-use crate::verdict::{self, JudgedEffect, JudgedRun, Verdict};
+use crate::util::{Failure, Outcome};
+use crate::verdict;
+use crate::verdict::{JudgedEffect, JudgedRun, Verdict};
 
 /// A run file, and also a check report of the standard.
 #[derive(Serialize)]

@@ -5,7 +5,7 @@ use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 use super::naming::Names;
 use super::{readings, tables};
 use crate::gate::Comparison;
-use crate::text::{plain, plain_lines, scientific};
+use crate::util::{plain, plain_lines, scientific};
 use crate::verdict::{CaseVerdict, JudgedEffect, JudgedRun};
 
 /// Each token of a long text may fail.

@@ -1,7 +1,7 @@
 //! What `explain --layers` found, as raw text and as the geometry of its chart.
 
 use crate::gate::{CauseKind, ChangedTensor, Layers, TracedNode};
-use crate::text::{Table, count, plain, scientific, some_of};
+use crate::util::{Table, count, plain, scientific, some_of};
 
 /// Errors are drawn on a log scale, from 1e-8 to 1.
 const DECADES: f64 = 8.0;

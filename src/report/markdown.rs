@@ -3,7 +3,7 @@
 use super::naming::Names;
 use super::{experiments, plain_words, readings, tables};
 use crate::gate::Comparison;
-use crate::text::{Table, plain};
+use crate::util::{Table, plain};
 
 const WORST_SHOWN: usize = 20;
 /// A job summary holds 1 MiB.

@@ -12,9 +12,8 @@ mod naming;
 
 use std::path::Path;
 
-use crate::failure::Result;
-use crate::files;
 use crate::gate::Comparison;
+use crate::util::{Result, files};
 
 mod plain_words;
 mod readings;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::gate::Comparison;
 use crate::run::{CaseResult, Run};
 use crate::task::{Task, Texts, piece_bytes};
-use crate::text::shorten;
+use crate::util::shorten;
 use crate::verdict::{JudgedRun, QuestionVerdict};
 
 /// How many tokens are shown before a token, and after it.

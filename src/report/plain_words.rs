@@ -1,9 +1,8 @@
 //! A report's first lines, for a reader who is no engineer: what happened, how much it touches, and what to do.
 
-use crate::failure::Outcome;
 use crate::gate::Comparison;
 use crate::task::Task;
-use crate::text::{count, some_of};
+use crate::util::{Outcome, count, some_of};
 use crate::verdict::{JudgedRun, QuestionVerdict};
 
 /// To two figures: `8.6 percentage points`, or for a vector `8.6%` of its length.

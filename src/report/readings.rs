@@ -4,7 +4,7 @@ use super::naming::Names;
 use crate::gate::Comparison;
 use crate::run::Run;
 use crate::task::{Figures, Texts, ranking};
-use crate::text::{Table, shorten, some_of};
+use crate::util::{Table, shorten, some_of};
 use crate::verdict::{CaseVerdict, JudgedRun, QuestionVerdict};
 
 const TEXT_CHARACTERS: usize = 40;

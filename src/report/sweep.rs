@@ -5,9 +5,9 @@ use indicatif::HumanBytes;
 
 use super::html::{Facts, inert, inert_facts};
 use super::markdown;
-use crate::explain::{Sweep, Variant};
+use crate::diagnose::{Sweep, Variant};
 use crate::run::IMPLEMENTATION;
-use crate::text::{Table, count, plain, scientific};
+use crate::util::{Table, count, plain, scientific};
 
 const COLUMNS: usize = 60;
 const LEAST_LINES: usize = 8;

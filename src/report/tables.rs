@@ -6,12 +6,13 @@ use super::naming::Names;
 use super::readings;
 use super::wording::badge;
 use crate::gate::Comparison;
-use crate::placement::Hardware;
+use crate::run::placement::Hardware;
 use crate::run::{Agreement, Run, TargetKind};
 use crate::settings::{Assignments, Device};
 use crate::task::Task;
-use crate::text::{Table, count, plain, scientific, shorten, some_of};
-use crate::verdict::{self, Budget, Drift, Group, JudgedRun, Policy, Threshold, describe_placement};
+use crate::util::{Table, count, plain, scientific, shorten, some_of};
+use crate::verdict;
+use crate::verdict::{Budget, Drift, Group, JudgedRun, Policy, Threshold, describe_placement};
 
 const MOST_PAIRED: usize = 8;
 const MOST_TAGS: usize = 12;

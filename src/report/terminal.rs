@@ -1,6 +1,7 @@
 //! The result as an operator reads it: the verdict first, the next command last.
 
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 use std::path::Path;
 
 use comfy_table::{ContentArrangement, presets};
@@ -9,13 +10,10 @@ use console::Style;
 use super::naming::Names;
 use super::wording::badge;
 use super::{experiments, plain_words, readings, sweep, tables};
-use crate::examination::Examination;
-use crate::explain::Sweep;
-use crate::failure::{Failure, Outcome, Result};
-use crate::files;
+use crate::diagnose::{Examination, Sweep};
 use crate::gate::Comparison;
 use crate::run::Run;
-use crate::text::{Table, count, notice, plain, plain_lines, some_of};
+use crate::util::{Failure, Outcome, Result, Table, count, files, notice, plain, plain_lines, some_of};
 
 const WORST_SHOWN: usize = 8;
 const LABEL_WIDTH: usize = 11;

@@ -1,9 +1,8 @@
 //! How every format words a result: its badge, its headline and its next step.
 
-use crate::failure::Outcome;
 use crate::gate::{CauseKind, Comparison, Explanation};
 use crate::run::Run;
-use crate::text::{count, shell_line};
+use crate::util::{Outcome, count, shell_line};
 use crate::verdict::{JudgedRun, Reference, ReferenceKind};
 
 const APPROVED: &str = "approved.json";

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::case::{Case, Request};
+use crate::task::case::{Case, Request};
 use crate::task::{Answer, Reply};
 
 /// One case, and exactly one of: its answers, a refusal, or a fault.

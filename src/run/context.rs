@@ -4,9 +4,9 @@ use super::answer::{CaseResult, PaddedAnswer};
 use super::caveat::{Caveat, Caveats};
 use super::host::Machine;
 use super::{IMPLEMENTATION, Latency, PackageInfo, Run, Runtime};
-use crate::failure::Failure;
-use crate::placement::Placement;
+use crate::run::placement::Placement;
 use crate::task::{Pieces, Preprocessing, Task};
+use crate::util::Failure;
 
 #[derive(Clone, Default)]
 pub struct RunContext {

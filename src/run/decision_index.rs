@@ -6,12 +6,11 @@ use serde_json::{Value, json};
 
 use super::soundness::unsound;
 use super::{CaseResult, Run, TargetKind};
-use crate::case::lines::Line;
-use crate::case::{Json, Request};
-use crate::failure::{Failure, Result};
-use crate::files;
 use crate::task::Reply;
+use crate::task::case::lines::Line;
+use crate::task::case::{Json, Request};
 use crate::task::decision::read_reply;
+use crate::util::{Failure, Result, files};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]

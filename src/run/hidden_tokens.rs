@@ -4,8 +4,8 @@
 use sha2::{Digest, Sha256};
 
 use super::answer::CaseResult;
-use crate::case::Request;
 use crate::task::Values;
+use crate::task::case::Request;
 
 const ROUNDS: [u8; 4] = [0, 1, 2, 3];
 

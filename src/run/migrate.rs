@@ -4,8 +4,8 @@ use clap::ValueEnum;
 
 use super::caveat::{Caveat, CaveatKind};
 use super::{PackageInfo, Run, Runtime};
-use crate::failure::{Failure, Outcome, ProblemKind};
 use crate::task::{Pooling, Preprocessing, Source, Sourced};
+use crate::util::{Failure, Outcome, ProblemKind};
 
 /// How 140cd8f and 1f3c0be began each message. These never change, whatever today's messages say.
 const PLACEMENT: [&str; 4] =

@@ -10,6 +10,7 @@ mod hidden_tokens;
 mod host;
 mod migrate;
 mod noulxp_report;
+pub mod placement;
 mod read;
 mod redact;
 mod soundness;
@@ -32,13 +33,12 @@ use serde::{Deserialize, Serialize};
 pub use soundness::distinct_ids;
 pub use summary::{Agreement, Refusals, Summary};
 
-use crate::case::Case;
-use crate::failure::{Failure, Outcome};
-use crate::placement::{Hardware, Placement};
+use crate::model::weights::digests::Digests;
+use crate::run::placement::{Hardware, Placement};
 use crate::settings::{Api, Assignments, Device, Key, Precision};
+use crate::task::case::Case;
 use crate::task::{Answer, Pieces, Preprocessing, Task, Values, length};
-use crate::text::Table;
-use crate::weights::digests::Digests;
+use crate::util::{Failure, Outcome, Table};
 
 /// A run is written in the oldest format that can hold it, so that an older driftgate still reads it.
 const NEWEST_FORMAT: u32 = 2;

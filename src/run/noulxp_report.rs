@@ -4,8 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Machine, PackageInfo, Run, TargetKind};
-use crate::failure::Result;
-use crate::files;
+use crate::util::{Result, files};
 
 #[derive(Deserialize)]
 struct Header {

@@ -12,10 +12,9 @@ use serde_json::Value;
 use super::context::{Observed, RunContext};
 use super::migrate::migrate;
 use super::{CaseResult, NEWEST_FORMAT, PackageInfo, Run, Runtime, TargetKind, decision_index, noulxp_report};
-use crate::case::lines::{Line, each_line, read_case, split};
-use crate::failure::{Failure, ProblemKind, Result};
+use crate::task::case::lines::{Line, each_line, read_case, split};
 use crate::task::{Answers, Labelling, Reply, Task};
-use crate::{files, limits};
+use crate::util::{Failure, ProblemKind, Result, files, limits};
 
 /// The members by which a file's first value tells its format.
 #[derive(Deserialize)]

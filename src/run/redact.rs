@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 
-use super::Run;
 use super::decision_index::payload_sha256;
-use super::hidden_tokens::{self, Way};
-use crate::case::{Case, Kind, Outline, Request};
-use crate::files;
+use super::hidden_tokens::Way;
+use super::{Run, hidden_tokens};
 use crate::task::Values;
+use crate::task::case::{Case, Kind, Outline, Request};
+use crate::util::files;
 
 /// What stands for a choice's option name, which is request text too.
 pub fn hidden_name(request_sha256: &str, name: &str) -> String {

@@ -5,10 +5,9 @@ use std::collections::HashSet;
 use rayon::prelude::*;
 
 use super::{CaseResult, Run, TargetKind};
-use crate::failure::{Failure, Result};
 use crate::task::rounding::{decimals, is_part_of_one, reply_sums_to_one, sum_is_one};
 use crate::task::{Answer, Task, Values};
-use crate::text::some_of;
+use crate::util::{Failure, Result, some_of};
 
 pub(super) fn unsound(message: String) -> Failure {
     Failure::invalid(message, "record it again, or correct the file")

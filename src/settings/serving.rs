@@ -8,7 +8,7 @@ use super::{
     Assignments, Batch, CublasType, Device, Engine, FlashAttention, HalfPrecision, Key, OPENVINO, Reading, Settings,
     Switch, TENSORRT, Tf32, WeightWidth,
 };
-use crate::text::shell_line;
+use crate::util::shell_line;
 
 const TF32_OVERRIDE: &str = "NVIDIA_TF32_OVERRIDE";
 const CUBLAS_TYPE: &str = "GGML_CUDA_CUBLAS_COMPUTE_TYPE";

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::case::Kind;
+use crate::task::case::Kind;
 
 pub type Probabilities = IndexMap<String, f64>;
 /// By each question's id.

@@ -8,8 +8,8 @@ use minijinja::{Environment, Error, ErrorKind, Value};
 use serde::Serialize;
 
 use super::plan::Planned;
-use crate::case::{Json, Refusal};
-use crate::failure::Failure;
+use crate::task::case::{Json, Refusal};
+use crate::util::Failure;
 
 /// Some templates write today's date, and a reference must not grow stale overnight. This is Llama 3's own default.
 const TODAY: jiff::civil::DateTime = jiff::civil::datetime(2024, 7, 26, 0, 0, 0, 0);

@@ -10,7 +10,7 @@ use super::plan::{Plan, Planned};
 use super::rounding::{decimals, reply_sums_to_one};
 use super::row::{Read, token_hash};
 use super::vocabulary::{Text, Vocabulary};
-use crate::case::{Kind, Request};
+use crate::task::case::{Kind, Request};
 
 pub const DEFINITION: Definition = Definition {
     name: "classify",

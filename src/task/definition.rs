@@ -10,8 +10,8 @@ use super::plan::{Plan, Planned, Planner};
 use super::preprocessing::Preprocessing;
 use super::vocabulary::Vocabulary;
 use super::words::Words;
-use crate::case::{Case, Request};
-use crate::failure::{Failure, Result};
+use crate::task::case::{Case, Request};
+use crate::util::{Failure, Result};
 
 pub struct Definition {
     pub name: &'static str,

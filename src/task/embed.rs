@@ -10,7 +10,7 @@ use super::preprocessing::{Preprocessing, value_of};
 use super::row::{Read, token_hash};
 use super::vocabulary::{Text, Vocabulary};
 use super::words::Words;
-use crate::case::Request;
+use crate::task::case::Request;
 
 pub const DEFINITION: Definition = Definition {
     name: "embed",

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::answer::{Answer, Values};
-use crate::text::{count, scientific};
+use crate::util::{count, scientific};
 
 /// Of one pair of answers.
 #[derive(Clone, Copy, Default, Serialize)]

@@ -1,6 +1,7 @@
 //! What a model is asked to do, free of I/O: a request becomes rows, and the rows' numbers become answers.
 
 mod answer;
+pub mod case;
 mod chat;
 mod classify;
 pub mod decision;
@@ -48,8 +49,8 @@ pub use truncation::{kept_lengths, truncate};
 pub use vocabulary::{Encoded, Text, Vocabulary, piece_bytes, piece_text};
 pub use words::{Texts, Words};
 
-use crate::case::Request;
-use crate::failure::{Failure, Result};
+use crate::task::case::Request;
+use crate::util::{Failure, Result};
 
 /// The list of tasks: each one's name in code, and its file.
 macro_rules! tasks {

@@ -11,8 +11,8 @@ use super::plan::{Plan, Planned};
 use super::row::Read;
 use super::vocabulary::{Text, Vocabulary};
 use super::words::{Texts, Words};
-use crate::case::Request;
-use crate::failure::{Failure, Result};
+use crate::task::case::Request;
+use crate::util::{Failure, Result};
 
 pub const DEFINITION: Definition = Definition {
     name: "next-token",

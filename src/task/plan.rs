@@ -4,8 +4,8 @@ use super::answer::{Answers, Reply};
 use super::labelling::Labelling;
 use super::row::Row;
 use super::vocabulary::Vocabulary;
-use crate::case::{Refusal, Request};
-use crate::failure::Failure;
+use crate::task::case::{Refusal, Request};
+use crate::util::Failure;
 
 /// A task as one model does it.
 pub trait Planner: Send + Sync {

@@ -10,9 +10,8 @@ use super::plan::{Plan, Planned};
 use super::row::{Read, Row};
 use super::vocabulary::{Text, Vocabulary};
 use super::words::Words;
-use crate::case::Request;
-use crate::failure::{Failure, Result};
-use crate::limits;
+use crate::task::case::Request;
+use crate::util::{Failure, Result, limits};
 
 pub const DEFINITION: Definition = Definition {
     name: "rerank",

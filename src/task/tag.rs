@@ -11,7 +11,7 @@ use super::plan::{Plan, Planned};
 use super::row::Read;
 use super::vocabulary::{Text, Vocabulary};
 use super::words::Words;
-use crate::case::{Kind, Request};
+use crate::task::case::{Kind, Request};
 
 pub const DEFINITION: Definition = Definition {
     name: "tag",

@@ -5,7 +5,7 @@ use tokenizers::{EncodeInput, Encoding, PostProcessor, Tokenizer, TruncationDire
 use super::tokens::{Tokens, failed};
 use super::truncation::kept_lengths;
 use super::vocabulary::{Encoded, Text, Vocabulary};
-use crate::failure::{Failure, Result};
+use crate::util::{Failure, Result};
 
 pub struct TextTokenizer {
     /// It cuts nothing, so that it can tell how much of a long text matters.

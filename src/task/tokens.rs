@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use tokenizers::{Encoding, Tokenizer};
 
-use crate::failure::{Failure, Result};
+use crate::util::{Failure, Result};
 
 fn malformed(message: String) -> Failure {
     Failure::invalid(message, "use the tokenizer.json that belongs to this model, and keep a manifest's sha256 in step")

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::definition::NO_TOKENS;
 use super::row::{Read, Row};
-use crate::case::Refusal;
-use crate::failure::Result;
+use crate::task::case::Refusal;
+use crate::util::Result;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Text {

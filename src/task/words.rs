@@ -1,6 +1,6 @@
 //! The nouns that reports use for a task.
 
-use crate::case::Request;
+use crate::task::case::Request;
 
 pub struct Words {
     /// What must not flip.

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 
 use super::neighbours::Neighbours;
 use crate::run::{Fact, FactKind, Run};
-use crate::text::some_of;
+use crate::util::some_of;
 
 /// The facts on which these runs do not all agree: for each, every run's value.
 pub fn differences(runs: &[&Run]) -> IndexMap<String, Vec<String>> {

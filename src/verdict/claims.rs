@@ -1,12 +1,11 @@
 //! Holding what a saved run says of itself to its own evidence.
 
-use crate::failure::{Failure, ProblemKind};
-use crate::placement::provider_device;
+use crate::run::placement::provider_device;
 use crate::run::{Run, TargetKind};
 use crate::settings::{Device, EXACT_ERROR, Precision};
 use crate::task::Answer;
 use crate::task::rounding::decimals;
-use crate::text::scientific;
+use crate::util::{Failure, ProblemKind, scientific};
 
 const NEXT: &str = "run the check again: this file was edited, or is damaged";
 

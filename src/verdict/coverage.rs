@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use crate::case::Kind;
 use crate::run::CaseResult;
 use crate::task::Answer;
+use crate::task::case::Kind;
 
 #[derive(Clone, Default, Serialize)]
 pub struct Coverage {

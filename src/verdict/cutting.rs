@@ -3,7 +3,7 @@
 use super::scores::Scores;
 use crate::run::{Run, TargetKind};
 use crate::task::Unit;
-use crate::text::{count, some_of};
+use crate::util::{count, some_of};
 
 /// A shorter text is past no model's limit.
 const LONG_TEXT: usize = 200;

@@ -13,9 +13,8 @@ use super::policy::Policy;
 use super::reference::{Origin, Reference, ReferenceKind};
 use super::scores::{Scores, different_requests};
 use super::summary;
-use crate::failure::{Failure, Outcome, ProblemKind};
 use crate::run::{CaveatKind, Caveats, Effect, Run, TargetKind};
-use crate::text::{count, scientific};
+use crate::util::{Failure, Outcome, ProblemKind, count, scientific};
 
 #[derive(Clone, Serialize)]
 pub struct Verdict {

@@ -1,9 +1,8 @@
 //! Judging where the work ran, both ways.
 
-use crate::failure::{Failure, ProblemKind};
-use crate::placement::{CPU, NodeGroup, Placement, Role};
+use crate::run::placement::{CPU, NodeGroup, Placement, Role};
 use crate::run::{Run, TargetKind};
-use crate::text::{count, some_of};
+use crate::util::{Failure, ProblemKind, count, some_of};
 
 /// `Sinh ×2, Asinh`, the commonest first, and their total.
 pub fn tally<'a>(groups: impl IntoIterator<Item = &'a NodeGroup>, most: usize) -> (usize, String) {
@@ -120,8 +119,8 @@ mod tests {
     use serde::de::DeserializeOwned;
 
     use super::*;
-    use crate::placement::{NodeRoles, ProfileEvent, Sighting};
-    use crate::weights::Graph;
+    use crate::model::weights::Graph;
+    use crate::run::placement::{NodeRoles, ProfileEvent, Sighting};
 
     fn fixture<T: DeserializeOwned>(name: &str) -> T {
         let path = format!("{}/fixtures/placement/{name}.json", env!("CARGO_MANIFEST_DIR"));

@@ -5,10 +5,10 @@ use serde::Serialize;
 
 use super::neighbours::Neighbours;
 use super::thresholds::{Asked, Threshold};
-use crate::failure::{Failure, Outcome, ProblemKind};
-use crate::placement::Hardware;
+use crate::run::placement::Hardware;
 use crate::run::{CaseResult, Caveat, CaveatKind, PackageInfo, Run};
 use crate::settings::{Device, Precision};
+use crate::util::{Failure, Outcome, ProblemKind};
 
 pub const STANDARD_TOLERANCE: f64 = 0.01;
 pub const STANDARD_TIE_MARGIN: f64 = 0.001;

@@ -11,10 +11,9 @@ use super::neighbours::Neighbours;
 use super::placement::judge_placement;
 use super::policy::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE, allowed_on_cpu};
 use super::strength::{mostly_refusals, weakness};
-use crate::failure::{Failure, Result};
 use crate::run::{CaseResult, Caveat, CaveatKind, Run, TargetKind};
 use crate::settings::{CacheType, Device, Key, Precision};
-use crate::text::some_of;
+use crate::util::{Failure, Result, some_of};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]

@@ -11,9 +11,8 @@ use super::drift::Drift;
 use super::policy::Policy;
 use super::reference::Reference;
 use super::thresholds::Asked;
-use crate::failure::{Failure, ProblemKind};
 use crate::run::{Agreement, CaseResult, PaddedAnswer, Refusals, Run};
-use crate::text::{count, scientific, some_of};
+use crate::util::{Failure, ProblemKind, count, scientific, some_of};
 
 /// The keys up to `failures` are those of the standard's check report.
 #[derive(Clone, Default, Serialize)]

@@ -2,7 +2,7 @@
 
 use crate::run::CaseResult;
 use crate::task::Pieces;
-use crate::text::count;
+use crate::util::count;
 
 const TOKENS_BEFORE: usize = 6;
 

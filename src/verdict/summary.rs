@@ -5,9 +5,8 @@ use serde_json::Value;
 use super::case::CaseVerdict;
 use super::policy::Policy;
 use super::scores::Scores;
-use crate::failure::Failure;
 use crate::run::{Run, Summary};
-use crate::text::scientific;
+use crate::util::{Failure, scientific};
 
 pub fn scores(summary: &Summary, policy: &Policy) -> Scores {
     let mut failures: Vec<CaseVerdict> = summary.failures.iter().map(failed_case).collect();

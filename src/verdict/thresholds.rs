@@ -6,10 +6,9 @@ use std::str::FromStr;
 use serde::Serialize;
 
 use super::neighbours::Neighbours;
-use crate::failure::{Failure, Result};
 use crate::run::{CaseResult, Run, hidden_name};
 use crate::task::Answer;
-use crate::text::some_of;
+use crate::util::{Failure, Result, some_of};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Threshold {

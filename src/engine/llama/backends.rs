@@ -1,17 +1,17 @@
 //! Loading llama.cpp's backends.
 
 use std::ffi::{c_char, c_void};
-use std::fs;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use llama_cpp_sys_2 as sys;
 
 use crate::engine::cuda;
 use crate::engine::protocol::Setup;
 use crate::engine::system::{c_path, open_library, text};
-use crate::failure::Failure;
 use crate::settings::Device;
+use crate::util::Failure;
 
 const DYNAMIC: bool = cfg!(feature = "dynamic-backends");
 

@@ -10,13 +10,14 @@ use llama_cpp_sys_2 as sys;
 use super::model::LoadedModel;
 use super::runtime::Llama;
 use super::tracing::Tracer;
-use super::watch::{self, Seen, Watch};
+use super::watch;
+use super::watch::{Seen, Watch};
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::to_bits;
 use crate::engine::trace::Trace;
-use crate::failure::Failure;
 use crate::settings::{BatchCache, CacheType, FlashAttention};
 use crate::task::{Pooling, Read, Row, prefixes};
+use crate::util::Failure;
 
 /// llama.cpp rounds a cache, and the part of it that attention reads, up to this.
 pub const CACHE_STEP: usize = 256;

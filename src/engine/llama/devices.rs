@@ -4,9 +4,9 @@ use llama_cpp_2::{LlamaBackendDevice, LlamaBackendDeviceType, list_llama_ggml_ba
 
 use crate::engine::protocol::{Started, VulkanDevice};
 use crate::engine::{cuda, vulkan};
-use crate::failure::Failure;
-use crate::placement::Hardware;
+use crate::run::placement::Hardware;
 use crate::settings::Device;
+use crate::util::Failure;
 
 /// What must hold before the backends load. Gives Vulkan's devices, if one of them is wanted.
 pub fn prepare(device: &Device, started: &mut Started) -> Result<Vec<VulkanDevice>, Failure> {

@@ -21,7 +21,7 @@ pub use runtime::{Llama, version};
 
 use super::backend::{Backend, Progress, Reader};
 use super::protocol::{ModelFile, Product};
-use crate::placement::Placement;
+use crate::run::placement::Placement;
 
 impl Backend for Llama {
     fn probe(&self) -> anyhow::Result<(Vec<Product>, Placement)> {

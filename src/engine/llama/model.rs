@@ -2,10 +2,10 @@
 
 use std::ffi::c_void;
 use std::fs::File;
-use std::io;
 use std::os::fd::IntoRawFd;
 use std::path::Path;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
+use std::{io, ptr};
 
 use anyhow::ensure;
 use llama_cpp_sys_2 as sys;
@@ -16,7 +16,7 @@ use super::widen::widen;
 use crate::engine::backend::Progress;
 use crate::engine::protocol::GgufFile;
 use crate::engine::system::c_path;
-use crate::failure::Failure;
+use crate::util::Failure;
 
 /// Never freed: it lives as long as the worker.
 pub struct LoadedModel(NonNull<sys::llama_model>);

@@ -5,8 +5,8 @@ use llama_cpp_sys_2 as sys;
 
 use super::tensor::Tensor;
 use crate::engine::protocol::Narrow;
+use crate::model::weights::GgmlType;
 use crate::settings::{CUDA_OWN_KERNEL_TOKENS, Device};
-use crate::weights::GgmlType;
 
 /// Up to this many tokens, Vulkan uses its matrix-vector kernel, which keeps its operands' types.
 const VULKAN_VECTOR_TOKENS: i64 = 8;

@@ -6,9 +6,10 @@ use anyhow::ensure;
 use llama_cpp_sys_2 as sys;
 
 use super::tensor::Tensor;
-use crate::engine::probe::{self, COLUMNS, INNER, ROWS};
+use crate::engine::probe;
+use crate::engine::probe::{COLUMNS, INNER, ROWS};
 use crate::engine::protocol::Product;
-use crate::placement::{Role, Sighting};
+use crate::run::placement::{Role, Sighting};
 
 /// Each product's name, the type of its weights, and whether the rows of its activations lie apart, as a head's do.
 const PRODUCTS: [(&str, sys::ggml_type, bool); 4] = [

@@ -15,11 +15,11 @@ use crate::engine::lanes;
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::{Evidence, Logits};
 use crate::engine::trace::Trace;
-use crate::failure::Failure;
-use crate::placement::Placement;
+use crate::run::placement::Placement;
 use crate::run::{Execution, PrefixSharing};
 use crate::settings::{FlashAttention, Reading};
 use crate::task::{Read, Row, Text};
+use crate::util::Failure;
 
 /// Each lane has a cache of its own, so there are few.
 const MOST_LANES: usize = 4;

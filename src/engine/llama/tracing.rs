@@ -8,7 +8,7 @@ use llama_cpp_sys_2 as sys;
 
 use super::tensor::Tensor;
 use crate::engine::trace::{Sketch, Trace};
-use crate::weights::{Node, layer_named_in};
+use crate::model::weights::{Node, layer_named_in};
 
 /// These give a view of the whole cache.
 const CACHE_WRITES: [sys::ggml_op; 2] = [sys::GGML_OP_SET_ROWS, sys::GGML_OP_CPY];

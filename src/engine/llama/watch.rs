@@ -9,8 +9,8 @@ use super::narrow::narrow_arithmetic;
 use super::tensor::Tensor;
 use super::tracing::Tracer;
 use crate::engine::protocol::Narrow;
-use crate::placement::flow::{self, Operation, Source};
-use crate::placement::{Role, Sighting};
+use crate::run::placement::flow::{Operation, Source};
+use crate::run::placement::{Role, Sighting, flow};
 use crate::settings::Device;
 
 /// These only rename memory.

@@ -10,7 +10,7 @@ use llama_cpp_sys_2 as sys;
 use crate::engine::backend::Progress;
 use crate::engine::protocol::GgufFile;
 use crate::engine::system::c_path;
-use crate::failure::Failure;
+use crate::util::Failure;
 
 /// How many values are converted at a time. Every type's block length divides it.
 const PIECE: usize = 1 << 20;

@@ -5,9 +5,9 @@ use std::path::Path;
 use super::openvino;
 use crate::engine::protocol::{Setup, Started};
 use crate::engine::{cuda, vulkan};
-use crate::failure::Failure;
-use crate::placement::Hardware;
+use crate::run::placement::Hardware;
 use crate::settings::{Device, OPENVINO};
+use crate::util::Failure;
 
 const CPU_PROVIDERS: [&str; 4] =
     ["CPUExecutionProvider", "XnnpackExecutionProvider", "DnnlExecutionProvider", "ACLExecutionProvider"];

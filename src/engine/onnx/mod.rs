@@ -19,9 +19,9 @@ pub use session::{Onnx, PROFILE_PREFIX};
 use super::backend::{Backend, Progress, Reader};
 use super::protocol::{ModelFile, Product, Setup, Started};
 use super::{cuda, system};
-use crate::failure::Failure;
-use crate::placement::Placement;
+use crate::run::placement::Placement;
 use crate::settings::{Device, OPENVINO, TENSORRT};
+use crate::util::Failure;
 
 const OLDEST_MINOR: u32 = ort::MINOR_VERSION;
 

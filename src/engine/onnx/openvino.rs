@@ -6,8 +6,8 @@ use std::ptr;
 
 use crate::engine::protocol::Started;
 use crate::engine::system::{open_library, text};
-use crate::failure::Failure;
-use crate::placement::Hardware;
+use crate::run::placement::Hardware;
+use crate::util::Failure;
 
 const LIBRARY: &str = "libopenvino_c.so";
 

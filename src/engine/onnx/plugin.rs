@@ -8,9 +8,9 @@ use ort::session::builder::SessionBuilder;
 
 use super::status::built;
 use crate::engine::protocol::{Setup, Started};
-use crate::failure::Failure;
-use crate::placement::Hardware;
+use crate::run::placement::Hardware;
 use crate::settings::{Assignments, Device, OPENVINO};
+use crate::util::Failure;
 
 /// One of the environment's devices.
 pub struct PluginDevice {

@@ -3,12 +3,15 @@
 use ort::value::{DynValue, Tensor};
 use prost::Message;
 
-use super::session::{self, Onnx};
-use crate::engine::probe::{self, COLUMNS, INNER, ROWS, WEIGHT_SCALE};
+use super::session;
+use super::session::Onnx;
+use crate::engine::probe;
+use crate::engine::probe::{COLUMNS, INNER, ROWS, WEIGHT_SCALE};
 use crate::engine::protocol::Product;
-use crate::placement::{NodeRoles, Placement, Sighting, provider_device};
+use crate::model::weights::onnx_proto as proto;
+use crate::model::weights::onnx_proto::{FLOAT, INT8, INT32, UINT8};
+use crate::run::placement::{NodeRoles, Placement, Sighting, provider_device};
 use crate::settings::Device;
-use crate::weights::onnx_proto::{self as proto, FLOAT, INT8, INT32, UINT8};
 
 pub fn run(onnx: &Onnx) -> anyhow::Result<(Vec<Product>, Placement)> {
     let activations = probe::activations();

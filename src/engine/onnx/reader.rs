@@ -19,11 +19,11 @@ use crate::engine::lanes;
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::{Evidence, Logits, OnnxFile, to_bits};
 use crate::engine::trace::Trace;
-use crate::placement::{Placement, Sighting, provider_device};
+use crate::model::weights::Axis;
 use crate::run::Execution;
+use crate::run::placement::{Placement, Sighting, provider_device};
 use crate::settings::{Device, TENSORRT};
 use crate::task::Row;
-use crate::weights::Axis;
 
 const MOST_LANES: usize = 8;
 /// Attention's memory grows with the square of a row, so longer passes take turns.
@@ -95,7 +95,7 @@ impl<'a> Encoder<'a> {
 
     fn bucket(&self, pass: Pass) -> Option<Shape> {
         let (tokens, options) = shape(pass);
-        let options = options.max(self.file.padding.max_options.min(crate::limits::OPTIONS.most));
+        let options = options.max(self.file.padding.max_options.min(crate::util::limits::OPTIONS.most));
         self.file.fixed_shapes.then(|| (tokens.next_power_of_two().max(64).min(self.file.padding.max_tokens), options))
     }
 

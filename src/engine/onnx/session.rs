@@ -1,9 +1,9 @@
 //! A session at the run's settings, with a profile that shows where its nodes ran.
 
 use std::ffi::CString;
-use std::fs;
 use std::path::Path;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
+use std::{fs, ptr};
 
 use anyhow::{Context, ensure};
 use ort::environment::Environment;
@@ -17,10 +17,10 @@ use super::plugin::PluginDevice;
 use super::provider;
 use super::status::{built, checked};
 use crate::engine::protocol::{OnnxFile, Setup};
-use crate::failure::Failure;
-use crate::placement::{NodeRoles, ProfileEvent, Sighting};
+use crate::model::weights::with_float_activations;
+use crate::run::placement::{NodeRoles, ProfileEvent, Sighting};
 use crate::settings::{Assignments, Device, Optimization, TENSORRT};
-use crate::weights::with_float_activations;
+use crate::util::Failure;
 
 pub const PROFILE_PREFIX: &str = "onnx-profile";
 /// ONNX Runtime drops every event past this many.

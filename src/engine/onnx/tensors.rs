@@ -7,10 +7,10 @@ use anyhow::{bail, ensure};
 use half::{bf16, f16};
 use ort::value::{DynValue, PrimitiveTensorElementType, Tensor, TensorElementType};
 
-use crate::failure::Failure;
+use crate::model::weights::onnx_proto::{BFLOAT16, BOOL, DOUBLE, FLOAT, FLOAT16, INT32, INT64, UINT8};
+use crate::model::weights::{Feed, Padding, Port};
 use crate::task::{Read, Row};
-use crate::weights::onnx_proto::{BFLOAT16, BOOL, DOUBLE, FLOAT, FLOAT16, INT32, INT64, UINT8};
-use crate::weights::{Feed, Padding, Port};
+use crate::util::Failure;
 
 /// The tokens and options that a pass is padded to.
 pub type Shape = (usize, usize);

@@ -7,11 +7,12 @@ use anyhow::Context;
 use ort::value::DynValue;
 use prost::Message;
 
-use super::session::{self, Onnx};
-use super::tensors::{self, Shape};
+use super::session::Onnx;
+use super::tensors::Shape;
+use super::{session, tensors};
 use crate::engine::protocol::OnnxFile;
 use crate::engine::trace::{Sketch, Trace};
-use crate::weights::{onnx_nodes, onnx_proto as proto};
+use crate::model::weights::{onnx_nodes, onnx_proto as proto};
 
 /// The runtime frees no output until the pass ends, so a session exposes tensors of about this many bytes.
 const EXPOSED_BYTES: usize = 128 << 20;

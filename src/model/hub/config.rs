@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, HashSet};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::failure::{Failure, Result};
 use crate::model::detection::Stated;
 use crate::task::Task;
+use crate::util::{Failure, Result};
 
 /// These count positions from just past the padding token's id, and so hold that many fewer tokens.
 const ROBERTA_AND_KIN: [&str; 10] = [

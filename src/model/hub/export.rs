@@ -4,9 +4,8 @@ use std::path::Path;
 
 use super::config::Config;
 use super::layout::Layout;
-use crate::failure::Failure;
 use crate::task::{Output, Task};
-use crate::text::shell_line;
+use crate::util::{Failure, shell_line};
 
 pub fn how_to_export(folder: &Path, given: Option<Task>) -> Failure {
     let config = Layout::of(&folder.join("model.onnx"), Some(folder)).read::<Config>("config", "config.json");

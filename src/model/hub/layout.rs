@@ -4,9 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-use crate::failure::{Failure, Result};
 use crate::model::hashes;
-use crate::{files, limits};
+use crate::util::{Failure, Result, files, limits};
 
 /// The folders that hold a graph's other files, and those files that were read.
 pub struct Layout {

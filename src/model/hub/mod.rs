@@ -17,11 +17,9 @@ use super::detection::{DetectedConfig, Stated, by_flag};
 use super::hashes;
 use super::loaded::{Head, Weights};
 use super::options::OpenOptions;
-use crate::failure::{Failure, Result};
+use crate::model::weights::{Feed, Graph, Padding, Port, Signature};
 use crate::task::{Labelling, Output, Source, Task, TextTokenizer, Tokens};
-use crate::text::some_of;
-use crate::weights::{Feed, Graph, Padding, Port, Signature};
-use crate::{files, limits};
+use crate::util::{Failure, Result, files, limits, some_of};
 
 pub struct HubFolder {
     pub path: PathBuf,

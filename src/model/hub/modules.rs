@@ -5,9 +5,9 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::layout::Layout;
-use crate::failure::{Failure, Result};
 use crate::model::detection::Stated;
 use crate::task::Pooling;
+use crate::util::{Failure, Result};
 
 /// Before version 5.4, each kind of pooling had a switch of its own.
 const SWITCHES: [(&str, &str); 4] =

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use serde::Deserialize;
 
 use super::standard::require;
-use crate::case::Kind;
-use crate::failure::Result;
+use crate::task::case::Kind;
+use crate::util::Result;
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]

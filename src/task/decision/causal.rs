@@ -11,12 +11,11 @@ use super::standard::{Standard, malformed, require};
 use super::state::StateStyle;
 use super::typed::{Chat, Rotations, TypeSpec, Typed};
 use super::wording::{Context, Wording};
-use crate::case::{Asking, Kind, Refusal};
-use crate::failure::Result;
-use crate::limits;
 use crate::settings::Decode;
+use crate::task::case::{Asking, Kind, Refusal};
 use crate::task::plan::Planned;
 use crate::task::tokens::Tokens;
+use crate::util::{Result, limits};
 
 /// prompt.json
 #[derive(Deserialize)]

@@ -9,11 +9,11 @@ use super::forms::{Instructions, OptionForms, fill};
 use super::plan::{QuestionPlan, RequestLimits};
 use super::readout::Readout;
 use super::standard::{Standard, malformed, require};
-use crate::case::{Asking, Kind, Question, Refusal};
-use crate::failure::Result;
+use crate::task::case::{Asking, Kind, Question, Refusal};
 use crate::task::plan::Planned;
 use crate::task::row::{Read, Row};
 use crate::task::tokens::Tokens;
+use crate::util::Result;
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]

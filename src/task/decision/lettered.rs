@@ -7,11 +7,11 @@ use super::forms::fill;
 use super::readout::Readout;
 use super::standard::{malformed, require};
 use super::wording::{LazyRows, Wording, layout_for};
-use crate::case::{Kind, Question};
-use crate::failure::Result;
+use crate::task::case::{Kind, Question};
 use crate::task::plan::Planned;
 use crate::task::row::{Read, Row};
 use crate::task::tokens::Tokens;
+use crate::util::Result;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

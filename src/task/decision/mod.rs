@@ -26,13 +26,12 @@ pub use plan::RequestLimits;
 pub use reply::{has_error_and_answers, read_reply};
 pub use standard::Standard;
 
-use crate::case::{Asking, Request};
-use crate::failure::Result;
-use crate::limits;
 use crate::task::answer::Answers;
+use crate::task::case::{Asking, Request};
 use crate::task::plan::{Plan, Planned, Planner};
 use crate::task::tokens::Tokens;
 use crate::task::vocabulary::Vocabulary;
+use crate::util::{Result, limits};
 
 enum Wording {
     Encoder(encoder::Encoder),

@@ -9,10 +9,9 @@ use super::calibration::Calibration;
 use super::encoder::{Encoder, Template};
 use super::plan::RequestLimits;
 use super::standard::{malformed, require};
-use crate::case::{Asking, Json, Kind, NOUL_KEYS, Refusal, Request};
-use crate::failure::Result;
+use crate::task::case::{Asking, Json, Kind, NOUL_KEYS, Refusal, Request};
 use crate::task::tokens::Tokens;
-use crate::{files, limits};
+use crate::util::{Result, files, limits};
 
 const UNKNOWN_ID: u64 = 50280;
 

@@ -4,8 +4,8 @@ use serde::Deserialize;
 
 use super::calibration::Calibration;
 use super::readout::Readout;
-use crate::case::{Kind, Question, Refusal};
 use crate::task::answer::{Answer, Values};
+use crate::task::case::{Kind, Question, Refusal};
 use crate::task::numbers::first_non_finite;
 use crate::task::row::Row;
 

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::failure::{Failure, Result};
+use crate::util::{Failure, Result};
 
 /// A file of the package that breaks the standard.
 pub fn malformed(message: impl Into<String>) -> Failure {

@@ -8,11 +8,11 @@ use super::forms::fill;
 use super::readout::{Combine, Readout};
 use super::standard::require;
 use super::wording::{LazyRows, Wording, layout_for};
-use crate::case::{Kind, NOUL_KEYS, Question, Refusal};
-use crate::failure::Result;
+use crate::task::case::{Kind, NOUL_KEYS, Question, Refusal};
 use crate::task::plan::Planned;
 use crate::task::row::{Read, Row};
 use crate::task::tokens::Tokens;
+use crate::util::Result;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

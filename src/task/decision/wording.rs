@@ -6,10 +6,10 @@ use serde::Deserialize;
 
 use super::forms::{Instructions, OptionForms, fill};
 use super::state::StateStyle;
-use crate::case::{Json, Question, Refusal};
-use crate::failure::Result;
+use crate::task::case::{Json, Question, Refusal};
 use crate::task::plan::Planned;
 use crate::task::row::Row;
+use crate::util::Result;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -1,6 +1,6 @@
 use super::examples::{covering, of_kind};
-use crate::case::Kind;
 use crate::run::CaseResult;
+use crate::task::case::Kind;
 use crate::verdict::coverage::Coverage;
 
 #[test]

@@ -1,8 +1,8 @@
 //! Small runs to judge.
 
-use crate::case::Kind;
-use crate::placement::{NodeGroup, Placement, Role};
+use crate::run::placement::{NodeGroup, Placement, Role};
 use crate::run::{CaseResult, Caveat, CaveatKind, Run, TargetKind};
+use crate::task::case::Kind;
 use crate::task::{Answer, Values};
 use crate::verdict::{JudgedRun, Policy, Reference, Verdict};
 

@@ -1,6 +1,6 @@
 use super::examples::*;
-use crate::failure::{Failure, Outcome};
 use crate::run::{CaveatKind, Effect, PaddedAnswer, Run, TargetKind};
+use crate::util::{Failure, Outcome};
 use crate::verdict::{JudgedRun, Policy, Reference};
 
 #[test]

@@ -1,5 +1,6 @@
 use super::examples::{changed, on_cpu, placement, refused};
-use crate::placement::Role::{self, Lookup, Shape, Transfer, Weights, Work};
+use crate::run::placement::Role;
+use crate::run::placement::Role::{Lookup, Shape, Transfer, Weights, Work};
 use crate::verdict::{describe_placement, judge_placement};
 
 const ON_CARD: (&str, Role, &str, usize) = ("CUDA", Work, "MatMul", 3);

@@ -1,10 +1,11 @@
 use jiff::SignedDuration;
 
 use super::examples::{changed, sound};
-use crate::failure::Outcome;
-use crate::placement::Hardware::{self, Cpu, Gpu, Software};
 use crate::run::Run;
+use crate::run::placement::Hardware;
+use crate::run::placement::Hardware::{Cpu, Gpu, Software};
 use crate::settings::Precision;
+use crate::util::Outcome;
 use crate::verdict::{MaxAge, Policy};
 
 fn unmet(policy: &Policy, run: &Run) -> String {

@@ -1,6 +1,7 @@
 use super::examples::*;
 use crate::run::{CaveatKind, Run, TargetKind};
-use crate::settings::Precision::{self, Exact, Fast, Float32};
+use crate::settings::Precision;
+use crate::settings::Precision::{Exact, Fast, Float32};
 use crate::verdict::{Policy, Reference, ReferenceKind, weakness};
 
 fn at(precision: Precision, mut run: Run) -> Run {

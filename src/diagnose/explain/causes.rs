@@ -1,0 +1,139 @@
+//! Naming causes from the evidence. Where the evidence does not reach, the cause is `unknown`.
+
+use super::evidence::Evidence;
+use super::temperature::Fit;
+use super::{arithmetic, remainder};
+use crate::gate::{Cause, CauseKind, Gate, Shares};
+use crate::run::FactKind;
+use crate::util::{count, scientific, some_of};
+use crate::verdict::{JudgedRun, Rounding, changed, distance};
+
+/// The model was given something else to read than the reference's was.
+pub fn input(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
+    let (failures, expected, observed) =
+        (&first.verdict().scores.failures, gate.reference.run.by_id(), first.run().by_id());
+    let files =
+        changed(&gate.reference.run, first.run(), |kind| matches!(kind, FactKind::InputFile | FactKind::MaxLength));
+    let files = files.map_or(String::new(), |files| format!("; changed since: {files}"));
+    let retokenized: Vec<&String> =
+        failures.iter().filter(|case| case.fails_with_other_tokens()).map(|case| &case.id).collect();
+    let refused_once =
+        |id: &&String| expected[id.as_str()].refusal.is_some() != observed[id.as_str()].refusal.is_some();
+    let refused: Vec<&String> = failures.iter().map(|case| &case.id).filter(refused_once).collect();
+    let (ids, what, next) = match (retokenized.is_empty(), refused.is_empty()) {
+        (false, _) => (
+            retokenized,
+            "had other token ids than in the reference",
+            match first.run().task.has_questions() {
+                true => "restore the tokenizer and the template or prompt that the reference was recorded with",
+                false => {
+                    "restore the tokenizer that the reference was recorded with, and cut the text where it did (--max-length)"
+                }
+            },
+        ),
+        (_, false) => (
+            refused,
+            "got a refusal on one side only",
+            "compare the limits and the template with those that the reference was recorded with",
+        ),
+        _ => return None,
+    };
+    Some(Cause::new(
+        CauseKind::Tokens,
+        format!("{} {what} ({}){files}", count(ids.len(), "failing case"), some_of(&ids, 3)),
+        next,
+    ))
+}
+
+/// The same tokens' vectors were made into one in another way.
+pub fn pooling(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
+    let stated = changed(&gate.reference.run, first.run(), |kind| kind == FactKind::Pooling);
+    let evidence = match stated {
+        Some(facts) => format!("the reference was made otherwise: {facts}"),
+        None if first.verdict().scores.differ_in_length_alone() => "only the vectors' lengths differ".to_owned(),
+        None => return None,
+    };
+    Some(Cause::new(
+        CauseKind::Pooling,
+        evidence,
+        "restore the model's own files, or give --pooling and --normalize as the reference had them",
+    ))
+}
+
+fn calibration(fits: &[Fit], at_float32: bool) -> Option<Cause> {
+    let describe = |fit: &Fit| {
+        let value = fit
+            .current
+            .zip(fit.fitted())
+            .map_or(format!("times {:.3}", fit.ratio), |(current, fitted)| format!("at {fitted} instead of {current}"));
+        format!(
+            "{} {value} takes {} from {} to {}",
+            fit.key,
+            count(fit.questions, "question"),
+            scientific(fit.before),
+            scientific(fit.after)
+        )
+    };
+    let evidence = fits.iter().map(describe).collect::<Vec<_>>().join("; ");
+    let next = "restore the calibration that the reference was recorded with, or record again at this one";
+    let cause = Cause::new(CauseKind::Calibration, evidence, next);
+    // A server's wrong arithmetic can look the same, and we cannot ask it for float32.
+    (!fits.is_empty()).then(|| if at_float32 { cause.confirmed() } else { cause.suspected() })
+}
+
+fn noise(gate: &Gate, first: &JudgedRun, again: &JudgedRun) -> Option<Cause> {
+    let (dp, flips) = distance(first.run(), again.run(), &gate.reference.neighbours)?;
+    let matters = flips > 0 || dp > gate.policy.max_abs_dp / 4.0 + Rounding::of(first.run(), again.run()).allowance();
+    // With --from, the first run may be another host's.
+    matters.then(|| match changed(first.run(), again.run(), |_| true) {
+        Some(facts) => Cause::new(
+            CauseKind::Arithmetic,
+            format!("this host's answers are {} from the saved run's: {facts}", scientific(dp)),
+            "run explain on the host that failed",
+        ),
+        None => Cause::new(
+            CauseKind::Noise,
+            format!("the same cases, asked twice, differ by {}", scientific(dp)),
+            "look for sampling, dropout, a prompt cache or batching across requests; `check --invariance` tells which",
+        )
+        .confirmed(),
+    })
+}
+
+/// `tempered` is the first run at the fitted temperatures.
+pub fn name(
+    gate: &Gate,
+    first: &JudgedRun,
+    tempered: &JudgedRun,
+    input: Option<Cause>,
+    evidence: &Evidence,
+) -> (Vec<Cause>, Option<Shares>) {
+    let float32 = evidence.float32.as_ref();
+    let kernels = evidence.kernels(tempered);
+    let shares = float32.zip(kernels).map(|(host, kernels)| Shares {
+        weights: host.verdict().scores.max_abs_dp,
+        kernels,
+        questions: host.verdict().scores.questions,
+    });
+    let noise = evidence.again.as_ref().and_then(|again| noise(gate, first, again));
+    let experimented = evidence.again.is_some() && input.is_none() && noise.is_none();
+    let unexplained = experimented && !evidence.passes_at_float32();
+    let remainder = unexplained.then(|| remainder::cause(gate, tempered, evidence));
+    // A setting that passes where float32 does not has only matched the reference's own rounding.
+    let matched = evidence.cured.is_some() || evidence.passes_on_cpu();
+    // Or it has nudged other weights' answers back over the line, and they are still most of the drift.
+    let is_mostly_weights = shares.is_some_and(|shares| shares.weights > shares.kernels);
+    let remainder = remainder.filter(|cause| {
+        !matched || cause.kind == CauseKind::Reference || (cause.kind == CauseKind::Weights && is_mostly_weights)
+    });
+    let arithmetic = arithmetic::cause(gate, first.run(), evidence, kernels.unwrap_or(0.0));
+    // What no setting can cure comes before what one can.
+    let mut causes: Vec<Cause> = [input, noise, calibration(&evidence.fits, float32.is_some()), remainder, arithmetic]
+        .into_iter()
+        .flatten()
+        .collect();
+    if causes.is_empty() {
+        causes.push(remainder::cause(gate, first, evidence));
+    }
+    (causes, shares.filter(|_| experimented))
+}

@@ -1,0 +1,89 @@
+//! Running experiments, and keeping a record of them.
+
+use super::evidence::Trial;
+use super::trials::Change;
+use crate::gate::{Experiment, Gate};
+use crate::run::CaseResult;
+use crate::runner::{Target, Timing};
+use crate::util::{count, notice};
+use crate::verdict::{JudgedRun, Reference};
+
+pub struct Lab<'a> {
+    pub gate: &'a Gate<'a>,
+    /// With the ids of the cases that each was tried on.
+    done: Vec<(Vec<String>, Trial)>,
+    timings: Vec<(Vec<String>, Timing)>,
+}
+
+impl<'a> Lab<'a> {
+    pub fn new(gate: &'a Gate<'a>) -> Self {
+        Self { gate, done: Vec::new(), timings: Vec::new() }
+    }
+
+    fn target(&self, change: &Change) -> Target {
+        let target = self.gate.target;
+        target.local().map_or(target.clone(), |options| target.with_options(change.apply(options)))
+    }
+
+    /// One step of a search, which is not worth a row of the report.
+    pub fn try_quietly(&self, cases: &Reference, change: &Change) -> JudgedRun {
+        Gate { target: &self.target(change), reference: cases, ..*self.gate }.run()
+    }
+
+    pub fn try_on(&mut self, cases: &Reference, change: Change) -> Trial {
+        let ids: Vec<String> = cases.run.results.iter().map(|result| result.id.clone()).collect();
+        let questions = |run: &[CaseResult]| run.iter().map(|result| result.answers.len()).sum::<usize>();
+        let is_the_same = |(done, trial): &&(Vec<String>, Trial)| {
+            *done == ids
+                && trial.change.args() == change.args()
+                && questions(&trial.host.run().results) == questions(&cases.run.results)
+        };
+        if let Some((_, trial)) = self.done.iter().find(is_the_same) {
+            return trial.clone();
+        }
+        let what = Some(change.args().join(" ")).filter(|args| !args.is_empty()).unwrap_or("the same again".into());
+        notice(format_args!("trying {what} on {}", count(ids.len(), "case")));
+        let trial = Trial { host: self.try_quietly(cases, &change), change };
+        self.done.push((ids, trial.clone()));
+        trial
+    }
+
+    pub fn try_on_all(&mut self, change: Change) -> Trial {
+        self.try_on(self.gate.reference, change)
+    }
+
+    pub fn covers_all(&self, host: &JudgedRun) -> bool {
+        let all = &self.gate.reference.run.results;
+        let questions: usize = all.iter().map(|result| result.answers.len()).sum();
+        let scores = &host.verdict().scores;
+        scores.cases == all.len() && (scores.questions == questions || !host.verdict().passed)
+    }
+
+    pub fn time(&mut self, sample: &Reference, change: &Change) -> Option<Timing> {
+        let (target, cases) = (self.target(change), sample.run.cases().ok()?);
+        let timing = Timing::measure(target.local()?, self.gate.model?, &cases, target.timeout).ok()?;
+        self.timings.push((change.args(), timing.clone()));
+        Some(timing)
+    }
+
+    pub fn experiments(&self) -> Vec<Experiment> {
+        let timing = |args: &[String]| self.timings.iter().find(|(timed, _)| timed == args).map(|(_, timing)| timing);
+        let experiment = |(_, Trial { change, host }): &(_, Trial)| {
+            let (verdict, args) = (host.verdict(), change.args());
+            let unmeasured = verdict.scores.failures.iter().find_map(|case| case.reason.clone());
+            let timings = timing(&[]).zip(timing(&args));
+            Experiment {
+                questions: verdict.scores.questions,
+                all_cases: self.covers_all(host),
+                passed: verdict.passed,
+                max_abs_dp: verdict.scores.max_abs_dp,
+                flips: verdict.scores.argmax_agreement.total - verdict.scores.argmax_agreement.agree,
+                relative_speed: timings.map(|(before, after)| before.shortest() / after.shortest()),
+                speed_spread: timings.and_then(|(before, after)| Some(before.spread()?.max(after.spread()?))),
+                problem: verdict.problems.first().map(|problem| problem.message.clone()).or(unmeasured),
+                args,
+            }
+        };
+        self.done.iter().map(experiment).collect()
+    }
+}

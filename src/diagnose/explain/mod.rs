@@ -1,0 +1,20 @@
+//! Finding out why a run fails: experiments, the causes that they show, and a fix.
+
+mod arithmetic;
+mod causes;
+mod evidence;
+mod experiments;
+mod lab;
+mod optimizer;
+mod remainder;
+mod ruled_out;
+mod sample;
+mod server;
+mod temperature;
+mod tensors;
+mod texts;
+mod trials;
+mod vocabulary;
+
+pub use experiments::explain;
+pub use vocabulary::mismatches;

@@ -1,0 +1,78 @@
+//! What is still wrong when the arithmetic is float32: the weights, the reference, or something that we cannot tell.
+
+use super::evidence::Evidence;
+use super::{server, tensors, texts};
+use crate::gate::{Cause, CauseKind, ChangedTensor, Gate};
+use crate::run::{FactKind, Run};
+use crate::util::scientific;
+use crate::verdict::{JudgedRun, Reference, ReferenceKind, changed};
+
+pub fn cause(gate: &Gate, first: &JudgedRun, evidence: &Evidence) -> Cause {
+    // A server or a command has none, since we cannot choose its arithmetic.
+    let float32 = evidence.float32.as_ref().filter(|host| !host.verdict().passed);
+    if let Some(fault) = float32.and_then(|host| host.run().results.iter().find_map(|result| result.fault.as_ref())) {
+        let next = "convert the weights again: they hold a NaN or an infinity, or overflow";
+        return Cause::new(CauseKind::Weights, format!("{fault}, even at float32"), next);
+    }
+    if let Some(cause) = server::remainder(first) {
+        return texts::cause(gate, first).unwrap_or(cause);
+    }
+    let left = match float32 {
+        Some(host) => format!("even at float32 the answers are {} off", scientific(host.verdict().scores.max_abs_dp)),
+        None => format!("the answers are {} off", scientific(first.verdict().scores.max_abs_dp)),
+    };
+    let (reference, run) = (gate.reference, first.run());
+    let found = other_weights(reference, run, evidence.changed_tensors.as_deref())
+        .or_else(|| narrow_reference(reference))
+        .or_else(|| texts::cause(gate, first))
+        .or_else(|| quantized(gate))
+        .or_else(|| other_libraries(reference, run));
+    let cause = found.unwrap_or_else(|| {
+        let evidence = "no setting or temperature accounts for it; nothing here tells other weights from other tokens";
+        let next = "`driftgate record` a package that is known to be good, and explain against that run; or name it with --against";
+        Cause::new(CauseKind::Unknown, evidence.into(), next)
+    });
+    Cause { evidence: format!("{left}, and {}", cause.evidence), ..cause }
+}
+
+fn other_weights(reference: &Reference, run: &Run, changed: Option<&[ChangedTensor]>) -> Option<Cause> {
+    let [was, is] = [&reference.run, run].map(|run| run.package.weight_types.join(", "));
+    let has_other_hash = reference.has_other_weights(run);
+    let evidence = [
+        has_other_hash.then(|| "the weights' hash differs".to_owned()),
+        (has_other_hash && was != is).then(|| format!("the reference is of {was} weights, and these are {is}")),
+        changed.map(tensors::describe),
+    ];
+    let evidence = evidence.into_iter().flatten().collect::<Vec<_>>().join("; ");
+    let next = "other weights are another model: deploy the reference's, or approve these with the next step";
+    let has_other_tensors = changed.is_some_and(|changed| !changed.is_empty());
+    (has_other_hash || has_other_tensors).then(|| Cause::new(CauseKind::Weights, evidence, next))
+}
+
+fn narrow_reference(reference: &Reference) -> Option<Cause> {
+    let evidence = format!(
+        "the reference was recorded with {}, whose arithmetic depends on the machine",
+        reference.narrow_arithmetic()?
+    );
+    let next = "record a float32 reference, or gate each class of host on an approved run of its own";
+    Some(Cause::new(CauseKind::Reference, evidence, next))
+}
+
+/// For a reference that does not say which weights it is of.
+fn quantized(gate: &Gate) -> Option<Cause> {
+    let model = gate.model?;
+    let unhashed =
+        gate.reference.run.package.files.is_empty() || gate.reference.origin.kind == ReferenceKind::PackageConformance;
+    let evidence =
+        format!("these {} weights are another model than the reference's", model.info.weight_types.join(" and "));
+    let next = "deploy wider weights, or approve these with the next step";
+    (unhashed && model.weights.is_quantized()).then(|| Cause::new(CauseKind::Weights, evidence, next))
+}
+
+fn other_libraries(reference: &Reference, run: &Run) -> Option<Cause> {
+    let recorded = &reference.run;
+    let versions = changed(recorded, run, |kind| kind == FactKind::Software)?;
+    let next = "pin the reference's versions, or approve these and record again";
+    let evidence = format!("the reference was recorded with other libraries: {versions}");
+    (recorded.runtime.target == run.runtime.target).then(|| Cause::new(CauseKind::Reference, evidence, next))
+}

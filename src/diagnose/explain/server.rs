@@ -1,0 +1,95 @@
+//! What to change in a server's own flags. We cannot try them, so the evidence is its answers and its claims.
+
+use crate::gate::{Cause, CauseKind};
+use crate::settings::Api;
+use crate::util::scientific;
+use crate::verdict::{JudgedRun, cut_texts};
+
+/// Further than 16-bit arithmetic or 8-bit weights take a model, in the mean.
+const ANOTHER_MODEL: f64 = 0.05;
+
+/// How to make a server read longer texts, serve the right weights, and compute in float32.
+struct Flags {
+    length: &'static str,
+    weights: &'static str,
+    arithmetic: &'static str,
+}
+
+fn flags(api: Api) -> Flags {
+    match api {
+        Api::LlamaServer => Flags {
+            length: "start it with a greater --ctx-size, and for an embedder or a reranker --batch-size and --ubatch-size too",
+            weights: "give --model the reference's own weights, in F16 or wider",
+            arithmetic: "start it with --flash-attn off -ctk f32 -ctv f32, and on CUDA with NVIDIA_TF32_OVERRIDE=0",
+        },
+        Api::Ollama => Flags {
+            length: "set num_ctx in its Modelfile, or OLLAMA_CONTEXT_LENGTH, to the reference's length",
+            weights: "pull a tag with wider weights, such as fp16, or `ollama create` one from the reference's own GGUF",
+            arithmetic: "start it with OLLAMA_FLASH_ATTENTION=0 and OLLAMA_KV_CACHE_TYPE=f16",
+        },
+        Api::Vllm => Flags {
+            length: "start it with --max-model-len at the reference's length",
+            weights: "serve the reference's own checkpoint and --revision, with no --quantization",
+            arithmetic: "start it with --dtype float32 (auto takes 16 bits) and --kv-cache-dtype auto",
+        },
+        Api::Tei => Flags {
+            length: "give the model the reference's max_seq_length, and start it with --max-batch-tokens no lower",
+            weights: "give --model-id and --revision the reference's own checkpoint",
+            arithmetic: "start it with --dtype float32; its tanh GELU leaves a small gap even then",
+        },
+        Api::Openai | Api::Systemone => Flags {
+            length: "raise the server's limit on tokens to the reference's, or cut texts before they are sent",
+            weights: "serve the reference's own weights, unquantized",
+            arithmetic: "start the server in float32",
+        },
+    }
+}
+
+pub fn cut(first: &JudgedRun) -> Option<Cause> {
+    let (api, evidence) = first.run().runtime.api.zip(cut_texts(first.run(), &first.verdict().scores))?;
+    Some(Cause::new(CauseKind::Tokens, evidence, flags(api).length))
+}
+
+/// What is left when the tokens agree, and the answers stay the same when they are asked again.
+pub fn remainder(first: &JudgedRun) -> Option<Cause> {
+    let (runtime, scores) = (&first.run().runtime, &first.verdict().scores);
+    let (flags, off) = (flags(runtime.api?), format!("the answers are {} off", scientific(scores.max_abs_dp)));
+    let claims = ["model type", "model"].into_iter().filter_map(|name| runtime.libraries.get(name));
+    Some(match (claims.clone().find(|claim| names_quantized(claim)), runtime.libraries.get("model type")) {
+        (Some(claim), _) => Cause::new(
+            CauseKind::Weights,
+            format!("{off}, and the server says that it has {claim}, which is quantized"),
+            flags.weights,
+        ),
+        _ if scores.mean_abs_dp > ANOTHER_MODEL => Cause::new(
+            CauseKind::Weights,
+            format!("{off}, too far for arithmetic: most likely these are other weights"),
+            flags.weights,
+        )
+        .suspected(),
+        (_, Some(kind)) if kind.contains("16") => Cause::new(
+            CauseKind::Arithmetic,
+            format!("{off}, and the server says that it computes with {kind}"),
+            flags.arithmetic,
+        )
+        .suspected(),
+        _ => {
+            let next = format!("to rule out arithmetic, {}; if it still fails, {}", flags.arithmetic, flags.weights);
+            Cause::new(
+                CauseKind::Unknown,
+                format!("{off}, and the server says nothing that tells its weights from its arithmetic"),
+                &next,
+            )
+        }
+    })
+}
+
+/// `Q4_K_M`, `IQ2_XS`, `model-q8_0.gguf`, `AWQ` and the like.
+fn names_quantized(claim: &str) -> bool {
+    let is_type = |word: &str| {
+        let bits = word.strip_prefix('i').unwrap_or(word).strip_prefix('q');
+        bits.is_some_and(|bits| bits.parse::<u8>().is_ok_and(|bits| bits <= 8))
+            || ["awq", "gptq", "int4", "int8", "fp8"].contains(&word)
+    };
+    claim.rsplit('/').next().unwrap_or(claim).to_lowercase().split(|c: char| !c.is_ascii_alphanumeric()).any(is_type)
+}

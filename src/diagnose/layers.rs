@@ -1,0 +1,154 @@
+//! `explain --layers`: the worst pass beside a float32 one, and the first node whose error leaves the noise.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use crate::engine::trace::Sketch;
+use crate::gate::{CauseKind, Explanation, Gate, Layers, TracedNode};
+use crate::model::Model;
+use crate::model::weights::Node;
+use crate::runner::{LocalOptions, Traceable};
+use crate::settings::{EXACT_ERROR, Key};
+use crate::task::Row;
+use crate::task::case::Request;
+use crate::util::{Failure, Result, notice};
+use crate::verdict::{CaseVerdict, JudgedRun};
+
+/// An error grows on its way to the output, but hardly a hundredfold. Below that, it is another fault's or none.
+const GROWTH: f64 = 100.0;
+/// A traced run that keeps less of the drift than this has lost the fusion at fault.
+const KEPT_DRIFT: f64 = 0.25;
+const MOST_HALVINGS: usize = 48;
+
+/// Every node of one run of the pass. Those that cannot be exposed with the drift still there have no sketch.
+#[derive(Default)]
+struct Traced {
+    nodes: Vec<(Node, Option<Sketch>)>,
+    /// With nothing exposed.
+    output: Sketch,
+}
+
+struct Search<'a> {
+    model: Traceable<'a>,
+    pass: &'a [Row],
+    traced: Traced,
+    /// Float32's output, and the least error from it that still shows the drift.
+    drift: Option<(&'a Sketch, f64)>,
+    halvings: usize,
+}
+
+impl Search<'_> {
+    /// Exposing a tensor undoes any fusion around it. A group that loses the drift is halved, down to those nodes.
+    fn expose(&mut self, mut nodes: Range<usize>) -> Result<()> {
+        while !nodes.is_empty() {
+            let trace = self.model.trace(self.pass, nodes.clone())?;
+            let group = nodes.start..nodes.start + trace.nodes.len();
+            let drifts = self.drift.is_none_or(|(float32, least)| trace.output.error(float32) >= Some(least));
+            if !drifts && group.len() > 1 && self.halvings < MOST_HALVINGS {
+                self.halvings += 1;
+                let middle = group.start.midpoint(group.end);
+                self.expose(group.start..middle)?;
+                self.expose(middle..group.end)?;
+            } else {
+                self.traced.nodes.extend(trace.nodes.into_iter().map(|(node, it)| (node, drifts.then_some(it))));
+            }
+            nodes.start = if group.is_empty() { nodes.end } else { group.end };
+        }
+        Ok(())
+    }
+}
+
+fn trace_all(model: Traceable, pass: &[Row], float32: Option<&Sketch>) -> Result<Traced> {
+    let plain = model.trace(pass, 0..0)?;
+    let drift =
+        float32.and_then(|float32| Some((float32, plain.output.error(float32).filter(|&it| it > EXACT_ERROR)?)));
+    let drift = drift.map(|(float32, error)| (float32, KEPT_DRIFT * error));
+    let traced = Traced { nodes: Vec::new(), output: plain.output };
+    let mut search = Search { model, pass, traced, drift, halvings: 0 };
+    search.expose(0..plain.total)?;
+    Ok(search.traced)
+}
+
+/// The case that moved most, and the hash of the row that did.
+fn worst<'a>(gate: &'a Gate, first: &'a JudgedRun) -> Option<(&'a str, &'a Request, Option<&'a String>)> {
+    let (expected, observed) = (gate.reference.run.by_id(), first.run().by_id());
+    let answered = first.verdict().scores.judged.iter().filter(|case| observed[case.id.as_str()].refusal.is_none());
+    let size = |case: &&CaseVerdict| (!case.ok, case.max_dp, observed[case.id.as_str()].characters);
+    let case = answered.max_by(|a, b| size(a).partial_cmp(&size(b)).unwrap_or(std::cmp::Ordering::Equal))?;
+    let question = case.questions.iter().max_by(|a, b| a.1.dp.total_cmp(&b.1.dp));
+    let row = question.and_then(|(id, question)| {
+        let document = question.option.parse().ok().filter(|_| question.figures.ranks_changed.is_some());
+        observed[case.id.as_str()].answers[id].token_hashes.get::<usize>(document.unwrap_or(0))
+    });
+    Some((&case.id, expected[case.id.as_str()].request.as_ref()?, row))
+}
+
+/// `found` is what the experiments showed. `None` where the run has no answers.
+pub fn trace(gate: &Gate, first: &JudgedRun, original: Option<&Model>, found: &Explanation) -> Option<Layers> {
+    let ((options, model), (case, request, row)) = (gate.target.local().zip(gate.model)?, worst(gate, first)?);
+    notice(format_args!("tracing case '{case}', node by node"));
+    let start = |options: &LocalOptions, model| Traceable::start(options, model, gate.target.timeout);
+    // Micro-batches of another size would give tensors of another shape.
+    let shapes = [Key::Ubatch, Key::LogitRows].map(|key| first.run().runtime.settings.get_key_value(key.name()));
+    let assignments = shapes.into_iter().flatten().map(|(key, value)| (key.clone(), value.clone())).collect();
+    let float32 = LocalOptions { assignments, ..options.float32_on_cpu() };
+    // One model is loaded at a time.
+    let compare = || {
+        let pass = start(options, model)?.pass(request, row)?;
+        let own = trace_all(start(&float32, model)?, &pass, None)?;
+        let run = trace_all(start(options, model)?, &pass, Some(&own.output))?;
+        let original = original.map(|original| trace_all(start(&float32, original)?, &pass, None)).transpose()?;
+        Ok::<_, Failure>(judge(&run, &own, original.as_ref(), found))
+    };
+    let layers = compare().unwrap_or_else(|failure| Layers { problem: Some(failure), ..Layers::default() });
+    Some(Layers { case: case.to_owned(), ..layers })
+}
+
+impl Traced {
+    fn by_key(&self) -> HashMap<&str, &Sketch> {
+        self.nodes.iter().filter_map(|(node, sketch)| Some((node.key.as_str(), sketch.as_ref()?))).collect()
+    }
+}
+
+/// `own` is float32 on the run's weights.
+fn judge(run: &Traced, own: &Traced, original: Option<&Traced>, found: &Explanation) -> Layers {
+    let (own_nodes, original_nodes) = (own.by_key(), original.map(Traced::by_key));
+    let measure = |(node, sketch): &(Node, Option<Sketch>)| {
+        let (own, key) = (own_nodes.get(node.key.as_str())?, node.key.as_str());
+        let original = original_nodes.as_ref().map(|nodes| nodes.get(key).copied());
+        let arithmetic_error = sketch.as_ref().and_then(|sketch| sketch.error(own));
+        let error = original.map_or(arithmetic_error, |original| sketch.as_ref()?.error(original?));
+        let Node { name, op, layer, weights, .. } = node.clone();
+        let (weights_error, hides_drift) = (original.flatten().and_then(|it| own.error(it)), sketch.is_none());
+        let node = TracedNode { name, op, layer, weights, error, arithmetic_error, weights_error, hides_drift };
+        Some(node).filter(|node| node.error.is_some() || hides_drift)
+    };
+    let nodes: Vec<TracedNode> = run.nodes.iter().filter_map(measure).collect();
+
+    let by_arithmetic = run.output.error(&own.output).unwrap_or(0.0);
+    let by_weights = original.and_then(|original| own.output.error(&original.output)).unwrap_or(0.0);
+    let blames_arithmetic = found.causes.iter().any(|cause| cause.kind == CauseKind::Arithmetic);
+    let has_other_tensors = original.is_some() && found.changed_tensors.as_ref().is_some_and(|all| !all.is_empty());
+    let cause = if blames_arithmetic && by_arithmetic > EXACT_ERROR.max(4.0 * by_weights) {
+        Some(CauseKind::Arithmetic)
+    } else {
+        (has_other_tensors || by_weights > EXACT_ERROR).then_some(CauseKind::Weights)
+    };
+    // Both sides of a comparison of weights are float32, so it has no noise but float32's own.
+    let (noise, error): (f64, fn(&TracedNode) -> Option<f64>) = match cause {
+        Some(CauseKind::Arithmetic) => (EXACT_ERROR.max(by_arithmetic / GROWTH), |node| node.arithmetic_error),
+        _ => (EXACT_ERROR, |node| node.weights_error),
+    };
+    let place = cause.and_then(|_| nodes.iter().position(|node| error(node) > Some(noise)));
+    let hidden = nodes[..place.unwrap_or(0)].iter().filter(|node| node.hides_drift);
+    Layers {
+        first: place.map(|place| nodes[place].clone()),
+        fused: hidden.map(|node| node.name.clone()).collect(),
+        cause: place.and(cause),
+        against_original: original.is_some(),
+        output_error: run.output.error(&original.unwrap_or(own).output),
+        noise,
+        nodes,
+        ..Layers::default()
+    }
+}

@@ -1,0 +1,174 @@
+//! `sweep`: what each file costs at each precision, and how far it drifts from one reference.
+
+use serde::Serialize;
+
+use crate::gate::{Gate, check_task};
+use crate::model::{Model, Package};
+use crate::run::{Caveats, RunContext};
+use crate::runner::{LocalOptions, Target, Timing};
+use crate::settings::Precision;
+use crate::task::case::Case;
+use crate::util::{Failure, Outcome, Result, notice};
+use crate::verdict::{Origin, Policy, Reference};
+
+/// Each round is a new process for each variant, until its three best times are this near.
+const STEADY: f64 = 0.08;
+const MOST_ROUNDS: usize = 8;
+/// The timed requests' bytes times the largest model's: about 0.2 s on two cores.
+const TIMED_WORK: f64 = 4e11;
+const MOST_TIMED_CASES: usize = 64;
+
+#[derive(Serialize)]
+pub struct Sweep {
+    pub reference: Origin,
+    #[serde(rename = "tolerance")]
+    pub policy: Policy,
+    pub device: String,
+    pub cases: usize,
+    pub timed_cases: usize,
+    pub variants: Vec<Variant>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Variant {
+    pub model: String,
+    pub precision: Precision,
+    pub passed: bool,
+    /// Of those that pass.
+    pub fastest: bool,
+    pub questions: usize,
+    pub max_abs_dp: f64,
+    pub flips: usize,
+    pub cases_per_second: Option<f64>,
+    /// How much slower its third fastest process was than its fastest, or a steady variant's if that is more.
+    pub speed_spread: Option<f64>,
+    /// The worker's peak, in the host's memory.
+    pub memory_bytes: Option<u64>,
+    pub size_bytes: u64,
+    #[serde(flatten)]
+    pub caveats: Caveats,
+    /// Why it has no figures, or none that can be trusted.
+    pub problem: Option<Failure>,
+}
+
+pub struct Bench<'a> {
+    pub target: &'a Target,
+    pub options: &'a LocalOptions,
+    pub precisions: &'a [Precision],
+    pub reference: &'a Reference,
+    pub policy: &'a Policy,
+}
+
+/// A variant that ran, and so can be timed.
+struct Runnable<'a> {
+    place: usize,
+    model: &'a Model,
+    options: LocalOptions,
+    timing: Timing,
+}
+
+impl Bench<'_> {
+    pub fn sweep(&self, packages: &[(String, Package)]) -> Result<Sweep> {
+        let open = |package: &Package| {
+            check_task(self.reference, Some(package.task())).and_then(|()| package.model(Some(&self.reference.run)))
+        };
+        let models: Vec<Result<Model>> = packages.iter().map(|(_, package)| open(package)).collect();
+        let (mut variants, mut runnable) = (Vec::new(), Vec::new());
+        for ((name, package), model) in packages.iter().zip(&models) {
+            for &precision in self.precisions {
+                notice(format_args!("checking {name} at {precision}"));
+                let mut variant = Variant { model: name.clone(), precision, ..Variant::default() };
+                match model {
+                    Ok(model) => runnable.extend(self.check(package, model, &mut variant, variants.len())),
+                    Err(failure) => variant.problem = Some(failure.clone()),
+                }
+                variants.push(variant);
+            }
+        }
+        let largest = runnable.iter().map(|it| variants[it.place].size_bytes).max();
+        let timed = largest.map(|size| timed_cases(self.reference, size)).unwrap_or_default();
+        self.time(&mut runnable, &timed, &mut variants)?;
+        let passing = variants.iter_mut().filter(|variant| variant.passed);
+        if let Some(best) =
+            passing.reduce(|best, it| if it.cases_per_second > best.cases_per_second { it } else { best })
+        {
+            best.fastest = true;
+        }
+        Ok(Sweep {
+            reference: self.reference.origin.clone(),
+            policy: self.policy.clone(),
+            device: self.options.device.to_string(),
+            cases: self.reference.run.results.len(),
+            timed_cases: timed.len(),
+            variants,
+        })
+    }
+
+    fn check<'m>(
+        &self,
+        package: &Package,
+        model: &'m Model,
+        variant: &mut Variant,
+        place: usize,
+    ) -> Option<Runnable<'m>> {
+        let options = LocalOptions { precision: variant.precision, ..self.options.clone() };
+        let (target, context) = (&self.target.with_options(options.clone()), &package.describe(RunContext::now(None)));
+        let Self { reference, policy, .. } = *self;
+        let host = Gate { target, model: Some(model), calibration: None, reference, policy, context }.run();
+        let (verdict, scores) = (host.verdict(), &host.verdict().scores);
+        (variant.passed, variant.questions, variant.max_abs_dp) = (verdict.passed, scores.questions, scores.max_abs_dp);
+        variant.flips = scores.argmax_agreement.total - scores.argmax_agreement.agree;
+        variant.size_bytes = model.weights_files().iter().flat_map(std::fs::metadata).map(|it| it.len()).sum();
+        variant.caveats = verdict.caveats.clone();
+        let unmeasured = || {
+            let case = scores.failures.iter().find(|case| case.reason.is_some())?;
+            let message = format!("case '{}': {}", case.id, case.reason.as_ref()?);
+            Some(Failure::new(Outcome::Differs, message, "run `driftgate explain` on it"))
+        };
+        variant.problem = verdict.problems.first().cloned().or_else(unmeasured);
+        verdict.problems.is_empty().then(|| Runnable { place, model, options, timing: Timing::default() })
+    }
+
+    fn time(&self, runnable: &mut [Runnable], cases: &[Case], variants: &mut [Variant]) -> Result<()> {
+        for round in (1..=MOST_ROUNDS).filter(|_| !cases.is_empty()) {
+            let is_unsteady = |it: &&mut Runnable| it.timing.spread().is_none_or(|spread| spread > STEADY);
+            for (place, it) in runnable.iter_mut().filter(is_unsteady).enumerate() {
+                if place == 0 {
+                    notice(format_args!("timing, round {round} of at most {MOST_ROUNDS}"));
+                }
+                it.timing.add_round(&Timing::measure(&it.options, it.model, cases, self.target.timeout)?);
+            }
+        }
+        // Three processes can agree by chance, and all variants shared one machine's noise.
+        let spreads = runnable.iter().filter_map(|it| it.timing.spread());
+        let noise = spreads.filter(|&spread| spread <= STEADY).fold(0.0, f64::max);
+        for Runnable { place, timing, .. } in runnable {
+            let variant = &mut variants[*place];
+            variant.cases_per_second = Some(1e3 * cases.len() as f64 / timing.shortest());
+            variant.speed_spread = timing.spread().map(|spread| spread.max(noise));
+            variant.memory_bytes = timing.peak_memory;
+        }
+        Ok(())
+    }
+}
+
+/// Evenly spread over the lengths. They are chosen by size and not by the clock, so that two sweeps time the same cases.
+fn timed_cases(reference: &Reference, model_bytes: u64) -> Vec<Case> {
+    let answered = reference.run.results.iter().filter(|result| !result.answers.is_empty());
+    let mut cases: Vec<Case> = answered.filter_map(|result| result.case()).collect();
+    cases.sort_by_key(|case| case.request.text().len());
+    let work = model_bytes as f64 * cases.iter().map(|case| case.request.text().len()).sum::<usize>() as f64;
+    let step = ((work / TIMED_WORK) as usize).max(cases.len().div_ceil(MOST_TIMED_CASES));
+    let step = step.min(cases.len().div_ceil(2)).max(1);
+    cases.into_iter().skip(step / 2).step_by(step).collect()
+}
+
+impl Sweep {
+    /// It gates nothing, so it fails only where nothing was measured.
+    pub fn outcome(&self) -> Outcome {
+        match self.variants.iter().any(|variant| variant.cases_per_second.is_some()) {
+            true => Outcome::Passed,
+            false => Outcome::worst(self.variants.iter().filter_map(|it| Some(it.problem.as_ref()?.outcome))),
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! `validate`: everything that can be told of a package with no inference.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use indexmap::IndexMap;
+
+use crate::diagnose::{Examination, explain};
+use crate::model;
+use crate::model::weights::{Graph, Tensor};
+use crate::model::{Head, Located, Model, OpenOptions, Package, Weights, weights};
+use crate::run::{Observed, Run, RunContext};
+use crate::task::decision::Profile;
+use crate::task::{Planner, Unplanned};
+use crate::util::{Failure, Result, Table, count, some_of};
+use crate::verdict::Reference;
+
+const OLDEST_OPSET: i64 = 17;
+
+pub fn examine_package(package: &Located, options: &OpenOptions, original: Option<&Path>) -> Examination {
+    let mut found = Examination { subject: package.name.clone(), ..Examination::default() };
+    if let Err(failure) = examine(&mut found, &package.path, options, original) {
+        found.problems.push(failure);
+    }
+    found
+}
+
+fn examine(found: &mut Examination, path: &Path, options: &OpenOptions, original: Option<&Path>) -> Result<()> {
+    let package = Package::open(path, options)?;
+    package.identify()?;
+    let (run, task) = (Run::new(package.describe(RunContext::default()), Observed::default()), package.task());
+    let (what, hashed) = if task.has_questions() { ("package", "manifest") } else { ("model", "digest") };
+    found.fact(what, format!("{}, {}", run.package.name, run.package.profile));
+    found.fact(hashed, format!("sha256 {}", run.package.manifest_sha256.unwrap_or_default()));
+    found.warnings.extend(run.caveats.iter().map(ToString::to_string));
+    let model = package.model(None)?;
+    found.fact("files", some_of(model.info.files.keys(), 8));
+    found.tables.extend((!task.has_questions()).then(|| model.info.table_of_inferred()));
+    examine_weights(found, &model);
+    if let Some(original) = original {
+        found.tables.push(narrowed(&original_tensors(original, options)?, model.weights.tensors()));
+    }
+    let Some(profile) = model.profile() else { return examine_tokenizer(found, &package, &model) };
+    let Some(conformance) = package.conformance()? else {
+        found.fact("level", "0, listed: it has no conformance file");
+        found.warnings.push("it has no reference: `driftgate record` makes one".into());
+        return Ok(());
+    };
+    let name = conformance.label.clone();
+    let reference = Reference::new(conformance, name, true)?;
+    examine_reference(found, &reference, profile)?;
+    let level = match (found.problems.is_empty() && !options.skip_hashes, reference.coverage.ok) {
+        (true, true) => "1, conformant package; passing `driftgate check` on a CPU shows what level 2 asks".to_owned(),
+        (true, false) => format!("0, listed: coverage is under the minimum ({})", reference.coverage.shortfalls()),
+        (false, _) => "0, listed".to_owned(),
+    };
+    found.fact("level", format!("{level} ({})", run.standard));
+    Ok(())
+}
+
+fn examine_weights(found: &mut Examination, model: &Model) {
+    let tensors = model.weights.tensors();
+    found.fact(
+        "tensors",
+        some_of(weights::count_by_type(tensors).iter().map(|(kind, count)| format!("{count} {kind}")), 12),
+    );
+    let matrices = tensors.iter().filter(|tensor| tensor.dimensions.len() >= 2);
+    let rows = by_pattern(matrices.map(|tensor| (&tensor.name, tensor.element.clone())))
+        .map(|((name, kind), count)| vec![name, kind, count.to_string()]);
+    found.tables.push(Table::new("Weight matrices", &["tensor", "type", "count"], rows));
+    match &model.weights {
+        Weights::Onnx { graph, signature, .. } => {
+            let inputs = some_of(signature.inputs.iter().map(|(port, _)| &port.name), 5);
+            found.fact("graph", format!("opset {}; {inputs} → {}", graph.opset, signature.output.name));
+            if graph.opset < OLDEST_OPSET && model.profile().is_some() {
+                found.problems.push(Failure::invalid(
+                    format!("the graph is of opset {}", graph.opset),
+                    format!("export it at opset {OLDEST_OPSET} or later"),
+                ));
+            }
+            if graph.quantizes_activations || graph.asks_for_int8 {
+                found.warnings.push("the graph quantizes activations (DynamicQuantizeLinear or the like), so an answer can depend on its batch: run `check --invariance`".into());
+            }
+        }
+        Weights::Gguf { header, .. } => {
+            let Some(profile) = model.profile() else { return };
+            let labels = explain::mismatches(model, profile.label_ids());
+            if labels.is_empty() {
+                found.fact("labels", "each is one token, and the same token in the GGUF's vocabulary");
+            } else {
+                found.problems.push(Failure::invalid(
+                    format!("labels are other tokens in the GGUF: {}", some_of(labels, 3)),
+                    "use the tokenizer that belongs to these weights",
+                ));
+            }
+            let all = explain::mismatches(model, 0..header.vocabulary.len() as u32);
+            found.warnings.extend((!all.is_empty()).then(|| {
+                format!("the tokenizer and the GGUF differ on {}: {}", count(all.len(), "token"), some_of(&all, 2))
+            }));
+        }
+    }
+}
+
+/// A GGUF's own vocabulary is tried only by a run, in the worker.
+fn examine_tokenizer(found: &mut Examination, package: &Package, model: &Model) -> Result<()> {
+    let Head::Text { planner, tokenizer: Some(tokenizer), .. } = &model.head else { return Ok(()) };
+    let cases = package.usual_cases()?;
+    for case in &cases {
+        if let Err(Unplanned::Failed(failure)) = planner.plan(&case.request, &**tokenizer) {
+            return Err(failure.at(format_args!("the built-in case '{}'", case.id)));
+        }
+    }
+    let (tokens, cases) = (count(tokenizer.size(), "token"), count(cases.len(), "built-in request"));
+    found.fact("tokenizer", format!("{tokens}; it splits all {cases}"));
+    Ok(())
+}
+
+fn examine_reference(found: &mut Examination, reference: &Reference, profile: &Profile) -> Result<()> {
+    let results = &reference.run.results;
+    let questions = results.iter().map(|result| result.answers.len()).sum();
+    let coverage = if reference.coverage.ok { "above" } else { "under" };
+    found.fact(
+        "cases",
+        format!("{}, with {}: {coverage} the standard's minimum", results.len(), count(questions, "answered question")),
+    );
+    found.fact("reference", reference.origin.trust.clone());
+    let recorded = reference
+        .run
+        .runtime
+        .libraries
+        .iter()
+        .filter(|(name, _)| *name != "seconds")
+        .map(|(name, value)| format!("{name} {value}"));
+    match some_of(recorded, 10) {
+        recorded if recorded.is_empty() => {
+            found.warnings.push("the manifest does not say what recorded the conformance file".into())
+        }
+        recorded => found.fact("recorded by", recorded),
+    }
+    let mut mismatched = Vec::new();
+    for result in results {
+        let refused = match result.request.as_ref().map(|request| profile.plan(request)) {
+            Some(Err(Unplanned::Failed(failure))) => return Err(failure.at(format_args!("case '{}'", result.id))),
+            planned => matches!(planned, Some(Err(_))),
+        };
+        mismatched.extend((refused != result.refusal.is_some()).then_some(&result.id));
+    }
+    if !mismatched.is_empty() {
+        found.warnings.push(format!(
+            "`check` will fail: the package and its reference disagree on whether to refuse {}",
+            some_of(mismatched, 5)
+        ));
+    }
+    Ok(())
+}
+
+/// Counts `blk.0.ffn_up.weight` and `blk.1.ffn_up.weight` together, as `blk.N.ffn_up.weight`.
+fn by_pattern<'a>(
+    tensors: impl Iterator<Item = (&'a String, String)>,
+) -> impl Iterator<Item = ((String, String), usize)> {
+    let mut counts = IndexMap::new();
+    for (name, kind) in tensors {
+        let pattern = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+        let pattern: String = pattern
+            .map(|part| if part[0].is_ascii_digit() { "N".into() } else { String::from_utf8_lossy(part) })
+            .collect();
+        *counts.entry((pattern, kind)).or_default() += 1;
+    }
+    counts.into_iter()
+}
+
+fn original_tensors(path: &Path, options: &OpenOptions) -> Result<Vec<Tensor>> {
+    Ok(match path.extension().and_then(|extension| extension.to_str()) {
+        Some("gguf") => model::read_shards(path)?.tensors,
+        Some("onnx") => Graph::read(path)?.tensors,
+        _ => Package::open(path, &OpenOptions { weights: None, ..options.clone() })?
+            .model(None)?
+            .weights
+            .tensors()
+            .to_vec(),
+    })
+}
+
+fn narrowed(original: &[Tensor], derived: &[Tensor]) -> Table {
+    let by_name: HashMap<&str, &Tensor> = derived.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
+    // ONNX quantizers add a suffix to a tensor's name.
+    let renamed = |was: &Tensor| {
+        let suffixed =
+            |now: &&Tensor| now.name.strip_prefix(&was.name).is_some_and(|suffix| suffix.starts_with(['_', '.']));
+        derived.iter().filter(suffixed).find(|now| now.dimensions == was.dimensions)
+    };
+    let row = |was: &Tensor| match by_name.get(was.name.as_str()).copied().or_else(|| renamed(was)) {
+        Some(now) => {
+            (now.bits() < was.bits()).then(|| vec![was.name.clone(), was.element.clone(), now.element.clone()])
+        }
+        None => (was.dimensions.len() >= 2).then(|| vec![was.name.clone(), was.element.clone(), "(not found)".into()]),
+    };
+    let rows: Vec<_> = original.iter().filter_map(row).collect();
+    Table::new(
+        format!("Narrowed from the original: {} of {}", rows.len(), count(original.len(), "tensor")),
+        &["tensor", "was", "is"],
+        rows,
+    )
+}

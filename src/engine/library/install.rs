@@ -1,0 +1,132 @@
+//! `runtime install`: ONNX Runtime's official wheel, fetched with the user's own pip.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{fs, io};
+
+use super::paths::{entries, name_of};
+use super::{LIBRARY_FOLDER, installed_folder, library_in};
+use crate::engine::protocol::{Cuda, CudaCard};
+use crate::util::files::unwritable;
+use crate::util::{Failure, Result, notice};
+
+/// The last wheel for CUDA 12. It is built with 12.8, for Pascal and every later card.
+const LAST_FOR_CUDA_12: &str = "1.26.*";
+const FOR_EARLY_CUDA_12: &str = "1.23.*";
+
+/// The wheels for CUDA 13 hold kernels for these cards alone, and no PTX to compile for others such as the V100 or B200.
+fn newest_wheel_runs_on(card: &CudaCard) -> bool {
+    matches!(card.capability, (7, 5) | (8, _) | (9, 0) | (12, 0))
+}
+
+/// The version that suits a driver and its cards, unless that is the newest, and the CUDA that it needs.
+fn suitable_wheel(driver: (i32, i32), cards: &[CudaCard]) -> Result<(Option<&'static str>, i32)> {
+    if let Some(card) = cards.iter().find(|card| card.capability.0 < 6) {
+        let message = format!("no wheel of ONNX Runtime has kernels for the {}", card.name);
+        return Err(Failure::not_as_asked(message, "hide that card with CUDA_VISIBLE_DEVICES, or use --device cpu"));
+    }
+    match driver {
+        (..12, _) => {
+            Err(Failure::not_as_asked("this host's driver is older than CUDA 12", "upgrade the NVIDIA driver"))
+        }
+        (12, ..8) => Ok((Some(FOR_EARLY_CUDA_12), 12)),
+        (13.., _) if cards.iter().all(newest_wheel_runs_on) => Ok((None, 13)),
+        _ => Ok((Some(LAST_FOR_CUDA_12), 12)),
+    }
+}
+
+/// pip's requirement, and whether NVIDIA's libraries come with it.
+fn requirement(cuda: Option<&Cuda>, version: Option<&str>) -> Result<(String, bool)> {
+    let (name, suitable, with_libraries) = match cuda {
+        None => ("onnxruntime", None, false),
+        Some(Cuda { version: None, .. }) => ("onnxruntime-gpu", None, false),
+        Some(Cuda { version: Some(driver), cards, toolkits, .. }) => {
+            let (suitable, toolkit) = suitable_wheel(*driver, cards)?;
+            (
+                if toolkits.contains(&toolkit) { "onnxruntime-gpu" } else { "onnxruntime-gpu[cuda,cudnn]" },
+                suitable,
+                !toolkits.contains(&toolkit),
+            )
+        }
+    };
+    Ok((version.or(suitable).map_or(name.to_owned(), |version| format!("{name}=={version}")), with_libraries))
+}
+
+/// `cuda` describes the host where a CUDA build is wanted. Returns the library's file.
+pub fn install(cuda: Option<&Cuda>, version: Option<&str>) -> Result<PathBuf> {
+    let (requirement, with_libraries) = requirement(cuda, version)?;
+    if cuda.is_some_and(|cuda| cuda.version.is_none()) {
+        notice("warning: this host has no NVIDIA driver, so the wheel comes without CUDA's own libraries");
+    }
+    let folder = installed_folder()
+        .ok_or_else(|| Failure::could_not_run("this user has no data folder", "set HOME or XDG_DATA_HOME"))?;
+    let parent = folder.with_file_name("");
+    let staging = fs::create_dir_all(&parent)
+        .and_then(|()| tempfile::tempdir_in(&parent))
+        .map_err(|error| unwritable(&parent, &error))?;
+    let (wheel, kept) = (staging.path().join("wheel"), staging.path().join("kept"));
+
+    notice(format_args!("fetching {requirement} with pip"));
+    let mut pip = Command::new("python3");
+    pip.args(["-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:", "--target"]).arg(&wheel);
+    // Only the library is kept, so an old Python must not hold its version back.
+    pip.args(["--python-version", "3.12"]);
+    pip.args((!with_libraries).then_some("--no-deps"))
+        .arg(&requirement)
+        .current_dir(staging.path())
+        .stdin(Stdio::null());
+    let output = pip.env("PIP_ROOT_USER_ACTION", "ignore").output();
+    let output = output.map_err(|error| {
+        Failure::could_not_run(format!("cannot start python3: {error}"), "install Python 3 with pip, or use the bundle")
+    })?;
+    if !output.status.success() || library_in(&wheel.join(LIBRARY_FOLDER)).is_none() {
+        let failure = Failure::could_not_run(
+            format!("pip could not fetch {requirement} with its library"),
+            "check the version, and that `python3 -m pip` reaches its index",
+        );
+        return Err(failure.with_detail(&String::from_utf8_lossy(&output.stderr)));
+    }
+    // The old copy goes only once the new one is whole.
+    let swap = || {
+        keep_libraries(&wheel, &kept)?;
+        if folder.exists() {
+            fs::rename(&folder, staging.path().join("old"))?;
+        }
+        fs::rename(&kept, &folder)
+    };
+    swap().map_err(|error| unwritable(&folder, &error))?;
+    Ok(library_in(&folder.join(LIBRARY_FOLDER)).unwrap_or(folder))
+}
+
+fn keep_libraries(wheel: &Path, kept: &Path) -> io::Result<()> {
+    fs::create_dir_all(kept.join(LIBRARY_FOLDER))?;
+    let libraries = entries(&wheel.join(LIBRARY_FOLDER)).into_iter().filter(|path| name_of(path).starts_with("lib"));
+    let others = ["onnxruntime/LICENSE", "onnxruntime/ThirdPartyNotices.txt", "nvidia"].map(|name| wheel.join(name));
+    for path in libraries.chain(others).filter(|path| path.exists()) {
+        fs::rename(&path, kept.join(path.strip_prefix(wheel).map_err(io::Error::other)?))?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn chosen(driver: (i32, i32), capability: (i32, i32), toolkits: &[i32]) -> Result<String> {
+        let cards = vec![CudaCard { capability, ..CudaCard::default() }];
+        let host = Cuda { version: Some(driver), cards, toolkits: toolkits.to_vec(), ..Cuda::default() };
+        requirement(Some(&host), None).map(|(requirement, _)| requirement)
+    }
+
+    #[test]
+    fn the_wheel_suits_the_driver_and_the_card() {
+        let (v100, h100, b200) = ((7, 0), (9, 0), (10, 0));
+        assert_eq!(requirement(None, Some("1.23.2")).unwrap().0, "onnxruntime==1.23.2");
+        assert_eq!(chosen((12, 4), h100, &[12]).unwrap(), "onnxruntime-gpu==1.23.*");
+        assert_eq!(chosen((12, 8), h100, &[12]).unwrap(), "onnxruntime-gpu==1.26.*");
+        assert_eq!(chosen((13, 0), h100, &[12]).unwrap(), "onnxruntime-gpu[cuda,cudnn]");
+        assert_eq!(chosen((13, 0), v100, &[12]).unwrap(), "onnxruntime-gpu==1.26.*");
+        assert_eq!(chosen((13, 0), b200, &[13]).unwrap(), "onnxruntime-gpu[cuda,cudnn]==1.26.*");
+        assert!(chosen((11, 8), v100, &[]).is_err() && chosen((12, 8), (5, 2), &[12]).is_err());
+    }
+}

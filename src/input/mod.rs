@@ -1,0 +1,164 @@
+//! Reading requests: JSON lines, the requests of any file of answers, or texts in the forms that teams have them.
+
+mod keys;
+mod table;
+mod texts;
+
+use std::path::{Path, PathBuf};
+
+use crate::run;
+use crate::run::{Contents, distinct_ids};
+use crate::task::case::Case;
+use crate::task::case::lines::{Line, each_line, items, read_case, split};
+use crate::task::{CHATS, Task};
+use crate::util::{Failure, ProblemKind, Result, files, limits, notice, some_of};
+
+const JSON_FILES: [&str; 3] = ["json", "jsonl", "ndjson"];
+const TABLE_FILES: [&str; 3] = ["csv", "tsv", "tab"];
+
+/// A file of requests, and how to read it.
+#[derive(Clone, Default)]
+pub struct Traffic {
+    pub path: PathBuf,
+    /// The column or the key that holds the text.
+    pub field: Option<String>,
+    /// What to ask a decision model of each text.
+    pub questions: Option<PathBuf>,
+}
+
+impl Traffic {
+    pub fn files(&self) -> Vec<PathBuf> {
+        [self.path.clone()].into_iter().chain(self.questions.clone()).collect()
+    }
+
+    pub fn cases(&self, task: Task) -> Result<Vec<Case>> {
+        if self.questions.is_some() && !task.has_questions() {
+            return Err(Failure::usage(
+                format!("--questions is for a decision model, and this task is {task}"),
+                "leave it out",
+            ));
+        }
+        let name = self.path.display();
+        let takes_whole_requests = self.field.is_none() && self.questions.is_none();
+        let cases = match takes_whole_requests.then(|| run::stream_run(&self.path)).flatten() {
+            Some(run) => cases_of(Contents::Run(run.into()), task).map_err(|it| it.at(&name))?,
+            None => self.cases_in_text(task)?,
+        };
+        let unread = keys::unread(&cases, task);
+        if !unread.is_empty() {
+            notice(format_args!("warning: {name}: the task {task} does not read {}", some_of(unread, 8)));
+        }
+        Ok(cases)
+    }
+
+    fn cases_in_text(&self, task: Task) -> Result<Vec<Case>> {
+        let read = |path: &PathBuf| {
+            texts::read_questions(&files::read_text(path, &limits::SETTINGS_FILE)?).map_err(|it| it.at(path.display()))
+        };
+        let (questions, name) = (self.questions.as_ref().map(read).transpose()?, self.path.display());
+        let text = files::read_text(&self.path, &limits::CASE_FILE)?;
+        let Some(texts) = self.texts(&text).map_err(|it| it.at(&name))? else {
+            return parse_cases(&text, task).map_err(|it| it.at(&name));
+        };
+        let (cases, rows) = texts::into_cases(texts, task, questions.as_deref()).map_err(|it| it.at(&name))?;
+        notice(format_args!("{name}: {rows}"));
+        Ok(cases)
+    }
+
+    fn has_extension(&self, extensions: &[&str]) -> bool {
+        let name = self.path.to_string_lossy().to_lowercase();
+        extensions.iter().any(|extension| name.trim_end_matches(".gz").ends_with(&format!(".{extension}")))
+    }
+
+    /// `None` where the file holds whole requests.
+    fn texts(&self, text: &str) -> Result<Option<texts::Texts>> {
+        let is_array = text.trim_start().starts_with('[');
+        let starts_as_json = text.trim_start().starts_with(['{', '[']);
+        let is_prose = || self.has_extension(&["txt"]) || self.has_extension(&TABLE_FILES) || is_array;
+        let is_sound = || if is_array { items(text).is_ok() } else { first_line_is_json(text) };
+        if !self.has_extension(&JSON_FILES)
+            && !text.trim().is_empty()
+            && (!starts_as_json || (is_prose() && !is_sound()))
+        {
+            return self.texts_of_lines(&text.replace("\r\n", "\n").replace('\r', "\n")).map(Some);
+        }
+        let field = self.field.as_deref().or(self.questions.as_ref().map(|_| "state"));
+        let first = text.trim_start().trim_start_matches('[').trim_start();
+        if field.is_none() && !first.starts_with('"') {
+            return Ok(None);
+        }
+        let values = match is_array {
+            true => items(text)?,
+            false => match split(text) {
+                (_, Some(failure)) => return Err(failure),
+                (lines, None) => lines,
+            },
+        };
+        texts::of_values(&values, field).map(Some)
+    }
+
+    fn texts_of_lines(&self, text: &str) -> Result<texts::Texts> {
+        match &self.field {
+            Some(field) => table::column(text, field).map(texts::of_strings),
+            None if self.has_extension(&TABLE_FILES) || table::looks_like_a_table(text) => Err(Failure::invalid(
+                format!("it is a table, and nothing says which column holds the text: {}", table::columns(text)),
+                "name one with --field; if each whole line is a text, save them as a JSON array",
+            )),
+            None => Ok(texts::of_strings(text.lines().map(|line| (!line.trim().is_empty()).then(|| line.to_owned())))),
+        }
+    }
+}
+
+fn first_line_is_json(text: &str) -> bool {
+    serde_json::Deserializer::from_str(text).into_iter::<serde::de::IgnoredAny>().next().is_some_and(|it| it.is_ok())
+}
+
+/// Whether the file holds requests, of any task.
+pub fn holds_requests(path: &Path) -> bool {
+    let has_request = |text: String| split(&text).0.first().is_some_and(|line| read_case(line).is_ok());
+    let is_table = Traffic { path: path.to_owned(), ..Traffic::default() }.has_extension(&TABLE_FILES);
+    (is_table && path.is_file()) || files::read_text(path, &limits::CASE_FILE).is_ok_and(has_request)
+}
+
+pub fn builtin_cases(task: Task, with_chats: bool) -> Vec<Case> {
+    let text = task.definition().builtin_requests.concat() + if with_chats { CHATS } else { "" };
+    parse_cases(&text, task).expect("the built-in requests are well formed")
+}
+
+fn parse_cases(text: &str, task: Task) -> Result<Vec<Case>> {
+    cases_of(if text.trim_start().starts_with('[') { Contents::Lines(items(text)?) } else { run::parse(text)? }, task)
+}
+
+fn cases_of(contents: Contents, task: Task) -> Result<Vec<Case>> {
+    let read = |line: &Line| {
+        let case = read_case(line).map_err(|failure| match texts::keys_of(line) {
+            keys if failure.kind == ProblemKind::NoRequest => Failure {
+                next: format!("name the text's key with --field (it has {keys}), or {}", failure.next),
+                ..failure
+            },
+            _ => failure,
+        })?;
+        match task.has_questions() {
+            true => keys::check_keys(line)?,
+            false => task.check_request(&case.request).map_err(|it| it.at(format_args!("line {}", line.number)))?,
+        }
+        Ok(case)
+    };
+    let mut cases = match contents {
+        Contents::Lines(lines) => each_line(&lines, read)?,
+        Contents::Run(run) if run.task.has_questions() != task.has_questions() => {
+            let message = format!("it is a run of the task {}, and this is for the task {task}", run.task);
+            return Err(Failure::invalid(message, "name the model that it is of, or give --task"));
+        }
+        Contents::Run(run) => {
+            let cases = run.require_answers().and_then(|()| run.cases())?;
+            cases.iter().try_for_each(|it| task.check_request(&it.request).map_err(|failure| failure.at(&it.id)))?;
+            cases
+        }
+    };
+    for (index, case) in cases.iter_mut().enumerate().filter(|(_, case)| case.id.is_empty()) {
+        case.id = format!("request-{}", index + 1);
+    }
+    distinct_ids(cases.iter().map(|case| case.id.as_str()))?;
+    Ok(cases)
+}

@@ -1,0 +1,105 @@
+//! A digest of each tensor, so that two files of weights can be compared without either.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+use prost::Message;
+use prost::bytes::Bytes;
+use rayon::prelude::*;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::gguf::Gguf;
+use super::layers::{layer_named_in, onnx_nodes};
+use super::onnx_proto as proto;
+use crate::util::{Result, files, limits};
+
+/// In hexadecimal digits.
+const DIGEST_LENGTH: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TensorDigest {
+    #[serde(rename = "type")]
+    pub element: String,
+    pub layer: Option<usize>,
+    /// The start of the SHA-256 of its values.
+    pub sha256: String,
+}
+
+/// By each tensor's name.
+pub type Digests = IndexMap<String, TensorDigest>;
+
+fn digest_of_part(path: &Path, start: u64, length: u64) -> Result<String> {
+    let digest = || -> io::Result<String> {
+        let mut file = File::open(path)?;
+        file.seek(SeekFrom::Start(start))?;
+        files::sha256_of_stream(file.take(length))
+    };
+    Ok(digest().map_err(|error| files::unreadable(path, &error))?[..DIGEST_LENGTH].to_owned())
+}
+
+pub fn of_gguf(shards: &[PathBuf]) -> Result<Digests> {
+    let mut digests = Digests::new();
+    for path in shards {
+        let gguf = Gguf::read_shard(path)?;
+        let digest = |(tensor, bytes): (&super::Tensor, &std::ops::Range<u64>)| {
+            let sha256 = digest_of_part(path, bytes.start, bytes.end - bytes.start)?;
+            let (element, layer) = (tensor.element.clone(), layer_named_in(&tensor.name));
+            Ok((tensor.name.clone(), TensorDigest { element, layer, sha256 }))
+        };
+        digests.extend(gguf.tensors.par_iter().zip(&gguf.places).map(digest).collect::<Result<Vec<_>>>()?);
+    }
+    Ok(digests)
+}
+
+/// The same file as `proto::File`, for what that skips.
+#[derive(Message)]
+struct RawFile {
+    #[prost(message, optional, tag = "7")]
+    graph: Option<RawGraph>,
+}
+
+#[derive(Message)]
+struct RawGraph {
+    #[prost(message, repeated, tag = "5")]
+    initializers: Vec<RawTensor>,
+}
+
+#[derive(Message)]
+struct RawTensor {
+    #[prost(bytes = "bytes", tag = "9")]
+    raw_data: Bytes,
+}
+
+pub fn of_onnx(path: &Path) -> Result<Digests> {
+    let bytes = Bytes::from(files::read_bytes(path, &limits::ONNX_FILE)?);
+    let graphs = proto::File::decode(bytes.clone()).ok().zip(RawFile::decode(bytes).ok());
+    let Some((graph, raw)) = graphs.and_then(|(file, raw)| file.graph.zip(raw.graph)) else {
+        return Err(super::damaged(path, "is not a whole ONNX graph"));
+    };
+    let nodes = onnx_nodes(&graph);
+    // Backwards, so that a tensor's first reader counts.
+    let readers: HashMap<&String, Option<usize>> =
+        nodes.iter().rev().flat_map(|node| node.weights.iter().map(|name| (name, node.layer))).collect();
+    let digest = |(tensor, raw): (&proto::Tensor, &RawTensor)| {
+        let entry = |key: &str| tensor.external_data.iter().find(|it| it.key == key).map(|it| it.value.as_str());
+        let number = |key: &str| entry(key).and_then(|value| value.parse().ok());
+        let sha256 = match entry("location") {
+            Some(location) => digest_of_part(
+                &path.with_file_name("").join(location),
+                number("offset").unwrap_or(0),
+                number("length").unwrap_or(u64::MAX),
+            )?,
+            None if raw.raw_data.is_empty() => files::sha256(tensor.encode_to_vec())[..DIGEST_LENGTH].to_owned(),
+            None => files::sha256(&raw.raw_data)[..DIGEST_LENGTH].to_owned(),
+        };
+        let layer = layer_named_in(&tensor.name).or_else(|| *readers.get(&tensor.name)?);
+        Ok((tensor.name.clone(), TensorDigest { element: proto::element_name(tensor.element), layer, sha256 }))
+    };
+    let digests = graph.initializers.par_iter().zip(&raw.initializers).map(digest).collect::<Result<Vec<_>>>()?;
+    Ok(digests.into_iter().collect())
+}

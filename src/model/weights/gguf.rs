@@ -1,0 +1,166 @@
+//! A GGUF file's header. llama.cpp would abort on much of what this refuses with a message.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::io::{BufReader, Read, Seek};
+use std::ops::Range;
+use std::path::Path;
+
+use super::ggml_type::GgmlType;
+use super::{Tensor, damaged};
+use crate::util::{Failure, Result, files};
+
+const STRING: u32 = 8;
+const ARRAY: u32 = 9;
+/// No sound header comes near this, so a damaged count cannot make us read a whole file into memory.
+const LONGEST_HEADER: u64 = 256 << 20;
+
+#[derive(Clone, Default)]
+pub struct Gguf {
+    pub tensors: Vec<Tensor>,
+    /// The bytes of this file that hold each of its own tensors.
+    pub(super) places: Vec<Range<u64>>,
+    pub vocabulary: Vec<String>,
+    /// The metadata that is no list.
+    numbers: HashMap<String, u64>,
+    texts: HashMap<String, String>,
+    /// Where the last tensor ends.
+    size: u64,
+}
+
+impl Gguf {
+    /// A model that is one file.
+    pub fn read(path: &Path) -> Result<Self> {
+        let gguf = Self::read_shard(path)?;
+        if gguf.shards() > 1 {
+            return Err(Failure::invalid(
+                format!(
+                    "{} is one of {} parts, and the manifest cannot name the others",
+                    path.display(),
+                    gguf.shards()
+                ),
+                "join them with `llama-gguf-split --merge`",
+            ));
+        }
+        Ok(gguf)
+    }
+
+    pub fn read_shard(path: &Path) -> Result<Self> {
+        let unreadable = |error| files::unreadable(path, &error);
+        let file = File::open(path).map_err(unreadable)?;
+        let size = file.metadata().map_err(unreadable)?.len();
+        let gguf = Header(BufReader::new(file).take(LONGEST_HEADER)).parse().map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => damaged(path, "ends inside its GGUF header"),
+            _ => damaged(path, format_args!("is not a GGUF file that we can read ({error})")),
+        })?;
+        if size < gguf.size {
+            return Err(damaged(path, format_args!("has {size} of its {} bytes", gguf.size)));
+        }
+        Ok(gguf)
+    }
+
+    pub fn number(&self, key: &str) -> Option<u64> {
+        self.numbers.get(key).copied()
+    }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
+        self.texts.get(key).map(String::as_str)
+    }
+
+    pub fn shards(&self) -> u64 {
+        self.number("split.count").unwrap_or(1).max(1)
+    }
+
+    /// The size of a copy with every weight in F32.
+    pub fn widened_size(&self) -> u64 {
+        self.tensors.iter().fold(0, |bytes, tensor| tensor.elements().saturating_mul(4).saturating_add(bytes))
+    }
+
+    /// How many tokens the model can embed.
+    pub fn vocabulary_size(&self) -> u64 {
+        let embeddings = self.tensors.iter().find(|tensor| tensor.name == "token_embd.weight");
+        embeddings.and_then(|tensor| tensor.dimensions.get(1).copied()).unwrap_or(self.vocabulary.len() as u64)
+    }
+}
+
+struct Header<R>(io::Take<R>);
+
+impl<R: Read + Seek> Header<R> {
+    fn parse(mut self) -> io::Result<Gguf> {
+        if self.number(4)? != u64::from(u32::from_le_bytes(*b"GGUF")) || !(2..=3).contains(&self.number(4)?) {
+            return Err(io::Error::other("it does not start with GGUF version 2 or 3"));
+        }
+        let (tensor_count, key_count) = (self.number(8)?, self.number(8)?);
+        let mut gguf = Gguf::default();
+        for _ in 0..key_count {
+            match (self.string()?.as_str(), self.number(4)? as u32) {
+                (key, ARRAY) => {
+                    let (kind, length) = (self.number(4)? as u32, self.number(8)?);
+                    for _ in 0..length {
+                        match (key, kind) {
+                            ("tokenizer.ggml.tokens", STRING) => gguf.vocabulary.push(self.string()?),
+                            _ => _ = self.scalar(kind)?,
+                        }
+                    }
+                }
+                (key, STRING) => _ = gguf.texts.insert(key.to_owned(), self.string()?),
+                (key, kind) => _ = gguf.numbers.insert(key.to_owned(), self.scalar(kind)?),
+            }
+        }
+        let alignment = gguf.number("general.alignment").unwrap_or(32);
+        for _ in 0..tensor_count {
+            let (tensor, place) = self.tensor()?;
+            gguf.tensors.push(tensor);
+            gguf.places.push(place);
+        }
+        let data_start = self.0.get_mut().stream_position()?.checked_next_multiple_of(alignment);
+        let data_start = data_start.ok_or_else(|| io::Error::other("its alignment is impossible"))?;
+        for place in &mut gguf.places {
+            *place = place.start.saturating_add(data_start)..place.end.saturating_add(data_start);
+        }
+        gguf.size = gguf.places.iter().map(|place| place.end).fold(data_start, u64::max);
+        Ok(gguf)
+    }
+
+    /// A tensor, and its place among the data.
+    fn tensor(&mut self) -> io::Result<(Tensor, Range<u64>)> {
+        let (name, rank) = (self.string()?, self.number(4)?);
+        if name.is_empty() || rank > 4 {
+            return Err(io::Error::other("a tensor has no name, or more than 4 dimensions"));
+        }
+        let dimensions = (0..rank).map(|_| self.number(8)).collect::<io::Result<_>>()?;
+        let (kind, offset) = (self.number(4)? as u32, self.number(8)?);
+        let element = GgmlType::numbered(kind)
+            .ok_or_else(|| io::Error::other(format!("tensor {name} has the unknown type {kind}")))?;
+        let tensor = Tensor { name, element: element.name, dimensions };
+        let end = (tensor.elements() / element.block_length).saturating_mul(element.block_bytes).saturating_add(offset);
+        Ok((tensor, offset..end))
+    }
+
+    /// A value's bits; a string is passed over.
+    fn scalar(&mut self, kind: u32) -> io::Result<u64> {
+        match kind {
+            0 | 1 | 7 => self.number(1),
+            2 | 3 => self.number(2),
+            4..=6 => self.number(4),
+            10..=12 => self.number(8),
+            STRING => self.string().map(|_| 0),
+            _ => Err(io::Error::other(format!("a value has the unknown type {kind}"))),
+        }
+    }
+
+    fn number(&mut self, width: usize) -> io::Result<u64> {
+        let mut bytes = [0; 8];
+        self.0.read_exact(&mut bytes[..width])?;
+        Ok(u64::from_le_bytes(bytes))
+    }
+
+    fn string(&mut self) -> io::Result<String> {
+        let (length, mut bytes) = (self.number(8)?, Vec::new());
+        if (self.0.by_ref().take(length).read_to_end(&mut bytes)? as u64) < length {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+}

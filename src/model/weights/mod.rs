@@ -1,0 +1,59 @@
+//! What a weights file says of itself, read without a runtime.
+
+pub mod digests;
+mod ggml_type;
+mod gguf;
+mod layers;
+mod onnx;
+mod onnx_flow;
+pub mod onnx_proto;
+mod signature;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+pub use ggml_type::GgmlType;
+pub use gguf::Gguf;
+pub use layers::{Node, layer_named_in, onnx_nodes};
+pub use onnx::{Graph, Port, with_float_activations};
+pub use signature::{Axis, Feed, OPENJEVX_NAMES, Padding, STANDARD_NAMES, Signature};
+
+use crate::util::Failure;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tensor {
+    pub name: String,
+    /// `F32`, `BF16`, `Q8_0`, `INT8` and so on.
+    pub element: String,
+    pub dimensions: Vec<u64>,
+}
+
+impl Tensor {
+    pub fn elements(&self) -> u64 {
+        self.dimensions.iter().fold(1, |product, &length| product.saturating_mul(length))
+    }
+
+    /// The width that the type's name states: 8 for `Q8_0`.
+    pub fn bits(&self) -> u32 {
+        let mut numbers = self.element.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse().ok());
+        numbers.next().unwrap_or(0)
+    }
+
+    /// A matrix of weights kept in fewer than 32 bits.
+    pub fn is_narrow(&self) -> bool {
+        self.dimensions.len() >= 2 && (1..32).contains(&self.bits())
+    }
+}
+
+pub fn count_by_type<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> BTreeMap<&'a str, usize> {
+    let mut counts = BTreeMap::new();
+    tensors.into_iter().for_each(|tensor| *counts.entry(tensor.element.as_str()).or_default() += 1);
+    counts
+}
+
+fn damaged(path: &Path, problem: impl std::fmt::Display) -> Failure {
+    Failure::invalid(
+        format!("{} {problem}", path.display()),
+        "download the file again: it is half-downloaded or damaged",
+    )
+}

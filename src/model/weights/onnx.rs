@@ -1,0 +1,189 @@
+//! An ONNX graph's signature, external files, weight types and the traits that bear on its numbers.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
+
+use prost::Message;
+use serde::{Deserialize, Serialize};
+
+use super::{Tensor, damaged, onnx_flow, onnx_proto as proto};
+use crate::run::placement::NodeRoles;
+use crate::util::{Failure, Result, files, limits};
+
+/// An input or an output of a graph.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Port {
+    pub name: String,
+    pub element: i32,
+    pub dimensions: Vec<Dimension>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Dimension {
+    Fixed(usize),
+    /// With the graph's own name for it, if it has one.
+    Varying(Option<String>),
+}
+
+impl Port {
+    fn of(value: &proto::ValueInfo) -> Self {
+        let dimension = |it: &proto::Dimension| match usize::try_from(it.length) {
+            Ok(length @ 1..) => Dimension::Fixed(length),
+            _ => Dimension::Varying(it.name.clone()),
+        };
+        Self {
+            name: value.name.clone(),
+            element: value.element(),
+            dimensions: value.dimensions().iter().map(dimension).collect(),
+        }
+    }
+
+    pub fn fixed_length(&self, axis: usize) -> Option<usize> {
+        if let Dimension::Fixed(length) = self.dimensions.get(axis)? { Some(*length) } else { None }
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} ({})", self.name, proto::element_name(self.element))
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Graph {
+    pub opset: i64,
+    pub tensors: Vec<Tensor>,
+    /// Each external file's location, and how long it must be.
+    pub external: BTreeMap<String, u64>,
+    /// The graph itself turns activations into integers, whatever the session's options.
+    pub quantizes_activations: bool,
+    /// Some `MatMulNBits` node has `accuracy_level` 4, and so asks for int8 activations.
+    pub asks_for_int8: bool,
+    /// The runtime may fuse these products into ones with int8 activations.
+    pub dequantizes_weights: bool,
+    /// Some activation is cast to a 16-bit float, or some product has 16-bit weights.
+    pub computes_in_half: bool,
+    /// Which nodes run depends on the input.
+    pub has_branches: bool,
+    pub roles: NodeRoles,
+    /// Those that must be fed.
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+}
+
+impl Graph {
+    pub fn read(path: &Path) -> Result<Self> {
+        let bytes = files::read_bytes(path, &limits::ONNX_FILE)?;
+        let model = proto::File::decode(bytes.as_slice())
+            .map_err(|error| damaged(path, format_args!("is not a whole ONNX graph ({error})")))?;
+        let main = model.graph.as_ref().ok_or_else(|| damaged(path, "holds no ONNX graph"))?;
+        let opset = model.opsets.iter().find(|opset| matches!(opset.domain.as_str(), "" | "ai.onnx"));
+        let opset = opset.ok_or_else(|| damaged(path, "states no opset"))?.version;
+        let mut graph = Self { opset, roles: onnx_flow::node_roles(&model), ..Self::default() };
+        let constants: HashSet<&String> = main.initializers.iter().map(|tensor| &tensor.name).collect();
+        graph.inputs = main.inputs.iter().filter(|input| !constants.contains(&input.name)).map(Port::of).collect();
+        graph.outputs = main.outputs.iter().map(Port::of).collect();
+        graph.visit_graph(main);
+        graph.computes_in_half = computes_in_half(main);
+        for function in &model.functions {
+            function.nodes.iter().for_each(|node| graph.visit_node(node));
+            function.default_attributes.iter().for_each(|attribute| graph.visit_attribute(attribute));
+        }
+        Ok(graph)
+    }
+
+    /// Every file that the runtime would open must be one of `named`, and whole.
+    pub fn check_external(&self, path: &Path, named: &[PathBuf]) -> Result<()> {
+        for (location, &needed) in &self.external {
+            let data = path.with_file_name("").join(location);
+            let significant =
+                |path: &Path| path.components().filter(|part| part.as_os_str() != ".").collect::<PathBuf>();
+            if !named.iter().any(|named| significant(named) == significant(&data)) {
+                return Err(Failure::invalid(
+                    format!("{} keeps weights in '{location}', which the package does not name", path.display()),
+                    "list the file with its sha256 under weights.data in the manifest",
+                ));
+            }
+            let size = fs::metadata(&data).map_err(|error| files::unreadable(&data, &error))?.len();
+            if size < needed {
+                return Err(damaged(&data, format_args!("has {size} bytes, and the graph reads up to byte {needed}")));
+            }
+        }
+        Ok(())
+    }
+
+    fn visit_graph(&mut self, graph: &proto::Graph) {
+        for tensor in &graph.initializers {
+            let dimensions = tensor.dimensions.iter().map(|length| length.unsigned_abs()).collect();
+            self.tensors.push(Tensor {
+                name: tensor.name.clone(),
+                element: proto::element_name(tensor.element),
+                dimensions,
+            });
+            self.visit_tensor(tensor);
+        }
+        graph.sparse_initializers.iter().for_each(|sparse| self.visit_sparse(sparse));
+        graph.nodes.iter().for_each(|node| self.visit_node(node));
+    }
+
+    fn visit_node(&mut self, node: &proto::Node) {
+        let op = node.op_type.as_str();
+        let int8_level =
+            node.attributes.iter().any(|attribute| attribute.name == "accuracy_level" && attribute.integer == 4);
+        self.asks_for_int8 |= int8_level;
+        self.quantizes_activations |=
+            ["Quantize", "DynamicQuantize", "QLinear"].iter().any(|start| op.starts_with(start));
+        self.dequantizes_weights |= op == "DequantizeLinear";
+        node.attributes.iter().for_each(|attribute| self.visit_attribute(attribute));
+    }
+
+    fn visit_attribute(&mut self, attribute: &proto::Attribute) {
+        attribute.tensor.iter().chain(&attribute.tensors).for_each(|tensor| self.visit_tensor(tensor));
+        attribute.sparse_tensor.iter().chain(&attribute.sparse_tensors).for_each(|sparse| self.visit_sparse(sparse));
+        for branch in attribute.graph.iter().chain(&attribute.graphs) {
+            self.has_branches = true;
+            self.visit_graph(branch);
+        }
+    }
+
+    fn visit_sparse(&mut self, sparse: &proto::SparseTensor) {
+        sparse.values.iter().chain(&sparse.indices).for_each(|tensor| self.visit_tensor(tensor));
+    }
+
+    fn visit_tensor(&mut self, tensor: &proto::Tensor) {
+        let values = |key: &'static str| {
+            tensor.external_data.iter().filter(move |entry| entry.key == key).map(|entry| &entry.value)
+        };
+        let number = |key| values(key).find_map(|value| value.parse::<u64>().ok()).unwrap_or(0);
+        for location in values("location") {
+            let needed = self.external.entry(location.clone()).or_default();
+            *needed = number("offset").saturating_add(number("length")).max(*needed);
+        }
+    }
+}
+
+/// A graph's file with each `accuracy_level` of 4 changed to 1, which no session option can do. The attribute is
+/// changed in place, since we decode too few of the file's fields to write it again.
+pub fn with_float_activations(mut file: Vec<u8>) -> Vec<u8> {
+    /// Field 1, the name, and then field 3, the integer.
+    const LEVEL_4: &[u8] = b"\x0a\x0eaccuracy_level\x18\x04";
+    let mut start = 0;
+    while let Some(found) = file[start..].windows(LEVEL_4.len()).position(|window| window == LEVEL_4) {
+        start += found + LEVEL_4.len();
+        file[start - 1] = 1;
+    }
+    file
+}
+
+/// Weights that are stored in 16 bits and cast to float32 before use do not count.
+fn computes_in_half(graph: &proto::Graph) -> bool {
+    let is_half = |element: i64| [proto::FLOAT16, proto::BFLOAT16].iter().any(|&half| i64::from(half) == element);
+    let halves: HashSet<&String> =
+        graph.initializers.iter().filter(|tensor| is_half(tensor.element.into())).map(|tensor| &tensor.name).collect();
+    graph.nodes.iter().any(|node| match node.op_type.as_str() {
+        "Cast" => node.attributes.iter().any(|attribute| attribute.name == "to" && is_half(attribute.integer)),
+        "MatMul" | "Gemm" => node.inputs.iter().any(|input| halves.contains(input)),
+        _ => false,
+    })
+}

@@ -1,0 +1,157 @@
+//! What to feed each input of an ONNX graph, told by the graph's own names and types, and which output to read.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::onnx::{Dimension, Graph, Port};
+use super::onnx_proto::{BFLOAT16, BOOL, DOUBLE, FLOAT, FLOAT16, INT32, INT64, UINT8};
+use crate::util::{Failure, Result, some_of};
+
+/// A decision graph's five inputs and its output (SPEC.md 5.4).
+pub const STANDARD_NAMES: [&str; 6] =
+    ["input_ids", "attention_mask", "marker_positions", "marker_mask", "question_type", "option_logits"];
+pub const OPENJEVX_NAMES: [&str; 6] = ["input_ids", "attention_mask", "marker_pos", "marker_mask", "qtype", "logits"];
+const FLOATS: [i32; 4] = [FLOAT, FLOAT16, BFLOAT16, DOUBLE];
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Feed {
+    Ids,
+    Mask,
+    Types,
+    Positions,
+    Markers,
+    MarkerMask,
+    QuestionType,
+    /// A language model's keys or values of earlier tokens, of which there are none.
+    EmptyCache,
+    /// Whether there are any.
+    UsesCache,
+}
+
+/// What a dimension of the inputs counts.
+#[derive(Clone, Copy)]
+pub enum Axis {
+    Rows,
+    Tokens,
+    Options,
+}
+
+/// How rows are laid out in a batch.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Padding {
+    /// `None` for a model that no server could pad: it has no token for that, or takes no mask.
+    pub id: Option<u32>,
+    pub max_tokens: usize,
+    pub max_options: usize,
+    /// RoBERTa and its kin count positions from just past the padding token's id.
+    pub first_position: usize,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Signature {
+    pub inputs: Vec<(Port, Feed)>,
+    pub output: Port,
+}
+
+impl Signature {
+    pub fn of_decisions(graph: &Graph, [names @ .., output]: [&str; 6]) -> Result<Self> {
+        let feeds = [Feed::Ids, Feed::Mask, Feed::Markers, Feed::MarkerMask, Feed::QuestionType];
+        let port = |name: &str, element| Port { name: name.into(), element, dimensions: Vec::new() };
+        let wanted = names.into_iter().zip([INT64, INT64, INT64, BOOL, INT64]).map(|(name, it)| port(name, it));
+        let listed = |ports: &[Port]| {
+            let mut ports: Vec<String> = ports.iter().map(Port::to_string).collect();
+            ports.sort();
+            ports.join(", ")
+        };
+        let wrong = |problem: String| Failure::invalid(problem, "export the graph again with that signature");
+        let (found, wanted) = (listed(&graph.inputs), listed(&wanted.collect::<Vec<_>>()));
+        if found != wanted {
+            return Err(wrong(format!("the graph takes {found}, not {wanted}")));
+        }
+        let found = graph.outputs.iter().find(|found| found.name == output && found.element == FLOAT);
+        let output = found.ok_or_else(|| wrong(format!("the graph has no output {}", port(output, FLOAT))))?.clone();
+        let fed = |input: &Port| Some((input.clone(), feeds[names.iter().position(|name| *name == input.name)?]));
+        Ok(Self { inputs: graph.inputs.iter().filter_map(fed).collect(), output })
+    }
+
+    pub fn of_text(graph: &Graph, output: &Port) -> Result<Self> {
+        let fed = |input: &Port| {
+            let known = FLOATS.contains(&input.element) || [INT64, INT32, UINT8, BOOL].contains(&input.element);
+            feed(&input.name).filter(|_| known).map(|feed| (input.clone(), feed)).ok_or_else(|| {
+                Failure::invalid(
+                    format!("the graph takes {input}, and driftgate does not know what to feed it"),
+                    "export it with input_ids, attention_mask, token_type_ids and position_ids alone, or gate its own code with --command",
+                )
+            })
+        };
+        let signature = Self { inputs: graph.inputs.iter().map(fed).collect::<Result<_>>()?, output: output.clone() };
+        match signature.port(Feed::Ids) {
+            Some(_) => Ok(signature),
+            None => Err(Failure::invalid("the graph takes no input_ids", "name a graph that reads text")),
+        }
+    }
+
+    pub fn port(&self, wanted: Feed) -> Option<&Port> {
+        self.inputs.iter().find_map(|(port, feed)| (*feed == wanted).then_some(port))
+    }
+
+    /// Where the graph takes rows of one length only.
+    pub fn fixed_tokens(&self) -> Option<usize> {
+        self.port(Feed::Ids)?.fixed_length(1)
+    }
+
+    pub fn takes_batches(&self) -> bool {
+        self.port(Feed::Ids).is_some_and(|ids| ids.fixed_length(0).is_none())
+    }
+
+    /// The dimensions that vary, by the graph's own names for them.
+    pub fn axes(&self) -> BTreeMap<&str, Axis> {
+        let mut axes = BTreeMap::new();
+        for (port, feed) in &self.inputs {
+            let counted: &[Axis] = match feed {
+                Feed::Ids | Feed::Mask | Feed::Types | Feed::Positions => &[Axis::Rows, Axis::Tokens],
+                Feed::Markers | Feed::MarkerMask => &[Axis::Rows, Axis::Options],
+                Feed::QuestionType | Feed::EmptyCache | Feed::UsesCache => &[Axis::Rows],
+            };
+            for (dimension, axis) in port.dimensions.iter().zip(counted) {
+                if let Dimension::Varying(Some(name)) = dimension {
+                    axes.insert(name.as_str(), *axis);
+                }
+            }
+        }
+        axes
+    }
+}
+
+fn feed(name: &str) -> Option<Feed> {
+    Some(match name {
+        "input_ids" | "input_word_ids" => Feed::Ids,
+        "attention_mask" | "input_mask" => Feed::Mask,
+        "token_type_ids" | "segment_ids" | "input_type_ids" => Feed::Types,
+        "position_ids" => Feed::Positions,
+        "use_cache_branch" => Feed::UsesCache,
+        _ if name.starts_with("past_key_values.") => Feed::EmptyCache,
+        _ => return None,
+    })
+}
+
+impl Graph {
+    /// The output of one of `names`, or else the only one with `rank` dimensions. A graph need not state that.
+    pub fn output(&self, names: &[&str], rank: usize) -> Option<&Port> {
+        let fitting = |port: &&Port| {
+            let scores_alone = rank == 2 && port.dimensions.len() == 1;
+            FLOATS.contains(&port.element) && ([0, rank].contains(&port.dimensions.len()) || scores_alone)
+        };
+        let fitting: Vec<&Port> = self.outputs.iter().filter(fitting).collect();
+        let named = names.iter().find_map(|name| fitting.iter().find(|port| port.name == *name));
+        named.or(fitting.first().filter(|_| fitting.len() == 1)).copied()
+    }
+
+    pub fn lacks_output(&self, wanted: &str) -> Failure {
+        Failure::invalid(
+            format!("the graph gives {}, and not {wanted}", some_of(&self.outputs, 4)),
+            "export it with the head for this task, or name its own task with --task",
+        )
+    }
+}

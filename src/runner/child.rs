@@ -1,0 +1,203 @@
+//! A child process that talks in lines, and that can neither hang the gate nor outlive it.
+
+use std::collections::VecDeque;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
+use std::process::{Command, ExitStatus, Stdio};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, mpsc};
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use crate::engine::system::kill_group;
+use crate::util::{Failure, ProblemKind, Result};
+
+const KEPT_STDERR: usize = 2000;
+/// For a process that has closed its output to end, and for its last words to arrive.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// Each running child's process group, and the folder that goes with it.
+static RUNNING: Mutex<Vec<(u32, Option<PathBuf>)>> = Mutex::new(Vec::new());
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn end((group, scratch): &(u32, Option<PathBuf>)) {
+    kill_group(*group);
+    if let Some(scratch) = scratch {
+        let _ = fs::remove_dir_all(scratch);
+    }
+}
+
+fn end_children_on_signals() {
+    let Ok(mut signals) = signal_hook::iterator::Signals::new([SIGINT, SIGTERM]) else { return };
+    thread::spawn(move || {
+        if let Some(signal) = signals.forever().next() {
+            // Held until the process ends, so that no new child starts.
+            let running = lock(&RUNNING);
+            running.iter().for_each(end);
+            let _ = signal_hook::low_level::emulate_default_handler(signal);
+        }
+    });
+}
+
+pub struct Child {
+    process: std::process::Child,
+    name: &'static str,
+    timeout: Duration,
+    input: Option<Sender<String>>,
+    /// `None` is a line past the limit.
+    output: Receiver<Option<Vec<u8>>>,
+    stderr: Arc<Mutex<VecDeque<u8>>>,
+    stderr_open: Receiver<()>,
+    watchdog: Option<std::process::Child>,
+}
+
+impl Child {
+    /// `scratch` is removed when the child ends.
+    pub fn spawn(
+        name: &'static str,
+        mut command: Command,
+        scratch: Option<PathBuf>,
+        timeout: Duration,
+        longest_line: usize,
+    ) -> io::Result<Self> {
+        static HANDLER: Once = Once::new();
+        HANDLER.call_once(end_children_on_signals);
+        let mut running = lock(&RUNNING);
+        // A group of its own, so that whatever it starts is killed with it.
+        let mut process =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).spawn()?;
+        running.push((process.id(), scratch));
+        let (mut stdin, stdout, mut stderr) = (
+            process.stdin.take().expect("piped"),
+            process.stdout.take().expect("piped"),
+            process.stderr.take().expect("piped"),
+        );
+
+        let (input, lines) = mpsc::channel::<String>();
+        thread::spawn(move || lines.into_iter().try_for_each(|line| stdin.write_all(line.as_bytes())));
+
+        let (lines, output) = mpsc::sync_channel(1);
+        thread::spawn(move || {
+            let mut stdout = BufReader::new(stdout);
+            loop {
+                let mut line = Vec::new();
+                let length = stdout.by_ref().take(longest_line as u64 + 1).read_until(b'\n', &mut line).unwrap_or(0);
+                if length == 0 || lines.send((length <= longest_line).then_some(line)).is_err() {
+                    break;
+                }
+            }
+        });
+
+        let (tail, (open, stderr_open)) = (Arc::new(Mutex::new(VecDeque::new())), mpsc::channel());
+        let kept = Arc::clone(&tail);
+        thread::spawn(move || {
+            let (_open, mut block) = (open, [0; 4096]);
+            while let Ok(length @ 1..) = stderr.read(&mut block) {
+                let mut kept = lock(&kept);
+                kept.extend(&block[..length]);
+                let excess = kept.len().saturating_sub(KEPT_STDERR);
+                kept.drain(..excess);
+            }
+        });
+        Ok(Self { process, name, timeout, input: Some(input), output, stderr: tail, stderr_open, watchdog: None })
+    }
+
+    /// Ends the child's group even if the gate is killed outright: a shell in that group waits for our pipe to close.
+    pub fn end_with_the_gate(mut self) -> io::Result<Self> {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", "read _; kill -KILL 0"]).process_group(self.process.id() as i32);
+        self.watchdog = Some(shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?);
+        Ok(self)
+    }
+
+    /// Never blocks. A child that has died shows at the next `receive`.
+    pub fn send(&self, line: String) {
+        self.input.iter().for_each(|input| _ = input.send(line.clone() + "\n"));
+    }
+
+    /// The next line that is not blank.
+    pub fn receive(&mut self) -> Result<Vec<u8>> {
+        self.next_line(self.timeout)?.ok_or_else(|| self.ended())
+    }
+
+    /// Closes the child's input, and gives anything more that it had to say.
+    pub fn finish(&mut self) -> Option<Vec<u8>> {
+        self.input = None;
+        self.next_line(GRACE).ok().flatten()
+    }
+
+    fn next_line(&mut self, timeout: Duration) -> Result<Option<Vec<u8>>> {
+        let (name, began) = (self.name, Instant::now());
+        loop {
+            let left = timeout.checked_sub(began.elapsed()).ok_or(RecvTimeoutError::Timeout);
+            let failure = match left.and_then(|left| self.output.recv_timeout(left)) {
+                Ok(Some(line)) if line.trim_ascii().is_empty() => continue,
+                Ok(Some(line)) => return Ok(Some(line)),
+                Err(RecvTimeoutError::Disconnected) => return Ok(None),
+                Ok(None) => Failure::could_not_run(
+                    format!("{name} floods its output: a line is over the limit"),
+                    "write one reply a line, and logs to stderr",
+                ),
+                Err(RecvTimeoutError::Timeout) => Failure::could_not_run(
+                    format!("{name} timed out: it made no progress for {} s, and was killed", timeout.as_secs_f64()),
+                    "check the host's load and its driver; raise --timeout if it is only slow",
+                )
+                .of_kind(ProblemKind::Timeout),
+            };
+            return Err(failure.with_detail(&self.last_words()));
+        }
+    }
+
+    /// `None` if it is still running after a short wait.
+    pub fn exit_status(&mut self) -> Option<ExitStatus> {
+        let began = Instant::now();
+        let _ = self.stderr_open.recv_timeout(GRACE);
+        while matches!(self.process.try_wait(), Ok(None)) && began.elapsed() < GRACE {
+            thread::sleep(Duration::from_millis(5));
+        }
+        self.process.try_wait().ok().flatten()
+    }
+
+    fn ended(&mut self) -> Failure {
+        let status = self.exit_status();
+        let (how, next) = match (status.and_then(|status| status.signal()), status.and_then(|status| status.code())) {
+            (Some(libc::SIGKILL), _) => {
+                ("was killed (signal 9)".to_owned(), "check whether the host ran out of memory")
+            }
+            (Some(signal), _) => (
+                format!("crashed (signal {signal})"),
+                "read its last words; `driftgate doctor` tests the device without this model",
+            ),
+            (_, Some(code)) => {
+                (format!("exited with status {code} before it had answered"), "read its last words, and run it by hand")
+            }
+            _ => ("closed its output before it had answered".to_owned(), "run it by hand"),
+        };
+        Failure::could_not_run(format!("{} {how}", self.name), next)
+            .of_kind(ProblemKind::Crash)
+            .with_detail(&self.last_words())
+    }
+
+    pub fn last_words(&self) -> String {
+        String::from_utf8_lossy(lock(&self.stderr).make_contiguous()).into_owned()
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let group = self.process.id();
+        lock(&RUNNING).extract_if(.., |(running, _)| *running == group).for_each(|child| end(&child));
+        self.watchdog.iter_mut().for_each(|watchdog| _ = watchdog.wait());
+        // A process stuck in a driver ignores even SIGKILL, so the wait is bounded.
+        let began = Instant::now();
+        while matches!(self.process.try_wait(), Ok(None)) && began.elapsed() < GRACE {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! `--command`: one process, with a request and a reply on each line.
+
+use std::process::Command;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::answering::{Session, check_claim, parse_reply};
+use super::child::Child;
+use super::progress::Progress;
+use crate::model::flatten_provenance;
+use crate::run::{CaseResult, Observed, Runtime, TargetKind};
+use crate::settings::Device;
+use crate::task::case::Case;
+use crate::task::decision::has_error_and_answers;
+use crate::task::{Labelling, Preprocessing, Reply, Task};
+use crate::util::{Failure, Result, limits, secrets, shorten};
+
+const PROTOCOL: &str = "write one JSON reply a line, and logs to stderr (docs/servers.md)";
+
+pub struct Piped {
+    child: Child,
+    device: Option<Device>,
+    task: Task,
+    greeted: bool,
+    observed: Observed,
+}
+
+pub fn requested(line: &str) -> Observed {
+    let (backend, address) = ("command".into(), Some(secrets::without_secrets(line)));
+    Observed {
+        runtime: Runtime { target: TargetKind::Command, backend, address, ..Runtime::default() },
+        ..Observed::default()
+    }
+}
+
+impl Piped {
+    pub fn open(line: &str, task: Task, device: Option<Device>, timeout: Duration) -> Result<Self> {
+        let mut shell = Command::new("/bin/sh");
+        shell.arg("-c").arg(line);
+        let child =
+            Child::spawn("the command", shell, None, timeout, limits::LINE.most).and_then(Child::end_with_the_gate);
+        let child = child
+            .map_err(|error| Failure::could_not_run(format!("cannot start the command: {error}"), "run it by hand"))?;
+        Ok(Self { child, device, task, greeted: false, observed: requested(line) })
+    }
+
+    fn receive(&mut self) -> Result<Value> {
+        let line = self.child.receive()?;
+        parse_reply(&line).ok_or_else(|| garbage("a line that is not JSON", &line))
+    }
+
+    fn ask(&mut self, case: &Case) -> Result<Reply> {
+        // A line break in JSON is never inside a string.
+        self.child.send(case.request.text().replace(['\r', '\n'], " "));
+        let (task, mut reply) = (self.task, self.receive()?);
+        if !std::mem::replace(&mut self.greeted, true) {
+            let answers = reply.get("answers").is_some() || task.read_answer(&case.request, &reply).is_some();
+            let provenance = reply["provenance"].as_object().filter(|_| !answers).map(flatten_provenance);
+            let stated = provenance.is_some();
+            self.observed.runtime.libraries = provenance.unwrap_or_default();
+            self.observed.preprocessing = Preprocessing::claimed(&self.observed.runtime.libraries);
+            let claim = self.observed.runtime.libraries.get("device").cloned();
+            self.observed.runtime.device = claim.clone().unwrap_or_default();
+            check_claim(self.device.as_ref(), claim.as_deref(), "the command")?;
+            if stated {
+                reply = self.receive()?;
+            }
+        }
+        if self.observed.labels.is_empty() && !task.has_questions() {
+            self.observed.labels = Labelling::order_in(&reply);
+        }
+        let answer = task.read_answer(&case.request, &reply);
+        if has_error_and_answers(&reply) || (!task.has_questions() && !reply["error"].is_null() && answer.is_some()) {
+            return Err(garbage("a reply with both an error and answers", reply.to_string().as_bytes()));
+        }
+        match reply.get("error").filter(|error| !error.is_null()) {
+            Some(error) if error["type"] == "request_refused" => {
+                Ok(Reply::Refusal(error["message"].as_str().unwrap_or_default().to_owned()))
+            }
+            Some(error) => {
+                Err(Failure::could_not_run("the command reported an error that is no refusal", "mend the command")
+                    .with_detail(&shorten(&error.to_string(), 500)))
+            }
+            None => answer.ok_or_else(|| {
+                let what = format!("a reply that is not {}", task.definition().answer);
+                garbage(&what, reply.to_string().as_bytes())
+            }),
+        }
+    }
+}
+
+fn garbage(what: &str, line: &[u8]) -> Failure {
+    Failure::could_not_run(format!("the command wrote {what}"), PROTOCOL)
+        .with_detail(&shorten(&String::from_utf8_lossy(line), 300))
+}
+
+impl Session for Piped {
+    fn answer(&mut self, cases: &[Case], results: &mut Vec<CaseResult>, progress: &Progress) -> Result<()> {
+        for case in cases {
+            let reply = self.ask(case).map_err(|failure| failure.at(format_args!("case '{}'", case.id)))?;
+            results.push(CaseResult::new(case, reply));
+            progress.reach(results.len() as f64);
+        }
+        Ok(())
+    }
+
+    /// With a line too many, the replies may not belong to the requests that they were matched with.
+    fn finish(&mut self, _: &[CaseResult]) -> Result<()> {
+        self.child.finish().map_or(Ok(()), |line| Err(garbage("more lines than it was sent requests", &line)))?;
+        let (status, log) = (self.child.exit_status(), self.child.last_words());
+        if let Some(status) = status.filter(|status| !status.success()) {
+            let message = format!("the command answered, and then failed ({status})");
+            return Err(Failure::could_not_run(message, "read its last words, and run it by hand").with_detail(&log));
+        }
+        self.observed.runtime.log = Some(log.trim().to_owned()).filter(|log| !log.is_empty());
+        Ok(())
+    }
+
+    fn observed(self: Box<Self>) -> Observed {
+        self.observed
+    }
+}

@@ -1,0 +1,234 @@
+//! The local runtime: cases become rows, a worker reads them, and their logits become answers.
+
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use rayon::prelude::*;
+
+use super::answering::{LARGEST_CHUNK, Session};
+use super::batching::Batching;
+use super::gguf_vocabulary::GgufVocabulary;
+use super::model_file::model_file;
+use super::options::LocalOptions;
+use super::progress::Progress;
+use super::worker::{Worker, order, out_of_turn};
+use super::{exact, runtime};
+use crate::engine::protocol::{Evidence, Logits, ModelFile, Order, Report, Setup};
+use crate::model::{Head, Model};
+use crate::run::{CaseResult, Execution, Observed, PaddedAnswer, PrefixSharing, Runtime};
+use crate::settings::{Device, Precision};
+use crate::task::case::{Case, Request};
+use crate::task::decision::Profile;
+use crate::task::{Answer, Answers, Plan, Planned, Reply, Unplanned, Vocabulary};
+use crate::util::{Failure, Result, notice};
+
+pub struct Local<'a> {
+    pub(super) model: &'a Model,
+    recalibrated: Option<Profile>,
+    pub(super) worker: Mutex<Worker>,
+    setup: Setup,
+    pub(super) batching: Batching,
+    /// Why the run is not exact, as far as the settings and the graph tell.
+    known_shortfall: Option<String>,
+    /// How many more requests to run with padding too.
+    to_pad: usize,
+    pub(super) observed: Observed,
+}
+
+pub fn requested(options: &LocalOptions, model: &Model) -> Observed {
+    Observed {
+        runtime: Runtime {
+            device: options.device.to_string(),
+            precision: Some(options.precision),
+            ..Runtime::default()
+        },
+        package: Some(model.info.clone()),
+        preprocessing: model.preprocessing.clone(),
+        labels: model.planner().labelling().map(|it| it.names.clone()).unwrap_or_default(),
+        ..Observed::default()
+    }
+}
+
+impl<'a> Local<'a> {
+    /// Starts the runtime. `prepare` loads the model.
+    pub fn open(options: &LocalOptions, model: &'a Model, timeout: Duration) -> Result<Self> {
+        let recalibrated = recalibrate(model, options)?;
+        let (worker, setup, started) = options.start(model.weights.engine(), model.weights.baseline(), timeout)?;
+        if options.device == Device::Auto {
+            notice(format_args!("--device auto chose {}; name the device when this is a gate", setup.device));
+        }
+        let known_shortfall =
+            exact::known_shortfall(options, model, &setup).filter(|_| options.precision > Precision::Fast);
+        let observed = Observed {
+            caveats: runtime::caveats(options, &setup, started.hardware),
+            runtime: Runtime { partly_exact: known_shortfall.clone(), ..runtime::describe(options, &setup, started) },
+            ..requested(options, model)
+        };
+        let batching = Batching::of(model, &setup);
+        let (worker, to_pad) = (worker.into(), batching.padded_sample);
+        Ok(Self { model, recalibrated, worker, setup, batching, known_shortfall, to_pad, observed })
+    }
+
+    pub fn load(options: &LocalOptions, model: &'a Model, timeout: Duration) -> Result<Self> {
+        let mut local = Self::open(options, model, timeout)?;
+        local.prepare().map(|()| local)
+    }
+
+    pub(super) fn plan(&self, request: &Request) -> Planned<Plan<'_>> {
+        let planner = self.recalibrated.as_ref().map_or(self.model.planner(), |profile| profile);
+        with_vocabulary(self.model, &self.worker, |vocabulary| planner.plan(request, vocabulary))
+    }
+
+    /// Each plan's reply. `None` where sharing prefixes changed a bit.
+    fn forward(&self, plans: &[&Plan], extra_padding: bool, progress: &dyn Fn(f64)) -> Result<Option<Forwarded>> {
+        let batching = if extra_padding { self.batching.for_padded_sample() } else { self.batching };
+        let order = Order::Read { batches: batching.batches(plans), extra_padding };
+        let rows = plans.iter().map(|plan| plan.rows.len()).sum::<usize>();
+        let (Logits { bits, compute_ms, execution }, evidence) =
+            match Worker::lock(&self.worker).ask(&order, progress)? {
+                Report::Read(logits, evidence) if logits.bits.len() == rows => (logits, evidence),
+                Report::PrefixesDiffer => return Ok(None),
+                _ => return Err(out_of_turn()),
+            };
+        let mut numbers = bits.into_iter().map(|row| row.into_iter().map(f32::from_bits).collect());
+        let reply = |plan: &&Plan| plan.reply(&numbers.by_ref().take(plan.rows.len()).collect::<Vec<_>>());
+        Ok(Some(Forwarded { replies: plans.iter().map(reply).collect(), compute_ms, execution, evidence }))
+    }
+
+    /// Runs the shortest requests again with padding, since they have the most room for it and cost the least.
+    fn run_padded_sample(&mut self, mut answered: Vec<(usize, &CaseResult)>) -> Result<()> {
+        answered.sort_by_key(|(tokens, _)| *tokens);
+        answered.truncate(self.to_pad);
+        let plans = Vec::from_iter(answered.iter().filter_map(|(_, result)| self.plan(result.request.as_ref()?).ok()));
+        if plans.is_empty() {
+            return Ok(());
+        }
+        let padded = self.forward(&Vec::from_iter(&plans), true, &|_| ())?.ok_or_else(out_of_turn)?;
+        drop(plans);
+        self.to_pad -= answered.len();
+        self.note(padded.evidence);
+        for ((_, result), reply) in answered.into_iter().zip(padded.replies) {
+            let answers = if let Reply::Answers(answers) = reply { answers } else { Answers::new() };
+            self.observed.padded.extend(result.answers.keys().map(|question| PaddedAnswer {
+                case: result.id.clone(),
+                question: question.clone(),
+                probabilities: answers.get(question).map(Answer::numbers).unwrap_or_default(),
+            }));
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, evidence: Evidence) {
+        let Observed { placement, runtime, .. } = &mut self.observed;
+        *placement = Some(evidence.placement);
+        if runtime.precision > Some(Precision::Fast) {
+            let seen = exact::describe_narrow(&evidence.narrow, &runtime.device);
+            let shortfalls: Vec<String> = self.known_shortfall.iter().cloned().chain(seen).collect();
+            runtime.partly_exact = (!shortfalls.is_empty()).then(|| shortfalls.join("; "));
+        }
+    }
+}
+
+struct Forwarded {
+    replies: Vec<Reply>,
+    compute_ms: f64,
+    execution: Execution,
+    evidence: Evidence,
+}
+
+impl Session for Local<'_> {
+    fn prepare(&mut self) -> Result<()> {
+        let (mut worker, runtime) = (Worker::lock(&self.worker), &mut self.observed.runtime);
+        if runtime.precision > Some(Precision::Fast) && self.setup.device != Device::Cpu {
+            let error = runtime.probe_error.insert(exact::self_test(&mut worker)?);
+            exact::check_self_test(*error, &self.setup.device)?;
+        }
+        let file = model_file(self.model, &self.setup, self.batching)?;
+        if matches!(&file, ModelFile::Onnx(file) if file.raise_accuracy) {
+            runtime.server_settings.push("the graph's MatMulNBits nodes changed to accuracy_level=1".into());
+        }
+        order!(worker, Order::Load(file), Report::Loaded => ())
+    }
+
+    fn answer(&mut self, cases: &[Case], results: &mut Vec<CaseResult>, progress: &Progress) -> Result<()> {
+        let plan = |case: &Case| match self.plan(&case.request) {
+            Ok(plan) => Ok(Ok(plan)),
+            Err(Unplanned::Refused(refusal)) => Ok(Err(refusal)),
+            Err(Unplanned::Failed(failure)) => Err(failure.at(format_args!("case '{}'", case.id))),
+        };
+        let (planned, done) = (cases.par_iter().map(plan).collect::<Result<Vec<_>>>()?, results.len());
+        let plans: Vec<&Plan> = planned.iter().flatten().collect();
+        let reach = |share| progress.reach(done as f64 + share * cases.len() as f64);
+        let forwarded = (!plans.is_empty()).then(|| self.forward(&plans, false, &reach)).transpose()?;
+        let lengths: Vec<_> = planned.into_iter().map(|plan| plan.map(|plan| plan.tokens())).collect();
+        let mut replies = match forwarded {
+            None => Vec::new(),
+            Some(None) => {
+                notice("sharing prefixes changed a logit here, so every row is read alone");
+                let all: Vec<Case> =
+                    results.drain(..).filter_map(|it| it.case()).chain(cases.iter().cloned()).collect();
+                return all.chunks(LARGEST_CHUNK).try_for_each(|chunk| self.answer(chunk, results, progress));
+            }
+            Some(Some(Forwarded { replies, compute_ms, execution, evidence })) => {
+                self.note(evidence);
+                self.observed.latency_ms.compute += compute_ms;
+                self.observed.runtime.execution = Some(execution);
+                replies
+            }
+        }
+        .into_iter();
+        for (case, length) in cases.iter().zip(&lengths) {
+            let reply = match length {
+                Ok(_) => replies.next().ok_or_else(out_of_turn)?,
+                Err(refusal) => Reply::Refusal(refusal.0.clone()),
+            };
+            results.push(CaseResult::new(case, reply));
+        }
+        let answered =
+            lengths.into_iter().zip(&results[done..]).filter_map(|(tokens, result)| Some((tokens.ok()?, result)));
+        self.run_padded_sample(answered.collect())
+    }
+
+    /// Detokenizes the ids that the answers name, so that a report needs no model.
+    fn finish(&mut self, results: &[CaseResult]) -> Result<()> {
+        let answers = results.iter().flat_map(|result| result.answers.values());
+        let ids: BTreeSet<u32> = answers.flat_map(|it| it.token.into_iter().chain(it.likeliest_ids())).collect();
+        if !ids.is_empty() {
+            let pieces = with_vocabulary(self.model, &self.worker, |it| it.pieces(&Vec::from_iter(ids.clone())))?;
+            self.observed.vocabulary = ids.into_iter().zip(pieces).collect();
+        }
+        Ok(())
+    }
+
+    fn observed(self: Box<Self>) -> Observed {
+        let Observed { runtime, .. } = self.observed;
+        let reading = runtime.execution.map(|execution| execution.to_string());
+        let sharing = runtime.execution.map(|execution| execution.prefixes);
+        let shares_prefixes = matches!(sharing, Some(PrefixSharing::Verified | PrefixSharing::Unverified));
+        Observed { runtime: Runtime { reading, shares_prefixes, ..runtime }, ..self.observed }
+    }
+}
+
+fn with_vocabulary<T>(model: &Model, worker: &Mutex<Worker>, work: impl FnOnce(&dyn Vocabulary) -> T) -> T {
+    match &model.head {
+        Head::Text { tokenizer: Some(tokenizer), .. } => work(&**tokenizer),
+        _ => work(&GgufVocabulary { worker, max_length: model.max_length() }),
+    }
+}
+
+/// The model at the temperatures of `--set`, if it gives any.
+fn recalibrate(model: &Model, options: &LocalOptions) -> Result<Option<Profile>> {
+    let mut profile: Option<Profile> = None;
+    for (key, value) in options.temperatures() {
+        let temperature = value.parse().ok().filter(|value: &f64| value.is_finite() && *value > 0.0);
+        profile = profile.or_else(|| model.profile().cloned());
+        if !temperature.zip(profile.as_mut()).is_some_and(|(temperature, it)| it.calibration.set(key, temperature)) {
+            return Err(Failure::usage(
+                format!("--set {key}={value} names no temperature of this package, or no number above 0"),
+                "use temperature.TYPE, or temperature.TYPE.MIN-MAX for an entry of by_option_count",
+            ));
+        }
+    }
+    Ok(profile)
+}

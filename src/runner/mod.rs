@@ -1,0 +1,174 @@
+//! What answers cases: the local runtime, a command, or a server.
+
+mod answering;
+mod batching;
+mod child;
+mod clock;
+mod command;
+mod exact;
+mod gguf_vocabulary;
+mod local;
+mod model_file;
+mod options;
+mod progress;
+mod room;
+mod runtime;
+mod server;
+mod timing;
+mod tracing;
+pub mod worker;
+
+use std::time::{Duration, Instant};
+
+use answering::{LARGEST_CHUNK, Session};
+pub use batching::Batching;
+use clock::{milliseconds, tenths};
+pub use options::LocalOptions;
+use progress::Progress;
+pub use server::Server;
+pub use timing::Timing;
+pub use tracing::Traceable;
+
+use crate::model::Model;
+use crate::run::{CaseResult, CaveatKind, Latency, Observed, Run, RunContext, TargetKind};
+use crate::settings::Device;
+use crate::task::Task;
+use crate::task::case::Case;
+use crate::util::{Failure, Result, secrets};
+
+#[derive(Clone)]
+pub enum Place {
+    Local(LocalOptions),
+    /// With the device that it must claim.
+    Command(String, Option<Device>),
+    Url(Server, Option<Device>),
+}
+
+#[derive(Clone)]
+pub struct Target {
+    pub place: Place,
+    /// The longest wait with no progress.
+    pub timeout: Duration,
+}
+
+/// Says whether a result is reason to ask no more.
+pub type StopAt<'a> = Option<&'a dyn Fn(&CaseResult) -> bool>;
+
+impl Target {
+    pub fn local(&self) -> Option<&LocalOptions> {
+        if let Place::Local(options) = &self.place { Some(options) } else { None }
+    }
+
+    pub fn kind(&self) -> TargetKind {
+        match self.place {
+            Place::Local(_) => TargetKind::Local,
+            Place::Command(..) => TargetKind::Command,
+            Place::Url(..) => TargetKind::Url,
+        }
+    }
+
+    /// A server of a model with no manifest may need its vocabulary, its labels or its length.
+    pub fn uses_model(&self, task: Task) -> bool {
+        self.local().is_some() || (matches!(self.place, Place::Url(..)) && !task.has_questions())
+    }
+
+    pub fn with_options(&self, options: LocalOptions) -> Self {
+        Self { place: Place::Local(options), timeout: self.timeout }
+    }
+
+    /// This target, or one for each card of `cuda:all`, each with its context.
+    pub fn each_card(&self, context: &RunContext) -> Result<Vec<(Self, RunContext)>> {
+        let Some(options) = self.local().filter(|options| options.device == Device::CudaAll) else {
+            return Ok(vec![(self.clone(), context.clone())]);
+        };
+        let (cuda, mut context) = (worker::survey_cuda(self.timeout)?, context.clone());
+        // A run on a card that is missing says why.
+        let mut cards = cuda.cards.len().max(cuda.attached).max(1);
+        if std::env::var_os("CUDA_VISIBLE_DEVICES").is_some() && (1..cards).contains(&cuda.cards.len()) {
+            cards = cuda.cards.len();
+            let message = format!("CUDA_VISIBLE_DEVICES: {cards} of this host's {} cards", cuda.attached);
+            context.caveats = context.caveats.and([CaveatKind::HiddenGpus.because(message)]);
+        }
+        context.gpus = Some(cards);
+        let on = |device: Device| {
+            let context = RunContext { label: format!("{}/{device}", context.label), ..context.clone() };
+            (self.with_options(LocalOptions { device, ..options.clone() }), context)
+        };
+        Ok((0..cards).map(Device::Cuda).map(on).collect())
+    }
+
+    /// A failure is recorded in the run, beside whatever was measured until then. The reference tells a server's client
+    /// how to ask, and never what to answer.
+    pub fn ask(
+        &self,
+        model: Option<&Model>,
+        reference: Option<&Run>,
+        cases: &[Case],
+        stop_at: StopAt,
+        context: RunContext,
+    ) -> Run {
+        let began = Instant::now();
+        let mut observed = match self.open(context.task, model, reference) {
+            Ok(session) => replay(session, cases, stop_at, began),
+            Err(failure) => Observed { error: Some(failure), ..self.requested(context.task, model) },
+        };
+        if let Place::Command(line, _) = &self.place {
+            let said = observed.error.iter_mut().flat_map(|error| &mut error.detail).chain(&mut observed.runtime.log);
+            said.for_each(|text| *text = secrets::scrub(text, line));
+        }
+        if self.local().is_some() {
+            return Run::new(context, observed);
+        }
+        let message = "the package's hashes are unverified: nothing shows which weights answered";
+        observed
+            .caveats
+            .extend(context.package.manifest_sha256.iter().map(|_| CaveatKind::UnverifiedWeights.because(message)));
+        Run::new(context, observed).with_rounding_settled()
+    }
+
+    /// All that is known of a run that did not start.
+    fn requested(&self, task: Task, model: Option<&Model>) -> Observed {
+        match &self.place {
+            Place::Local(options) => model.map(|model| local::requested(options, model)).unwrap_or_default(),
+            Place::Command(line, _) => command::requested(line),
+            Place::Url(server, _) => server::requested(server, task, server.api.filter(|_| !task.has_questions())),
+        }
+    }
+
+    fn open<'a>(
+        &'a self,
+        task: Task,
+        model: Option<&'a Model>,
+        reference: Option<&'a Run>,
+    ) -> Result<Box<dyn Session + 'a>> {
+        let no_model = || Failure::usage("a local run needs a package", "name one, or give --url or --command");
+        Ok(match &self.place {
+            Place::Local(options) => Box::new(local::Local::open(options, model.ok_or_else(no_model)?, self.timeout)?),
+            Place::Command(line, device) => Box::new(command::Piped::open(line, task, device.clone(), self.timeout)?),
+            Place::Url(server, device) => {
+                Box::new(server::Client::open(server, device.as_ref(), task, (reference, model), self.timeout)?)
+            }
+        })
+    }
+}
+
+fn replay(mut session: Box<dyn Session + '_>, cases: &[Case], stop_at: StopAt, began: Instant) -> Observed {
+    let (progress, mut results, mut latency) = (Progress::new(cases.len()), Vec::new(), Latency::default());
+    let mut stopped_early = false;
+    let error = session.prepare().and_then(|()| {
+        latency.load = milliseconds(began);
+        let mut size = if stop_at.is_some() { 2 } else { LARGEST_CHUNK };
+        while results.len() < cases.len() && !stopped_early {
+            let done = results.len();
+            session.answer(&cases[done..cases.len().min(done + size)], &mut results, &progress)?;
+            latency.replay = tenths(milliseconds(began) - latency.load).max(0.0);
+            stopped_early =
+                stop_at.is_some_and(|fails| results[done..].iter().any(fails)) && results.len() < cases.len();
+            size = (size * 2).min(LARGEST_CHUNK);
+        }
+        session.finish(&results)
+    });
+    let observed = session.observed();
+    let latency_ms = Latency { compute: observed.latency_ms.compute, ..latency };
+    Observed { results, stopped_early, error: error.err(), latency_ms, ..observed }
+}

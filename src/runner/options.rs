@@ -1,0 +1,167 @@
+//! What the caller asked of the local runtime, and starting a worker that provides it.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use super::worker::{Worker, survey_cuda};
+use crate::engine::library;
+use crate::engine::library::OrtLibrary;
+use crate::engine::protocol::{Order, Setup, Started};
+use crate::run::placement::Hardware;
+use crate::settings::{Assignments, Baseline, Device, Engine, Precision, Settings, is_temperature};
+use crate::util::{Failure, Outcome, ProblemKind, Result};
+
+#[derive(Clone, Default)]
+pub struct LocalOptions {
+    pub device: Device,
+    pub precision: Precision,
+    pub assignments: Assignments,
+    pub threads: Option<usize>,
+    pub ort_lib: Option<PathBuf>,
+    pub backends: Option<PathBuf>,
+    pub cpu_variant: Option<String>,
+    pub provider_options: Assignments,
+    pub provider_lib: Option<PathBuf>,
+    pub allow_software_device: bool,
+    /// Looking may start Python, so it is done once.
+    pub found_library: Arc<OnceLock<OrtLibrary>>,
+    /// See `warm_up`.
+    pub warm_worker: Arc<Mutex<Option<Worker>>>,
+}
+
+impl LocalOptions {
+    pub fn ort_library(&self) -> &OrtLibrary {
+        self.found_library.get_or_init(|| OrtLibrary::find(self.ort_lib.as_deref()))
+    }
+
+    /// The same libraries, with none of the settings that are being checked.
+    pub fn float32_on_cpu(&self) -> Self {
+        let Self { threads, ort_lib, backends, found_library, .. } = self.clone();
+        Self { precision: Precision::Float32, threads, ort_lib, backends, found_library, ..Self::default() }
+    }
+
+    pub fn settings(&self, baseline: Baseline, device: &Device) -> Result<Settings> {
+        Settings::new(self.precision, baseline, device).with(&self.assignments)
+    }
+
+    /// The folders of pip's CUDA libraries, which the run puts on the loader's path.
+    pub fn cuda_folders(&self, setup: &Setup) -> Vec<PathBuf> {
+        setup.nvidia_card().map(|_| self.ort_library().cuda_folders()).unwrap_or_default()
+    }
+
+    /// Has a worker open ONNX Runtime while the model's files are read. Only on the CPU is a worker's environment
+    /// known before the model is. Whatever fails here fails again in `start`, and is told there.
+    pub fn warm_up(&self, timeout: Duration) {
+        let spawn = || {
+            let variables = self.settings(Baseline::default(), &Device::Cpu)?.environment(Engine::Onnx, &Device::Cpu);
+            let mut worker = Worker::for_run(variables, Vec::new(), timeout)?;
+            worker.send(&Order::OpenOnnxRuntime(self.ort_library().path.clone())).map(|()| worker)
+        };
+        if self.device == Device::Cpu {
+            *self.warm_worker.lock().expect("no holder panics") = spawn().ok();
+        }
+    }
+
+    fn worker_for(&self, setup: &Setup, timeout: Duration) -> Result<Worker> {
+        let Setup { engine, device, settings, .. } = setup;
+        let suits = *engine == Engine::Onnx && *device == Device::Cpu;
+        match self.warm_worker.lock().expect("no holder panics").take_if(|_| suits) {
+            Some(worker) => Ok(worker),
+            None => Worker::for_run(settings.environment(*engine, device), self.cuda_folders(setup), timeout),
+        }
+    }
+
+    /// Starts the runtime on the device asked for. Only `auto` may settle for another.
+    pub fn start(&self, engine: Engine, baseline: Baseline, timeout: Duration) -> Result<(Worker, Setup, Started)> {
+        let on = |device| self.start_on(device, engine, baseline, timeout);
+        match &self.device {
+            Device::Gpu => match self.accelerator(engine, timeout)? {
+                Device::Cuda(card) => on(Device::Cuda(card)).map_err(|failure| with_other_vendors(failure, engine)),
+                device => on(device),
+            },
+            // Core ML compiles a graph for each shape, which takes minutes: it must be asked for.
+            Device::Auto if cfg!(target_os = "macos") && engine == Engine::Onnx => on(Device::Cpu),
+            Device::Auto => self.accelerator(engine, timeout).and_then(on).or_else(|failure| match failure.outcome {
+                Outcome::NotAsAsked => on(Device::Cpu),
+                _ => Err(failure),
+            }),
+            device => on(device.clone()),
+        }
+    }
+
+    /// What `gpu` means on this host. With NVIDIA's driver and a CUDA backend it is CUDA, even where CUDA is broken:
+    /// a server would then run on the CPU, and a pass through Vulkan would hide that.
+    fn accelerator(&self, engine: Engine, timeout: Duration) -> Result<Device> {
+        let portable = match (cfg!(target_os = "macos"), engine) {
+            (true, Engine::Onnx) => return Ok(Device::CoreMl),
+            (true, Engine::Llama) => return Ok(Device::Metal),
+            (false, Engine::Onnx) => Device::WebGpu,
+            (false, Engine::Llama) => Device::Vulkan(0),
+        };
+        let start = |device| self.start_on(device, engine, Baseline::default(), timeout).map(|(.., started)| started);
+        let offers = start(Device::Cpu)?.offers;
+        let has = |device: &Device| offers.iter().any(|offered| device.backend_in(engine) == Some(offered));
+        if !has(&portable) || (has(&Device::Cuda(0)) && survey_cuda(timeout)?.version.is_some()) {
+            return Ok(Device::Cuda(0));
+        }
+        if !portable.is_vulkan() {
+            return Ok(portable);
+        }
+        // A card of its own comes before the graphics in the CPU.
+        Ok(Device::Vulkan(start(portable)?.discrete.iter().position(|&discrete| discrete).unwrap_or(0)))
+    }
+
+    fn start_on(
+        &self,
+        device: Device,
+        engine: Engine,
+        baseline: Baseline,
+        timeout: Duration,
+    ) -> Result<(Worker, Setup, Started)> {
+        if device == Device::Metal && self.precision > Precision::Fast {
+            return Err(Failure::not_as_asked(
+                "Metal has no exact mode: it narrows every product to 16 bits",
+                "use --precision fast, or --device cpu",
+            ));
+        }
+        // `explain` also tries the CPU, which takes no other provider's options.
+        let has_provider = engine == Engine::Onnx && device != Device::Cpu;
+        let setup = Setup {
+            engine,
+            settings: self.settings(baseline, &device)?,
+            device,
+            threads: self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)),
+            library: match engine {
+                Engine::Onnx => self.ort_library().path.clone(),
+                Engine::Llama => library::backends_folder(self.backends.as_deref()),
+            },
+            cpu_variant: self.cpu_variant.clone(),
+            provider_options: if has_provider { self.provider_options.clone() } else { Assignments::new() },
+            plugin: self.provider_lib.as_ref().filter(|_| has_provider).and_then(|file| std::path::absolute(file).ok()),
+            allow_software: self.allow_software_device,
+        };
+        let (worker, started) = self.worker_for(&setup, timeout)?.start(&setup).map_err(|failure| {
+            let clash = (engine == Engine::Onnx).then(|| self.ort_library().clashing_wheels()).flatten();
+            Failure { next: clash.unwrap_or(failure.next), ..failure }
+        })?;
+        if started.hardware == Hardware::Software && !self.allow_software_device {
+            let name = started.device_name.unwrap_or_default();
+            return Err(Failure::not_as_asked(
+                format!("{} is a software device, a program on the CPU and no GPU: {name}", setup.device),
+                "install the GPU's Vulkan driver, and give a container /dev/dri; --allow-software-device accepts it knowingly",
+            ).of_kind(ProblemKind::WrongDevice));
+        }
+        Ok((worker, setup, started))
+    }
+
+    pub fn temperatures(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.assignments.iter().filter(|(key, _)| is_temperature(key))
+    }
+}
+
+/// `gpu` comes to CUDA also where the runtime has no other GPU backend, and the host's card may not be NVIDIA's.
+fn with_other_vendors(failure: Failure, engine: Engine) -> Failure {
+    let device = if engine == Engine::Onnx { "webgpu" } else { "vulkan" };
+    Failure { next: format!("{}. For an AMD or Intel GPU, see what --device {device} needs", failure.next), ..failure }
+}

@@ -1,0 +1,236 @@
+//! Talking to a server: JSON over HTTP, with its token, its time-out, and patience while it is busy.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use ureq::http;
+use ureq::tls::{RootCerts, TlsConfig};
+
+use super::address::Server;
+use crate::runner::answering::parse_reply;
+use crate::util::{Failure, ProblemKind, Result, limits, shorten};
+
+const REFUSALS: [u16; 3] = [400, 413, 422];
+const BUSY: [u16; 3] = [429, 503, 529];
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+
+struct Response {
+    status: u16,
+    body: String,
+    retry_after: Option<Duration>,
+}
+
+/// Why a request got no answer.
+pub enum Stop {
+    Refused(String),
+    /// The server replied, and its reply is no answer.
+    Fault(String),
+    Failed(Failure),
+}
+
+impl From<Failure> for Stop {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+pub type Asked<T> = std::result::Result<T, Stop>;
+
+pub struct Http<'a> {
+    pub server: &'a Server,
+    agent: ureq::Agent,
+    timeout: Duration,
+}
+
+impl<'a> Http<'a> {
+    pub fn new(server: &'a Server, timeout: Duration) -> Self {
+        // ring builds in seconds; the provider that rustls prefers needs a second C library.
+        #[allow(deprecated)]
+        let crypto = Arc::new(rustls::crypto::ring::default_provider());
+        let tls = TlsConfig::builder()
+            .root_certs(RootCerts::PlatformVerifier)
+            .unversioned_rustls_crypto_provider(crypto)
+            .build();
+        // No redirect and no proxy: the token goes to the named host alone, and so do the questions.
+        // No kept connection either, since one that the server has just closed would fail a sound run.
+        let config = ureq::Agent::config_builder().max_redirects(0).proxy(None).max_idle_connections(0);
+        let agent = config.http_status_as_error(false).timeout_global(Some(timeout)).tls_config(tls).build().into();
+        Self { server, agent, timeout }
+    }
+
+    /// Until the server takes connections, and no longer says that it is loading.
+    pub fn wait_until_ready(&self, longest: Duration) -> Result<()> {
+        let began = Instant::now();
+        loop {
+            let left = longest.saturating_sub(began.elapsed()).max(SHORTEST_PAUSE);
+            let why = match self.exchange("/health", None, left) {
+                Ok(response) if !BUSY.contains(&response.status) => return Ok(()),
+                Ok(response) => format!("HTTP {}: {}", response.status, self.excerpt(&response.body)),
+                Err(failure) => failure.message,
+            };
+            if began.elapsed() >= longest {
+                let message = format!("the server was not ready after {} s", longest.as_secs_f64());
+                return Err(Failure::could_not_run(message, "read its log, or raise --wait").with_detail(&why));
+            }
+            thread::sleep(SHORTEST_PAUSE);
+        }
+    }
+
+    /// Null where the server has no such page.
+    pub fn page(&self, route: &str) -> Result<Value> {
+        let response = self.patiently(route, None)?;
+        match response.status {
+            200 => Ok(parse_reply(response.body.as_bytes()).unwrap_or_default()),
+            401 => Err(self.unexpected(&response, "GET", route)),
+            _ => Ok(Value::Null),
+        }
+    }
+
+    pub fn post(&self, route: &str, body: &Value) -> Asked<Value> {
+        self.post_text(route, &body.to_string())
+    }
+
+    pub fn post_text(&self, route: &str, body: &str) -> Asked<Value> {
+        let response = self.patiently(route, Some(body))?;
+        match response.status {
+            200 => Ok(parse_reply(response.body.as_bytes()).unwrap_or(Value::String(response.body))),
+            status if REFUSALS.contains(&status) => {
+                Err(Stop::Refused(format!("HTTP {status}: {}", self.excerpt(&response.body))))
+            }
+            _ => Err(self.unexpected(&response, "POST", route).into()),
+        }
+    }
+
+    /// For a reply that has not the shape of its API's.
+    pub fn garbled(&self, message: &str, reply: &Value) -> Stop {
+        let text = reply.as_str().map_or_else(|| reply.to_string(), str::to_owned);
+        let next = "check that the URL names a server of this API, and read its log";
+        Failure::could_not_run(format!("the server's reply {message}"), next).with_detail(&self.excerpt(&text)).into()
+    }
+
+    fn unexpected(&self, Response { status, body, .. }: &Response, method: &str, route: &str) -> Failure {
+        let next = match status {
+            401 | 403 if self.server.token.is_some() => "it did not accept the token: check its value",
+            401 | 403 => "put its token in DRIFTGATE_TOKEN, or name the variable with --token-env",
+            404 => "check the URL and --model",
+            300..=399 => "redirects are not followed: give the final URL",
+            501 => "start it with the flag for this task",
+            _ => "read the server's log",
+        };
+        let message = format!("the server answered HTTP {status} to {method} {}{route}", self.server.base);
+        Failure::could_not_run(message, next).with_detail(&self.excerpt(body))
+    }
+
+    /// Where the claim is not `needed`, a server that has no such routes, or hangs on them, is still asked its cases.
+    pub fn claimed_device(&self, needed: bool) -> Result<Option<String>> {
+        for route in ["/health", "/healthz", "/v1/models"] {
+            let response = if needed {
+                self.patiently(route, None)
+            } else {
+                self.exchange(route, None, self.timeout.min(Duration::from_secs(2)))
+            };
+            let page = match response {
+                Ok(response) if response.status == 200 => parse_reply(response.body.as_bytes()).unwrap_or_default(),
+                Ok(_) => continue,
+                Err(failure) => return if needed { Err(failure) } else { Ok(None) },
+            };
+            let models = page["data"].as_array().or(page["models"].as_array()).map_or(&[][..], Vec::as_slice);
+            let ours = |entry: &&Value| {
+                models.len() == 1
+                    || self.server.model.as_ref().is_some_and(|id| entry["id"] == *id || entry["name"] == *id)
+            };
+            let entry = models.iter().find(ours).unwrap_or(&page);
+            if let Some(device) = entry["device"].as_str().or(entry["conformance"]["device"].as_str()) {
+                return Ok(Some(self.without_token(device)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A server may echo the token.
+    pub fn without_token(&self, text: &str) -> String {
+        self.server.token.as_ref().map_or(text.to_owned(), |token| text.replace(token, "(token)"))
+    }
+
+    fn exchange(&self, route: &str, body: Option<&str>, timeout: Duration) -> Result<Response> {
+        let url = format!("{}{route}", self.server.base);
+        let send = || -> std::result::Result<Response, ureq::Error> {
+            let mut request = http::Request::builder().uri(&url).header("Accept", "application/json");
+            if let Some(token) = &self.server.token {
+                request = request.header("Authorization", format!("Bearer {token}"));
+            }
+            let mut response = match body {
+                Some(body) => {
+                    self.agent.run(request.method("POST").header("Content-Type", "application/json").body(body)?)?
+                }
+                None => self
+                    .agent
+                    .run(self.agent.configure_request(request.body(())?).timeout_global(Some(timeout)).build())?,
+            };
+            let retry_after = response.headers().get("Retry-After").and_then(|value| retry_after(value.to_str().ok()?));
+            let body = response.body_mut().with_config().limit(limits::LINE.most as u64).read_to_vec()?;
+            Ok(Response {
+                status: response.status().as_u16(),
+                body: String::from_utf8_lossy(&body).into_owned(),
+                retry_after,
+            })
+        };
+        send().map_err(|error| match error {
+            ureq::Error::Timeout(_) => Failure::could_not_run(
+                format!("the server at {url} timed out after {} s", timeout.as_secs_f64()),
+                "check the server; raise --timeout if it is only slow",
+            )
+            .of_kind(ProblemKind::Timeout),
+            ureq::Error::BodyExceedsLimit(most) => Failure::could_not_run(
+                format!("the server at {url} floods its reply: over {most} bytes"),
+                "check that the URL names the model's server",
+            ),
+            other => Failure::could_not_run(
+                format!("the server at {url} is unreachable or dropped the connection: {other}"),
+                "check that it is running, and read its log",
+            ),
+        })
+    }
+
+    /// Waits out a server that is loading or busy, for as long as the time-out allows.
+    fn patiently(&self, route: &str, body: Option<&str>) -> Result<Response> {
+        let (began, mut backoff) = (Instant::now(), SHORTEST_PAUSE);
+        loop {
+            let response = self.exchange(route, body, self.timeout)?;
+            if !BUSY.contains(&response.status) {
+                return Ok(response);
+            }
+            let pause = response.retry_after.unwrap_or(backoff).max(SHORTEST_PAUSE);
+            if pause > self.timeout.saturating_sub(began.elapsed()) {
+                let message = format!(
+                    "the server still answers {}, and would not be ready within the time-out of {} s",
+                    response.status,
+                    self.timeout.as_secs_f64()
+                );
+                return Err(Failure::could_not_run(
+                    message,
+                    "wait until it is ready, lower --jobs, or raise --timeout",
+                )
+                .with_detail(&self.excerpt(&response.body)));
+            }
+            thread::sleep(pause);
+            backoff = (backoff * 2).min(Duration::from_secs(5));
+        }
+    }
+
+    fn excerpt(&self, body: &str) -> String {
+        shorten(self.without_token(body).trim(), 300)
+    }
+}
+
+/// Seconds, or a date.
+fn retry_after(value: &str) -> Option<Duration> {
+    let date = || {
+        jiff::fmt::rfc2822::parse(value)
+            .ok()
+            .map(|date| date.timestamp().duration_since(jiff::Timestamp::now()).as_secs_f64().max(0.0))
+    };
+    Duration::try_from_secs_f64(value.trim().parse().ok().or_else(date)?).ok()
+}

@@ -1,0 +1,93 @@
+//! What the reference and the model's files tell of how a server is to be asked.
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value};
+
+use super::address::Server;
+use super::http::{Asked, Stop};
+use crate::model::Model;
+use crate::run::{CaseResult, Run};
+use crate::task::case::{Case, Request};
+use crate::task::{Labelling, Preprocessing, Source, Task, Values, value_of};
+use crate::util::Failure;
+
+pub struct Known<'a> {
+    pub task: Task,
+    pub reference: Option<&'a Run>,
+    pub model: Option<&'a Model>,
+    expected: HashMap<&'a str, &'a CaseResult>,
+    pub preprocessing: Preprocessing,
+    pub labelling: Labelling,
+}
+
+impl<'a> Known<'a> {
+    pub fn new(task: Task, server: &Server, reference: Option<&'a Run>, model: Option<&'a Model>) -> Self {
+        let of_model = model.map(|model| model.preprocessing.clone()).unwrap_or_default();
+        let longest = || reference?.results.iter().map(|it| it.answers.len()).max().filter(|_| task.is_per_token());
+        let max_length = Source::Flag
+            .gave(server.max_length)
+            .or(Source::Reference.gave(reference.and_then(|run| value_of(&run.preprocessing.max_length))))
+            .or(of_model.max_length)
+            .or(Source::Reference.gave(longest()));
+        let normalize = Source::Flag
+            .gave(server.normalize)
+            .or(Source::Reference.gave(reference.and_then(Run::is_normalized)))
+            .or(of_model.normalize)
+            .or(Source::Default.gave(task.gives_vectors().then_some(true)));
+        let of_reference = || {
+            let answer = reference?.results.iter().find_map(|result| result.answers.values().next())?;
+            Some(Labelling {
+                names: reference?.labels.clone(),
+                multi_label: matches!(answer.values, Values::Independent(_)),
+            })
+        };
+        Self {
+            task,
+            reference,
+            model,
+            expected: reference.map(Run::by_id).unwrap_or_default(),
+            preprocessing: Preprocessing { max_length, normalize, ..Preprocessing::default() },
+            labelling: model
+                .and_then(|model| model.planner().labelling().cloned())
+                .or_else(of_reference)
+                .unwrap_or_default(),
+        }
+    }
+
+    pub fn max_length(&self) -> Option<usize> {
+        value_of(&self.preprocessing.max_length)
+    }
+
+    pub fn normalizes(&self) -> bool {
+        value_of(&self.preprocessing.normalize) == Some(true)
+    }
+
+    pub fn expected(&self, case: &Case) -> Option<&'a CaseResult> {
+        self.expected.get(case.id.as_str()).copied()
+    }
+
+    /// For a server that gives logits in the model's own order, with no names.
+    pub fn name_logits(&self, logits: &Value) -> Asked<Value> {
+        let (names, count) = (&self.labelling.names, logits.as_array().map_or(0, Vec::len));
+        if names.is_empty() {
+            let message = "this server gives its labels by number, and nothing here names them";
+            return Err(Failure::invalid(message, "name the model's folder too, for its config.json").into());
+        }
+        if names.len() != count {
+            return Err(Stop::Fault(format!("the server gave {count} logits for {} labels", names.len())));
+        }
+        Ok(self.activate(names.iter().cloned().zip(logits.as_array().into_iter().flatten().cloned()).collect()))
+    }
+
+    /// A logit that is no number stays one, so that the answer fails.
+    pub fn activate(&self, named: Map<String, Value>) -> Value {
+        let Some(logits) = named.values().map(Value::as_f64).collect::<Option<Vec<_>>>() else { return named.into() };
+        named.into_iter().map(|(name, _)| name).zip(self.labelling.probabilities(logits)).collect()
+    }
+}
+
+/// A member of a request that has been checked against its task.
+pub fn member(request: &Request, key: &str) -> Value {
+    request.members().get(key).and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default()
+}

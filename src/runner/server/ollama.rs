@@ -1,0 +1,180 @@
+//! Ollama. It takes and gives text and no token ids, and it alone says how much of a model is on the GPU.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::dialect::{DeviceClaim, Dialect, Route, Said, no_logprobs, no_token_ids, sample, top_k_cap, uncut_or_cut};
+use super::http::{Asked, Http, Stop};
+use super::known::{Known, member};
+use super::openai::choose_model;
+use super::spelling::Spelling;
+use crate::run::{Caveat, CaveatKind};
+use crate::settings::Device;
+use crate::task::case::Case;
+use crate::task::{Task, top_lists};
+use crate::util::{Failure, ProblemKind, Result};
+
+const MOST_LOGPROBS: usize = 20;
+/// It gives no log-probabilities where it samples half a character or the end of the text. They are those from
+/// before sampling, so we sample any token at all, and try other seeds.
+const SEEDS: u32 = 16;
+const FLAT_TEMPERATURE: f64 = 1000.0;
+
+pub struct Ollama<'a> {
+    http: Http<'a>,
+    known: Known<'a>,
+    version: Value,
+    model: Value,
+    spelling: Option<Spelling<'a>>,
+}
+
+/// The likeliest next tokens by their text, and how many tokens the server made of the prompt.
+type Listed = (Vec<(String, f64)>, Option<usize>);
+
+impl<'a> Ollama<'a> {
+    pub const ROUTES: [Route<Self>; 2] = [(Task::NextToken, Self::next_token), (Task::Embed, Self::embed)];
+
+    pub fn start(http: Http<'a>, known: Known<'a>, timeout: Duration) -> Result<Self> {
+        let model = choose_model(&http, &http.page("/api/tags")?["models"], "name")?;
+        if model.is_null() {
+            return Err(Failure::usage("Ollama lists no model", "name one with --model"));
+        }
+        let spelling = (known.task == Task::NextToken).then(|| Spelling::new(&known, timeout)).transpose()?;
+        Ok(Self { version: http.page("/api/version")?["version"].take(), http, known, model, spelling })
+    }
+
+    fn embed(&self, Case { request, .. }: &Case) -> Asked<Said> {
+        let (model, text) = (&self.model["name"], member(request, "text"));
+        if !self.known.normalizes() {
+            // Only the older route leaves a vector's length alone.
+            let reply = self.http.post("/api/embeddings", &json!({"model": model, "prompt": text}))?;
+            return Said::embedding(request, &reply["embedding"], None, None);
+        }
+        let ask =
+            |truncate| self.http.post("/api/embed", &json!({"model": model, "input": [text], "truncate": truncate}));
+        let (reply, cut) = uncut_or_cut(ask)?;
+        match reply["embeddings"].as_array().map(Vec::as_slice) {
+            Some([vector]) => Said::embedding(request, vector, None, cut),
+            _ => Err(self.http.garbled("has not one embedding", &reply)),
+        }
+    }
+
+    /// Each start of the text is sent as text, and counts only if the server makes as many tokens of it.
+    fn next_token(&self, case: &Case) -> Asked<Said> {
+        let spelling = self.spelling.as_ref().expect("it is made for this task");
+        let expected = self.known.expected(case);
+        let ids = spelling.tokens(case, expected)?;
+        let text = member(&case.request, "text");
+        // It needs room for one token more, which a text that fills its context does not leave.
+        let askable = ids.len() - usize::from(Some(ids.len()) == self.known.max_length() && ids.len() > 1);
+        let (chosen, mut lists, mut added) = (sample(askable, self.http.server.positions), vec![None; ids.len()], 0);
+        for position in (0..askable).filter(|&position| chosen(position)) {
+            let Some(prompt) = spelling.text(&ids[added.min(position + 1)..=position], text.as_str()) else { continue };
+            let (listed, counted) = self.likeliest(&prompt, position)?;
+            match counted.filter(|&counted| counted != position + 1) {
+                None => {
+                    let known =
+                        expected.and_then(|result| result.answers.get_index(position)).map(|(_, answer)| answer);
+                    lists[position] = spelling.identify(listed, known);
+                }
+                // It puts its own BOS before any prompt.
+                Some(2) if position == 0 && text.as_str().is_none_or(|text| !text.starts_with(&prompt)) => added = 1,
+                Some(counted) if text == prompt => {
+                    let fault = format!(
+                        "the server split the text otherwise, or cut it: {counted} tokens for the reference's {}",
+                        ids.len()
+                    );
+                    return Err(Stop::Fault(fault));
+                }
+                // A text's start need not split as the whole does.
+                Some(_) => {}
+            }
+        }
+        Ok(top_lists(&ids, lists).into())
+    }
+
+    fn likeliest(&self, prompt: &str, position: usize) -> Asked<Listed> {
+        for seed in 1..=SEEDS {
+            let options = json!({"num_predict": 1, "seed": seed, "temperature": FLAT_TEMPERATURE, "top_k": 0, "top_p": 1, "min_p": 0});
+            let body = json!({"model": self.model["name"], "prompt": prompt, "raw": true, "stream": false,
+                "logprobs": true, "top_logprobs": MOST_LOGPROBS, "options": options});
+            let reply = self.http.post("/api/generate", &body)?;
+            let entry = |token: &Value| Some((token["token"].as_str()?.to_owned(), token["logprob"].as_f64()?.exp()));
+            let listed = reply["logprobs"][0]["top_logprobs"].as_array().filter(|list| !list.is_empty());
+            if let Some(listed) = listed.and_then(|list| list.iter().map(entry).collect()) {
+                return Ok((listed, reply["prompt_eval_count"].as_u64().map(|count| count as usize)));
+            }
+        }
+        Err(no_logprobs(position))
+    }
+
+    /// Null until it has been asked.
+    fn loaded(&self) -> Result<Value> {
+        let name = self.model["name"].as_str().unwrap_or_default();
+        let ours =
+            |entry: &&Value| [name.to_owned(), format!("{name}:latest")].iter().any(|name| entry["name"] == *name);
+        Ok(self.http.page("/api/ps")?["models"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .find(ours)
+            .cloned()
+            .unwrap_or_default())
+    }
+}
+
+impl Dialect for Ollama<'_> {
+    fn http(&self) -> &Http<'_> {
+        &self.http
+    }
+
+    fn claims(&self) -> Vec<(&'static str, Value)> {
+        vec![
+            ("server version", self.version.clone()),
+            ("model", self.model["name"].clone()),
+            ("model digest", self.model["digest"].clone()),
+            ("model type", self.model["details"]["quantization_level"].clone()),
+        ]
+    }
+
+    fn caveats(&self) -> Vec<Caveat> {
+        let of_decoder = [
+            top_k_cap(MOST_LOGPROBS),
+            CaveatKind::PromptCache.because("the server's prompt cache cannot be turned off"),
+        ];
+        [no_token_ids()].into_iter().chain(of_decoder.into_iter().filter(|_| self.spelling.is_some())).collect()
+    }
+
+    /// It loads a model when it is first asked, and may move it later.
+    fn device_claim(&self, asked: Option<&Device>, has_answered: bool) -> Result<Option<DeviceClaim>> {
+        if !has_answered {
+            return Ok(None);
+        }
+        let loaded = self.loaded()?;
+        let sizes = loaded["size_vram"].as_u64().zip(loaded["size"].as_u64().filter(|&size| size > 0));
+
+        let (device, says) = match sizes {
+            Some((on_gpu, size)) => (
+                if on_gpu >= size {
+                    "gpu"
+                } else if on_gpu == 0 {
+                    "cpu"
+                } else {
+                    "gpu and cpu"
+                },
+                format!(
+                    "has {}% of the model on the GPU (size_vram {on_gpu} of size {size})",
+                    100 * u128::from(on_gpu) / u128::from(size)
+                ),
+            ),
+            None => ("", "does not say how much of the model is on the GPU (no size_vram in /api/ps)".to_owned()),
+        };
+        let wanted = |asked: &Device| if *asked == Device::Cpu { "cpu" } else { "gpu" };
+        let mismatch = asked.filter(|&asked| *asked != Device::Auto && device != wanted(asked)).map(|asked| Failure::not_as_asked(
+                format!("--device {asked} was asked for, and Ollama {says}"),
+                "read its log for the GPUs that it found; free their memory, or lower num_ctx; `ollama ps` shows the split",
+            ).of_kind(ProblemKind::WrongDevice));
+        Ok(Some(DeviceClaim { device: device.to_owned(), mismatch, context_length: loaded["context_length"].as_u64() }))
+    }
+}

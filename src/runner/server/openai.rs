@@ -1,0 +1,70 @@
+//! Plain `POST /v1/embeddings`, which most servers have. It takes text, and says little of itself.
+
+use serde_json::{Value, json};
+
+use super::dialect::{Dialect, Route, Said, by_index, no_token_ids};
+use super::http::{Asked, Http};
+use super::known::member;
+use crate::run::Caveat;
+use crate::task::Task;
+use crate::task::case::Case;
+use crate::util::{Failure, Result, some_of};
+
+pub struct OpenAi<'a> {
+    http: Http<'a>,
+    model: Value,
+}
+
+/// The entry of `list` whose `key` is `--model`, or else its only one. Null if nothing names a model.
+pub fn choose_model(http: &Http, list: &Value, key: &str) -> Result<Value> {
+    let all = list.as_array().map_or(&[][..], Vec::as_slice);
+    match (&http.server.model, all) {
+        (Some(name), _) => {
+            let named =
+                |entry: &&Value| [name.clone(), format!("{name}:latest")].iter().any(|name| entry[key] == *name);
+            Ok(all.iter().find(named).cloned().unwrap_or_else(|| json!({key: name})))
+        }
+        (None, []) => Ok(Value::Null),
+        (None, [only]) => Ok(only.clone()),
+        (None, several) => Err(Failure::usage(
+            format!("the server has several models: {}", some_of(several.iter().map(|entry| &entry[key]), 10)),
+            "name one with --model",
+        )),
+    }
+}
+
+/// `body`, naming the model if there is one.
+pub fn for_model(model: &Value, mut body: Value) -> Value {
+    if !model.is_null() {
+        body["model"] = model.clone();
+    }
+    body
+}
+
+impl<'a> OpenAi<'a> {
+    pub const ROUTES: [Route<Self>; 1] = [(Task::Embed, Self::embed)];
+
+    pub fn start(http: Http<'a>) -> Result<Self> {
+        Ok(Self { model: choose_model(&http, &http.page("/v1/models")?["data"], "id")?, http })
+    }
+
+    fn embed(&self, case: &Case) -> Asked<Said> {
+        let body = json!({"input": [member(&case.request, "text")], "encoding_format": "float"});
+        let reply = self.http.post("/v1/embeddings", &for_model(&self.model["id"], body))?;
+        Said::embedding(&case.request, &by_index(&self.http, &reply["data"], "embedding", 1)?[0], None, None)
+    }
+}
+
+impl Dialect for OpenAi<'_> {
+    fn http(&self) -> &Http<'_> {
+        &self.http
+    }
+
+    fn claims(&self) -> Vec<(&'static str, Value)> {
+        vec![("model", self.model["id"].clone())]
+    }
+
+    fn caveats(&self) -> Vec<Caveat> {
+        vec![no_token_ids()]
+    }
+}

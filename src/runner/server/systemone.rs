@@ -1,0 +1,45 @@
+//! `POST /v1/systemone`: a decision model, in any server's dialect.
+
+use serde_json::Value;
+
+use super::dialect::{Dialect, Route, Said};
+use super::http::{Asked, Http};
+use crate::task::Task;
+use crate::task::case::{Case, Request};
+use crate::task::decision::{has_error_and_answers, read_reply};
+
+pub const ROUTE: &str = "/v1/systemone";
+
+pub struct SystemOne<'a>(pub Http<'a>);
+
+impl SystemOne<'_> {
+    pub const ROUTES: [Route<Self>; 1] = [(Task::Decision, Self::ask)];
+
+    fn body(&self, request: &Request) -> String {
+        let Some(model) = &self.0.server.model else { return request.text().to_owned() };
+        let (model, mut members) =
+            (serde_json::value::to_raw_value(model).expect("a string is JSON"), request.members());
+        members.insert("model".into(), &model);
+        serde_json::to_string(&members).expect("its members are JSON")
+    }
+
+    fn ask(&self, case: &Case) -> Asked<Said> {
+        let reply = self.0.post_text(ROUTE, &self.body(&case.request))?;
+        if has_error_and_answers(&reply) {
+            return Err(self.0.garbled("has both an error and answers", &reply));
+        }
+        read_reply(&case.request, &reply)
+            .map(Said::from)
+            .ok_or_else(|| self.0.garbled("is not JSON with \"answers\"", &reply))
+    }
+}
+
+impl Dialect for SystemOne<'_> {
+    fn http(&self) -> &Http<'_> {
+        &self.0
+    }
+
+    fn claims(&self) -> Vec<(&'static str, Value)> {
+        Vec::new()
+    }
+}

@@ -1,0 +1,107 @@
+//! Hugging Face's text-embeddings-inference. It would decode token ids and split them again, so it is sent text.
+
+use serde_json::{Map, Value, json};
+
+use super::dialect::{Cut, Dialect, Route, Said, by_index, token_ids, uncut_or_cut};
+use super::http::{Asked, Http, Stop};
+use super::known::{Known, member};
+use crate::task::case::Case;
+use crate::task::{Search, Task};
+use crate::util::{Failure, Result};
+
+/// The default of `--max-client-batch-size`.
+const USUAL_BATCH: u64 = 32;
+
+pub struct Tei<'a> {
+    http: Http<'a>,
+    known: Known<'a>,
+    info: Value,
+}
+
+impl<'a> Tei<'a> {
+    pub const ROUTES: [Route<Self>; 3] =
+        [(Task::Embed, Self::embed), (Task::Classify, Self::classify), (Task::Rerank, Self::rerank)];
+
+    pub fn start(http: Http<'a>, known: Known<'a>) -> Result<Self> {
+        let info = http.page("/info")?;
+        let serves = info["model_type"].as_object().and_then(|kinds| kinds.keys().next());
+        if let Some(kind) = serves.filter(|kind| (*kind == "embedding") != (known.task == Task::Embed)) {
+            let message = format!("this TEI serves a model of the type {kind}, which has no task {}", known.task);
+            return Err(Failure::usage(message, "name the server of the reference's model"));
+        }
+        Ok(Self { http, known, info })
+    }
+
+    fn post(&self, route: &str, body: Value) -> Asked<(Value, Option<Cut>)> {
+        uncut_or_cut(|truncate| {
+            let mut body = body.clone();
+            body["truncate"] = truncate.into();
+            self.http.post(route, &body)
+        })
+    }
+
+    /// Those that it read, unless it cut the text, or is too old to have the route.
+    fn tokens(&self, text: &Value, cut: Option<Cut>) -> Option<Vec<u32>> {
+        let reply =
+            cut.is_none().then(|| self.http.post("/tokenize", &json!({"inputs": text, "add_special_tokens": true})))?;
+        token_ids(&self.http, &reply.ok()?[0].as_array()?.iter().map(|token| token["id"].clone()).collect()).ok()
+    }
+
+    fn rerank(&self, case: &Case) -> Asked<Said> {
+        let (Search { query, documents }, mut scores, mut any_cut) = (Search::of(&case.request)?, Vec::new(), None);
+        for texts in
+            documents.chunks(self.info["max_client_batch_size"].as_u64().unwrap_or(USUAL_BATCH).max(1) as usize)
+        {
+            let (reply, cut) = self.post("/rerank", json!({"query": query, "texts": texts, "raw_scores": true}))?;
+            scores.extend(by_index(&self.http, &reply, "score", texts.len())?);
+            any_cut = any_cut.or(cut);
+        }
+        Ok(Said::of(Task::Rerank, &case.request, &json!({"scores": scores}), any_cut))
+    }
+
+    /// As logits, since its own activation is a softmax even where each label stands alone.
+    fn classify(&self, case: &Case) -> Asked<Said> {
+        let text = &member(&case.request, "text");
+        let pair =
+            Some(member(&case.request, "text_pair")).filter(|pair| pair.as_str().is_some_and(|it| !it.is_empty()));
+        let inputs = pair.as_ref().map_or(text.clone(), |pair| json!([text, pair]));
+        let (reply, cut) = self.post("/predict", json!({"inputs": inputs, "raw_scores": true}))?;
+        let entry = |label: &Value| Some((label["label"].as_str()?.to_owned(), label["score"].clone()));
+        let listed = reply.as_array().and_then(|labels| labels.iter().map(entry).collect::<Option<Vec<_>>>());
+        let listed = listed.ok_or_else(|| self.http.garbled("has no list of labels", &reply))?;
+        let logits: Map<String, Value> = listed.iter().cloned().collect();
+        if logits.len() < listed.len() {
+            return Err(Stop::Fault("the server gave one label twice".into()));
+        }
+        let tokens = pair.is_none().then(|| self.tokens(text, cut)).flatten();
+        let answer = json!({"probabilities": self.known.activate(logits), "tokens": tokens});
+        Ok(Said::of(Task::Classify, &case.request, &answer, cut))
+    }
+
+    fn embed(&self, case: &Case) -> Asked<Said> {
+        let text = member(&case.request, "text");
+        let (reply, cut) = self.post("/embed", json!({"inputs": text, "normalize": self.known.normalizes()}))?;
+        match reply.as_array().map(Vec::as_slice) {
+            Some([vector]) => Said::embedding(&case.request, vector, self.tokens(&text, cut).as_deref(), cut),
+            _ => Err(self.http.garbled("has not one embedding", &reply)),
+        }
+    }
+}
+
+impl Dialect for Tei<'_> {
+    fn http(&self) -> &Http<'_> {
+        &self.http
+    }
+
+    fn claims(&self) -> Vec<(&'static str, Value)> {
+        let keys = [
+            ("server version", "/version"),
+            ("model", "/model_id"),
+            ("model digest", "/model_sha"),
+            ("model type", "/model_dtype"),
+            ("pooling", "/model_type/embedding/pooling"),
+            ("context length", "/max_input_length"),
+        ];
+        keys.map(|(name, key)| (name, self.info.pointer(key).cloned().unwrap_or_default())).into()
+    }
+}

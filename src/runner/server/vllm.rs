@@ -1,0 +1,195 @@
+//! vLLM's OpenAI-compatible server. It gives a whole prompt's log-probabilities at once, up to a cap.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde_json::{Value, json};
+
+use super::dialect::{Cut, Dialect, Route, Said, by_index, cut_to, no_logprobs, token_ids, top_k_cap};
+use super::http::{Asked, Http, Stop};
+use super::known::{Known, member};
+use super::openai::{choose_model, for_model};
+use crate::run::Caveat;
+use crate::task::case::{Case, Request};
+use crate::task::{Probabilities, Reply, Search, TOP_TOKENS, Task, Values, top_lists};
+use crate::util::Result;
+
+/// The default of `--max-logprobs`.
+const USUAL_CAP: usize = 20;
+
+pub struct Vllm<'a> {
+    http: Http<'a>,
+    known: Known<'a>,
+    version: Value,
+    model: Value,
+    /// How many of the likeliest tokens it will list, once it has refused more.
+    cap: AtomicUsize,
+}
+
+impl<'a> Vllm<'a> {
+    pub const ROUTES: [Route<Self>; 5] = [
+        (Task::NextToken, Self::next_token),
+        (Task::Embed, Self::embed),
+        (Task::Classify, Self::classify),
+        (Task::Tag, Self::tag),
+        (Task::Rerank, Self::rerank),
+    ];
+
+    pub fn start(http: Http<'a>, known: Known<'a>) -> Result<Self> {
+        let model = choose_model(&http, &http.page("/v1/models")?["data"], "id")?;
+        Ok(Self { version: http.page("/version")?["version"].take(), http, known, model, cap: TOP_TOKENS.into() })
+    }
+
+    fn post(&self, route: &str, body: Value) -> Asked<Value> {
+        self.http.post(route, &for_model(&self.model["id"], body))
+    }
+
+    /// By the server's own template and vocabulary, so that the verdict compares those too.
+    fn tokens(&self, request: &Request) -> Asked<(Vec<u32>, Option<Cut>)> {
+        let tokenize = |body| token_ids(&self.http, &self.post("/tokenize", body)?["tokens"]);
+        let ids = tokenize(match member(request, "messages") {
+            Value::Null => json!({"prompt": member(request, "text"), "add_special_tokens": true}),
+            messages => json!({"messages": messages, "add_generation_prompt": true}),
+        })?;
+        cut_to(self.known.max_length(), ids, |text, framed| {
+            tokenize(json!({"prompt": text, "add_special_tokens": framed}))
+        })
+    }
+
+    fn next_token(&self, Case { request, .. }: &Case) -> Asked<Said> {
+        let (ids, cut) = self.tokens(request)?;
+        // It needs room for one token more, which a text that fills its context does not leave.
+        let prompt = &ids[..ids.len() - usize::from(self.model["max_model_len"] == ids.len())];
+        let mut lists = Vec::new();
+        if !prompt.is_empty() {
+            let (choice, cap) = self.complete(prompt)?;
+            for position in 0..prompt.len() {
+                let listed = match position + 1 == prompt.len() {
+                    true => &choice["logprobs"]["top_logprobs"][0],
+                    false => &choice["prompt_logprobs"][position + 1],
+                };
+                lists.push(Some(likeliest(listed, cap).ok_or_else(|| no_logprobs(position))?));
+            }
+        }
+        lists.resize(ids.len(), None);
+        Ok(Said { reply: top_lists(&ids, lists), cut })
+    }
+
+    /// With the number of tokens that were asked for at each position.
+    fn complete(&self, prompt: &[u32]) -> Asked<(Value, usize)> {
+        let cap = self.cap.load(Relaxed);
+        let mut body = json!({"prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": cap, "prompt_logprobs": cap,
+            "return_tokens_as_token_ids": true, "add_special_tokens": false});
+        if !self.http.server.warm {
+            body["cache_salt"] = format!("driftgate-{:016x}", RandomState::new().hash_one(prompt)).into();
+        }
+        match self.post("/v1/completions", body) {
+            Err(Stop::Refused(why)) if why.contains("logprobs") && allowed(&why) < cap => {
+                self.cap.fetch_min(allowed(&why), Relaxed);
+                self.complete(prompt)
+            }
+            reply => Ok((reply?["choices"][0].take(), cap)),
+        }
+    }
+
+    /// For a pooling model: the `key` of its one result.
+    fn pool(
+        &self,
+        route: &str,
+        key: &str,
+        mut body: Value,
+        request: &Request,
+    ) -> Asked<(Value, Vec<u32>, Option<Cut>)> {
+        let (ids, cut) = self.tokens(request)?;
+        (body["input"], body["add_special_tokens"]) = (json!(ids), false.into());
+        let mut reply = self.post(route, body)?;
+        if let Some(label) = reply["data"][0]["label"].as_str() {
+            self.check_label_order(label, &reply["data"][0]["probs"])?;
+        }
+        Ok((by_index(&self.http, &reply["data"].take(), key, 1)?.remove(0), ids, cut))
+    }
+
+    /// It names only its top label, which must be the one that we take to be in that place.
+    fn check_label_order(&self, label: &str, logits: &Value) -> Asked<()> {
+        let top = logits.as_array().into_iter().flatten().filter_map(Value::as_f64).fold(f64::MIN, f64::max);
+        let names = &self.known.labelling.names;
+        match names.iter().position(|name| name == label) {
+            Some(place) if logits[place].as_f64().is_none_or(|logit| logit == top) => Ok(()),
+            None if names.is_empty() => Ok(()),
+            _ => Err(Stop::Fault(format!(
+                "the server's top label, {label}, is in another place among the model's labels"
+            ))),
+        }
+    }
+
+    fn rerank(&self, Case { request, .. }: &Case) -> Asked<Said> {
+        let Search { query, documents } = Search::of(request)?;
+        let body = json!({"query": query, "documents": documents, "use_activation": false, "truncate_prompt_tokens": self.known.max_length()});
+        let scores = by_index(&self.http, &self.post("/rerank", body)?["results"], "relevance_score", documents.len())?;
+        Ok(Said::of(Task::Rerank, request, &json!({"scores": scores}), None))
+    }
+
+    fn embed(&self, Case { request, .. }: &Case) -> Asked<Said> {
+        let body = json!({"encoding_format": "float", "use_activation": self.known.normalizes()});
+        let (vector, ids, cut) = self.pool("/v1/embeddings", "embedding", body, request)?;
+        Said::embedding(request, &vector, Some(&ids), cut)
+    }
+
+    fn tag(&self, Case { request, .. }: &Case) -> Asked<Said> {
+        let body = json!({"task": "token_classify", "use_activation": false});
+        let (logits, ids, cut) = self.pool("/pooling", "data", body, request)?;
+        let named = logits.as_array().into_iter().flatten().map(|token| self.known.name_logits(token));
+        let answer = json!({"probabilities": named.collect::<Asked<Vec<_>>>()?, "tokens": ids});
+        Ok(Said::of(Task::Tag, request, &answer, cut))
+    }
+
+    fn classify(&self, Case { request, .. }: &Case) -> Asked<Said> {
+        // `/classify` takes no pair of texts.
+        if member(request, "text_pair").as_str().is_some_and(|pair| !pair.is_empty()) {
+            return Ok(Reply::Answers([("label".to_owned(), Values::Unasked.into())].into()).into());
+        }
+        let (logits, ids, cut) = self.pool("/classify", "probs", json!({"use_activation": false}), request)?;
+        let answer = json!({"probabilities": self.known.name_logits(&logits)?, "tokens": ids});
+        Ok(Said::of(Task::Classify, request, &answer, cut))
+    }
+}
+
+/// The cap that a refusal states.
+fn allowed(refusal: &str) -> usize {
+    let digits =
+        refusal.split_once("max allowed: ").and_then(|(_, rest)| rest.split(|c: char| !c.is_ascii_digit()).next());
+    digits.and_then(|digits| digits.parse().ok()).unwrap_or(USUAL_CAP).max(1)
+}
+
+/// A list also holds the text's own next token, however unlikely, which would pass for the least of the likeliest.
+fn likeliest(listed: &Value, most: usize) -> Option<Probabilities> {
+    let entry = |(id, value): (&String, &Value)| {
+        let id: u32 = id.trim_start_matches("token_id:").parse().ok()?;
+        Some((id.to_string(), value.as_f64().or(value["logprob"].as_f64())?.exp()))
+    };
+    let mut list: Probabilities =
+        listed.as_object().filter(|list| !list.is_empty())?.iter().map(entry).collect::<Option<_>>()?;
+    list.sort_by(|_, a, _, b| b.total_cmp(a));
+    list.truncate(most);
+    Some(list)
+}
+
+impl Dialect for Vllm<'_> {
+    fn http(&self) -> &Http<'_> {
+        &self.http
+    }
+
+    fn claims(&self) -> Vec<(&'static str, Value)> {
+        vec![
+            ("server version", self.version.clone()),
+            ("model", self.model["id"].clone()),
+            ("model source", self.model["root"].clone()),
+            ("context length", self.model["max_model_len"].clone()),
+        ]
+    }
+
+    fn caveats(&self) -> Vec<Caveat> {
+        Some(self.cap.load(Relaxed)).filter(|&cap| cap < TOP_TOKENS).map(top_k_cap).into_iter().collect()
+    }
+}

@@ -1,0 +1,133 @@
+//! The gate's end of the worker process.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
+use std::{env, io};
+
+use super::child::Child;
+use crate::engine::protocol::{Cuda, Order, Report, Setup, Started, VulkanDevice};
+use crate::util::{Failure, Result};
+
+pub const SUBCOMMAND: &str = "worker";
+const LONGEST_REPORT: usize = 1 << 30;
+/// Loading a model is mostly page faults, which huge pages cut; and what a load frees should go back to the system.
+const ALLOCATOR: &str = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=1000000";
+
+pub struct Worker(Child);
+
+/// Sends an order, and takes apart the one report that answers it.
+macro_rules! order {
+    ($worker:expr, $order:expr, $answer:pat => $value:expr) => {
+        $worker.ask(&$order, &|_| ()).and_then(|report| match report {
+            $answer => Ok($value),
+            _ => Err($crate::runner::worker::out_of_turn()),
+        })
+    };
+}
+pub(crate) use order;
+
+pub fn out_of_turn() -> Failure {
+    Failure::could_not_run(
+        "the worker answered out of turn",
+        "check that the driftgate binary was not replaced while it ran",
+    )
+}
+
+impl Worker {
+    fn spawn(variables: Vec<(&str, Option<OsString>)>, timeout: Duration) -> Result<Self> {
+        let spawn = || -> io::Result<Child> {
+            let scratch = tempfile::Builder::new().prefix("driftgate-").tempdir()?;
+            let mut command = Command::new(env::current_exe()?);
+            command.arg(SUBCOMMAND).arg(scratch.path()).env("TMPDIR", scratch.path());
+            // Official builds of ONNX Runtime phone home by default, and llama.cpp starts a debugger when it aborts.
+            command.env("ORT_DISABLE_TELEMETRY", "1").env("GGML_NO_BACKTRACE", "1");
+            if env::var_os("GLIBC_TUNABLES").is_none() {
+                command.env("GLIBC_TUNABLES", ALLOCATOR);
+            }
+            for (name, value) in variables {
+                match value {
+                    Some(value) => command.env(name, value),
+                    None => command.env_remove(name),
+                };
+            }
+            let child = Child::spawn("the worker", command, Some(scratch.path().to_owned()), timeout, LONGEST_REPORT)?;
+            let _ = scratch.keep();
+            Ok(child)
+        };
+        let failure = |error| {
+            Failure::could_not_run(
+                format!("cannot start the worker: {error}"),
+                "check that TMPDIR can be written, and that the driftgate binary was not just replaced",
+            )
+        };
+        spawn().map(Self).map_err(failure)
+    }
+
+    /// With the variables of a run's settings. `library_folders` go first on the loader's path, as Python's wheel loads
+    /// them first.
+    pub fn for_run(
+        variables: Vec<(&str, Option<String>)>,
+        library_folders: Vec<PathBuf>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let mut variables: Vec<_> = variables.into_iter().map(|(name, it)| (name, it.map(OsString::from))).collect();
+        if !library_folders.is_empty() {
+            let inherited = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
+            let path = env::join_paths(library_folders.into_iter().chain(inherited.iter().flat_map(env::split_paths)));
+            variables.push(("LD_LIBRARY_PATH", path.ok().or(inherited)));
+        }
+        Self::spawn(variables, timeout)
+    }
+
+    pub fn start(mut self, setup: &Setup) -> Result<(Self, Started)> {
+        let started = order!(self, Order::Start(Box::new(setup.clone())), Report::Started(started) => started)?;
+        Ok((self, started))
+    }
+
+    pub fn lock(shared: &Mutex<Self>) -> MutexGuard<'_, Self> {
+        shared.lock().expect("no thread panics while it asks the worker")
+    }
+
+    /// `progress` gets the share of the order that is done.
+    pub fn ask(&mut self, order: &Order, progress: &dyn Fn(f64)) -> Result<Report> {
+        self.send(order)?;
+        self.receive(progress)
+    }
+
+    /// Does not wait for the report.
+    pub fn send(&mut self, order: &Order) -> Result<()> {
+        let unsendable = |error| {
+            Failure::invalid(format!("cannot pass a path to the worker: {error}"), "rename it so that it is UTF-8")
+        };
+        self.0.send(serde_json::to_string(order).map_err(unsendable)?);
+        Ok(())
+    }
+
+    pub fn receive(&mut self, progress: &dyn Fn(f64)) -> Result<Report> {
+        loop {
+            match serde_json::from_slice(&self.0.receive()?).map_err(|_| out_of_turn())? {
+                Report::Progress { done, total } => progress((done as f64 / total.max(1) as f64).min(1.0)),
+                Report::Failed(failure) if failure.detail.is_none() => {
+                    // Lets its log catch up with its report.
+                    self.0.finish();
+                    return Err(failure.with_detail(&self.0.last_words()));
+                }
+                Report::Failed(failure) => return Err(failure),
+                report => return Ok(report),
+            }
+        }
+    }
+}
+
+/// What NVIDIA's driver shows. It is asked in a worker, since a driver can hang.
+pub fn survey_cuda(timeout: Duration) -> Result<Cuda> {
+    order!(Worker::spawn(Vec::new(), timeout)?, Order::SurveyCuda, Report::SurveyedCuda(cuda) => cuda)
+}
+
+/// What the Vulkan loader shows: at least one device.
+pub fn survey_vulkan(timeout: Duration) -> Result<Vec<VulkanDevice>> {
+    order!(Worker::spawn(Vec::new(), timeout)?, Order::SurveyVulkan, Report::SurveyedVulkan(devices) => devices)
+}

@@ -1,0 +1,224 @@
+//! Reading users' files as text or JSON, hashing them, and writing ours atomically.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, BufWriter, Read, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use atomic_write_file::AtomicWriteFile;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::util::limits::Limit;
+use crate::util::{Failure, Result};
+
+pub const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
+const LFS_MAGIC: &[u8] = b"version https://git-lfs";
+
+/// `-` stands for standard input or output.
+pub fn is_stdio(path: &Path) -> bool {
+    path.as_os_str() == "-"
+}
+
+pub fn is_stdout(path: &Path) -> bool {
+    ["-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"].iter().any(|name| path.as_os_str() == *name)
+}
+
+/// A plain file's first few lines; nothing if it is no such file.
+pub fn start_of(path: &Path) -> String {
+    let mut start = Vec::new();
+    if path.is_file() {
+        let _ = File::open(path).and_then(|file| file.take(1024).read_to_end(&mut start));
+    }
+    String::from_utf8_lossy(&start).into_owned()
+}
+
+/// Where a chain of symbolic links ends, whether or not a file is there yet.
+pub fn link_target(path: &Path) -> PathBuf {
+    const MOST_LINKS: usize = 40;
+    let follow = |path: &PathBuf| Some(path.with_file_name("").join(fs::read_link(path).ok()?));
+    std::iter::successors(Some(path.to_owned()), follow).take(MOST_LINKS).last().unwrap_or_default()
+}
+
+pub fn unreadable(path: &Path, error: &io::Error) -> Failure {
+    let next = match error.kind() {
+        io::ErrorKind::NotFound => "check the path, or download the file again",
+        _ => "check the file and its permissions",
+    };
+    Failure::invalid(format!("cannot read {}: {error}", path.display()), next)
+}
+
+/// The bytes of a file or of standard input, unpacked if they are gzip.
+pub fn read_bytes(path: &Path, limit: &Limit) -> Result<Vec<u8>> {
+    let unreadable = |error| unreadable(path, &error);
+    let admit = |size| limit.admit(size).map_err(|failure| failure.at(path.display()));
+    let source: Box<dyn Read> = if is_stdio(path) {
+        Box::new(io::stdin())
+    } else {
+        admit(fs::metadata(path).map_err(unreadable)?.len() as usize)?;
+        Box::new(File::open(path).map_err(unreadable)?)
+    };
+    let mut source = BufReader::new(source);
+    let packed = source.fill_buf().map_err(unreadable)?.starts_with(GZIP_MAGIC);
+    let source: Box<dyn Read> =
+        if packed { Box::new(flate2::bufread::MultiGzDecoder::new(source)) } else { Box::new(source) };
+    let mut bytes = Vec::new();
+    source.take(limit.most as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    admit(bytes.len())?;
+    refuse_lfs_pointer(path, &bytes)?;
+    Ok(bytes)
+}
+
+pub fn read_text(path: &Path, limit: &Limit) -> Result<String> {
+    let bytes = read_bytes(path, limit)?;
+    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed || text.contains('\0') {
+        let line = text.split(['\u{fffd}', '\0']).next().map_or(0, |sound| sound.matches('\n').count()) + 1;
+        return Err(Failure::invalid(
+            format!("{} line {line}: not {} text", path.display(), encoding.name()),
+            "save the file as UTF-8",
+        ));
+    }
+    Ok(text.into_owned())
+}
+
+pub fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
+    if !start.starts_with(LFS_MAGIC) {
+        return Ok(());
+    }
+    let pointer = String::from_utf8_lossy(start);
+    let size = pointer.lines().find_map(|line| line.strip_prefix("size ")).unwrap_or("?").trim();
+    Err(Failure::invalid(
+        format!("{} is a Git LFS pointer of {} bytes, not the file of {size} bytes", path.display(), start.len()),
+        "run `git lfs pull` in the repository that holds it",
+    ))
+}
+
+/// Parses JSON, and names the member at fault.
+pub fn parse_json<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
+    let invalid = |message: String| Failure::invalid(message, "correct the file, or download it again");
+    let mut json = serde_json::Deserializer::from_str(text);
+    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
+        invalid(if error.inner().is_data() { error.to_string() } else { format!("not JSON: {error}") })
+    })?;
+    json.end().map_err(|error| invalid(format!("not JSON: {error}")))?;
+    Ok(value)
+}
+
+pub fn read_json<T: for<'a> Deserialize<'a>>(path: &Path, limit: &Limit) -> Result<T> {
+    parse_json(&read_text(path, limit)?).map_err(|failure| failure.at(path.display()))
+}
+
+pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
+pub fn sha256_of_file(path: &Path) -> Result<String> {
+    File::open(path).and_then(sha256_of_stream).map_err(|error| unreadable(path, &error))
+}
+
+pub fn sha256_of_stream(stream: impl Read) -> io::Result<String> {
+    let (mut stream, mut hasher) = (BufReader::with_capacity(1 << 18, stream), Sha256::new());
+    while let block @ [_, ..] = stream.fill_buf()? {
+        hasher.update(block);
+        let length = block.len();
+        stream.consume(length);
+    }
+    Ok(hex::encode(hasher.finalize()))
+}
+
+pub fn same_file(a: &Path, b: &Path) -> bool {
+    // A file that is not there yet is known by its folder and its name.
+    let in_folder =
+        |path: &Path| Some(fs::canonicalize(std::path::absolute(path).ok()?.parent()?).ok()?.join(path.file_name()?));
+    let resolved = |path: &Path| fs::canonicalize(path).ok().or_else(|| in_folder(path));
+    a == b || resolved(a).is_some_and(|a| Some(a) == resolved(b))
+}
+
+/// A device or a pipe: written in place and once, since a rename would replace it.
+pub fn is_stream(path: &Path) -> bool {
+    is_stdout(path) || path.starts_with("/dev/fd") || path.parent() == Some(Path::new("/dev")) || {
+        fs::metadata(path).is_ok_and(|metadata| !metadata.is_file())
+    }
+}
+
+pub fn unwritable(path: &Path, error: &io::Error) -> Failure {
+    Failure::could_not_run(
+        format!("cannot write {}: {error}", path.display()),
+        "check that its folder exists, is writable and has room",
+    )
+}
+
+pub fn check_writable(path: &Path) -> Result<()> {
+    let opened = match is_stream(path) {
+        true if path.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
+        true => Ok(()),
+        false => AtomicWriteFile::open(link_target(path)).and_then(AtomicWriteFile::discard),
+    };
+    opened.map_err(|error| unwritable(path, &error))
+}
+
+/// Readers see the old file or the new one, whole.
+pub fn write_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let buffered = |sink: &mut dyn Write| {
+        let mut sink = BufWriter::new(sink);
+        fill(&mut sink)?;
+        sink.flush()
+    };
+    let written = if is_stdout(path) {
+        buffered(&mut io::stdout().lock())
+    } else if is_stream(path) {
+        open_stream(path).and_then(|mut file| buffered(&mut file))
+    } else {
+        AtomicWriteFile::open(link_target(path)).and_then(|mut file| buffered(&mut file).and_then(|()| file.commit()))
+    };
+    written.map_err(|error| unwritable(path, &error))
+}
+
+/// Opening a FIFO waits for a reader, and would wait for ever if none came.
+fn open_stream(path: &Path) -> io::Result<File> {
+    const READER_WAIT: Duration = Duration::from_secs(3);
+    let began = Instant::now();
+    loop {
+        match File::options().append(true).custom_flags(libc::O_NONBLOCK).open(path) {
+            // While this is open the reader stays, so the second open does not wait.
+            Ok(_probe) => return File::options().append(true).open(path),
+            Err(error) if error.raw_os_error() != Some(libc::ENXIO) => return Err(error),
+            Err(_) if began.elapsed() > READER_WAIT => return Err(io::Error::other("nothing is reading from it")),
+            Err(_) => std::thread::sleep(Duration::from_millis(20)),
+        }
+    }
+}
+
+pub fn already_exists(path: &Path) -> Failure {
+    Failure::usage(format!("{} already exists", path.display()), "pass --force to replace it")
+}
+
+/// As `write_json`, but of two that create one file at once, only one succeeds.
+pub fn create_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    if is_stream(path) {
+        return write_json(path, value);
+    }
+    let target = std::path::absolute(link_target(path)).map_err(|error| unwritable(path, &error))?;
+    let draft =
+        tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(target.with_file_name(""));
+    let draft = draft.map_err(|error| unwritable(path, &error))?.into_temp_path();
+    write_json(&draft, value)?;
+    draft.persist_noclobber(&target).map_err(|failed| match failed.error.kind() {
+        io::ErrorKind::AlreadyExists => already_exists(path),
+        _ => unwritable(path, &failed.error),
+    })
+}
+
+pub fn write_text(path: &Path, text: &str) -> Result<()> {
+    write_with(path, |sink| sink.write_all(text.as_bytes()))
+}
+
+pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    write_with(path, |sink| {
+        serde_json::to_writer_pretty(&mut *sink, value)?;
+        sink.write_all(b"\n")
+    })
+}

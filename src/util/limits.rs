@@ -1,0 +1,35 @@
+//! The stated limits on input, all well above real use. docs/reference.md lists them.
+
+use crate::util::{Failure, Result};
+
+pub struct Limit {
+    pub most: usize,
+    what: &'static str,
+}
+
+const MIB: usize = 1 << 20;
+
+pub const CASE_FILE: Limit = Limit { most: 1024 * MIB, what: "bytes in a file of requests or answers" };
+/// A run is parsed as it is read, so it may be larger than a file that is held whole.
+pub const RUN_FILE: Limit = Limit { most: 16 * 1024 * MIB, what: "bytes in a run" };
+pub const TOKENIZER_FILE: Limit = Limit { most: 256 * MIB, what: "bytes in a tokenizer" };
+pub const SETTINGS_FILE: Limit = Limit { most: 16 * MIB, what: "bytes in a manifest, template or list" };
+pub const ONNX_FILE: Limit = Limit { most: 2048 * MIB, what: "bytes in an ONNX graph" };
+pub const LINE: Limit = Limit { most: 16 * MIB, what: "bytes in one request or reply" };
+pub const NESTING: Limit = Limit { most: 100, what: "levels of nesting" };
+pub const QUESTIONS: Limit = Limit { most: 1024, what: "questions in a request" };
+pub const OPTIONS: Limit = Limit { most: 1024, what: "options in a question" };
+pub const ROW_TOKENS: Limit = Limit { most: 262_144, what: "tokens in a row" };
+pub const REQUEST_ROWS: Limit = Limit { most: 16_384, what: "rows for one request" };
+
+impl Limit {
+    pub fn admit(&self, size: usize) -> Result<()> {
+        if size <= self.most {
+            return Ok(());
+        }
+        Err(Failure::invalid(
+            format!("over the limit of {} {}", self.most, self.what),
+            "split or shorten it; docs/reference.md lists the limits",
+        ))
+    }
+}

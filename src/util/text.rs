@@ -1,0 +1,123 @@
+//! Text for people: users' words made inert, numbers in one style, and notices on stderr.
+
+use std::fmt::Display;
+use std::io;
+use std::io::Write;
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+/// Cells of raw text: each format escapes them in its own way.
+#[derive(Clone, Serialize)]
+pub struct Table {
+    pub title: String,
+    pub header: Vec<String>,
+    pub rows: Vec<Vec<String>>,
+    /// The column of results, if there is one, and whether each row passed.
+    #[serde(skip)]
+    pub results: (usize, Vec<Option<bool>>),
+}
+
+impl Table {
+    pub fn new(title: impl Into<String>, header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Self {
+        Self {
+            title: title.into(),
+            header: header.iter().map(|&name| name.to_owned()).collect(),
+            rows: rows.into_iter().collect(),
+            results: Default::default(),
+        }
+    }
+
+    pub fn with_results(self, column: usize, passed: impl IntoIterator<Item = Option<bool>>) -> Self {
+        Self { results: (column, passed.into_iter().collect()), ..self }
+    }
+
+    pub fn result_at(&self, row: &usize, column: &usize) -> Option<bool> {
+        *self.results.1.get(*row).filter(|_| *column == self.results.0)?
+    }
+}
+
+/// Spells out control characters and direction overrides, so that text cannot drive a terminal or reorder a line.
+pub fn plain(text: &str) -> String {
+    let mut inert = String::with_capacity(text.len());
+    for c in text.chars() {
+        let steers = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}');
+        if c.is_control() || steers { inert.extend(c.escape_default()) } else { inert.push(c) }
+    }
+    inert
+}
+
+/// `plain`, with line breaks kept.
+pub fn plain_lines(text: &str) -> String {
+    text.lines().map(plain).collect::<Vec<_>>().join("\n")
+}
+
+pub fn shorten(text: &str, most: usize) -> String {
+    match text.char_indices().nth(most) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+/// `8.20e-03`, as C and Python print it.
+pub fn scientific(value: f64) -> String {
+    let text = format!("{value:.2e}");
+    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
+        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
+        _ => text,
+    }
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// The first few items, and how many more there are.
+pub fn some_of(items: impl IntoIterator<Item = impl Display>, most: usize) -> String {
+    let mut items = items.into_iter();
+    let shown = items.by_ref().take(most).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+    match items.count() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
+/// A command line that is safe to paste into a shell.
+pub fn shell_line(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    // Only a NUL cannot be quoted, and no argument or path holds one.
+    let quote = |word: &str| shlex::try_quote(word).map_or_else(|_| plain(word), String::from);
+    words.into_iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(" ")
+}
+
+/// A line on stderr. One that cannot be written must not change the outcome.
+pub fn notice(message: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", plain(&message.to_string()));
+}
+
+/// Whatever a command passed over is named, so that nothing goes missing in silence.
+pub fn notice_left_out(paths: &[PathBuf], why: &str) {
+    if !paths.is_empty() {
+        notice(format_args!("warning: left out, {why}: {}", some_of(paths.iter().map(|path| path.display()), 20)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_read_as_python_prints_them() {
+        assert_eq!([0.0082, 0.0, 1.0, 1.5e-12].map(scientific), ["8.20e-03", "0.00e+00", "1.00e+00", "1.50e-12"]);
+    }
+
+    #[test]
+    fn escapes_are_spelt_out_and_scripts_are_kept() {
+        assert_eq!(plain("a\u{1b}[2J\n\u{202e}नमस्ते"), "a\\u{1b}[2J\\n\\u{202e}नमस्ते");
+    }
+
+    #[test]
+    fn a_shell_reads_back_the_same_words() {
+        let words = ["check", "a b", "it's", "$(id)", "", "k=v"];
+        assert_eq!(shlex::split(&shell_line(words)).unwrap(), words);
+    }
+}
