@@ -3,9 +3,8 @@
 use std::path::PathBuf;
 
 use crate::model::weights;
-use crate::model::weights::digests::Digests;
 use crate::model::weights::{Gguf, Graph, Padding, Signature, Tensor, digests};
-use crate::run::PackageInfo;
+use crate::run::{Digests, PackageInfo};
 use crate::settings::{Baseline, Decoding, Engine};
 use crate::task::decision::{Profile, RequestLimits};
 use crate::task::{Planner, Preprocessing, Task, TextModel, TextTokenizer, value_of};

@@ -92,4 +92,9 @@ impl Run {
             ..Self::default()
         }
     }
+
+    /// A run of which only the label is known.
+    pub fn named(label: &str) -> Self {
+        Self::new(RunContext::named(label), Observed::default())
+    }
 }

@@ -33,7 +33,6 @@ use serde::{Deserialize, Serialize};
 pub use soundness::distinct_ids;
 pub use summary::{Agreement, Refusals, Summary};
 
-use crate::model::weights::digests::Digests;
 use crate::run::placement::{Hardware, Placement};
 use crate::settings::{Api, Assignments, Device, Key, Precision};
 use crate::task::case::Case;
@@ -245,11 +244,6 @@ impl Runtime {
 }
 
 impl Run {
-    /// A run of which only the label is known.
-    pub fn named(label: &str) -> Self {
-        Self::new(RunContext::named(label), Observed::default())
-    }
-
     /// The same run with other results.
     pub fn with_results(&self, results: Vec<CaseResult>) -> Self {
         Self {
@@ -318,3 +312,15 @@ impl Run {
         self.results.iter().map(|result| result.case().ok_or_else(|| missing(&result.id))).collect()
     }
 }
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TensorDigest {
+    #[serde(rename = "type")]
+    pub element: String,
+    pub layer: Option<usize>,
+    /// The start of the SHA-256 of its values.
+    pub sha256: String,
+}
+
+/// By each tensor's name.
+pub type Digests = IndexMap<String, TensorDigest>;

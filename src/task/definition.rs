@@ -96,9 +96,6 @@ pub(super) fn text_of(request: &Request) -> Result<String> {
 
 pub(super) const TEXTS: &str = include_str!("../../fixtures/requests/texts.jsonl");
 
-/// No model can read a text that has no tokens, and all say so alike.
-pub(super) const NO_TOKENS: &str = "the text has no tokens";
-
 /// For a reply of the right shape with a null or a string in it. Python's NaN is read as null.
 pub(super) fn not_numbers(key: &str) -> Reply {
     Reply::Fault(format!("\"{key}\" holds a value that is not a finite number (NaN)"))

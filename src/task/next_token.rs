@@ -5,11 +5,11 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::answer::{Answer, Answers, Probabilities, Reply, Values};
-use super::definition::{Definition, NO_TOKENS, Output, TextModel, USUAL, Unit, read_tokens};
+use super::definition::{Definition, Output, TextModel, USUAL, Unit, read_tokens};
 use super::numbers::{UNKNOWN_TOKENS, finite};
 use super::plan::{Plan, Planned};
 use super::row::Read;
-use super::vocabulary::{Text, Vocabulary};
+use super::vocabulary::{NO_TOKENS, Text, Vocabulary};
 use super::words::{Texts, Words};
 use crate::task::case::Request;
 use crate::util::{Failure, Result};

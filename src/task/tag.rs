@@ -3,13 +3,11 @@
 use serde_json::Value;
 
 use super::answer::{Answer, Probabilities, Reply, Values};
-use super::definition::{
-    Definition, NO_TOKENS, Output, TextModel, USUAL, Unit, not_numbers, read_labels, read_tokens, text_of,
-};
+use super::definition::{Definition, Output, TextModel, USUAL, Unit, not_numbers, read_labels, read_tokens, text_of};
 use super::numbers::finite;
 use super::plan::{Plan, Planned};
 use super::row::Read;
-use super::vocabulary::{Text, Vocabulary};
+use super::vocabulary::{NO_TOKENS, Text, Vocabulary};
 use super::words::Words;
 use crate::task::case::{Kind, Request};
 

@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::definition::NO_TOKENS;
 use super::row::{Read, Row};
 use crate::task::case::Refusal;
 use crate::util::Result;
@@ -57,6 +56,9 @@ pub fn piece_bytes(piece: &str) -> Vec<u8> {
     }
     bytes
 }
+
+/// No model can read a text that has no tokens, and all say so alike.
+pub(super) const NO_TOKENS: &str = "the text has no tokens";
 
 #[cfg(test)]
 mod tests {

@@ -2,7 +2,7 @@
 
 use crate::gate::{ChangedTensor, Gate};
 use crate::model::Model;
-use crate::model::weights::digests::Digests;
+use crate::run::Digests;
 use crate::util::{count, some_of};
 
 /// `None` where there is nothing to compare them with.

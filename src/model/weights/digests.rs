@@ -6,32 +6,18 @@ use std::io;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use indexmap::IndexMap;
 use prost::Message;
 use prost::bytes::Bytes;
 use rayon::prelude::*;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 use super::gguf::Gguf;
 use super::layers::{layer_named_in, onnx_nodes};
 use super::onnx_proto as proto;
+use crate::run::{Digests, TensorDigest};
 use crate::util::{Result, files, limits};
 
 /// In hexadecimal digits.
 const DIGEST_LENGTH: usize = 16;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct TensorDigest {
-    #[serde(rename = "type")]
-    pub element: String,
-    pub layer: Option<usize>,
-    /// The start of the SHA-256 of its values.
-    pub sha256: String,
-}
-
-/// By each tensor's name.
-pub type Digests = IndexMap<String, TensorDigest>;
 
 fn digest_of_part(path: &Path, start: u64, length: u64) -> Result<String> {
     let digest = || -> io::Result<String> {
