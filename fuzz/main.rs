@@ -1,32 +1,16 @@
-//! libFuzzer's entry into the parsers; `scripts/fuzz` runs it. The crate has no library, so their sources are included.
+//! libFuzzer's entry into the parsers; `scripts/fuzz` runs it.
 #![no_main]
-#![allow(dead_code, unused_imports)]
-
-#[path = "../src"]
-mod source {
-    pub mod input;
-    pub mod model;
-    pub mod run;
-    pub mod settings;
-    pub mod task;
-    pub mod util;
-    pub mod verdict;
-}
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use model::{OpenOptions, Package, weights};
-use source::*;
-use task::decision::{Calibration, OpenJevXConfig, Profile};
-use task::{Task, Tokens, case};
-use util::files;
-use verdict::{JudgedRun, Policy, Reference};
+use driftgate::parsers::decision::{Calibration, OpenJevXConfig, Profile};
+use driftgate::parsers::*;
 
 static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").unwrap());
 static INPUT: LazyLock<tempfile::NamedTempFile> = LazyLock::new(|| tempfile::NamedTempFile::new().unwrap());
-static CASES: LazyLock<Vec<case::Case>> = LazyLock::new(|| input::builtin_cases(Task::Decision, false));
+static CASES: LazyLock<Vec<case::Case>> = LazyLock::new(|| builtin_cases(Task::Decision, false));
 static PROFILES: LazyLock<[Profile; 2]> = LazyLock::new(|| {
     let open = |name| Package::open(&example(name), &OpenOptions::default()).unwrap();
     ["encoder", "causal"].map(|name| open(name).model(None).unwrap().profile().unwrap().clone())
@@ -44,17 +28,17 @@ fn answer(profile: &Profile, request: &case::Request) {
     let Ok(plan) = profile.plan(request) else { return };
     let logits: Vec<Vec<f32>> =
         plan.rows.iter().map(|row| vec![0.5; row.markers().len() + row.labels().len()]).collect();
-    if let task::Reply::Answers(answers) = plan.reply(&logits) {
+    if let Reply::Answers(answers) = plan.reply(&logits) {
         assert!(answers.keys().eq(request.outline().keys()));
     }
 }
 
 fn cases(path: &Path) {
-    let traffic = input::Traffic { path: path.to_owned(), ..Default::default() };
+    let traffic = Traffic { path: path.to_owned(), ..Default::default() };
     for case in traffic.cases(Task::Decision).into_iter().flatten().take(2) {
         PROFILES.iter().for_each(|profile| answer(profile, &case.request));
     }
-    if let Ok(mut run) = run::read_saved(path) {
+    if let Ok(mut run) = read_saved(path) {
         let reference = Reference::new(run.clone(), String::new(), false).ok();
         let policy = Policy { allowed_cpu_ops: run.allowed_cpu_ops.clone(), ..Policy::default() };
         let judged = JudgedRun::new(run.clone(), reference.as_ref(), &policy);
@@ -68,8 +52,7 @@ fn cases(path: &Path) {
 fn reply(bytes: &[u8]) -> Option<()> {
     let pair: serde_json::Value = serde_json::from_slice(bytes).ok()?;
     let request = serde_json::from_str(&pair["request"].to_string()).ok()?;
-    if let task::Reply::Answers(answers) =
-        task::decision::read_reply(&request, &serde_json::json!({"answers": pair["expected"]}))?
+    if let Reply::Answers(answers) = decision::read_reply(&request, &serde_json::json!({"answers": pair["expected"]}))?
     {
         assert!(answers.keys().eq(request.outline().keys()));
         assert!(answers.values().all(|answer| (answer.probabilities().sum::<f64>() - 1.0).abs() < 0.26));

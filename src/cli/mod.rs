@@ -19,12 +19,14 @@ mod values;
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::engine;
 use crate::engine::library;
+use crate::report::terminal::Screen;
 use crate::run::Run;
 use crate::runner::{LocalOptions, worker};
 use crate::settings::{Baseline, Engine};
@@ -92,7 +94,16 @@ enum RuntimeCommand {
     },
 }
 
-pub fn run() -> Result<Outcome> {
+pub fn main() -> ExitCode {
+    let bug = || Err(Failure::could_not_run("driftgate itself failed", "please report this bug, with the lines above"));
+    let outcome = std::panic::catch_unwind(run).unwrap_or_else(|_| bug()).unwrap_or_else(|failure| {
+        let _ = Screen::show(true, |screen| screen.failure(&failure, None));
+        failure.outcome
+    });
+    outcome.exit_code().into()
+}
+
+fn run() -> Result<Outcome> {
     let (words, mut definition): (Vec<OsString>, _) = (std::env::args_os().collect(), Cli::command());
     definition.build();
     let retract = |failure: &Failure| stale::retract_passes(&definition, &words, failure);
