@@ -9,7 +9,7 @@ use super::config;
 use crate::gate::Comparison;
 use crate::report::{Format, ReportFiles};
 use crate::run::RunContext;
-use crate::util::{Failure, files, walk};
+use crate::util::{Failure, files};
 use crate::verdict::Policy;
 use crate::{model, run};
 
@@ -64,7 +64,7 @@ fn without_flag(word: &OsString) -> OsString {
 fn reports_of_gates(folder: &Path, chosen: &[&String]) -> Vec<PathBuf> {
     let is_chosen = |gate: String| chosen.is_empty() || chosen.contains(&&gate);
     let is_of_a_gate = |path: &PathBuf| run::read_saved(path).is_ok_and(|run| run.gate.is_some_and(is_chosen));
-    walk::entries(folder).unwrap_or_default().into_iter().filter(is_of_a_gate).collect()
+    files::entries(folder).unwrap_or_default().into_iter().filter(is_of_a_gate).collect()
 }
 
 /// The files that a check of `paths` would have written in `folder`.

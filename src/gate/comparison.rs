@@ -2,8 +2,9 @@
 
 use super::explanation::Explanation;
 use crate::run::{Run, RunContext};
+use crate::task::Neighbours;
 use crate::util::{Failure, Outcome, ProblemKind};
-use crate::verdict::{JudgedRun, Neighbours, Policy, Reference};
+use crate::verdict::{JudgedRun, Policy, Reference};
 
 #[derive(Default)]
 pub struct Comparison {

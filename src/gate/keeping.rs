@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use indexmap::{IndexMap, IndexSet};
 
 use crate::run::{CaseResult, Run};
-use crate::verdict::{Neighbours, Policy};
+use crate::task::Neighbours;
+use crate::verdict::Policy;
 
 /// Of the cases that are kept, one in this many may be a refusal.
 const REFUSAL_SHARE: usize = 20;

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use crate::util::walk::Visited;
-use crate::util::{files, walk};
+use crate::util::files;
+use crate::util::files::Visited;
 
 /// Notes and reports that people keep beside runs.
 const DOCUMENTS: [&str; 7] = ["md", "txt", "html", "xml", "log", "png", "sha256"];
@@ -43,7 +43,7 @@ impl RunFiles {
         if !visited.is_new(folder) {
             return;
         }
-        let Ok(entries) = walk::entries(folder) else { return runs.push(folder.to_owned()) };
+        let Ok(entries) = files::entries(folder) else { return runs.push(folder.to_owned()) };
         if entries.is_empty() {
             self.left_out.push(folder.to_owned());
         }

@@ -5,18 +5,16 @@ use std::sync::OnceLock;
 
 use rayon::prelude::*;
 
-use super::contents::{Contents, is_weights};
-use super::detection::{DetectedConfig, Stated};
+use super::detection::{DetectedConfig, OpenOptions, Stated};
 use super::gguf::BareGguf;
 use super::hub::{HubFolder, how_to_export};
 use super::loaded::Model;
-use super::names::model_name;
-use super::options::OpenOptions;
+use super::paths::{Contents, is_weights, model_name};
 use super::{hashes, shards};
 use crate::run::PackageInfo;
 use crate::settings::{Assignments, Engine};
 use crate::task::Task;
-use crate::util::{Failure, Result, files, some_of, walk};
+use crate::util::{Failure, Result, files, some_of};
 
 enum Format {
     Hub(Box<HubFolder>),
@@ -92,7 +90,7 @@ impl Bare {
 
     /// What no output may replace. Whatever lies beside a graph may be its external data, unless it is a report.
     pub fn files(&self) -> Vec<PathBuf> {
-        let beside = walk::entries(&self.weights_path().with_file_name(".")).unwrap_or_default().into_iter();
+        let beside = files::entries(&self.weights_path().with_file_name(".")).unwrap_or_default().into_iter();
         let is_data =
             |path: &PathBuf| self.engine() == Engine::Onnx && !files::start_of(path).starts_with(['{', '<', '#']);
         let data = beside.filter(|path| path.metadata().is_ok_and(|it| it.len() > 0)).filter(is_data);
@@ -170,7 +168,7 @@ fn choose_weights(folder: &Path, options: &OpenOptions) -> Result<Option<PathBuf
 
 /// Names the other weights in the folder, so that nobody takes them for checked.
 fn describe_choice(folder: &Path, chosen: &Path) -> Stated<String> {
-    let inside = walk::entries(folder).unwrap_or_default().into_iter().filter(|entry| entry.is_dir());
+    let inside = files::entries(folder).unwrap_or_default().into_iter().filter(|entry| entry.is_dir());
     let contents = [folder.to_owned()].into_iter().chain(inside).map(|folder| Contents::of(&folder));
     let mut others: Vec<PathBuf> = contents.flat_map(|it| [it.graphs, it.ggufs].concat()).collect();
     others.retain(|other| shards::first(other) != chosen);

@@ -1,12 +1,12 @@
-//! What is read from the files of a model with no manifest, each with the file or the flag that says so.
+//! What flags and a model's own files say of how it is run, each with its source.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::path::PathBuf;
 
 use indexmap::IndexMap;
 
 use super::loaded::Head;
-use super::options::OpenOptions;
 use crate::run::Inferred;
 use crate::task::{
     ChatTemplate, Labelling, Pooling, Preprocessing, Source, Sourced, Task, TextModel, TextTokenizer, value_of,
@@ -107,5 +107,35 @@ impl DetectedConfig<'_> {
         let planner =
             TextModel { definition: task.definition(), preprocessing: self.preprocessing.clone(), labelling, chat };
         Head::Text { task, planner: planner.into(), tokenizer: tokenizer.map(Box::new) }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct OpenOptions {
+    pub skip_hashes: bool,
+    /// For a folder that has none.
+    pub tokenizer: Option<PathBuf>,
+    /// In place of a package's own.
+    pub weights: Option<PathBuf>,
+    /// These four overrule the files of a model with no manifest.
+    pub task: Option<Task>,
+    pub pooling: Option<Pooling>,
+    pub normalize: Option<bool>,
+    pub max_length: Option<usize>,
+}
+
+impl OpenOptions {
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.tokenizer.iter().chain(&self.weights).cloned().collect()
+    }
+
+    /// The first flag given that only an embedder takes.
+    pub(super) fn embedding_flag(&self) -> Option<&'static str> {
+        self.pooling.map(|_| "--pooling").or(self.normalize.map(|_| "--normalize"))
+    }
+
+    /// The first flag given that only a model with no manifest takes.
+    pub(super) fn inference_flag(&self) -> Option<&'static str> {
+        self.task.map(|_| "--task").or(self.max_length.map(|_| "--max-length")).or(self.embedding_flag())
     }
 }

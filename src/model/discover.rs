@@ -3,10 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::contents::{Contents, is_weights};
-use super::names::{is_archive, is_package, model_name};
-use crate::util::walk;
-use crate::util::walk::Visited;
+use super::paths::{Contents, is_archive, is_package, is_weights, model_name};
+use crate::util::files;
+use crate::util::files::Visited;
 
 /// Parts of the names of weights, and of the files that come with them.
 const MODEL_FILES: [&str; 9] = [
@@ -82,7 +81,7 @@ impl Search<'_> {
         if !self.visited.is_new(folder) {
             return;
         }
-        let Ok(entries) = walk::entries(folder) else { return self.keep(folder) };
+        let Ok(entries) = files::entries(folder) else { return self.keep(folder) };
         let contents = Contents::of(folder);
         let has_ggufs = !in_package && !is_package(folder) && contents.is_only_ggufs();
         let has_model_files = !contents.graphs.is_empty() || entries.iter().any(|entry| is_model_file(entry));

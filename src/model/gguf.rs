@@ -3,9 +3,8 @@
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
-use super::detection::{DetectedConfig, Stated, by_flag};
+use super::detection::{DetectedConfig, OpenOptions, Stated, by_flag};
 use super::loaded::{Head, Weights};
-use super::options::OpenOptions;
 use super::shards;
 use crate::model::weights::Gguf;
 use crate::settings::Decoding;

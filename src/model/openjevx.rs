@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
+use super::detection::OpenOptions;
 use super::hashes;
 use super::loaded::{Head, Model, Weights};
 use super::noulxp::check_format;
-use super::options::OpenOptions;
 use crate::model::weights::{Graph, OPENJEVX_NAMES, Signature};
 use crate::run::PackageInfo;
 use crate::settings::Engine;

@@ -4,13 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::bare::Bare;
-use super::contents::is_weights;
+use super::detection::OpenOptions;
 use super::loaded::Model;
 use super::manifest::Manifest;
-use super::names::{folder_name, is_archive, is_package, manifest_in};
 use super::noulxp::Folder;
 use super::openjevx;
-use super::options::OpenOptions;
+use super::paths::{folder_name, is_archive, is_package, is_weights, manifest_in};
 use crate::input;
 use crate::run::{CaveatKind, PackageInfo, Run, RunContext};
 use crate::settings::Engine;

@@ -5,9 +5,9 @@ use indexmap::IndexMap;
 use super::naming::Names;
 use crate::gate::Comparison;
 use crate::run::CaseResult;
-use crate::task::{Move, Pairing, Task};
+use crate::task::{Move, Neighbours, Pairing, Task};
 use crate::util::{plain, plain_lines, scientific, shorten};
-use crate::verdict::{CaseVerdict, JudgedRun, Neighbours};
+use crate::verdict::{CaseVerdict, JudgedRun};
 
 const HOSTS_PER_QUESTION: usize = 4;
 const STATE_CHARACTERS: usize = 1500;

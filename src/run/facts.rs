@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 
 use super::{Run, TargetKind};
 use crate::run::placement::Hardware;
-use crate::settings::Key;
+use crate::settings::{Assignments, Key};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum FactKind {
@@ -98,4 +98,17 @@ impl Run {
         facts.extend(runtime.inherited.iter().map(|(name, value)| fact(name, Variable, value)));
         facts.into_iter().filter(|(_, fact)| !fact.value.is_empty()).collect()
     }
+}
+
+/// Provenance in any shape, as names and texts.
+pub fn flatten_provenance(provenance: &serde_json::Map<String, serde_json::Value>) -> Assignments {
+    let mut flat = Assignments::new();
+    for (name, value) in provenance {
+        match value {
+            serde_json::Value::Object(inner) => flat.extend(flatten_provenance(inner)),
+            serde_json::Value::String(text) => _ = flat.insert(name.clone(), text.clone()),
+            other => _ = flat.insert(name.clone(), other.to_string()),
+        }
+    }
+    flat
 }

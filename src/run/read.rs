@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::context::{Observed, RunContext};
 use super::migrate::migrate;
-use super::{CaseResult, NEWEST_FORMAT, PackageInfo, Run, Runtime, TargetKind, decision_index, noulxp_report};
+use super::{CaseResult, NEWEST_FORMAT, PackageInfo, Run, Runtime, TargetKind, imports};
 use crate::task::case::lines::{Line, each_line, read_case, split};
 use crate::task::{Answers, Labelling, Reply, Task};
 use crate::util::{Failure, ProblemKind, Result, files, limits};
@@ -60,8 +60,8 @@ pub fn parse(text: &str) -> Result<Contents<'_>> {
                 format!("it is a run of format version {version}, and this driftgate reads up to {NEWEST_FORMAT}");
             return Err(Failure::invalid(message, "upgrade driftgate"));
         }
-        None if signature.cases_passed.is_some() => noulxp_report::read_report(text)?,
-        None if is_index => decision_index::read_results(&lines)?,
+        None if signature.cases_passed.is_some() => imports::read_report(text)?,
+        None if is_index => imports::read_results(&lines)?,
         None => return Ok(Contents::Lines(lines)),
     };
     Ok(Contents::Run(Box::new(run)))

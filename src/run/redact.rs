@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::decision_index::payload_sha256;
 use super::hidden_tokens::Way;
+use super::imports::payload_sha256;
 use super::{Run, hidden_tokens};
 use crate::task::Values;
 use crate::task::case::{Case, Kind, Outline, Request};

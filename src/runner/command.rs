@@ -5,11 +5,9 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::answering::{Session, check_claim, parse_reply};
 use super::child::Child;
-use super::progress::Progress;
-use crate::model::flatten_provenance;
-use crate::run::{CaseResult, Observed, Runtime, TargetKind};
+use super::session::{Progress, Session, check_claim, parse_reply};
+use crate::run::{CaseResult, Observed, Runtime, TargetKind, flatten_provenance};
 use crate::settings::Device;
 use crate::task::case::Case;
 use crate::task::decision::has_error_and_answers;

@@ -6,13 +6,11 @@ use std::time::Duration;
 
 use rayon::prelude::*;
 
-use super::answering::{LARGEST_CHUNK, Session};
 use super::batching::Batching;
-use super::gguf_vocabulary::GgufVocabulary;
 use super::model_file::model_file;
 use super::options::LocalOptions;
-use super::progress::Progress;
-use super::worker::{Worker, order, out_of_turn};
+use super::session::{LARGEST_CHUNK, Progress, Session};
+use super::worker::{GgufVocabulary, Worker, order, out_of_turn};
 use super::{exact, runtime};
 use crate::engine::protocol::{Evidence, Logits, ModelFile, Order, Report, Setup};
 use crate::model::{Head, Model};

@@ -1,31 +1,25 @@
 //! What answers cases: the local runtime, a command, or a server.
 
-mod answering;
 mod batching;
 mod child;
-mod clock;
 mod command;
 mod exact;
-mod gguf_vocabulary;
 mod local;
 mod model_file;
 mod options;
-mod progress;
-mod room;
 mod runtime;
 mod server;
+mod session;
 mod timing;
 mod tracing;
 pub mod worker;
 
 use std::time::{Duration, Instant};
 
-use answering::{LARGEST_CHUNK, Session};
 pub use batching::Batching;
-use clock::{milliseconds, tenths};
 pub use options::LocalOptions;
-use progress::Progress;
 pub use server::Server;
+use session::{LARGEST_CHUNK, Progress, Session};
 pub use timing::Timing;
 pub use tracing::Traceable;
 
@@ -171,4 +165,12 @@ fn replay(mut session: Box<dyn Session + '_>, cases: &[Case], stop_at: StopAt, b
     let observed = session.observed();
     let latency_ms = Latency { compute: observed.latency_ms.compute, ..latency };
     Observed { results, stopped_early, error: error.err(), latency_ms, ..observed }
+}
+
+pub fn milliseconds(since: Instant) -> f64 {
+    tenths(since.elapsed().as_secs_f64() * 1e3)
+}
+
+pub fn tenths(number: f64) -> f64 {
+    (number * 10.0).round() / 10.0
 }

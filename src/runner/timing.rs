@@ -2,11 +2,11 @@
 
 use super::local::Local;
 use super::options::LocalOptions;
-use super::progress::Progress;
+use super::session::Progress;
 use super::worker::{Worker, order};
 use crate::engine::protocol::{Order, Report};
 use crate::model::Model;
-use crate::runner::answering::Session;
+use crate::runner::session::Session;
 use crate::task::case::Case;
 use crate::util::Result;
 

@@ -9,6 +9,7 @@ use std::{env, io};
 
 use super::child::Child;
 use crate::engine::protocol::{Cuda, Order, Report, Setup, Started, VulkanDevice};
+use crate::task::{Encoded, Text, Vocabulary};
 use crate::util::{Failure, Result};
 
 pub const SUBCOMMAND: &str = "worker";
@@ -130,4 +131,20 @@ pub fn survey_cuda(timeout: Duration) -> Result<Cuda> {
 /// What the Vulkan loader shows: at least one device.
 pub fn survey_vulkan(timeout: Duration) -> Result<Vec<VulkanDevice>> {
     order!(Worker::spawn(Vec::new(), timeout)?, Order::SurveyVulkan, Report::SurveyedVulkan(devices) => devices)
+}
+
+pub struct GgufVocabulary<'a> {
+    pub worker: &'a Mutex<Worker>,
+    pub max_length: usize,
+}
+
+impl Vocabulary for GgufVocabulary<'_> {
+    fn encode(&self, text: Text) -> Result<Encoded> {
+        let order = Order::Encode { text, max_length: self.max_length };
+        order!(Worker::lock(self.worker), order, Report::Encoded(ids) => Encoded { ids, type_ids: Vec::new() })
+    }
+
+    fn pieces(&self, ids: &[u32]) -> Result<Vec<String>> {
+        order!(Worker::lock(self.worker), Order::Spell(ids.to_vec()), Report::Spelt(pieces) => pieces)
+    }
 }

@@ -5,8 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::engine::Engine;
-use super::keys::Key;
+use super::keys::{Engine, Key};
 
 pub const TENSORRT: &str = "TensorrtExecutionProvider";
 pub const OPENVINO: &str = "OpenVINOExecutionProvider";

@@ -1,4 +1,4 @@
-//! The keys of `--set`, and the values that each takes.
+//! The keys of `--set`, the values that each takes, and the runtimes that have them.
 
 use std::fmt;
 use std::num::{NonZeroU8, NonZeroU16, NonZeroU32};
@@ -120,5 +120,53 @@ impl Key {
 
     pub fn list(keys: &[Self]) -> String {
         keys.iter().map(|key| key.name()).collect::<Vec<_>>().join(", ")
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Engine {
+    Onnx,
+    Llama,
+}
+
+impl Engine {
+    pub const ALL: [Self; 2] = [Self::Onnx, Self::Llama];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Onnx => "ONNX Runtime",
+            Self::Llama => "llama.cpp",
+        }
+    }
+
+    pub fn keys(self) -> &'static [Key] {
+        use Key::*;
+        match self {
+            Self::Onnx => &[
+                Tf32,
+                HalfPrecision,
+                Optimization,
+                DisabledPasses,
+                Int8Activations,
+                Int8Saturation,
+                Weights,
+                Batch,
+                Shapes,
+            ],
+            Self::Llama => &[
+                Tf32,
+                CublasType,
+                HalfPrecision,
+                FlashAttention,
+                KvCache,
+                Ubatch,
+                Weights,
+                LogitRows,
+                GpuLayers,
+                Reading,
+                BatchRows,
+                BatchCache,
+            ],
+        }
     }
 }

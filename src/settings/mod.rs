@@ -1,8 +1,6 @@
 //! Everything that changes a local run's numbers: the device, the precision, and the keys of `--set`.
 
-mod api;
 mod device;
-mod engine;
 mod keys;
 mod passes;
 mod serving;
@@ -10,13 +8,11 @@ mod serving;
 use std::fmt;
 use std::num::{NonZeroU8, NonZeroU16, NonZeroU32};
 
-pub use api::Api;
 pub use device::{Device, OPENVINO, TENSORRT};
-pub use engine::Engine;
 use indexmap::IndexMap;
 pub use keys::{
-    Batch, BatchCache, CacheType, CublasType, FlashAttention, HalfPrecision, Key, Optimization, Reading, Settings,
-    Shapes, Switch, Tf32, WeightWidth, spelling,
+    Batch, BatchCache, CacheType, CublasType, Engine, FlashAttention, HalfPrecision, Key, Optimization, Reading,
+    Settings, Shapes, Switch, Tf32, WeightWidth, spelling,
 };
 pub use passes::Passes;
 use schemars::JsonSchema;
@@ -172,6 +168,24 @@ impl Settings {
 }
 
 impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&spelling(self))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Api {
+    Systemone,
+    LlamaServer,
+    Ollama,
+    Vllm,
+    Tei,
+    /// Any server's /v1/embeddings
+    Openai,
+}
+
+impl fmt::Display for Api {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&spelling(self))
     }

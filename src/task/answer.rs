@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
+use serde_json::Value;
 
+use super::numbers::{sigmoid, softmax};
 use crate::task::case::Kind;
 
 pub type Probabilities = IndexMap<String, f64>;
@@ -174,4 +176,34 @@ impl From<Answer> for SavedAnswer {
         };
         Self { kind, probabilities: Some(probabilities), ..saved }
     }
+}
+
+#[derive(Clone, Default)]
+pub struct Labelling {
+    /// In the model's own order.
+    pub names: Vec<String>,
+    /// A sigmoid for each label, and no softmax.
+    pub multi_label: bool,
+}
+
+impl Labelling {
+    pub fn probabilities(&self, logits: Vec<f64>) -> Vec<f64> {
+        if self.multi_label || logits.len() == 1 { logits.into_iter().map(sigmoid).collect() } else { softmax(logits) }
+    }
+
+    pub(super) fn named(&self, logits: Vec<f64>) -> Probabilities {
+        by_name(self.names.iter().cloned().zip(self.probabilities(logits)))
+    }
+
+    /// As another program's answer lists them, which is the model's own order unless it sorted them.
+    pub fn order_in(answer: &Value) -> Vec<String> {
+        let labels = &answer["probabilities"];
+        labels.as_object().or(labels[0].as_object()).into_iter().flat_map(|it| it.keys().cloned()).collect()
+    }
+}
+
+pub(super) fn by_name(labelled: impl IntoIterator<Item = (String, f64)>) -> Probabilities {
+    let mut labels: Probabilities = labelled.into_iter().collect();
+    labels.sort_keys();
+    labels
 }

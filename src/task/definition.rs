@@ -3,9 +3,8 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::answer::{Answers, Probabilities, Reply};
+use super::answer::{Answers, Labelling, Probabilities, Reply, by_name};
 use super::chat::ChatTemplate;
-use super::labelling::{Labelling, by_name};
 use super::plan::{Plan, Planned, Planner};
 use super::preprocessing::Preprocessing;
 use super::vocabulary::Vocabulary;

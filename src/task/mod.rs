@@ -7,7 +7,6 @@ mod classify;
 pub mod decision;
 mod definition;
 mod embed;
-mod labelling;
 mod metrics;
 mod next_token;
 mod numbers;
@@ -27,15 +26,14 @@ mod words;
 
 use std::fmt;
 
-pub use answer::{Answer, Answers, Pieces, Probabilities, Reply, Values};
+pub use answer::{Answer, Answers, Labelling, Pieces, Probabilities, Reply, Values};
 pub use chat::ChatTemplate;
 use clap::ValueEnum;
 pub use definition::{Definition, Output, Parts, TextModel, Unit};
-pub use labelling::Labelling;
 pub use metrics::{Figures, Metrics};
 pub use next_token::{CHATS, top_lists};
 pub use numbers::{Pooling, TOP_TOKENS, UNKNOWN_TOKENS, length, normalised, ranking};
-pub use pairing::{Move, Neighbour, Pairing};
+pub use pairing::{Move, Neighbours, Pairing};
 pub use plan::{Plan, Planned, Planner, Unplanned};
 pub use preprocessing::{Preprocessing, Source, Sourced, value_of};
 pub use rerank::Search;

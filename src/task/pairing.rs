@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::answer::{Probabilities, Values};
+use super::answer::{Answer, Answers, Probabilities, Values};
 use super::metrics::Figures;
 use super::numbers::{TOP_TOKENS, dot, length, ranking, sigmoid, softmax};
 
@@ -30,11 +30,11 @@ pub struct Pairing<'a> {
 }
 
 /// The other vectors that an embedding may be nearest to, each with its case's id and its length.
-pub type Neighbour<'a> = (&'a str, &'a [f32], f64);
+type Neighbour<'a> = (&'a str, &'a [f32], f64);
 
 impl<'a> Pairing<'a> {
     /// `None` where the two are not answers to the same question.
-    pub fn of(was: &'a Values, now: &'a Values, neighbours: impl Iterator<Item = Neighbour<'a>>) -> Option<Self> {
+    fn of(was: &'a Values, now: &'a Values, neighbours: impl Iterator<Item = Neighbour<'a>>) -> Option<Self> {
         use Values::*;
         let pairing = match (was, now) {
             (Distribution(kind, was), Distribution(other, now)) if kind == other => {
@@ -177,5 +177,30 @@ fn of_vectors<'a>(was: &[f32], now: &[f32], neighbours: impl Iterator<Item = Nei
             ..Figures::default()
         },
         ..Pairing::default()
+    }
+}
+
+/// Each embedding is compared with this many, so that the time grows in proportion to the cases.
+const MOST_NEIGHBOURS: usize = 1000;
+
+/// The reference's first vectors, each with its case's id and its length. Other tasks have none.
+#[derive(Default)]
+pub struct Neighbours(Vec<(String, Box<[f32]>, f64)>);
+
+impl Neighbours {
+    pub const NONE: &'static Self = &Self(Vec::new());
+
+    pub fn of<'a>(cases: impl Iterator<Item = (&'a String, &'a Answers)>) -> Self {
+        let vectors = cases.filter_map(|(id, answers)| match &answers.first()?.1.values {
+            Values::Vector(vector) => Some((id.clone(), vector.clone(), length(vector))),
+            _ => None,
+        });
+        Self(vectors.take(MOST_NEIGHBOURS).collect())
+    }
+
+    /// Two answers to a question of `case`, which is no neighbour of its own.
+    pub fn pair<'a>(&'a self, case: &str, was: &'a Answer, now: &'a Answer) -> Option<Pairing<'a>> {
+        let others = self.0.iter().filter(|(id, ..)| id != case);
+        Pairing::of(&was.values, &now.values, others.map(|(id, vector, length)| -> Neighbour { (id, vector, *length) }))
     }
 }

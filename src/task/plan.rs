@@ -1,7 +1,6 @@
 //! How a request is asked: its rows, or why it has none.
 
-use super::answer::{Answers, Reply};
-use super::labelling::Labelling;
+use super::answer::{Answers, Labelling, Reply};
 use super::row::Row;
 use super::vocabulary::Vocabulary;
 use crate::task::case::{Refusal, Request};

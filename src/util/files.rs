@@ -1,5 +1,6 @@
-//! Reading users' files as text or JSON, hashing them, and writing ours atomically.
+//! Reading users' files and folders, hashing them, and writing ours atomically.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
@@ -221,4 +222,25 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
         serde_json::to_writer_pretty(&mut *sink, value)?;
         sink.write_all(b"\n")
     })
+}
+
+/// Kept by tools, and never a model or a run.
+const HOUSEKEEPING: [&str; 6] = [".git", ".gitattributes", ".gitignore", ".gitkeep", ".DS_Store", "lost+found"];
+
+/// A folder's entries, in order. One error fails the whole listing, since a part of it would look complete.
+pub fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut entries = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    entries.retain(|path| !HOUSEKEEPING.iter().any(|name| path.ends_with(name)));
+    entries.sort();
+    Ok(entries)
+}
+
+/// Files and folders that have been seen, by whatever links they were reached.
+#[derive(Default)]
+pub struct Visited(HashSet<PathBuf>);
+
+impl Visited {
+    pub fn is_new(&mut self, path: &Path) -> bool {
+        self.0.insert(fs::canonicalize(path).unwrap_or_else(|_| path.to_owned()))
+    }
 }

@@ -5,7 +5,6 @@ pub mod files;
 pub mod limits;
 pub mod secrets;
 mod text;
-pub mod walk;
 
 pub use failure::{Failure, Outcome, ProblemKind, Result};
 pub use text::{Table, count, notice, notice_left_out, plain, plain_lines, scientific, shell_line, shorten, some_of};

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use indexmap::IndexMap;
 
-use super::neighbours::Neighbours;
 use crate::run::{Fact, FactKind, Run};
+use crate::task::Neighbours;
 use crate::util::some_of;
 
 /// The facts on which these runs do not all agree: for each, every run's value.

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 
-use super::case::{CaseVerdict, Rounding};
+use super::case::Rounding;
 use super::claims::contradiction;
 use super::coverage::Coverage;
-use super::cutting::cut_texts;
+use super::notes::{least_decimals, notes, warnings};
 use super::placement::judge_placement;
 use super::policy::Policy;
 use super::reference::{Origin, Reference, ReferenceKind};
@@ -177,56 +177,10 @@ fn caveats(run: &Run, reference: Option<&Reference>, policy: &Policy, scores: &S
     run.caveats.and(all)
 }
 
-fn least_decimals(run: &Run, reference: &Reference) -> Option<u8> {
-    run.runtime.decimals.into_iter().chain(reference.run.runtime.decimals).min()
-}
-
 /// A local run of a package against its own conformance file, with the standard's minimum coverage.
 fn shows_conformance(run: &Run, reference: &Reference) -> bool {
     reference.origin.kind == ReferenceKind::PackageConformance
         && reference.run.package.manifest_sha256 == run.package.manifest_sha256
         && reference.coverage.ok
         && run.runtime.target == TargetKind::Local
-}
-
-fn warnings(run: &Run, reference: Option<&Reference>) -> Vec<String> {
-    let log = run.runtime.log.iter().flat_map(|log| log.lines()).map(|line| format!("the command said: {line}"));
-    reference.into_iter().flat_map(Reference::warnings).chain(log).collect()
-}
-
-fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores, policy: &Policy) -> Vec<String> {
-    if run.summary.is_some() {
-        let tool = &run.runtime.implementation;
-        return vec![format!(
-            "this is the verdict of {tool}: its report holds no answers, and no evidence of where the work ran"
-        )];
-    }
-    let Some(reference) = reference else { return Vec::new() };
-    let mut notes = Vec::new();
-    if let Some(decimals) = least_decimals(run, reference) {
-        let allowance = scientific(Rounding::of(&reference.run, run).allowance());
-        notes.push(format!(
-            "answers were rounded to {decimals} decimals, so {allowance} is allowed on top of the tolerance"
-        ));
-    }
-    if reference.has_other_weights(run) {
-        notes.push("the weights are not those that the reference was recorded from".into());
-    }
-    notes.extend(cut_texts(run, scores));
-    if !scores.failures.is_empty() {
-        let sides = [reference.run.by_id(), run.by_id()];
-        let answers = |case: &CaseVerdict| sides.each_ref().map(|results| &results[case.id.as_str()].answers);
-        let failing = Vec::from_iter(scores.failures.iter().map(answers));
-        notes.extend((run.task.definition().recognize_fault)(&failing, policy.max_abs_dp).map(str::to_owned));
-    }
-    if scores.differ_in_length_alone() {
-        notes.push("the vectors point as the reference's do, and only their lengths differ: one side normalizes them (--normalize)".into());
-    }
-    if let retokenized @ 1.. = scores.questions().filter(|question| question.tokens_differ).count() {
-        notes.push(format!(
-            "{} had other token ids than in the reference: asked differently, not only computed differently",
-            count(retokenized, "question")
-        ));
-    }
-    notes
 }

@@ -5,30 +5,25 @@ mod budget;
 mod case;
 mod claims;
 mod coverage;
-mod cutting;
 mod drift;
 mod judge;
-mod neighbours;
+mod notes;
 mod placement;
 mod policy;
 mod reference;
 mod scores;
-mod splitting;
-mod strength;
 mod summary;
 mod thresholds;
 
 pub use between::{changed, differences, distance};
 pub use budget::Budget;
 pub use case::{CaseVerdict, QuestionVerdict, Rounding, Rules};
-pub use cutting::cut_texts;
 pub use drift::{Drift, Group};
 pub use judge::{JudgedEffect, JudgedRun, Verdict};
-pub use neighbours::Neighbours;
+pub use notes::cut_texts;
 pub use placement::{describe_placement, judge_placement};
 pub use policy::{MaxAge, Policy};
-pub use reference::{Origin, Reference, ReferenceKind};
-pub use strength::{mostly_refusals, weakness};
+pub use reference::{Origin, Reference, ReferenceKind, mostly_refusals, weakness};
 pub use thresholds::{Asked, Threshold};
 
 #[cfg(test)]

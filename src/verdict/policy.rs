@@ -3,11 +3,11 @@
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
-use super::neighbours::Neighbours;
 use super::thresholds::{Asked, Threshold};
 use crate::run::placement::Hardware;
 use crate::run::{CaseResult, Caveat, CaveatKind, PackageInfo, Run};
 use crate::settings::{Device, Precision};
+use crate::task::Neighbours;
 use crate::util::{Failure, Outcome, ProblemKind};
 
 pub const STANDARD_TOLERANCE: f64 = 0.01;

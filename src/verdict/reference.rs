@@ -1,5 +1,6 @@
 //! A run that is fit to be compared with, and how far it can be trusted.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -7,12 +8,12 @@ use serde::Serialize;
 use super::case::{Rounding, Rules};
 use super::claims::contradiction;
 use super::coverage::Coverage;
-use super::neighbours::Neighbours;
 use super::placement::judge_placement;
 use super::policy::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE, allowed_on_cpu};
-use super::strength::{mostly_refusals, weakness};
+use super::thresholds::Asked;
 use crate::run::{CaseResult, Caveat, CaveatKind, Run, TargetKind};
 use crate::settings::{CacheType, Device, Key, Precision};
+use crate::task::{Answer, Neighbours, Values};
 use crate::util::{Failure, Result, some_of};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -72,7 +73,8 @@ impl Reference {
             }
             _ => ReferenceKind::Run,
         };
-        let (coverage, neighbours) = (Coverage::of(&run.results), Neighbours::of(&run).into());
+        let (coverage, neighbours) =
+            (Coverage::of(&run.results), Neighbours::of(run.results.iter().map(|it| (&it.id, &it.answers))).into());
         let mut reference = Self {
             coverage,
             neighbours,
@@ -182,4 +184,43 @@ impl Reference {
             neighbours: neighbours.clone(),
         }
     }
+}
+
+/// Where a model that ignores the request would pass, with one answer for each type and number of options.
+pub fn weakness(reference: &Run, policy: &Policy) -> Option<Caveat> {
+    let mut groups: HashMap<_, Vec<&Answer>> = HashMap::new();
+    for answer in reference.results.iter().flat_map(|result| result.answers.values()).filter(|it| it.is_asked()) {
+        let kind = answer.distribution().map(|(kind, _)| kind);
+        groups.entry((kind, answer.numbers().len())).or_default().push(answer);
+    }
+    // A lone answer can always be matched, which says nothing against it.
+    let some_are_compared = groups.values().any(|answers| answers.len() > 1);
+    let rules = Rules::new(policy, Rounding::default(), Neighbours::NONE);
+    let is_weak = some_are_compared && groups.values().all(|answers| midpoint_passes(answers, &rules));
+    is_weak.then(|| {
+        CaveatKind::WeakReference.because("a weak reference: an answer that ignores the request would pass it")
+    })
+}
+
+/// The middle of each option's range is as near to all of them as one answer can be.
+fn midpoint_passes(answers: &[&Answer], rules: &Rules) -> bool {
+    let mut ranges = vec![(f64::MAX, f64::MIN); answers[0].numbers().len()];
+    for answer in answers {
+        for ((least, most), number) in ranges.iter_mut().zip(answer.numbers()) {
+            (*least, *most) = (least.min(number), most.max(number));
+        }
+    }
+    let middle: Vec<f64> = ranges.into_iter().map(|(least, most)| f64::midpoint(least, most)).collect();
+    answers.iter().all(|&expected| {
+        // The options of other answers come with the question, and the likeliest tokens do not.
+        let names = if matches!(expected.values, Values::Top(_)) { answers[0] } else { expected };
+        rules.judge_question(Asked::default(), expected, &names.with_numbers(&middle)).is_some_and(|verdict| verdict.ok)
+    })
+}
+
+pub fn mostly_refusals(reference: &Run) -> Option<String> {
+    let (refused, all) =
+        (reference.results.iter().filter(|result| result.refusal.is_some()).count(), reference.results.len());
+    (2 * refused > all)
+        .then(|| format!("{refused} of the reference's {all} requests are refusals, which never reach the model"))
 }

@@ -5,9 +5,8 @@ use std::str::FromStr;
 
 use serde::Serialize;
 
-use super::neighbours::Neighbours;
 use crate::run::{CaseResult, Run, hidden_name};
-use crate::task::Answer;
+use crate::task::{Answer, Neighbours};
 use crate::util::{Failure, Result, some_of};
 
 #[derive(Clone, Debug, Serialize)]

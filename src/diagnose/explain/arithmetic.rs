@@ -1,6 +1,6 @@
 //! The cause `arithmetic`: which one setting narrows the numbers.
 
-use super::evidence::{Evidence, Trial};
+use super::lab::{Evidence, Trial};
 use super::trials::Change;
 use crate::gate::{Cause, CauseKind, Gate};
 use crate::run::Run;

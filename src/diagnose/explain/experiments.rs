@@ -4,11 +4,10 @@ use std::time::Instant;
 
 use indexmap::IndexSet;
 
-use super::evidence::{Evidence, Trial};
-use super::lab::Lab;
+use super::lab::{Evidence, Lab, Trial};
 use super::temperature::Fit;
 use super::trials::{Change, Plan};
-use super::{arithmetic, causes, optimizer, ruled_out, sample, server, temperature, tensors, trials, vocabulary};
+use super::{arithmetic, causes, optimizer, remainder, sample, server, temperature, trials, vocabulary};
 use crate::gate::{Explanation, Gate};
 use crate::model::Model;
 use crate::runner::Timing;
@@ -20,7 +19,7 @@ use crate::verdict::{JudgedRun, Reference};
 pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>) -> Explanation {
     let (mut lab, began) = (Lab::new(gate), Instant::now());
     let differs = first.verdict().outcome == Outcome::Differs;
-    let changed_tensors = if differs || original.is_some() { tensors::changed(gate, original) } else { None };
+    let changed_tensors = if differs || original.is_some() { remainder::changed_tensors(gate, original) } else { None };
     if !differs {
         let found = optimizer::explain_loading(&mut lab, first).unwrap_or_default();
         return Explanation { experiments: lab.experiments(), changed_tensors, ..found };
@@ -53,7 +52,7 @@ pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>) -> Expl
 
     let (causes, shares) = causes::name(gate, first, &tempered, input, &evidence);
     Explanation {
-        ruled_out: ruled_out::list(gate, first, &evidence, &causes),
+        ruled_out: causes::list(gate, first, &evidence, &causes),
         causes,
         cure: evidence.cured.as_ref().map(Trial::as_cure),
         shares,

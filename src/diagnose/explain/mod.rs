@@ -2,16 +2,13 @@
 
 mod arithmetic;
 mod causes;
-mod evidence;
 mod experiments;
 mod lab;
 mod optimizer;
 mod remainder;
-mod ruled_out;
 mod sample;
 mod server;
 mod temperature;
-mod tensors;
 mod texts;
 mod trials;
 mod vocabulary;

@@ -1,7 +1,6 @@
 //! Finding which of ONNX Runtime's optimizer passes is at fault, by turning them off.
 
-use super::evidence::Trial;
-use super::lab::Lab;
+use super::lab::{Lab, Trial};
 use super::trials::Change;
 use crate::gate::{Cause, CauseKind, Explanation};
 use crate::settings::{Engine, Key, Optimization, Passes};

@@ -1,10 +1,11 @@
 //! What is still wrong when the arithmetic is float32: the weights, the reference, or something that we cannot tell.
 
-use super::evidence::Evidence;
-use super::{server, tensors, texts};
+use super::lab::Evidence;
+use super::{server, texts};
 use crate::gate::{Cause, CauseKind, ChangedTensor, Gate};
-use crate::run::{FactKind, Run};
-use crate::util::scientific;
+use crate::model::Model;
+use crate::run::{Digests, FactKind, Run};
+use crate::util::{count, scientific, some_of};
 use crate::verdict::{JudgedRun, Reference, ReferenceKind, changed};
 
 pub fn cause(gate: &Gate, first: &JudgedRun, evidence: &Evidence) -> Cause {
@@ -41,7 +42,7 @@ fn other_weights(reference: &Reference, run: &Run, changed: Option<&[ChangedTens
     let evidence = [
         has_other_hash.then(|| "the weights' hash differs".to_owned()),
         (has_other_hash && was != is).then(|| format!("the reference is of {was} weights, and these are {is}")),
-        changed.map(tensors::describe),
+        changed.map(describe_tensors),
     ];
     let evidence = evidence.into_iter().flatten().collect::<Vec<_>>().join("; ");
     let next = "other weights are another model: deploy the reference's, or approve these with the next step";
@@ -75,4 +76,36 @@ fn other_libraries(reference: &Reference, run: &Run) -> Option<Cause> {
     let next = "pin the reference's versions, or approve these and record again";
     let evidence = format!("the reference was recorded with other libraries: {versions}");
     (recorded.runtime.target == run.runtime.target).then(|| Cause::new(CauseKind::Reference, evidence, next))
+}
+
+/// `None` where there is nothing to compare them with.
+pub fn changed_tensors(gate: &Gate, original: Option<&Model>) -> Option<Vec<ChangedTensor>> {
+    let model = gate.model.filter(|_| gate.target.local().is_some())?;
+    let before: Digests = match original {
+        Some(original) => original.digests().ok()?,
+        None => Some(gate.reference.run.tensors.clone()).filter(|tensors| !tensors.is_empty())?,
+    };
+    let now = model.digests().ok()?;
+    // Two formats name their tensors differently.
+    now.keys().find(|name| before.contains_key(*name))?;
+    let names = now.keys().chain(before.keys().filter(|name| !now.contains_key(*name)));
+    let change = |name: &String| {
+        let (was, is) = (before.get(name), now.get(name));
+        let same = was.zip(is).is_some_and(|(was, is)| was.sha256 == is.sha256 && was.element == is.element);
+        (!same).then(|| ChangedTensor {
+            name: name.clone(),
+            layer: is.or(was).and_then(|tensor| tensor.layer),
+            was: was.map(|tensor| tensor.element.clone()),
+            is: is.map(|tensor| tensor.element.clone()),
+        })
+    };
+    Some(names.filter_map(change).collect())
+}
+
+fn describe_tensors(changed: &[ChangedTensor]) -> String {
+    let name = |it: &ChangedTensor| it.layer.map_or(it.name.clone(), |layer| format!("{} (layer {layer})", it.name));
+    match changed {
+        [] => "every tensor is the same, so the graph or the metadata has changed".to_owned(),
+        _ => format!("{} changed: {}", count(changed.len(), "tensor"), some_of(changed.iter().map(name), 3)),
+    }
 }

@@ -6,8 +6,7 @@ use crate::gate::Gate;
 use crate::model::Model;
 use crate::run::Run;
 use crate::task::rounding::rounded;
-use crate::task::{Answer, normalised};
-use crate::verdict::Neighbours;
+use crate::task::{Answer, Neighbours, normalised};
 
 /// With fewer, almost any drift can be fitted.
 const FEWEST_QUESTIONS: usize = 3;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{fs, io};
 
-use super::paths::{entries, name_of};
+use super::python::{entries, name_of};
 use super::{LIBRARY_FOLDER, installed_folder, library_in};
 use crate::engine::protocol::{Cuda, CudaCard};
 use crate::util::files::unwritable;

@@ -1,14 +1,13 @@
 //! Finding the runtimes' libraries on this host, without loading them.
 
 mod install;
-mod paths;
 mod python;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 pub use install::install;
-use paths::{entries, name_of, variable};
+use python::{entries, name_of, variable};
 
 use crate::engine::{cuda_libraries_of, cuda_major};
 

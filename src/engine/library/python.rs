@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
-use super::paths::{entries, name_of, variable};
 use crate::util::files;
 
 /// Its `sys.path`, by starting it.
@@ -66,4 +65,19 @@ fn with_pth_entries(site: PathBuf) -> Vec<PathBuf> {
     let lists = entries(&site).into_iter().filter(|path| name_of(path).ends_with(".pth")).flat_map(fs::read_to_string);
     let listed = lists.flat_map(|list| list.lines().map(|line| site.join(line.trim_end())).collect::<Vec<_>>());
     [site.clone()].into_iter().chain(listed.filter(|path| path.is_dir())).collect()
+}
+
+pub fn entries(folder: &Path) -> Vec<PathBuf> {
+    let mut entries: Vec<PathBuf> =
+        fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    entries.sort();
+    entries
+}
+
+pub fn name_of(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+pub fn variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }

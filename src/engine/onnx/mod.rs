@@ -8,7 +8,6 @@ mod provider;
 mod reader;
 mod session;
 mod stacks;
-mod status;
 mod tensors;
 mod tracing;
 

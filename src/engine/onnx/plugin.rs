@@ -6,7 +6,7 @@ use ort::environment::Environment;
 use ort::memory::DeviceType;
 use ort::session::builder::SessionBuilder;
 
-use super::status::built;
+use super::provider::built;
 use crate::engine::protocol::{Setup, Started};
 use crate::run::placement::Hardware;
 use crate::settings::{Assignments, Device, OPENVINO};

@@ -7,7 +7,6 @@ use ort::AsPointer;
 use ort::ep::{ArbitrarilyConfigurableExecutionProvider, CUDA, ExecutionProvider, ROCm, TensorRT};
 use ort::session::builder::SessionBuilder;
 
-use super::status::checked;
 use crate::engine::system::text;
 use crate::settings::{Assignments, TENSORRT};
 
@@ -45,4 +44,14 @@ pub fn register(builder: &mut SessionBuilder, provider: &str, options: &Assignme
         }
     }
     Ok(())
+}
+
+pub fn checked(status: ort::sys::OrtStatusPtr) -> ort::Result<()> {
+    // SAFETY: every caller passes a status that the runtime has just returned.
+    unsafe { ort::Error::result_from_status(status) }
+}
+
+/// Drops the builder that an error carries, which cannot cross threads.
+pub fn built(step: ort::session::builder::BuilderResult) -> ort::Result<SessionBuilder> {
+    Ok(step?)
 }

@@ -8,9 +8,9 @@ use std::sync::Mutex;
 use ort::session::Session;
 use ort::value::DynValue;
 
+use super::provider::built;
 use super::session::Onnx;
 use super::stacks::{Stacker, Stacks};
-use super::status::built;
 use super::tensors::Shape;
 use super::tracing::Tracer;
 use super::{session, tensors};

@@ -15,7 +15,7 @@ use ort::{AsPointer, ErrorCode};
 
 use super::plugin::PluginDevice;
 use super::provider;
-use super::status::{built, checked};
+use super::provider::{built, checked};
 use crate::engine::protocol::{OnnxFile, Setup};
 use crate::model::weights::with_float_activations;
 use crate::run::placement::{NodeRoles, ProfileEvent, Sighting};

@@ -1,7 +1,6 @@
 //! An ONNX graph in a Hugging Face folder, with no manifest.
 
 mod config;
-mod export;
 mod layout;
 mod modules;
 
@@ -9,14 +8,13 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
 
 use config::{Config, TokenizerConfig};
-pub use export::how_to_export;
 use layout::Layout;
+pub use layout::how_to_export;
 use modules::Modules;
 
-use super::detection::{DetectedConfig, Stated, by_flag};
+use super::detection::{DetectedConfig, OpenOptions, Stated, by_flag};
 use super::hashes;
 use super::loaded::{Head, Weights};
-use super::options::OpenOptions;
 use crate::model::weights::{Feed, Graph, Padding, Port, Signature};
 use crate::task::{Labelling, Output, Source, Task, TextTokenizer, Tokens};
 use crate::util::{Failure, Result, files, limits, some_of};

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::http::{Asked, Http, Stop};
 use crate::run::{Caveat, CaveatKind};
-use crate::runner::answering::check_claim;
+use crate::runner::session::check_claim;
 use crate::settings::{Assignments, Device};
 use crate::task::case::{Case, Request};
 use crate::task::{Reply, Task, truncate};

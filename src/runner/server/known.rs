@@ -4,8 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value};
 
-use super::address::Server;
-use super::http::{Asked, Stop};
+use super::http::{Asked, Server, Stop};
 use crate::model::Model;
 use crate::run::{CaseResult, Run};
 use crate::task::case::{Case, Request};

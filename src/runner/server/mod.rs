@@ -1,6 +1,5 @@
 //! `--url`: telling a server's API, and asking it. One file for each API.
 
-mod address;
 mod dialect;
 mod http;
 mod known;
@@ -14,8 +13,8 @@ mod vllm;
 
 use std::time::Duration;
 
-pub use address::Server;
 use dialect::{Cut, Dialect, Route, Said, as_claims};
+pub use http::Server;
 use http::{Asked, Http, Stop};
 use known::Known;
 use llama_server::LlamaServer;
@@ -26,8 +25,7 @@ use systemone::SystemOne;
 use tei::Tei;
 use vllm::Vllm;
 
-use super::answering::Session;
-use super::progress::Progress;
+use super::session::{Progress, Session};
 use crate::model::Model;
 use crate::run::{CaseResult, Observed, Run, Runtime, TargetKind};
 use crate::settings::{Api, Device};

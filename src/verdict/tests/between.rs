@@ -1,6 +1,7 @@
 use super::examples::{answered, changed as sound_but, on_cpu, served, sound};
 use crate::run::{FactKind, Run};
-use crate::verdict::{Neighbours, changed, differences, distance};
+use crate::task::Neighbours;
+use crate::verdict::{changed, differences, distance};
 
 #[test]
 fn a_fact_that_one_run_leaves_out_differs_only_if_it_is_a_gpu_or_a_variable() {

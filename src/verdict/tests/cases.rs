@@ -1,8 +1,8 @@
 use super::examples::{answered, choice, refused, served};
 use crate::run::CaseResult;
-use crate::task::Answer;
+use crate::task::{Answer, Neighbours};
 use crate::verdict::case::QuestionVerdict;
-use crate::verdict::{CaseVerdict, Neighbours, Policy, Rounding, Rules};
+use crate::verdict::{CaseVerdict, Policy, Rounding, Rules};
 
 const EXACT: Rounding = Rounding { expected: 0.0, observed: 0.0 };
 

@@ -1,11 +1,11 @@
-//! The Decision Index kit's `results.jsonl`, as a run.
+//! Other tools' files as runs: the Decision Index kit's `results.jsonl`, and reports of `noulxp check`.
 
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::soundness::unsound;
-use super::{CaseResult, Run, TargetKind};
+use super::{CaseResult, Machine, PackageInfo, Run, TargetKind};
 use crate::task::Reply;
 use crate::task::case::lines::Line;
 use crate::task::case::{Json, Request};
@@ -87,4 +87,33 @@ pub(super) fn payload_sha256(request: &Request) -> String {
     let member = |key: &str| (key.to_owned(), json.get(key).cloned().unwrap_or(Json::Null));
     let payload = [("model".to_owned(), "jev-1.13.0".into()), member("state"), member("questions")];
     files::sha256(Json::Object(payload.into()).dumps_compact())
+}
+
+#[derive(Deserialize)]
+struct Header {
+    standard: String,
+    package: PackageInfo,
+    runtime: Value,
+    #[serde(default)]
+    machine: Value,
+    #[serde(default)]
+    checked_at: String,
+}
+
+pub(super) fn read_report(json: &str) -> Result<Run> {
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let Header { standard, package, runtime, machine, checked_at } = files::parse_json(json)?;
+    let mut run = Run { standard, package, checked_at, summary: Some(files::parse_json(json)?), ..Run::named("") };
+    run.machine = Machine {
+        platform: text(&machine["platform"]),
+        machine: text(&machine["machine"]),
+        processor: text(&machine["processor"]),
+        ..Machine::default()
+    };
+    run.runtime.target = TargetKind::Imported;
+    run.runtime.implementation = text(&runtime["implementation"]);
+    run.runtime.backend = text(&runtime["backend"]);
+    run.runtime.device = text(&runtime["device"]);
+    run.runtime.precision = Deserialize::deserialize(&runtime["precision"]).ok();
+    Ok(run)
 }

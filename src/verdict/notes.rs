@@ -1,0 +1,83 @@
+//! What a reader must know to weigh the numbers. None of it changes the outcome.
+
+use super::case::{CaseVerdict, Rounding};
+use super::policy::Policy;
+use super::reference::Reference;
+use super::scores::Scores;
+use crate::run::{Run, TargetKind};
+use crate::task::Unit;
+use crate::util::{count, scientific, some_of};
+
+pub fn warnings(run: &Run, reference: Option<&Reference>) -> Vec<String> {
+    let log = run.runtime.log.iter().flat_map(|log| log.lines()).map(|line| format!("the command said: {line}"));
+    reference.into_iter().flat_map(Reference::warnings).chain(log).collect()
+}
+
+pub fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores, policy: &Policy) -> Vec<String> {
+    if run.summary.is_some() {
+        let tool = &run.runtime.implementation;
+        return vec![format!(
+            "this is the verdict of {tool}: its report holds no answers, and no evidence of where the work ran"
+        )];
+    }
+    let Some(reference) = reference else { return Vec::new() };
+    let mut notes = Vec::new();
+    if let Some(decimals) = least_decimals(run, reference) {
+        let allowance = scientific(Rounding::of(&reference.run, run).allowance());
+        notes.push(format!(
+            "answers were rounded to {decimals} decimals, so {allowance} is allowed on top of the tolerance"
+        ));
+    }
+    if reference.has_other_weights(run) {
+        notes.push("the weights are not those that the reference was recorded from".into());
+    }
+    notes.extend(cut_texts(run, scores));
+    if !scores.failures.is_empty() {
+        let sides = [reference.run.by_id(), run.by_id()];
+        let answers = |case: &CaseVerdict| sides.each_ref().map(|results| &results[case.id.as_str()].answers);
+        let failing = Vec::from_iter(scores.failures.iter().map(answers));
+        notes.extend((run.task.definition().recognize_fault)(&failing, policy.max_abs_dp).map(str::to_owned));
+    }
+    if scores.differ_in_length_alone() {
+        notes.push("the vectors point as the reference's do, and only their lengths differ: one side normalizes them (--normalize)".into());
+    }
+    if let retokenized @ 1.. = scores.questions().filter(|question| question.tokens_differ).count() {
+        notes.push(format!(
+            "{} had other token ids than in the reference: asked differently, not only computed differently",
+            count(retokenized, "question")
+        ));
+    }
+    notes
+}
+
+pub fn least_decimals(run: &Run, reference: &Reference) -> Option<u8> {
+    run.runtime.decimals.into_iter().chain(reference.run.runtime.decimals).min()
+}
+
+/// A shorter text is past no model's limit.
+const LONG_TEXT: usize = 200;
+/// Fewer cases may be the shortest by chance.
+const FEWEST_PASSING: usize = 4;
+
+pub fn cut_texts(run: &Run, scores: &Scores) -> Option<String> {
+    // An answer for each token shows truncation for certain.
+    if run.runtime.target == TargetKind::Local || run.task.definition().unit != Unit::Request {
+        return None;
+    }
+    let results = run.by_id();
+    let failing: Vec<_> = scores.failures.iter().filter_map(|case| results.get(case.id.as_str())).collect();
+    let passing = || scores.judged.iter().filter(|case| case.ok).filter_map(|case| results.get(case.id.as_str()));
+    let (shortest, longest_passing) =
+        (failing.iter().map(|it| it.characters).min()?, passing().map(|it| it.characters).max()?);
+    let ids = some_of(failing.iter().map(|result| &result.id), 3);
+    if failing.iter().all(|result| result.cut_by_server) {
+        return Some(format!(
+            "the server cut {} as too long, and just those fail ({ids})",
+            count(failing.len(), "text")
+        ));
+    }
+    let is_telling = failing.iter().all(|result| !result.answers.is_empty()) && passing().count() >= FEWEST_PASSING;
+    (is_telling && shortest > longest_passing && (shortest >= LONG_TEXT || shortest >= 2 * longest_passing)).then(|| {
+        format!("only the longest texts fail ({ids}), so they are most likely cut at another length than the reference's, in silence")
+    })
+}
