@@ -19,8 +19,7 @@ pub enum Order {
     /// Which NVIDIA cards can be used?
     SurveyCuda,
     SurveyVulkan,
-    /// Open this ONNX Runtime now, for the `Start` that will follow. It gets no report.
-    OpenOnnxRuntime(PathBuf),
+
     Start(Box<Setup>),
     Probe,
     Tokenize {

@@ -46,21 +46,17 @@ fn remove_scratch(scratch: &Path) {
     let _ = fs::remove_dir(scratch);
 }
 
-fn start(setup: Setup, opened: Option<anyhow::Result<onnx::Library>>) -> anyhow::Result<(Box<dyn Backend>, Started)> {
+fn start(setup: Setup) -> anyhow::Result<(Box<dyn Backend>, Started)> {
     Ok(match setup.engine {
-        Engine::Onnx => onnx::Onnx::start(setup, opened).map(|(onnx, started)| (Box::new(onnx) as _, started))?,
+        Engine::Onnx => onnx::Onnx::start(setup).map(|(onnx, started)| (Box::new(onnx) as _, started))?,
         Engine::Llama => llama::Llama::start(setup).map(|(llama, started)| (Box::new(llama) as _, started))?,
     })
 }
 
 fn obey(orders: &mut dyn Iterator<Item = anyhow::Result<Order>>, send: &(dyn Fn(Report) + Sync)) -> anyhow::Result<()> {
-    let (opened, first) = match orders.next().transpose()? {
-        Some(Order::OpenOnnxRuntime(path)) => (Some(onnx::Library::open(&path)), orders.next().transpose()?),
-        first => (None, first),
-    };
-    let runtime: Box<dyn Backend> = match first {
+    let runtime: Box<dyn Backend> = match orders.next().transpose()? {
         Some(Order::Start(setup)) => {
-            let (runtime, started) = start(*setup, opened)?;
+            let (runtime, started) = start(*setup)?;
             send(Report::Started(started));
             runtime
         }

@@ -6,7 +6,6 @@ use super::explanation::Explanation;
 use super::subject::{Sources, Subject};
 use crate::run::{Run, RunContext};
 use crate::runner::Target;
-use crate::settings::Engine;
 use crate::util::Result;
 use crate::verdict::{JudgedRun, Policy};
 
@@ -50,9 +49,7 @@ impl Job<'_> {
         if let (Err(failure), Some(_)) = (&self.target, &sources.float32) {
             return Err(failure.clone());
         }
-        if let (Ok(target), Some(Engine::Onnx)) = (&self.target, sources.engine()) {
-            target.local().inspect(|options| options.warm_up(target.timeout));
-        }
+
         match (sources.open(&self.policy, self.target.as_ref().ok()), &self.target) {
             (Ok(subject), Ok(target)) => Ok((subject, target)),
             (Err(failure), Err(other)) if failure.outcome > other.outcome => Err(failure),

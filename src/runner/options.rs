@@ -1,13 +1,13 @@
 //! What the caller asked of the local runtime, and starting a worker that provides it.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::worker::{Worker, survey_cuda};
 use crate::engine::library;
 use crate::engine::library::OrtLibrary;
-use crate::engine::protocol::{Order, Setup, Started};
+use crate::engine::protocol::{Setup, Started};
 use crate::run::placement::Hardware;
 use crate::settings::{Assignments, Baseline, Device, Engine, Precision, Settings, is_temperature};
 use crate::util::{Failure, Outcome, ProblemKind, Result};
@@ -26,8 +26,6 @@ pub struct LocalOptions {
     pub allow_software_device: bool,
     /// Looking may start Python, so it is done once.
     pub found_library: Arc<OnceLock<OrtLibrary>>,
-    /// See `warm_up`.
-    pub warm_worker: Arc<Mutex<Option<Worker>>>,
 }
 
 impl LocalOptions {
@@ -48,28 +46,6 @@ impl LocalOptions {
     /// The folders of pip's CUDA libraries, which the run puts on the loader's path.
     pub fn cuda_folders(&self, setup: &Setup) -> Vec<PathBuf> {
         setup.nvidia_card().map(|_| self.ort_library().cuda_folders()).unwrap_or_default()
-    }
-
-    /// Has a worker open ONNX Runtime while the model's files are read. Only on the CPU is a worker's environment
-    /// known before the model is. Whatever fails here fails again in `start`, and is told there.
-    pub fn warm_up(&self, timeout: Duration) {
-        let spawn = || {
-            let variables = self.settings(Baseline::default(), &Device::Cpu)?.environment(Engine::Onnx, &Device::Cpu);
-            let mut worker = Worker::for_run(variables, Vec::new(), timeout)?;
-            worker.send(&Order::OpenOnnxRuntime(self.ort_library().path.clone())).map(|()| worker)
-        };
-        if self.device == Device::Cpu {
-            *self.warm_worker.lock().expect("no holder panics") = spawn().ok();
-        }
-    }
-
-    fn worker_for(&self, setup: &Setup, timeout: Duration) -> Result<Worker> {
-        let Setup { engine, device, settings, .. } = setup;
-        let suits = *engine == Engine::Onnx && *device == Device::Cpu;
-        match self.warm_worker.lock().expect("no holder panics").take_if(|_| suits) {
-            Some(worker) => Ok(worker),
-            None => Worker::for_run(settings.environment(*engine, device), self.cuda_folders(setup), timeout),
-        }
     }
 
     /// Starts the runtime on the device asked for. Only `auto` may settle for another.
@@ -141,10 +117,12 @@ impl LocalOptions {
             plugin: self.provider_lib.as_ref().filter(|_| has_provider).and_then(|file| std::path::absolute(file).ok()),
             allow_software: self.allow_software_device,
         };
-        let (worker, started) = self.worker_for(&setup, timeout)?.start(&setup).map_err(|failure| {
-            let clash = (engine == Engine::Onnx).then(|| self.ort_library().clashing_wheels()).flatten();
-            Failure { next: clash.unwrap_or(failure.next), ..failure }
-        })?;
+        let variables = setup.settings.environment(engine, &setup.device);
+        let (worker, started) =
+            Worker::for_run(variables, self.cuda_folders(&setup), timeout)?.start(&setup).map_err(|failure| {
+                let clash = (engine == Engine::Onnx).then(|| self.ort_library().clashing_wheels()).flatten();
+                Failure { next: clash.unwrap_or(failure.next), ..failure }
+            })?;
         if started.hardware == Hardware::Software && !self.allow_software_device {
             let name = started.device_name.unwrap_or_default();
             return Err(Failure::not_as_asked(

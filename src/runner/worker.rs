@@ -94,20 +94,10 @@ impl Worker {
 
     /// `progress` gets the share of the order that is done.
     pub fn ask(&mut self, order: &Order, progress: &dyn Fn(f64)) -> Result<Report> {
-        self.send(order)?;
-        self.receive(progress)
-    }
-
-    /// Does not wait for the report.
-    pub fn send(&mut self, order: &Order) -> Result<()> {
         let unsendable = |error| {
             Failure::invalid(format!("cannot pass a path to the worker: {error}"), "rename it so that it is UTF-8")
         };
         self.0.send(serde_json::to_string(order).map_err(unsendable)?);
-        Ok(())
-    }
-
-    pub fn receive(&mut self, progress: &dyn Fn(f64)) -> Result<Report> {
         loop {
             match serde_json::from_slice(&self.0.receive()?).map_err(|_| out_of_turn())? {
                 Report::Progress { done, total } => progress((done as f64 / total.max(1) as f64).min(1.0)),

@@ -24,31 +24,16 @@ use crate::util::Failure;
 
 const OLDEST_MINOR: u32 = ort::MINOR_VERSION;
 
-/// ONNX Runtime in memory, with no device chosen yet.
-pub struct Library {
-    version: String,
-    file: String,
-    environment: ort::environment::Environment,
-}
-
-impl Library {
-    pub fn open(path: &Path) -> anyhow::Result<Self> {
-        let (version, file) = identify(path)?;
-        let environment = ort::init_from(&file)?.with_telemetry(false).build()?;
-        Ok(Self { version, file, environment })
-    }
-}
-
 impl Onnx {
-    /// `opened` is what came of opening the setup's library ahead.
-    pub fn start(setup: Setup, opened: Option<anyhow::Result<Library>>) -> anyhow::Result<(Self, Started)> {
+    pub fn start(setup: Setup) -> anyhow::Result<(Self, Started)> {
         let provider = setup.device.onnx_provider().map(str::to_owned).ok_or_else(|| {
             Failure::not_as_asked(
                 format!("ONNX Runtime cannot run on {}", setup.device),
                 "for an ONNX package, use --device cpu, cuda, webgpu, openvino or coreml",
             )
         })?;
-        let Library { version, file, environment } = opened.unwrap_or_else(|| Library::open(&setup.library))?;
+        let (version, file) = identify(&setup.library)?;
+        let environment = ort::init_from(&file)?.with_telemetry(false).build()?;
         let (backend, offers) = (format!("onnxruntime {version}"), provider::available()?);
         let mut started = Started { backend, library: Some(file.clone()), offers, ..Started::default() };
         let plugin = setup.plugin.as_ref().map(|plugin| plugin::load(&environment, plugin, &setup, &mut started));
