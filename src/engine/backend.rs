@@ -20,9 +20,6 @@ pub trait Backend {
     fn load_vocabulary(&self, _weights: &Path) -> anyhow::Result<Box<dyn Reader + '_>> {
         anyhow::bail!(NO_VOCABULARY)
     }
-    fn tokenize(&self, _weights: &Path, _texts: &[String]) -> anyhow::Result<Vec<Vec<u32>>> {
-        anyhow::bail!(NO_VOCABULARY)
-    }
 }
 
 /// A loaded model.

@@ -22,10 +22,7 @@ pub enum Order {
 
     Start(Box<Setup>),
     Probe,
-    Tokenize {
-        weights: PathBuf,
-        texts: Vec<String>,
-    },
+
     Load(ModelFile),
     /// A GGUF with no weights, which can only encode and spell.
     LoadVocabulary(PathBuf),
@@ -58,7 +55,7 @@ pub enum Report {
     SurveyedVulkan(Vec<VulkanDevice>),
     Started(Started),
     Probed(Vec<Product>, Placement),
-    Tokenized(Vec<Vec<u32>>),
+
     Loaded,
     Encoded(Vec<u32>),
     Spelt(Vec<String>),

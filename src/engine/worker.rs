@@ -75,7 +75,7 @@ fn obey(orders: &mut dyn Iterator<Item = anyhow::Result<Order>>, send: &(dyn Fn(
     for order in orders {
         send(match (order?, &mut reader) {
             (Order::Probe, _) => runtime.probe().map(|(products, placement)| Report::Probed(products, placement))?,
-            (Order::Tokenize { weights, texts }, _) => Report::Tokenized(runtime.tokenize(&weights, &texts)?),
+
             (Order::Load(model), reader) => {
                 *reader = Some(runtime.load(model, &progress)?);
                 Report::Loaded

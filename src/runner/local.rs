@@ -10,15 +10,15 @@ use super::batching::Batching;
 use super::model_file::model_file;
 use super::options::LocalOptions;
 use super::session::{LARGEST_CHUNK, Progress, Session};
-use super::worker::{GgufVocabulary, Worker, order, out_of_turn};
+use super::worker::{Worker, order, out_of_turn, with_vocabulary};
 use super::{exact, runtime};
 use crate::engine::protocol::{Evidence, Logits, ModelFile, Order, Report, Setup};
-use crate::model::{Head, Model};
+use crate::model::Model;
 use crate::run::{CaseResult, Execution, Observed, PaddedAnswer, PrefixSharing, Runtime};
 use crate::settings::{Device, Precision};
 use crate::task::case::{Case, Request};
 use crate::task::decision::Profile;
-use crate::task::{Answer, Answers, Plan, Planned, Reply, Unplanned, Vocabulary};
+use crate::task::{Answer, Answers, Plan, Planned, Reply, Unplanned};
 use crate::util::{Failure, Result, notice};
 
 pub struct Local<'a> {
@@ -75,7 +75,7 @@ impl<'a> Local<'a> {
 
     pub(super) fn plan(&self, request: &Request) -> Planned<Plan<'_>> {
         let planner = self.recalibrated.as_ref().map_or(self.model.planner(), |profile| profile);
-        with_vocabulary(self.model, &self.worker, |vocabulary| planner.plan(request, vocabulary))
+        with_vocabulary(self.model, Some(&self.worker), |vocabulary| planner.plan(request, vocabulary))
     }
 
     /// Each plan's reply. `None` where sharing prefixes changed a bit.
@@ -193,7 +193,7 @@ impl Session for Local<'_> {
         let answers = results.iter().flat_map(|result| result.answers.values());
         let ids: BTreeSet<u32> = answers.flat_map(|it| it.token.into_iter().chain(it.likeliest_ids())).collect();
         if !ids.is_empty() {
-            let pieces = with_vocabulary(self.model, &self.worker, |it| it.pieces(&Vec::from_iter(ids.clone())))?;
+            let pieces = with_vocabulary(self.model, Some(&self.worker), |it| it.pieces(&Vec::from_iter(ids.clone())))?;
             self.observed.vocabulary = ids.into_iter().zip(pieces).collect();
         }
         Ok(())
@@ -205,13 +205,6 @@ impl Session for Local<'_> {
         let sharing = runtime.execution.map(|execution| execution.prefixes);
         let shares_prefixes = matches!(sharing, Some(PrefixSharing::Verified | PrefixSharing::Unverified));
         Observed { runtime: Runtime { reading, shares_prefixes, ..runtime }, ..self.observed }
-    }
-}
-
-fn with_vocabulary<T>(model: &Model, worker: &Mutex<Worker>, work: impl FnOnce(&dyn Vocabulary) -> T) -> T {
-    match &model.head {
-        Head::Text { tokenizer: Some(tokenizer), .. } => work(&**tokenizer),
-        _ => work(&GgufVocabulary { worker, max_length: model.max_length() }),
     }
 }
 

@@ -4,10 +4,11 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::worker::{Worker, survey_cuda};
+use super::worker::{Worker, order, survey_cuda};
 use crate::engine::library;
 use crate::engine::library::OrtLibrary;
-use crate::engine::protocol::{Setup, Started};
+use crate::engine::protocol::{Order, Report, Setup, Started};
+use crate::model::Model;
 use crate::run::placement::Hardware;
 use crate::settings::{Assignments, Baseline, Device, Engine, Precision, Settings, is_temperature};
 use crate::util::{Failure, Outcome, ProblemKind, Result};
@@ -135,6 +136,12 @@ impl LocalOptions {
 
     pub fn temperatures(&self) -> impl Iterator<Item = (&String, &String)> {
         self.assignments.iter().filter(|(key, _)| is_temperature(key))
+    }
+
+    /// A worker that has a GGUF's vocabulary, and none of its weights.
+    pub fn load_vocabulary(&self, model: &Model, timeout: Duration) -> Result<Worker> {
+        let (mut worker, ..) = self.start_on(Device::Cpu, Engine::Llama, model.weights.baseline(), timeout)?;
+        order!(worker, Order::LoadVocabulary(model.weights_path.clone()), Report::Loaded => ()).map(|()| worker)
     }
 }
 

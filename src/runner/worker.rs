@@ -9,6 +9,7 @@ use std::{env, io};
 
 use super::child::Child;
 use crate::engine::protocol::{Cuda, Order, Report, Setup, Started, VulkanDevice};
+use crate::model::{Head, Model};
 use crate::task::{Encoded, Text, Vocabulary};
 use crate::util::{Failure, Result};
 
@@ -123,9 +124,10 @@ pub fn survey_vulkan(timeout: Duration) -> Result<Vec<VulkanDevice>> {
     order!(Worker::spawn(Vec::new(), timeout)?, Order::SurveyVulkan, Report::SurveyedVulkan(devices) => devices)
 }
 
-pub struct GgufVocabulary<'a> {
-    pub worker: &'a Mutex<Worker>,
-    pub max_length: usize,
+/// A GGUF's own vocabulary, which only the worker has.
+struct GgufVocabulary<'a> {
+    worker: &'a Mutex<Worker>,
+    max_length: usize,
 }
 
 impl Vocabulary for GgufVocabulary<'_> {
@@ -136,5 +138,13 @@ impl Vocabulary for GgufVocabulary<'_> {
 
     fn pieces(&self, ids: &[u32]) -> Result<Vec<String>> {
         order!(Worker::lock(self.worker), Order::Spell(ids.to_vec()), Report::Spelt(pieces) => pieces)
+    }
+}
+
+/// The model's tokenizer.json, or else the vocabulary that `worker` has loaded.
+pub fn with_vocabulary<T>(model: &Model, worker: Option<&Mutex<Worker>>, work: impl FnOnce(&dyn Vocabulary) -> T) -> T {
+    match &model.head {
+        Head::Text { tokenizer: Some(tokenizer), .. } => work(&**tokenizer),
+        _ => work(&GgufVocabulary { worker: worker.expect("a GGUF has a worker"), max_length: model.max_length() }),
     }
 }

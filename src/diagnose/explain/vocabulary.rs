@@ -6,9 +6,9 @@ use crate::engine::protocol::{Order, Report};
 use crate::gate::{Cause, CauseKind, Gate};
 use crate::model::{Model, Weights};
 use crate::run::TargetKind;
-use crate::runner::LocalOptions;
 use crate::runner::worker::order;
-use crate::settings::{Device, Engine};
+use crate::settings::Engine;
+use crate::task::Text;
 use crate::util::{count, some_of};
 use crate::verdict::JudgedRun;
 
@@ -61,10 +61,10 @@ fn splits_differently(gate: &Gate, model: &Model, first: &JudgedRun) -> Option<C
         .iter()
         .map(|case| Some(expected[case.id.as_str()].request.as_ref()?.state_text()))
         .collect::<Option<_>>()?;
-    let options = LocalOptions { device: Device::Cpu, ..gate.target.local()?.clone() };
-    let (mut worker, ..) = options.start(Engine::Llama, model.weights.baseline(), gate.target.timeout).ok()?;
-    let tokenize = Order::Tokenize { weights: model.weights_path.clone(), texts: texts.clone() };
-    let theirs = order!(worker, tokenize, Report::Tokenized(ids) => ids).ok()?;
+    let mut worker = gate.target.local()?.load_vocabulary(model, gate.target.timeout).ok()?;
+    let encode = |text: &String| Order::Encode { text: Text::Prompt(text.clone()), max_length: usize::MAX };
+    let theirs: Vec<_> =
+        texts.iter().map(|it| order!(worker, encode(it), Report::Encoded(ids) => ids).ok()).collect::<Option<_>>()?;
     let first_difference = |(text, theirs): (&String, Vec<u32>)| {
         let ours = model.profile()?.tokens.encode(text).ok().filter(|ours| *ours != theirs)?;
         Some(ours.iter().zip(&theirs).take_while(|(a, b)| a == b).count())

@@ -37,9 +37,4 @@ impl Backend for Llama {
     fn load_vocabulary(&self, weights: &Path) -> anyhow::Result<Box<dyn Reader + '_>> {
         Ok(Box::new(reader::Decoder::new(self, model::LoadedModel::vocabulary_only(weights)?)))
     }
-
-    fn tokenize(&self, weights: &Path, texts: &[String]) -> anyhow::Result<Vec<Vec<u32>>> {
-        let vocabulary = model::LoadedModel::vocabulary_only(weights)?.vocabulary();
-        texts.iter().map(|text| vocabulary.tokenize(text, false)).collect()
-    }
 }

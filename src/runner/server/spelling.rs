@@ -6,14 +6,12 @@ use std::time::Duration;
 
 use super::http::{Asked, Stop};
 use super::known::Known;
-use crate::engine::protocol::{Order, Report};
 use crate::model::{Head, Model, Weights};
 use crate::run::CaseResult;
 use crate::runner::options::LocalOptions;
-use crate::runner::worker::{GgufVocabulary, Worker, order};
-use crate::settings::Engine;
+use crate::runner::worker::{Worker, with_vocabulary};
 use crate::task::case::Case;
-use crate::task::{Answer, Pieces, Probabilities, UNKNOWN_TOKENS, Unplanned, Vocabulary, piece_bytes};
+use crate::task::{Answer, Pieces, Probabilities, UNKNOWN_TOKENS, Unplanned, piece_bytes};
 use crate::util::{Failure, Result};
 
 pub struct Spelling<'a> {
@@ -33,17 +31,14 @@ impl<'a> Spelling<'a> {
         if let Some(model) = known.model {
             let size = match (&model.weights, &model.head) {
                 (Weights::Gguf { header, .. }, _) => {
-                    let (mut worker, ..) =
-                        LocalOptions::default().start(Engine::Llama, model.weights.baseline(), timeout)?;
-                    order!(worker, Order::LoadVocabulary(model.weights_path.clone()), Report::Loaded => ())?;
-                    spelling.worker = Some(worker.into());
+                    spelling.worker = Some(LocalOptions::default().load_vocabulary(model, timeout)?.into());
                     header.vocabulary.len()
                 }
                 (_, Head::Text { tokenizer: Some(tokenizer), .. }) => tokenizer.size(),
                 _ => 0,
             };
             let all: Vec<u32> = (0..size as u32).collect();
-            let pieces = spelling.with_vocabulary(model, |vocabulary| vocabulary.pieces(&all))?;
+            let pieces = with_vocabulary(model, spelling.worker.as_ref(), |vocabulary| vocabulary.pieces(&all))?;
             spelling.pieces = all.into_iter().zip(pieces).collect();
         }
         if spelling.pieces.is_empty() {
@@ -56,14 +51,6 @@ impl<'a> Spelling<'a> {
         Ok(spelling)
     }
 
-    fn with_vocabulary<T>(&self, model: &Model, work: impl FnOnce(&dyn Vocabulary) -> T) -> T {
-        match (&model.head, &self.worker) {
-            (_, Some(worker)) => work(&GgufVocabulary { worker, max_length: model.max_length() }),
-            (Head::Text { tokenizer: Some(tokenizer), .. }, _) => work(&**tokenizer),
-            _ => unreachable!("a language model has a tokenizer, or is a GGUF"),
-        }
-    }
-
     /// The reference's, or for a recording the model's own.
     pub fn tokens(&self, case: &Case, expected: Option<&CaseResult>) -> Asked<Vec<u32>> {
         let (None, Some(model)) = (expected, self.model) else {
@@ -72,7 +59,8 @@ impl<'a> Spelling<'a> {
             return refusal
                 .map_or_else(|| Ok(answers.filter_map(|it| it.token).collect()), |why| Err(Stop::Refused(why)));
         };
-        match self.with_vocabulary(model, |vocabulary| model.planner().plan(&case.request, vocabulary)) {
+        match with_vocabulary(model, self.worker.as_ref(), |vocabulary| model.planner().plan(&case.request, vocabulary))
+        {
             Ok(mut plan) => Ok(plan.rows.swap_remove(0).ids),
             Err(Unplanned::Refused(refusal)) => Err(Stop::Refused(refusal.0)),
             Err(Unplanned::Failed(failure)) => Err(failure.into()),
