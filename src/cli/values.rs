@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::ValueEnum;
 use jiff::{SignedDuration, Span, SpanRelativeTo};
 
-use crate::settings::{Api, BatchCache, Device, Optimization, Precision, spelling};
+use crate::settings::{Api, BatchCache, Device, Optimization, Precision};
 use crate::task::{Pooling, Task};
 use crate::util::secrets::without_secrets;
 use crate::util::some_of;
@@ -129,7 +129,6 @@ impl<const LEAST: usize, const MOST: usize> Scalar for Count<LEAST, MOST> {
     }
 }
 
-fn parse_choice<T: ValueEnum>(text: &str) -> Parsed<T> {
-    T::from_str(text, false)
-        .map_err(|_| format!("use one of {}", some_of(T::value_variants().iter().map(spelling), 20)))
+fn parse_choice<T: ValueEnum + Display>(text: &str) -> Parsed<T> {
+    T::from_str(text, false).map_err(|_| format!("use one of {}", some_of(T::value_variants(), 20)))
 }

@@ -44,8 +44,9 @@ pub struct Explanation {
     pub layers: Option<Layers>,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "kebab-case")]
 pub enum CauseKind {
     Loading,
     Tokens,

@@ -2,7 +2,6 @@
 
 use super::layers;
 use crate::gate::{CauseKind, Certainty, Comparison, Explanation};
-use crate::settings::spelling;
 use crate::util::{Table, count, scientific, shorten};
 use crate::verdict::JudgedEffect;
 
@@ -84,11 +83,11 @@ pub fn findings(comparison: &Comparison) -> Vec<(&'static str, String)> {
             Certainty::Suspected => "suspected: nothing here could test it",
         };
         let how_sure = (cause.kind != CauseKind::Unknown).then(|| ("how sure", how_sure.to_owned()));
-        let named = ("cause", format!("{}: {}", spelling(&cause.kind), cause.evidence));
+        let named = ("cause", format!("{}: {}", cause.kind, cause.evidence));
         [Some(named), how_sure, Some(("so", cause.next.clone()))].into_iter().flatten()
     });
     let ruled_out = explanation.ruled_out.chunk_by(|a, b| a.evidence == b.evidence).map(|alike| {
-        let kinds: Vec<String> = alike.iter().map(|it| spelling(&it.kind)).collect();
+        let kinds: Vec<String> = alike.iter().map(|it| it.kind.to_string()).collect();
         ("ruled out", format!("{}: {}", kinds.join(" and "), alike[0].evidence))
     });
     let shares = explanation.shares.map(|shares| {

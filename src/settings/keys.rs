@@ -1,63 +1,47 @@
 //! The keys of `--set`, the values that each takes, and the runtimes that have them.
 
-use std::fmt;
 use std::num::{NonZeroU8, NonZeroU16, NonZeroU32};
-use std::str::FromStr;
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, VariantNames};
 
 use super::passes::Passes;
 
-pub fn spelling(value: &impl ValueEnum) -> String {
-    value.to_possible_value().expect("no variant is skipped").get_name().to_owned()
+fn one_of<T: strum::VariantNames>(_: &str) -> String {
+    format!("expected one of {}", T::VARIANTS.join(", "))
 }
 
-/// An enum whose variants are spelt in lowercase on the command line and in files.
-macro_rules! values {
-    ($($(#[$doc:meta])* $name:ident: $($variant:ident)|+;)+) => {$(
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+/// The derives that the values of every key share.
+macro_rules! choices {
+    ($($choice:item)+) => {$(
+        #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum, Display, EnumString, VariantNames)]
         #[serde(rename_all = "kebab-case")]
-        pub enum $name { $($variant),+ }
-
-        impl FromStr for $name {
-            type Err = String;
-
-            fn from_str(text: &str) -> Result<Self, String> {
-                let expected = |_| format!("expected one of {}", [$(spelling(&Self::$variant)),+].join(", "));
-                <Self as ValueEnum>::from_str(text, false).map_err(expected)
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str(&spelling(self))
-            }
-        }
+        #[strum(serialize_all = "kebab-case", parse_err_ty = String, parse_err_fn = one_of::<Self>)]
+        $choice
     )+};
 }
 
-values! {
-    Switch: On | Off;
+choices! {
+    pub enum Switch { On, Off }
     /// `auto` is the runtime's default, which an inherited variable may overrule.
-    Tf32: Auto | On | Off;
+    pub enum Tf32 { Auto, On, Off }
     /// Whether the kernels of Vulkan, OpenVINO and TensorRT may compute in fewer than 32 bits.
-    HalfPrecision: Auto | Off;
-    CublasType: Auto | F32 | F16 | Bf16;
-    Optimization: Disable | Basic | Extended | All;
+    pub enum HalfPrecision { Auto, Off }
+    pub enum CublasType { Auto, F32, F16, Bf16 }
+    pub enum Optimization { Disable, Basic, Extended, All }
     /// What one ONNX pass holds. `auto` is a whole request where activations are quantized, else one row.
     /// `mixed` pads the rows of neighbouring requests together.
-    Batch: Auto | Row | Request | Mixed;
+    pub enum Batch { Auto, Row, Request, Mixed }
     /// `auto` pads to fixed buckets for the providers that compile a graph for each shape.
-    Shapes: Auto | Dynamic | Fixed;
-    FlashAttention: Auto | Enabled | Disabled;
-    CacheType: F16 | F32;
-    WeightWidth: Stored | F32;
+    pub enum Shapes { Auto, Dynamic, Fixed }
+    pub enum FlashAttention { Auto, Enabled, Disabled }
+    pub enum CacheType { F16, F32 }
+    pub enum WeightWidth { Stored, F32 }
     /// Whether a row continues from the prefix that it shares with the one before. `guarded` does, and proves on a
     /// spread of rows that no bit changes; `auto` is `guarded` where that is known to hold, else `alone`.
-    Reading: Auto | Alone | Guarded | Shared;
-    BatchCache: Shared | PerRow;
+    pub enum Reading { Auto, Alone, Guarded, Shared }
+    pub enum BatchCache { Shared, PerRow }
 }
 
 /// Declares `Settings`, and a `Key` for each field that is spelt as the field is.

@@ -5,14 +5,13 @@ mod keys;
 mod passes;
 mod serving;
 
-use std::fmt;
 use std::num::{NonZeroU8, NonZeroU16, NonZeroU32};
 
 pub use device::{Device, OPENVINO, TENSORRT};
 use indexmap::IndexMap;
 pub use keys::{
     Batch, BatchCache, CacheType, CublasType, Engine, FlashAttention, HalfPrecision, Key, Optimization, Reading,
-    Settings, Shapes, Switch, Tf32, WeightWidth, spelling,
+    Settings, Shapes, Switch, Tf32, WeightWidth,
 };
 pub use passes::Passes;
 use schemars::JsonSchema;
@@ -21,8 +20,21 @@ pub use serving::{inherited_variables, library_path_line, variable_line};
 
 use crate::util::{Failure, Result};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    PartialOrd,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    clap::ValueEnum,
+    strum::Display,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Precision {
     /// The runtime's defaults
     #[default]
@@ -167,14 +179,9 @@ impl Settings {
     }
 }
 
-impl fmt::Display for Precision {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&spelling(self))
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Api {
     Systemone,
     LlamaServer,
@@ -183,10 +190,4 @@ pub enum Api {
     Tei,
     /// Any server's /v1/embeddings
     Openai,
-}
-
-impl fmt::Display for Api {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&spelling(self))
-    }
 }

@@ -1,7 +1,5 @@
 //! The arithmetic that tasks share.
 
-use std::fmt;
-
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -12,9 +10,22 @@ pub const UNKNOWN_TOKENS: u32 = 1 << 31;
 
 /// How an embedder makes one vector of its tokens' vectors.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema, clap::ValueEnum,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    clap::ValueEnum,
+    strum::Display,
 )]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Pooling {
     Mean,
     /// The first token's
@@ -37,12 +48,6 @@ impl Pooling {
             Self::Last => vectors[vectors.len() - width..].to_vec(),
             Self::Max => (0..width).map(most).collect(),
         }
-    }
-}
-
-impl fmt::Display for Pooling {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&crate::settings::spelling(self))
     }
 }
 
