@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
+use shared_child::SharedChild;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::engine::system::kill_group;
@@ -46,7 +47,7 @@ fn end_children_on_signals() {
 }
 
 pub struct Child {
-    process: std::process::Child,
+    process: SharedChild,
     name: &'static str,
     timeout: Duration,
     input: Option<Sender<String>>,
@@ -70,14 +71,11 @@ impl Child {
         HANDLER.call_once(end_children_on_signals);
         let mut running = lock(&RUNNING);
         // A group of its own, so that whatever it starts is killed with it.
-        let mut process =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).spawn()?;
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        let process = SharedChild::spawn(&mut command)?;
         running.push((process.id(), scratch));
-        let (mut stdin, stdout, mut stderr) = (
-            process.stdin.take().expect("piped"),
-            process.stdout.take().expect("piped"),
-            process.stderr.take().expect("piped"),
-        );
+        let ((mut stdin, stdout), mut stderr) =
+            process.take_stdin().zip(process.take_stdout()).zip(process.take_stderr()).expect("all are piped");
 
         let (input, lines) = mpsc::channel::<String>();
         thread::spawn(move || lines.into_iter().try_for_each(|line| stdin.write_all(line.as_bytes())));
@@ -156,12 +154,9 @@ impl Child {
 
     /// `None` if it is still running after a short wait.
     pub fn exit_status(&mut self) -> Option<ExitStatus> {
-        let began = Instant::now();
+        let deadline = Instant::now() + GRACE;
         let _ = self.stderr_open.recv_timeout(GRACE);
-        while matches!(self.process.try_wait(), Ok(None)) && began.elapsed() < GRACE {
-            thread::sleep(Duration::from_millis(5));
-        }
-        self.process.try_wait().ok().flatten()
+        self.process.wait_deadline(deadline).ok().flatten()
     }
 
     fn ended(&mut self) -> Failure {
@@ -195,9 +190,6 @@ impl Drop for Child {
         lock(&RUNNING).extract_if(.., |(running, _)| *running == group).for_each(|child| end(&child));
         self.watchdog.iter_mut().for_each(|watchdog| _ = watchdog.wait());
         // A process stuck in a driver ignores even SIGKILL, so the wait is bounded.
-        let began = Instant::now();
-        while matches!(self.process.try_wait(), Ok(None)) && began.elapsed() < GRACE {
-            thread::sleep(Duration::from_millis(1));
-        }
+        let _ = self.process.wait_timeout(GRACE);
     }
 }
