@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use indexmap::{IndexMap, IndexSet};
+use unicode_script::{Script, UnicodeScript};
 
 use crate::run::{CaseResult, Run};
 use crate::task::Neighbours;
@@ -51,20 +52,11 @@ fn in_turn<K: Eq + std::hash::Hash>(
 }
 
 /// The length to a factor of two, the first decision, and the script.
-fn kind(result: &CaseResult) -> (u32, Option<String>, Option<u32>) {
+fn kind(result: &CaseResult) -> (u32, Option<String>, Option<Script>) {
     let labelled = result.answers.values().next().filter(|answer| answer.token.is_none());
     let decision = labelled.and_then(|it| Some(Neighbours::NONE.pair("", it, it)?.decisions().0));
     let text = result.request.as_ref().map(|request| request.state_text()).unwrap_or_default();
-    ((result.characters + 1).ilog2(), decision, text.chars().filter(|c| !c.is_ascii()).map(script).max())
-}
-
-/// Most scripts have a block of 128 characters to themselves.
-fn script(character: char) -> u32 {
-    match u32::from(character) {
-        0..0x300 => 0,
-        0x3040..0xa000 => 0x3040,
-        0xac00..0xd800 => 0xac00,
-        0x1_0000.. => 0x1_0000,
-        code => code & !0x7f,
-    }
+    let scripts = text.chars().filter(|c| !c.is_ascii()).map(|c| c.script());
+    let script = scripts.min_by_key(|script| matches!(script, Script::Latin | Script::Common | Script::Inherited));
+    ((result.characters + 1).ilog2(), decision, script)
 }
