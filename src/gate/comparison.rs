@@ -57,7 +57,8 @@ impl Comparison {
         }
         let traces = self.explanation.iter_mut().flat_map(|explanation| &mut explanation.layers);
         traces.flat_map(|layers| &mut layers.problem).for_each(|problem| problem.detail = None);
-        self.judged_again(Run::redact)
+        let legacy_tokens = self.reference.as_ref().is_some_and(|reference| reference.run.legacy_tokens);
+        self.judged_again(|run| _ = run.redact_like(legacy_tokens, &[]))
     }
 
     /// Judged again, with a failure that came after the runs, such as a report that could not be written.

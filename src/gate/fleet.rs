@@ -154,8 +154,18 @@ pub(super) fn missing_hosts(runs: &[&Run], mut expected: indexmap::IndexSet<Stri
 /// Lets files compare that were saved without requests, or redacted, beside ones that were not.
 fn align(reference: &mut Run, runs: &mut [Run]) {
     if reference.redacted || runs.iter().any(|run| run.redacted) {
-        reference.redact();
-        runs.iter_mut().for_each(Run::redact);
+        let all = || [&*reference].into_iter().chain(&*runs);
+        let legacy_tokens = all().find(|run| run.redacted).is_some_and(|run| run.legacy_tokens);
+        let cases = all().find_map(|run| run.cases().ok().filter(|cases| !cases.is_empty())).unwrap_or_default();
+        reference.redact_like(legacy_tokens, &cases);
+        for run in runs {
+            if !run.redact_like(legacy_tokens, &cases) {
+                let message =
+                    "this run and the others were redacted by different releases, which encrypt token ids differently";
+                let next = "run the check again against this reference, or add one run that is not redacted";
+                *run = RunContext::named(&run.label).failed(Failure::invalid(message, next));
+            }
+        }
         return;
     }
     for run in runs {

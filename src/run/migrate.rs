@@ -1,6 +1,7 @@
 //! Bringing the runs of earlier releases up to date. They have no kinds, so this module alone reads their messages.
 
 use clap::ValueEnum;
+use sha2::{Digest, Sha256};
 
 use super::caveat::{Caveat, CaveatKind};
 use super::{PackageInfo, Run, Runtime};
@@ -42,7 +43,8 @@ pub fn migrate(run: Run) -> Run {
     let (error, caveats) = (run.error.map(problem_with_kind), run.caveats.iter().map(caveat_with_kind).collect());
     let preprocessing =
         run.preprocessing.max_length.is_none().then(|| preprocessing_of(&run.package, &run.runtime)).flatten();
-    Run { error, caveats, preprocessing: preprocessing.unwrap_or(run.preprocessing), ..run }
+    let legacy_tokens = run.redacted && run.format_version == 2 && run.task.is_per_token();
+    Run { error, caveats, legacy_tokens, preprocessing: preprocessing.unwrap_or(run.preprocessing), ..run }
 }
 
 /// 1f3c0be kept it as text: a local run in `inferred`, and a command's run in its provenance.
@@ -76,4 +78,15 @@ fn caveat_with_kind(caveat: &Caveat) -> Caveat {
     let known = CAVEATS.iter().find(|(start, _)| caveat.kind == CaveatKind::Unknown && message.starts_with(start));
     let inherited = caveat.inherited || message != caveat.message;
     Caveat { kind: known.map_or(caveat.kind, |&(_, kind)| kind), message: message.to_owned(), inherited }
+}
+
+/// Format 2 hid token ids with this Feistel network.
+pub fn permute_as_format_2(key: &[u8], position: u32, id: u32, hide: bool) -> u32 {
+    let round = |(left, right): (u16, u16), number: u8| {
+        let digest = Sha256::digest([key, &position.to_le_bytes(), &right.to_le_bytes(), &[number]].concat());
+        (right, left ^ u16::from_le_bytes([digest[0], digest[1]]))
+    };
+    let (left, right) =
+        if hide { [0, 1, 2, 3] } else { [3, 2, 1, 0] }.into_iter().fold(((id >> 16) as u16, id as u16), round);
+    u32::from(right) << 16 | u32::from(left)
 }

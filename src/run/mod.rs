@@ -5,7 +5,6 @@ mod caveat;
 mod context;
 mod execution;
 mod facts;
-mod hidden_tokens;
 mod host;
 mod imports;
 mod migrate;
@@ -39,12 +38,12 @@ use crate::task::{Answer, Pieces, Preprocessing, Task, Values, length};
 use crate::util::{Failure, Outcome, Table};
 
 /// A run is written in the oldest format that can hold it, so that an older driftgate still reads it.
-const NEWEST_FORMAT: u32 = 2;
+const NEWEST_FORMAT: u32 = 3;
 pub const IMPLEMENTATION: &str = concat!("driftgate ", env!("CARGO_PKG_VERSION"));
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Run {
-    /// 1 for a decision model, and 2 for any other task.
+    /// 1 for a decision model, 3 for a redacted run whose answers name tokens, and 2 for any other.
     pub format_version: u32,
     #[serde(default, skip_serializing_if = "Task::has_questions")]
     pub task: Task,
@@ -78,6 +77,9 @@ pub struct Run {
     pub stopped_early: bool,
     /// The requests' text was left out.
     pub redacted: bool,
+    /// Its token ids are hidden, or are to be hidden, as format 2 did it.
+    #[serde(skip)]
+    pub legacy_tokens: bool,
     /// `record --keep` chose its cases among this many, so they are no random sample.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kept_from: Option<usize>,

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::context::{Observed, RunContext};
 use super::migrate::migrate;
+use super::redact::ENCRYPTED_TOKENS_FORMAT;
 use super::{CaseResult, NEWEST_FORMAT, PackageInfo, Run, Runtime, TargetKind, imports};
 use crate::task::case::lines::{Line, each_line, read_case, split};
 use crate::task::{Answers, Labelling, Reply, Task};
@@ -68,7 +69,8 @@ pub fn parse(text: &str) -> Result<Contents<'_>> {
 }
 
 fn has_its_tasks_format(run: &Run) -> bool {
-    run.format_version == run.task.definition().format_version
+    let has_encrypted_tokens = run.format_version == ENCRYPTED_TOKENS_FORMAT && run.redacted && run.task.is_per_token();
+    has_encrypted_tokens || run.format_version == run.task.definition().format_version
 }
 
 /// A report is a run with a verdict mixed in. This takes the verdict out again, so that the run can be judged afresh.

@@ -2,9 +2,15 @@
 
 use std::collections::HashMap;
 
-use super::hidden_tokens::Way;
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::{Digest, Sha256};
+use speck_cipher::Speck32_64;
+use speck_cipher::cipher::{BlockCipherDecrypt, BlockCipherEncrypt};
+
+use super::Run;
+use super::answer::CaseResult;
 use super::imports::payload_sha256;
-use super::{Run, hidden_tokens};
+use super::migrate::permute_as_format_2;
 use crate::task::Values;
 use crate::task::case::{Case, Kind, Outline, Request};
 use crate::util::files;
@@ -14,7 +20,50 @@ pub fn hidden_name(request_sha256: &str, name: &str) -> String {
     format!("#{}", &files::sha256(format!("{request_sha256}{name}"))[..12])
 }
 
+/// A redacted run whose answers name tokens. Format 2 encrypted their ids differently.
+pub(super) const ENCRYPTED_TOKENS_FORMAT: u32 = 3;
+
+/// Token ids spell out the text, so they are encrypted: a hash of one would fall to trying the whole vocabulary. The key
+/// comes from the request, which a redacted run leaves out, so two runs of one request still compare. Each position has
+/// its own key, so that a repeated token does not show.
+fn convert_token_ids(result: &mut CaseResult, request: &Request, is_legacy: bool, hide: bool) {
+    let secret = format!("token ids of {}", request.json().dumps());
+    let (mac, legacy_key) =
+        (Hmac::<Sha256>::new_from_slice(secret.as_bytes()).expect("any length will do"), Sha256::digest(&secret));
+    for (position, answer) in (0_u32..).zip(result.answers.values_mut()) {
+        let key = mac.clone().chain_update(position.to_le_bytes()).finalize().into_bytes();
+        let cipher = Speck32_64::new_from_slice(&key[..8]).expect("its key has 64 bits");
+        let convert = |id: u32| {
+            let mut block = id.to_le_bytes().into();
+            match (is_legacy, hide) {
+                (true, _) => return permute_as_format_2(&legacy_key, position, id, hide),
+                (false, true) => cipher.encrypt_block(&mut block),
+                (false, false) => cipher.decrypt_block(&mut block),
+            }
+            u32::from_le_bytes(block.into())
+        };
+        answer.token = answer.token.map(convert);
+        if let Values::Top(list) = &mut answer.values {
+            *list = list.drain(..).map(|(id, p)| (id.parse().map_or(id, |id| convert(id).to_string()), p)).collect();
+        }
+    }
+}
+
 impl Run {
+    /// Redacts it so that it compares with a run that has `legacy_tokens`. False where it is already redacted the other
+    /// way, and `cases` lack its requests.
+    pub fn redact_like(&mut self, legacy_tokens: bool, cases: &[Case]) -> bool {
+        if self.redacted && self.legacy_tokens != legacy_tokens && self.task.is_per_token() {
+            self.adopt_requests(cases.iter().cloned());
+            if self.redacted {
+                return false;
+            }
+        }
+        self.legacy_tokens = legacy_tokens;
+        self.redact();
+        true
+    }
+
     pub fn redact(&mut self) {
         if let Some(error) = &mut self.error {
             error.detail = None;
@@ -24,13 +73,16 @@ impl Run {
             return;
         }
         self.vocabulary.clear();
+        if self.task.is_per_token() && !self.legacy_tokens {
+            self.format_version = ENCRYPTED_TOKENS_FORMAT;
+        }
         for result in &mut self.results {
             let request = result.request.take();
             // Another program's refusal may quote the request.
             result.refusal = result.refusal.take().map(|_| "(redacted)".to_owned());
             // Another task's labels are the model's own, and no text of the request.
             if !self.task.has_questions() {
-                request.iter().for_each(|request| hidden_tokens::convert(result, request, Way::Hide));
+                request.iter().for_each(|request| convert_token_ids(result, request, self.legacy_tokens, true));
                 continue;
             }
             for answer in result.answers.values_mut() {
@@ -50,7 +102,7 @@ impl Run {
             let matches = |request: &Request| request.sha256() == hash || payload_sha256(request) == hash;
             let Some(request) = by_id.remove(&result.id).filter(matches) else { continue };
             if self.redacted && !self.task.has_questions() {
-                hidden_tokens::convert(result, &request, Way::Reveal);
+                convert_token_ids(result, &request, self.legacy_tokens, false);
             }
             for (id, outline) in request.outline() {
                 let values = result.answers.get_mut(&id).map(|answer| &mut answer.values);
@@ -66,5 +118,8 @@ impl Run {
             result.set_request(request);
         }
         self.redacted &= self.results.iter().any(|result| result.request.is_none());
+        if !self.redacted {
+            self.format_version = self.task.definition().format_version;
+        }
     }
 }

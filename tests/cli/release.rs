@@ -163,6 +163,14 @@ fn redacted_runs_of_1f3c0be_compare_with_each_other_and_with_new_ones() {
         diff("redacted-reference.json").args(&["redacted-run.json", "runs/pass.json"]).arg(&against_redacted).exits(0);
         diff("reference.json").arg("redacted-run.json").arg(&against_plain).arg(&against_redacted).exits(0);
         diff("redacted-reference.json").arg("runs/fail.json").exits(1);
+        // With no request at hand, ids that two releases encrypted cannot be matched.
+        let is_decision = task == "decision";
+        assert_eq!(
+            [&against_redacted, &against_plain].map(|run| read_json(run)["format_version"].take()),
+            if is_decision { [1, 1] } else { [2, 3] }
+        );
+        diff("redacted-reference.json").arg(&against_plain).exits(if is_decision { 0 } else { 4 });
+        diff("redacted-reference.json").arg(&against_plain).arg("runs/pass.json").exits(0);
     }
 }
 
