@@ -12,7 +12,7 @@ static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").unwra
 static INPUT: LazyLock<tempfile::NamedTempFile> = LazyLock::new(|| tempfile::NamedTempFile::new().unwrap());
 static CASES: LazyLock<Vec<case::Case>> = LazyLock::new(|| builtin_cases(Task::Decision, false));
 static PROFILES: LazyLock<[Profile; 2]> = LazyLock::new(|| {
-    let open = |name| Package::open(&example(name), &OpenOptions::default()).unwrap();
+    let open = |name| StoredModel::open(&example(name), &OpenOptions::default()).unwrap();
     ["encoder", "causal"].map(|name| open(name).model(None).unwrap().profile().unwrap().clone())
 });
 
@@ -27,7 +27,7 @@ fn tokens() -> Tokens {
 fn answer(profile: &Profile, request: &case::Request) {
     let Ok(plan) = profile.plan(request) else { return };
     let logits: Vec<Vec<f32>> =
-        plan.rows.iter().map(|row| vec![0.5; row.markers().len() + row.labels().len()]).collect();
+        plan.sequences.iter().map(|row| vec![0.5; row.markers().len() + row.labels().len()]).collect();
     if let Reply::Answers(answers) = plan.reply(&logits) {
         assert!(answers.keys().eq(request.outline().keys()));
     }
@@ -62,7 +62,7 @@ fn reply(bytes: &[u8]) -> Option<()> {
 
 /// The input is tried as each of a package's JSON files.
 fn package(path: &Path, text: &str) {
-    let _ = Package::open(path, &OpenOptions::default());
+    let _ = StoredModel::open(path, &OpenOptions::default());
     let [encoder, causal] = &*PROFILES;
     let encoder_tokens =
         || Tokens::parse(&fs::read_to_string(example("encoder").join("tokenizer.json")).unwrap()).unwrap();
@@ -89,7 +89,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         "cases" => cases(path),
         "reply" => _ = reply(bytes),
         "package" => package(path, &String::from_utf8_lossy(bytes)),
-        "gguf" => _ = weights::Gguf::read(path).map(|gguf| (gguf.widened_size(), gguf.vocabulary_size())),
+        "gguf" => _ = weights::Gguf::read(path).map(|gguf| (gguf.upcast_size(), gguf.vocabulary_size())),
         "onnx" => {
             _ = weights::Graph::read(path).map(|graph| {
                 let signature = graph.output(&["logits"], 2).map(|output| weights::Signature::of_text(&graph, output));

@@ -20,7 +20,7 @@ pub use cli::main;
 #[cfg(feature = "fuzz")]
 pub mod parsers {
     pub use crate::input::{Traffic, builtin_cases};
-    pub use crate::model::{OpenOptions, Package, weights};
+    pub use crate::model::{OpenOptions, StoredModel, weights};
     pub use crate::run::read_saved;
     pub use crate::task::{Reply, Task, Tokens, case, decision};
     pub use crate::util::files;

@@ -9,7 +9,7 @@ use super::values::{Age, Assignment, Count, Name, Seconds, Sha256, Share, ShellC
 use crate::settings::{Api, BatchCache, Device, Optimization, Precision};
 use crate::task::{Pooling, Task};
 use crate::util::Result;
-use crate::util::limits::ROW_TOKENS;
+use crate::util::limits::SEQUENCE_TOKENS;
 use crate::verdict::Threshold;
 
 options! {
@@ -102,7 +102,7 @@ options! {
     }
 
     #[command(next_help_heading = "Model")]
-    pub struct PackageArgs {
+    pub struct ModelArgs {
         /// With no manifest: what the model does [default: as its files say]
         #[arg(long)]
         pub task: Option<Task>,
@@ -114,7 +114,7 @@ options! {
         pub normalize: Option<bool>,
         /// With no manifest: cut each text to this many tokens [default: as its files say]
         #[arg(long, value_name = "N")]
-        pub max_length: Option<Count<1, { ROW_TOKENS.most }>>,
+        pub max_length: Option<Count<1, { SEQUENCE_TOKENS.most }>>,
         /// Do not verify a package's hashes
         #[arg(long, action = SetTrue)]
         pub no_hashes: Toggle,
@@ -250,7 +250,7 @@ options! {
         #[command(flatten)]
         pub target: TargetArgs,
         #[command(flatten)]
-        pub files: PackageArgs,
+        pub files: ModelArgs,
     }
 
     // One layer: a table of driftgate.toml, or a command line. No command takes all of it.

@@ -11,7 +11,7 @@ use crate::diagnose::explain::explain;
 use crate::diagnose::trace;
 use crate::gate::{Comparison, Explanation, Gate, Job, Selection, Sources, check_invariance};
 use crate::model;
-use crate::model::{Found, Located, Model, OpenOptions, Package};
+use crate::model::{Found, Located, Model, OpenOptions, StoredModel};
 use crate::report::ReportFiles;
 use crate::run::RunContext;
 use crate::settings::{Device, Precision};
@@ -112,7 +112,7 @@ impl Explain {
     }
 
     fn open_original(path: &Path, gate: &Gate, options: &OpenOptions) -> Result<Model> {
-        let package = Package::open(path, &OpenOptions { weights: None, ..options.clone() })?;
+        let package = StoredModel::open(path, &OpenOptions { weights: None, ..options.clone() })?;
         if Some(package.engine()) != gate.model.map(|model| model.weights.engine())
             || package.task() != gate.context.task
         {
@@ -135,8 +135,8 @@ fn run(works: &[Work]) -> Result<Outcome> {
     // A gate may be given a folder, so that a script need not know how many gates there are.
     let names_a_folder = works[0].merged.gate.is_some() && outputs.report.as_ref().is_some_and(|path| path.is_dir());
     let kind = match works.iter().any(|work| work.merged.options.run.target.device == Some(Device::CudaAll)) {
-        true => ReportFiles::ByCard,
-        false if works.len() > 1 || works[0].several || names_a_folder => ReportFiles::ByPackage,
+        true => ReportFiles::ByGpu,
+        false if works.len() > 1 || works[0].several || names_a_folder => ReportFiles::ByModel,
         false => ReportFiles::OneRun,
     };
     let pending: Vec<Comparison> = works.iter().flat_map(Work::pending).collect();

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use serde_json::json;
 
-use super::arguments::{LibraryArgs, PackageArgs};
+use super::arguments::{LibraryArgs, ModelArgs};
 use crate::cli::values::Seconds;
 use crate::diagnose::{Examination, doctor, validate};
 use crate::model;
@@ -26,7 +26,7 @@ pub struct Validate {
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     #[command(flatten)]
-    files: PackageArgs,
+    files: ModelArgs,
 }
 
 #[derive(Args)]

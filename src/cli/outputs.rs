@@ -34,10 +34,10 @@ impl Outputs {
             .flat_map(|(index, each)| (0..each.hosts.len()).map(move |card| (&each.title, index, card)));
         match kind {
             ReportFiles::OneRun | ReportFiles::Diff => vec![(report.clone(), 0, 0)],
-            ReportFiles::ByPackage => {
+            ReportFiles::ByModel => {
                 runs.map(|(title, index, card)| (report.join(format!("{title}.json")), index, card)).collect()
             }
-            ReportFiles::ByCard => runs
+            ReportFiles::ByGpu => runs
                 .map(|(title, index, card)| (report.join(format!("{title}.cuda{card}.json")), index, card))
                 .collect(),
         }
@@ -45,7 +45,7 @@ impl Outputs {
 
     /// No output may replace an input, or another output.
     pub fn check(&self, pending: &[Comparison], kind: ReportFiles, inputs: &[PathBuf]) -> Result<()> {
-        if matches!(kind, ReportFiles::ByPackage | ReportFiles::ByCard)
+        if matches!(kind, ReportFiles::ByModel | ReportFiles::ByGpu)
             && self.report.as_deref().is_some_and(files::is_stdout)
         {
             return Err(Failure::usage(
@@ -78,13 +78,13 @@ impl Outputs {
 
     /// Writes `pending`, which says that the run did not finish: that is what a killed gate leaves.
     pub fn reserve(&self, pending: &[Comparison], kind: ReportFiles) -> Result<()> {
-        if let (ReportFiles::ByPackage | ReportFiles::ByCard, Some(folder)) = (kind, &self.report) {
+        if let (ReportFiles::ByModel | ReportFiles::ByGpu, Some(folder)) = (kind, &self.report) {
             // A nested package's report is nested too.
             for (path, ..) in self.report_files(pending, kind) {
                 fs::create_dir_all(path.with_file_name("")).map_err(|error| files::unwritable(folder, &error))?;
             }
             // A card that is gone must not keep its pass.
-            for comparison in pending.iter().filter(|_| kind == ReportFiles::ByCard) {
+            for comparison in pending.iter().filter(|_| kind == ReportFiles::ByGpu) {
                 let later_cards = (1..).map(|card| folder.join(format!("{}.cuda{card}.json", comparison.title)));
                 later_cards
                     .take_while(|path| path.exists())

@@ -8,7 +8,7 @@ use super::arguments::{DestinationArgs, KeepArgs, Options, Outputs, PolicyArgs, 
 use super::gates::{ConfigArgs, Merged, Purpose};
 use super::layers::Toggle;
 use crate::gate::{Recorder, Recording};
-use crate::model::Package;
+use crate::model::StoredModel;
 use crate::report::terminal::Screen;
 use crate::run::RunContext;
 use crate::settings::Precision;
@@ -56,9 +56,9 @@ impl Record {
 
 pub fn record(options: &Options) -> Result<()> {
     let (arguments, DestinationArgs { output, into_package, force }) = (&options.run, &options.destination);
-    let package = options.model.as_ref().map(|path| Package::open(path, &arguments.files.options())).transpose()?;
-    let target = arguments.recording_target(package.as_ref().map(Package::engine))?;
-    let task = package.as_ref().map(Package::task).or(arguments.files.task).unwrap_or_default();
+    let package = options.model.as_ref().map(|path| StoredModel::open(path, &arguments.files.options())).transpose()?;
+    let target = arguments.recording_target(package.as_ref().map(StoredModel::engine))?;
+    let task = package.as_ref().map(StoredModel::task).or(arguments.files.task).unwrap_or_default();
     let mut cases = match (arguments.traffic(), &package) {
         (Some(traffic), _) => traffic.cases(task)?,
         (None, Some(package)) => package.usual_cases()?,
@@ -106,7 +106,7 @@ pub fn record(options: &Options) -> Result<()> {
 }
 
 /// Finds out before the work starts that the result can be saved.
-fn destination(options: &Options, package: Option<&Package>) -> Result<PathBuf> {
+fn destination(options: &Options, package: Option<&StoredModel>) -> Result<PathBuf> {
     let path = match (&options.destination.output, package) {
         (Some(path), _) => path.clone(),
         (None, Some(package)) => package.path().join(package.conformance_name()?),

@@ -46,7 +46,7 @@ impl Renew {
         // The gates share their reports, so one that is private makes them all so.
         let outputs =
             all.iter().map(|it| &it.options.outputs).max_by_key(|it| it.redact.is_on()).expect("there is a gate");
-        let kind = if all.len() > 1 { ReportFiles::ByPackage } else { ReportFiles::OneRun };
+        let kind = if all.len() > 1 { ReportFiles::ByModel } else { ReportFiles::OneRun };
         let sources = |Merged { options: Options { model, against, run, .. }, gate, .. }: &Merged| {
             let title = gate.clone().or(model.as_deref().map(model::model_name)).unwrap_or_default();
             run.sources(title, model.clone(), against.reference.clone())

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::arguments::{LibraryArgs, LocalArgs, PackageArgs, PolicyArgs, RunArgs, ServerArgs, TargetArgs, TrafficArgs};
+use super::arguments::{LibraryArgs, LocalArgs, ModelArgs, PolicyArgs, RunArgs, ServerArgs, TargetArgs, TrafficArgs};
 use super::layers::Layer;
 use crate::cli::values::{Assignment, Share};
 use crate::gate::{Selection, Sources};
 use crate::input::Traffic;
-use crate::model::{OpenOptions, Package};
+use crate::model::{OpenOptions, StoredModel};
 use crate::run::RunContext;
 use crate::runner::{LocalOptions, Place, Server, Target};
 use crate::settings::{Assignments, Baseline, Device, Engine, Key, Precision};
@@ -80,7 +80,7 @@ impl RunArgs {
     /// A model against a reference, on all of its cases.
     pub fn sources(&self, title: String, model: Option<PathBuf>, reference: Option<PathBuf>) -> Sources {
         let (options, requests) = (self.files.options(), self.traffic());
-        let package = model.map(|path| (path.clone(), Package::open(&path, &options)));
+        let package = model.map(|path| (path.clone(), StoredModel::open(&path, &options)));
         Sources { title, package, reference, float32: None, requests, options, selection: Selection::default() }
     }
 
@@ -116,7 +116,7 @@ impl RunArgs {
         let local = LocalArgs { threads: local.threads, ..LocalArgs::default() };
         let libraries = LibraryArgs { ort_lib, backends, ..LibraryArgs::default() };
         let target = TargetArgs { local, timeout, libraries, ..TargetArgs::default() };
-        Self { traffic: self.traffic.clone(), target, files: PackageArgs { weights: None, ..self.files.clone() } }
+        Self { traffic: self.traffic.clone(), target, files: ModelArgs { weights: None, ..self.files.clone() } }
     }
 
     pub fn float32_on_cpu(&self) -> Target {
@@ -194,7 +194,7 @@ impl PolicyArgs {
     }
 }
 
-impl PackageArgs {
+impl ModelArgs {
     pub fn options(&self) -> OpenOptions {
         let Self { task, pooling, normalize, max_length, no_hashes, tokenizer, weights } = self.clone();
         let (skip_hashes, max_length) = (no_hashes.is_on(), max_length.map(|it| it.0));

@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use super::arguments::{Outputs, PolicyArgs, RunArgs};
 use crate::diagnose::Bench;
 use crate::gate::Sources;
-use crate::model::{Located, Package};
+use crate::model::{Located, StoredModel};
 use crate::report::ReportFiles;
 use crate::report::terminal::Screen;
 use crate::settings::{Device, Precision};
@@ -44,8 +44,8 @@ impl Sweep {
         self.run.validate()?;
         let found = model::variants(&self.models);
         notice_left_out(&found.left_out, "as holding no model");
-        let open = |Located { path, name }| Ok((name, Package::open(&path, &self.run.files.options())?));
-        let packages: Vec<(String, Package)> = found.packages.into_iter().map(open).collect::<Result<_>>()?;
+        let open = |Located { path, name }| Ok((name, StoredModel::open(&path, &self.run.files.options())?));
+        let packages: Vec<(String, StoredModel)> = found.packages.into_iter().map(open).collect::<Result<_>>()?;
         let outputs = self.outputs(&packages)?;
 
         let engines: Vec<_> = packages.iter().map(|(_, package)| package.engine()).collect();
@@ -67,7 +67,7 @@ impl Sweep {
     }
 
     /// Finds out before the work starts that they can be written, and replace no input.
-    fn outputs(&self, packages: &[(String, Package)]) -> Result<Outputs> {
+    fn outputs(&self, packages: &[(String, StoredModel)]) -> Result<Outputs> {
         let (report, markdown, html) = (self.report.clone(), self.markdown.clone(), self.html.clone());
         let outputs = Outputs { report, markdown, html, ..Outputs::default() };
         let given = self.reference.iter().cloned().chain(self.run.traffic().into_iter().flat_map(|it| it.files()));
@@ -77,9 +77,9 @@ impl Sweep {
         Ok(outputs)
     }
 
-    fn reference(&self, packages: &[(String, Package)], policy: &Policy) -> Result<Reference> {
+    fn reference(&self, packages: &[(String, StoredModel)], policy: &Policy) -> Result<Reference> {
         let size =
-            |package: &Package| package.files().iter().flat_map(std::fs::metadata).map(|it| it.len()).sum::<u64>();
+            |package: &StoredModel| package.files().iter().flat_map(std::fs::metadata).map(|it| it.len()).sum::<u64>();
         let (name, largest) = packages.iter().min_by_key(|(_, it)| Reverse(size(it))).expect("a model was named");
         let records = self.reference.is_none() && (self.run.traffic().is_some() || largest.conformance()?.is_none());
         let sources = self.run.sources(name.clone(), Some(largest.path().to_owned()), self.reference.clone());

@@ -3,22 +3,20 @@
 use std::time::Duration;
 
 use crate::diagnose::Examination;
-use crate::engine::protocol::{Cuda, Order, Product, Report, Setup, Started, VulkanDevice};
-use crate::run::Machine;
-use crate::run::placement::Hardware;
+use crate::engine::protocol::{Cuda, MatmulError, Setup, Started, VulkanDevice, WorkerRequest, WorkerResponse};
+use crate::run::{Hardware, Machine};
 use crate::runner::LocalOptions;
-use crate::runner::worker::{Worker, order, survey_cuda, survey_vulkan};
+use crate::runner::worker::{Worker, request, survey_cuda, survey_vulkan};
 use crate::settings;
 use crate::settings::{Baseline, Device, EXACT_ERROR, Engine, Precision};
 use crate::util::{Failure, ProblemKind, Result, Table, scientific, some_of};
 
-fn measure(mut worker: Worker) -> Result<Vec<Product>> {
-    let (products, placement) =
-        order!(worker, Order::Probe, Report::Probed(products, placement) => (products, placement))?;
+fn measure(mut worker: Worker) -> Result<Vec<MatmulError>> {
+    let (products, placement) = request!(worker, WorkerRequest::SelfTest, WorkerResponse::SelfTested(products, placement) => (products, placement))?;
     placement.judge(&[]).map_or(Ok(products), Err)
 }
 
-fn reading(product: &Product) -> &'static str {
+fn reading(product: &MatmulError) -> &'static str {
     match (product.error <= EXACT_ERROR, product.weights.as_str()) {
         (true, _) => "exact",
         (_, "F32") => "narrowed: TF32 or 16 bits",
@@ -144,7 +142,7 @@ fn try_engine(
                 break;
             }
         };
-        let row = |product: &Product| {
+        let row = |product: &MatmulError| {
             vec![
                 engine.name().into(),
                 device.to_string(),

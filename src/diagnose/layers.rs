@@ -9,8 +9,7 @@ use crate::model::Model;
 use crate::model::weights::Node;
 use crate::runner::{LocalOptions, Traceable};
 use crate::settings::{EXACT_ERROR, Key};
-use crate::task::Row;
-use crate::task::case::Request;
+use crate::task::{Request, Sequence};
 use crate::util::{Failure, Result, notice};
 use crate::verdict::{CaseVerdict, JudgedRun};
 
@@ -30,7 +29,7 @@ struct Traced {
 
 struct Search<'a> {
     model: Traceable<'a>,
-    pass: &'a [Row],
+    pass: &'a [Sequence],
     traced: Traced,
     /// Float32's output, and the least error from it that still shows the drift.
     drift: Option<(&'a Sketch, f64)>,
@@ -58,7 +57,7 @@ impl Search<'_> {
     }
 }
 
-fn trace_all(model: Traceable, pass: &[Row], float32: Option<&Sketch>) -> Result<Traced> {
+fn trace_all(model: Traceable, pass: &[Sequence], float32: Option<&Sketch>) -> Result<Traced> {
     let plain = model.trace(pass, 0..0)?;
     let drift =
         float32.and_then(|float32| Some((float32, plain.output.error(float32).filter(|&it| it > EXACT_ERROR)?)));

@@ -3,11 +3,11 @@
 use serde::Serialize;
 
 use crate::gate::{Gate, check_task};
-use crate::model::{Model, Package};
+use crate::model::{Model, StoredModel};
 use crate::run::{Caveats, RunContext};
 use crate::runner::{LocalOptions, Target, Timing};
 use crate::settings::Precision;
-use crate::task::case::Case;
+use crate::task::Case;
 use crate::util::{Failure, Outcome, Result, notice};
 use crate::verdict::{Origin, Policy, Reference};
 
@@ -68,8 +68,8 @@ struct Runnable<'a> {
 }
 
 impl Bench<'_> {
-    pub fn sweep(&self, packages: &[(String, Package)]) -> Result<Sweep> {
-        let open = |package: &Package| {
+    pub fn sweep(&self, packages: &[(String, StoredModel)]) -> Result<Sweep> {
+        let open = |package: &StoredModel| {
             check_task(self.reference, Some(package.task())).and_then(|()| package.model(Some(&self.reference.run)))
         };
         let models: Vec<Result<Model>> = packages.iter().map(|(_, package)| open(package)).collect();
@@ -106,7 +106,7 @@ impl Bench<'_> {
 
     fn check<'m>(
         &self,
-        package: &Package,
+        package: &StoredModel,
         model: &'m Model,
         variant: &mut Variant,
         place: usize,

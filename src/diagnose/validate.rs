@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use crate::diagnose::{Examination, explain};
 use crate::model;
 use crate::model::weights::{Graph, Tensor};
-use crate::model::{Head, Located, Model, OpenOptions, Package, Weights, weights};
+use crate::model::{Head, Located, Model, OpenOptions, StoredModel, Weights, weights};
 use crate::run::{Observed, Run, RunContext};
 use crate::task::decision::Profile;
 use crate::task::{Planner, Unplanned};
@@ -26,7 +26,7 @@ pub fn examine_package(package: &Located, options: &OpenOptions, original: Optio
 }
 
 fn examine(found: &mut Examination, path: &Path, options: &OpenOptions, original: Option<&Path>) -> Result<()> {
-    let package = Package::open(path, options)?;
+    let package = StoredModel::open(path, options)?;
     package.identify()?;
     let (run, task) = (Run::new(package.describe(RunContext::default()), Observed::default()), package.task());
     let (what, hashed) = if task.has_questions() { ("package", "manifest") } else { ("model", "digest") };
@@ -102,7 +102,7 @@ fn examine_weights(found: &mut Examination, model: &Model) {
 }
 
 /// A GGUF's own vocabulary is tried only by a run, in the worker.
-fn examine_tokenizer(found: &mut Examination, package: &Package, model: &Model) -> Result<()> {
+fn examine_tokenizer(found: &mut Examination, package: &StoredModel, model: &Model) -> Result<()> {
     let Head::Text { planner, tokenizer: Some(tokenizer), .. } = &model.head else { return Ok(()) };
     let cases = package.usual_cases()?;
     for case in &cases {
@@ -173,7 +173,7 @@ fn original_tensors(path: &Path, options: &OpenOptions) -> Result<Vec<Tensor>> {
     Ok(match path.extension().and_then(|extension| extension.to_str()) {
         Some("gguf") => model::read_shards(path)?.tensors,
         Some("onnx") => Graph::read(path)?.tensors,
-        _ => Package::open(path, &OpenOptions { weights: None, ..options.clone() })?
+        _ => StoredModel::open(path, &OpenOptions { weights: None, ..options.clone() })?
             .model(None)?
             .weights
             .tensors()

@@ -11,9 +11,9 @@ use indexmap::IndexSet;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
-use super::protocol::{Cuda, CudaCard, Started};
+use super::protocol::{Cuda, CudaGpu, Started};
 use super::system::{open_library, text};
-use crate::run::placement::Hardware;
+use crate::run::Hardware;
 use crate::util::{Failure, some_of};
 
 const DRIVER: &str = "libcuda.so.1";
@@ -73,7 +73,7 @@ fn ask_driver(cuda: &mut Cuda) -> anyhow::Result<()> {
             let mut capability = (0, 0);
             attribute(&mut capability.0, CAPABILITY_MAJOR, card);
             attribute(&mut capability.1, CAPABILITY_MINOR, card);
-            cuda.cards.push(CudaCard { name: text(name.as_ptr()), capability });
+            cuda.cards.push(CudaGpu { name: text(name.as_ptr()), capability });
         }
     }
     Ok(())

@@ -1,6 +1,6 @@
 //! The small built-in product by which a device's precision is measured.
 
-use super::protocol::Product;
+use super::protocol::MatmulError;
 
 pub const INNER: usize = 256;
 pub const COLUMNS: usize = 128;
@@ -33,7 +33,7 @@ pub fn measure(
     observed: impl IntoIterator<Item = f64>,
     activations: &[f32],
     weight: fn(usize, usize) -> f32,
-) -> Product {
+) -> MatmulError {
     let columns: Vec<Vec<f32>> =
         (0..COLUMNS).map(|column| (0..INNER).map(|inner| weight(inner, column)).collect()).collect();
     let dot =
@@ -44,7 +44,7 @@ pub fn measure(
     let errors: Vec<f64> =
         observed.into_iter().zip(&exact).map(|(observed, exact)| (observed - exact).abs() / scale).collect();
     let sound = errors.len() == exact.len() && errors.iter().all(|error| error.is_finite());
-    Product {
+    MatmulError {
         weights: weights.to_owned(),
         error: if sound { errors.into_iter().fold(0.0, f64::max) } else { f64::MAX },
     }

@@ -8,45 +8,44 @@ use serde::{Deserialize, Serialize};
 
 use super::trace::Trace;
 use crate::model::weights::{Padding, Signature};
-use crate::run::Execution;
-use crate::run::placement::{Hardware, NodeRoles, Placement};
+use crate::run::{Execution, Hardware, NodeRoles, Placement};
 use crate::settings::{Assignments, Device, Engine, Settings, TENSORRT};
-use crate::task::{Row, Text};
+use crate::task::{Sequence, Text};
 use crate::util::Failure;
 
 #[derive(Serialize, Deserialize)]
-pub enum Order {
+pub enum WorkerRequest {
     /// Which NVIDIA cards can be used?
     SurveyCuda,
     SurveyVulkan,
 
     Start(Box<Setup>),
-    Probe,
+    SelfTest,
 
     Load(ModelFile),
     /// A GGUF with no weights, which can only encode and spell.
     LoadVocabulary(PathBuf),
     /// With the loaded GGUF's own vocabulary.
-    Encode {
+    Tokenize {
         text: Text,
         max_length: usize,
     },
-    Spell(Vec<u32>),
+    Detokenize(Vec<u32>),
     /// One forward pass for each batch. `extra_padding` pads it past its longest sequence.
-    Read {
-        batches: Vec<Vec<Row>>,
+    Forward {
+        batches: Vec<Vec<Sequence>>,
         extra_padding: bool,
     },
     /// One pass, with a sketch of each of these nodes, by their places in the graph.
     Trace {
-        pass: Vec<Row>,
+        pass: Vec<Sequence>,
         nodes: Range<usize>,
     },
     PeakMemory,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Report {
+pub enum WorkerResponse {
     Progress {
         done: usize,
         total: usize,
@@ -54,13 +53,13 @@ pub enum Report {
     SurveyedCuda(Cuda),
     SurveyedVulkan(Vec<VulkanDevice>),
     Started(Started),
-    Probed(Vec<Product>, Placement),
+    SelfTested(Vec<MatmulError>, Placement),
 
     Loaded,
-    Encoded(Vec<u32>),
-    Spelt(Vec<String>),
+    Tokenized(Vec<u32>),
+    Detokenized(Vec<String>),
     /// With the evidence of every read so far.
-    Read(Logits, Evidence),
+    Forwarded(Logits, Evidence),
     PrefixesDiffer,
     Traced(Trace),
     /// In bytes, where the system tells.
@@ -89,7 +88,7 @@ impl Setup {
     }
 
     /// The card that the run uses, if it is on one of NVIDIA's through CUDA.
-    pub fn nvidia_card(&self) -> Option<usize> {
+    pub fn nvidia_gpu(&self) -> Option<usize> {
         match self.device {
             Device::Cuda(card) => Some(card),
             _ if self.device.is_provider(TENSORRT) => {
@@ -125,7 +124,7 @@ pub struct OnnxFile {
 pub struct GgufFile {
     pub path: PathBuf,
     pub later_shards: Vec<PathBuf>,
-    pub widen: bool,
+    pub upcast: bool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -155,7 +154,7 @@ pub struct Cuda {
     pub driver: Option<String>,
     /// The newest CUDA that the driver runs, as major and minor.
     pub version: Option<(i32, i32)>,
-    pub cards: Vec<CudaCard>,
+    pub cards: Vec<CudaGpu>,
     /// How many cards the driver knows of, with those that are hidden or have failed.
     pub attached: usize,
     /// Why there are no cards.
@@ -165,7 +164,7 @@ pub struct Cuda {
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct CudaCard {
+pub struct CudaGpu {
     pub name: String,
     /// The compute capability, as major and minor.
     pub capability: (i32, i32),
@@ -173,7 +172,7 @@ pub struct CudaCard {
 
 /// A small matrix product, measured against float64.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Product {
+pub struct MatmulError {
     /// The type of its weights.
     pub weights: String,
     /// The largest error, as a share of the result's root mean square.
@@ -184,12 +183,12 @@ pub struct Product {
 #[derive(Serialize, Deserialize)]
 pub struct Evidence {
     pub placement: Placement,
-    pub narrow: BTreeSet<Narrow>,
+    pub reduced_precision: BTreeSet<ReducedPrecision>,
 }
 
 /// Arithmetic in fewer than 32 bits that the settings of `exact` do not reach.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Narrow {
+pub enum ReducedPrecision {
     /// Products round their activations to suit weights of this type.
     Weights(String),
     FlashAttention,

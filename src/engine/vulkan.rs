@@ -7,7 +7,7 @@ use ash::vk;
 
 use super::protocol::{Started, VulkanDevice};
 use super::system::open_library;
-use crate::run::placement::Hardware;
+use crate::run::Hardware;
 use crate::util::Failure;
 
 const LOADER: &str = "libvulkan.so.1";

@@ -8,14 +8,14 @@ use std::{fs, io, thread};
 use anyhow::{Context, bail};
 
 use super::backend::{Backend, Reader};
-use super::protocol::{Order, Report, Setup, Started};
+use super::protocol::{Setup, Started, WorkerRequest, WorkerResponse};
 use super::{cuda, llama, onnx, system, vulkan};
 use crate::settings::Engine;
 
 /// `scratch` is ours to remove, since the gate may be killed before it can.
 pub fn serve(scratch: PathBuf) -> anyhow::Result<()> {
     let reports = Mutex::new(system::take_stdout()?);
-    let send = |report: Report| {
+    let send = |report: WorkerResponse| {
         let line = serde_json::to_string(&report).expect("a report is JSON") + "\n";
         // If the gate is gone, the thread below is about to end the process.
         let _ = reports.lock().expect("no writer panics").write_all(line.as_bytes());
@@ -31,7 +31,7 @@ pub fn serve(scratch: PathBuf) -> anyhow::Result<()> {
     let mut orders =
         inbox.into_iter().map(|line| serde_json::from_str(&line).context("the worker got a garbled order"));
     if let Err(error) = obey(&mut orders, &send) {
-        send(Report::Failed(error.into()));
+        send(WorkerResponse::Failed(error.into()));
     }
     orders.for_each(drop);
     Ok(())
@@ -53,48 +53,57 @@ fn start(setup: Setup) -> anyhow::Result<(Box<dyn Backend>, Started)> {
     })
 }
 
-fn obey(orders: &mut dyn Iterator<Item = anyhow::Result<Order>>, send: &(dyn Fn(Report) + Sync)) -> anyhow::Result<()> {
+fn obey(
+    orders: &mut dyn Iterator<Item = anyhow::Result<WorkerRequest>>,
+    send: &(dyn Fn(WorkerResponse) + Sync),
+) -> anyhow::Result<()> {
     let runtime: Box<dyn Backend> = match orders.next().transpose()? {
-        Some(Order::Start(setup)) => {
+        Some(WorkerRequest::Start(setup)) => {
             let (runtime, started) = start(*setup)?;
-            send(Report::Started(started));
+            send(WorkerResponse::Started(started));
             runtime
         }
-        Some(Order::SurveyCuda) => {
-            send(Report::SurveyedCuda(cuda::survey()));
+        Some(WorkerRequest::SurveyCuda) => {
+            send(WorkerResponse::SurveyedCuda(cuda::survey()));
             return Ok(());
         }
-        Some(Order::SurveyVulkan) => {
-            send(Report::SurveyedVulkan(vulkan::survey()?));
+        Some(WorkerRequest::SurveyVulkan) => {
+            send(WorkerResponse::SurveyedVulkan(vulkan::survey()?));
             return Ok(());
         }
         _ => bail!("the worker was not started"),
     };
-    let progress = |done, total| send(Report::Progress { done, total });
+    let progress = |done, total| send(WorkerResponse::Progress { done, total });
     let mut reader: Option<Box<dyn Reader>> = None;
     for order in orders {
         send(match (order?, &mut reader) {
-            (Order::Probe, _) => runtime.probe().map(|(products, placement)| Report::Probed(products, placement))?,
+            (WorkerRequest::SelfTest, _) => {
+                runtime.probe().map(|(products, placement)| WorkerResponse::SelfTested(products, placement))?
+            }
 
-            (Order::Load(model), reader) => {
+            (WorkerRequest::Load(model), reader) => {
                 *reader = Some(runtime.load(model, &progress)?);
-                Report::Loaded
+                WorkerResponse::Loaded
             }
-            (Order::LoadVocabulary(weights), reader) => {
+            (WorkerRequest::LoadVocabulary(weights), reader) => {
                 *reader = Some(runtime.load_vocabulary(&weights)?);
-                Report::Loaded
+                WorkerResponse::Loaded
             }
-            (Order::Encode { text, max_length }, Some(reader)) => Report::Encoded(reader.encode(&text, max_length)?),
-            (Order::Spell(ids), Some(reader)) => Report::Spelt(reader.spell(&ids)?),
-            (Order::Read { batches, extra_padding }, Some(reader)) => {
+            (WorkerRequest::Tokenize { text, max_length }, Some(reader)) => {
+                WorkerResponse::Tokenized(reader.encode(&text, max_length)?)
+            }
+            (WorkerRequest::Detokenize(ids), Some(reader)) => WorkerResponse::Detokenized(reader.spell(&ids)?),
+            (WorkerRequest::Forward { batches, extra_padding }, Some(reader)) => {
                 match reader.read(&batches, extra_padding, &progress)? {
-                    Some(logits) => Report::Read(logits, reader.evidence()),
-                    None => Report::PrefixesDiffer,
+                    Some(logits) => WorkerResponse::Forwarded(logits, reader.evidence()),
+                    None => WorkerResponse::PrefixesDiffer,
                 }
             }
 
-            (Order::Trace { pass, nodes }, Some(reader)) => Report::Traced(reader.trace(&pass, nodes, &progress)?),
-            (Order::PeakMemory, _) => Report::PeakMemory(system::peak_memory()),
+            (WorkerRequest::Trace { pass, nodes }, Some(reader)) => {
+                WorkerResponse::Traced(reader.trace(&pass, nodes, &progress)?)
+            }
+            (WorkerRequest::PeakMemory, _) => WorkerResponse::PeakMemory(system::peak_memory()),
             _ => bail!("the worker got an order out of turn"),
         });
     }

@@ -7,9 +7,8 @@ use crate::model::Model;
 use crate::run::{CaseResult, Run, RunContext, read_run};
 use crate::runner::{LocalOptions, StopAt, Target};
 use crate::settings::Key;
-use crate::task::Answer;
 use crate::task::decision::Calibration;
-use crate::task::rounding::{decimals, half_unit};
+use crate::task::{Answer, decimals, half_unit};
 use crate::util::{Failure, Result};
 use crate::verdict::{Budget, JudgedRun, Policy, Reference, Rounding, Rules};
 

@@ -5,7 +5,7 @@ use serde::Serialize;
 use crate::util::Failure;
 
 #[derive(Clone, Serialize)]
-pub struct Cure {
+pub struct Fix {
     /// To add to `check`.
     pub args: Vec<String>,
     pub server_settings: Vec<String>,
@@ -33,7 +33,8 @@ pub struct Explanation {
     /// The most important first.
     pub causes: Vec<Cause>,
     pub ruled_out: Vec<RuledOut>,
-    pub cure: Option<Cure>,
+    #[serde(rename = "cure")]
+    pub fix: Option<Fix>,
     pub shares: Option<Shares>,
     pub experiments: Vec<Experiment>,
     /// Spent between the first check and the confirming one.

@@ -6,10 +6,9 @@ use super::asking::Gate;
 use crate::run::{CaseResult, Effect, Run};
 use crate::runner::{Batching, Place, Server, Target};
 use crate::settings::{Api, Batch, Engine, Key};
-use crate::task::case::Case;
-use crate::task::{Answer, Definition, Parts};
+use crate::task::{Answer, Case, Definition, Parts};
 use crate::util::{Failure, ProblemKind, Result, notice, some_of};
-use crate::verdict::{Asked, JudgedRun, Rounding, Rules, judge_placement};
+use crate::verdict::{JudgedRun, QuestionRef, Rounding, Rules, judge_placement};
 
 const ALONE: &str = "asked alone";
 const TOGETHER: &str = "among others and padding";
@@ -152,7 +151,7 @@ impl Invariance<'_> {
         let mut effect = Effect { name: name.to_owned(), questions: base.len(), ..Effect::default() };
         let rules = Rules::new(self.gate.policy, Rounding::of(self.first, self.first), &self.gate.reference.neighbours);
         for (key @ (case, question), answer) in base {
-            let asked = Asked { case, question, ..Asked::default() };
+            let asked = QuestionRef { case, question, ..QuestionRef::default() };
             let Some(verdict) = other.get(key).and_then(|other| rules.judge_question(asked, answer, other)) else {
                 (effect.unanswered, effect.worst) = (effect.unanswered + 1, format!("{case}, {question}: no answer"));
                 continue;

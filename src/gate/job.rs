@@ -32,7 +32,7 @@ impl Job<'_> {
         let ask = |(target, context): &_| {
             (self.ask)(&Gate { target, model, calibration, reference: &reference, policy, context })
         };
-        let findings = target.each_card(&context).and_then(|gpus| gpus.iter().map(ask).collect());
+        let findings = target.each_gpu(&context).and_then(|gpus| gpus.iter().map(ask).collect());
         let failed = |failure| (vec![JudgedRun::new(context.failed(failure), Some(&reference), policy)], Vec::new());
         let (hosts, mut explanations): (_, Vec<_>) = findings.unwrap_or_else(failed);
         Comparison {

@@ -16,7 +16,7 @@ pub use asking::Gate;
 pub use classes::{Demand, compare_classes};
 pub use comparison::Comparison;
 pub use explanation::{
-    Cause, CauseKind, Certainty, ChangedTensor, Cure, Experiment, Explanation, Layers, RuledOut, Shares, TracedNode,
+    Cause, CauseKind, Certainty, ChangedTensor, Experiment, Explanation, Fix, Layers, RuledOut, Shares, TracedNode,
 };
 pub use fleet::Fleet;
 pub use invariance::check_invariance;

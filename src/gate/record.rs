@@ -1,10 +1,10 @@
 //! Making a reference. `record`, `renew`, `init` and `--against-float32` all come through here.
 
 use super::keeping::keep;
-use crate::model::{Model, Package};
+use crate::model::{Model, StoredModel};
 use crate::run::{CaseResult, Run, RunContext, TargetKind};
 use crate::runner::Target;
-use crate::task::case::Case;
+use crate::task::Case;
 use crate::util::{Failure, Outcome, Result, Table, count};
 use crate::verdict::{Policy, judge_placement};
 
@@ -33,7 +33,7 @@ impl<'a> Recorder<'a> {
         Self { target, model, previous: None, allow_refusals: false, keep: None, redact: false, will_save: false }
     }
 
-    pub fn ask(&self, package: Option<&Package>, cases: &[Case], context: RunContext) -> Run {
+    pub fn ask(&self, package: Option<&StoredModel>, cases: &[Case], context: RunContext) -> Run {
         let context = RunContext { kept_from: self.previous.and_then(|run| run.kept_from), ..context };
         // A command or a server answers with its own weights, and not those of the files that tell its task.
         let described = package.filter(|package| package.task().has_questions() || self.target.local().is_some());

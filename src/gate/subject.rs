@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::record::Recorder;
 use crate::input::Traffic;
-use crate::model::{Model, OpenOptions, Package};
+use crate::model::{Model, OpenOptions, StoredModel};
 use crate::run::{Caveat, CaveatKind, RunContext};
 use crate::runner::Target;
 use crate::settings::Engine;
@@ -25,7 +25,7 @@ pub struct Selection {
 pub struct Sources {
     pub title: String,
     /// Its path, and its manifest, which is read once.
-    pub package: Option<(PathBuf, Result<Package>)>,
+    pub package: Option<(PathBuf, Result<StoredModel>)>,
     pub reference: Option<PathBuf>,
     /// In place of a reference: where to record one first.
     pub float32: Option<Target>,
@@ -46,12 +46,12 @@ pub struct Subject {
 }
 
 impl Sources {
-    pub fn opened(&self) -> Option<&Package> {
+    pub fn opened(&self) -> Option<&StoredModel> {
         self.package.as_ref()?.1.as_ref().ok()
     }
 
     pub fn engine(&self) -> Option<Engine> {
-        self.opened().map(Package::engine)
+        self.opened().map(StoredModel::engine)
     }
 
     /// The package and the reference, as a command line names them.
@@ -97,8 +97,8 @@ impl Sources {
 
     pub fn open(&self, policy: &Policy, target: Option<&Target>) -> Result<Subject> {
         let package = self.package.as_ref().map(|(_, opened)| opened.as_ref().map_err(Failure::clone)).transpose()?;
-        package.map(Package::identify).transpose()?;
-        policy.wrong_package(&self.describe(RunContext::default()).package).map_or(Ok(()), Err)?;
+        package.map(StoredModel::identify).transpose()?;
+        policy.wrong_model(&self.describe(RunContext::default()).package).map_or(Ok(()), Err)?;
         // With no target the model is still opened, since its failure may be the graver one.
         let needs_model = package.is_some_and(|it| target.is_none_or(|target| target.uses_model(it.task())));
         let mut model = None;
@@ -122,19 +122,19 @@ impl Sources {
                 ));
             }
         };
-        check_task(&reference, package.map(Package::task).or(self.options.task))?;
+        check_task(&reference, package.map(StoredModel::task).or(self.options.task))?;
         reference.run.cases().map_err(|failure| failure.at(&reference.origin.name))?;
         policy.check_thresholds(&reference.run)?;
         if let Some(package) = package.filter(|_| needs_model && model.is_none()) {
             model = Some(package.model(Some(&reference.run))?);
         }
         let (reference, selection) = self.selection.apply(reference)?;
-        let calibration = package.and_then(Package::calibration);
+        let calibration = package.and_then(StoredModel::calibration);
         Ok(Subject { reference, selection, model: model.filter(|_| needs_model), calibration, was_redacted })
     }
 
     /// `--against-float32`.
-    fn record(&self, package: &Package, model: &Model, target: &Target) -> Result<Reference> {
+    fn record(&self, package: &StoredModel, model: &Model, target: &Target) -> Result<Reference> {
         let cases = match &self.requests {
             Some(requests) => requests.cases(package.task())?,
             None => package.usual_cases()?,
@@ -159,7 +159,7 @@ pub fn check_task(reference: &Reference, asked: Option<Task>) -> Result<()> {
     ))
 }
 
-fn own_reference(package: &Package) -> Result<Reference> {
+fn own_reference(package: &StoredModel) -> Result<Reference> {
     let Some(run) = package.conformance()? else {
         let path = package.path().to_string_lossy();
         let record = shell_line(["driftgate", "record", &path, "--output", "reference.json"]);
@@ -178,7 +178,7 @@ fn own_reference(package: &Package) -> Result<Reference> {
 /// A run, a conformance file, or a package for its own.
 pub fn read_reference(path: &Path, options: &OpenOptions) -> Result<Reference> {
     if model::is_package(path) {
-        return own_reference(&Package::open(path, options)?);
+        return own_reference(&StoredModel::open(path, options)?);
     }
     Reference::new(run::read_run(path)?, path.display().to_string(), false)
 }

@@ -3,9 +3,8 @@
 use indexmap::{IndexMap, IndexSet};
 use serde_json::value::RawValue;
 
-use crate::task::Task;
-use crate::task::case::Case;
 use crate::task::case::lines::Line;
+use crate::task::{Case, Task};
 use crate::util::{Failure, Result};
 
 type Members<'a> = IndexMap<String, &'a RawValue>;

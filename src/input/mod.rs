@@ -8,9 +8,8 @@ use std::path::{Path, PathBuf};
 
 use crate::run;
 use crate::run::{Contents, distinct_ids};
-use crate::task::case::Case;
 use crate::task::case::lines::{Line, each_line, items, read_case, split};
-use crate::task::{CHATS, Task};
+use crate::task::{CHATS, Case, Task};
 use crate::util::{Failure, ProblemKind, Result, files, limits, notice, some_of};
 
 const JSON_FILES: [&str; 3] = ["json", "jsonl", "ndjson"];

@@ -4,9 +4,8 @@ use indexmap::IndexMap;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
-use crate::task::Task;
 use crate::task::case::lines::Line;
-use crate::task::case::{Case, Json, Request};
+use crate::task::{Case, Json, Request, Task};
 use crate::util::{Failure, Result, count, some_of};
 
 type Members<'a> = IndexMap<String, &'a RawValue>;

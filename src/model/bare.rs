@@ -11,7 +11,7 @@ use super::hub::{HubFolder, how_to_export};
 use super::loaded::Model;
 use super::paths::{Contents, is_weights, model_name};
 use super::{hashes, shards};
-use crate::run::PackageInfo;
+use crate::run::ModelInfo;
 use crate::settings::{Assignments, Engine};
 use crate::task::Task;
 use crate::util::{Failure, Result, files, some_of};
@@ -110,16 +110,16 @@ impl Bare {
     }
 
     /// With no hashes yet.
-    pub fn outline(&self) -> PackageInfo {
+    pub fn outline(&self) -> ModelInfo {
         let name = || self.name.clone();
-        PackageInfo { name: name(), path: name(), profile: self.task().to_string(), ..PackageInfo::default() }
+        ModelInfo { name: name(), path: name(), profile: self.task().to_string(), ..ModelInfo::default() }
     }
 
-    pub fn info(&self) -> Result<PackageInfo> {
+    pub fn info(&self) -> Result<ModelInfo> {
         let files = self.hashes.get_or_init(|| self.hash_files()).clone()?;
         let listed: String = files.iter().map(|(role, hash)| format!("{hash}  {role}\n")).collect();
         let (manifest_sha256, weights_sha256) = (Some(files::sha256(listed)), files.get("weights").cloned());
-        Ok(PackageInfo { manifest_sha256, weights_sha256, files, ..self.outline() })
+        Ok(ModelInfo { manifest_sha256, weights_sha256, files, ..self.outline() })
     }
 
     pub fn model(&self, options: &OpenOptions, reference_is_normalized: Option<bool>) -> Result<Model> {
@@ -136,7 +136,7 @@ impl Bare {
             Format::Hub(folder) => folder.load(task, &mut detected)?,
             Format::Gguf(file) => file.load(task, &mut detected)?,
         };
-        let info = PackageInfo { inferred: detected.noted, ..info };
+        let info = ModelInfo { inferred: detected.noted, ..info };
         Ok(Model {
             head,
             weights_path: self.weights_path().to_owned(),

@@ -80,7 +80,7 @@ impl DetectedConfig<'_> {
         };
         let unsaid = || Failure::invalid("the model's files do not say where a text is cut", "give --max-length N");
         let (length, from) = said.filter(|(length, _)| *length > 0).ok_or_else(unsaid)?;
-        let length = self.note("max length", (length.min(limits::ROW_TOKENS.most), from));
+        let length = self.note("max length", (length.min(limits::SEQUENCE_TOKENS.most), from));
         let source = if self.options.max_length.is_some() { Source::Flag } else { Source::Model };
         self.preprocessing.max_length = source.gave(Some(length));
         Ok(length)

@@ -89,7 +89,7 @@ impl BareGguf {
         let positions = self.setting("context_length").map(|(length, from)| (length as usize, from));
         let max_length = detected.max_length(None, positions)?;
         let decoding = match NonZeroU32::new(max_length as u32) {
-            Some(length) if !task.is_causal() => Decoding::WholeRows(length),
+            Some(length) if !task.is_causal() => Decoding::WholeSequences(length),
             _ => Decoding::Default,
         };
         let later_shards = shards::all(&self.path).split_off(1);

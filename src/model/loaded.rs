@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use crate::model::weights;
 use crate::model::weights::{Gguf, Graph, Padding, Signature, Tensor, digests};
-use crate::run::{Digests, PackageInfo};
+use crate::run::{Digests, ModelInfo};
 use crate::settings::{Baseline, Decoding, Engine};
 use crate::task::decision::{Profile, RequestLimits};
 use crate::task::{Planner, Preprocessing, Task, TextModel, TextTokenizer, value_of};
@@ -41,7 +41,7 @@ pub struct Model {
     /// Never resolved: ONNX Runtime looks for external data beside the link, and llama.cpp for a shard's name in it.
     pub weights_path: PathBuf,
     pub weights: Weights,
-    pub info: PackageInfo,
+    pub info: ModelInfo,
     pub preprocessing: Preprocessing,
 }
 
@@ -119,7 +119,7 @@ impl Weights {
     }
 
     pub fn is_quantized(&self) -> bool {
-        self.tensors().iter().any(|tensor| tensor.is_narrow() && tensor.bits() < 16)
+        self.tensors().iter().any(|tensor| tensor.is_low_precision() && tensor.bits() < 16)
     }
 
     pub fn baseline(&self) -> Baseline {
@@ -135,7 +135,7 @@ impl Weights {
 
     /// The types of the weight matrices: the narrow ones, if there are any.
     pub(super) fn types(&self) -> Vec<String> {
-        let narrow = weights::count_by_type(self.tensors().iter().filter(|tensor| tensor.is_narrow()));
+        let narrow = weights::count_by_type(self.tensors().iter().filter(|tensor| tensor.is_low_precision()));
         if narrow.is_empty() { vec!["F32".to_owned()] } else { narrow.into_keys().map(str::to_owned).collect() }
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::run::PackageInfo;
+use crate::run::ModelInfo;
 use crate::settings::Engine;
 use crate::task::decision::{RequestLimits, Standard};
 use crate::util::{Failure, Result, files, limits};
@@ -58,12 +58,12 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    pub fn read(path: &Path) -> Result<(Self, PackageInfo)> {
+    pub fn read(path: &Path) -> Result<(Self, ModelInfo)> {
         let text = files::read_text(path, &limits::SETTINGS_FILE)?;
         Self::parse(&text).map_err(|failure| failure.at(path.display()))
     }
 
-    fn parse(text: &str) -> Result<(Self, PackageInfo)> {
+    fn parse(text: &str) -> Result<(Self, ModelInfo)> {
         // The version comes first: a newer manifest may differ in any other way.
         let members: Map<String, Value> = files::parse_json(text)?;
         if let Some(standard) = members.get("standard").filter(|&standard| Standard::deserialize(standard).is_err()) {
@@ -100,13 +100,13 @@ impl Manifest {
             }
         }
         let hashes = manifest.model_entries().filter_map(|(role, entry)| Some((role, entry.sha256.clone()?)));
-        let info = PackageInfo {
+        let info = ModelInfo {
             name: manifest.name.clone(),
             profile: profile.to_owned(),
             weights_sha256: manifest.weights.file.sha256.clone(),
             conformance_sha256: manifest.conformance.as_ref().and_then(|entry| entry.file.sha256.clone()),
             files: hashes.collect(),
-            ..PackageInfo::default()
+            ..ModelInfo::default()
         };
         Ok((manifest, info))
     }

@@ -19,6 +19,6 @@ pub mod weights;
 pub use detection::OpenOptions;
 pub use discover::{Found, Located, discover, variants};
 pub use loaded::{Head, Model, Weights};
-pub use package::{Package, files_of};
+pub use package::{StoredModel, files_of};
 pub use paths::{is_package, model_name};
 pub use shards::read as read_shards;

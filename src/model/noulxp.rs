@@ -9,7 +9,7 @@ use super::loaded::{Head, Model, Weights};
 use super::manifest::{ConformanceEntry, FileEntry, Manifest};
 use crate::model::weights::{Gguf, Graph, STANDARD_NAMES, Signature};
 use crate::run;
-use crate::run::{PackageInfo, Run, TargetKind, flatten_provenance};
+use crate::run::{ModelInfo, Run, TargetKind, flatten_provenance};
 use crate::settings::{Decoding, Engine};
 use crate::task::Tokens;
 use crate::task::decision::{Calibration, Profile, Prompt};
@@ -33,7 +33,7 @@ pub fn check_format(weights: &Path, engine: Engine) -> Result<()> {
 pub struct Folder<'a> {
     pub root: &'a Path,
     pub manifest: &'a Manifest,
-    pub info: &'a PackageInfo,
+    pub info: &'a ModelInfo,
     pub skip_hashes: bool,
     pub other_weights: Option<&'a Path>,
 }

@@ -7,7 +7,7 @@ use super::hashes;
 use super::loaded::{Head, Model, Weights};
 use super::noulxp::check_format;
 use crate::model::weights::{Graph, OPENJEVX_NAMES, Signature};
-use crate::run::PackageInfo;
+use crate::run::ModelInfo;
 use crate::settings::Engine;
 use crate::task::decision::{Calibration, OpenJevXConfig, Profile};
 use crate::util::{Failure, Result, files, limits};
@@ -16,17 +16,17 @@ pub const GRAPH: &str = "openjevx.w8.onnx";
 pub const CONFIG: &str = "config.json";
 pub const TOKENIZER: &str = "tokenizer.json";
 
-pub fn open(path: &Path) -> Result<(OpenJevXConfig, PackageInfo)> {
+pub fn open(path: &Path) -> Result<(OpenJevXConfig, ModelInfo)> {
     let config: OpenJevXConfig = files::read_json(path, &limits::SETTINGS_FILE)?;
     let name = config.name.clone().filter(|name| !name.is_empty()).unwrap_or_else(|| "openjevx".into());
-    Ok((config, PackageInfo { name, profile: "encoder-markers".into(), ..PackageInfo::default() }))
+    Ok((config, ModelInfo { name, profile: "encoder-markers".into(), ..ModelInfo::default() }))
 }
 
 pub fn model(
     root: &Path,
     config: &OpenJevXConfig,
     calibration: Calibration,
-    info: &PackageInfo,
+    info: &ModelInfo,
     options: &OpenOptions,
 ) -> Result<Model> {
     let weights_path = options.weights.clone().unwrap_or_else(|| root.join(GRAPH));
@@ -57,7 +57,7 @@ pub fn model(
         ("config", info.manifest_sha256.clone().unwrap_or_default()),
     ];
     let files = hashes.map(|(role, hash)| (role.to_owned(), hash)).into();
-    let info = PackageInfo { weights_sha256: Some(weights_sha256), files, ..info.clone() };
+    let info = ModelInfo { weights_sha256: Some(weights_sha256), files, ..info.clone() };
     let weights = Weights::of_decision_graph(graph, signature, &profile);
     Ok(Model { head: Head::Decision(profile), preprocessing: Default::default(), weights_path, weights, info })
 }

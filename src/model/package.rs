@@ -11,11 +11,10 @@ use super::noulxp::Folder;
 use super::openjevx;
 use super::paths::{folder_name, is_archive, is_package, is_weights, manifest_in};
 use crate::input;
-use crate::run::{CaveatKind, PackageInfo, Run, RunContext};
+use crate::run::{CaveatKind, ModelInfo, Run, RunContext};
 use crate::settings::Engine;
-use crate::task::Task;
-use crate::task::case::Case;
 use crate::task::decision::{Calibration, OpenJevXConfig};
+use crate::task::{Case, Task};
 use crate::util::{Failure, Result, files};
 
 pub(super) enum Format {
@@ -25,13 +24,13 @@ pub(super) enum Format {
 }
 
 /// A package whose manifest has been read. Its model and its reference are read only when they are needed.
-pub struct Package {
+pub struct StoredModel {
     pub(super) root: PathBuf,
     /// For a model with no manifest, the path that was named.
     pub(super) manifest_path: PathBuf,
     pub(super) format: Format,
     options: OpenOptions,
-    pub info: PackageInfo,
+    pub info: ModelInfo,
 }
 
 /// The files that an output must not replace, as far as a possibly broken manifest tells.
@@ -45,7 +44,7 @@ pub fn files_of(path: &Path) -> Vec<PathBuf> {
     let opened = manifest
         .iter()
         .filter(|path| is_package(path) || path.ends_with(openjevx::CONFIG))
-        .flat_map(|path| Package::open(path, &OpenOptions::default()));
+        .flat_map(|path| StoredModel::open(path, &OpenOptions::default()));
     opened.flat_map(|package| package.files()).chain(manifest.clone()).collect()
 }
 
@@ -73,7 +72,7 @@ fn not_a_manifest(file: &Path) -> Option<Failure> {
     Some(Failure::invalid(format!("{} is {what}", file.display()), next))
 }
 
-impl Package {
+impl StoredModel {
     pub fn open(path: &Path, options: &OpenOptions) -> Result<Self> {
         let is_folder = match fs::metadata(path) {
             // A missing shard has a message of its own.
@@ -111,7 +110,7 @@ impl Package {
         } else {
             Manifest::read(&manifest_path).map(|(manifest, info)| (Format::NoulXp(Box::new(manifest)), info))?
         };
-        let info = PackageInfo {
+        let info = ModelInfo {
             path: folder_name(path),
             manifest_sha256: Some(files::sha256_of_file(&manifest_path)?),
             ..info
@@ -138,7 +137,7 @@ impl Package {
     }
 
     /// Hashes the files of a model with no manifest, which is all that names it.
-    pub fn identify(&self) -> Result<PackageInfo> {
+    pub fn identify(&self) -> Result<ModelInfo> {
         if let Format::Bare(bare) = &self.format { bare.info() } else { Ok(self.info.clone()) }
     }
 

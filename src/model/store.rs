@@ -6,10 +6,9 @@ use indexmap::IndexMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::package::{Format, Package};
+use super::package::{Format, StoredModel};
 use crate::run::{CaseResult, IMPLEMENTATION, Run};
-use crate::task::Answer;
-use crate::task::case::Request;
+use crate::task::{Answer, Request};
 use crate::util::{Failure, Result, files, limits};
 
 #[derive(Serialize)]
@@ -37,7 +36,7 @@ fn conformance_line(result: &CaseResult) -> String {
     serde_json::to_string(&line).expect("a case is JSON").replace(['\r', '\n'], " ") + "\n"
 }
 
-impl Package {
+impl StoredModel {
     pub fn conformance_name(&self) -> Result<String> {
         let Format::NoulXp(manifest) = &self.format else {
             return Err(Failure::usage(

@@ -100,13 +100,12 @@ pub fn findings(comparison: &Comparison) -> Vec<(&'static str, String)> {
             ),
         )
     });
-    let cure =
-        explanation.cure.as_ref().map_or("none: no setting that was tried passes every case".to_owned(), |cure| {
-            format!("{} passes every case, at max |dp| {}", cure.args.join(" "), scientific(cure.max_abs_dp))
-        });
-    let keys = explanation.cure.iter().filter(|_| comparison.gate_arguments.is_some()).map(|cure| as_keys(&cure.args));
+    let fix = explanation.fix.as_ref().map_or("none: no setting that was tried passes every case".to_owned(), |fix| {
+        format!("{} passes every case, at max |dp| {}", fix.args.join(" "), scientific(fix.max_abs_dp))
+    });
+    let keys = explanation.fix.iter().filter(|_| comparison.gate_arguments.is_some()).map(|fix| as_keys(&fix.args));
     let keys = keys.map(|keys| ("to keep it", format!("add to driftgate.toml: {keys}")));
-    causes.chain(traced).chain(ruled_out).chain(shares).chain([("cure", cure)]).chain(keys).collect()
+    causes.chain(traced).chain(ruled_out).chain(shares).chain([("cure", fix)]).chain(keys).collect()
 }
 
 /// Flags with their values, as keys of a gate.
@@ -119,6 +118,6 @@ fn as_keys(arguments: &[String]) -> String {
 
 /// The cure as a server would set it, a setting on each line.
 pub fn serve_with(comparison: &Comparison) -> Vec<(&'static str, String)> {
-    let cure = comparison.explanation.iter().flat_map(|explanation| &explanation.cure);
-    cure.map(|cure| ("serve with", cure.server_settings.join("\n"))).collect()
+    let fix = comparison.explanation.iter().flat_map(|explanation| &explanation.fix);
+    fix.map(|fix| ("serve with", fix.server_settings.join("\n"))).collect()
 }

@@ -29,9 +29,9 @@ pub enum ReportFiles {
     /// `--report` is one run's file.
     OneRun,
     /// `--report` is a folder, with a file for each package.
-    ByPackage,
+    ByModel,
     /// The same, with a file for each package and card.
-    ByCard,
+    ByGpu,
     /// `--report` is one file of verdicts on saved runs.
     Diff,
 }

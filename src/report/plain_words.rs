@@ -75,8 +75,8 @@ fn happened(host: &JudgedRun, task: Task) -> String {
 }
 
 fn advice(comparison: &Comparison) -> &'static str {
-    let has_cure = comparison.explanation.as_ref().map(|explanation| explanation.cure.is_some());
-    match (comparison.outcome(), has_cure) {
+    let has_fix = comparison.explanation.as_ref().map(|explanation| explanation.fix.is_some());
+    match (comparison.outcome(), has_fix) {
         (Outcome::Passed, _) if comparison.hosts.iter().any(|host| !host.verdict().caveats.is_empty()) => {
             "This pass has limits: read the lines marked 'narrowed' before you rely on it."
         }

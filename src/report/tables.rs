@@ -6,8 +6,7 @@ use super::naming::Names;
 use super::readings;
 use super::wording::badge;
 use crate::gate::Comparison;
-use crate::run::placement::Hardware;
-use crate::run::{Agreement, Run, TargetKind};
+use crate::run::{Agreement, Hardware, Run, TargetKind};
 use crate::settings::{Assignments, Device};
 use crate::task::Task;
 use crate::util::{Table, count, plain, scientific, shorten, some_of};
@@ -80,8 +79,8 @@ pub fn run_facts(run: &Run) -> Vec<(&'static str, String)> {
 pub fn facts(comparison: &Comparison) -> Vec<(&'static str, String)> {
     let mut facts = if let [host] = &comparison.hosts[..] { run_facts(host.run()) } else { Vec::new() };
     // These settings failed. The cure has its own.
-    let has_cure = comparison.explanation.as_ref().is_some_and(|explanation| explanation.cure.is_some());
-    facts.retain(|(name, _)| !has_cure || *name != "serve with");
+    let has_fix = comparison.explanation.as_ref().is_some_and(|explanation| explanation.fix.is_some());
+    facts.retain(|(name, _)| !has_fix || *name != "serve with");
     facts.extend(
         comparison
             .reference

@@ -75,8 +75,8 @@ impl Comparison {
 
     /// What to do about answers that differ. Every other failure carries its own advice.
     pub(super) fn next_step(&self) -> Option<String> {
-        if let Some(cure) = self.explanation.as_ref().and_then(|explanation| explanation.cure.as_ref()) {
-            return Some(self.command("check", &cure.args));
+        if let Some(fix) = self.explanation.as_ref().and_then(|explanation| explanation.fix.as_ref()) {
+            return Some(self.command("check", &fix.args));
         }
         let host = self.hosts.iter().find(|host| host.verdict().outcome == Outcome::Differs)?;
         match &self.explanation {

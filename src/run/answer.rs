@@ -4,8 +4,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::task::case::{Case, Request};
-use crate::task::{Answer, Reply};
+use crate::task::{Answer, Case, Reply, Request};
 
 /// One case, and exactly one of: its answers, a refusal, or a fault.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

@@ -3,8 +3,8 @@
 use super::answer::{CaseResult, PaddedAnswer};
 use super::caveat::{Caveat, Caveats};
 use super::host::Machine;
-use super::{IMPLEMENTATION, Latency, PackageInfo, Run, Runtime};
-use crate::run::placement::Placement;
+use super::{IMPLEMENTATION, Latency, ModelInfo, Run, Runtime};
+use crate::run::Placement;
 use crate::task::{Pieces, Preprocessing, Task};
 use crate::util::Failure;
 
@@ -18,7 +18,7 @@ pub struct RunContext {
     pub task: Task,
     /// The version of the standard that a manifest declares.
     pub standard: Option<String>,
-    pub package: PackageInfo,
+    pub package: ModelInfo,
     pub allowed_cpu_ops: Vec<String>,
     pub kept_from: Option<usize>,
     /// For `cuda:all`, how many GPUs get a run.
@@ -30,7 +30,7 @@ pub struct RunContext {
 pub struct Observed {
     pub runtime: Runtime,
     /// A local run knows more of the model once it is loaded.
-    pub package: Option<PackageInfo>,
+    pub package: Option<ModelInfo>,
     pub preprocessing: Preprocessing,
     pub placement: Option<Placement>,
     pub caveats: Vec<Caveat>,

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde::{Serialize, Serializer};
 
 use super::{Run, TargetKind};
-use crate::run::placement::Hardware;
+use crate::run::Hardware;
 use crate::settings::{Assignments, Key};
 
 #[derive(Clone, Copy, PartialEq)]

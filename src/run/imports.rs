@@ -4,12 +4,11 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::soundness::unsound;
-use super::{CaseResult, Machine, PackageInfo, Run, TargetKind};
-use crate::task::Reply;
+use super::validity::unsound;
+use super::{CaseResult, Machine, ModelInfo, Run, TargetKind};
 use crate::task::case::lines::Line;
-use crate::task::case::{Json, Request};
 use crate::task::decision::read_reply;
+use crate::task::{Json, Reply, Request};
 use crate::util::{Failure, Result, files};
 
 #[derive(Deserialize)]
@@ -92,7 +91,7 @@ pub(super) fn payload_sha256(request: &Request) -> String {
 #[derive(Deserialize)]
 struct Header {
     standard: String,
-    package: PackageInfo,
+    package: ModelInfo,
     runtime: Value,
     #[serde(default)]
     machine: Value,

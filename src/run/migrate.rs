@@ -4,7 +4,7 @@ use clap::ValueEnum;
 use sha2::{Digest, Sha256};
 
 use super::caveat::{Caveat, CaveatKind};
-use super::{PackageInfo, Run, Runtime};
+use super::{ModelInfo, Run, Runtime};
 use crate::task::{Pooling, Preprocessing, Source, Sourced};
 use crate::util::{Failure, Outcome, ProblemKind};
 
@@ -48,8 +48,8 @@ pub fn migrate(run: Run) -> Run {
 }
 
 /// 1f3c0be kept it as text: a local run in `inferred`, and a command's run in its provenance.
-fn preprocessing_of(package: &PackageInfo, runtime: &Runtime) -> Option<Preprocessing> {
-    fn part<T>(package: &PackageInfo, name: &str, parse: fn(&str) -> Option<T>) -> Option<Sourced<T>> {
+fn preprocessing_of(package: &ModelInfo, runtime: &Runtime) -> Option<Preprocessing> {
+    fn part<T>(package: &ModelInfo, name: &str, parse: fn(&str) -> Option<T>) -> Option<Sourced<T>> {
         Source::Unknown.gave(parse(&package.inferred.get(name)?.value))
     }
     let max_length = part(package, "max length", |text| text.parse().ok());

@@ -11,8 +11,8 @@ mod migrate;
 pub mod placement;
 mod read;
 mod redact;
-mod soundness;
 mod summary;
+mod validity;
 
 use std::collections::{HashMap, HashSet};
 use std::str::FromStr;
@@ -24,17 +24,19 @@ pub use execution::{Execution, PrefixSharing};
 pub use facts::{Fact, FactKind, flatten_provenance};
 pub use host::Machine;
 use indexmap::IndexMap;
+pub use placement::{
+    CPU, Hardware, NodeGroup, NodeRoles, Placement, ProfileEvent, Role, Sighting, buffer_device, is_matmul,
+    provider_device,
+};
 pub use read::{Contents, parse, read_run, read_saved, stream_run};
 pub use redact::hidden_name;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-pub use soundness::distinct_ids;
 pub use summary::{Agreement, Refusals, Summary};
+pub use validity::distinct_ids;
 
-use crate::run::placement::{Hardware, Placement};
 use crate::settings::{Api, Assignments, Device, Key, Precision};
-use crate::task::case::Case;
-use crate::task::{Answer, Pieces, Preprocessing, Task, Values, length};
+use crate::task::{Answer, Case, Pieces, Preprocessing, Task, Values, length};
 use crate::util::{Failure, Outcome, Table};
 
 /// A run is written in the oldest format that can hold it, so that an older driftgate still reads it.
@@ -59,7 +61,7 @@ pub struct Run {
     pub checked_at: String,
     /// The version of the standard that the package declares.
     pub standard: String,
-    pub package: PackageInfo,
+    pub package: ModelInfo,
     #[serde(default)]
     pub preprocessing: Preprocessing,
     pub runtime: Runtime,
@@ -115,7 +117,7 @@ pub struct Run {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct PackageInfo {
+pub struct ModelInfo {
     pub name: String,
     pub profile: String,
     /// The folder's name.
@@ -225,7 +227,7 @@ pub struct Effect {
     pub not_measured: Option<String>,
 }
 
-impl PackageInfo {
+impl ModelInfo {
     pub fn table_of_inferred(&self) -> Table {
         let rows = self.inferred.iter().map(|(name, it)| vec![name.clone(), it.value.clone(), it.from.clone()]);
         Table::new("What was inferred", &["what", "value", "from"], rows)
@@ -277,7 +279,7 @@ impl Run {
     pub fn drop_unused(&mut self) {
         self.padded.retain(|padded| self.results.iter().any(|result| result.id == padded.case));
         let answers = self.results.iter().flat_map(|result| result.answers.values());
-        let used: HashSet<u32> = answers.flat_map(|it| it.token.into_iter().chain(it.likeliest_ids())).collect();
+        let used: HashSet<u32> = answers.flat_map(|it| it.token.into_iter().chain(it.top_ids())).collect();
         self.vocabulary.retain(|id, _| used.contains(id));
     }
 

@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::context::{Observed, RunContext};
 use super::migrate::migrate;
 use super::redact::ENCRYPTED_TOKENS_FORMAT;
-use super::{CaseResult, NEWEST_FORMAT, PackageInfo, Run, Runtime, TargetKind, imports};
+use super::{CaseResult, ModelInfo, NEWEST_FORMAT, Run, Runtime, TargetKind, imports};
 use crate::task::case::lines::{Line, each_line, read_case, split};
 use crate::task::{Answers, Labelling, Reply, Task};
 use crate::util::{Failure, ProblemKind, Result, files, limits};
@@ -138,7 +138,7 @@ fn parse_saved(text: &str) -> Result<Run> {
         Contents::Lines(lines) => {
             let (task, labels) = task_and_labels(&lines);
             let results = each_line(&lines, |line| read_recorded(line, task))?;
-            let package = PackageInfo { conformance_sha256: Some(files::sha256(text)), ..PackageInfo::default() };
+            let package = ModelInfo { conformance_sha256: Some(files::sha256(text)), ..ModelInfo::default() };
             let runtime = Runtime { target: TargetKind::Imported, ..Runtime::default() };
             let context = RunContext { task, package, ..RunContext::default() };
             let mut run = Run::new(context, Observed { runtime, labels, results, ..Observed::default() });

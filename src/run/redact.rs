@@ -11,8 +11,7 @@ use super::Run;
 use super::answer::CaseResult;
 use super::imports::payload_sha256;
 use super::migrate::permute_as_format_2;
-use crate::task::Values;
-use crate::task::case::{Case, Kind, Outline, Request};
+use crate::task::{Case, Kind, Outline, Request, Values};
 use crate::util::files;
 
 /// What stands for a choice's option name, which is request text too.

@@ -4,7 +4,7 @@ use crate::engine::protocol::Setup;
 use crate::model::{Model, Weights};
 use crate::run::Runtime;
 use crate::settings::{Batch, Device, Engine, Key, Shapes, Switch, WeightWidth};
-use crate::task::{Plan, Row};
+use crate::task::{Plan, Sequence};
 
 /// A graph that ignores its mask is wrong on any padded request, so a few short ones show it.
 const PADDED_REQUESTS: usize = 3;
@@ -73,9 +73,9 @@ impl Batching {
         }
     }
 
-    pub fn batches(&self, plans: &[&Plan]) -> Vec<Vec<Row>> {
-        let requests = plans.iter().map(|plan| plan.rows.clone());
-        let split = |rows: Vec<Row>, size: usize| Vec::from_iter(rows.chunks(size).map(<[Row]>::to_vec));
+    pub fn batches(&self, plans: &[&Plan]) -> Vec<Vec<Sequence>> {
+        let requests = plans.iter().map(|plan| plan.sequences.clone());
+        let split = |rows: Vec<Sequence>, size: usize| Vec::from_iter(rows.chunks(size).map(<[Sequence]>::to_vec));
         match self.grouping {
             Grouping::Alone => split(requests.flatten().collect(), 1),
             Grouping::WholeRequests => requests.collect(),

@@ -9,9 +9,8 @@ use super::child::Child;
 use super::session::{Progress, Session, check_claim, parse_reply};
 use crate::run::{CaseResult, Observed, Runtime, TargetKind, flatten_provenance};
 use crate::settings::Device;
-use crate::task::case::Case;
 use crate::task::decision::has_error_and_answers;
-use crate::task::{Labelling, Preprocessing, Reply, Task};
+use crate::task::{Case, Labelling, Preprocessing, Reply, Task};
 use crate::util::{Failure, Result, limits, secrets, shorten};
 
 const PROTOCOL: &str = "write one JSON reply a line, and logs to stderr (docs/servers.md)";

@@ -3,16 +3,15 @@
 use std::collections::BTreeSet;
 
 use super::LocalOptions;
-use super::worker::{Worker, order};
-use crate::engine::protocol::{Narrow, Order, Report, Setup};
+use super::worker::{Worker, request};
+use crate::engine::protocol::{ReducedPrecision, Setup, WorkerRequest, WorkerResponse};
 use crate::model::{Model, Weights};
 use crate::settings::{Assignments, Decode, Decoding, Device, EXACT_ERROR, Precision, Settings, WeightWidth};
 use crate::util::{Failure, ProblemKind, Result, scientific};
 
 /// `exact` is measured, not assumed. Gives the relative error of a float32 matmul on the device.
 pub fn self_test(worker: &mut Worker) -> Result<f64> {
-    let (products, placement) =
-        order!(worker, Order::Probe, Report::Probed(products, placement) => (products, placement))?;
+    let (products, placement) = request!(worker, WorkerRequest::SelfTest, WorkerResponse::SelfTested(products, placement) => (products, placement))?;
     if !placement.all_work_is_on_device() {
         let message =
             format!("nothing ran on {} in the probe of exact, so it proves nothing of that device", placement.expected);
@@ -70,21 +69,21 @@ fn overruled(options: &LocalOptions, model: &Model, setup: &Setup) -> Option<Str
 }
 
 /// Names the arithmetic that the worker saw, and the setting that avoids it.
-pub fn describe_narrow(seen: &BTreeSet<Narrow>, device: &str) -> Vec<String> {
+pub fn describe_reduced_precision(seen: &BTreeSet<ReducedPrecision>, device: &str) -> Vec<String> {
     let (mut types, mut parts) = (Vec::new(), Vec::new());
-    for narrow in seen {
-        match narrow {
-            Narrow::Weights(element) => types.push(element.as_str()),
-            Narrow::FlashAttention => {
+    for reduced_precision in seen {
+        match reduced_precision {
+            ReducedPrecision::Weights(element) => types.push(element.as_str()),
+            ReducedPrecision::FlashAttention => {
                 parts.push("flash attention computes in 16 bits (flash_attention=disabled avoids it)")
             }
-            Narrow::Cache => parts.push("the KV cache keeps 16 bits (kv_cache=f32 avoids it)"),
-            Narrow::VulkanAttention => {
+            ReducedPrecision::Cache => parts.push("the KV cache keeps 16 bits (kv_cache=f32 avoids it)"),
+            ReducedPrecision::VulkanAttention => {
                 parts.push("Vulkan rounds the operands of attention to 16 bits (ubatch=1 avoids it, slowly)");
             }
-            Narrow::GeluTable => parts.push("llama.cpp's CPU backend looks GELU up in a table of 16-bit values"),
-            Narrow::CudaFewTokens => parts.push("CUDA's own kernel for products of a few tokens uses TF32 or 16 bits"),
-            Narrow::CudaHalfSums => parts.push(
+            ReducedPrecision::GeluTable => parts.push("llama.cpp's CPU backend looks GELU up in a table of 16-bit values"),
+            ReducedPrecision::CudaFewTokens => parts.push("CUDA's own kernel for products of a few tokens uses TF32 or 16 bits"),
+            ReducedPrecision::CudaHalfSums => parts.push(
                 "CUDA's own kernel for a few tokens sums F16 products in 16 bits (logit_rows=32 avoids it in the last layer)",
             ),
         }

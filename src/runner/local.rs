@@ -10,15 +10,14 @@ use super::batching::Batching;
 use super::model_file::model_file;
 use super::options::LocalOptions;
 use super::session::{LARGEST_CHUNK, Progress, Session};
-use super::worker::{Worker, order, out_of_turn, with_vocabulary};
+use super::worker::{Worker, out_of_turn, request, with_vocabulary};
 use super::{exact, runtime};
-use crate::engine::protocol::{Evidence, Logits, ModelFile, Order, Report, Setup};
+use crate::engine::protocol::{Evidence, Logits, ModelFile, Setup, WorkerRequest, WorkerResponse};
 use crate::model::Model;
 use crate::run::{CaseResult, Execution, Observed, PaddedAnswer, PrefixSharing, Runtime};
 use crate::settings::{Device, Precision};
-use crate::task::case::{Case, Request};
 use crate::task::decision::Profile;
-use crate::task::{Answer, Answers, Plan, Planned, Reply, Unplanned};
+use crate::task::{Answer, Answers, Case, Plan, Planned, Reply, Request, Unplanned};
 use crate::util::{Failure, Result, notice};
 
 pub struct Local<'a> {
@@ -81,16 +80,16 @@ impl<'a> Local<'a> {
     /// Each plan's reply. `None` where sharing prefixes changed a bit.
     fn forward(&self, plans: &[&Plan], extra_padding: bool, progress: &dyn Fn(f64)) -> Result<Option<Forwarded>> {
         let batching = if extra_padding { self.batching.for_padded_sample() } else { self.batching };
-        let order = Order::Read { batches: batching.batches(plans), extra_padding };
-        let rows = plans.iter().map(|plan| plan.rows.len()).sum::<usize>();
+        let order = WorkerRequest::Forward { batches: batching.batches(plans), extra_padding };
+        let rows = plans.iter().map(|plan| plan.sequences.len()).sum::<usize>();
         let (Logits { bits, compute_ms, execution }, evidence) =
             match Worker::lock(&self.worker).ask(&order, progress)? {
-                Report::Read(logits, evidence) if logits.bits.len() == rows => (logits, evidence),
-                Report::PrefixesDiffer => return Ok(None),
+                WorkerResponse::Forwarded(logits, evidence) if logits.bits.len() == rows => (logits, evidence),
+                WorkerResponse::PrefixesDiffer => return Ok(None),
                 _ => return Err(out_of_turn()),
             };
         let mut numbers = bits.into_iter().map(|row| row.into_iter().map(f32::from_bits).collect());
-        let reply = |plan: &&Plan| plan.reply(&numbers.by_ref().take(plan.rows.len()).collect::<Vec<_>>());
+        let reply = |plan: &&Plan| plan.reply(&numbers.by_ref().take(plan.sequences.len()).collect::<Vec<_>>());
         Ok(Some(Forwarded { replies: plans.iter().map(reply).collect(), compute_ms, execution, evidence }))
     }
 
@@ -121,7 +120,7 @@ impl<'a> Local<'a> {
         let Observed { placement, runtime, .. } = &mut self.observed;
         *placement = Some(evidence.placement);
         if runtime.precision > Some(Precision::Fast) {
-            let seen = exact::describe_narrow(&evidence.narrow, &runtime.device);
+            let seen = exact::describe_reduced_precision(&evidence.reduced_precision, &runtime.device);
             let shortfalls: Vec<String> = self.known_shortfall.iter().cloned().chain(seen).collect();
             runtime.partly_exact = (!shortfalls.is_empty()).then(|| shortfalls.join("; "));
         }
@@ -146,7 +145,7 @@ impl Session for Local<'_> {
         if matches!(&file, ModelFile::Onnx(file) if file.raise_accuracy) {
             runtime.server_settings.push("the graph's MatMulNBits nodes changed to accuracy_level=1".into());
         }
-        order!(worker, Order::Load(file), Report::Loaded => ())
+        request!(worker, WorkerRequest::Load(file), WorkerResponse::Loaded => ())
     }
 
     fn answer(&mut self, cases: &[Case], results: &mut Vec<CaseResult>, progress: &Progress) -> Result<()> {
@@ -191,7 +190,7 @@ impl Session for Local<'_> {
     /// Detokenizes the ids that the answers name, so that a report needs no model.
     fn finish(&mut self, results: &[CaseResult]) -> Result<()> {
         let answers = results.iter().flat_map(|result| result.answers.values());
-        let ids: BTreeSet<u32> = answers.flat_map(|it| it.token.into_iter().chain(it.likeliest_ids())).collect();
+        let ids: BTreeSet<u32> = answers.flat_map(|it| it.token.into_iter().chain(it.top_ids())).collect();
         if !ids.is_empty() {
             let pieces = with_vocabulary(self.model, Some(&self.worker), |it| it.pieces(&Vec::from_iter(ids.clone())))?;
             self.observed.vocabulary = ids.into_iter().zip(pieces).collect();

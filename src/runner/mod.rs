@@ -26,8 +26,7 @@ pub use tracing::Traceable;
 use crate::model::Model;
 use crate::run::{CaseResult, CaveatKind, Latency, Observed, Run, RunContext, TargetKind};
 use crate::settings::Device;
-use crate::task::Task;
-use crate::task::case::Case;
+use crate::task::{Case, Task};
 use crate::util::{Failure, Result, secrets};
 
 #[derive(Clone)]
@@ -71,7 +70,7 @@ impl Target {
     }
 
     /// This target, or one for each card of `cuda:all`, each with its context.
-    pub fn each_card(&self, context: &RunContext) -> Result<Vec<(Self, RunContext)>> {
+    pub fn each_gpu(&self, context: &RunContext) -> Result<Vec<(Self, RunContext)>> {
         let Some(options) = self.local().filter(|options| options.device == Device::CudaAll) else {
             return Ok(vec![(self.clone(), context.clone())]);
         };

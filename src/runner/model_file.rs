@@ -39,27 +39,27 @@ pub fn model_file(model: &Model, setup: &Setup, batching: Batching) -> Result<Mo
                 );
                 return Err(Failure::usage(message, "leave it out"));
             }
-            if let Decoding::WholeRows(length) = decoding
+            if let Decoding::WholeSequences(length) = decoding
                 && settings.ubatch < *length
             {
                 let message = format!("this model reads a text of up to {length} tokens in one micro-batch");
                 return Err(Failure::usage(message, "leave out --set ubatch, or give a lower --max-length"));
             }
-            let widen = widened_size(model, setup).is_some();
-            ModelFile::Gguf(GgufFile { path, later_shards: later_shards.clone(), widen })
+            let upcast = upcast_size(model, setup).is_some();
+            ModelFile::Gguf(GgufFile { path, later_shards: later_shards.clone(), upcast })
         }
     })
 }
 
 /// The size of a GGUF's widened copy, if these settings call for one.
-fn widened_size(model: &Model, setup: &Setup) -> Option<u64> {
+fn upcast_size(model: &Model, setup: &Setup) -> Option<u64> {
     let Weights::Gguf { header, .. } = &model.weights else { return None };
-    let is_narrow = header.tensors.iter().any(|tensor| tensor.is_narrow());
-    (setup.settings.weights == WeightWidth::F32 && is_narrow).then(|| header.widened_size())
+    let is_low_precision = header.tensors.iter().any(|tensor| tensor.is_low_precision());
+    (setup.settings.weights == WeightWidth::F32 && is_low_precision).then(|| header.upcast_size())
 }
 
 fn check_room(model: &Model, setup: &Setup) -> Result<()> {
-    let widened = widened_size(model, setup);
+    let widened = upcast_size(model, setup);
     // A GPU's weights only pass through the host's memory.
     if setup.device == Device::Cpu {
         let stored = || model.weights_files().iter().flat_map(std::fs::metadata).map(|file| file.len()).sum();

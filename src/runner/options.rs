@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::worker::{Worker, order, survey_cuda};
+use super::worker::{Worker, request, survey_cuda};
 use crate::engine::library;
 use crate::engine::library::OrtLibrary;
-use crate::engine::protocol::{Order, Report, Setup, Started};
+use crate::engine::protocol::{Setup, Started, WorkerRequest, WorkerResponse};
 use crate::model::Model;
-use crate::run::placement::Hardware;
+use crate::run::Hardware;
 use crate::settings::{Assignments, Baseline, Device, Engine, Precision, Settings, is_temperature};
 use crate::util::{Failure, Outcome, ProblemKind, Result};
 
@@ -46,7 +46,7 @@ impl LocalOptions {
 
     /// The folders of pip's CUDA libraries, which the run puts on the loader's path.
     pub fn cuda_folders(&self, setup: &Setup) -> Vec<PathBuf> {
-        setup.nvidia_card().map(|_| self.ort_library().cuda_folders()).unwrap_or_default()
+        setup.nvidia_gpu().map(|_| self.ort_library().cuda_folders()).unwrap_or_default()
     }
 
     /// Starts the runtime on the device asked for. Only `auto` may settle for another.
@@ -141,7 +141,8 @@ impl LocalOptions {
     /// A worker that has a GGUF's vocabulary, and none of its weights.
     pub fn load_vocabulary(&self, model: &Model, timeout: Duration) -> Result<Worker> {
         let (mut worker, ..) = self.start_on(Device::Cpu, Engine::Llama, model.weights.baseline(), timeout)?;
-        order!(worker, Order::LoadVocabulary(model.weights_path.clone()), Report::Loaded => ()).map(|()| worker)
+        request!(worker, WorkerRequest::LoadVocabulary(model.weights_path.clone()), WorkerResponse::Loaded => ())
+            .map(|()| worker)
     }
 }
 

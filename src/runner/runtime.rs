@@ -4,8 +4,7 @@ use indexmap::IndexSet;
 
 use super::options::LocalOptions;
 use crate::engine::protocol::{Setup, Started};
-use crate::run::placement::Hardware;
-use crate::run::{Caveat, CaveatKind, Runtime};
+use crate::run::{Caveat, CaveatKind, Hardware, Runtime};
 use crate::settings;
 use crate::settings::Device;
 

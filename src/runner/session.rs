@@ -7,7 +7,7 @@ use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::run::{CaseResult, Observed};
 use crate::settings::Device;
-use crate::task::case::Case;
+use crate::task::Case;
 use crate::util::{Failure, ProblemKind, Result, notice};
 
 /// Bounds the memory that rows take, however many cases there are.

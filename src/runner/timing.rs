@@ -3,11 +3,11 @@
 use super::local::Local;
 use super::options::LocalOptions;
 use super::session::Progress;
-use super::worker::{Worker, order};
-use crate::engine::protocol::{Order, Report};
+use super::worker::{Worker, request};
+use crate::engine::protocol::{WorkerRequest, WorkerResponse};
 use crate::model::Model;
 use crate::runner::session::Session;
-use crate::task::case::Case;
+use crate::task::Case;
 use crate::util::Result;
 
 const REPEATS: usize = 5;
@@ -43,8 +43,7 @@ impl Timing {
             timing.milliseconds.push((0..passes as usize).map(|_| pass()).sum::<Result<f64>>()? / passes);
         }
         timing.milliseconds.sort_by(f64::total_cmp);
-        timing.peak_memory =
-            order!(Worker::lock(&local.worker), Order::PeakMemory, Report::PeakMemory(bytes) => bytes)?;
+        timing.peak_memory = request!(Worker::lock(&local.worker), WorkerRequest::PeakMemory, WorkerResponse::PeakMemory(bytes) => bytes)?;
         Ok(timing)
     }
 

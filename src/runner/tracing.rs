@@ -5,13 +5,12 @@ use std::time::Duration;
 
 use super::local::Local;
 use super::options::LocalOptions;
-use super::worker::{Worker, order};
-use crate::engine::protocol::{Order, Report};
+use super::worker::{Worker, request};
+use crate::engine::protocol::{WorkerRequest, WorkerResponse};
 use crate::engine::trace::Trace;
 use crate::model::Model;
 use crate::settings::Engine;
-use crate::task::case::Request;
-use crate::task::{Row, Unplanned};
+use crate::task::{Request, Sequence, Unplanned};
 use crate::util::{Failure, Result};
 
 pub struct Traceable<'a>(Local<'a>);
@@ -22,7 +21,7 @@ impl<'a> Traceable<'a> {
     }
 
     /// The pass that holds the row with this hash, or else the request's first.
-    pub fn pass(&self, request: &Request, token_hash: Option<&String>) -> Result<Vec<Row>> {
+    pub fn pass(&self, request: &Request, token_hash: Option<&String>) -> Result<Vec<Sequence>> {
         let Self(local) = self;
         let plan = match local.plan(request) {
             Ok(plan) => plan,
@@ -40,7 +39,7 @@ impl<'a> Traceable<'a> {
         Ok(pass)
     }
 
-    pub fn trace(&self, pass: &[Row], nodes: Range<usize>) -> Result<Trace> {
-        order!(Worker::lock(&self.0.worker), Order::Trace { pass: pass.to_vec(), nodes }, Report::Traced(trace) => trace)
+    pub fn trace(&self, pass: &[Sequence], nodes: Range<usize>) -> Result<Trace> {
+        request!(Worker::lock(&self.0.worker), WorkerRequest::Trace { pass: pass.to_vec(), nodes }, WorkerResponse::Traced(trace) => trace)
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{env, io};
 
 use super::child::Child;
-use crate::engine::protocol::{Cuda, Order, Report, Setup, Started, VulkanDevice};
+use crate::engine::protocol::{Cuda, Setup, Started, VulkanDevice, WorkerRequest, WorkerResponse};
 use crate::model::{Head, Model};
 use crate::task::{Encoded, Text, Vocabulary};
 use crate::util::{Failure, Result};
@@ -21,7 +21,7 @@ const ALLOCATOR: &str = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=1000
 pub struct Worker(Child);
 
 /// Sends an order, and takes apart the one report that answers it.
-macro_rules! order {
+macro_rules! request {
     ($worker:expr, $order:expr, $answer:pat => $value:expr) => {
         $worker.ask(&$order, &|_| ()).and_then(|report| match report {
             $answer => Ok($value),
@@ -29,7 +29,7 @@ macro_rules! order {
         })
     };
 }
-pub(crate) use order;
+pub(crate) use request;
 
 pub fn out_of_turn() -> Failure {
     Failure::could_not_run(
@@ -85,7 +85,8 @@ impl Worker {
     }
 
     pub fn start(mut self, setup: &Setup) -> Result<(Self, Started)> {
-        let started = order!(self, Order::Start(Box::new(setup.clone())), Report::Started(started) => started)?;
+        let started =
+            request!(self, WorkerRequest::Start(Box::new(setup.clone())), WorkerResponse::Started(started) => started)?;
         Ok((self, started))
     }
 
@@ -94,20 +95,20 @@ impl Worker {
     }
 
     /// `progress` gets the share of the order that is done.
-    pub fn ask(&mut self, order: &Order, progress: &dyn Fn(f64)) -> Result<Report> {
+    pub fn ask(&mut self, order: &WorkerRequest, progress: &dyn Fn(f64)) -> Result<WorkerResponse> {
         let unsendable = |error| {
             Failure::invalid(format!("cannot pass a path to the worker: {error}"), "rename it so that it is UTF-8")
         };
         self.0.send(serde_json::to_string(order).map_err(unsendable)?);
         loop {
             match serde_json::from_slice(&self.0.receive()?).map_err(|_| out_of_turn())? {
-                Report::Progress { done, total } => progress((done as f64 / total.max(1) as f64).min(1.0)),
-                Report::Failed(failure) if failure.detail.is_none() => {
+                WorkerResponse::Progress { done, total } => progress((done as f64 / total.max(1) as f64).min(1.0)),
+                WorkerResponse::Failed(failure) if failure.detail.is_none() => {
                     // Lets its log catch up with its report.
                     self.0.finish();
                     return Err(failure.with_detail(&self.0.last_words()));
                 }
-                Report::Failed(failure) => return Err(failure),
+                WorkerResponse::Failed(failure) => return Err(failure),
                 report => return Ok(report),
             }
         }
@@ -116,12 +117,12 @@ impl Worker {
 
 /// What NVIDIA's driver shows. It is asked in a worker, since a driver can hang.
 pub fn survey_cuda(timeout: Duration) -> Result<Cuda> {
-    order!(Worker::spawn(Vec::new(), timeout)?, Order::SurveyCuda, Report::SurveyedCuda(cuda) => cuda)
+    request!(Worker::spawn(Vec::new(), timeout)?, WorkerRequest::SurveyCuda, WorkerResponse::SurveyedCuda(cuda) => cuda)
 }
 
 /// What the Vulkan loader shows: at least one device.
 pub fn survey_vulkan(timeout: Duration) -> Result<Vec<VulkanDevice>> {
-    order!(Worker::spawn(Vec::new(), timeout)?, Order::SurveyVulkan, Report::SurveyedVulkan(devices) => devices)
+    request!(Worker::spawn(Vec::new(), timeout)?, WorkerRequest::SurveyVulkan, WorkerResponse::SurveyedVulkan(devices) => devices)
 }
 
 /// A GGUF's own vocabulary, which only the worker has.
@@ -132,12 +133,12 @@ struct GgufVocabulary<'a> {
 
 impl Vocabulary for GgufVocabulary<'_> {
     fn encode(&self, text: Text) -> Result<Encoded> {
-        let order = Order::Encode { text, max_length: self.max_length };
-        order!(Worker::lock(self.worker), order, Report::Encoded(ids) => Encoded { ids, type_ids: Vec::new() })
+        let order = WorkerRequest::Tokenize { text, max_length: self.max_length };
+        request!(Worker::lock(self.worker), order, WorkerResponse::Tokenized(ids) => Encoded { ids, type_ids: Vec::new() })
     }
 
     fn pieces(&self, ids: &[u32]) -> Result<Vec<String>> {
-        order!(Worker::lock(self.worker), Order::Spell(ids.to_vec()), Report::Spelt(pieces) => pieces)
+        request!(Worker::lock(self.worker), WorkerRequest::Detokenize(ids.to_vec()), WorkerResponse::Detokenized(pieces) => pieces)
     }
 }
 

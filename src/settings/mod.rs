@@ -78,7 +78,7 @@ pub enum Decoding {
     /// llama.cpp's defaults, which `exact` may change.
     Default,
     /// The same, for a model that reads a row of up to this many tokens in one micro-batch.
-    WholeRows(NonZeroU32),
+    WholeSequences(NonZeroU32),
 }
 
 impl Default for Decoding {
@@ -94,13 +94,13 @@ impl Decoding {
             Self::Default => {
                 (Decode { ubatch: const { NonZeroU32::new(512).unwrap() }, ..Decode::default() }, Precision::Exact)
             }
-            Self::WholeRows(ubatch) => (Decode { ubatch, ..Decode::default() }, Precision::Exact),
+            Self::WholeSequences(ubatch) => (Decode { ubatch, ..Decode::default() }, Precision::Exact),
         };
         if precision >= wide_from {
             (decode.flash_attention, decode.kv_cache) = (FlashAttention::Disabled, CacheType::F32);
         }
         // Over more than one token, Vulkan rounds the operands of attention to 16 bits.
-        if precision == Precision::Float32 && device.is_vulkan() && !matches!(self, Self::WholeRows(_)) {
+        if precision == Precision::Float32 && device.is_vulkan() && !matches!(self, Self::WholeSequences(_)) {
             decode.ubatch = NonZeroU32::MIN;
         }
         decode

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
 use super::numbers::{sigmoid, softmax};
-use crate::task::case::Kind;
+use crate::task::Kind;
 
 pub type Probabilities = IndexMap<String, f64>;
 /// By each question's id.
@@ -73,7 +73,7 @@ impl Answer {
     }
 
     /// The next tokens that it lists, the likeliest first.
-    pub fn likeliest_ids(&self) -> Vec<u32> {
+    pub fn top_ids(&self) -> Vec<u32> {
         let Values::Top(list) = &self.values else { return Vec::new() };
         list.clone().sorted_by(|_, a, _, b| b.total_cmp(a)).filter_map(|(id, _)| id.parse().ok()).collect()
     }

@@ -8,7 +8,8 @@ use minijinja::{Environment, Error, ErrorKind, Value};
 use serde::Serialize;
 
 use super::plan::Planned;
-use crate::task::case::{Json, Refusal};
+use crate::task::Json;
+use crate::task::case::Refusal;
 use crate::util::Failure;
 
 /// Some templates write today's date, and a reference must not grow stale overnight. This is Llama 3's own default.

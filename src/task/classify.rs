@@ -8,9 +8,9 @@ use super::definition::{Definition, TEXTS, TextModel, USUAL, not_numbers, read_l
 use super::numbers::finite;
 use super::plan::{Plan, Planned};
 use super::rounding::{decimals, reply_sums_to_one};
-use super::row::{Read, token_hash};
+use super::sequence::{Read, token_hash};
 use super::vocabulary::{Text, Vocabulary};
-use crate::task::case::{Kind, Request};
+use crate::task::{Kind, Request};
 
 pub const DEFINITION: Definition = Definition {
     name: "classify",
@@ -36,7 +36,7 @@ fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary
         Asked { text, text_pair: Some(pair) } if !pair.is_empty() => Text::Pair(text, pair),
         Asked { text, .. } => Text::Single(text),
     };
-    Ok(Plan::new(vec![vocabulary.encode(text)?.into_row(Read::Whole)?], |rows, numbers| {
+    Ok(Plan::new(vec![vocabulary.encode(text)?.into_sequence(Read::Whole)?], |rows, numbers| {
         let logits = finite(&numbers[0])?;
         if logits.len() != model.labelling.names.len() {
             return Err(format!("the model gave {} logits for {} labels", logits.len(), model.labelling.names.len()));

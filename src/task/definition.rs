@@ -9,7 +9,7 @@ use super::plan::{Plan, Planned, Planner};
 use super::preprocessing::Preprocessing;
 use super::vocabulary::Vocabulary;
 use super::words::Words;
-use crate::task::case::{Case, Request};
+use crate::task::{Case, Request};
 use crate::util::{Failure, Result};
 
 pub struct Definition {

@@ -7,10 +7,10 @@ use super::definition::{Definition, Output, TextModel, USUAL, not_numbers, read_
 use super::numbers::{finite, length};
 use super::plan::{Plan, Planned};
 use super::preprocessing::{Preprocessing, value_of};
-use super::row::{Read, token_hash};
+use super::sequence::{Read, token_hash};
 use super::vocabulary::{Text, Vocabulary};
 use super::words::Words;
-use crate::task::case::Request;
+use crate::task::Request;
 
 pub const DEFINITION: Definition = Definition {
     name: "embed",
@@ -43,10 +43,13 @@ fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary
     let text = value_of(prompt).unwrap_or_default() + &text_of(request)?;
     let encoded =
         vocabulary.encode(Text::Single(if value_of(lower_case) == Some(true) { text.to_lowercase() } else { text }))?;
-    Ok(Plan::new(vec![encoded.into_row(value_of(pooling).map_or(Read::Whole, Read::Pooled))?], move |rows, numbers| {
-        let scale = if value_of(normalize) == Some(true) { length(&numbers[0]).max(SHORTEST) } else { 1.0 };
-        Ok(answers(finite(&numbers[0])?.into_iter().map(|number| number / scale), Some(&rows[0].ids)))
-    }))
+    Ok(Plan::new(
+        vec![encoded.into_sequence(value_of(pooling).map_or(Read::Whole, Read::Pooled))?],
+        move |rows, numbers| {
+            let scale = if value_of(normalize) == Some(true) { length(&numbers[0]).max(SHORTEST) } else { 1.0 };
+            Ok(answers(finite(&numbers[0])?.into_iter().map(|number| number / scale), Some(&rows[0].ids)))
+        },
+    ))
 }
 
 fn answers(vector: impl IntoIterator<Item = f64>, tokens: Option<&[u32]>) -> Answers {

@@ -16,7 +16,7 @@ pub mod prefixes;
 mod preprocessing;
 mod rerank;
 pub mod rounding;
-mod row;
+mod sequence;
 mod tag;
 mod text_tokenizer;
 mod tokens;
@@ -27,18 +27,20 @@ mod words;
 use std::fmt;
 
 pub use answer::{Answer, Answers, Labelling, Pieces, Probabilities, Reply, Values};
+pub use case::{Case, Json, Kind, Outline, Request};
 pub use chat::ChatTemplate;
 use clap::ValueEnum;
 pub use definition::{Definition, Output, Parts, TextModel, Unit};
 pub use metrics::{Figures, Metrics};
 pub use next_token::{CHATS, top_lists};
-pub use numbers::{Pooling, TOP_TOKENS, UNKNOWN_TOKENS, length, normalised, ranking};
+pub use numbers::{Pooling, TOP_K, UNKNOWN_TOKENS, length, normalised, ranking};
 pub use pairing::{Move, Neighbours, Pairing};
 pub use plan::{Plan, Planned, Planner, Unplanned};
 pub use preprocessing::{Preprocessing, Source, Sourced, value_of};
 pub use rerank::Search;
-pub use row::{Read, Row};
+pub use rounding::{decimals, half_unit, is_part_of_one, reply_sums_to_one, rounded, sum_is_one};
 use schemars::JsonSchema;
+pub use sequence::{Read, Sequence};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 pub use text_tokenizer::TextTokenizer;
@@ -47,7 +49,6 @@ pub use truncation::{kept_lengths, truncate};
 pub use vocabulary::{Encoded, Text, Vocabulary, piece_bytes, piece_text};
 pub use words::{Texts, Words};
 
-use crate::task::case::Request;
 use crate::util::{Failure, Result};
 
 /// The list of tasks: each one's name in code, and its file.

@@ -8,10 +8,10 @@ use super::answer::{Answer, Answers, Probabilities, Reply, Values};
 use super::definition::{Definition, Output, TextModel, USUAL, Unit, read_tokens};
 use super::numbers::{UNKNOWN_TOKENS, finite};
 use super::plan::{Plan, Planned};
-use super::row::Read;
+use super::sequence::Read;
 use super::vocabulary::{NO_TOKENS, Text, Vocabulary};
 use super::words::{Texts, Words};
-use crate::task::case::Request;
+use crate::task::Request;
 use crate::util::{Failure, Result};
 
 pub const DEFINITION: Definition = Definition {
@@ -78,7 +78,7 @@ fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary
             return Err(Failure::invalid(message, "give it the whole prompt as \"text\"").into());
         }
     };
-    Ok(Plan::new(vec![vocabulary.encode(text)?.into_row(Read::Top)?], |rows, numbers| {
+    Ok(Plan::new(vec![vocabulary.encode(text)?.into_sequence(Read::Top)?], |rows, numbers| {
         let ids = &rows[0].ids;
         finite(&numbers[0])?;
         // By way of its text, so that a file holds a float32's digits and no more.

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// How many of the likeliest next tokens a language model's answer holds.
-pub const TOP_TOKENS: usize = 32;
+pub const TOP_K: usize = 32;
 /// No vocabulary has an id this high. A token that a server names by a text that nothing here knows gets one.
 pub const UNKNOWN_TOKENS: u32 = 1 << 31;
 
@@ -53,11 +53,11 @@ impl Pooling {
 
 /// The likeliest tokens, each as its id and then its probability. One logit that is NaN makes them all NaN.
 pub fn likeliest(logits: &[f32]) -> Vec<f32> {
-    let mut top: Vec<(f32, usize)> = Vec::with_capacity(TOP_TOKENS + 1);
+    let mut top: Vec<(f32, usize)> = Vec::with_capacity(TOP_K + 1);
     for (id, &logit) in logits.iter().enumerate() {
-        if top.len() < TOP_TOKENS || logit > top[TOP_TOKENS - 1].0 {
+        if top.len() < TOP_K || logit > top[TOP_K - 1].0 {
             top.insert(top.partition_point(|(other, _)| *other >= logit), (logit, id));
-            top.truncate(TOP_TOKENS);
+            top.truncate(TOP_K);
         }
     }
     let weight = |logit: f32| f64::from((logit - top[0].0).exp());
@@ -134,7 +134,7 @@ mod tests {
         let mut logits = vec![0.0; 99];
         (logits[70], logits[3]) = (3f32.ln(), f32::NEG_INFINITY);
         let top = likeliest(&logits);
-        assert_eq!((top.len(), top[0], top[2]), (2 * TOP_TOKENS, 70.0, 0.0));
+        assert_eq!((top.len(), top[0], top[2]), (2 * TOP_K, 70.0, 0.0));
         assert!((top[1] - 0.03).abs() < 1e-7 && (top[3] - 0.01).abs() < 1e-7);
         for fault in [f32::NAN, f32::INFINITY] {
             logits[98] = fault;

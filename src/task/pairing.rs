@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::answer::{Answer, Answers, Probabilities, Values};
 use super::metrics::Figures;
-use super::numbers::{TOP_TOKENS, dot, length, ranking, sigmoid, softmax};
+use super::numbers::{TOP_K, dot, length, ranking, sigmoid, softmax};
 
 /// An option's probability, or a neighbour's cosine, in the reference and in the run.
 #[derive(Clone)]
@@ -143,7 +143,7 @@ fn of_top_lists<'a>(was: &'a Probabilities, now: &'a Probabilities) -> Pairing<'
     let only_now = only_now.map(|(token, &p)| Move { name: token.into(), was: stand_in(p).next_down(), now: p });
     let lacking: Vec<Move> = only_now.chain(lacking).collect();
     // A short list may also lack a token that neither holds.
-    let unlisted = [was, now].into_iter().filter(|list| list.len() < TOP_TOKENS);
+    let unlisted = [was, now].into_iter().filter(|list| list.len() < TOP_K);
     let unlisted = unlisted.map(|list| least(list).min(1.0 - list.values().sum::<f64>()));
     let hidden = lacking.iter().map(|token| token.was.min(token.now)).chain(unlisted).fold(0.0, f64::max);
     rivals.extend(lacking);

@@ -1,9 +1,10 @@
-//! How a request is asked: its rows, or why it has none.
+//! How a request is asked: its sequences, or why it has none.
 
 use super::answer::{Answers, Labelling, Reply};
-use super::row::Row;
+use super::sequence::Sequence;
 use super::vocabulary::Vocabulary;
-use crate::task::case::{Refusal, Request};
+use crate::task::Request;
+use crate::task::case::Refusal;
 use crate::util::Failure;
 
 /// A task as one model does it.
@@ -15,29 +16,29 @@ pub trait Planner: Send + Sync {
     }
 }
 
-/// From the rows and each one's numbers to the answers, or to the reason that they are none.
-type Readout<'a> = Box<dyn Fn(&[Row], &[Vec<f32>]) -> Result<Answers, String> + Send + Sync + 'a>;
+/// From the sequences and each one's numbers to the answers, or to the reason that they are none.
+type Readout<'a> = Box<dyn Fn(&[Sequence], &[Vec<f32>]) -> Result<Answers, String> + Send + Sync + 'a>;
 
 pub struct Plan<'a> {
-    pub rows: Vec<Row>,
+    pub sequences: Vec<Sequence>,
     readout: Readout<'a>,
 }
 
 impl<'a> Plan<'a> {
     pub(super) fn new(
-        rows: Vec<Row>,
-        readout: impl Fn(&[Row], &[Vec<f32>]) -> Result<Answers, String> + Send + Sync + 'a,
+        sequences: Vec<Sequence>,
+        readout: impl Fn(&[Sequence], &[Vec<f32>]) -> Result<Answers, String> + Send + Sync + 'a,
     ) -> Self {
-        Self { rows, readout: Box::new(readout) }
+        Self { sequences, readout: Box::new(readout) }
     }
 
     pub fn tokens(&self) -> usize {
-        self.rows.iter().map(|row| row.ids.len()).sum()
+        self.sequences.iter().map(|row| row.ids.len()).sum()
     }
 
     /// `numbers` holds a list for each row.
     pub fn reply(&self, numbers: &[Vec<f32>]) -> Reply {
-        (self.readout)(&self.rows, numbers).map_or_else(Reply::Fault, Reply::Answers)
+        (self.readout)(&self.sequences, numbers).map_or_else(Reply::Fault, Reply::Answers)
     }
 }
 

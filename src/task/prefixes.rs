@@ -1,6 +1,6 @@
 //! Ordering rows so that each continues from the one before, and choosing the rows that guard it.
 
-use super::row::Row;
+use super::sequence::Sequence;
 
 /// A lone token takes other kernels than a run of them, so a few are always read again.
 pub const SHORTEST_TAIL: usize = 4;
@@ -12,20 +12,20 @@ pub fn reusable(held: &[u32], ids: &[u32]) -> usize {
 }
 
 /// The tokens to decode if these rows are read in turn.
-pub fn cost(chain: &[&Row]) -> usize {
+pub fn cost(chain: &[&Sequence]) -> usize {
     let saved: usize = chain.windows(2).map(|pair| reusable(&pair[0].ids, &pair[1].ids)).sum();
     chain.iter().map(|row| row.ids.len()).sum::<usize>() - saved
 }
 
 /// Cuts sorted rows where neighbours share little more than all rows do, so that lanes can take chains apart.
-pub fn chains<'a>(sorted: &[&'a Row]) -> Vec<Vec<&'a Row>> {
+pub fn chains<'a>(sorted: &[&'a Sequence]) -> Vec<Vec<&'a Sequence>> {
     let common = sorted.first().zip(sorted.last()).map_or(0, |(first, last)| reusable(&first.ids, &last.ids));
     sorted.chunk_by(|a, b| reusable(&a.ids, &b.ids) > common + 2 * SHORTEST_TAIL).map(<[_]>::to_vec).collect()
 }
 
 /// Rows that do continue from another, spread from short to long.
-pub fn guards<'a>(chains: &[Vec<&'a Row>]) -> Vec<&'a Row> {
-    let mut continued: Vec<&Row> = chains.iter().flat_map(|chain| chain[1..].iter().copied()).collect();
+pub fn guards<'a>(chains: &[Vec<&'a Sequence>]) -> Vec<&'a Sequence> {
+    let mut continued: Vec<&Sequence> = chains.iter().flat_map(|chain| chain[1..].iter().copied()).collect();
     if continued.is_empty() {
         continued = chains.iter().flatten().copied().collect();
     }

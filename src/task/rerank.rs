@@ -7,10 +7,10 @@ use super::answer::{Answer, Answers, Reply, Values};
 use super::definition::{Definition, Output, Parts, TextModel, USUAL, not_numbers, read_numbers};
 use super::numbers::finite;
 use super::plan::{Plan, Planned};
-use super::row::{Read, Row};
+use super::sequence::{Read, Sequence};
 use super::vocabulary::{Text, Vocabulary};
 use super::words::Words;
-use crate::task::case::Request;
+use crate::task::Request;
 use crate::util::{Failure, Result, limits};
 
 pub const DEFINITION: Definition = Definition {
@@ -56,13 +56,13 @@ impl Search {
 
 fn plan<'a>(_: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'a>> {
     let Search { query, documents } = Search::of(request)?;
-    let row = |document| Ok(vocabulary.encode(Text::Pair(query.clone(), document))?.into_row(Read::Whole)?);
+    let row = |document| Ok(vocabulary.encode(Text::Pair(query.clone(), document))?.into_sequence(Read::Whole)?);
     Ok(Plan::new(documents.into_iter().map(row).collect::<Planned<_>>()?, |rows, numbers| {
         let scores = finite(&numbers.concat())?;
         if scores.len() != rows.len() {
             return Err(format!("the model gave {} logits for one document", numbers[0].len()));
         }
-        Ok(answers(scores, rows.iter().map(Row::token_hash).collect()))
+        Ok(answers(scores, rows.iter().map(Sequence::token_hash).collect()))
     }))
 }
 

@@ -6,10 +6,10 @@ use super::answer::{Answer, Probabilities, Reply, Values};
 use super::definition::{Definition, Output, TextModel, USUAL, Unit, not_numbers, read_labels, read_tokens, text_of};
 use super::numbers::finite;
 use super::plan::{Plan, Planned};
-use super::row::Read;
+use super::sequence::Read;
 use super::vocabulary::{NO_TOKENS, Text, Vocabulary};
 use super::words::Words;
-use crate::task::case::{Kind, Request};
+use crate::task::{Kind, Request};
 
 pub const DEFINITION: Definition = Definition {
     name: "tag",
@@ -24,7 +24,7 @@ pub const DEFINITION: Definition = Definition {
 
 fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'a>> {
     let text = text_of(request)?;
-    Ok(Plan::new(vec![vocabulary.encode(Text::Single(text))?.into_row(Read::EachToken)?], |rows, numbers| {
+    Ok(Plan::new(vec![vocabulary.encode(Text::Single(text))?.into_sequence(Read::EachToken)?], |rows, numbers| {
         let (logits, ids, labels) = (finite(&numbers[0])?, &rows[0].ids, &model.labelling.names);
         if logits.len() != ids.len() * labels.len() {
             return Err(format!(

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::row::{Read, Row};
+use super::sequence::{Read, Sequence};
 use crate::task::case::Refusal;
 use crate::util::Result;
 
@@ -30,9 +30,9 @@ pub trait Vocabulary: Sync {
 }
 
 impl Encoded {
-    pub(super) fn into_row(self, read: Read) -> std::result::Result<Row, Refusal> {
+    pub(super) fn into_sequence(self, read: Read) -> std::result::Result<Sequence, Refusal> {
         let Self { ids, type_ids } = self;
-        if ids.is_empty() { Err(Refusal(NO_TOKENS.into())) } else { Ok(Row { ids, type_ids, read }) }
+        if ids.is_empty() { Err(Refusal(NO_TOKENS.into())) } else { Ok(Sequence { ids, type_ids, read }) }
     }
 }
 

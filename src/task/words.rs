@@ -1,6 +1,6 @@
 //! The nouns that reports use for a task.
 
-use crate::task::case::Request;
+use crate::task::Request;
 
 pub struct Words {
     /// What must not flip.

@@ -19,8 +19,8 @@ pub const LINE: Limit = Limit { most: 16 * MIB, what: "bytes in one request or r
 pub const NESTING: Limit = Limit { most: 100, what: "levels of nesting" };
 pub const QUESTIONS: Limit = Limit { most: 1024, what: "questions in a request" };
 pub const OPTIONS: Limit = Limit { most: 1024, what: "options in a question" };
-pub const ROW_TOKENS: Limit = Limit { most: 262_144, what: "tokens in a row" };
-pub const REQUEST_ROWS: Limit = Limit { most: 16_384, what: "rows for one request" };
+pub const SEQUENCE_TOKENS: Limit = Limit { most: 262_144, what: "tokens in a row" };
+pub const REQUEST_SEQUENCES: Limit = Limit { most: 16_384, what: "rows for one request" };
 
 impl Limit {
     pub fn admit(&self, size: usize) -> Result<()> {

@@ -4,10 +4,9 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::policy::Policy;
-use super::thresholds::Asked;
+use super::thresholds::QuestionRef;
 use crate::run::{CaseResult, Run};
-use crate::task::rounding::half_unit;
-use crate::task::{Answer, Figures, Move, Neighbours, Pieces};
+use crate::task::{Answer, Figures, Move, Neighbours, Pieces, half_unit};
 use crate::util::count;
 
 /// The most that a server's rounding can have moved a probability on each side.
@@ -102,7 +101,7 @@ pub struct CaseVerdict {
     pub questions: IndexMap<String, QuestionVerdict>,
     /// The reason is that its text has other tokens than in the reference.
     #[serde(skip)]
-    pub split_otherwise: bool,
+    pub tokenized_differently: bool,
     /// Its questions that a server was not asked, on either side.
     #[serde(skip)]
     pub unasked: usize,
@@ -110,7 +109,7 @@ pub struct CaseVerdict {
 
 impl CaseVerdict {
     pub fn fails_with_other_tokens(&self) -> bool {
-        self.split_otherwise || self.failing().any(|(_, question)| question.tokens_differ)
+        self.tokenized_differently || self.failing().any(|(_, question)| question.tokens_differ)
     }
 
     pub fn failing(&self) -> impl Iterator<Item = (&String, &QuestionVerdict)> {
@@ -151,8 +150,8 @@ impl<'a> Rules<'a> {
             _ => None,
         };
         if verdict.reason.is_none() {
-            verdict.reason = split_otherwise(expected, observed, self.vocabularies);
-            verdict.split_otherwise = verdict.reason.is_some();
+            verdict.reason = tokenized_differently(expected, observed, self.vocabularies);
+            verdict.tokenized_differently = verdict.reason.is_some();
         }
         if verdict.reason.is_some() {
             return verdict;
@@ -164,7 +163,11 @@ impl<'a> Rules<'a> {
                 verdict.unasked += 1;
                 continue;
             }
-            match observed.answers.get(id).map(|given| self.judge_question(Asked::of(expected, id), wanted, given)) {
+            match observed
+                .answers
+                .get(id)
+                .map(|given| self.judge_question(QuestionRef::of(expected, id), wanted, given))
+            {
                 Some(Some(question)) => _ = verdict.questions.insert(id.clone(), question),
                 Some(None) if wanted.probabilities().next().is_none() => {
                     let [here, there] = [&observed.answers[id], wanted].map(|answer| answer.numbers().len());
@@ -184,7 +187,7 @@ impl<'a> Rules<'a> {
     }
 
     /// `None` where the two do not have the same options.
-    pub fn judge_question(&self, asked: Asked, expected: &Answer, observed: &Answer) -> Option<QuestionVerdict> {
+    pub fn judge_question(&self, asked: QuestionRef, expected: &Answer, observed: &Answer) -> Option<QuestionVerdict> {
         let pairing = self.neighbours.pair(asked.case, expected, observed)?;
         let size = |option: &Move| (option.was - option.now).abs();
         let moves = pairing.moves().enumerate();
@@ -239,7 +242,11 @@ impl<'a> Rules<'a> {
 const TOKENS_BEFORE: usize = 6;
 
 /// `vocabularies` are the reference's and the run's.
-pub fn split_otherwise(expected: &CaseResult, observed: &CaseResult, vocabularies: [&Pieces; 2]) -> Option<String> {
+pub fn tokenized_differently(
+    expected: &CaseResult,
+    observed: &CaseResult,
+    vocabularies: [&Pieces; 2],
+) -> Option<String> {
     let [was, now] = [expected, observed].map(|result| result.answers.values().map(|it| it.token).collect::<Vec<_>>());
     let differing = was.iter().zip(&now).position(|(was, now)| was.is_some() && now.is_some() && was != now);
     let Some(place) = differing else {

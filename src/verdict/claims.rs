@@ -1,10 +1,8 @@
 //! Holding what a saved run says of itself to its own evidence.
 
-use crate::run::placement::provider_device;
-use crate::run::{Run, TargetKind};
+use crate::run::{Run, TargetKind, provider_device};
 use crate::settings::{Device, EXACT_ERROR, Precision};
-use crate::task::Answer;
-use crate::task::rounding::decimals;
+use crate::task::{Answer, decimals};
 use crate::util::{Failure, ProblemKind, scientific};
 
 const NEXT: &str = "run the check again: this file was edited, or is damaged";

@@ -6,8 +6,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use crate::run::CaseResult;
-use crate::task::Answer;
-use crate::task::case::Kind;
+use crate::task::{Answer, Kind};
 
 #[derive(Clone, Default, Serialize)]
 pub struct Coverage {

@@ -7,8 +7,7 @@ use statrs::distribution::{Beta, ContinuousCDF};
 
 use super::case::{CaseVerdict, QuestionVerdict};
 use crate::run::Run;
-use crate::task::Metrics;
-use crate::task::rounding::decimals;
+use crate::task::{Metrics, decimals};
 
 const NEAREST: usize = 5;
 const OPTION_BANDS: [(usize, &str); 4] = [(2, "2"), (5, "3 to 5"), (10, "6 to 10"), (usize::MAX, "over 10")];

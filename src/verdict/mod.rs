@@ -20,11 +20,11 @@ pub use budget::Budget;
 pub use case::{CaseVerdict, QuestionVerdict, Rounding, Rules};
 pub use drift::{Drift, Group};
 pub use judge::{JudgedEffect, JudgedRun, Verdict};
-pub use notes::cut_texts;
+pub use notes::truncated_texts;
 pub use placement::{describe_placement, judge_placement};
 pub use policy::{MaxAge, Policy};
 pub use reference::{Origin, Reference, ReferenceKind, mostly_refusals, weakness};
-pub use thresholds::{Asked, Threshold};
+pub use thresholds::{QuestionRef, Threshold};
 
 #[cfg(test)]
 mod tests;

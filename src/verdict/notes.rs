@@ -31,7 +31,7 @@ pub fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores, policy: 
     if reference.has_other_weights(run) {
         notes.push("the weights are not those that the reference was recorded from".into());
     }
-    notes.extend(cut_texts(run, scores));
+    notes.extend(truncated_texts(run, scores));
     if !scores.failures.is_empty() {
         let sides = [reference.run.by_id(), run.by_id()];
         let answers = |case: &CaseVerdict| sides.each_ref().map(|results| &results[case.id.as_str()].answers);
@@ -59,7 +59,7 @@ const LONG_TEXT: usize = 200;
 /// Fewer cases may be the shortest by chance.
 const FEWEST_PASSING: usize = 4;
 
-pub fn cut_texts(run: &Run, scores: &Scores) -> Option<String> {
+pub fn truncated_texts(run: &Run, scores: &Scores) -> Option<String> {
     // An answer for each token shows truncation for certain.
     if run.runtime.target == TargetKind::Local || run.task.definition().unit != Unit::Request {
         return None;

@@ -1,7 +1,6 @@
 //! Judging where the work ran, both ways.
 
-use crate::run::placement::{CPU, NodeGroup, Placement, Role};
-use crate::run::{Run, TargetKind};
+use crate::run::{CPU, NodeGroup, Placement, Role, Run, TargetKind};
 use crate::util::{Failure, ProblemKind, count, some_of};
 
 /// `Sinh ×2, Asinh`, the commonest first, and their total.

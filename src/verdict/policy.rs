@@ -3,9 +3,8 @@
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
-use super::thresholds::{Asked, Threshold};
-use crate::run::placement::Hardware;
-use crate::run::{CaseResult, Caveat, CaveatKind, PackageInfo, Run};
+use super::thresholds::{QuestionRef, Threshold};
+use crate::run::{CaseResult, Caveat, CaveatKind, Hardware, ModelInfo, Run};
 use crate::settings::{Device, Precision};
 use crate::task::Neighbours;
 use crate::util::{Failure, Outcome, ProblemKind};
@@ -96,7 +95,7 @@ impl Policy {
         self.quantile < 1.0 || self.max_flip_rate > 0.0
     }
 
-    pub fn thresholds_for(&self, asked: Asked, option: &str) -> impl Iterator<Item = f64> {
+    pub fn thresholds_for(&self, asked: QuestionRef, option: &str) -> impl Iterator<Item = f64> {
         let named = self.named_thresholds.iter().filter(move |threshold| threshold.holds_for(asked, option));
         self.thresholds.iter().copied().chain(named.map(|threshold| threshold.at))
     }
@@ -112,8 +111,9 @@ impl Policy {
             let Some(pairing) = neighbours.pair(&result.id, answer, answer) else { continue };
             rooms.push(pairing.margin() / 2.0);
             for option in pairing.gauged() {
-                rooms
-                    .extend(self.thresholds_for(Asked::of(result, id), &option.name).map(|at| (option.was - at).abs()));
+                rooms.extend(
+                    self.thresholds_for(QuestionRef::of(result, id), &option.name).map(|at| (option.was - at).abs()),
+                );
             }
         }
         rooms.into_iter()
@@ -122,7 +122,7 @@ impl Policy {
     /// What the caller demands of a run besides its numbers, and does not get.
     pub fn unmet_by(&self, run: &Run) -> Vec<Failure> {
         let stale = self.max_age.and_then(|max_age| max_age.exceeded_by(run));
-        [self.wrong_package(&run.package), stale, self.wrong_device(run), self.wrong_precision(run)]
+        [self.wrong_model(&run.package), stale, self.wrong_device(run), self.wrong_precision(run)]
             .into_iter()
             .flatten()
             .collect()
@@ -173,7 +173,7 @@ impl Policy {
         Some(Failure::new(outcome, message, "read that host's own report"))
     }
 
-    pub fn wrong_package(&self, package: &PackageInfo) -> Option<Failure> {
+    pub fn wrong_model(&self, package: &ModelInfo) -> Option<Failure> {
         let (expected, found) = (self.expected_sha256.as_ref()?, package.manifest_sha256.as_deref().unwrap_or("none"));
         let message =
             format!("this is not the package that was meant: its manifest's sha256 is {found}, not {expected}");

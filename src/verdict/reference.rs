@@ -10,7 +10,7 @@ use super::claims::contradiction;
 use super::coverage::Coverage;
 use super::placement::judge_placement;
 use super::policy::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE, allowed_on_cpu};
-use super::thresholds::Asked;
+use super::thresholds::QuestionRef;
 use crate::run::{CaseResult, Caveat, CaveatKind, Run, TargetKind};
 use crate::settings::{CacheType, Device, Key, Precision};
 use crate::task::{Answer, Neighbours, Values};
@@ -140,11 +140,11 @@ impl Reference {
             }
             _ => format!("the run '{label}', of a {}", runtime.backend),
         };
-        self.narrow_arithmetic().map_or(source.clone(), |how| format!("{source}; it carries the arithmetic of {how}"))
+        self.reduced_precision().map_or(source.clone(), |how| format!("{source}; it carries the arithmetic of {how}"))
     }
 
     /// What shows that the reference was not computed in float32, and so is tied to the machine that recorded it.
-    pub fn narrow_arithmetic(&self) -> Option<String> {
+    pub fn reduced_precision(&self) -> Option<String> {
         let Run { runtime, package, .. } = &self.run;
         if runtime.target == TargetKind::Local {
             let narrow = package.weight_types.iter().any(|kind| kind != "F32")
@@ -214,7 +214,9 @@ fn midpoint_passes(answers: &[&Answer], rules: &Rules) -> bool {
     answers.iter().all(|&expected| {
         // The options of other answers come with the question, and the likeliest tokens do not.
         let names = if matches!(expected.values, Values::Top(_)) { answers[0] } else { expected };
-        rules.judge_question(Asked::default(), expected, &names.with_numbers(&middle)).is_some_and(|verdict| verdict.ok)
+        rules
+            .judge_question(QuestionRef::default(), expected, &names.with_numbers(&middle))
+            .is_some_and(|verdict| verdict.ok)
     })
 }
 

@@ -10,7 +10,7 @@ use super::case::{CaseVerdict, QuestionVerdict, Rules};
 use super::drift::Drift;
 use super::policy::Policy;
 use super::reference::Reference;
-use super::thresholds::Asked;
+use super::thresholds::QuestionRef;
 use crate::run::{Agreement, CaseResult, PaddedAnswer, Refusals, Run};
 use crate::util::{Failure, ProblemKind, count, scientific, some_of};
 
@@ -116,7 +116,7 @@ fn apply_budget(judged: &mut [CaseVerdict], run: &Run, reference: &Run, policy: 
 fn fault_when_padded(expected: &CaseResult, padded: &PaddedAnswer, rules: &Rules) -> Option<String> {
     let wanted = expected.answers.get(&padded.question)?;
     let fault = match rules.judge_question(
-        Asked::of(expected, &padded.question),
+        QuestionRef::of(expected, &padded.question),
         wanted,
         &wanted.with_numbers(&padded.probabilities),
     ) {

@@ -18,21 +18,21 @@ pub struct Threshold {
 
 /// A question of a case.
 #[derive(Clone, Copy, Default)]
-pub struct Asked<'a> {
+pub struct QuestionRef<'a> {
     pub case: &'a str,
     pub question: &'a str,
     /// Under which a redacted run hides its options' names.
     pub request_sha256: &'a str,
 }
 
-impl<'a> Asked<'a> {
+impl<'a> QuestionRef<'a> {
     pub fn of(result: &'a CaseResult, question: &'a str) -> Self {
         Self { case: &result.id, question, request_sha256: &result.request_sha256 }
     }
 }
 
 impl Threshold {
-    pub fn holds_for(&self, asked: Asked, option: &str) -> bool {
+    pub fn holds_for(&self, asked: QuestionRef, option: &str) -> bool {
         let is_hidden = |name: &str| option.starts_with('#') && option == hidden_name(asked.request_sha256, name);
         self.name.as_deref().is_none_or(|name| name == asked.question || name == option || is_hidden(name))
     }
@@ -44,7 +44,7 @@ impl Threshold {
         let is_named = all().any(|(result, id, answer)| {
             let options = Neighbours::NONE.pair("", answer, answer).unwrap_or_default();
             let mut names = options.gauged().iter().map(|option| &*option.name).chain([""]);
-            names.any(|option| self.holds_for(Asked::of(result, id), option))
+            names.any(|option| self.holds_for(QuestionRef::of(result, id), option))
         });
         if is_named {
             return Ok(());

@@ -28,7 +28,7 @@ pub fn cause(gate: &Gate, first: &Run, evidence: &Evidence, kernels: f64) -> Opt
         }
         None => "several settings together narrow the arithmetic".to_owned(),
     };
-    let next = match evidence.cured {
+    let next = match evidence.fixed {
         Some(_) => "serve with the cure's settings",
         None => "no setting passes by itself: see any other cause, or serve on another device. --layers finds the node",
     };

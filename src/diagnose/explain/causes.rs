@@ -120,7 +120,7 @@ pub fn name(
     let unexplained = experimented && !evidence.passes_at_float32();
     let remainder = unexplained.then(|| remainder::cause(gate, tempered, evidence));
     // A setting that passes where float32 does not has only matched the reference's own rounding.
-    let matched = evidence.cured.is_some() || evidence.passes_on_cpu();
+    let matched = evidence.fixed.is_some() || evidence.passes_on_cpu();
     // Or it has nudged other weights' answers back over the line, and they are still most of the drift.
     let is_mostly_weights = shares.is_some_and(|shares| shares.weights > shares.kernels);
     let remainder = remainder.filter(|cause| {

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use indexmap::IndexSet;
 
-use super::lab::{Evidence, Lab, Trial};
+use super::lab::{Evidence, Experimenter, Trial};
 use super::temperature::Fit;
 use super::trials::{Change, Plan};
 use super::{arithmetic, causes, optimizer, remainder, sample, server, temperature, trials, vocabulary};
@@ -17,7 +17,7 @@ use crate::verdict::{JudgedRun, Reference};
 
 /// `original` is the model that `--against` names.
 pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>) -> Explanation {
-    let (mut lab, began) = (Lab::new(gate), Instant::now());
+    let (mut lab, began) = (Experimenter::new(gate), Instant::now());
     let differs = first.verdict().outcome == Outcome::Differs;
     let changed_tensors = if differs || original.is_some() { remainder::changed_tensors(gate, original) } else { None };
     if !differs {
@@ -47,14 +47,14 @@ pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>) -> Expl
     }
     let experiment_seconds = began.elapsed().as_secs_f64();
     if let Some(plan) = plan.filter(|_| input.is_none()) {
-        find_cure(&mut lab, &sample, &plan, &mut evidence);
+        find_fix(&mut lab, &sample, &plan, &mut evidence);
     }
 
     let (causes, shares) = causes::name(gate, first, &tempered, input, &evidence);
     Explanation {
         ruled_out: causes::list(gate, first, &evidence, &causes),
         causes,
-        cure: evidence.cured.as_ref().map(Trial::as_cure),
+        fix: evidence.fixed.as_ref().map(Trial::as_fix),
         shares,
         experiments: lab.experiments(),
         experiment_seconds,
@@ -75,7 +75,7 @@ fn fits_that_pass(gate: &Gate, judged: &JudgedRun) -> Option<(Vec<Fit>, JudgedRu
 }
 
 /// Wrong arithmetic can shrink every logit just as a temperature does, so only float32's own answers are fitted.
-fn ask_float32(lab: &mut Lab, first: &JudgedRun, sample: &Reference, plan: &Plan, evidence: &mut Evidence) {
+fn ask_float32(lab: &mut Experimenter, first: &JudgedRun, sample: &Reference, plan: &Plan, evidence: &mut Evidence) {
     if sample.run.results.is_empty() {
         return;
     }
@@ -99,7 +99,7 @@ fn temperatures(fits: &[Fit]) -> Assignments {
 }
 
 fn try_each_setting(
-    lab: &mut Lab,
+    lab: &mut Experimenter,
     sample: &Reference,
     plan: Option<&Plan>,
     tempered: &JudgedRun,
@@ -118,7 +118,7 @@ fn try_each_setting(
 
 /// The first of these to pass every case: a named pass, the fastest setting that passed the sample, the closest,
 /// and float32. Moving to the CPU is evidence, and no cure.
-fn find_cure(lab: &mut Lab, sample: &Reference, plan: &Plan, evidence: &mut Evidence) {
+fn find_fix(lab: &mut Experimenter, sample: &Reference, plan: &Plan, evidence: &mut Evidence) {
     let temperatures = temperatures(&evidence.fits);
     let passing: Vec<&Trial> =
         evidence.trials.iter().filter(|trial| trial.host.verdict().passed && trial.change.device.is_none()).collect();
@@ -131,11 +131,11 @@ fn find_cure(lab: &mut Lab, sample: &Reference, plan: &Plan, evidence: &mut Evid
     let only_temperatures = sample.run.results.is_empty() && !temperatures.is_empty();
     let candidates = only_temperatures.then(|| Change::default().and(&temperatures));
     let mut candidates = candidates.into_iter().chain(order.into_iter().map(|place| passing[place].change.clone()));
-    evidence.cured = candidates.find_map(|change| Some(lab.try_on_all(change)).filter(|it| it.host.verdict().passed));
+    evidence.fixed = candidates.find_map(|change| Some(lab.try_on_all(change)).filter(|it| it.host.verdict().passed));
 
     // Float32 may pass the worst cases and fail others, which no setting can then cure.
     let is_unconfirmed = |host: &JudgedRun| host.verdict().passed && !lab.covers_all(host);
-    if let (None, Some(change)) = (&evidence.cured, &plan.float32_on_cpu)
+    if let (None, Some(change)) = (&evidence.fixed, &plan.float32_on_cpu)
         && evidence.float32.as_ref().is_some_and(is_unconfirmed)
     {
         evidence.float32 = Some(lab.try_on_all(change.clone()).host);
@@ -143,7 +143,7 @@ fn find_cure(lab: &mut Lab, sample: &Reference, plan: &Plan, evidence: &mut Evid
 }
 
 /// Of those that the times cannot tell apart, the earliest, since single settings come first.
-fn fastest(lab: &mut Lab, sample: &Reference, passing: &[&Trial]) -> Option<usize> {
+fn fastest(lab: &mut Experimenter, sample: &Reference, passing: &[&Trial]) -> Option<usize> {
     passing.first().and_then(|_| lab.time(sample, &Change::default()))?;
     let timings: Vec<_> = passing.iter().map(|trial| lab.time(sample, &trial.change)).collect();
     let best = timings.iter().flatten().min_by(|a, b| a.shortest().total_cmp(&b.shortest()))?;

@@ -2,21 +2,21 @@
 
 use super::temperature::Fit;
 use super::trials::Change;
-use crate::gate::{ChangedTensor, Cure, Experiment, Gate};
+use crate::gate::{ChangedTensor, Experiment, Fix, Gate};
 use crate::run::CaseResult;
 use crate::runner::{Target, Timing};
 use crate::task::Neighbours;
 use crate::util::{count, notice};
 use crate::verdict::{JudgedRun, Reference, distance};
 
-pub struct Lab<'a> {
+pub struct Experimenter<'a> {
     pub gate: &'a Gate<'a>,
     /// With the ids of the cases that each was tried on.
     done: Vec<(Vec<String>, Trial)>,
     timings: Vec<(Vec<String>, Timing)>,
 }
 
-impl<'a> Lab<'a> {
+impl<'a> Experimenter<'a> {
     pub fn new(gate: &'a Gate<'a>) -> Self {
         Self { gate, done: Vec::new(), timings: Vec::new() }
     }
@@ -96,8 +96,8 @@ pub struct Trial {
 }
 
 impl Trial {
-    pub fn as_cure(&self) -> Cure {
-        Cure {
+    pub fn as_fix(&self) -> Fix {
+        Fix {
             args: self.change.args(),
             server_settings: self.host.run().runtime.server_settings.clone(),
             max_abs_dp: self.host.verdict().scores.max_abs_dp,
@@ -114,7 +114,7 @@ pub struct Evidence {
     pub trials: Vec<Trial>,
     /// At float32 on the CPU, and at the fitted temperatures: on all cases if that was tried, else on the sample.
     pub float32: Option<JudgedRun>,
-    pub cured: Option<Trial>,
+    pub fixed: Option<Trial>,
     pub changed_tensors: Option<Vec<ChangedTensor>>,
 }
 

@@ -1,6 +1,6 @@
 //! Finding which of ONNX Runtime's optimizer passes is at fault, by turning them off.
 
-use super::lab::{Lab, Trial};
+use super::lab::{Experimenter, Trial};
 use super::trials::Change;
 use crate::gate::{Cause, CauseKind, Explanation};
 use crate::settings::{Engine, Key, Optimization, Passes};
@@ -11,7 +11,12 @@ use crate::verdict::{JudgedRun, Reference};
 const MOST_PASSES: usize = 3;
 
 /// The fewest passes to turn off, on top of `base`, for a run of `sample` to be `good`.
-pub fn find_passes(lab: &mut Lab, sample: &Reference, base: &Change, good: fn(&JudgedRun) -> bool) -> Option<Trial> {
+pub fn find_passes(
+    lab: &mut Experimenter,
+    sample: &Reference,
+    base: &Change,
+    good: fn(&JudgedRun) -> bool,
+) -> Option<Trial> {
     let given = lab.gate.target.local()?.assignments.get(Key::DisabledPasses.name());
     let Passes(mut found) = given.and_then(|passes| passes.parse().ok()).unwrap_or_default();
     let without = |passes: Vec<String>| base.clone().and(&Change::set(Key::DisabledPasses, Passes(passes)).assignments);
@@ -31,7 +36,7 @@ pub fn find_passes(lab: &mut Lab, sample: &Reference, base: &Change, good: fn(&J
 }
 
 /// For a graph that does not load, and does with the optimizer off.
-pub fn explain_loading(lab: &mut Lab, first: &JudgedRun) -> Option<Explanation> {
+pub fn explain_loading(lab: &mut Experimenter, first: &JudgedRun) -> Option<Explanation> {
     let (gate, run) = (lab.gate, first.run());
     let broke =
         run.error.as_ref().is_some_and(|error| matches!(error.outcome, Outcome::CouldNotRun | Outcome::Invalid));
@@ -51,12 +56,12 @@ pub fn explain_loading(lab: &mut Lab, first: &JudgedRun) -> Option<Explanation> 
     let (args, trial) = (change.args().join(" "), lab.try_on_all(change));
     let culprit = trial.change.assignments.get(Key::DisabledPasses.name());
     let culprit = culprit.map_or("optimizer".to_owned(), |passes| format!("optimizer pass {passes}"));
-    let cure = trial.host.verdict().passed.then(|| trial.as_cure());
-    let next = match cure {
+    let fix = trial.host.verdict().passed.then(|| trial.as_fix());
+    let next = match fix {
         Some(_) => "serve with the cure's settings, or with another version of ONNX Runtime".to_owned(),
         None => format!("its answers then differ too: add {args}, and explain again"),
     };
     let evidence = format!("{}'s {culprit} breaks this graph, which runs with {args}", run.runtime.backend);
     let causes = vec![Cause::new(CauseKind::Loading, evidence, &next).confirmed()];
-    Some(Explanation { causes, cure, ..Explanation::default() })
+    Some(Explanation { causes, fix, ..Explanation::default() })
 }

@@ -53,7 +53,7 @@ fn other_weights(reference: &Reference, run: &Run, changed: Option<&[ChangedTens
 fn narrow_reference(reference: &Reference) -> Option<Cause> {
     let evidence = format!(
         "the reference was recorded with {}, whose arithmetic depends on the machine",
-        reference.narrow_arithmetic()?
+        reference.reduced_precision()?
     );
     let next = "record a float32 reference, or gate each class of host on an approved run of its own";
     Some(Cause::new(CauseKind::Reference, evidence, next))

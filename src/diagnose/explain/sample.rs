@@ -3,7 +3,7 @@
 use crate::gate::Gate;
 use crate::run::{CaseResult, Run};
 use crate::settings::{Engine, Key, Reading};
-use crate::task::{Row, prefixes};
+use crate::task::{Sequence, prefixes};
 use crate::verdict::Verdict;
 
 /// Of a plain check's tokens. The rest is left for loading the model each time.
@@ -18,11 +18,10 @@ pub fn choose(gate: &Gate, first: &Run, verdict: &Verdict, experiments: usize) -
         gate.model.is_some_and(|model| model.weights.engine() == Engine::Llama && model.profile().is_some())
             && first.runtime.setting(Key::BatchRows) == Some(1)
             && first.runtime.setting(Key::Reading).is_some_and(|reading: Reading| reading != Reading::Shared);
-    let comparable = verdict
-        .scores
-        .failures
-        .iter()
-        .filter(|case| !case.split_otherwise && case.questions.values().all(|question| !question.tokens_differ));
+    let comparable =
+        verdict.scores.failures.iter().filter(|case| {
+            !case.tokenized_differently && case.questions.values().all(|question| !question.tokens_differ)
+        });
     let candidates = comparable.map(|case| {
         let (whole, worst) =
             (expected[case.id.as_str()], case.failing().max_by(|a, b| a.1.gravity().total_cmp(&b.1.gravity())));
@@ -62,8 +61,8 @@ fn cost(gate: &Gate, results: &[CaseResult], shares_prefixes: bool) -> f64 {
     let Some(model) = gate.model else { return results.len() as f64 };
     let Some(profile) = model.profile() else { return results.iter().map(|it| 1.0 + it.characters as f64).sum() };
     let plans = results.iter().filter_map(|result| profile.plan(result.request.as_ref()?).ok());
-    let rows: Vec<Row> = plans.flat_map(|plan| plan.rows).collect();
-    let mut sorted: Vec<&Row> = rows.iter().collect();
+    let rows: Vec<Sequence> = plans.flat_map(|plan| plan.sequences).collect();
+    let mut sorted: Vec<&Sequence> = rows.iter().collect();
     sorted.sort();
     (if shares_prefixes { prefixes::cost(&sorted) } else { rows.iter().map(|row| row.ids.len()).sum() }) as f64
 }

@@ -3,7 +3,7 @@
 use crate::gate::{Cause, CauseKind};
 use crate::settings::Api;
 use crate::util::scientific;
-use crate::verdict::{JudgedRun, cut_texts};
+use crate::verdict::{JudgedRun, truncated_texts};
 
 /// Further than 16-bit arithmetic or 8-bit weights take a model, in the mean.
 const ANOTHER_MODEL: f64 = 0.05;
@@ -46,7 +46,7 @@ fn flags(api: Api) -> Flags {
 }
 
 pub fn cut(first: &JudgedRun) -> Option<Cause> {
-    let (api, evidence) = first.run().runtime.api.zip(cut_texts(first.run(), &first.verdict().scores))?;
+    let (api, evidence) = first.run().runtime.api.zip(truncated_texts(first.run(), &first.verdict().scores))?;
     Some(Cause::new(CauseKind::Tokens, evidence, flags(api).length))
 }
 

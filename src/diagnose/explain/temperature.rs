@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use crate::gate::Gate;
 use crate::model::Model;
 use crate::run::Run;
-use crate::task::rounding::rounded;
-use crate::task::{Answer, Neighbours, normalised};
+use crate::task::{Answer, Neighbours, normalised, rounded};
 
 /// With fewer, almost any drift can be fitted.
 const FEWEST_QUESTIONS: usize = 3;

@@ -2,7 +2,7 @@
 //! little; other tokens move some a lot, and the rest not at all.
 
 use crate::gate::{Cause, CauseKind, Gate};
-use crate::task::case::Request;
+use crate::task::Request;
 use crate::util::{count, scientific, some_of};
 use crate::verdict::{CaseVerdict, JudgedRun, Rounding};
 

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use crate::engine::protocol::{Order, Report};
+use crate::engine::protocol::{WorkerRequest, WorkerResponse};
 use crate::gate::{Cause, CauseKind, Gate};
 use crate::model::{Model, Weights};
 use crate::run::TargetKind;
-use crate::runner::worker::order;
+use crate::runner::worker::request;
 use crate::settings::Engine;
 use crate::task::Text;
 use crate::util::{count, some_of};
@@ -36,7 +36,7 @@ pub fn cause(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
         .iter()
         .take(MOST_CASES)
         .filter_map(|case| expected[case.id.as_str()].request.as_ref());
-    let rows = failing.filter_map(|request| profile.plan(request).ok()).flat_map(|plan| plan.rows);
+    let rows = failing.filter_map(|request| profile.plan(request).ok()).flat_map(|plan| plan.sequences);
     let mismatches = mismatches(model, rows.flat_map(|row| [&row.ids, row.labels()].concat()));
     if mismatches.is_empty() {
         return splits_differently(gate, model, first);
@@ -62,9 +62,11 @@ fn splits_differently(gate: &Gate, model: &Model, first: &JudgedRun) -> Option<C
         .map(|case| Some(expected[case.id.as_str()].request.as_ref()?.state_text()))
         .collect::<Option<_>>()?;
     let mut worker = gate.target.local()?.load_vocabulary(model, gate.target.timeout).ok()?;
-    let encode = |text: &String| Order::Encode { text: Text::Prompt(text.clone()), max_length: usize::MAX };
-    let theirs: Vec<_> =
-        texts.iter().map(|it| order!(worker, encode(it), Report::Encoded(ids) => ids).ok()).collect::<Option<_>>()?;
+    let encode = |text: &String| WorkerRequest::Tokenize { text: Text::Prompt(text.clone()), max_length: usize::MAX };
+    let theirs: Vec<_> = texts
+        .iter()
+        .map(|it| request!(worker, encode(it), WorkerResponse::Tokenized(ids) => ids).ok())
+        .collect::<Option<_>>()?;
     let first_difference = |(text, theirs): (&String, Vec<u32>)| {
         let ours = model.profile()?.tokens.encode(text).ok().filter(|ours| *ours != theirs)?;
         Some(ours.iter().zip(&theirs).take_while(|(a, b)| a == b).count())

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use super::python::{entries, name_of};
 use super::{LIBRARY_FOLDER, installed_folder, library_in};
-use crate::engine::protocol::{Cuda, CudaCard};
+use crate::engine::protocol::{Cuda, CudaGpu};
 use crate::util::files::unwritable;
 use crate::util::{Failure, Result, notice};
 
@@ -15,12 +15,12 @@ const LAST_FOR_CUDA_12: &str = "1.26.*";
 const FOR_EARLY_CUDA_12: &str = "1.23.*";
 
 /// The wheels for CUDA 13 hold kernels for these cards alone, and no PTX to compile for others such as the V100 or B200.
-fn newest_wheel_runs_on(card: &CudaCard) -> bool {
+fn newest_wheel_runs_on(card: &CudaGpu) -> bool {
     matches!(card.capability, (7, 5) | (8, _) | (9, 0) | (12, 0))
 }
 
 /// The version that suits a driver and its cards, unless that is the newest, and the CUDA that it needs.
-fn suitable_wheel(driver: (i32, i32), cards: &[CudaCard]) -> Result<(Option<&'static str>, i32)> {
+fn suitable_wheel(driver: (i32, i32), cards: &[CudaGpu]) -> Result<(Option<&'static str>, i32)> {
     if let Some(card) = cards.iter().find(|card| card.capability.0 < 6) {
         let message = format!("no wheel of ONNX Runtime has kernels for the {}", card.name);
         return Err(Failure::not_as_asked(message, "hide that card with CUDA_VISIBLE_DEVICES, or use --device cpu"));
@@ -113,7 +113,7 @@ mod tests {
     use super::*;
 
     fn chosen(driver: (i32, i32), capability: (i32, i32), toolkits: &[i32]) -> Result<String> {
-        let cards = vec![CudaCard { capability, ..CudaCard::default() }];
+        let cards = vec![CudaGpu { capability, ..CudaGpu::default() }];
         let host = Cuda { version: Some(driver), cards, toolkits: toolkits.to_vec(), ..Cuda::default() };
         requirement(Some(&host), None).map(|(requirement, _)| requirement)
     }

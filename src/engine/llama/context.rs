@@ -16,7 +16,7 @@ use crate::engine::lanes::Meter;
 use crate::engine::protocol::to_bits;
 use crate::engine::trace::Trace;
 use crate::settings::{BatchCache, CacheType, FlashAttention};
-use crate::task::{Pooling, Read, Row, prefixes};
+use crate::task::{Pooling, Read, Sequence, prefixes};
 use crate::util::Failure;
 
 /// llama.cpp rounds a cache, and the part of it that attention reads, up to this.
@@ -125,12 +125,12 @@ impl Context {
     }
 
     /// Each row as its own sequence from empty memory, all in one decode.
-    pub fn read_fresh(&mut self, rows: &[&Row], meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
+    pub fn read_fresh(&mut self, rows: &[&Sequence], meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
         self.forget();
         self.decode(rows, 0, meter)
     }
 
-    pub fn trace(&mut self, row: &Row, nodes: Range<usize>, meter: &Meter) -> anyhow::Result<Trace> {
+    pub fn trace(&mut self, row: &Sequence, nodes: Range<usize>, meter: &Meter) -> anyhow::Result<Trace> {
         // SAFETY: no decode is running, either time.
         unsafe { (*self.watch).tracer = Some(Tracer::new(nodes)) };
         self.read_fresh(&[row], meter)?;
@@ -139,7 +139,7 @@ impl Context {
 
     /// Keeps what the cache holds of the row's start. `in_pieces` reads the rest a step at a time, which spares
     /// the masked half of a long row's attention, and most of its memory.
-    pub fn read_on(&mut self, row: &Row, in_pieces: bool, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
+    pub fn read_on(&mut self, row: &Sequence, in_pieces: bool, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
         let latest = row.ids.len().saturating_sub(self.logit_rows.max(prefixes::SHORTEST_TAIL));
         let mut kept = prefixes::reusable(&self.held, &row.ids).min(latest);
         // SAFETY: the context is live.
@@ -151,7 +151,7 @@ impl Context {
         }
         let first_end = (kept + prefixes::SHORTEST_TAIL).next_multiple_of(CACHE_STEP);
         for end in (first_end..=latest).step_by(CACHE_STEP).filter(|_| in_pieces) {
-            let piece = Row::new(row.ids[..end].to_vec(), Read::Labels(Vec::new()));
+            let piece = Sequence::new(row.ids[..end].to_vec(), Read::Labels(Vec::new()));
             self.decode(&[&piece], std::mem::replace(&mut kept, end), meter)?;
         }
         self.decode(&[row], kept, meter)
@@ -165,8 +165,9 @@ impl Context {
     }
 
     /// The caller has checked every id against the vocabulary.
-    fn decode(&mut self, rows: &[&Row], kept: usize, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
-        let places = |(sequence, row): (usize, &&Row)| (kept..row.ids.len()).map(move |position| (sequence, position));
+    fn decode(&mut self, rows: &[&Sequence], kept: usize, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
+        let places =
+            |(sequence, row): (usize, &&Sequence)| (kept..row.ids.len()).map(move |position| (sequence, position));
         let tokens: Vec<(usize, usize)> = rows.iter().enumerate().flat_map(places).collect();
         ensure!(tokens.len() <= self.capacity, "{} tokens do not fit a context of {}", tokens.len(), self.capacity);
         let mut read = vec![Vec::new(); rows.len()];
@@ -189,7 +190,7 @@ impl Context {
     }
 
     /// `tokens` gives each one's row and its position there.
-    fn fill_batch(&mut self, rows: &[&Row], tokens: &[(usize, usize)]) {
+    fn fill_batch(&mut self, rows: &[&Sequence], tokens: &[(usize, usize)]) {
         for (slot, &(sequence, position)) in tokens.iter().enumerate() {
             let row = rows[sequence];
             let is_output = match &row.read {
@@ -209,7 +210,7 @@ impl Context {
     }
 
     /// What the row wants of one token of the last decode.
-    fn numbers(&self, row: &Row, sequence: usize, position: usize, slot: usize) -> anyhow::Result<Vec<f32>> {
+    fn numbers(&self, row: &Sequence, sequence: usize, position: usize, slot: usize) -> anyhow::Result<Vec<f32>> {
         let (context, is_last) = (self.pointer.as_ptr(), position + 1 == row.ids.len());
         // SAFETY: both give null, or `width` numbers that stay until the next decode.
         let output = |pooled: bool| unsafe {

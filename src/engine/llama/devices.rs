@@ -4,7 +4,7 @@ use llama_cpp_2::{LlamaBackendDevice, LlamaBackendDeviceType, list_llama_ggml_ba
 
 use crate::engine::protocol::{Started, VulkanDevice};
 use crate::engine::{cuda, vulkan};
-use crate::run::placement::Hardware;
+use crate::run::Hardware;
 use crate::settings::Device;
 use crate::util::Failure;
 

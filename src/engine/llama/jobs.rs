@@ -1,16 +1,16 @@
 //! Dividing rows into jobs that lanes can take apart.
 
 use crate::settings::Reading;
-use crate::task::{Read, Row, prefixes};
+use crate::task::{Read, Sequence, prefixes};
 
 /// One decode.
 pub enum Step<'a> {
     /// From empty memory.
-    Fresh(Vec<&'a Row>),
+    Fresh(Vec<&'a Sequence>),
     /// From what the lane holds of its start.
-    Continued(&'a Row),
+    Continued(&'a Sequence),
     /// A continued row again, from empty memory.
-    Guard(&'a Row),
+    Guard(&'a Sequence),
 }
 
 /// Steps that one lane takes in order.
@@ -23,26 +23,26 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    fn new(steps: Vec<Step<'a>>, rows: &[&'a Row]) -> Self {
+    fn new(steps: Vec<Step<'a>>, rows: &[&'a Sequence]) -> Self {
         let lengths = rows.iter().map(|row| row.ids.len());
         Self { steps, tokens: lengths.clone().sum(), longest: lengths.max().unwrap_or(0), read: &rows[0].read }
     }
 
-    fn fresh(rows: Vec<&'a Row>) -> Self {
+    fn fresh(rows: Vec<&'a Sequence>) -> Self {
         Self::new(vec![Step::Fresh(rows.clone())], &rows)
     }
 
-    fn chain(rows: &[&'a Row]) -> Self {
+    fn chain(rows: &[&'a Sequence]) -> Self {
         Self { tokens: prefixes::cost(rows), ..Self::new(rows.iter().copied().map(Step::Continued).collect(), rows) }
     }
 }
 
 /// Batched or unguarded, a row's numbers depend on its neighbours, so those rows keep their order and their repeats.
-pub fn divide(batches: &[Vec<Row>], reading: Reading, is_batched: bool) -> Vec<Job<'_>> {
+pub fn divide(batches: &[Vec<Sequence>], reading: Reading, is_batched: bool) -> Vec<Job<'_>> {
     if is_batched {
         return batches.iter().map(|rows| Job::fresh(rows.iter().collect())).collect();
     }
-    let mut rows: Vec<&Row> = batches.iter().flatten().collect();
+    let mut rows: Vec<&Sequence> = batches.iter().flatten().collect();
     if reading == Reading::Shared {
         return vec![Job::chain(&rows)];
     }

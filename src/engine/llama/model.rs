@@ -12,7 +12,7 @@ use llama_cpp_sys_2 as sys;
 
 use super::runtime::Llama;
 use super::vocabulary::Vocabulary;
-use super::widen::widen;
+use super::widen::upcast;
 use crate::engine::backend::Progress;
 use crate::engine::protocol::GgufFile;
 use crate::engine::system::c_path;
@@ -42,8 +42,8 @@ impl LoadedModel {
             // SAFETY: it only returns a struct.
             ..unsafe { sys::llama_model_default_params() }
         };
-        let model = match file.widen {
-            true => Self::open_nameless(widen(file, progress)?, parameters)?,
+        let model = match file.upcast {
+            true => Self::open_nameless(upcast(file, progress)?, parameters)?,
             false => Self::open(&file.path, parameters)?,
         };
         model.ok_or_else(|| unloadable(&file.path).into())

@@ -4,7 +4,7 @@
 use llama_cpp_sys_2 as sys;
 
 use super::tensor::Tensor;
-use crate::engine::protocol::Narrow;
+use crate::engine::protocol::ReducedPrecision;
 use crate::model::weights::GgmlType;
 use crate::settings::{CUDA_OWN_KERNEL_TOKENS, Device};
 
@@ -15,7 +15,7 @@ const CUDA_EXPERT_KERNEL_TOKENS: i64 = 512;
 
 /// What decides a product's kernel.
 #[derive(Clone, Copy)]
-struct Product {
+struct Matmul {
     /// The type of the first operand: the weights, or the cache.
     element: sys::ggml_type,
     tokens: i64,
@@ -26,26 +26,26 @@ struct Product {
     packed: bool,
 }
 
-pub fn narrow_arithmetic(node: Tensor, device: &Device) -> Option<Narrow> {
+pub fn reduced_precision(node: Tensor, device: &Device) -> Option<ReducedPrecision> {
     if *device == Device::Cpu && ["GELU", "GEGLU", "GELU_QUICK", "GEGLU_QUICK"].contains(&node.function_name().as_str())
     {
-        return Some(Narrow::GeluTable);
+        return Some(ReducedPrecision::GeluTable);
     }
     let mut inputs = node.inputs();
     let (first, second) = (inputs.next()?, inputs.next()?);
     match node.op() {
-        sys::GGML_OP_FLASH_ATTN_EXT => Some(Narrow::FlashAttention),
-        sys::GGML_OP_SET_ROWS if is_narrow_cache(node) => Some(Narrow::Cache),
+        sys::GGML_OP_FLASH_ATTN_EXT => Some(ReducedPrecision::FlashAttention),
+        sys::GGML_OP_SET_ROWS if is_narrow_cache(node) => Some(ReducedPrecision::Cache),
         op @ (sys::GGML_OP_MUL_MAT | sys::GGML_OP_MUL_MAT_ID) => {
             let ([_, columns, heads, sequences], of_experts) = (second.lengths(), op == sys::GGML_OP_MUL_MAT_ID);
-            let product = Product {
+            let product = Matmul {
                 element: first.element(),
                 tokens: if of_experts { heads } else { columns },
                 per_head: !of_experts && heads * sequences > 1,
                 of_experts,
                 packed: first.has_packed_rows() && second.has_packed_rows(),
             };
-            if is_narrow_cache(first) { Some(Narrow::Cache) } else { product.narrow(device) }
+            if is_narrow_cache(first) { Some(ReducedPrecision::Cache) } else { product.reduced_precision(device) }
         }
         _ => None,
     }
@@ -55,9 +55,9 @@ fn is_narrow_cache(tensor: Tensor) -> bool {
     tensor.element() != sys::GGML_TYPE_F32 && tensor.name().starts_with("cache_")
 }
 
-impl Product {
-    fn narrow(self, device: &Device) -> Option<Narrow> {
-        let for_weights = || Some(Narrow::Weights(GgmlType::numbered(self.element)?.name));
+impl Matmul {
+    fn reduced_precision(self, device: &Device) -> Option<ReducedPrecision> {
+        let for_weights = || Some(ReducedPrecision::Weights(GgmlType::numbered(self.element)?.name));
         let vulkan_vector = self.tokens == 1 || (self.tokens <= VULKAN_VECTOR_TOKENS && !self.per_head);
         let cuda_most = if self.of_experts { CUDA_EXPERT_KERNEL_TOKENS } else { CUDA_OWN_KERNEL_TOKENS.into() };
         let cuda_own_from = |fewest| (fewest..=cuda_most).contains(&self.tokens);
@@ -65,11 +65,11 @@ impl Product {
             (Device::Vulkan(_), sys::GGML_TYPE_F32 | sys::GGML_TYPE_F16 | sys::GGML_TYPE_BF16) if vulkan_vector => None,
             // ggml_vk_mul_mat_q_f16 copies an operand that is not packed to F16, whatever the device can do.
             (Device::Vulkan(_), sys::GGML_TYPE_F32 | sys::GGML_TYPE_F16) => {
-                (!self.packed).then_some(Narrow::VulkanAttention)
+                (!self.packed).then_some(ReducedPrecision::VulkanAttention)
             }
-            (Device::Cuda(_), sys::GGML_TYPE_F32) => cuda_own_from(4).then_some(Narrow::CudaFewTokens),
-            (Device::Cuda(_), sys::GGML_TYPE_BF16) => cuda_own_from(2).then_some(Narrow::CudaFewTokens),
-            (Device::Cuda(_), sys::GGML_TYPE_F16) => cuda_own_from(1).then_some(Narrow::CudaHalfSums),
+            (Device::Cuda(_), sys::GGML_TYPE_F32) => cuda_own_from(4).then_some(ReducedPrecision::CudaFewTokens),
+            (Device::Cuda(_), sys::GGML_TYPE_BF16) => cuda_own_from(2).then_some(ReducedPrecision::CudaFewTokens),
+            (Device::Cuda(_), sys::GGML_TYPE_F16) => cuda_own_from(1).then_some(ReducedPrecision::CudaHalfSums),
             (_, sys::GGML_TYPE_F32) => None,
             _ => for_weights(),
         }
@@ -80,25 +80,28 @@ impl Product {
 mod tests {
     use super::*;
 
-    fn product(element: sys::ggml_type, tokens: i64) -> Product {
-        Product { element, tokens, per_head: false, of_experts: false, packed: true }
+    fn product(element: sys::ggml_type, tokens: i64) -> Matmul {
+        Matmul { element, tokens, per_head: false, of_experts: false, packed: true }
     }
 
     #[test]
     fn cuda_is_exact_for_one_token_and_for_many() {
-        let narrow = |element, tokens| product(element, tokens).narrow(&Device::Cuda(0));
-        let few = || Some(Narrow::CudaFewTokens);
+        let narrow = |element, tokens| product(element, tokens).reduced_precision(&Device::Cuda(0));
+        let few = || Some(ReducedPrecision::CudaFewTokens);
         assert_eq!([3, 4, 16, 17].map(|tokens| narrow(sys::GGML_TYPE_F32, tokens)), [None, few(), few(), None]);
         assert_eq!([1, 2, 17].map(|tokens| narrow(sys::GGML_TYPE_BF16, tokens)), [None, few(), None]);
-        assert_eq!([1, 17].map(|tokens| narrow(sys::GGML_TYPE_F16, tokens)), [Some(Narrow::CudaHalfSums), None]);
-        assert_eq!(narrow(sys::GGML_TYPE_Q8_0, 100), Some(Narrow::Weights("Q8_0".into())));
+        assert_eq!(
+            [1, 17].map(|tokens| narrow(sys::GGML_TYPE_F16, tokens)),
+            [Some(ReducedPrecision::CudaHalfSums), None]
+        );
+        assert_eq!(narrow(sys::GGML_TYPE_Q8_0, 100), Some(ReducedPrecision::Weights("Q8_0".into())));
     }
 
     #[test]
     fn vulkan_rounds_attention_over_more_than_one_token() {
-        let attention = |tokens| Product { per_head: true, packed: false, ..product(sys::GGML_TYPE_F32, tokens) };
-        let narrow = [1, 2].map(|tokens| attention(tokens).narrow(&Device::Vulkan(0)));
-        assert_eq!(narrow, [None, Some(Narrow::VulkanAttention)]);
-        assert_eq!(attention(2).narrow(&Device::Cpu), None);
+        let attention = |tokens| Matmul { per_head: true, packed: false, ..product(sys::GGML_TYPE_F32, tokens) };
+        let narrow = [1, 2].map(|tokens| attention(tokens).reduced_precision(&Device::Vulkan(0)));
+        assert_eq!(narrow, [None, Some(ReducedPrecision::VulkanAttention)]);
+        assert_eq!(attention(2).reduced_precision(&Device::Cpu), None);
     }
 }

@@ -8,8 +8,8 @@ use llama_cpp_sys_2 as sys;
 use super::tensor::Tensor;
 use crate::engine::probe;
 use crate::engine::probe::{COLUMNS, INNER, ROWS};
-use crate::engine::protocol::Product;
-use crate::run::placement::{Role, Sighting};
+use crate::engine::protocol::MatmulError;
+use crate::run::{Role, Sighting};
 
 /// Each product's name, the type of its weights, and whether the rows of its activations lie apart, as a head's do.
 const PRODUCTS: [(&str, sys::ggml_type, bool); 4] = [
@@ -19,7 +19,7 @@ const PRODUCTS: [(&str, sys::ggml_type, bool); 4] = [
     ("F32 cache", sys::GGML_TYPE_F32, true),
 ];
 
-pub fn run(device: sys::ggml_backend_dev_t) -> anyhow::Result<(Vec<Product>, Vec<Sighting>)> {
+pub fn run(device: sys::ggml_backend_dev_t) -> anyhow::Result<(Vec<MatmulError>, Vec<Sighting>)> {
     let (activations, mut products, mut sightings) = (probe::activations(), Vec::new(), Vec::new());
     let weights: Vec<f32> =
         (0..COLUMNS).flat_map(|column| (0..INNER).map(move |inner| probe::scaled_weight(inner, column))).collect();

@@ -15,10 +15,9 @@ use crate::engine::lanes;
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::{Evidence, Logits};
 use crate::engine::trace::Trace;
-use crate::run::placement::Placement;
-use crate::run::{Execution, PrefixSharing};
+use crate::run::{Execution, Placement, PrefixSharing};
 use crate::settings::{FlashAttention, Reading};
-use crate::task::{Read, Row, Text};
+use crate::task::{Read, Sequence, Text};
 use crate::util::Failure;
 
 /// Each lane has a cache of its own, so there are few.
@@ -28,7 +27,7 @@ const LONG_ROW: usize = 4096;
 /// Each lane holds a micro-batch's logits twice, so past this many it reads the batch in slices.
 const MOST_LOGITS: usize = 1 << 25;
 
-pub struct Decoder<'a> {
+pub struct LlamaRunner<'a> {
     llama: &'a Llama,
     model: LoadedModel,
     reading: Reading,
@@ -40,7 +39,7 @@ pub struct Decoder<'a> {
     execution: Execution,
 }
 
-impl<'a> Decoder<'a> {
+impl<'a> LlamaRunner<'a> {
     pub fn new(llama: &'a Llama, model: LoadedModel) -> Self {
         let settings = &llama.setup.settings;
         let batch_rows = settings.batch_rows.get().into();
@@ -96,14 +95,14 @@ impl<'a> Decoder<'a> {
         let done: Vec<Vec<_>> = lanes::run(&mut self.contexts, jobs, work)?;
         for seen in self.contexts.iter_mut().map(Context::take_seen) {
             self.seen.sightings.extend(seen.sightings);
-            self.seen.narrow.extend(seen.narrow);
+            self.seen.reduced_precision.extend(seen.reduced_precision);
         }
         Ok(done.into_iter().flatten().collect())
     }
 }
 
-impl Reader for Decoder<'_> {
-    fn read(&mut self, batches: &[Vec<Row>], _: bool, progress: Progress) -> anyhow::Result<Option<Logits>> {
+impl Reader for LlamaRunner<'_> {
+    fn read(&mut self, batches: &[Vec<Sequence>], _: bool, progress: Progress) -> anyhow::Result<Option<Logits>> {
         let (rows, vocabulary) = (|| batches.iter().flatten(), self.model.vocabulary().size());
         if let Some(id) = rows().flat_map(|row| row.ids.iter().chain(row.labels())).find(|&&id| id >= vocabulary) {
             let message = format!("the tokenizer gave token {id}, and the GGUF's vocabulary has {vocabulary}");
@@ -143,7 +142,7 @@ impl Reader for Decoder<'_> {
         let bits = if self.keeps_order() {
             read.into_iter().map(|(_, logits)| logits).collect()
         } else {
-            let read: HashMap<&Row, Vec<u32>> = read.into_iter().collect();
+            let read: HashMap<&Sequence, Vec<u32>> = read.into_iter().collect();
             if guards.iter().any(|(row, alone)| read[row] != *alone) {
                 (self.reading, self.execution.prefixes) = (Reading::Alone, PrefixSharing::Abandoned);
                 return Ok(None);
@@ -162,7 +161,7 @@ impl Reader for Decoder<'_> {
         Ok(ids.iter().map(|&id| self.model.vocabulary().piece(id)).collect())
     }
 
-    fn trace(&mut self, pass: &[Row], nodes: Range<usize>, progress: Progress) -> anyhow::Result<Trace> {
+    fn trace(&mut self, pass: &[Sequence], nodes: Range<usize>, progress: Progress) -> anyhow::Result<Trace> {
         let [row] = pass else { anyhow::bail!("llama.cpp traces one row at a time") };
         let capacity = row.ids.len().next_multiple_of(CACHE_STEP) * self.batch_rows;
         self.contexts.clear();
@@ -172,6 +171,6 @@ impl Reader for Decoder<'_> {
 
     fn evidence(&self) -> Evidence {
         let placement = Placement::new(&self.llama.device_name, &self.seen.sightings);
-        Evidence { placement, narrow: self.seen.narrow.clone() }
+        Evidence { placement, reduced_precision: self.seen.reduced_precision.clone() }
     }
 }

@@ -5,7 +5,7 @@ use std::ptr;
 use llama_cpp_sys_2 as sys;
 
 use crate::engine::system::text;
-use crate::run::placement::{CPU, buffer_device};
+use crate::run::{CPU, buffer_device};
 
 #[derive(Clone, Copy)]
 pub struct Tensor<'a>(&'a sys::ggml_tensor);

@@ -5,12 +5,13 @@ use std::ffi::c_void;
 
 use llama_cpp_sys_2 as sys;
 
-use super::narrow::narrow_arithmetic;
+use super::narrow::reduced_precision;
 use super::tensor::Tensor;
 use super::tracing::Tracer;
-use crate::engine::protocol::Narrow;
+use crate::engine::protocol::ReducedPrecision;
+use crate::run::placement::flow;
 use crate::run::placement::flow::{Operation, Source};
-use crate::run::placement::{Role, Sighting, flow};
+use crate::run::{Role, Sighting};
 use crate::settings::Device;
 
 /// These only rename memory.
@@ -23,7 +24,7 @@ const PRODUCTS: [sys::ggml_op; 4] =
 #[derive(Default)]
 pub struct Seen {
     pub sightings: HashSet<Sighting>,
-    pub narrow: BTreeSet<Narrow>,
+    pub reduced_precision: BTreeSet<ReducedPrecision>,
 }
 
 pub struct Watch {
@@ -67,7 +68,7 @@ impl Watch {
         if VIEWS.contains(&node.op()) || !node.is_computed() {
             return;
         }
-        self.seen.narrow.extend(narrow_arithmetic(node, &self.device));
+        self.seen.reduced_precision.extend(reduced_precision(node, &self.device));
         let op = node.op_name();
         for (name, device) in node.inputs().skip(table).filter_map(Tensor::as_weights) {
             self.seen.sightings.insert(Sighting { device, role: Role::Weights, op: op.clone(), name });
@@ -90,7 +91,7 @@ fn operation(node: Tensor) -> Operation {
         || node.inputs().next().and_then(Tensor::as_weights).is_some_and(|(name, _)| name.contains("_embd"));
     match node.op() {
         sys::GGML_OP_GET_ROWS if reads_embeddings() => Operation::EmbeddingLookup,
-        op if PRODUCTS.contains(&op) => Operation::Product,
+        op if PRODUCTS.contains(&op) => Operation::MatmulError,
         op if VIEWS.contains(&op) || ADJUSTMENTS.contains(&op) => Operation::Adjusts,
         _ => Operation::Other,
     }

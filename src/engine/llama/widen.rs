@@ -23,7 +23,7 @@ struct Stored {
 }
 
 /// The copy is one file, whatever the shards. It has no name, so the system removes it however the process ends.
-pub fn widen(file: &GgufFile, progress: Progress) -> Result<File, Failure> {
+pub fn upcast(file: &GgufFile, progress: Progress) -> Result<File, Failure> {
     write_copy(file, progress).map_err(|error| {
         Failure::could_not_run(
             format!("cannot widen {} to F32: {error}", file.path.display()),

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::openvino;
 use crate::engine::protocol::{Setup, Started};
 use crate::engine::{cuda, vulkan};
-use crate::run::placement::Hardware;
+use crate::run::Hardware;
 use crate::settings::{Device, OPENVINO};
 use crate::util::Failure;
 
@@ -31,5 +31,5 @@ pub fn describe(setup: &Setup, runtime: &Path, started: &mut Started) -> Result<
 
 /// After the provider has loaded, since a failure to load says more: the driver, and every missing library too.
 pub fn describe_card(setup: &Setup, started: &mut Started) -> Result<(), Failure> {
-    setup.nvidia_card().map_or(Ok(()), |card| cuda::describe(card, started))
+    setup.nvidia_gpu().map_or(Ok(()), |card| cuda::describe(card, started))
 }

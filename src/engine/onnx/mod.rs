@@ -16,9 +16,9 @@ use std::path::Path;
 pub use session::{Onnx, PROFILE_PREFIX};
 
 use super::backend::{Backend, Progress, Reader};
-use super::protocol::{ModelFile, Product, Setup, Started};
+use super::protocol::{MatmulError, ModelFile, Setup, Started};
 use super::{cuda, system};
-use crate::run::placement::Placement;
+use crate::run::Placement;
 use crate::settings::{Device, OPENVINO, TENSORRT};
 use crate::util::Failure;
 
@@ -68,7 +68,7 @@ impl Onnx {
             names.iter().map(|name| runtime.with_file_name(format!("libonnxruntime_providers_{name}.so"))).collect();
         let explained = self
             .setup
-            .nvidia_card()
+            .nvidia_gpu()
             .and_then(|card| cuda::explain_load_failure(card, "this ONNX Runtime", &backends, install));
         let other = || {
             Failure::not_as_asked(
@@ -106,12 +106,12 @@ fn identify(path: &Path) -> Result<(String, String), Failure> {
 }
 
 impl Backend for Onnx {
-    fn probe(&self) -> anyhow::Result<(Vec<Product>, Placement)> {
+    fn probe(&self) -> anyhow::Result<(Vec<MatmulError>, Placement)> {
         probe::run(self)
     }
 
     fn load(&self, model: ModelFile, _: Progress) -> anyhow::Result<Box<dyn Reader + '_>> {
         let ModelFile::Onnx(file) = model else { anyhow::bail!("ONNX Runtime was given a GGUF file") };
-        Ok(Box::new(reader::Encoder::load(self, *file)?))
+        Ok(Box::new(reader::OnnxRunner::load(self, *file)?))
     }
 }

@@ -6,7 +6,7 @@ use std::ptr;
 
 use crate::engine::protocol::Started;
 use crate::engine::system::{open_library, text};
-use crate::run::placement::Hardware;
+use crate::run::Hardware;
 use crate::util::Failure;
 
 const LIBRARY: &str = "libopenvino_c.so";

@@ -8,7 +8,7 @@ use ort::session::builder::SessionBuilder;
 
 use super::provider::built;
 use crate::engine::protocol::{Setup, Started};
-use crate::run::placement::Hardware;
+use crate::run::Hardware;
 use crate::settings::{Assignments, Device, OPENVINO};
 use crate::util::Failure;
 
@@ -61,7 +61,7 @@ pub fn load(
 fn choose(mut offered: Vec<PluginDevice>, setup: &Setup) -> Option<PluginDevice> {
     offered.retain(|device| setup.device.is_provider(&device.provider));
     offered.sort_by_key(|device| device.kind == DeviceType::CPU);
-    let mut number = setup.nvidia_card().unwrap_or(0);
+    let mut number = setup.nvidia_gpu().unwrap_or(0);
     if setup.device.is_provider(OPENVINO) {
         let device_type = &setup.all_provider_options()["device_type"];
         let (kind, card) = device_type.split_once('.').unwrap_or((device_type, "0"));

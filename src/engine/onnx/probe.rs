@@ -7,16 +7,16 @@ use super::session;
 use super::session::Onnx;
 use crate::engine::probe;
 use crate::engine::probe::{COLUMNS, INNER, ROWS, WEIGHT_SCALE};
-use crate::engine::protocol::Product;
+use crate::engine::protocol::MatmulError;
 use crate::model::weights::onnx_proto as proto;
 use crate::model::weights::onnx_proto::{FLOAT, INT8, INT32, UINT8};
-use crate::run::placement::{NodeRoles, Placement, Sighting, provider_device};
+use crate::run::{NodeRoles, Placement, Sighting, provider_device};
 use crate::settings::Device;
 
-pub fn run(onnx: &Onnx) -> anyhow::Result<(Vec<Product>, Placement)> {
+pub fn run(onnx: &Onnx) -> anyhow::Result<(Vec<MatmulError>, Placement)> {
     let activations = probe::activations();
     let floats = || Tensor::from_array(([ROWS, INNER], activations.clone())).map(Tensor::into_dyn);
-    let measure = |name, output: DynValue| -> anyhow::Result<Product> {
+    let measure = |name, output: DynValue| -> anyhow::Result<MatmulError> {
         let observed = output.try_extract_tensor::<f32>()?.1.iter().map(|&value| value.into());
         Ok(probe::measure(name, observed, &activations, probe::scaled_weight))
     };

@@ -20,18 +20,17 @@ use crate::engine::lanes::Meter;
 use crate::engine::protocol::{Evidence, Logits, OnnxFile, to_bits};
 use crate::engine::trace::Trace;
 use crate::model::weights::Axis;
-use crate::run::Execution;
-use crate::run::placement::{Placement, Sighting, provider_device};
+use crate::run::{Execution, Placement, Sighting, provider_device};
 use crate::settings::{Device, TENSORRT};
-use crate::task::Row;
+use crate::task::Sequence;
 
 const MOST_LANES: usize = 8;
 /// Attention's memory grows with the square of a row, so longer passes take turns.
 const LONG_PASS: usize = 2048;
 
-type Pass<'a> = &'a [Row];
+type Pass<'a> = &'a [Sequence];
 
-pub struct Encoder<'a> {
+pub struct OnnxRunner<'a> {
     onnx: &'a Onnx,
     file: OnnxFile,
     lanes: usize,
@@ -53,7 +52,7 @@ struct Open {
     profiling: bool,
 }
 
-impl<'a> Encoder<'a> {
+impl<'a> OnnxRunner<'a> {
     pub fn load(onnx: &'a Onnx, file: OnnxFile) -> anyhow::Result<Self> {
         let setup = &onnx.setup;
         let fixed_shapes = file.fixed_shapes;
@@ -217,12 +216,13 @@ impl<'a> Encoder<'a> {
     }
 
     /// As `read_all` gives them for each row alone. `None` where the rows are to be read that way after all.
-    fn read_stacked(&mut self, requests: &[Vec<Row>], progress: Progress) -> Option<(Vec<Vec<u32>>, f64)> {
+    fn read_stacked(&mut self, requests: &[Vec<Sequence>], progress: Progress) -> Option<(Vec<Vec<u32>>, f64)> {
         let Stacks { passes, guards } = self.stacker.as_mut()?.stack(requests)?;
         let wanted: Vec<Pass> = guards.chunks(1).chain(passes.iter().map(Vec::as_slice)).collect();
         // A graph may take no batch, whatever it declares. Any other error comes again when its rows are read alone.
         if let Ok((mut alone, milliseconds)) = self.read_all(&wanted, progress) {
-            let stacked: HashMap<&Row, Vec<u32>> = passes.iter().flatten().zip(alone.split_off(guards.len())).collect();
+            let stacked: HashMap<&Sequence, Vec<u32>> =
+                passes.iter().flatten().zip(alone.split_off(guards.len())).collect();
             if guards.iter().zip(&alone).all(|(row, alone)| stacked[row] == *alone) {
                 return Some((requests.iter().flatten().map(|row| stacked[row].clone()).collect(), milliseconds));
             }
@@ -232,10 +232,10 @@ impl<'a> Encoder<'a> {
     }
 }
 
-impl Reader for Encoder<'_> {
+impl Reader for OnnxRunner<'_> {
     fn read(
         &mut self,
-        batches: &[Vec<Row>],
+        batches: &[Vec<Sequence>],
         extra_padding: bool,
         progress: Progress,
     ) -> anyhow::Result<Option<Logits>> {
@@ -252,7 +252,7 @@ impl Reader for Encoder<'_> {
         Ok(Some(Logits { bits, compute_ms, execution: self.execution }))
     }
 
-    fn trace(&mut self, pass: &[Row], nodes: Range<usize>, _: Progress) -> anyhow::Result<Trace> {
+    fn trace(&mut self, pass: &[Sequence], nodes: Range<usize>, _: Progress) -> anyhow::Result<Trace> {
         self.open = None;
         let mut tracer = std::mem::take(&mut self.tracer);
         let (inputs, shape) = self.inputs(pass, None)?;
@@ -263,7 +263,7 @@ impl Reader for Encoder<'_> {
 
     fn evidence(&self) -> Evidence {
         let placement = Placement::new(provider_device(&self.onnx.provider), &self.sightings);
-        Evidence { placement, narrow: Default::default() }
+        Evidence { placement, reduced_precision: Default::default() }
     }
 }
 
@@ -295,9 +295,9 @@ mod tests {
     #[test]
     fn the_range_of_shapes_is_known_after_a_few_passes() {
         let row = |tokens: usize| {
-            Row::new(vec![0; tokens], Read::Markers { positions: vec![0; 2 + tokens % 7], question_type: 0 })
+            Sequence::new(vec![0; tokens], Read::Markers { positions: vec![0; 2 + tokens % 7], question_type: 0 })
         };
-        let rows: Vec<Row> = (10..200).rev().map(row).collect();
+        let rows: Vec<Sequence> = (10..200).rev().map(row).collect();
         let mut passes: Vec<Pass> = rows.chunks(1).collect();
         extremes_first(&mut passes);
         let first: Vec<Shape> = passes[..6].iter().map(|pass| shape(pass)).collect();

@@ -18,7 +18,7 @@ use super::provider;
 use super::provider::{built, checked};
 use crate::engine::protocol::{OnnxFile, Setup};
 use crate::model::weights::with_float_activations;
-use crate::run::placement::{NodeRoles, ProfileEvent, Sighting};
+use crate::run::{NodeRoles, ProfileEvent, Sighting};
 use crate::settings::{Assignments, Device, Optimization, TENSORRT};
 use crate::util::Failure;
 
@@ -57,7 +57,7 @@ impl Onnx {
             Some(plugin) => builder = plugin.register(builder, &self.environment, options)?,
             None => provider::register(&mut builder, &self.provider, &options)?,
         }
-        if let Some(card) = self.setup.nvidia_card().filter(|_| self.provider == TENSORRT) {
+        if let Some(card) = self.setup.nvidia_gpu().filter(|_| self.provider == TENSORRT) {
             // As servers have it: what TensorRT does not take stays on the same card.
             let options = settings.provider_options(&Device::Cuda(card), &Assignments::new());
             provider::register(&mut builder, "CUDAExecutionProvider", &options)?;

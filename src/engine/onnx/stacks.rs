@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use indexmap::IndexSet;
 
 use super::tensors::Shape;
-use crate::task::Row;
+use crate::task::Sequence;
 
 /// A small gate has little to gain, and reads every row alone.
 const FEWEST_ROWS: usize = 128;
@@ -16,9 +16,9 @@ const LOWEST_STACK: usize = 3;
 
 /// The passes that read some rows between them.
 pub struct Stacks {
-    pub passes: Vec<Vec<Row>>,
+    pub passes: Vec<Vec<Sequence>>,
     /// Rows of a stack that have a pass of their own too, and must get the same bits from both.
-    pub guards: Vec<Row>,
+    pub guards: Vec<Sequence>,
 }
 
 /// Remembers the shapes that have had a guard.
@@ -31,12 +31,12 @@ impl Stacker {
     }
 
     /// `None` where there are too few rows.
-    pub fn stack(&mut self, requests: &[Vec<Row>]) -> Option<Stacks> {
-        let rows: IndexSet<&Row> = requests.iter().flatten().collect();
+    pub fn stack(&mut self, requests: &[Vec<Sequence>]) -> Option<Stacks> {
+        let rows: IndexSet<&Sequence> = requests.iter().flatten().collect();
         if rows.len() < FEWEST_ROWS {
             return None;
         }
-        let mut by_shape: BTreeMap<Shape, Vec<Row>> = BTreeMap::new();
+        let mut by_shape: BTreeMap<Shape, Vec<Sequence>> = BTreeMap::new();
         for row in rows {
             by_shape.entry((row.ids.len(), row.markers().len())).or_default().push(row.clone());
         }
@@ -48,7 +48,7 @@ impl Stacker {
             if height > 1 && self.0.insert(shape) {
                 stacks.guards.push(rows[height - 1].clone());
             }
-            stacks.passes.extend(rows.chunks(height).map(<[Row]>::to_vec));
+            stacks.passes.extend(rows.chunks(height).map(<[Sequence]>::to_vec));
         }
         Some(stacks)
     }

@@ -9,7 +9,7 @@ use ort::value::{DynValue, PrimitiveTensorElementType, Tensor, TensorElementType
 
 use crate::model::weights::onnx_proto::{BFLOAT16, BOOL, DOUBLE, FLOAT, FLOAT16, INT32, INT64, UINT8};
 use crate::model::weights::{Feed, Padding, Port};
-use crate::task::{Read, Row};
+use crate::task::{Read, Sequence};
 use crate::util::Failure;
 
 /// The tokens and options that a pass is padded to.
@@ -18,16 +18,17 @@ pub type Shape = (usize, usize);
 pub fn input(
     port: &Port,
     feed: Feed,
-    pass: &[Row],
+    pass: &[Sequence],
     (tokens, options): Shape,
     padding: Padding,
 ) -> anyhow::Result<DynValue> {
-    let grid = |width: usize, cell: &dyn Fn(&Row, usize) -> i64| {
+    let grid = |width: usize, cell: &dyn Fn(&Sequence, usize) -> i64| {
         let cells = pass.iter().flat_map(|row| (0..width).map(move |index| cell(row, index)));
         (vec![pass.len(), width], cells.collect::<Vec<_>>())
     };
     let at = |values: &[u32], index: usize, otherwise: u32| i64::from(values.get(index).copied().unwrap_or(otherwise));
-    let question_type = |row: &Row| if let Read::Markers { question_type, .. } = row.read { question_type } else { 0 };
+    let question_type =
+        |row: &Sequence| if let Read::Markers { question_type, .. } = row.read { question_type } else { 0 };
     let (shape, cells) = match feed {
         Feed::Ids => grid(tokens, &|row, index| at(&row.ids, index, padding.id.unwrap_or(0))),
         Feed::Mask => grid(tokens, &|row, index| (index < row.ids.len()).into()),
@@ -83,7 +84,7 @@ pub fn floats(output: &DynValue) -> ort::Result<Cow<'_, [f32]>> {
     }))
 }
 
-pub fn numbers(output: &DynValue, pass: &[Row], shape: Shape) -> anyhow::Result<Vec<Vec<f32>>> {
+pub fn numbers(output: &DynValue, pass: &[Sequence], shape: Shape) -> anyhow::Result<Vec<Vec<f32>>> {
     let is_integral = matches!(
         output.dtype().tensor_type(),
         Some(TensorElementType::Int64 | TensorElementType::Int32 | TensorElementType::Bool)
@@ -92,7 +93,12 @@ pub fn numbers(output: &DynValue, pass: &[Row], shape: Shape) -> anyhow::Result<
     by_row(&floats(output)?, output.shape(), pass, shape)
 }
 
-fn by_row(values: &[f32], dimensions: &[i64], pass: &[Row], (tokens, options): Shape) -> anyhow::Result<Vec<Vec<f32>>> {
+fn by_row(
+    values: &[f32],
+    dimensions: &[i64],
+    pass: &[Sequence],
+    (tokens, options): Shape,
+) -> anyhow::Result<Vec<Vec<f32>>> {
     let (rows, lengths) = (pass.len(), dimensions.iter().map(|&length| length as usize).collect::<Vec<_>>());
     let (fits, wanted) = match pass[0].read {
         Read::Markers { .. } => (lengths == [rows, options], format!("[{rows}, {options}]")),
@@ -101,7 +107,7 @@ fn by_row(values: &[f32], dimensions: &[i64], pass: &[Row], (tokens, options): S
     };
     let message = || format!("the graph gave an output of shape {dimensions:?}, not {wanted}");
     ensure!(fits && !values.is_empty(), Failure::invalid(message(), "export the graph again"));
-    let pick = |(row, own): (&Row, &[f32])| match &row.read {
+    let pick = |(row, own): (&Sequence, &[f32])| match &row.read {
         Read::Markers { positions, .. } => own[..positions.len()].to_vec(),
         Read::Whole => own.to_vec(),
         read => read.pick(&own[..row.ids.len() * lengths[2]], lengths[2]),

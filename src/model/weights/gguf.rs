@@ -73,7 +73,7 @@ impl Gguf {
     }
 
     /// The size of a copy with every weight in F32.
-    pub fn widened_size(&self) -> u64 {
+    pub fn upcast_size(&self) -> u64 {
         self.tensors.iter().fold(0, |bytes, tensor| tensor.elements().saturating_mul(4).saturating_add(bytes))
     }
 

@@ -40,7 +40,7 @@ impl Tensor {
     }
 
     /// A matrix of weights kept in fewer than 32 bits.
-    pub fn is_narrow(&self) -> bool {
+    pub fn is_low_precision(&self) -> bool {
         self.dimensions.len() >= 2 && (1..32).contains(&self.bits())
     }
 }

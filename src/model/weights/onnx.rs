@@ -8,7 +8,7 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 
 use super::{Tensor, damaged, onnx_flow, onnx_proto as proto};
-use crate::run::placement::NodeRoles;
+use crate::run::NodeRoles;
 use crate::util::{Failure, Result, files, limits};
 
 /// An input or an output of a graph.

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 
 use super::layers::runtime_name;
 use super::onnx_proto as proto;
+use crate::run::placement::flow;
 use crate::run::placement::flow::{Operation, Source};
-use crate::run::placement::{NodeRoles, flow, is_product};
+use crate::run::{NodeRoles, is_matmul};
 
 /// A longer vector may be a matrix that the graph reshapes.
 const LONGEST_VECTOR: i64 = 16_384;
@@ -68,7 +69,7 @@ impl<'a> Walk<'a> {
 fn operation(op: &str) -> Operation {
     match op {
         "Shape" | "Size" => Operation::ReadsShape,
-        _ if is_product(op) => Operation::Product,
+        _ if is_matmul(op) => Operation::MatmulError,
         _ => Operation::Other,
     }
 }

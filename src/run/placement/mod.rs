@@ -5,7 +5,7 @@ mod profile;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use profile::{NodeRoles, ProfileEvent, is_product};
+pub use profile::{NodeRoles, ProfileEvent, is_matmul};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

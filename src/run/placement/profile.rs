@@ -9,7 +9,7 @@ use super::{Role, Sighting, provider_device};
 /// Parts of operators' names, so that `MatMulNBits` and `FusedConv` count too.
 const PRODUCTS: [&str; 8] = ["MatMul", "Gemm", "Conv", "Einsum", "Attention", "LSTM", "GRU", "RNN"];
 
-pub fn is_product(op: &str) -> bool {
+pub fn is_matmul(op: &str) -> bool {
     PRODUCTS.iter().any(|product| op.contains(product))
 }
 
@@ -69,7 +69,7 @@ impl EventArgs {
         match self.op_name.as_str() {
             "MemcpyToHost" | "MemcpyFromHost" => Role::Transfer,
             "Shape" | "Size" => Role::Shape,
-            op if is_product(op) || self.output_type_shape.is_empty() => Role::Work,
+            op if is_matmul(op) || self.output_type_shape.is_empty() => Role::Work,
             _ if tensors.all(|(element, dimensions)| holds_no_activations(element, dimensions)) => Role::Shape,
             _ => Role::Work,
         }

@@ -2,12 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::http::{Asked, Http, Stop};
+use super::http::{Http, HttpResult, Stop};
 use crate::run::{Caveat, CaveatKind};
 use crate::runner::session::check_claim;
 use crate::settings::{Assignments, Device};
-use crate::task::case::{Case, Request};
-use crate::task::{Reply, Task, truncate};
+use crate::task::{Case, Reply, Request, Task, truncate};
 use crate::util::{Failure, Result};
 
 pub trait Dialect: Sync {
@@ -33,7 +32,7 @@ pub trait Dialect: Sync {
 }
 
 /// A task that an API offers, and how one case of it is asked.
-pub type Route<D> = (Task, fn(&D, &Case) -> Asked<Said>);
+pub type Route<D> = (Task, fn(&D, &Case) -> HttpResult<ServerAnswer>);
 
 pub struct DeviceClaim {
     pub device: String,
@@ -42,33 +41,38 @@ pub struct DeviceClaim {
     pub context_length: Option<u64>,
 }
 
-pub struct Said {
+pub struct ServerAnswer {
     pub reply: Reply,
     /// Where the text was too long, who cut it.
-    pub cut: Option<Cut>,
+    pub cut: Option<Truncation>,
 }
 
 #[derive(Clone, Copy)]
-pub enum Cut {
+pub enum Truncation {
     /// As the reference did, to this many tokens.
     ByUs(usize),
     ByServer,
 }
 
-impl From<Reply> for Said {
+impl From<Reply> for ServerAnswer {
     fn from(reply: Reply) -> Self {
         Self { reply, cut: None }
     }
 }
 
-impl Said {
+impl ServerAnswer {
     /// `answer` is in the task's own form, and so is held to the same rules as a command's.
-    pub fn of(task: Task, request: &Request, answer: &Value, cut: Option<Cut>) -> Self {
+    pub fn of(task: Task, request: &Request, answer: &Value, cut: Option<Truncation>) -> Self {
         let reply = task.read_answer(request, answer).expect("it has the task's own key");
         Self { reply, cut }
     }
 
-    pub fn embedding(request: &Request, vector: &Value, tokens: Option<&[u32]>, cut: Option<Cut>) -> Asked<Self> {
+    pub fn embedding(
+        request: &Request,
+        vector: &Value,
+        tokens: Option<&[u32]>,
+        cut: Option<Truncation>,
+    ) -> HttpResult<Self> {
         if vector.as_array().is_some_and(|all| !all.is_empty() && all.iter().all(|it| it.as_f64() == Some(0.0))) {
             return Err(Stop::Fault("the server gave a vector of zeros, as some do when an embedding fails".into()));
         }
@@ -77,7 +81,7 @@ impl Said {
 }
 
 /// The `key` of each of `count` results, in the order of their `index`. Servers sort them as they like.
-pub fn by_index(http: &Http, results: &Value, key: &str, count: usize) -> Asked<Vec<Value>> {
+pub fn by_index(http: &Http, results: &Value, key: &str, count: usize) -> HttpResult<Vec<Value>> {
     let results = results.as_array().ok_or_else(|| http.garbled("has no list of results", results))?;
     let mut ordered = vec![None; count];
     for result in results {
@@ -96,14 +100,14 @@ pub fn by_index(http: &Http, results: &Value, key: &str, count: usize) -> Asked<
 }
 
 /// A text that a server would cut in silence is sent uncut first, so that a failure can name the cause.
-pub fn uncut_or_cut(ask: impl Fn(bool) -> Asked<Value>) -> Asked<(Value, Option<Cut>)> {
+pub fn uncut_or_cut(ask: impl Fn(bool) -> HttpResult<Value>) -> HttpResult<(Value, Option<Truncation>)> {
     match ask(false) {
-        Err(Stop::Refused(_)) => Ok((ask(true)?, Some(Cut::ByServer))),
+        Err(Stop::Refused(_)) => Ok((ask(true)?, Some(Truncation::ByServer))),
         reply => Ok((reply?, None)),
     }
 }
 
-pub fn token_ids(http: &Http, list: &Value) -> Asked<Vec<u32>> {
+pub fn token_ids(http: &Http, list: &Value) -> HttpResult<Vec<u32>> {
     serde_json::from_value(list.clone()).map_err(|_| http.garbled("has no list of token ids", list))
 }
 
@@ -111,10 +115,10 @@ pub fn token_ids(http: &Http, list: &Value) -> Asked<Vec<u32>> {
 pub fn cut_to(
     max_length: Option<usize>,
     ids: Vec<u32>,
-    tokenize: impl Fn(&str, bool) -> Asked<Vec<u32>>,
-) -> Asked<(Vec<u32>, Option<Cut>)> {
+    tokenize: impl Fn(&str, bool) -> HttpResult<Vec<u32>>,
+) -> HttpResult<(Vec<u32>, Option<Truncation>)> {
     match max_length.filter(|&max_length| ids.len() > max_length) {
-        Some(max_length) => Ok((truncate(ids, max_length, tokenize)?, Some(Cut::ByUs(max_length)))),
+        Some(max_length) => Ok((truncate(ids, max_length, tokenize)?, Some(Truncation::ByUs(max_length)))),
         None => Ok((ids, None)),
     }
 }

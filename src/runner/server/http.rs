@@ -37,7 +37,7 @@ impl From<Failure> for Stop {
     }
 }
 
-pub type Asked<T> = std::result::Result<T, Stop>;
+pub type HttpResult<T> = std::result::Result<T, Stop>;
 
 pub struct Http<'a> {
     pub server: &'a Server,
@@ -89,11 +89,11 @@ impl<'a> Http<'a> {
         }
     }
 
-    pub fn post(&self, route: &str, body: &Value) -> Asked<Value> {
+    pub fn post(&self, route: &str, body: &Value) -> HttpResult<Value> {
         self.post_text(route, &body.to_string())
     }
 
-    pub fn post_text(&self, route: &str, body: &str) -> Asked<Value> {
+    pub fn post_text(&self, route: &str, body: &str) -> HttpResult<Value> {
         let response = self.patiently(route, Some(body))?;
         match response.status {
             200 => Ok(parse_reply(response.body.as_bytes()).unwrap_or(Value::String(response.body))),

@@ -4,12 +4,11 @@ use std::sync::OnceLock;
 
 use serde_json::{Value, json};
 
-use super::dialect::{Cut, Dialect, Route, Said, by_index, cut_to, no_logprobs, sample, token_ids};
-use super::http::{Asked, Http, Stop};
-use super::known::{Known, member};
+use super::dialect::{Dialect, Route, ServerAnswer, Truncation, by_index, cut_to, no_logprobs, sample, token_ids};
+use super::hints::{RequestHints, member};
+use super::http::{Http, HttpResult, Stop};
 use super::openai::{choose_model, for_model};
-use crate::task::case::{Case, Request};
-use crate::task::{Probabilities, Search, TOP_TOKENS, Task, kept_lengths, top_lists};
+use crate::task::{Case, Probabilities, Request, Search, TOP_K, Task, kept_lengths, top_lists};
 use crate::util::{Failure, Result};
 
 /// The score of a document that it failed on.
@@ -17,7 +16,7 @@ const FAILED_SCORE: f64 = -1e6;
 
 pub struct LlamaServer<'a> {
     http: Http<'a>,
-    known: Known<'a>,
+    hints: RequestHints<'a>,
     properties: Value,
     model: Value,
     plain_token: OnceLock<u32>,
@@ -27,12 +26,12 @@ impl<'a> LlamaServer<'a> {
     pub const ROUTES: [Route<Self>; 3] =
         [(Task::NextToken, Self::next_token), (Task::Embed, Self::embed), (Task::Rerank, Self::rerank)];
 
-    pub fn start(http: Http<'a>, known: Known<'a>) -> Result<Self> {
+    pub fn start(http: Http<'a>, hints: RequestHints<'a>) -> Result<Self> {
         let (properties, model) = (http.page("/props")?, choose_model(&http, &http.page("/v1/models")?["data"], "id")?);
-        Ok(Self { http, known, properties, model, plain_token: OnceLock::new() })
+        Ok(Self { http, hints, properties, model, plain_token: OnceLock::new() })
     }
 
-    fn post(&self, route: &str, body: Value) -> Asked<Value> {
+    fn post(&self, route: &str, body: Value) -> HttpResult<Value> {
         match self.http.post(route, &for_model(&self.model["id"], body)) {
             // It refuses a long text with a 500.
             Err(Stop::Failed(Failure { detail: Some(said), .. })) if said.contains("too large to process") => {
@@ -46,7 +45,7 @@ impl<'a> LlamaServer<'a> {
         Some(self.properties["default_generation_settings"]["n_ctx"].as_u64()? as usize)
     }
 
-    fn tokenize(&self, text: impl Into<Value>, framed: bool) -> Asked<Vec<u32>> {
+    fn tokenize(&self, text: impl Into<Value>, framed: bool) -> HttpResult<Vec<u32>> {
         token_ids(
             &self.http,
             &self.post("/tokenize", json!({"content": text.into(), "add_special": framed}))?["tokens"],
@@ -54,7 +53,7 @@ impl<'a> LlamaServer<'a> {
     }
 
     /// By the server's own template and vocabulary, so that the verdict compares those too.
-    fn tokens(&self, request: &Request) -> Asked<(Vec<u32>, Option<Cut>)> {
+    fn tokens(&self, request: &Request) -> HttpResult<(Vec<u32>, Option<Truncation>)> {
         let ids = match member(request, "messages") {
             Value::Null => self.tokenize(member(request, "text"), true)?,
             // The server takes a leading BOS out of a template where its vocabulary adds one.
@@ -62,20 +61,20 @@ impl<'a> LlamaServer<'a> {
                 self.tokenize(self.post("/apply-template", json!({"messages": messages}))?["prompt"].take(), true)?
             }
         };
-        cut_to(self.known.max_length(), ids, |text, framed| self.tokenize(text, framed))
+        cut_to(self.hints.max_length(), ids, |text, framed| self.tokenize(text, framed))
     }
 
-    fn next_token(&self, Case { request, .. }: &Case) -> Asked<Said> {
+    fn next_token(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
         let (ids, cut) = self.tokens(request)?;
         // It needs room for one token more, which a text that fills its context does not leave.
         let askable = ids.len() - usize::from(Some(ids.len()) == self.context_length());
         let chosen = sample(askable, self.http.server.positions);
         let list =
             |position| (position < askable && chosen(position)).then(|| self.likeliest(&ids[..=position])).transpose();
-        Ok(Said { reply: top_lists(&ids, (0..ids.len()).map(list).collect::<Asked<_>>()?), cut })
+        Ok(ServerAnswer { reply: top_lists(&ids, (0..ids.len()).map(list).collect::<HttpResult<_>>()?), cut })
     }
 
-    fn likeliest(&self, prompt: &[u32]) -> Asked<Probabilities> {
+    fn likeliest(&self, prompt: &[u32]) -> HttpResult<Probabilities> {
         // It gives no log-probabilities where it samples half a character. They are those from before any bias.
         let plain = match self.plain_token.get() {
             Some(token) => *token,
@@ -83,7 +82,7 @@ impl<'a> LlamaServer<'a> {
                 .tokenize("a", false)
                 .map(|ids| *self.plain_token.get_or_init(|| ids.last().copied().unwrap_or(0)))?,
         };
-        let body = json!({"prompt": prompt, "n_predict": 1, "n_probs": TOP_TOKENS, "post_sampling_probs": false,
+        let body = json!({"prompt": prompt, "n_predict": 1, "n_probs": TOP_K, "post_sampling_probs": false,
             "cache_prompt": self.http.server.warm, "temperature": 0, "logit_bias": [[plain, 1000]]});
         let reply = self.post("/completion", body)?;
         let entry = |token: &Value| Some((token["id"].as_u64()?.to_string(), token["logprob"].as_f64()?.exp()));
@@ -91,47 +90,47 @@ impl<'a> LlamaServer<'a> {
         listed.and_then(|list| list.iter().map(entry).collect()).ok_or_else(|| no_logprobs(prompt.len() - 1))
     }
 
-    fn embed(&self, Case { request, .. }: &Case) -> Asked<Said> {
+    fn embed(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
         let (ids, cut) = self.tokens(request)?;
         let reply = self.post(
             "/embedding",
-            json!({"content": ids, "embd_normalize": if self.known.normalizes() { 2 } else { -1 }}),
+            json!({"content": ids, "embd_normalize": if self.hints.normalizes() { 2 } else { -1 }}),
         )?;
         match by_index(&self.http, &reply, "embedding", 1)?[0].as_array().map(Vec::as_slice) {
-            Some([vector]) => Said::embedding(request, vector, Some(&ids), cut),
+            Some([vector]) => ServerAnswer::embedding(request, vector, Some(&ids), cut),
             _ => Err(Stop::Fault("the server gave no one vector for the text: start it with --pooling".into())),
         }
     }
 
-    fn rerank(&self, Case { request, .. }: &Case) -> Asked<Said> {
+    fn rerank(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
         let Search { query, documents } = Search::of(request)?;
         let mut cut = None;
-        let scores = match (self.scores(&query, &documents), self.known.max_length()) {
+        let scores = match (self.scores(&query, &documents), self.hints.max_length()) {
             // This route takes no token ids, and refuses a pair that is too long.
             (Err(Stop::Refused(_)), Some(most)) => {
-                cut = Some(Cut::ByUs(most));
-                documents.iter().map(|document| self.score_cut(&query, document, most)).collect::<Asked<_>>()?
+                cut = Some(Truncation::ByUs(most));
+                documents.iter().map(|document| self.score_cut(&query, document, most)).collect::<HttpResult<_>>()?
             }
             (scores, _) => scores?,
         };
         if scores.iter().any(|score| score.as_f64() == Some(FAILED_SCORE)) {
             return Err(Stop::Fault("the server scored a document -1e6, which means that it failed on it".into()));
         }
-        Ok(Said::of(Task::Rerank, request, &json!({"scores": scores}), cut))
+        Ok(ServerAnswer::of(Task::Rerank, request, &json!({"scores": scores}), cut))
     }
 
-    fn scores(&self, query: &str, documents: &[String]) -> Asked<Vec<Value>> {
+    fn scores(&self, query: &str, documents: &[String]) -> HttpResult<Vec<Value>> {
         let reply = self.post("/rerank", json!({"query": query, "documents": documents, "top_n": documents.len()}))?;
         by_index(&self.http, &reply["results"], "relevance_score", documents.len())
     }
 
-    fn score_cut(&self, query: &str, document: &str, most: usize) -> Asked<Value> {
+    fn score_cut(&self, query: &str, document: &str, most: usize) -> HttpResult<Value> {
         let smallest =
             self.post("/rerank", json!({"query": "a", "documents": ["a"]}))?["usage"]["prompt_tokens"].as_u64();
         let special = (smallest.unwrap_or(0) as usize).saturating_sub(2 * self.tokenize("a", false)?.len());
         let whole = [self.tokenize(query, false)?, self.tokenize(document, false)?];
         let [first, second] = kept_lengths(whole.each_ref().map(Vec::len), most.saturating_sub(special));
-        let start = |text: &str, ids: &[u32], kept: usize| -> Asked<String> {
+        let start = |text: &str, ids: &[u32], kept: usize| -> HttpResult<String> {
             if kept == ids.len() {
                 return Ok(text.to_owned());
             }

@@ -1,8 +1,8 @@
 //! `--url`: telling a server's API, and asking it. One file for each API.
 
 mod dialect;
+mod hints;
 mod http;
-mod known;
 mod llama_server;
 mod ollama;
 mod openai;
@@ -13,10 +13,10 @@ mod vllm;
 
 use std::time::Duration;
 
-use dialect::{Cut, Dialect, Route, Said, as_claims};
+use dialect::{Dialect, Route, ServerAnswer, Truncation, as_claims};
+use hints::RequestHints;
 pub use http::Server;
-use http::{Asked, Http, Stop};
-use known::Known;
+use http::{Http, HttpResult, Stop};
 use llama_server::LlamaServer;
 use ollama::Ollama;
 use openai::OpenAi;
@@ -29,8 +29,7 @@ use super::session::{Progress, Session};
 use crate::model::Model;
 use crate::run::{CaseResult, Observed, Run, Runtime, TargetKind};
 use crate::settings::{Api, Device};
-use crate::task::case::Case;
-use crate::task::{Answer, Reply, Task};
+use crate::task::{Answer, Case, Reply, Task};
 use crate::util::{Failure, Result, some_of};
 
 /// Requests between two updates of the progress bar, for each job.
@@ -73,7 +72,7 @@ fn detect(http: &Http) -> Result<Api> {
 trait Routed: Sync {
     fn dialect(&self) -> &dyn Dialect;
 
-    fn ask(&self, case: &Case) -> Asked<Said>;
+    fn ask(&self, case: &Case) -> HttpResult<ServerAnswer>;
 }
 
 impl<D: Dialect> Routed for (D, Route<D>) {
@@ -81,12 +80,12 @@ impl<D: Dialect> Routed for (D, Route<D>) {
         &self.0
     }
 
-    fn ask(&self, case: &Case) -> Asked<Said> {
+    fn ask(&self, case: &Case) -> HttpResult<ServerAnswer> {
         (self.1.1)(&self.0, case)
     }
 }
 
-fn connect<'a>(api: Api, http: Http<'a>, known: Known<'a>, timeout: Duration) -> Result<Box<dyn Routed + 'a>> {
+fn connect<'a>(api: Api, http: Http<'a>, hints: RequestHints<'a>, timeout: Duration) -> Result<Box<dyn Routed + 'a>> {
     fn route<'a, D: Dialect + 'a>(
         routes: &[Route<D>],
         (task, api): (Task, String),
@@ -100,13 +99,13 @@ fn connect<'a>(api: Api, http: Http<'a>, known: Known<'a>, timeout: Duration) ->
         Ok(Box::new((start()?, route)))
     }
     let how = if http.server.api.is_some() { "--api names" } else { "by its own answers, the server speaks" };
-    let wanted = (known.task, format!("{how} {api}"));
+    let wanted = (hints.task, format!("{how} {api}"));
     match api {
         Api::Systemone => route(&SystemOne::ROUTES, wanted, || Ok(SystemOne(http))),
-        Api::LlamaServer => route(&LlamaServer::ROUTES, wanted, || LlamaServer::start(http, known)),
-        Api::Ollama => route(&Ollama::ROUTES, wanted, || Ollama::start(http, known, timeout)),
-        Api::Vllm => route(&Vllm::ROUTES, wanted, || Vllm::start(http, known)),
-        Api::Tei => route(&Tei::ROUTES, wanted, || Tei::start(http, known)),
+        Api::LlamaServer => route(&LlamaServer::ROUTES, wanted, || LlamaServer::start(http, hints)),
+        Api::Ollama => route(&Ollama::ROUTES, wanted, || Ollama::start(http, hints, timeout)),
+        Api::Vllm => route(&Vllm::ROUTES, wanted, || Vllm::start(http, hints)),
+        Api::Tei => route(&Tei::ROUTES, wanted, || Tei::start(http, hints)),
         Api::Openai => route(&OpenAi::ROUTES, wanted, || OpenAi::start(http)),
     }
 }
@@ -126,10 +125,10 @@ impl<'a> Client<'a> {
             None | Some(Api::LlamaServer | Api::Vllm) if task.has_questions() => Api::Systemone,
             given => given.map_or_else(|| detect(&http), Ok)?,
         };
-        let known = Known::new(task, server, reference, model);
+        let hints = RequestHints::new(task, server, reference, model);
         let mut observed =
-            Observed { preprocessing: known.preprocessing.clone(), ..requested(server, task, Some(api)) };
-        let api = connect(api, http, known, timeout)?;
+            Observed { preprocessing: hints.preprocessing.clone(), ..requested(server, task, Some(api)) };
+        let api = connect(api, http, hints, timeout)?;
         observed.runtime.libraries = as_claims(api.dialect().http(), api.dialect().claims());
         let jobs = rayon::ThreadPoolBuilder::new().num_threads(server.jobs).build().map_err(anyhow::Error::from)?;
         Ok(Self { api, device, jobs, observed })
@@ -145,17 +144,20 @@ impl<'a> Client<'a> {
         claim.mismatch.map_or(Ok(()), Err)
     }
 
-    fn ask(&self, case: &Case) -> Result<(CaseResult, Option<Cut>)> {
+    fn ask(&self, case: &Case) -> Result<(CaseResult, Option<Truncation>)> {
         if self.api.dialect().http().server.warm {
             let _ = self.api.ask(case);
         }
-        let Said { reply, cut } = match self.api.ask(case) {
+        let ServerAnswer { reply, cut } = match self.api.ask(case) {
             Ok(said) => said,
             Err(Stop::Refused(why)) => Reply::Refusal(why).into(),
             Err(Stop::Fault(why)) => Reply::Fault(why).into(),
             Err(Stop::Failed(failure)) => return Err(failure.at(format_args!("case '{}'", case.id))),
         };
-        Ok((CaseResult { cut_by_server: matches!(cut, Some(Cut::ByServer)), ..CaseResult::new(case, reply) }, cut))
+        Ok((
+            CaseResult { cut_by_server: matches!(cut, Some(Truncation::ByServer)), ..CaseResult::new(case, reply) },
+            cut,
+        ))
     }
 }
 
@@ -168,7 +170,7 @@ impl Session for Client<'_> {
         for stride in cases.chunks(self.api.dialect().http().server.jobs * STRIDE) {
             let ask_all = || stride.par_iter().with_max_len(1).map(|case| self.ask(case)).collect::<Result<Vec<_>>>();
             for (result, cut) in self.jobs.install(ask_all)? {
-                if let Some(Cut::ByUs(length)) = cut {
+                if let Some(Truncation::ByUs(length)) = cut {
                     self.observed.runtime.server_settings =
                         vec![format!("texts cut to {length} tokens before they are sent, as the reference's were")];
                 }

@@ -4,15 +4,16 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::dialect::{DeviceClaim, Dialect, Route, Said, no_logprobs, no_token_ids, sample, top_k_cap, uncut_or_cut};
-use super::http::{Asked, Http, Stop};
-use super::known::{Known, member};
+use super::dialect::{
+    DeviceClaim, Dialect, Route, ServerAnswer, no_logprobs, no_token_ids, sample, top_k_cap, uncut_or_cut,
+};
+use super::hints::{RequestHints, member};
+use super::http::{Http, HttpResult, Stop};
 use super::openai::choose_model;
-use super::spelling::Spelling;
+use super::spelling::TokenTexts;
 use crate::run::{Caveat, CaveatKind};
 use crate::settings::Device;
-use crate::task::case::Case;
-use crate::task::{Task, top_lists};
+use crate::task::{Case, Task, top_lists};
 use crate::util::{Failure, ProblemKind, Result};
 
 const MOST_LOGPROBS: usize = 20;
@@ -23,10 +24,10 @@ const FLAT_TEMPERATURE: f64 = 1000.0;
 
 pub struct Ollama<'a> {
     http: Http<'a>,
-    known: Known<'a>,
+    hints: RequestHints<'a>,
     version: Value,
     model: Value,
-    spelling: Option<Spelling<'a>>,
+    spelling: Option<TokenTexts<'a>>,
 }
 
 /// The likeliest next tokens by their text, and how many tokens the server made of the prompt.
@@ -35,48 +36,48 @@ type Listed = (Vec<(String, f64)>, Option<usize>);
 impl<'a> Ollama<'a> {
     pub const ROUTES: [Route<Self>; 2] = [(Task::NextToken, Self::next_token), (Task::Embed, Self::embed)];
 
-    pub fn start(http: Http<'a>, known: Known<'a>, timeout: Duration) -> Result<Self> {
+    pub fn start(http: Http<'a>, hints: RequestHints<'a>, timeout: Duration) -> Result<Self> {
         let model = choose_model(&http, &http.page("/api/tags")?["models"], "name")?;
         if model.is_null() {
             return Err(Failure::usage("Ollama lists no model", "name one with --model"));
         }
-        let spelling = (known.task == Task::NextToken).then(|| Spelling::new(&known, timeout)).transpose()?;
-        Ok(Self { version: http.page("/api/version")?["version"].take(), http, known, model, spelling })
+        let spelling = (hints.task == Task::NextToken).then(|| TokenTexts::new(&hints, timeout)).transpose()?;
+        Ok(Self { version: http.page("/api/version")?["version"].take(), http, hints, model, spelling })
     }
 
-    fn embed(&self, Case { request, .. }: &Case) -> Asked<Said> {
+    fn embed(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
         let (model, text) = (&self.model["name"], member(request, "text"));
-        if !self.known.normalizes() {
+        if !self.hints.normalizes() {
             // Only the older route leaves a vector's length alone.
             let reply = self.http.post("/api/embeddings", &json!({"model": model, "prompt": text}))?;
-            return Said::embedding(request, &reply["embedding"], None, None);
+            return ServerAnswer::embedding(request, &reply["embedding"], None, None);
         }
         let ask =
             |truncate| self.http.post("/api/embed", &json!({"model": model, "input": [text], "truncate": truncate}));
         let (reply, cut) = uncut_or_cut(ask)?;
         match reply["embeddings"].as_array().map(Vec::as_slice) {
-            Some([vector]) => Said::embedding(request, vector, None, cut),
+            Some([vector]) => ServerAnswer::embedding(request, vector, None, cut),
             _ => Err(self.http.garbled("has not one embedding", &reply)),
         }
     }
 
     /// Each start of the text is sent as text, and counts only if the server makes as many tokens of it.
-    fn next_token(&self, case: &Case) -> Asked<Said> {
+    fn next_token(&self, case: &Case) -> HttpResult<ServerAnswer> {
         let spelling = self.spelling.as_ref().expect("it is made for this task");
-        let expected = self.known.expected(case);
+        let expected = self.hints.expected(case);
         let ids = spelling.tokens(case, expected)?;
         let text = member(&case.request, "text");
         // It needs room for one token more, which a text that fills its context does not leave.
-        let askable = ids.len() - usize::from(Some(ids.len()) == self.known.max_length() && ids.len() > 1);
+        let askable = ids.len() - usize::from(Some(ids.len()) == self.hints.max_length() && ids.len() > 1);
         let (chosen, mut lists, mut added) = (sample(askable, self.http.server.positions), vec![None; ids.len()], 0);
         for position in (0..askable).filter(|&position| chosen(position)) {
             let Some(prompt) = spelling.text(&ids[added.min(position + 1)..=position], text.as_str()) else { continue };
             let (listed, counted) = self.likeliest(&prompt, position)?;
             match counted.filter(|&counted| counted != position + 1) {
                 None => {
-                    let known =
+                    let hints =
                         expected.and_then(|result| result.answers.get_index(position)).map(|(_, answer)| answer);
-                    lists[position] = spelling.identify(listed, known);
+                    lists[position] = spelling.identify(listed, hints);
                 }
                 // It puts its own BOS before any prompt.
                 Some(2) if position == 0 && text.as_str().is_none_or(|text| !text.starts_with(&prompt)) => added = 1,
@@ -94,7 +95,7 @@ impl<'a> Ollama<'a> {
         Ok(top_lists(&ids, lists).into())
     }
 
-    fn likeliest(&self, prompt: &str, position: usize) -> Asked<Listed> {
+    fn likeliest(&self, prompt: &str, position: usize) -> HttpResult<Listed> {
         for seed in 1..=SEEDS {
             let options = json!({"num_predict": 1, "seed": seed, "temperature": FLAT_TEMPERATURE, "top_k": 0, "top_p": 1, "min_p": 0});
             let body = json!({"model": self.model["name"], "prompt": prompt, "raw": true, "stream": false,

@@ -2,12 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::dialect::{Dialect, Route, Said, by_index, no_token_ids};
-use super::http::{Asked, Http};
-use super::known::member;
+use super::dialect::{Dialect, Route, ServerAnswer, by_index, no_token_ids};
+use super::hints::member;
+use super::http::{Http, HttpResult};
 use crate::run::Caveat;
-use crate::task::Task;
-use crate::task::case::Case;
+use crate::task::{Case, Task};
 use crate::util::{Failure, Result, some_of};
 
 pub struct OpenAi<'a> {
@@ -48,10 +47,10 @@ impl<'a> OpenAi<'a> {
         Ok(Self { model: choose_model(&http, &http.page("/v1/models")?["data"], "id")?, http })
     }
 
-    fn embed(&self, case: &Case) -> Asked<Said> {
+    fn embed(&self, case: &Case) -> HttpResult<ServerAnswer> {
         let body = json!({"input": [member(&case.request, "text")], "encoding_format": "float"});
         let reply = self.http.post("/v1/embeddings", &for_model(&self.model["id"], body))?;
-        Said::embedding(&case.request, &by_index(&self.http, &reply["data"], "embedding", 1)?[0], None, None)
+        ServerAnswer::embedding(&case.request, &by_index(&self.http, &reply["data"], "embedding", 1)?[0], None, None)
     }
 }
 

@@ -4,17 +4,16 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use super::http::{Asked, Stop};
-use super::known::Known;
+use super::hints::RequestHints;
+use super::http::{HttpResult, Stop};
 use crate::model::{Head, Model, Weights};
 use crate::run::CaseResult;
 use crate::runner::options::LocalOptions;
 use crate::runner::worker::{Worker, with_vocabulary};
-use crate::task::case::Case;
-use crate::task::{Answer, Pieces, Probabilities, UNKNOWN_TOKENS, Unplanned, piece_bytes};
+use crate::task::{Answer, Case, Pieces, Probabilities, UNKNOWN_TOKENS, Unplanned, piece_bytes};
 use crate::util::{Failure, Result};
 
-pub struct Spelling<'a> {
+pub struct TokenTexts<'a> {
     model: Option<&'a Model>,
     /// For a GGUF's own vocabulary.
     worker: Option<Mutex<Worker>>,
@@ -23,12 +22,12 @@ pub struct Spelling<'a> {
     ids: HashMap<String, Vec<u32>>,
 }
 
-impl<'a> Spelling<'a> {
+impl<'a> TokenTexts<'a> {
     /// From the model's vocabulary if it is named, and else from the reference's own part of that.
-    pub fn new(known: &Known<'a>, timeout: Duration) -> Result<Self> {
-        let pieces = known.reference.map(|run| run.vocabulary.clone()).unwrap_or_default();
-        let mut spelling = Self { model: known.model, worker: None, pieces, ids: HashMap::new() };
-        if let Some(model) = known.model {
+    pub fn new(hints: &RequestHints<'a>, timeout: Duration) -> Result<Self> {
+        let pieces = hints.reference.map(|run| run.vocabulary.clone()).unwrap_or_default();
+        let mut spelling = Self { model: hints.model, worker: None, pieces, ids: HashMap::new() };
+        if let Some(model) = hints.model {
             let size = match (&model.weights, &model.head) {
                 (Weights::Gguf { header, .. }, _) => {
                     spelling.worker = Some(LocalOptions::default().load_vocabulary(model, timeout)?.into());
@@ -52,7 +51,7 @@ impl<'a> Spelling<'a> {
     }
 
     /// The reference's, or for a recording the model's own.
-    pub fn tokens(&self, case: &Case, expected: Option<&CaseResult>) -> Asked<Vec<u32>> {
+    pub fn tokens(&self, case: &Case, expected: Option<&CaseResult>) -> HttpResult<Vec<u32>> {
         let (None, Some(model)) = (expected, self.model) else {
             let refusal = expected.and_then(|result| result.refusal.clone());
             let answers = expected.into_iter().flat_map(|result| result.answers.values());
@@ -61,7 +60,7 @@ impl<'a> Spelling<'a> {
         };
         match with_vocabulary(model, self.worker.as_ref(), |vocabulary| model.planner().plan(&case.request, vocabulary))
         {
-            Ok(mut plan) => Ok(plan.rows.swap_remove(0).ids),
+            Ok(mut plan) => Ok(plan.sequences.swap_remove(0).ids),
             Err(Unplanned::Refused(refusal)) => Err(Stop::Refused(refusal.0)),
             Err(Unplanned::Failed(failure)) => Err(failure.into()),
         }
@@ -80,7 +79,7 @@ impl<'a> Spelling<'a> {
     /// Tokens that show alike are taken in the order in which the reference lists them. With no reference, such a
     /// list cannot be read.
     pub fn identify(&self, listed: Vec<(String, f64)>, expected: Option<&Answer>) -> Option<Probabilities> {
-        let likely: Vec<u32> = expected.into_iter().flat_map(|answer| answer.likeliest_ids()).collect();
+        let likely: Vec<u32> = expected.into_iter().flat_map(|answer| answer.top_ids()).collect();
         let mut list = Probabilities::new();
         for (rank, (text, p)) in (0..).zip(listed) {
             let alike = self.ids.get(&as_shown(&text)).map_or(&[][..], Vec::as_slice);

@@ -2,11 +2,10 @@
 
 use serde_json::Value;
 
-use super::dialect::{Dialect, Route, Said};
-use super::http::{Asked, Http};
-use crate::task::Task;
-use crate::task::case::{Case, Request};
+use super::dialect::{Dialect, Route, ServerAnswer};
+use super::http::{Http, HttpResult};
 use crate::task::decision::{has_error_and_answers, read_reply};
+use crate::task::{Case, Request, Task};
 
 pub const ROUTE: &str = "/v1/systemone";
 
@@ -23,13 +22,13 @@ impl SystemOne<'_> {
         serde_json::to_string(&members).expect("its members are JSON")
     }
 
-    fn ask(&self, case: &Case) -> Asked<Said> {
+    fn ask(&self, case: &Case) -> HttpResult<ServerAnswer> {
         let reply = self.0.post_text(ROUTE, &self.body(&case.request))?;
         if has_error_and_answers(&reply) {
             return Err(self.0.garbled("has both an error and answers", &reply));
         }
         read_reply(&case.request, &reply)
-            .map(Said::from)
+            .map(ServerAnswer::from)
             .ok_or_else(|| self.0.garbled("is not JSON with \"answers\"", &reply))
     }
 }

@@ -2,11 +2,10 @@
 
 use serde_json::{Map, Value, json};
 
-use super::dialect::{Cut, Dialect, Route, Said, by_index, token_ids, uncut_or_cut};
-use super::http::{Asked, Http, Stop};
-use super::known::{Known, member};
-use crate::task::case::Case;
-use crate::task::{Search, Task};
+use super::dialect::{Dialect, Route, ServerAnswer, Truncation, by_index, token_ids, uncut_or_cut};
+use super::hints::{RequestHints, member};
+use super::http::{Http, HttpResult, Stop};
+use crate::task::{Case, Search, Task};
 use crate::util::{Failure, Result};
 
 /// The default of `--max-client-batch-size`.
@@ -14,7 +13,7 @@ const USUAL_BATCH: u64 = 32;
 
 pub struct Tei<'a> {
     http: Http<'a>,
-    known: Known<'a>,
+    hints: RequestHints<'a>,
     info: Value,
 }
 
@@ -22,17 +21,17 @@ impl<'a> Tei<'a> {
     pub const ROUTES: [Route<Self>; 3] =
         [(Task::Embed, Self::embed), (Task::Classify, Self::classify), (Task::Rerank, Self::rerank)];
 
-    pub fn start(http: Http<'a>, known: Known<'a>) -> Result<Self> {
+    pub fn start(http: Http<'a>, hints: RequestHints<'a>) -> Result<Self> {
         let info = http.page("/info")?;
         let serves = info["model_type"].as_object().and_then(|kinds| kinds.keys().next());
-        if let Some(kind) = serves.filter(|kind| (*kind == "embedding") != (known.task == Task::Embed)) {
-            let message = format!("this TEI serves a model of the type {kind}, which has no task {}", known.task);
+        if let Some(kind) = serves.filter(|kind| (*kind == "embedding") != (hints.task == Task::Embed)) {
+            let message = format!("this TEI serves a model of the type {kind}, which has no task {}", hints.task);
             return Err(Failure::usage(message, "name the server of the reference's model"));
         }
-        Ok(Self { http, known, info })
+        Ok(Self { http, hints, info })
     }
 
-    fn post(&self, route: &str, body: Value) -> Asked<(Value, Option<Cut>)> {
+    fn post(&self, route: &str, body: Value) -> HttpResult<(Value, Option<Truncation>)> {
         uncut_or_cut(|truncate| {
             let mut body = body.clone();
             body["truncate"] = truncate.into();
@@ -41,13 +40,13 @@ impl<'a> Tei<'a> {
     }
 
     /// Those that it read, unless it cut the text, or is too old to have the route.
-    fn tokens(&self, text: &Value, cut: Option<Cut>) -> Option<Vec<u32>> {
+    fn tokens(&self, text: &Value, cut: Option<Truncation>) -> Option<Vec<u32>> {
         let reply =
             cut.is_none().then(|| self.http.post("/tokenize", &json!({"inputs": text, "add_special_tokens": true})))?;
         token_ids(&self.http, &reply.ok()?[0].as_array()?.iter().map(|token| token["id"].clone()).collect()).ok()
     }
 
-    fn rerank(&self, case: &Case) -> Asked<Said> {
+    fn rerank(&self, case: &Case) -> HttpResult<ServerAnswer> {
         let (Search { query, documents }, mut scores, mut any_cut) = (Search::of(&case.request)?, Vec::new(), None);
         for texts in
             documents.chunks(self.info["max_client_batch_size"].as_u64().unwrap_or(USUAL_BATCH).max(1) as usize)
@@ -56,11 +55,11 @@ impl<'a> Tei<'a> {
             scores.extend(by_index(&self.http, &reply, "score", texts.len())?);
             any_cut = any_cut.or(cut);
         }
-        Ok(Said::of(Task::Rerank, &case.request, &json!({"scores": scores}), any_cut))
+        Ok(ServerAnswer::of(Task::Rerank, &case.request, &json!({"scores": scores}), any_cut))
     }
 
     /// As logits, since its own activation is a softmax even where each label stands alone.
-    fn classify(&self, case: &Case) -> Asked<Said> {
+    fn classify(&self, case: &Case) -> HttpResult<ServerAnswer> {
         let text = &member(&case.request, "text");
         let pair =
             Some(member(&case.request, "text_pair")).filter(|pair| pair.as_str().is_some_and(|it| !it.is_empty()));
@@ -74,15 +73,15 @@ impl<'a> Tei<'a> {
             return Err(Stop::Fault("the server gave one label twice".into()));
         }
         let tokens = pair.is_none().then(|| self.tokens(text, cut)).flatten();
-        let answer = json!({"probabilities": self.known.activate(logits), "tokens": tokens});
-        Ok(Said::of(Task::Classify, &case.request, &answer, cut))
+        let answer = json!({"probabilities": self.hints.activate(logits), "tokens": tokens});
+        Ok(ServerAnswer::of(Task::Classify, &case.request, &answer, cut))
     }
 
-    fn embed(&self, case: &Case) -> Asked<Said> {
+    fn embed(&self, case: &Case) -> HttpResult<ServerAnswer> {
         let text = member(&case.request, "text");
-        let (reply, cut) = self.post("/embed", json!({"inputs": text, "normalize": self.known.normalizes()}))?;
+        let (reply, cut) = self.post("/embed", json!({"inputs": text, "normalize": self.hints.normalizes()}))?;
         match reply.as_array().map(Vec::as_slice) {
-            Some([vector]) => Said::embedding(&case.request, vector, self.tokens(&text, cut).as_deref(), cut),
+            Some([vector]) => ServerAnswer::embedding(&case.request, vector, self.tokens(&text, cut).as_deref(), cut),
             _ => Err(self.http.garbled("has not one embedding", &reply)),
         }
     }

@@ -6,13 +6,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Value, json};
 
-use super::dialect::{Cut, Dialect, Route, Said, by_index, cut_to, no_logprobs, token_ids, top_k_cap};
-use super::http::{Asked, Http, Stop};
-use super::known::{Known, member};
+use super::dialect::{Dialect, Route, ServerAnswer, Truncation, by_index, cut_to, no_logprobs, token_ids, top_k_cap};
+use super::hints::{RequestHints, member};
+use super::http::{Http, HttpResult, Stop};
 use super::openai::{choose_model, for_model};
 use crate::run::Caveat;
-use crate::task::case::{Case, Request};
-use crate::task::{Probabilities, Reply, Search, TOP_TOKENS, Task, Values, top_lists};
+use crate::task::{Case, Probabilities, Reply, Request, Search, TOP_K, Task, Values, top_lists};
 use crate::util::Result;
 
 /// The default of `--max-logprobs`.
@@ -20,7 +19,7 @@ const USUAL_CAP: usize = 20;
 
 pub struct Vllm<'a> {
     http: Http<'a>,
-    known: Known<'a>,
+    hints: RequestHints<'a>,
     version: Value,
     model: Value,
     /// How many of the likeliest tokens it will list, once it has refused more.
@@ -36,28 +35,28 @@ impl<'a> Vllm<'a> {
         (Task::Rerank, Self::rerank),
     ];
 
-    pub fn start(http: Http<'a>, known: Known<'a>) -> Result<Self> {
+    pub fn start(http: Http<'a>, hints: RequestHints<'a>) -> Result<Self> {
         let model = choose_model(&http, &http.page("/v1/models")?["data"], "id")?;
-        Ok(Self { version: http.page("/version")?["version"].take(), http, known, model, cap: TOP_TOKENS.into() })
+        Ok(Self { version: http.page("/version")?["version"].take(), http, hints, model, cap: TOP_K.into() })
     }
 
-    fn post(&self, route: &str, body: Value) -> Asked<Value> {
+    fn post(&self, route: &str, body: Value) -> HttpResult<Value> {
         self.http.post(route, &for_model(&self.model["id"], body))
     }
 
     /// By the server's own template and vocabulary, so that the verdict compares those too.
-    fn tokens(&self, request: &Request) -> Asked<(Vec<u32>, Option<Cut>)> {
+    fn tokens(&self, request: &Request) -> HttpResult<(Vec<u32>, Option<Truncation>)> {
         let tokenize = |body| token_ids(&self.http, &self.post("/tokenize", body)?["tokens"]);
         let ids = tokenize(match member(request, "messages") {
             Value::Null => json!({"prompt": member(request, "text"), "add_special_tokens": true}),
             messages => json!({"messages": messages, "add_generation_prompt": true}),
         })?;
-        cut_to(self.known.max_length(), ids, |text, framed| {
+        cut_to(self.hints.max_length(), ids, |text, framed| {
             tokenize(json!({"prompt": text, "add_special_tokens": framed}))
         })
     }
 
-    fn next_token(&self, Case { request, .. }: &Case) -> Asked<Said> {
+    fn next_token(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
         let (ids, cut) = self.tokens(request)?;
         // It needs room for one token more, which a text that fills its context does not leave.
         let prompt = &ids[..ids.len() - usize::from(self.model["max_model_len"] == ids.len())];
@@ -73,11 +72,11 @@ impl<'a> Vllm<'a> {
             }
         }
         lists.resize(ids.len(), None);
-        Ok(Said { reply: top_lists(&ids, lists), cut })
+        Ok(ServerAnswer { reply: top_lists(&ids, lists), cut })
     }
 
     /// With the number of tokens that were asked for at each position.
-    fn complete(&self, prompt: &[u32]) -> Asked<(Value, usize)> {
+    fn complete(&self, prompt: &[u32]) -> HttpResult<(Value, usize)> {
         let cap = self.cap.load(Relaxed);
         let mut body = json!({"prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": cap, "prompt_logprobs": cap,
             "return_tokens_as_token_ids": true, "add_special_tokens": false});
@@ -100,7 +99,7 @@ impl<'a> Vllm<'a> {
         key: &str,
         mut body: Value,
         request: &Request,
-    ) -> Asked<(Value, Vec<u32>, Option<Cut>)> {
+    ) -> HttpResult<(Value, Vec<u32>, Option<Truncation>)> {
         let (ids, cut) = self.tokens(request)?;
         (body["input"], body["add_special_tokens"]) = (json!(ids), false.into());
         let mut reply = self.post(route, body)?;
@@ -111,9 +110,9 @@ impl<'a> Vllm<'a> {
     }
 
     /// It names only its top label, which must be the one that we take to be in that place.
-    fn check_label_order(&self, label: &str, logits: &Value) -> Asked<()> {
+    fn check_label_order(&self, label: &str, logits: &Value) -> HttpResult<()> {
         let top = logits.as_array().into_iter().flatten().filter_map(Value::as_f64).fold(f64::MIN, f64::max);
-        let names = &self.known.labelling.names;
+        let names = &self.hints.labelling.names;
         match names.iter().position(|name| name == label) {
             Some(place) if logits[place].as_f64().is_none_or(|logit| logit == top) => Ok(()),
             None if names.is_empty() => Ok(()),
@@ -123,35 +122,35 @@ impl<'a> Vllm<'a> {
         }
     }
 
-    fn rerank(&self, Case { request, .. }: &Case) -> Asked<Said> {
+    fn rerank(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
         let Search { query, documents } = Search::of(request)?;
-        let body = json!({"query": query, "documents": documents, "use_activation": false, "truncate_prompt_tokens": self.known.max_length()});
+        let body = json!({"query": query, "documents": documents, "use_activation": false, "truncate_prompt_tokens": self.hints.max_length()});
         let scores = by_index(&self.http, &self.post("/rerank", body)?["results"], "relevance_score", documents.len())?;
-        Ok(Said::of(Task::Rerank, request, &json!({"scores": scores}), None))
+        Ok(ServerAnswer::of(Task::Rerank, request, &json!({"scores": scores}), None))
     }
 
-    fn embed(&self, Case { request, .. }: &Case) -> Asked<Said> {
-        let body = json!({"encoding_format": "float", "use_activation": self.known.normalizes()});
+    fn embed(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
+        let body = json!({"encoding_format": "float", "use_activation": self.hints.normalizes()});
         let (vector, ids, cut) = self.pool("/v1/embeddings", "embedding", body, request)?;
-        Said::embedding(request, &vector, Some(&ids), cut)
+        ServerAnswer::embedding(request, &vector, Some(&ids), cut)
     }
 
-    fn tag(&self, Case { request, .. }: &Case) -> Asked<Said> {
+    fn tag(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
         let body = json!({"task": "token_classify", "use_activation": false});
         let (logits, ids, cut) = self.pool("/pooling", "data", body, request)?;
-        let named = logits.as_array().into_iter().flatten().map(|token| self.known.name_logits(token));
-        let answer = json!({"probabilities": named.collect::<Asked<Vec<_>>>()?, "tokens": ids});
-        Ok(Said::of(Task::Tag, request, &answer, cut))
+        let named = logits.as_array().into_iter().flatten().map(|token| self.hints.name_logits(token));
+        let answer = json!({"probabilities": named.collect::<HttpResult<Vec<_>>>()?, "tokens": ids});
+        Ok(ServerAnswer::of(Task::Tag, request, &answer, cut))
     }
 
-    fn classify(&self, Case { request, .. }: &Case) -> Asked<Said> {
+    fn classify(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
         // `/classify` takes no pair of texts.
         if member(request, "text_pair").as_str().is_some_and(|pair| !pair.is_empty()) {
             return Ok(Reply::Answers([("label".to_owned(), Values::Unasked.into())].into()).into());
         }
         let (logits, ids, cut) = self.pool("/classify", "probs", json!({"use_activation": false}), request)?;
-        let answer = json!({"probabilities": self.known.name_logits(&logits)?, "tokens": ids});
-        Ok(Said::of(Task::Classify, request, &answer, cut))
+        let answer = json!({"probabilities": self.hints.name_logits(&logits)?, "tokens": ids});
+        Ok(ServerAnswer::of(Task::Classify, request, &answer, cut))
     }
 }
 
@@ -190,6 +189,6 @@ impl Dialect for Vllm<'_> {
     }
 
     fn caveats(&self) -> Vec<Caveat> {
-        Some(self.cap.load(Relaxed)).filter(|&cap| cap < TOP_TOKENS).map(top_k_cap).into_iter().collect()
+        Some(self.cap.load(Relaxed)).filter(|&cap| cap < TOP_K).map(top_k_cap).into_iter().collect()
     }
 }

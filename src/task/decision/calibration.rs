@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde::Deserialize;
 
 use super::standard::require;
-use crate::task::case::Kind;
+use crate::task::Kind;
 use crate::util::Result;
 
 #[derive(Clone, Deserialize)]

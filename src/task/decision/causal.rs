@@ -12,7 +12,8 @@ use super::state::StateStyle;
 use super::typed::{Chat, Rotations, TypeSpec, Typed};
 use super::wording::{Context, Wording};
 use crate::settings::Decode;
-use crate::task::case::{Asking, Kind, Refusal};
+use crate::task::Kind;
+use crate::task::case::{Asking, Refusal};
 use crate::task::plan::Planned;
 use crate::task::tokens::Tokens;
 use crate::util::{Result, limits};
@@ -106,7 +107,7 @@ impl Causal {
                     return Err(Refusal::of(&question.id, reason).into());
                 }
                 row_count += 1;
-                limits::REQUEST_ROWS.admit(row_count)?;
+                limits::REQUEST_SEQUENCES.admit(row_count)?;
                 rows.push(row);
             }
             plans.push(QuestionPlan { question, rows, readout });

@@ -1,9 +1,9 @@
 //! `decision`: a state and some questions about it. Each question gets a probability for each of its options.
 
 use super::reply::read_reply;
-use crate::task::case::{Case, Json, Request};
 use crate::task::definition::{Definition, Output, Parts, USUAL, Unit};
 use crate::task::words::{Texts, Words};
+use crate::task::{Case, Json, Request};
 use crate::util::Result;
 
 const COMPANION: &str = "driftgate-companion";

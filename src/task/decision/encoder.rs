@@ -9,9 +9,10 @@ use super::forms::{Instructions, OptionForms, fill};
 use super::plan::{QuestionPlan, RequestLimits};
 use super::readout::Readout;
 use super::standard::{Standard, malformed, require};
-use crate::task::case::{Asking, Kind, Question, Refusal};
+use crate::task::Kind;
+use crate::task::case::{Asking, Question, Refusal};
 use crate::task::plan::Planned;
-use crate::task::row::{Read, Row};
+use crate::task::sequence::{Read, Sequence};
 use crate::task::tokens::Tokens;
 use crate::util::Result;
 
@@ -168,7 +169,7 @@ impl Encoder {
         Ok((head, options))
     }
 
-    fn row(&self, question: &Question, state: &[u32], tokens: &Tokens) -> Planned<Row> {
+    fn row(&self, question: &Question, state: &[u32], tokens: &Tokens) -> Planned<Sequence> {
         let (head, options) = self.head_and_options(question, tokens)?;
         let total = self.template.budgets.total.get();
         let specials = self.layout.iter().filter(|item| matches!(item, Item::Token(_))).count();
@@ -193,6 +194,6 @@ impl Encoder {
             return Err(Refusal::of(&question.id, format_args!("has options past this model's {total} tokens")).into());
         }
         let question_type = self.template.question_type_ids[&question.kind];
-        Ok(Row::new(ids, Read::Markers { positions: markers, question_type }))
+        Ok(Sequence::new(ids, Read::Markers { positions: markers, question_type }))
     }
 }

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use serde::Deserialize;
 
-use crate::task::case::{Kind, Question, Refusal};
+use crate::task::Kind;
+use crate::task::case::{Question, Refusal};
 
 /// Replaces each given `{name}` in one pass, so text from a request is never expanded.
 pub fn fill(template: &str, values: &[(&str, &str)]) -> String {

@@ -7,9 +7,10 @@ use super::forms::fill;
 use super::readout::Readout;
 use super::standard::{malformed, require};
 use super::wording::{LazyRows, Wording, layout_for};
-use crate::task::case::{Kind, Question};
+use crate::task::Kind;
+use crate::task::case::Question;
 use crate::task::plan::Planned;
-use crate::task::row::{Read, Row};
+use crate::task::sequence::{Read, Sequence};
 use crate::task::tokens::Tokens;
 use crate::util::Result;
 
@@ -131,7 +132,7 @@ impl Lettered {
         options: &[String],
         encoding: Encoding,
         tokens: &Tokens,
-    ) -> Result<Row> {
+    ) -> Result<Sequence> {
         let QuestionPiece { head, option, tail } = &self.piece;
         let head = fill(head, &[("instructions", instructions)]);
         let mut ids = context.to_vec();
@@ -155,7 +156,7 @@ impl Lettered {
                 ids.extend(tokens.encode(tail)?);
             }
         }
-        Ok(Row::new(ids, Read::Labels(self.label_ids[..options.len()].to_vec())))
+        Ok(Sequence::new(ids, Read::Labels(self.label_ids[..options.len()].to_vec())))
     }
 }
 

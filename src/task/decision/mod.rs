@@ -26,8 +26,9 @@ pub use plan::RequestLimits;
 pub use reply::{has_error_and_answers, read_reply};
 pub use standard::Standard;
 
+use crate::task::Request;
 use crate::task::answer::Answers;
-use crate::task::case::{Asking, Request};
+use crate::task::case::Asking;
 use crate::task::plan::{Plan, Planned, Planner};
 use crate::task::tokens::Tokens;
 use crate::task::vocabulary::Vocabulary;
@@ -99,7 +100,7 @@ impl Profile {
             spans.push(rows.len()..rows.len() + question.rows.len());
             rows.append(&mut question.rows);
         }
-        rows.iter().try_for_each(|row| limits::ROW_TOKENS.admit(row.ids.len()))?;
+        rows.iter().try_for_each(|row| limits::SEQUENCE_TOKENS.admit(row.ids.len()))?;
         Ok(Plan::new(rows, move |rows, logits| {
             let mut answers = Answers::new();
             for (plan, span) in questions.iter().zip(&spans) {

@@ -9,8 +9,9 @@ use super::calibration::Calibration;
 use super::encoder::{Encoder, Template};
 use super::plan::RequestLimits;
 use super::standard::{malformed, require};
-use crate::task::case::{Asking, Json, Kind, NOUL_KEYS, Refusal, Request};
+use crate::task::case::{Asking, NOUL_KEYS, Refusal};
 use crate::task::tokens::Tokens;
+use crate::task::{Json, Kind, Request};
 use crate::util::{Result, files, limits};
 
 const UNKNOWN_ID: u64 = 50280;

@@ -4,22 +4,23 @@ use serde::Deserialize;
 
 use super::calibration::Calibration;
 use super::readout::Readout;
+use crate::task::Kind;
 use crate::task::answer::{Answer, Values};
-use crate::task::case::{Kind, Question, Refusal};
+use crate::task::case::{Question, Refusal};
 use crate::task::numbers::first_non_finite;
-use crate::task::row::Row;
+use crate::task::sequence::Sequence;
 
 /// How one question is asked and answered.
 pub struct QuestionPlan {
     pub question: Question,
-    pub rows: Vec<Row>,
+    pub rows: Vec<Sequence>,
     pub(super) readout: Readout,
 }
 
 impl QuestionPlan {
     pub(super) fn answer(
         &self,
-        rows: &[Row],
+        rows: &[Sequence],
         logits: &[Vec<f32>],
         calibration: &Calibration,
     ) -> Result<Answer, String> {
@@ -32,7 +33,7 @@ impl QuestionPlan {
             return Err(format!("question '{id}' has a non-finite probability (NaN)"));
         }
         let named = options.iter().map(|option| option.key.clone()).zip(probabilities).collect();
-        let token_hashes = rows.iter().map(Row::token_hash).collect();
+        let token_hashes = rows.iter().map(Sequence::token_hash).collect();
         Ok(Answer { token_hashes, ..Values::Distribution(*kind, named).into() })
     }
 }

@@ -4,8 +4,8 @@ use indexmap::IndexMap;
 use serde_json::Value;
 
 use crate::task::answer::{Answer, Probabilities, Reply, Values};
-use crate::task::case::{Kind, Outline, Request};
-use crate::task::rounding::{REPLY_SUM_SLACK, SUM_SLACK, decimals, half_unit, reply_sums_to_one};
+use crate::task::rounding::{REPLY_SUM_SLACK, SUM_SLACK};
+use crate::task::{Kind, Outline, Request, decimals, half_unit, reply_sums_to_one};
 
 /// `None` where the reply has no `answers` at all.
 pub fn read_reply(request: &Request, reply: &Value) -> Option<Reply> {

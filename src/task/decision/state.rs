@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use indexmap::IndexMap;
 use serde::Deserialize;
 
-use crate::task::case::Json;
+use crate::task::Json;
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 enum JsonStyle {

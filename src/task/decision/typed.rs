@@ -8,9 +8,10 @@ use super::forms::fill;
 use super::readout::{Combine, Readout};
 use super::standard::require;
 use super::wording::{LazyRows, Wording, layout_for};
-use crate::task::case::{Kind, NOUL_KEYS, Question, Refusal};
+use crate::task::Kind;
+use crate::task::case::{NOUL_KEYS, Question, Refusal};
 use crate::task::plan::Planned;
-use crate::task::row::{Read, Row};
+use crate::task::sequence::{Read, Sequence};
 use crate::task::tokens::Tokens;
 use crate::util::Result;
 
@@ -192,7 +193,7 @@ impl Typed {
                 most_tokens,
             )?;
             let reads = (0..listing.len()).map(|position| layout.label_ids[label(position)]).collect();
-            Ok(Row::new(ids, Read::Labels(reads)))
+            Ok(Sequence::new(ids, Read::Labels(reads)))
         });
         Ok((Box::new(rows), readout))
     }

@@ -6,9 +6,10 @@ use serde::Deserialize;
 
 use super::forms::{Instructions, OptionForms, fill};
 use super::state::StateStyle;
-use crate::task::case::{Json, Question, Refusal};
+use crate::task::Json;
+use crate::task::case::{Question, Refusal};
 use crate::task::plan::Planned;
-use crate::task::row::Row;
+use crate::task::sequence::Sequence;
 use crate::util::Result;
 
 #[derive(Deserialize)]
@@ -32,7 +33,7 @@ impl Wording {
 }
 
 /// Rows are encoded one by one, so that an oversized request is refused at its first.
-pub type LazyRows<'a> = Box<dyn Iterator<Item = Result<Row>> + 'a>;
+pub type LazyRows<'a> = Box<dyn Iterator<Item = Result<Sequence>> + 'a>;
 
 /// The narrowest layout that holds the question's options.
 pub fn layout_for<'a, T>(

@@ -1,6 +1,5 @@
 use super::examples::{changed, on_cuda, placement, plain_verdict, served};
-use crate::run::Run;
-use crate::run::placement::Role;
+use crate::run::{Role, Run};
 use crate::settings::{EXACT_ERROR, Precision};
 
 fn exit_code(run: Run) -> u8 {

@@ -1,6 +1,6 @@
 use super::examples::{covering, of_kind};
 use crate::run::CaseResult;
-use crate::task::case::Kind;
+use crate::task::Kind;
 use crate::verdict::coverage::Coverage;
 
 #[test]

@@ -1,9 +1,7 @@
 //! Small runs to judge.
 
-use crate::run::placement::{NodeGroup, Placement, Role};
-use crate::run::{CaseResult, Caveat, CaveatKind, Run, TargetKind};
-use crate::task::case::Kind;
-use crate::task::{Answer, Values};
+use crate::run::{CaseResult, Caveat, CaveatKind, NodeGroup, Placement, Role, Run, TargetKind};
+use crate::task::{Answer, Kind, Values};
 use crate::verdict::{JudgedRun, Policy, Reference, Verdict};
 
 /// A choice among the options `a`, `b`, `c` and so on.

@@ -1,5 +1,5 @@
 use super::examples::{changed, on_cpu, placement, refused};
-use crate::run::placement::Role;
+use crate::run::Role;
 use crate::run::placement::Role::{Lookup, Shape, Transfer, Weights, Work};
 use crate::verdict::{describe_placement, judge_placement};
 

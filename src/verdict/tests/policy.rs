@@ -1,9 +1,8 @@
 use jiff::SignedDuration;
 
 use super::examples::{changed, sound};
-use crate::run::Run;
-use crate::run::placement::Hardware;
 use crate::run::placement::Hardware::{Cpu, Gpu, Software};
+use crate::run::{Hardware, Run};
 use crate::settings::Precision;
 use crate::util::Outcome;
 use crate::verdict::{MaxAge, Policy};

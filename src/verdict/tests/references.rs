@@ -42,11 +42,15 @@ fn each_kind_says_what_a_pass_against_it_shows() {
 
 #[test]
 fn narrow_arithmetic_shows_in_the_settings_or_the_provenance() {
-    let is_narrow = |run| reference(run).narrow_arithmetic().is_some();
+    let is_low_precision = |run| reference(run).reduced_precision().is_some();
     let weights = |kind: &str| changed(|run| run.package.weight_types = vec![kind.into()]);
     let cache = |kind: &str| changed(|run| _ = run.runtime.settings.insert("kv_cache".into(), kind.into()));
-    assert!([weights("Q8_0"), cache("f16"), on_cuda()].into_iter().all(|run| is_narrow(at(Fast, run))));
-    assert!(![at(Fast, weights("F32")), at(Fast, cache("f32")), at(Exact, weights("Q8_0"))].into_iter().any(is_narrow));
+    assert!([weights("Q8_0"), cache("f16"), on_cuda()].into_iter().all(|run| is_low_precision(at(Fast, run))));
+    assert!(
+        ![at(Fast, weights("F32")), at(Fast, cache("f32")), at(Exact, weights("Q8_0"))]
+            .into_iter()
+            .any(is_low_precision)
+    );
     for (name, value, narrow) in [
         ("dtype", "bfloat16", true),
         ("dtype", "float32", false),
@@ -57,7 +61,7 @@ fn narrow_arithmetic_shows_in_the_settings_or_the_provenance() {
     ] {
         let mut run = served(None);
         run.runtime.libraries.insert(name.into(), value.into());
-        assert_eq!(reference(run).narrow_arithmetic(), narrow.then(|| format!("{name} {value}")));
+        assert_eq!(reference(run).reduced_precision(), narrow.then(|| format!("{name} {value}")));
     }
 }
 

@@ -4,14 +4,13 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value};
 
-use super::http::{Asked, Server, Stop};
+use super::http::{HttpResult, Server, Stop};
 use crate::model::Model;
 use crate::run::{CaseResult, Run};
-use crate::task::case::{Case, Request};
-use crate::task::{Labelling, Preprocessing, Source, Task, Values, value_of};
+use crate::task::{Case, Labelling, Preprocessing, Request, Source, Task, Values, value_of};
 use crate::util::Failure;
 
-pub struct Known<'a> {
+pub struct RequestHints<'a> {
     pub task: Task,
     pub reference: Option<&'a Run>,
     pub model: Option<&'a Model>,
@@ -20,7 +19,7 @@ pub struct Known<'a> {
     pub labelling: Labelling,
 }
 
-impl<'a> Known<'a> {
+impl<'a> RequestHints<'a> {
     pub fn new(task: Task, server: &Server, reference: Option<&'a Run>, model: Option<&'a Model>) -> Self {
         let of_model = model.map(|model| model.preprocessing.clone()).unwrap_or_default();
         let longest = || reference?.results.iter().map(|it| it.answers.len()).max().filter(|_| task.is_per_token());
@@ -67,7 +66,7 @@ impl<'a> Known<'a> {
     }
 
     /// For a server that gives logits in the model's own order, with no names.
-    pub fn name_logits(&self, logits: &Value) -> Asked<Value> {
+    pub fn name_logits(&self, logits: &Value) -> HttpResult<Value> {
         let (names, count) = (&self.labelling.names, logits.as_array().map_or(0, Vec::len));
         if names.is_empty() {
             let message = "this server gives its labels by number, and nothing here names them";

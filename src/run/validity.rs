@@ -5,8 +5,7 @@ use std::collections::HashSet;
 use rayon::prelude::*;
 
 use super::{CaseResult, Run, TargetKind};
-use crate::task::rounding::{decimals, is_part_of_one, reply_sums_to_one, sum_is_one};
-use crate::task::{Answer, Task, Values};
+use crate::task::{Answer, Task, Values, decimals, is_part_of_one, reply_sums_to_one, sum_is_one};
 use crate::util::{Failure, Result, some_of};
 
 pub(super) fn unsound(message: String) -> Failure {

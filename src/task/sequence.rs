@@ -7,7 +7,7 @@ use crate::util::files;
 
 /// One forward pass.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Row {
+pub struct Sequence {
     pub ids: Vec<u32>,
     /// Empty where all are 0.
     pub type_ids: Vec<u32>,
@@ -44,7 +44,7 @@ impl Read {
     }
 }
 
-impl Row {
+impl Sequence {
     pub fn new(ids: Vec<u32>, read: Read) -> Self {
         Self { ids, type_ids: Vec::new(), read }
     }
