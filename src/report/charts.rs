@@ -102,7 +102,7 @@ pub fn log_position(dp: f64) -> f64 {
     ((dp.log10() / DECADES + 1.0).clamp(0.0, 1.0) * SPREAD_WIDTH).round()
 }
 
-/// A histogram of one host's |dp| by question.
+/// A histogram of one host's drift.
 pub struct Spread {
     pub label: String,
     pub within: String,
@@ -118,7 +118,7 @@ pub fn spread(host: &JudgedRun) -> Spread {
         bins[bin][usize::from(question.over_tolerance)] += 1;
     }
     let tallest = bins.iter().map(|[within, over]| within + over).fold(1, usize::max) as f64;
-    // One question among thousands must still show.
+    // One answer among thousands must still show.
     let height = |count: usize| if count == 0 { 0.0 } else { (count as f64 / tallest * SPREAD_HEIGHT).max(2.0) };
     let bars = |over: bool| -> String {
         let bar = |(index, bin): (usize, &[usize; 2])| {
@@ -151,7 +151,7 @@ pub struct HeatMap {
 }
 
 fn cell(case: Option<&CaseVerdict>, tolerance: f64) -> Cell {
-    let Some(case) = case else { return Cell { class: "unasked", glyph: "?", note: "not asked".into() } };
+    let Some(case) = case else { return Cell { class: "unasked", glyph: "?", note: "not run".into() } };
     let (class, glyph) = match case.max_dp / tolerance {
         _ if case.reason.is_some() => ("flip", "!"),
         _ if case.failing().any(|(_, question)| !question.argmax_ok) => ("flip", "F"),
@@ -165,32 +165,22 @@ fn cell(case: Option<&CaseVerdict>, tolerance: f64) -> Cell {
 }
 
 pub fn heat_map(hosts: &[JudgedRun], reference: &Run) -> HeatMap {
-    // Another tool's report has no cases to show; a host that never ran shows as unasked.
-    let hosts =
-        hosts.iter().filter(|host| !host.verdict().scores.judged.is_empty() || host.verdict().scores.questions == 0);
-    let judged: Vec<(&JudgedRun, HashMap<&str, &CaseVerdict>)> = hosts
-        .map(|host| (host, host.verdict().scores.judged.iter().map(|case| (case.id.as_str(), case)).collect()))
-        .collect();
-    let weight = |id: &str| {
-        judged
-            .iter()
-            .filter_map(|(_, cases)| cases.get(id))
-            .map(|case| case.max_dp + f64::from(u8::from(!case.ok)))
-            .sum::<f64>()
-    };
-    let mut cases: Vec<(f64, &str)> =
-        reference.results.iter().map(|result| (weight(&result.id), result.id.as_str())).collect();
+    let mut judged: Vec<(&JudgedRun, HashMap<&str, &CaseVerdict>)> = Vec::new();
+    for (host, scores) in hosts.iter().map(|host| (host, &host.verdict().scores)) {
+        // Another tool's report has no cases to show; a host that never ran still gets a row.
+        if !scores.judged.is_empty() || scores.questions == 0 {
+            judged.push((host, scores.judged.iter().map(|case| (case.id.as_str(), case)).collect()));
+        }
+    }
+    let gravity = |case: &&CaseVerdict| case.max_dp + f64::from(u8::from(!case.ok));
+    let weight = |id: &str| judged.iter().filter_map(|(_, cases)| cases.get(id)).map(gravity).sum::<f64>();
+    let mut cases = Vec::from_iter(reference.results.iter().map(|result| (weight(&result.id), result.id.as_str())));
     cases.sort_by(|a, b| b.0.total_cmp(&a.0));
     cases.truncate(HEAT_CASES);
     let rows = judged.iter().map(|(host, verdicts)| {
-        (
-            plain(&host.run().label),
-            cases.iter().map(|(_, id)| cell(verdicts.get(id).copied(), host.verdict().policy.max_abs_dp)).collect(),
-        )
+        let cells = cases.iter().map(|(_, id)| cell(verdicts.get(id).copied(), host.verdict().policy.max_abs_dp));
+        (plain(&host.run().label), cells.collect())
     });
-    HeatMap {
-        rows: rows.collect(),
-        cases: cases.iter().map(|(_, id)| plain(id)).collect(),
-        total: reference.results.len(),
-    }
+    let names = cases.iter().map(|(_, id)| plain(id)).collect();
+    HeatMap { rows: rows.collect(), cases: names, total: reference.results.len() }
 }

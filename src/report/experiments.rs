@@ -1,7 +1,10 @@
 //! What `--invariance` and `explain` found, as raw text.
 
+use super::facts::{Facts, Label};
 use super::layers;
+use super::tables::drift_columns;
 use crate::gate::{CauseKind, Certainty, Comparison, Explanation};
+use crate::task::{Task, Words};
 use crate::util::{Table, count, scientific, shorten};
 use crate::verdict::JudgedEffect;
 
@@ -18,27 +21,20 @@ fn invariance(comparison: &Comparison) -> Table {
             (true, None) => ("pass", &effect.worst),
             (false, _) => ("FAIL", &effect.worst),
         };
-        [
-            host,
-            &effect.name,
-            result,
-            &effect.questions.to_string(),
-            &scientific(effect.max_abs_dp),
-            &effect.flips.to_string(),
-            worst,
-        ]
-        .map(String::from)[skip..]
+        let [answers, flips] = [effect.questions, effect.flips].map(|it| it.to_string());
+        [host, &effect.name, result, &answers, &scientific(effect.max_abs_dp), &flips, worst].map(String::from)[skip..]
             .to_vec()
     });
-    let header = ["host", "effect", "result", "questions", "max |dp|", "flips", "worst"];
-    Table::new("Invariance: does an answer depend on anything but its question?", &header[skip..], rows)
+    let [max, _] = drift_columns(comparison.task());
+    let header = ["host", "condition", "result", "answers", &max, "flips", "worst"];
+    Table::new("Invariance: does an answer depend on anything but its request?", &header[skip..], rows)
         .with_results(2 - skip, failed)
 }
 
-fn experiments(explanation: &Explanation) -> Table {
+fn experiments(explanation: &Explanation, task: Task) -> Table {
     let rows = explanation.experiments.iter().map(|experiment| {
         vec![
-            if experiment.args.is_empty() { "(the same again)".into() } else { experiment.args.join(" ") },
+            if experiment.args.is_empty() { "(no change)".into() } else { experiment.args.join(" ") },
             format!("{} {}", if experiment.all_cases { "all" } else { "worst" }, experiment.questions),
             scientific(experiment.max_abs_dp),
             experiment.flips.to_string(),
@@ -53,25 +49,26 @@ fn experiments(explanation: &Explanation) -> Table {
             },
         ]
     });
-    Table::new("Experiments", &["setting", "questions", "max |dp|", "flips", "speed", "result"], rows)
+    Table::new("Experiments", &["setting", "answers", &drift_columns(task)[0], "flips", "speed", "result"], rows)
 }
 
 pub fn tables(comparison: &Comparison) -> Vec<Table> {
     let explained = comparison.explanation.iter().flat_map(|it| {
         let tensors = it.changed_tensors.as_deref().map(layers::changed_tensors);
-        [Some(experiments(it)), tensors, it.layers.as_ref().map(layers::by_depth)]
+        [Some(experiments(it, comparison.task())), tensors, it.layers.as_ref().map(layers::by_depth)]
     });
     [invariance(comparison)].into_iter().chain(explained.flatten()).collect()
 }
 
 /// What `explain` concluded.
-pub fn findings(comparison: &Comparison) -> Vec<(&'static str, String)> {
+pub fn findings(comparison: &Comparison) -> Facts {
     let Some(explanation) = &comparison.explanation else { return Vec::new() };
+    let Words { unit, drift, .. } = comparison.task().words();
     let traced = explanation.layers.iter().flat_map(layers::findings);
     if explanation.causes.is_empty() {
         let passed = comparison.hosts.iter().all(|host| host.verdict().passed);
         return passed
-            .then(|| ("cause", "none: there is nothing to explain".to_owned()))
+            .then(|| (Label::Cause, "none: there is nothing to explain".to_owned()))
             .into_iter()
             .chain(traced)
             .collect();
@@ -79,33 +76,31 @@ pub fn findings(comparison: &Comparison) -> Vec<(&'static str, String)> {
     let causes = explanation.causes.iter().flat_map(|cause| {
         let how_sure = match cause.certainty {
             Certainty::Confirmed => "confirmed by an experiment",
-            Certainty::Likely => "likely: the difference was measured, and no experiment could undo it",
-            Certainty::Suspected => "suspected: nothing here could test it",
+            Certainty::Likely => "likely: the difference was measured, but no experiment could undo it",
+            Certainty::Suspected => "suspected: it could not be tested from here",
         };
-        let how_sure = (cause.kind != CauseKind::Unknown).then(|| ("how sure", how_sure.to_owned()));
-        let named = ("cause", format!("{}: {}", cause.kind, cause.evidence));
-        [Some(named), how_sure, Some(("so", cause.next.clone()))].into_iter().flatten()
+        let how_sure = (cause.kind != CauseKind::Unknown).then(|| (Label::Plain("confidence"), how_sure.to_owned()));
+        let named = (Label::Cause, format!("{}: {}", cause.kind, cause.evidence));
+        [Some(named), how_sure, Some((Label::Plain("what to do"), cause.next.clone()))].into_iter().flatten()
     });
     let ruled_out = explanation.ruled_out.chunk_by(|a, b| a.evidence == b.evidence).map(|alike| {
         let kinds: Vec<String> = alike.iter().map(|it| it.kind.to_string()).collect();
-        ("ruled out", format!("{}: {}", kinds.join(" and "), alike[0].evidence))
+        (Label::Plain("ruled out"), format!("{}: {}", kinds.join(" and "), alike[0].evidence))
     });
     let shares = explanation.shares.map(|shares| {
-        let (weights, kernels) = (scientific(shares.weights), scientific(shares.kernels));
+        let ([weights, kernels], sample) =
+            ([shares.weights, shares.kernels].map(scientific), count(shares.questions, unit));
         (
-            "split",
-            format!(
-                "on {}: these weights are {weights} off at float32, and the faster arithmetic moves them by {kernels}",
-                count(shares.questions, "question")
-            ),
+            Label::Plain("breakdown"),
+            format!("on {sample}, {weights} comes from the weights and {kernels} from the kernels"),
         )
     });
     let fix = explanation.fix.as_ref().map_or("none: no setting that was tried passes every case".to_owned(), |fix| {
-        format!("{} passes every case, at max |dp| {}", fix.args.join(" "), scientific(fix.max_abs_dp))
+        format!("{} passes every case, with max {drift} {}", fix.args.join(" "), scientific(fix.max_abs_dp))
     });
     let keys = explanation.fix.iter().filter(|_| comparison.gate_arguments.is_some()).map(|fix| as_keys(&fix.args));
-    let keys = keys.map(|keys| ("to keep it", format!("add to driftgate.toml: {keys}")));
-    causes.chain(traced).chain(ruled_out).chain(shares).chain([("cure", fix)]).chain(keys).collect()
+    let keys = keys.map(|keys| (Label::Plain("to keep it"), format!("add to driftgate.toml: {keys}")));
+    causes.chain(traced).chain(ruled_out).chain(shares).chain([(Label::Fix, fix)]).chain(keys).collect()
 }
 
 /// Flags with their values, as keys of a gate.
@@ -116,8 +111,8 @@ fn as_keys(arguments: &[String]) -> String {
     others.into_iter().map(key).chain(Some(set).filter(|_| !sets.is_empty())).collect::<Vec<_>>().join(" and ")
 }
 
-/// The cure as a server would set it, a setting on each line.
-pub fn serve_with(comparison: &Comparison) -> Vec<(&'static str, String)> {
+/// The fix as a server would set it, one setting per line.
+pub fn serve_with(comparison: &Comparison) -> Facts {
     let fix = comparison.explanation.iter().flat_map(|explanation| &explanation.fix);
-    fix.map(|fix| ("serve with", fix.server_settings.join("\n"))).collect()
+    fix.map(|fix| (Label::ServeWith, fix.server_settings.join("\n"))).collect()
 }

@@ -1,11 +1,11 @@
-//! The HTML page's failing questions: each one's text, and its options on the reference and on each host.
+//! The HTML page's failing answers: each one's text, and its probabilities in the reference and on each host.
 
 use indexmap::IndexMap;
 
 use super::naming::Names;
 use crate::gate::Comparison;
 use crate::run::CaseResult;
-use crate::task::{Move, Neighbours, Pairing, Task};
+use crate::task::{Move, Neighbours, Pairing, Task, Unit};
 use crate::util::{plain, plain_lines, scientific, shorten};
 use crate::verdict::{CaseVerdict, JudgedRun};
 
@@ -37,22 +37,15 @@ pub struct Bar {
     pub moved: String,
 }
 
-/// A failing question's hosts, by case and question. A case that fails with no numbers has no question.
+/// The hosts that fail each answer, by case and answer id. A case that fails with no numbers has no answer id.
 pub type Failing<'a> = IndexMap<(&'a str, Option<&'a str>), Vec<(&'a JudgedRun, &'a CaseVerdict)>>;
 
-/// The worst first.
 pub fn all(comparison: &Comparison) -> Failing<'_> {
-    let mut all = Vec::new();
-    for host in comparison.hosts.iter().filter(|host| !host.verdict().scores.judged.is_empty()) {
-        for case in &host.verdict().scores.failures {
-            all.extend(case.reason.iter().map(|_| (f64::MAX, None, host, case)));
-            all.extend(case.failing().map(|(id, question)| (question.gravity(), Some(id.as_str()), host, case)));
-        }
-    }
-    all.sort_by(|a, b| b.0.total_cmp(&a.0));
     let mut failing = Failing::new();
-    all.into_iter()
-        .for_each(|(_, question, host, case)| failing.entry((&case.id, question)).or_default().push((host, case)));
+    for (host, case, answer) in comparison.failures().into_iter().filter(|it| !it.0.verdict().scores.judged.is_empty())
+    {
+        failing.entry((&case.id, answer.map(|(id, _)| id.as_str()))).or_default().push((host, case));
+    }
     failing
 }
 
@@ -66,7 +59,7 @@ pub fn question<'a>(
     let (shown, more) = failures.split_at(failures.len().min(HOSTS_PER_QUESTION));
     let why = |case: &CaseVerdict| match question.map(|id| &case.questions[id]) {
         Some(it) => match it.figures.cosine {
-            Some(cosine) => format!("{} (|dp| {}, cosine {cosine:.5})", names.why(it), scientific(it.dp)),
+            Some(cosine) => format!("{} (distance {}, cosine {cosine:.5})", names.why(it), scientific(it.dp)),
             None => names.why(it),
         },
         None => case.reason.clone().unwrap_or_default(),
@@ -85,7 +78,11 @@ pub fn question<'a>(
         || Some(expected.request.as_ref()?.json().get("questions")?.get(question?)?.get("instructions")?.to_text());
     let by_token = if names.task.is_per_token() { "token " } else { "" };
     FailingQuestion {
-        name: plain(&question.map_or(expected.id.clone(), |id| format!("{} · {by_token}{id}", expected.id))),
+        name: plain(
+            &question
+                .filter(|_| names.task.definition().unit != Unit::Request)
+                .map_or(expected.id.clone(), |id| format!("{} · {by_token}{id}", expected.id)),
+        ),
         state: names
             .subject(&expected.id, question)
             .map_or("(the request's text was left out)".into(), |text| plain_lines(&shorten(&text, STATE_CHARACTERS))),

@@ -11,7 +11,7 @@ use crate::util::{Failure, Outcome};
 use crate::verdict;
 use crate::verdict::{JudgedEffect, JudgedRun, Verdict};
 
-/// A run file, and also a check report of the standard.
+/// A run file that is also a NoulXP check report.
 #[derive(Serialize)]
 struct CheckReport<'a> {
     #[serde(flatten)]
@@ -26,7 +26,7 @@ struct CheckReport<'a> {
     results: &'a [CaseResult],
 }
 
-/// Its `error`, `narrowed` and `invariance` show the verdict too. Reading the file takes that out again.
+/// Its error, caveats and invariance include the verdict's. Reading the file removes those again.
 pub fn check<'a>(comparison: &'a Comparison, host: &'a JudgedRun) -> impl Serialize {
     let (run, verdict) = (host.run(), host.verdict());
     let fallback = verdict.problems.iter().find(|problem| problem.outcome == Outcome::NotAsAsked);
@@ -66,7 +66,7 @@ struct DiffReport<'a> {
     hosts: Vec<HostRow<'a>>,
 }
 
-/// With a file of gates there is a comparison for each gate and reference, and each host's row names its own.
+/// With driftgate.toml there is a comparison for each gate and reference, and each host's row names its own.
 pub fn diff(comparisons: &[Comparison]) -> impl Serialize {
     let hosts =
         || comparisons.iter().flat_map(|comparison| comparison.hosts.iter().map(move |host| (comparison, host)));

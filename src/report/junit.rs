@@ -2,10 +2,11 @@
 
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
+use super::facts::Label;
 use super::naming::Names;
-use super::{readings, tables};
+use super::{facts, metrics};
 use crate::gate::Comparison;
-use crate::util::{plain, plain_lines, scientific};
+use crate::util::{Failure, count, plain, plain_lines, scientific};
 use crate::verdict::{CaseVerdict, JudgedEffect, JudgedRun};
 
 /// Each token of a long text may fail.
@@ -26,72 +27,60 @@ fn unsuccessful(kind: NonSuccessKind, message: &str, description: &str) -> TestC
 }
 
 fn case_status(case: &CaseVerdict, names: &Names) -> TestCaseStatus {
-    let questions = case.failing().map(|(id, q)| match q.figures.cosine {
-        Some(cosine) => format!("{id}: {} (cosine {})", names.why(q), readings::cosine(cosine)),
-        None => format!("{id}: {} ({} went from {:.4} to {:.4})", names.why(q), names.moved(q), q.expected, q.observed),
+    if case.ok {
+        return TestCaseStatus::success();
+    }
+    let questions = case.failing().map(|(id, it)| match it.figures.cosine {
+        Some(cosine) => format!("{id}: {} (cosine {})", names.why(it), metrics::cosine(cosine)),
+        None => {
+            format!("{id}: {} ({} went from {:.4} to {:.4})", names.why(it), names.moved(it), it.expected, it.observed)
+        }
     });
     let more = case.failing().count().checked_sub(MOST_REASONS + 1).map(|more| format!("and {} more", more + 1));
     let reasons: Vec<String> = case.reason.iter().cloned().chain(questions.take(MOST_REASONS)).chain(more).collect();
-    if case.ok {
-        TestCaseStatus::success()
-    } else {
-        unsuccessful(NonSuccessKind::Failure, &reasons.join("; "), &reasons.join("\n"))
-    }
+    unsuccessful(NonSuccessKind::Failure, &reasons.join("; "), &reasons.join("\n"))
 }
 
 fn suite(comparison: &Comparison, host: &JudgedRun) -> TestSuite {
     let (title, names) = (&comparison.title, Names::of(comparison));
     let (run, verdict) = (host.run(), host.verdict());
     let name = plain(&format!("{title} on {}", run.label));
-    let problems = verdict.problems.iter().map(|problem| {
-        let description = [problem.detail.clone(), Some(format!("Next: {}", problem.next))]
-            .into_iter()
-            .flatten()
-            .collect::<Vec<_>>()
-            .join("\n");
-        (
-            format!("(the run: {})", problem.outcome.describe()),
-            unsuccessful(NonSuccessKind::Error, &problem.message, &description),
-        )
-    });
+    let mut all = Vec::new();
+    for Failure { outcome, message, next, detail, .. } in &verdict.problems {
+        let description = detail.as_ref().map_or(String::new(), |detail| format!("{detail}\n")) + "Next: " + next;
+        all.push((
+            format!("(the run: {})", outcome.describe()),
+            unsuccessful(NonSuccessKind::Error, message, &description),
+        ));
+    }
     // Another tool's report names only the cases that failed.
     let cases = if verdict.scores.judged.is_empty() { &verdict.scores.failures } else { &verdict.scores.judged };
-    let whole = (verdict.passed && cases.is_empty()).then(|| ("(the run)".to_owned(), TestCaseStatus::success()));
-    let unasked = run
-        .stopped_early
-        .then(|| (format!("({} cases not asked)", verdict.scores.cases_not_asked), TestCaseStatus::skipped()));
-    let effects = verdict.invariance.iter().map(|JudgedEffect { effect, passed }| {
-        let message = format!(
-            "max |dp| {}, {} flips; the worst is {}",
-            scientific(effect.max_abs_dp),
-            effect.flips,
-            effect.worst
-        );
-        (
-            format!("(invariance: {})", effect.name),
-            match (passed, &effect.not_measured) {
-                (true, Some(_)) => TestCaseStatus::skipped(),
-                (true, None) => TestCaseStatus::success(),
-                (false, _) => unsuccessful(NonSuccessKind::Failure, &message, ""),
-            },
-        )
-    });
-    let all = problems
-        .chain(whole)
-        .chain(cases.iter().map(|case| (case.id.clone(), case_status(case, &names))))
-        .chain(effects)
-        .chain(unasked);
+    all.extend((verdict.passed && cases.is_empty()).then(|| ("(the run)".to_owned(), TestCaseStatus::success())));
+    all.extend(cases.iter().map(|case| (case.id.clone(), case_status(case, &names))));
+    for JudgedEffect { effect, passed } in &verdict.invariance {
+        let (drift, most) = (names.task.words().drift, scientific(effect.max_abs_dp));
+        let message = format!("max {drift} {most}, {}; the worst is {}", count(effect.flips, "flip"), effect.worst);
+        let status = match (passed, &effect.not_measured) {
+            (true, Some(_)) => TestCaseStatus::skipped(),
+            (true, None) => TestCaseStatus::success(),
+            (false, _) => unsuccessful(NonSuccessKind::Failure, &message, ""),
+        };
+        all.push((format!("(invariance: {})", effect.name), status));
+    }
+    if run.stopped_early {
+        all.push((format!("({} cases not run)", verdict.scores.cases_not_asked), TestCaseStatus::skipped()));
+    }
     let mut suite = TestSuite::new(&name);
     for (id, status) in all {
         let mut case = TestCase::new(plain(&id), status);
         case.set_classname(&name);
         suite.add_test_case(case);
     }
-    let narrowed = verdict.caveats.iter().map(|caveat| ("narrowed", caveat.to_string()));
+    let caveats = verdict.caveats.iter().map(|caveat| (Label::Plain("narrowed"), caveat.to_string()));
     for (name, value) in
-        [("summary", verdict.scores.summary())].into_iter().chain(tables::run_facts(run)).chain(narrowed)
+        [(Label::Plain("summary"), host.summary())].into_iter().chain(facts::of_run(run)).chain(caveats)
     {
-        suite.add_property((name, plain(&value).as_str()));
+        suite.add_property((name.to_string().as_str(), plain(&value).as_str()));
     }
     suite
 }

@@ -1,5 +1,6 @@
 //! What `explain --layers` found, as raw text and as the geometry of its chart.
 
+use super::facts::{Facts, Label};
 use crate::gate::{CauseKind, ChangedTensor, Layers, TracedNode};
 use crate::util::{Table, count, plain, scientific, some_of};
 
@@ -19,7 +20,7 @@ fn place_of(node: &TracedNode) -> String {
     format!("{} ({}), {layer}", node.name, node.op)
 }
 
-/// The error that `first` was sought in.
+/// The kind of error in which `first` was found.
 fn error_of(layers: &Layers, node: &TracedNode) -> Option<f64> {
     match layers.cause {
         Some(CauseKind::Weights) => node.weights_error,
@@ -36,32 +37,36 @@ fn compared(layers: &Layers) -> &'static str {
     }
 }
 
-pub fn findings(layers: &Layers) -> Vec<(&'static str, String)> {
+pub fn findings(layers: &Layers) -> Facts {
     let text = match (&layers.problem, &layers.first) {
         (Some(problem), _) => {
             let said = problem.detail.as_ref().map_or(String::new(), |detail| format!(" ({detail})"));
-            format!("not found, since the pass could not be traced: {problem}{said}")
+            format!("not found, since the forward pass could not be traced: {problem}{said}")
         }
         (_, Some(node)) => {
             let reads = Some(some_of(&node.weights, 3)).filter(|weights| !weights.is_empty());
             format!(
-                "{}{}: its error is {}, and the noise {}",
+                "{}{}: its error is {}, above a noise floor of {}",
                 place_of(node),
-                reads.map_or(String::new(), |weights| format!(", which reads {weights}")),
+                reads.map_or(String::new(), |weights| format!(", which uses {weights}")),
                 scientific(error_of(layers, node).unwrap_or_default()),
                 scientific(layers.noise)
             )
         }
-        _ if layers.against_original => "none: no node leaves the noise".to_owned(),
-        _ => "none: the arithmetic is not at fault in this pass. To compare weights, add --against ORIGINAL".to_owned(),
+        _ if layers.against_original => "none: no node's error is above the noise floor".to_owned(),
+        _ => "none: precision is not at fault in this forward pass. To compare weights, add --against ORIGINAL"
+            .to_owned(),
     };
     let fused = (!layers.fused.is_empty()).then(|| {
-        ("fused with", format!("{}; the drift goes away when one of these is exposed", some_of(&layers.fused, 4)))
+        (
+            Label::Plain("fused with"),
+            format!("{}; the drift disappears when one of these is made a graph output", some_of(&layers.fused, 4)),
+        )
     });
-    [("first node", text)].into_iter().chain(fused).collect()
+    [(Label::Plain("first node"), text)].into_iter().chain(fused).collect()
 }
 
-/// Runs of nodes that are of one layer. A node of none stays with those before it, unless it is of the last run.
+/// Groups the nodes by layer. A node outside the layers joins the group before it, or else the output's.
 fn depths(layers: &Layers) -> Vec<(String, &[TracedNode])> {
     let (nodes, mut starts, mut current) = (&layers.nodes, vec![("input".to_owned(), 0)], None);
     for (place, node) in nodes.iter().enumerate() {
@@ -100,7 +105,7 @@ pub fn by_depth(layers: &Layers) -> Table {
 pub fn changed_tensors(changed: &[ChangedTensor]) -> Table {
     let row = |tensor: &ChangedTensor| {
         let how = match (&tensor.was, &tensor.is) {
-            (Some(was), Some(is)) if was == is => format!("other {is} values"),
+            (Some(was), Some(is)) if was == is => format!("different {is} values"),
             (Some(was), Some(is)) => format!("{was} → {is}"),
             (None, _) => "new".to_owned(),
             (_, None) => "gone".to_owned(),

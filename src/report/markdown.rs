@@ -1,7 +1,8 @@
 //! Markdown, for a pull request or a job summary.
 
+use super::facts::Label;
 use super::naming::Names;
-use super::{experiments, plain_words, readings, tables};
+use super::{experiments, facts, metrics, summary, tables};
 use crate::gate::Comparison;
 use crate::util::{Table, plain};
 
@@ -31,35 +32,27 @@ pub(super) fn table(table: &Table) -> Option<String> {
     })
 }
 
-pub(super) fn list(items: impl IntoIterator<Item = (&'static str, String)>) -> Option<String> {
-    let item = |(label, text): (&str, String)| {
+pub(super) fn list(items: impl IntoIterator<Item = (Label, String)>) -> Option<String> {
+    let item = |(label, text): (Label, String)| {
         format!("- **{label}:** {}\n", text.lines().map(escape).collect::<Vec<_>>().join("; "))
     };
     Some(items.into_iter().map(item).collect::<String>()).filter(|list| !list.is_empty())
 }
 
 fn section(comparison: &Comparison) -> String {
-    let mut blocks = vec![Some(format!(
-        "## {}: {}\n\nResult: {}. {}\n",
-        comparison.badge(),
-        escape(&comparison.title),
-        escape(&comparison.headline()),
-        escape(&plain_words::lines(comparison).join(" "))
-    ))];
+    let [title, headline, words] =
+        [comparison.title.clone(), comparison.headline(), summary::lines(comparison).join(" ")].map(|it| escape(&it));
+    let mut blocks = vec![Some(format!("## {}: {title}\n\nResult: {headline}. {words}\n", comparison.badge()))];
     blocks.push(match &comparison.hosts[..] {
-        [host] => (host.verdict().scores.questions > 0).then(|| format!("`{}`\n", host.verdict().scores.summary())),
+        [host] => (host.verdict().scores.questions > 0).then(|| format!("`{}`\n", host.summary())),
         _ => table(&tables::hosts(comparison)),
     });
-    let problems =
-        comparison.hosts.iter().flat_map(|host| host.verdict().problems.iter().map(move |problem| (host, problem)));
-    blocks.push(list(problems.map(|(host, problem)| {
-        ("error", format!("{}: {}. Next: {}", host.run().label, problem.message, problem.next))
-    })));
-    let facts = [experiments::findings, experiments::serve_with, tables::facts, tables::notes, tables::warnings];
-    blocks.push(list(facts.iter().flat_map(|facts| facts(comparison))));
+    blocks.push(list(facts::problems(comparison)));
+    let lines = [experiments::findings, experiments::serve_with, facts::of_comparison, facts::notes, facts::warnings];
+    blocks.push(list(lines.iter().flat_map(|lines| lines(comparison))));
     let shown = [
         tables::worst(comparison, WORST_SHOWN),
-        readings::changes(comparison, WORST_SHOWN),
+        metrics::changes(comparison, WORST_SHOWN),
         tables::differences(comparison),
         tables::pairs(comparison),
     ];
@@ -68,15 +61,13 @@ fn section(comparison: &Comparison) -> String {
     let names = Names::of(comparison);
     for host in comparison.hosts_by_drift().into_iter().take(MOST_DETAILED) {
         let body = [
-            list(tables::drift_line(host, &names).map(|line| ("drift", line))),
+            list(tables::drift_line(host, &names).map(|line| (Label::Plain("drift"), line))),
             table(&tables::breakdown(host)),
             table(&tables::nearest(host, &names)),
         ];
-        let body = body.into_iter().flatten().collect::<Vec<_>>().join("\n");
-        blocks.push(Some(format!(
-            "<details><summary>The drift in detail</summary>\n\nOn {}:\n\n{body}\n</details>\n",
-            escape(&host.run().label)
-        )));
+        let (label, body) = (escape(&host.run().label), Vec::from_iter(body.into_iter().flatten()).join("\n"));
+        blocks
+            .push(Some(format!("<details><summary>Drift in detail</summary>\n\nOn {label}:\n\n{body}\n</details>\n")));
     }
     blocks.into_iter().flatten().collect::<Vec<_>>().join("\n")
 }

@@ -2,6 +2,7 @@
 
 mod charts;
 mod experiments;
+mod facts;
 mod failing;
 mod html;
 pub mod json;
@@ -15,8 +16,8 @@ use std::path::Path;
 use crate::gate::Comparison;
 use crate::util::{Result, files};
 
-mod plain_words;
-mod readings;
+mod metrics;
+mod summary;
 pub mod sweep;
 mod tables;
 pub mod terminal;
@@ -28,9 +29,9 @@ pub use wording::outcome;
 pub enum ReportFiles {
     /// `--report` is one run's file.
     OneRun,
-    /// `--report` is a folder, with a file for each package.
+    /// `--report` is a folder, with a file for each model.
     ByModel,
-    /// The same, with a file for each package and card.
+    /// The same, with a file for each model and GPU.
     ByGpu,
     /// `--report` is one file of verdicts on saved runs.
     Diff,
@@ -50,7 +51,7 @@ impl Format {
         all.into_iter().find_map(|(name, format)| (name == flag).then_some(format))
     }
 
-    /// Whether the file starts as our report of a pass does.
+    /// Whether the file starts like a passing report of this or an earlier release.
     pub fn holds_a_pass(self, path: &Path) -> bool {
         let start = files::start_of(path);
         match self {

@@ -1,4 +1,4 @@
-//! Questions and options as a reader knows them: a token's text for its id, and a document's for its number.
+//! Readable names for answers and options: a token's text in place of its id, for example.
 
 use std::collections::HashMap;
 
@@ -15,7 +15,7 @@ const WIDE_AROUND: (usize, usize) = (120, 20);
 pub struct Names<'a> {
     pub task: Task,
     expected: HashMap<&'a str, &'a CaseResult>,
-    /// Only a local run spells its tokens, so each is looked for in all.
+    /// Only a local run saves its tokens' text, so every run is searched.
     runs: Vec<&'a Run>,
 }
 
@@ -23,13 +23,13 @@ impl<'a> Names<'a> {
     pub fn of(comparison: &'a Comparison) -> Self {
         let reference = comparison.reference.as_ref().map(|reference| &reference.run);
         Self {
-            task: reference.map(|run| run.task).unwrap_or_default(),
+            task: comparison.task(),
             expected: reference.map(Run::by_id).unwrap_or_default(),
             runs: reference.into_iter().chain(comparison.hosts.iter().map(JudgedRun::run)).collect(),
         }
     }
 
-    /// An id that we gave a row of traffic says nothing, so the start of its text follows.
+    /// A generated id means nothing to the reader, so the start of the text follows it.
     pub fn case(&self, id: &str) -> String {
         let request = self.expected.get(id).and_then(|it| it.request.as_ref()).filter(|_| id.starts_with("request-"));
         request.map_or(shorten(id, 40), |it| format!("{} \"{}\"", shorten(id, 16), shorten(&it.state_text(), 24)))
@@ -50,7 +50,7 @@ impl<'a> Names<'a> {
         self.around(case, question, AROUND).map_or(format!("token {question}"), |it| format!("{question}: {it}"))
     }
 
-    /// The text that a question is about. For a token, that token is marked in it.
+    /// The text that an answer is about, with its token marked if it has one.
     pub fn subject(&self, case: &str, question: Option<&str>) -> Option<String> {
         question.and_then(|question| self.around(case, question, WIDE_AROUND)).or_else(|| self.of_case(case))
     }

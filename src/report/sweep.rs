@@ -3,7 +3,8 @@
 use askama::Template;
 use indicatif::HumanBytes;
 
-use super::html::{Facts, inert, inert_facts};
+use super::facts::{Facts, Label};
+use super::html::{inert, inert_facts};
 use super::markdown;
 use crate::diagnose::{Sweep, Variant};
 use crate::run::IMPLEMENTATION;
@@ -36,7 +37,9 @@ pub fn headline(sweep: &Sweep) -> String {
     let as_fast = sweep.variants.iter().filter(|it| it.passed && !it.fastest && it.cases_per_second >= slowest(best));
     match as_fast.count() {
         0 => format!("the fastest that passes is {}", name(best)),
-        others => format!("the fastest that passes is {}, with {others} more within its spread", name(best)),
+        others => {
+            format!("the fastest that passes is {}, and {others} more are as fast within the timing noise", name(best))
+        }
     }
 }
 
@@ -61,7 +64,7 @@ pub fn table(sweep: &Sweep) -> Table {
             Some(variant.size_bytes).filter(|&bytes| bytes > 0).map_or("-".to_owned(), |it| HumanBytes(it).to_string()),
         ]
     };
-    let header = ["", "model", "precision", "result", "max |dp|", "flips", "cases/s", "spread", "memory", "size"];
+    let header = ["", "model", "precision", "result", "max drift", "flips", "cases/s", "spread", "memory", "size"];
     Table::new("Each variant", &header, sweep.variants.iter().enumerate().map(row))
         .with_results(3, sweep.variants.iter().map(|it| Some(it.passed)))
 }
@@ -73,21 +76,25 @@ pub fn facts(sweep: &Sweep) -> Facts {
         count(sweep.cases, "case"),
         sweep.device
     );
-    let narrowed: indexmap::IndexSet<String> =
+    let caveats: indexmap::IndexSet<String> =
         sweep.variants.iter().flat_map(|variant| variant.caveats.iter()).map(ToString::to_string).collect();
     let problems = sweep.variants.iter().enumerate().filter_map(|(place, variant)| {
         let problem = variant.problem.as_ref()?;
-        Some(("error", format!("{}: {problem}. Next: {}", mark(place), problem.next)))
+        Some((Label::Error, format!("{}: {problem}. Next: {}", mark(place), problem.next)))
     });
     let reference = format!("{}: {}", sweep.reference.name, sweep.reference.trust);
-    [("reference", reference), ("tolerance", sweep.policy.max_abs_dp.to_string()), ("timed", timed)]
-        .into_iter()
-        .chain(narrowed.into_iter().map(|text| ("narrowed", text)))
-        .chain(problems)
-        .collect()
+    [
+        (Label::Reference, reference),
+        (Label::Plain("tolerance"), sweep.policy.max_abs_dp.to_string()),
+        (Label::Plain("timed"), timed),
+    ]
+    .into_iter()
+    .chain(caveats.into_iter().map(|text| (Label::Caveat, text)))
+    .chain(problems)
+    .collect()
 }
 
-/// Places run from 0 to 1: left to right, and top to bottom.
+/// Coordinates run from 0 to 1: left to right, and top to bottom.
 struct Plot {
     points: Vec<Point>,
     tolerance: f64,
@@ -126,22 +133,18 @@ fn plot(sweep: &Sweep) -> Option<Plot> {
         let (reach, &Variant { passed, fastest, .. }) = (x * variant.speed_spread.unwrap_or(0.0), variant);
         points.push(Point { mark: mark(place), name: plain(&name(variant)), x, y, reach, label_y, passed, fastest });
     }
+    let drift_tick = |power| {
+        (y(10f64.powi(power)), format!("{}1e{power}", if 10f64.powi(power) < 2.0 * LEAST_DRIFT { "≤" } else { "" }))
+    };
     Some(Plot {
         points,
         tolerance: y(sweep.policy.max_abs_dp),
-        drifts: (low as i32..=high as i32)
-            .map(|power| {
-                (
-                    y(10f64.powi(power)),
-                    format!("{}1e{power}", if 10f64.powi(power) < 2.0 * LEAST_DRIFT { "≤" } else { "" }),
-                )
-            })
-            .collect(),
+        drifts: (low as i32..=high as i32).map(drift_tick).collect(),
         speeds: (0..=steps as u32).map(f64::from).map(|it| (it / steps, format!("{}", (it * step) as f32))).collect(),
     })
 }
 
-/// Marks that would meet stand side by side.
+/// Marks that would overlap are drawn side by side.
 pub fn text_plot(sweep: &Sweep) -> Vec<String> {
     let Some(plot) = plot(sweep) else { return Vec::new() };
     let lines = LEAST_LINES.next_multiple_of(2 * (plot.drifts.len() - 1));
@@ -156,7 +159,7 @@ pub fn text_plot(sweep: &Sweep) -> Vec<String> {
     let rows =
         grid.iter().enumerate().map(|(at, cells)| format!("{:>5} │{}", label(at), String::from_iter(cells).trim_end()));
     let ticks = plot.speeds.iter().fold(String::new(), |ticks, (x, label)| format!("{ticks:<0$}{label}", column(*x)));
-    let title = "max |dp| against cases a second; ┄ is the tolerance".to_owned();
+    let title = "max drift against cases per second; ┄ is the tolerance".to_owned();
     [title]
         .into_iter()
         .chain(rows)

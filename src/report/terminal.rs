@@ -7,9 +7,10 @@ use std::path::Path;
 use comfy_table::{ContentArrangement, presets};
 use console::Style;
 
+use super::facts::Label;
 use super::naming::Names;
 use super::wording::badge;
-use super::{experiments, plain_words, readings, sweep, tables};
+use super::{experiments, facts, metrics, summary, sweep, tables};
 use crate::diagnose::{Examination, Sweep};
 use crate::gate::Comparison;
 use crate::run::Run;
@@ -39,7 +40,7 @@ impl Screen {
         }
     }
 
-    /// On stdout, unless a report is going there. A reader that has left changes no outcome.
+    /// On stdout, unless a report is going there. A closed pipe does not change the outcome.
     pub fn show(on_stderr: bool, draw: impl FnOnce(&mut Self)) -> Result<()> {
         let mut screen = Self::new(on_stderr);
         draw(&mut screen);
@@ -74,26 +75,26 @@ impl Screen {
         self.text += &format!("  {}\n", plain(text));
     }
 
-    fn labelled(&mut self, label: &str, text: &str, width: usize) {
+    fn labelled(&mut self, label: Label, text: &str) {
         let style = match label {
-            "error" => Style::new().red().bold(),
-            "warning" | "note" | "narrowed" => Style::new().yellow(),
-            "next" | "cause" | "cure" | "first node" => Style::new().bold(),
+            Label::Error => Style::new().red().bold(),
+            Label::Warning | Label::Note | Label::Caveat => Style::new().yellow(),
+            Label::Next | Label::Cause | Label::Fix => Style::new().bold(),
             _ => Style::new().dim(),
         };
-        let text = text.replace('\n', &format!("\n  {:width$} ", ""));
-        self.text += &format!("  {} {text}\n", self.paint(style, &format!("{label:width$}")));
+        let text = text.replace('\n', &format!("\n  {:LABEL_WIDTH$} ", ""));
+        self.text += &format!("  {} {text}\n", self.paint(style, &format!("{:LABEL_WIDTH$}", label.to_string())));
     }
 
-    fn facts(&mut self, facts: Vec<(&str, String)>) {
-        facts.iter().for_each(|(label, text)| self.labelled(label, &plain(text), LABEL_WIDTH));
+    fn facts(&mut self, facts: impl IntoIterator<Item = (Label, String)>) {
+        facts.into_iter().for_each(|(label, text)| self.labelled(label, &plain(&text)));
     }
 
     pub fn failure(&mut self, failure: &Failure, host: Option<&str>) {
         let place = host.map_or(String::new(), |host| format!("{host}: "));
-        self.labelled("error", &plain(&format!("{place}{}", failure.message)), LABEL_WIDTH);
-        failure.detail.iter().for_each(|detail| self.labelled("it said", &plain_lines(detail), LABEL_WIDTH));
-        self.labelled("next", &plain(&failure.next), LABEL_WIDTH);
+        self.labelled(Label::Error, &plain(&format!("{place}{}", failure.message)));
+        failure.detail.iter().for_each(|detail| self.labelled(Label::Plain("details"), &plain_lines(detail)));
+        self.labelled(Label::Next, &plain(&failure.next));
     }
 
     pub fn table(&mut self, table: &Table) {
@@ -116,59 +117,53 @@ impl Screen {
         }
     }
 
-    pub fn comparisons(&mut self, comparisons: &[Comparison]) {
-        comparisons.iter().for_each(|comparison| self.comparison(comparison));
+    pub fn comparisons(&mut self, comparisons: &[Comparison], verbose: bool) {
+        comparisons.iter().for_each(|comparison| self.comparison(comparison, verbose));
         if comparisons.len() > 1 && comparisons[0].renewal.is_none() {
             let outcome = super::wording::outcome(comparisons);
             let failed: Vec<&String> =
                 comparisons.iter().filter(|each| each.outcome() != Outcome::Passed).map(|each| &each.title).collect();
             let names = if failed.is_empty() { String::new() } else { format!("; failed: {}", some_of(&failed, 10)) };
             let has_gates = comparisons.iter().flat_map(|each| &each.hosts).any(|host| host.run().gate.is_some());
-            let noun = if has_gates { "gate" } else { "package" };
+            let noun = if has_gates { "gate" } else { "model" };
             let (passed, all) = (comparisons.len() - failed.len(), count(comparisons.len(), noun));
             self.heading(badge(outcome), outcome, &format!("{passed} of {all} passed{names}"));
         }
     }
 
-    fn comparison(&mut self, comparison: &Comparison) {
-        self.heading(
-            comparison.badge(),
-            comparison.outcome(),
-            &format!("{}: {}", comparison.title, comparison.headline()),
-        );
-        plain_words::lines(comparison).iter().for_each(|line| self.line(line));
+    fn comparison(&mut self, comparison: &Comparison, verbose: bool) {
+        let title = format!("{}: {}", comparison.title, comparison.headline());
+        self.heading(comparison.badge(), comparison.outcome(), &title);
+        summary::lines(comparison).iter().for_each(|line| self.line(line));
         self.gap();
+        let in_full = verbose || comparison.outcome() != Outcome::Passed || comparison.explanation.is_some();
         let alone = comparison.hosts.len() == 1;
-        if let ([host], true) = (
-            &comparison.hosts[..],
-            comparison
-                .hosts
-                .iter()
-                .any(|host| host.verdict().scores.cases_passed + host.verdict().scores.failures.len() > 0),
-        ) {
-            self.line(&host.verdict().scores.summary());
-            tables::drift_line(host, &Names::of(comparison))
-                .iter()
-                .flat_map(|lines| lines.lines())
-                .for_each(|line| self.line(line));
-            self.gap();
+        if let [host] = &comparison.hosts[..]
+            && host.verdict().scores.cases_passed + host.verdict().scores.failures.len() > 0
+        {
+            self.line(&host.summary());
+            if in_full {
+                tables::drift_line(host, &Names::of(comparison))
+                    .iter()
+                    .flat_map(|it| it.lines())
+                    .for_each(|it| self.line(it));
+                self.gap();
+            }
         }
-        self.facts(tables::facts(comparison));
-        for (_, warning) in tables::warnings(comparison) {
+        self.facts(facts::of_comparison(comparison).into_iter().filter(|(label, _)| in_full || !label.is_detail()));
+        for (_, warning) in facts::warnings(comparison) {
             notice(format_args!("warning: {}: {warning}", comparison.title));
         }
-        self.facts(tables::notes(comparison));
-        tables::inferred(comparison).iter().for_each(|table| self.table(table));
-        if !alone {
-            self.table(&tables::hosts(comparison));
-            self.table(&tables::pairs(comparison));
-        }
-        if !alone || comparison.arguments.is_empty() {
-            self.table(&tables::differences(comparison));
-        }
-        self.table(&tables::worst(comparison, WORST_SHOWN));
-        self.table(&readings::changes(comparison, WORST_SHOWN));
-        experiments::tables(comparison).iter().for_each(|table| self.table(table));
+        self.facts(facts::notes(comparison));
+        let shown = [
+            tables::inferred(comparison).filter(|_| in_full),
+            (!alone).then(|| tables::hosts(comparison)),
+            (!alone).then(|| tables::pairs(comparison)),
+            (!alone || comparison.arguments.is_empty()).then(|| tables::differences(comparison)),
+            Some(tables::worst(comparison, WORST_SHOWN)),
+            (in_full || comparison.renewal.is_some()).then(|| metrics::changes(comparison, WORST_SHOWN)),
+        ];
+        shown.iter().flatten().chain(&experiments::tables(comparison)).for_each(|table| self.table(table));
         for host in &comparison.hosts {
             for problem in &host.verdict().problems {
                 self.gap();
@@ -179,15 +174,11 @@ impl Screen {
         if !findings.is_empty() || next.is_some() {
             self.gap();
         }
-        for (label, text) in findings {
-            self.labelled(label, &plain(&text), LABEL_WIDTH);
-        }
-        for (label, lines) in experiments::serve_with(comparison) {
-            self.labelled(label, &plain_lines(&lines), LABEL_WIDTH);
-        }
-        if let Some(step) = next {
-            self.labelled("next", &plain(&step), LABEL_WIDTH);
-        }
+        self.facts(findings);
+        experiments::serve_with(comparison)
+            .iter()
+            .for_each(|(label, lines)| self.labelled(*label, &plain_lines(lines)));
+        self.facts(next.map(|step| (Label::Next, step)));
     }
 
     pub fn sweep(&mut self, result: &Sweep) {
@@ -200,24 +191,27 @@ impl Screen {
     }
 
     pub fn recording(&mut self, run: &Run, destination: &str) {
-        let questions = count(run.results.iter().map(|result| result.answers.len()).sum(), "question");
+        let questions = count(run.results.iter().map(|result| result.answers.len()).sum(), run.task.words().unit);
         self.heading(
             "RECORDED",
             Outcome::Passed,
             &format!("{}, {questions}, in {destination}", count(run.results.len(), "case")),
         );
         let kept = |all| {
-            ("kept", format!("of {all} requests: the closest calls, and a spread of lengths, labels and alphabets"))
+            (
+                Label::Plain("kept"),
+                format!("from {all} requests: the closest calls, and a spread of lengths, labels and scripts"),
+            )
         };
-        self.facts(run.kept_from.map(kept).into_iter().chain(tables::run_facts(run)).collect());
-        self.facts(run.caveats.iter().map(|caveat| ("narrowed", caveat.to_string())).collect());
+        self.facts(run.kept_from.map(kept).into_iter().chain(facts::of_run(run)));
+        self.facts(run.caveats.iter().map(|caveat| (Label::Caveat, caveat.to_string())));
         self.table(&run.package.table_of_inferred());
     }
 
     pub fn done(&mut self, word: &str, what: &str, next: &str) {
         self.text.push('\n');
         self.heading(word, Outcome::Passed, what);
-        self.labelled("next", &plain(next), LABEL_WIDTH);
+        self.labelled(Label::Next, &plain(next));
     }
 
     pub fn examination(&mut self, examination: &Examination) {
@@ -230,12 +224,14 @@ impl Screen {
         };
         self.heading(word, outcome, &format!("{}{why}", examination.subject));
         let width = examination.facts.keys().map(String::len).fold(LABEL_WIDTH, usize::max);
-        examination.facts.iter().for_each(|(label, text)| self.labelled(label, &plain(text), width));
+        for (name, text) in &examination.facts {
+            self.text += &format!("  {} {}\n", self.paint(Style::new().dim(), &format!("{name:width$}")), plain(text));
+        }
         for table in &examination.tables {
             if table.rows.is_empty() { self.line(&table.title) } else { self.table(table) }
         }
         self.gap();
-        self.facts(examination.warnings.iter().map(|warning| ("warning", warning.clone())).collect());
+        self.facts(examination.warnings.iter().map(|warning| (Label::Warning, warning.clone())));
         examination.problems.iter().for_each(|problem| self.failure(problem, None));
     }
 }

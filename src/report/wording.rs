@@ -1,27 +1,27 @@
 //! How every format words a result: its badge, its headline and its next step.
 
+use std::cmp::Reverse;
+
 use crate::gate::{CauseKind, Comparison, Explanation};
 use crate::run::Run;
+use crate::task::Task;
 use crate::util::{Outcome, count, shell_line};
-use crate::verdict::{JudgedRun, Reference, ReferenceKind};
+use crate::verdict::{CaseVerdict, JudgedRun, QuestionVerdict, Reference, ReferenceKind};
 
 const APPROVED: &str = "approved.json";
+
+type FailedAnswer<'a> = (&'a JudgedRun, &'a CaseVerdict, Option<(&'a String, &'a QuestionVerdict)>);
 
 impl Comparison {
     /// The hosts that have numbers: failing ones first, then by their largest move.
     pub(super) fn hosts_by_drift(&self) -> Vec<&JudgedRun> {
         let mut hosts: Vec<&JudgedRun> =
             self.hosts.iter().filter(|host| host.verdict().scores.drift.is_some()).collect();
-        hosts.sort_by(|a, b| {
-            a.verdict()
-                .passed
-                .cmp(&b.verdict().passed)
-                .then(b.verdict().scores.max_abs_dp.total_cmp(&a.verdict().scores.max_abs_dp))
-        });
+        hosts.sort_by_key(|host| (host.verdict().passed, Reverse(host.verdict().scores.max_abs_dp.to_bits())));
         hosts
     }
 
-    /// A new version is meant to answer differently, so for `renew` that is no failure.
+    /// A new version is meant to answer differently, so for `renew` that is not a failure.
     fn is_new_version(&self) -> bool {
         self.renewal.is_some() && self.outcome() == Outcome::Differs
     }
@@ -35,10 +35,8 @@ impl Comparison {
         let why = format!("{} (exit {})", outcome.describe(), outcome.exit_code());
         match &self.hosts[..] {
             _ if self.is_new_version() => "the new version answers differently".into(),
-            [host] if failed == 0 && !host.verdict().caveats.is_empty() => {
-                "passed, with limits (see 'narrowed' below)".into()
-            }
-            [_] if failed == 0 => "every recorded question got its recorded answer".into(),
+            [host] if failed == 0 && !host.verdict().caveats.is_empty() => "passed with caveats".into(),
+            [_] if failed == 0 => "the answers match the reference".into(),
             [_] => why,
             hosts if failed == 0 => format!("all {} passed", count(hosts.len(), "run")),
             hosts => format!("{failed} of {} failed; {why}", count(hosts.len(), "run")),
@@ -49,11 +47,11 @@ impl Comparison {
         shell_line(["driftgate", name].into_iter().chain(self.arguments.iter().chain(more).map(String::as_str)))
     }
 
-    /// Other weights pass only against a run of their own, with the arithmetic that they are checked with.
+    /// Different weights only pass against their own reference, recorded at the precision of the check.
     fn approval(&self, host: &JudgedRun, explanation: &Explanation) -> Option<String> {
         let has_other_weights = explanation.causes.iter().any(|cause| cause.kind == CauseKind::Weights);
-        let is_sound = host.run().results.iter().all(|result| result.fault.is_none());
-        let precision = host.run().runtime.precision.filter(|_| has_other_weights && is_sound)?.to_string();
+        let is_valid = host.run().results.iter().all(|result| result.fault.is_none());
+        let precision = host.run().runtime.precision.filter(|_| has_other_weights && is_valid)?.to_string();
         let is_a_run = |it: &Reference| matches!(it.origin.kind, ReferenceKind::Float32Run | ReferenceKind::Run);
         if let Some(gate) = self.gate_arguments.as_ref().filter(|_| self.reference.as_ref().is_some_and(is_a_run)) {
             let target = ["--device", &host.run().runtime.device, "--precision", &precision];
@@ -86,17 +84,37 @@ impl Comparison {
             Some(explanation) => self.approval(host, explanation),
             None if self.arguments.is_empty() => Some(explain_elsewhere(host.run())),
             None if host.verdict().scores.failures.is_empty() && host.run().runtime.api.is_some() => Some(
-                "serve with no prompt cache and one request at a time, or with a float32 cache and wider weights"
+                "turn off the prompt cache and serve one request at a time, or use a float32 KV cache and higher-precision weights"
                     .into(),
             ),
             None if host.verdict().scores.failures.is_empty() => {
-                Some("serve each question alone, or a model that does not quantize its activations".into())
+                Some("serve without batching, or use a model that does not quantize its activations".into())
             }
             None if self.hosts.len() > 1 => {
                 Some(self.command("explain", &["--device".into(), host.run().runtime.device.clone()]))
             }
             None => Some(self.command("explain", &[])),
         }
+    }
+
+    pub(super) fn task(&self) -> Task {
+        let runs = self.reference.iter().map(|reference| &reference.run).chain(self.hosts.iter().map(JudgedRun::run));
+        runs.map(|run| run.task).next().unwrap_or_default()
+    }
+
+    /// Each failing answer, or case that failed with no numbers, the worst first.
+    pub(super) fn failures(&self) -> Vec<FailedAnswer<'_>> {
+        let mut found = Vec::new();
+        for host in &self.hosts {
+            // Another tool's report gives a reason for every failure, which then says nothing of its gravity.
+            let outright = 1.0 + f64::from(u8::from(!host.verdict().scores.judged.is_empty()));
+            for case in &host.verdict().scores.failures {
+                found.extend(case.reason.iter().map(|_| (outright + case.max_dp, (host, case, None))));
+                found.extend(case.failing().map(|answer| (answer.1.gravity(), (host, case, Some(answer)))));
+            }
+        }
+        found.sort_by(|a, b| b.0.total_cmp(&a.0));
+        found.into_iter().map(|(_, failure)| failure).collect()
     }
 }
 

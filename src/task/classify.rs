@@ -32,7 +32,7 @@ struct Asked {
 
 fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'a>> {
     let text = match request.parse()? {
-        // As transformers does, which takes an empty second text for none.
+        // Like transformers, treat an empty second text as absent.
         Asked { text, text_pair: Some(pair) } if !pair.is_empty() => Text::Pair(text, pair),
         Asked { text, .. } => Text::Single(text),
     };
@@ -56,7 +56,7 @@ fn answers(values: Values, tokens: Option<&[u32]>) -> Answers {
         .into()
 }
 
-/// A reply does not say whether its labels exclude each other, so their sum does.
+/// A reply does not say whether it is multi-label, so that is inferred from the sum.
 fn read_answer(_: &Request, reply: &Value) -> Option<Reply> {
     let Some(labels) = read_labels(reply.get("probabilities").filter(|labels| labels.is_object())?) else {
         return Some(not_numbers("probabilities"));

@@ -20,14 +20,14 @@ pub const DEFINITION: Definition = Definition {
     plan,
     words: Words {
         prediction: "nearest neighbour",
-        flips: "nearest neighbours changed",
-        flipped: "its nearest neighbour changed",
-        answer: "vector",
+        unit: "embedding",
+        flipped: "nearest neighbour changed",
+        drift: "distance",
         is_relative: true,
         option: "cosine with",
         options_shown: 5,
-        mark: "each text's cosine with each other one",
-        columns: &["cosine", "|dp|"],
+        mark: "the cosine similarity of each pair of texts",
+
         changes_title: "Nearest neighbours that changed",
         describe_option: |texts, _, _, case| texts.of_case(case),
         ..Words::LABELS
@@ -35,7 +35,7 @@ pub const DEFINITION: Definition = Definition {
     ..USUAL
 };
 
-/// PyTorch divides by no less, so that a vector of zeros stays one.
+/// PyTorch's epsilon, which leaves a zero vector as it is.
 const SHORTEST: f64 = 1e-12;
 
 fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'a>> {

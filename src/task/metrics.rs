@@ -1,4 +1,4 @@
-//! The figures that each field reads beside the drift. They explain a drift, and decide nothing.
+//! Each task's own metrics. They explain a drift, and never decide a verdict.
 
 use serde::Serialize;
 
@@ -10,10 +10,10 @@ use crate::util::{count, scientific};
 pub struct Figures {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cosine: Option<f64>,
-    /// From the reference, over the tokens that both lists hold, with the rest as one. The full one is no less.
+    /// Over the tokens in both top-k lists, with all others pooled. That is a lower bound on the true value.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kl_divergence: Option<f64>,
-    /// How many documents are at another place in the ranking.
+    /// How many documents changed rank.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ranks_changed: Option<usize>,
 }
@@ -25,12 +25,11 @@ pub struct Metrics {
     pub least_cosine: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mean_cosine: Option<f64>,
-    /// Over the tokens that both lists hold, with the rest as one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mean_kl_divergence: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_kl_divergence: Option<f64>,
-    /// The requests in which any document is at another place.
+    /// How many rankings changed at all.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rankings_changed: Option<usize>,
     /// A probability near 0 or 1 hardly moves, however far its logit does.
@@ -57,22 +56,24 @@ impl Metrics {
 
     /// One figure for a host's row, with its heading.
     pub fn headline(&self) -> Option<(&'static str, String)> {
-        let cosine = self.least_cosine.map(|least| ("least cosine", format!("{least:.7}")));
+        let cosine = self.least_cosine.map(|least| ("min cosine", format!("{least:.7}")));
         let divergence = self.mean_kl_divergence.map(|mean| ("mean KL", scientific(mean)));
         let rankings = self.rankings_changed.map(|changed| ("rankings changed", changed.to_string()));
         cosine.or(divergence).or(rankings).or(self.max_logit_drift.map(|most| ("logit drift", scientific(most))))
     }
 
     pub fn lines(&self, answers: usize) -> Vec<String> {
-        let cosines = self.least_cosine.zip(self.mean_cosine).map(|(least, mean)| {
-            format!("cosine least {least:.7}, mean {mean:.7}; |dp| is ‖observed − reference‖ / ‖reference‖")
-        });
+        let cosines = self
+            .least_cosine
+            .zip(self.mean_cosine)
+            .map(|(least, mean)| format!("cosine similarity min {least:.7}, mean {mean:.7}; distance is relative L2"));
         let divergences = self.mean_kl_divergence.zip(self.max_kl_divergence).map(|(mean, most)| {
             let [mean, most] = [mean, most].map(scientific);
-            format!("KL divergence mean {mean}, max {most}, over the tokens that both list, with the rest as one")
+            format!("KL divergence mean {mean}, max {most} (over the shared top-k tokens)")
         });
-        let rankings =
-            self.rankings_changed.map(|changed| format!("ranks changed in {changed} of {}", count(answers, "ranking")));
+        let rankings = self
+            .rankings_changed
+            .map(|changed| format!("the order changed in {changed} of {}", count(answers, "ranking")));
         let logits = self.max_logit_drift.map(|most| format!("logits moved by up to {}", scientific(most)));
         [cosines, divergences, rankings, logits].into_iter().flatten().collect()
     }
@@ -80,7 +81,7 @@ impl Metrics {
 
 /// Under a softmax only the gaps between logits count, so this is the largest change of a gap.
 fn logit_drift(was: &Answer, now: &Answer) -> Option<f64> {
-    /// Nearer to 1 than this, a float32 no longer tells its logit.
+    /// Closer to 1 than this, a float32 probability has lost its logit.
     const SATURATED: f64 = 1.0 - 1e-4;
     let changes = |logit: fn(f64) -> f64| {
         let pairs = was.numbers().into_iter().zip(now.numbers());

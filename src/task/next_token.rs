@@ -1,5 +1,5 @@
-//! `next-token`: after each token of a text, the likeliest next ones. Nothing is generated, so one difference cannot
-//! grow into another text.
+//! `next-token`: the top-k next tokens at each position of a text. Nothing is generated, so one difference cannot
+//! snowball into a different text.
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -26,12 +26,12 @@ pub const DEFINITION: Definition = Definition {
     output: Output::VocabularyLogits,
     plan,
     words: Words {
-        prediction: "likeliest next token",
-        flips: "top tokens flipped",
+        unit: "token position",
+        prediction: "top token",
         option: "next token",
         options_shown: 5,
-        mark: "each likely next token",
-        columns: &["after token", "next", "reference", "observed", "|dp|"],
+        mark: "each top-k token",
+
         name_option: name_token,
         ..Words::LABELS
     },
@@ -75,13 +75,13 @@ fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary
         (Prompt::Messages(messages), Some(chat)) => Text::Prompt(chat.render(&messages)?),
         (Prompt::Messages(_), None) => {
             let message = "the request has \"messages\", and the model has no chat template";
-            return Err(Failure::invalid(message, "give it the whole prompt as \"text\"").into());
+            return Err(Failure::invalid(message, "pass the whole prompt as \"text\"").into());
         }
     };
     Ok(Plan::new(vec![vocabulary.encode(text)?.into_sequence(Read::Top)?], |rows, numbers| {
         let ids = &rows[0].ids;
         finite(&numbers[0])?;
-        // By way of its text, so that a file holds a float32's digits and no more.
+        // Parsed from its text, so that the file holds only a float32's digits.
         let entry = |pair: &[f32]| ((pair[0] as u32).to_string(), pair[1].to_string().parse().expect("it is finite"));
         let lists = numbers[0].chunks(numbers[0].len() / ids.len()).map(|list| list.chunks(2).map(entry).collect());
         Ok(answers(ids, lists.map(Some)))
@@ -96,7 +96,7 @@ fn answers(tokens: &[u32], lists: impl IntoIterator<Item = Option<Probabilities>
     (0..).map(|place: usize| place.to_string()).zip(lists.into_iter().zip(tokens).map(answer)).collect()
 }
 
-/// `lists` has one after each token, or `None` where a server was not asked.
+/// `lists` has the top-k after each token, or `None` for a position that was not sent to the server.
 pub fn top_lists(tokens: &[u32], lists: Vec<Option<Probabilities>>) -> Reply {
     if tokens.is_empty() { Reply::Refusal(NO_TOKENS.into()) } else { Reply::Answers(answers(tokens, lists)) }
 }
@@ -109,7 +109,7 @@ fn read_answer(_: &Request, reply: &Value) -> Option<Reply> {
     Some(match (read_tokens(reply), lists) {
         (None, _) => Reply::Fault("\"tokens\" is not a list of token ids".into()),
         (_, None) => {
-            Reply::Fault("\"top\" holds a key that is no token id, or a value that is not a finite number (NaN)".into())
+            Reply::Fault("\"top\" has a key that is not a token id, or a value that is not a finite number".into())
         }
         (Some(tokens), Some(lists)) if tokens.len() != lists.len() => Reply::Fault(format!(
             "\"top\" has {} lists for {} tokens, and needs one after each",

@@ -26,11 +26,11 @@ pub const DEFINITION: Definition = Definition {
     parts: Some(Parts { how: "each document alone", split, join }),
     recognize_fault,
     words: Words {
-        prediction: "best document",
-        flips: "best documents changed",
+        unit: "ranking",
+        prediction: "top document",
         option: "document",
         mark: "the sigmoid of each document's score",
-        changes_title: "Rankings that changed, the best document first",
+        changes_title: "Rankings that changed, best document first",
         name_option: |_, name| format!("document {name}"),
         describe_option: |_, request, _, name| Search::of(request).ok()?.documents.into_iter().nth(name.parse().ok()?),
         ..Words::LABELS
@@ -98,7 +98,6 @@ fn recognize_fault(failing: &[[&Answers; 2]], tolerance: f64) -> Option<&'static
     let is_reordered = |[was, now]: [Vec<f64>; 2]| {
         was.len() > 1 && was.len() == now.len() && was.iter().zip(now).all(|(was, now)| (was - now).abs() <= tolerance)
     };
-    let fault =
-        "the scores are the reference's in another order: results were sorted, and lost their documents' indexes";
+    let fault = "the scores match the reference in a different order: the results were sorted and lost their indexes";
     failing.iter().all(|pair| is_reordered(pair.map(sorted))).then_some(fault)
 }

@@ -18,7 +18,7 @@ pub const DEFINITION: Definition = Definition {
     unit: Unit::Token,
     output: Output::LabelLogitsPerToken,
     plan,
-    words: Words { columns: &["token", "label", "reference", "observed", "|dp|"], ..Words::LABELS },
+    words: Words { unit: "token", ..Words::LABELS },
     ..USUAL
 };
 
@@ -28,7 +28,7 @@ fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary
         let (logits, ids, labels) = (finite(&numbers[0])?, &rows[0].ids, &model.labelling.names);
         if logits.len() != ids.len() * labels.len() {
             return Err(format!(
-                "the model gave {} logits a token for {} labels",
+                "the model gave {} logits per token for {} labels",
                 logits.len() / ids.len(),
                 labels.len()
             ));

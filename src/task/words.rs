@@ -3,14 +3,14 @@
 use crate::task::Request;
 
 pub struct Words {
+    /// What one answer is for.
+    pub unit: &'static str,
     /// What must not flip.
     pub prediction: &'static str,
-    /// After "3 of 40".
-    pub flips: &'static str,
+
     /// Before "from A to B".
     pub flipped: &'static str,
-    /// What the drift is measured on.
-    pub answer: &'static str,
+    pub drift: &'static str,
     /// The drift is a share of the answer's own size, and not a difference of probabilities.
     pub is_relative: bool,
     /// One of the things that a prediction is chosen from.
@@ -18,8 +18,7 @@ pub struct Words {
     pub options_shown: usize,
     /// What a point of the scatter plot is.
     pub mark: &'static str,
-    /// Of the table of failures.
-    pub columns: &'static [&'static str],
+
     pub changes_title: &'static str,
     pub name_option: fn(&dyn Texts, &str) -> String,
     /// What an option of a question stands for, where the requests say.
@@ -35,16 +34,16 @@ pub trait Texts {
 
 impl Words {
     pub(super) const LABELS: Self = Self {
+        unit: "text",
         prediction: "label",
-        flips: "labels flipped",
         flipped: "flipped",
-        answer: "answer",
+        drift: "drift",
         is_relative: false,
         option: "label",
         options_shown: 12,
         mark: "each label",
-        columns: &["question", "option", "reference", "observed", "|dp|"],
-        changes_title: "Decisions that changed",
+
+        changes_title: "Labels that changed",
         name_option: |_, name| name.to_owned(),
         describe_option: |_, _, _, _| None,
     };

@@ -28,7 +28,7 @@ fn differences_of_kind(runs: &[&Run], wanted: impl Fn(FactKind) -> bool) -> Inde
     differences
 }
 
-/// The largest |dp| and the number of changed decisions between two runs, over the questions that both answered.
+/// The largest drift and the number of changed predictions between two runs, over the answers that both have.
 pub fn distance(a: &Run, b: &Run, neighbours: &Neighbours) -> Option<(f64, usize)> {
     let others = b.by_id();
     let both = a.results.iter().filter_map(|result| Some((result, *others.get(result.id.as_str())?)));

@@ -1,4 +1,4 @@
-//! `--quantile` and `--max-flip-rate`: how many questions may be past the tolerance, and how many may flip.
+//! `--quantile` and `--max-flip-rate`: how many answers may be past the tolerance, and how many may flip.
 
 use std::collections::HashSet;
 
@@ -8,7 +8,7 @@ use super::case::CaseVerdict;
 use super::policy::Policy;
 use crate::run::CaseResult;
 
-/// A question of a request. Copies of a request count once, so that they can neither spend a budget nor grow it.
+/// A request's hash and an answer's id. Duplicate requests count once, so they neither spend a budget nor grow it.
 pub type Question = (String, String);
 
 #[derive(Clone, Copy, Default, Serialize)]
@@ -47,7 +47,7 @@ impl Budget {
         }
     }
 
-    /// For every question of a reference, before any has been asked.
+    /// For every answer of a reference, before any case has run.
     pub fn for_all(policy: &Policy, results: &[CaseResult]) -> Self {
         Self::new(policy, distinct_questions(results.iter().flat_map(|it| it.answers.keys().map(move |id| (it, id)))))
     }

@@ -1,4 +1,4 @@
-//! The rule for one case (SPEC.md 9.3), with thresholds and an allowance for rounding.
+//! Judging one case, by section 9.3 of the NoulXP specification, with thresholds and an allowance for rounding.
 
 use indexmap::IndexMap;
 use serde::Serialize;
@@ -48,16 +48,16 @@ pub struct QuestionVerdict {
     pub option: String,
     pub expected: f64,
     pub observed: f64,
-    /// They are of the options that compete for the decision, and not of one that is read alone.
+    /// That option competes for the prediction (a softmax), and does not stand alone (a sigmoid).
     #[serde(skip)]
     pub moved_rival: bool,
-    /// The observed decision's lead over the next option.
+    /// The observed prediction's lead over the next option.
     pub margin: f64,
     pub crossed: Vec<Crossing>,
     pub tokens_differ: bool,
     #[serde(flatten)]
     pub figures: Figures,
-    /// How much more a token may have moved, where a list of the likeliest does not hold it.
+    /// How much further a token may have moved, if one of the top-k lists lacks it.
     #[serde(skip)]
     pub hidden: f64,
 }
@@ -68,7 +68,7 @@ impl QuestionVerdict {
         self.expected_argmax != self.observed_argmax
     }
 
-    /// It flipped and was no tie, or it crossed a threshold.
+    /// It flipped and was not a tie, or it crossed a threshold.
     pub fn changed_decision(&self) -> bool {
         !self.argmax_ok || !self.crossed.is_empty()
     }
@@ -79,12 +79,12 @@ impl QuestionVerdict {
             .then(|| format!("{flipped} from {} to {}", name(&self.expected_argmax), name(&self.observed_argmax)));
         let crossings =
             self.crossed.iter().map(|crossing| format!("{} crossed {}", name(&crossing.option), crossing.threshold));
-        let others = [(self.over_tolerance, "over tolerance"), (self.tokens_differ, "other tokens")];
+        let others = [(self.over_tolerance, "over tolerance"), (self.tokens_differ, "tokenized differently")];
         let others = others.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_owned());
         flip.into_iter().chain(crossings).chain(others).collect::<Vec<_>>().join("; ")
     }
 
-    /// Changed decisions first, then by size.
+    /// Changed predictions first, then by drift.
     pub fn gravity(&self) -> f64 {
         self.dp + f64::from(u8::from(self.changed_decision()))
     }
@@ -99,10 +99,9 @@ pub struct CaseVerdict {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
     pub questions: IndexMap<String, QuestionVerdict>,
-    /// The reason is that its text has other tokens than in the reference.
     #[serde(skip)]
     pub tokenized_differently: bool,
-    /// Its questions that a server was not asked, on either side.
+    /// How many of its answers were not requested from a server, on either side.
     #[serde(skip)]
     pub unasked: usize,
 }
@@ -145,8 +144,8 @@ impl<'a> Rules<'a> {
         let mut verdict = CaseVerdict { id: expected.id.clone(), ..CaseVerdict::default() };
         verdict.reason = match (&observed.fault, &expected.refusal, &observed.refusal) {
             (Some(fault), ..) => Some(fault.clone()),
-            (_, Some(_), None) => Some("the reference refused this request, and this run answered it".into()),
-            (_, None, Some(refusal)) => Some(format!("refused, and the reference has an answer: {refusal}")),
+            (_, Some(_), None) => Some("the reference refused this request, but this run answered it".into()),
+            (_, None, Some(refusal)) => Some(format!("refused, but the reference has an answer: {refusal}")),
             _ => None,
         };
         if verdict.reason.is_none() {
@@ -171,14 +170,13 @@ impl<'a> Rules<'a> {
                 Some(Some(question)) => _ = verdict.questions.insert(id.clone(), question),
                 Some(None) if wanted.probabilities().next().is_none() => {
                     let [here, there] = [&observed.answers[id], wanted].map(|answer| answer.numbers().len());
-                    verdict.reason = Some(format!("the {id} has {here} values here, and {there} in the reference"))
+                    verdict.reason = Some(format!("the {id} has {here} values, expected {there}"))
                 }
                 Some(None) => {
-                    verdict.reason = Some(format!(
-                        "question '{id}' has another type, other options or another order of them than the reference"
-                    ))
+                    verdict.reason =
+                        Some(format!("the type, options or option order of '{id}' differ from the reference"))
                 }
-                None => verdict.reason = Some(format!("question '{id}' was not answered")),
+                None => verdict.reason = Some(format!("there is no answer for '{id}'")),
             }
         }
         verdict.max_dp = verdict.questions.values().map(|question| question.dp).fold(0.0, f64::max);
@@ -239,7 +237,8 @@ impl<'a> Rules<'a> {
     }
 }
 
-const TOKENS_BEFORE: usize = 6;
+/// How many tokens are shown on each side of one that differs.
+const TOKENS_AROUND: usize = 5;
 
 /// `vocabularies` are the reference's and the run's.
 pub fn tokenized_differently(
@@ -250,20 +249,17 @@ pub fn tokenized_differently(
     let [was, now] = [expected, observed].map(|result| result.answers.values().map(|it| it.token).collect::<Vec<_>>());
     let differing = was.iter().zip(&now).position(|(was, now)| was.is_some() && now.is_some() && was != now);
     let Some(place) = differing else {
-        // A missing answer to any other kind of question is named by the caller.
+        // The caller reports any other missing answer.
         let by_token = was.iter().chain(&now).any(Option::is_some) || now.len() > was.len();
-        let (here, there) = (count(now.len(), "token"), was.len());
-        return (by_token && now.len() != there)
-            .then(|| format!("the text has {here} here, and {there} in the reference: it was cut or split otherwise"));
+        let message =
+            format!("truncated or tokenized differently: {}, expected {}", count(now.len(), "token"), was.len());
+        return (by_token && now.len() != was.len()).then_some(message);
     };
-    let piece = |token: Option<u32>, side: usize| vocabularies[side].get(&token?);
-    let show = |token: Option<u32>, side| {
-        let id = token.unwrap_or_default();
-        piece(token, side).map_or(id.to_string(), |piece| format!("{id} {piece:?}"))
+    let around = |tokens: &[Option<u32>], vocabulary: &Pieces| {
+        let shown = tokens.iter().take(place + TOKENS_AROUND).skip(place.saturating_sub(TOKENS_AROUND));
+        shown.filter_map(|token| Some(vocabulary.get(&(*token)?)?.as_str())).collect::<String>()
     };
-    let before = now[place.saturating_sub(TOKENS_BEFORE)..place].iter().filter_map(|&token| piece(token, 1));
-    let before: String = before.map(String::as_str).collect();
-    let after = if before.is_empty() { String::new() } else { format!(", after {before:?},") };
-    let (here, there) = (show(now[place], 1), show(was[place], 0));
-    Some(format!("the text is split otherwise: token {place}{after} is {here} here, and {there} in the reference"))
+    let texts = [("got", around(&now, vocabularies[1])), ("the reference has", around(&was, vocabularies[0]))];
+    let texts = texts.map(|(side, text)| if text.is_empty() { text } else { format!("; {side} {text:?}") }).concat();
+    Some(format!("tokenized differently: token {place} is {}, expected {}{texts}", now[place]?, was[place]?))
 }

@@ -1,4 +1,4 @@
-//! Holding what a saved run says of itself to its own evidence.
+//! Checking a saved run's claims against its own evidence.
 
 use crate::run::{Run, TargetKind, provider_device};
 use crate::settings::{Device, EXACT_ERROR, Precision};
@@ -7,7 +7,7 @@ use crate::util::{Failure, ProblemKind, scientific};
 
 const NEXT: &str = "run the check again: this file was edited, or is damaged";
 
-/// The first claim of the run's that its evidence does not bear out.
+/// The first claim that the evidence does not support.
 pub fn contradiction(run: &Run) -> Option<Failure> {
     unsupported_claim(run).map(|failure| failure.of_kind(ProblemKind::ContradictedClaim))
 }
@@ -15,16 +15,16 @@ pub fn contradiction(run: &Run) -> Option<Failure> {
 fn unsupported_claim(run: &Run) -> Option<Failure> {
     let mut answers = run.results.iter().flat_map(|result| result.answers.values());
     if run.runtime.target != TargetKind::Url && !answers.all(Answer::is_asked) {
-        return Some(Failure::invalid("the run leaves a question unasked, as only a server's may", NEXT));
+        return Some(Failure::invalid("the run skips an answer, which only a server's run may do", NEXT));
     }
     if run.runtime.target != TargetKind::Local {
         let (stated, seen) = (run.runtime.decimals?, decimals(run.probabilities()));
-        let message = format!("the run says that its answers were rounded to {stated} decimals, and they have more");
+        let message = format!("the run says that its answers were rounded to {stated} decimals, but they have more");
         return seen.is_none_or(|seen| seen > stated).then(|| Failure::invalid(message, NEXT));
     }
     if run.runtime.decimals.is_some() {
         return Some(Failure::invalid(
-            "the run claims an allowance for rounding, and a local run is not rounded",
+            "the run claims an allowance for rounding, but local runs are never rounded",
             NEXT,
         ));
     }
@@ -37,7 +37,7 @@ fn wrong_device(run: &Run) -> Option<String> {
         device.llama_name().as_ref() == Some(observed) || device.onnx_provider().map(provider_device) == Some(observed)
     };
     (!device.is_some_and(names))
-        .then(|| format!("the run says that it was on '{}', and its evidence is of {observed}", run.runtime.device))
+        .then(|| format!("the run claims device '{}', but its placement evidence shows {observed}", run.runtime.device))
 }
 
 fn unproven_exact(run: &Run) -> Option<String> {
@@ -45,9 +45,9 @@ fn unproven_exact(run: &Run) -> Option<String> {
     let needs_probe = runtime.precision > Some(Precision::Fast) && runtime.device() != Some(Device::Cpu);
     match runtime.probe_error {
         Some(error) if error > EXACT_ERROR => {
-            Some(format!("the run's probe of exact was off by {}", scientific(error)))
+            Some(format!("the run failed the float32 matmul self-test, with an error of {}", scientific(error)))
         }
-        None if needs_probe => Some("the run says that it was exact on an accelerator, and has no probe".into()),
+        None if needs_probe => Some("the run claims to be exact on an accelerator, but has no self-test result".into()),
         _ => None,
     }
 }

@@ -1,4 +1,4 @@
-//! What a set of cases exercises, against the standard's minimum (SPEC.md 9.2).
+//! What a set of cases exercises, against the minimum in section 9.2 of the NoulXP specification.
 
 use std::collections::{BTreeMap, BTreeSet};
 

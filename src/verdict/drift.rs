@@ -1,4 +1,4 @@
-//! What the drift means: its spread, where it gathers, and how often decisions may flip.
+//! What the drift means: its spread, where it is largest, and how often predictions may flip.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -39,14 +39,14 @@ pub struct Drift {
     pub p99: f64,
     /// Forgiven ones too.
     pub flips: usize,
-    /// Null where the cases were chosen by `record --keep`, and so are no sample of the traffic.
+    /// Null where the cases were chosen by `record --keep`, and so are not a random sample.
     pub flip_rate: Option<f64>,
     /// One-sided, at 95% (Clopper-Pearson).
     pub flip_rate_upper_bound: Option<f64>,
     pub threshold_crossings: usize,
     pub by_type: Vec<Group>,
     pub by_option_count: Vec<Group>,
-    /// By the characters in the state.
+    /// By the length of the text, in characters.
     pub by_length: Vec<Group>,
     pub by_tag: Vec<Group>,
     pub nearest_to_flipping: Vec<NearFlip>,
@@ -104,7 +104,7 @@ impl Drift {
                     dp: question.dp,
                 }
             });
-        // A repeated request is no new evidence, so it counts once, and as a flip if any of its copies flipped.
+        // A duplicate request adds no evidence, so it counts once, and as a flip if any of its copies flipped.
         let mut distinct: HashMap<_, bool> = HashMap::new();
         for (case, id, question) in &all {
             *distinct.entry((&expected[case.as_str()].request_sha256, *id)).or_default() |= question.flipped();
@@ -145,7 +145,7 @@ pub fn percentile(sorted: &[f64], share: f64) -> Option<f64> {
 
 /// The rate at which so few flips would be seen one time in twenty.
 fn upper_bound(flips: usize, questions: usize) -> f64 {
-    // With every question flipped there is no such distribution, and the bound is 1.
+    // With every answer flipped there is no such distribution, and the bound is 1.
     Beta::new((flips + 1) as f64, (questions - flips) as f64).map_or(1.0, |beta| beta.inverse_cdf(0.95))
 }
 

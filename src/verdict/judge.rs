@@ -7,13 +7,14 @@ use serde::Serialize;
 use super::case::Rounding;
 use super::claims::contradiction;
 use super::coverage::Coverage;
-use super::notes::{least_decimals, notes, warnings};
+use super::notes::{notes, warnings};
 use super::placement::judge_placement;
 use super::policy::Policy;
 use super::reference::{Origin, Reference, ReferenceKind};
 use super::scores::{Scores, different_requests};
 use super::summary;
-use crate::run::{CaveatKind, Caveats, Effect, Run, TargetKind};
+use crate::run::{Agreement, CaveatKind, Caveats, Effect, Refusals, Run, TargetKind};
+use crate::task::Words;
 use crate::util::{Failure, Outcome, ProblemKind, count, scientific};
 
 #[derive(Clone, Serialize)]
@@ -73,6 +74,19 @@ impl JudgedRun {
         change(&mut self.run);
         Self::new(self.run, reference, &self.verdict.policy)
     }
+
+    /// For a decision model, the line that `noulxp check` prints.
+    pub fn summary(&self) -> String {
+        let Scores { cases, cases_passed, questions, max_abs_dp, argmax_agreement, errors, .. } = self.verdict.scores;
+        let (Agreement { agree, total }, Refusals { expected, matched }) = (argmax_agreement, errors);
+        let (Words { unit, drift, .. }, most) = (self.run.task.words(), scientific(max_abs_dp));
+        let (figures, refusals) = match self.run.task.has_questions() {
+            true => (format!("questions {questions}, max {drift} {most}, argmax {agree}/{total}"), "errors"),
+            false => (format!("{}, max {drift} {most}", count(questions, unit)), "refusals"),
+        };
+        let refusals = if expected > 0 { format!(", {refusals} matched {matched}/{expected}") } else { String::new() };
+        format!("cases {cases_passed}/{cases} passed, {figures}{refusals}")
+    }
 }
 
 /// With neither a reference nor a summary, nothing can pass.
@@ -83,7 +97,7 @@ fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
 
     let mut problems = [problems_of_the_run(run, policy), unfit].concat();
     if problems.is_empty() && !differs && (scores.cases_not_asked > 0 || scores.questions == 0) {
-        let message = format!("{} of {} were not asked", scores.cases_not_asked, count(scores.cases, "case"));
+        let message = format!("{} of {} were not run", scores.cases_not_asked, count(scores.cases, "case"));
         problems.push(
             Failure::could_not_run(message, "run the check again, without --fail-fast")
                 .of_kind(ProblemKind::Unfinished),
@@ -93,7 +107,7 @@ fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
         problems.extend(policy.own_failure(run));
     }
     problems.sort_by_key(|problem| Reverse(problem.outcome));
-    // A saved error may claim any outcome, and is still no pass.
+    // A saved error never passes, whatever outcome it claims.
     let gravest = problems.first().map(|problem| problem.outcome.max(Outcome::Differs));
     let outcome = gravest.unwrap_or(if differs { Outcome::Differs } else { Outcome::Passed });
 
@@ -125,7 +139,7 @@ fn score(run: &Run, reference: Option<&Reference>, policy: &Policy) -> (Scores, 
         }
         (None, None) => (Scores::default(), Vec::new()),
         (None, Some(reference)) => match different_requests(run, &reference.run) {
-            Some(failure) => (Scores::none(&reference.run), vec![failure]),
+            Some(failure) => (Scores::none(&reference.run), vec![failure.of_kind(ProblemKind::OtherRequests)]),
             None => (Scores::of(run, reference, policy), Vec::new()),
         },
     }
@@ -153,10 +167,10 @@ fn problems_of_the_run(run: &Run, policy: &Policy) -> Vec<Failure> {
 fn caveats(run: &Run, reference: Option<&Reference>, policy: &Policy, scores: &Scores) -> Caveats {
     let mut all = policy.caveats();
     if let Some(reference) = reference {
-        if let Some(decimals) = least_decimals(run, reference) {
+        if let Some(decimals) = run.runtime.decimals.into_iter().chain(reference.run.runtime.decimals).min() {
             let allowance = scientific(Rounding::of(&reference.run, run).allowance());
             all.push(CaveatKind::RoundedAnswers.because(format!(
-                "rounded answers: with {decimals} decimals, {allowance} is allowed on top of the tolerance"
+                "answers are rounded to {decimals} decimals, so the tolerance is widened by {allowance}"
             )));
         }
         all.extend(reference.caveats(policy));
@@ -164,20 +178,20 @@ fn caveats(run: &Run, reference: Option<&Reference>, policy: &Policy, scores: &S
     let hidden = scores.questions().map(|question| question.hidden).fold(0.0, f64::max);
     if hidden > policy.max_abs_dp {
         all.push(CaveatKind::UnlistedTokens.because(format!(
-            "unlisted tokens: one that a list of the likeliest lacks may have moved {} more than was measured",
+            "a token outside the top-k may have drifted {} more than was measured",
             scientific(hidden)
         )));
     }
     if let unasked @ 1.. = scores.judged.iter().map(|case| case.unasked).sum::<usize>() {
         let (asked, total) = (scores.questions, scores.questions + unasked);
         all.push(CaveatKind::Unasked.because(format!(
-            "a sample: {asked} of {total} questions or positions; the others are past --positions, or cannot be asked of this server"
+            "only {asked} of {total} answers were checked: the rest exceed --positions, or this server cannot return them"
         )));
     }
     run.caveats.and(all)
 }
 
-/// A local run of a package against its own conformance file, with the standard's minimum coverage.
+/// A local run of a package against its own conformance file, with NoulXP's minimum coverage.
 fn shows_conformance(run: &Run, reference: &Reference) -> bool {
     reference.origin.kind == ReferenceKind::PackageConformance
         && reference.run.package.manifest_sha256 == run.package.manifest_sha256

@@ -18,7 +18,7 @@ mod thresholds;
 pub use between::{changed, differences, distance};
 pub use budget::Budget;
 pub use case::{CaseVerdict, QuestionVerdict, Rounding, Rules};
-pub use drift::{Drift, Group};
+pub use drift::{Drift, Group, NearFlip};
 pub use judge::{JudgedEffect, JudgedRun, Verdict};
 pub use notes::truncated_texts;
 pub use placement::{describe_placement, judge_placement};

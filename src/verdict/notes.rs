@@ -1,35 +1,28 @@
 //! What a reader must know to weigh the numbers. None of it changes the outcome.
 
-use super::case::{CaseVerdict, Rounding};
+use super::case::CaseVerdict;
 use super::policy::Policy;
 use super::reference::Reference;
 use super::scores::Scores;
 use crate::run::{Run, TargetKind};
 use crate::task::Unit;
-use crate::util::{count, scientific, some_of};
+use crate::util::{count, some_of};
 
 pub fn warnings(run: &Run, reference: Option<&Reference>) -> Vec<String> {
-    let log = run.runtime.log.iter().flat_map(|log| log.lines()).map(|line| format!("the command said: {line}"));
+    let log = run.runtime.log.iter().flat_map(|log| log.lines()).map(|line| format!("the command's stderr: {line}"));
     reference.into_iter().flat_map(Reference::warnings).chain(log).collect()
 }
 
 pub fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores, policy: &Policy) -> Vec<String> {
     if run.summary.is_some() {
         let tool = &run.runtime.implementation;
-        return vec![format!(
-            "this is the verdict of {tool}: its report holds no answers, and no evidence of where the work ran"
-        )];
+        return vec![format!("this is {tool}'s own verdict: its report has no answers or placement evidence")];
     }
     let Some(reference) = reference else { return Vec::new() };
     let mut notes = Vec::new();
-    if let Some(decimals) = least_decimals(run, reference) {
-        let allowance = scientific(Rounding::of(&reference.run, run).allowance());
-        notes.push(format!(
-            "answers were rounded to {decimals} decimals, so {allowance} is allowed on top of the tolerance"
-        ));
-    }
+
     if reference.has_other_weights(run) {
-        notes.push("the weights are not those that the reference was recorded from".into());
+        notes.push("the weights differ from those that the reference was recorded with".into());
     }
     notes.extend(truncated_texts(run, scores));
     if !scores.failures.is_empty() {
@@ -39,22 +32,20 @@ pub fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores, policy: 
         notes.extend((run.task.definition().recognize_fault)(&failing, policy.max_abs_dp).map(str::to_owned));
     }
     if scores.differ_in_length_alone() {
-        notes.push("the vectors point as the reference's do, and only their lengths differ: one side normalizes them (--normalize)".into());
+        notes.push(
+            "the vectors differ from the reference only in length: one side normalizes them (see --normalize)".into(),
+        );
     }
     if let retokenized @ 1.. = scores.questions().filter(|question| question.tokens_differ).count() {
         notes.push(format!(
-            "{} had other token ids than in the reference: asked differently, not only computed differently",
-            count(retokenized, "question")
+            "{} had different token ids from the reference, so the model's input changed",
+            count(retokenized, run.task.words().unit)
         ));
     }
     notes
 }
 
-pub fn least_decimals(run: &Run, reference: &Reference) -> Option<u8> {
-    run.runtime.decimals.into_iter().chain(reference.run.runtime.decimals).min()
-}
-
-/// A shorter text is past no model's limit.
+/// No model truncates a text that is shorter than this.
 const LONG_TEXT: usize = 200;
 /// Fewer cases may be the shortest by chance.
 const FEWEST_PASSING: usize = 4;
@@ -71,13 +62,14 @@ pub fn truncated_texts(run: &Run, scores: &Scores) -> Option<String> {
         (failing.iter().map(|it| it.characters).min()?, passing().map(|it| it.characters).max()?);
     let ids = some_of(failing.iter().map(|result| &result.id), 3);
     if failing.iter().all(|result| result.cut_by_server) {
-        return Some(format!(
-            "the server cut {} as too long, and just those fail ({ids})",
-            count(failing.len(), "text")
-        ));
+        return Some(format!("the server truncated {}, and only those fail ({ids})", count(failing.len(), "text")));
     }
     let is_telling = failing.iter().all(|result| !result.answers.is_empty()) && passing().count() >= FEWEST_PASSING;
-    (is_telling && shortest > longest_passing && (shortest >= LONG_TEXT || shortest >= 2 * longest_passing)).then(|| {
-        format!("only the longest texts fail ({ids}), so they are most likely cut at another length than the reference's, in silence")
-    })
+    (is_telling && shortest > longest_passing && (shortest >= LONG_TEXT || shortest >= 2 * longest_passing)).then(
+        || {
+            format!(
+                "only the longest texts fail ({ids}): they are probably being silently truncated at a different length"
+            )
+        },
+    )
 }

@@ -1,4 +1,4 @@
-//! Judging where the work ran, both ways.
+//! Judging where the work ran: a GPU run must not use the CPU, nor a CPU run a GPU.
 
 use crate::run::{CPU, NodeGroup, Placement, Role, Run, TargetKind};
 use crate::util::{Failure, ProblemKind, count, some_of};
@@ -21,7 +21,7 @@ fn some_names(groups: &[&NodeGroup]) -> String {
 }
 
 pub fn judge_placement(run: &Run, allowed: &[String]) -> Option<Failure> {
-    // A run that read no row has nothing to place, and nothing that could pass.
+    // A run that computed nothing has no placement to judge, and nothing that could pass.
     let computed = run.results.iter().any(|result| result.refusal.is_none());
     (run.runtime.target == TargetKind::Local && computed)
         .then(|| run.placement.clone().unwrap_or_default().judge(allowed))?
@@ -46,43 +46,22 @@ impl Placement {
         let (weights, nodes): (Vec<_>, Vec<_>) = astray
             .filter(|group| group.role == Role::Weights || !excused(group))
             .partition(|group| group.role == Role::Weights);
+        let (total, ops) = tally(nodes.iter().copied(), 40);
+        let (total, doctor) = (count(total, "node"), "run `driftgate doctor` to see what this host can run");
         let (message, next) = match (nodes.first(), weights.first()) {
-            (Some(group), _) if nothing_ran => {
-                let (total, ops) = tally(nodes.iter().copied(), 40);
-                let message = format!(
-                    "nothing ran on {expected}: all {} of work ran on the {}: {ops}",
-                    count(total, "node"),
-                    group.device
-                );
-                (
-                    message,
-                    "this device takes none of the model's nodes; `driftgate doctor` shows what this host can run",
-                )
+            (Some(NodeGroup { device, .. }), _) if nothing_ran => {
+                (format!("nothing ran on {expected}: all {total} ran on the {device}: {ops}"), doctor)
             }
-            (_, Some(group)) => {
+            (_, Some(NodeGroup { device, .. })) => {
                 let total = count(tally(weights.iter().copied(), 0).0, "weight tensor");
-                (
-                    format!("layers were left off {expected}: {total} stayed on the {}", group.device),
-                    "offload every layer (gpu_layers=-1), on a device that holds them all",
-                )
+                let message = format!("some layers were not offloaded to {expected}: {total} stayed on the {device}");
+                (message, "offload every layer (--set gpu_layers=-1) to a device with enough memory")
             }
-            (Some(group), _) => {
-                let (total, ops) = tally(nodes.iter().copied(), 40);
-                let message = format!(
-                    "work fell back from {expected}: {} ran on the {}: {ops}{}",
-                    count(total, "node"),
-                    group.device,
-                    some_names(&nodes)
-                );
-                (
-                    message,
-                    "export the model without these operators or upgrade the runtime; --allow-cpu-op OP accepts one knowingly",
-                )
-            }
-            (None, None) if nothing_ran => (
-                "there is no evidence of where the work ran".to_owned(),
-                "run the check again; `driftgate doctor` tests the runtime alone",
+            (Some(NodeGroup { device, .. }), _) => (
+                format!("work fell back from {expected}: {total} ran on the {device}: {ops}{}", some_names(&nodes)),
+                "export the model without these operators, upgrade the runtime, or accept one with --allow-cpu-op OP",
             ),
+            (None, None) if nothing_ran => ("there is no evidence of where the work ran".to_owned(), doctor),
             (None, None) => return None,
         };
         Some(Failure::not_as_asked(message, next).of_kind(ProblemKind::Placement))
@@ -98,7 +77,7 @@ pub fn describe_placement(placement: &Placement) -> String {
     let elsewhere = [
         (Role::Shape, "on the CPU for shapes, masks and positions"),
         (Role::Lookup, "on the CPU for the embedding lookup"),
-        (Role::Work, "of work elsewhere"),
+        (Role::Work, "on another device"),
     ];
     for (role, what) in elsewhere {
         if let (total @ 1.., ops) = tally(placement.with_role(role, false), 5) {

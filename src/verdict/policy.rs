@@ -11,10 +11,11 @@ use crate::util::{Failure, Outcome, ProblemKind};
 
 pub const STANDARD_TOLERANCE: f64 = 0.01;
 pub const STANDARD_TIE_MARGIN: f64 = 0.001;
+const NEXT: &str = "run the check on that host again, with that flag";
 /// Clocks differ a little; a run from further ahead would never grow stale.
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
 
-/// Set by the caller alone: nothing in a package or a run can loosen it.
+/// Set by the caller alone: nothing in a model or a run can loosen it.
 #[derive(Clone, Debug, Serialize)]
 pub struct Policy {
     pub max_abs_dp: f64,
@@ -23,7 +24,7 @@ pub struct Policy {
     pub thresholds: Vec<f64>,
     /// Each for one question or label.
     pub named_thresholds: Vec<Threshold>,
-    /// The share of the questions that the tolerance holds for.
+    /// The share of the answers that must be within the tolerance.
     pub quantile: f64,
     pub max_flip_rate: f64,
     #[serde(skip)]
@@ -32,7 +33,7 @@ pub struct Policy {
     pub expected_sha256: Option<String>,
     #[serde(skip)]
     pub max_age: Option<MaxAge>,
-    /// These four are for saved runs. A new run is made as it is asked for.
+    /// These four apply to saved runs. A new run is made with the requested device and precision.
     #[serde(skip)]
     pub device: Option<Device>,
     #[serde(skip)]
@@ -77,10 +78,10 @@ impl Policy {
 
     pub fn caveats(&self) -> Vec<Caveat> {
         let Self { max_abs_dp, tie_margin, quantile, max_flip_rate, .. } = *self;
-        let tolerance = format!("--tolerance {max_abs_dp}: looser than the standard's {STANDARD_TOLERANCE}");
-        let ties = format!("--tie-margin {tie_margin}: looser than the standard's {STANDARD_TIE_MARGIN}");
-        let moves = format!("--quantile {quantile}: the other questions may move past the tolerance");
-        let flips = format!("--max-flip-rate {max_flip_rate}: that share of the decisions may change");
+        let tolerance = format!("--tolerance {max_abs_dp}: looser than the default {STANDARD_TOLERANCE}");
+        let ties = format!("--tie-margin {tie_margin}: looser than the default {STANDARD_TIE_MARGIN}");
+        let moves = format!("--quantile {quantile}: the remaining answers may exceed the tolerance");
+        let flips = format!("--max-flip-rate {max_flip_rate}: that share of the predictions may flip");
         let all = [
             (max_abs_dp > STANDARD_TOLERANCE).then(|| CaveatKind::Tolerance.because(tolerance)),
             (tie_margin > STANDARD_TIE_MARGIN).then(|| CaveatKind::TieMargin.because(ties)),
@@ -104,7 +105,7 @@ impl Policy {
         self.named_thresholds.iter().try_for_each(|threshold| threshold.check_name(reference))
     }
 
-    /// How far each of a case's probabilities can move before it flips a decision, or crosses a threshold.
+    /// How far each of a case's probabilities can move before it flips a prediction or crosses a threshold.
     pub fn room_in(&self, result: &CaseResult, neighbours: &Neighbours) -> impl Iterator<Item = f64> + use<> {
         let mut rooms = Vec::new();
         for (id, answer) in &result.answers {
@@ -119,7 +120,7 @@ impl Policy {
         rooms.into_iter()
     }
 
-    /// What the caller demands of a run besides its numbers, and does not get.
+    /// The caller's requirements, other than on the answers, that a run does not meet.
     pub fn unmet_by(&self, run: &Run) -> Vec<Failure> {
         let stale = self.max_age.and_then(|max_age| max_age.exceeded_by(run));
         [self.wrong_model(&run.package), stale, self.wrong_device(run), self.wrong_precision(run)]
@@ -130,10 +131,10 @@ impl Policy {
 
     fn wrong_device(&self, run: &Run) -> Option<Failure> {
         let (asked, runtime) = (self.device.as_ref()?, &run.runtime);
-        // Plain `cuda` is card 0, but a host that ran `cuda:all` has a run for each of its cards.
-        let any_card = *asked == Device::CudaAll || (*asked == Device::Cuda(0) && runtime.cards.is_some());
+        // Plain `cuda` is GPU 0, but a host that ran `cuda:all` has a run for each of its GPUs.
+        let any_gpu = *asked == Device::CudaAll || (*asked == Device::Cuda(0) && runtime.cards.is_some());
         let matches = asked.is_claimed_by(&runtime.device)
-            || (any_card && runtime.device().is_some_and(|device| device.is_cuda()))
+            || (any_gpu && runtime.device().is_some_and(|device| device.is_cuda()))
             || (*asked == Device::Gpu && runtime.hardware == Some(Hardware::Gpu));
         let made = match runtime.device.as_str() {
             "" => "does not say where it ran".to_owned(),
@@ -143,42 +144,35 @@ impl Policy {
             }
             _ => return None,
         };
-        Some(
-            Failure::not_as_asked(
-                format!("--device {asked} was asked for, and the run {made}"),
-                "run the check there again, on that device",
-            )
-            .of_kind(ProblemKind::WrongDevice),
-        )
+        let message = format!("--device {asked} was requested, but the run {made}");
+        Some(Failure::not_as_asked(message, NEXT).of_kind(ProblemKind::WrongDevice))
     }
 
     fn wrong_precision(&self, run: &Run) -> Option<Failure> {
         let asked = self.precision.filter(|&asked| run.runtime.precision != Some(asked))?;
-        let made =
-            run.runtime.precision.map_or("does not state its own".to_owned(), |made| format!("was made at {made}"));
-        Some(
-            Failure::not_as_asked(
-                format!("--precision {asked} was asked for, and the run {made}"),
-                "run the check there again, at that precision",
-            )
-            .of_kind(ProblemKind::WrongPrecision),
-        )
+        let made = run
+            .runtime
+            .precision
+            .map_or("does not state its precision".to_owned(), |made| format!("was made at {made}"));
+        let message = format!("--precision {asked} was requested, but the run {made}");
+        Some(Failure::not_as_asked(message, NEXT).of_kind(ProblemKind::WrongPrecision))
     }
 
     /// For a report that this policy alone would pass.
     pub fn own_failure(&self, run: &Run) -> Option<Failure> {
         let outcome = run.own_outcome.filter(|&outcome| self.keep_failures && outcome != Outcome::Passed)?;
-        let message =
-            format!("it failed its own check, whose reference or flags were stricter: {}", outcome.describe());
+        let message = format!(
+            "the run failed its original check, which had a stricter reference or flags: {}",
+            outcome.describe()
+        );
         Some(Failure::new(outcome, message, "read that host's own report"))
     }
 
     pub fn wrong_model(&self, package: &ModelInfo) -> Option<Failure> {
         let (expected, found) = (self.expected_sha256.as_ref()?, package.manifest_sha256.as_deref().unwrap_or("none"));
-        let message =
-            format!("this is not the package that was meant: its manifest's sha256 is {found}, not {expected}");
+        let message = format!("this is not the expected model: its sha256 is {found}, expected {expected}");
         (!expected.eq_ignore_ascii_case(found)).then(|| {
-            Failure::invalid(message, "deploy the right package, or update --expect-sha256")
+            Failure::invalid(message, "deploy the right model, or update --expect-sha256")
                 .of_kind(ProblemKind::WrongModel)
         })
     }
@@ -194,10 +188,8 @@ impl MaxAge {
             Ok(_) => return None,
             Err(_) => "the run has no date, so its age is unknown".to_owned(),
         };
-        Some(
-            Failure::could_not_run(message, "run the check on that host again, and check its clock")
-                .of_kind(ProblemKind::StaleRun),
-        )
+        let next = "run the check on that host again, and check its clock";
+        Some(Failure::could_not_run(message, next).of_kind(ProblemKind::StaleRun))
     }
 }
 

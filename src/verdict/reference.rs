@@ -20,7 +20,7 @@ use crate::util::{Failure, Result, some_of};
 #[serde(rename_all = "snake_case")]
 pub enum ReferenceKind {
     PackageConformance,
-    /// A conformance file, or another tool's results, that no package vouches for.
+    /// A conformance file or another tool's results, with no manifest to verify it.
     File,
     Float32Run,
     Run,
@@ -48,17 +48,12 @@ pub struct Reference {
 
 impl Reference {
     pub fn new(run: Run, name: String, of_package: bool) -> Result<Self> {
-        let broke = run
-            .error
-            .clone()
-            .or_else(|| judge_placement(&run, &run.allowed_cpu_ops))
-            .or_else(|| contradiction(&run))
-            .map(|failure| failure.message);
+        let broke = run.error.clone().or(judge_placement(&run, &run.allowed_cpu_ops)).or(contradiction(&run));
         let faulty =
             || run.results.iter().find_map(|result| Some(format!("case '{}': {}", result.id, result.fault.as_ref()?)));
         let partial = || run.stopped_early.then(|| "--fail-fast stopped it early".to_owned());
-        let empty = || (!run.has_answers()).then(|| "it has no answered question".to_owned());
-        if let Some(problem) = broke.or_else(faulty).or_else(partial).or_else(empty) {
+        let empty = || (!run.has_answers()).then(|| "it has no answers".to_owned());
+        if let Some(problem) = broke.map(|it| it.message).or_else(faulty).or_else(partial).or_else(empty) {
             return Err(Failure::invalid(
                 format!("{name} cannot be a reference: {problem}"),
                 "record it again with `driftgate record`",
@@ -75,12 +70,8 @@ impl Reference {
         };
         let (coverage, neighbours) =
             (Coverage::of(&run.results), Neighbours::of(run.results.iter().map(|it| (&it.id, &it.answers))).into());
-        let mut reference = Self {
-            coverage,
-            neighbours,
-            origin: Origin { kind, name, trust: String::new(), of_own_files: false },
-            run,
-        };
+        let origin = Origin { kind, name, trust: String::new(), of_own_files: false };
+        let mut reference = Self { coverage, neighbours, origin, run };
         reference.origin.trust = reference.trust();
         Ok(reference)
     }
@@ -99,7 +90,7 @@ impl Reference {
 
     pub fn warnings(&self) -> Vec<String> {
         let thin = self.origin.kind == ReferenceKind::PackageConformance && !self.coverage.ok;
-        let thin = thin.then(|| format!("coverage is under the standard's minimum: {}", self.coverage.shortfalls()));
+        let thin = thin.then(|| format!("coverage is below NoulXP's minimum: {}", self.coverage.shortfalls()));
         thin.into_iter().chain(mostly_refusals(&self.run)).collect()
     }
 
@@ -109,8 +100,8 @@ impl Reference {
         let mut caveats: Vec<Caveat> = own.iter().map(Caveat::inherit).collect();
         if self.origin.of_own_files {
             caveats.push(CaveatKind::OwnReference.because(
-                "--against-float32: both runs use the same files, so this cannot show a faulty export, a wrong \
-                 tokenizer, or what quantizing the weights lost",
+                "--against-float32: both runs use the same files, so this cannot detect a faulty export, a wrong \
+                 tokenizer or quantization loss",
             ));
             caveats.extend(self.run.runtime.partly_exact.as_ref().map(|why| {
                 let message = format!("--against-float32: the reference is not float32 throughout, since {why}");
@@ -131,16 +122,18 @@ impl Reference {
         let Run { runtime, label, .. } = &self.run;
         let source = match (self.origin.kind, runtime.target) {
             (ReferenceKind::PackageConformance, _) => "the package's own conformance file".to_owned(),
-            (ReferenceKind::File, _) => "a file of answers that no package vouches for".to_owned(),
+            (ReferenceKind::File, _) => "a file of answers, not verified by a manifest".to_owned(),
             (ReferenceKind::Float32Run, _) => {
-                "a float32 run of a model's own graph, so it cannot reveal a faulty export".to_owned()
+                "a float32 run of an exported model, so it cannot reveal a faulty export".to_owned()
             }
             (_, TargetKind::Local) => {
                 format!("the run '{label}', at {} on {}", runtime.precision.unwrap_or_default(), runtime.device)
             }
-            _ => format!("the run '{label}', of a {}", runtime.backend),
+            _ => format!("the run '{label}', answered by a {}", runtime.backend),
         };
-        self.reduced_precision().map_or(source.clone(), |how| format!("{source}; it carries the arithmetic of {how}"))
+        self.reduced_precision().map_or(source.clone(), |how| {
+            format!("{source}; recorded with {how}, whose results vary between machines and versions")
+        })
     }
 
     /// What shows that the reference was not computed in float32, and so is tied to the machine that recorded it.
@@ -163,12 +156,8 @@ impl Reference {
 
     pub fn has_other_weights(&self, run: &Run) -> bool {
         let hashes = |run: &Run| {
-            run.package
-                .files
-                .iter()
-                .filter(|(role, _)| role.starts_with("weights"))
-                .map(|(_, hash)| hash.clone())
-                .collect::<Vec<_>>()
+            let weights = run.package.files.iter().filter(|(role, _)| role.starts_with("weights"));
+            Vec::from_iter(weights.map(|(_, hash)| hash.clone()))
         };
         let (ours, theirs) = (hashes(&self.run), hashes(run));
         !ours.is_empty() && !theirs.is_empty() && ours != theirs
@@ -176,13 +165,8 @@ impl Reference {
 
     /// The same reference, for some of its cases.
     pub fn with_results(&self, results: Vec<CaseResult>) -> Self {
-        let Self { run, origin, coverage, neighbours } = self;
-        Self {
-            run: run.with_results(results),
-            origin: origin.clone(),
-            coverage: coverage.clone(),
-            neighbours: neighbours.clone(),
-        }
+        let (origin, coverage, neighbours) = (self.origin.clone(), self.coverage.clone(), self.neighbours.clone());
+        Self { run: self.run.with_results(results), origin, coverage, neighbours }
     }
 }
 
@@ -197,9 +181,8 @@ pub fn weakness(reference: &Run, policy: &Policy) -> Option<Caveat> {
     let some_are_compared = groups.values().any(|answers| answers.len() > 1);
     let rules = Rules::new(policy, Rounding::default(), Neighbours::NONE);
     let is_weak = some_are_compared && groups.values().all(|answers| midpoint_passes(answers, &rules));
-    is_weak.then(|| {
-        CaveatKind::WeakReference.because("a weak reference: an answer that ignores the request would pass it")
-    })
+    is_weak
+        .then(|| CaveatKind::WeakReference.because("the reference is weak: a model that ignores its input would pass"))
 }
 
 /// The middle of each option's range is as near to all of them as one answer can be.
@@ -212,7 +195,7 @@ fn midpoint_passes(answers: &[&Answer], rules: &Rules) -> bool {
     }
     let middle: Vec<f64> = ranges.into_iter().map(|(least, most)| f64::midpoint(least, most)).collect();
     answers.iter().all(|&expected| {
-        // The options of other answers come with the question, and the likeliest tokens do not.
+        // Options come with the request, but top-k tokens do not.
         let names = if matches!(expected.values, Values::Top(_)) { answers[0] } else { expected };
         rules
             .judge_question(QuestionRef::default(), expected, &names.with_numbers(&middle))

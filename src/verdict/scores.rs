@@ -12,9 +12,9 @@ use super::policy::Policy;
 use super::reference::Reference;
 use super::thresholds::QuestionRef;
 use crate::run::{Agreement, CaseResult, PaddedAnswer, Refusals, Run};
-use crate::util::{Failure, ProblemKind, count, scientific, some_of};
+use crate::util::{Failure, count, scientific, some_of};
 
-/// The keys up to `failures` are those of the standard's check report.
+/// The keys up to `failures` are those of NoulXP's check report.
 #[derive(Clone, Default, Serialize)]
 pub struct Scores {
     pub cases: usize,
@@ -31,7 +31,7 @@ pub struct Scores {
     pub drift: Option<Drift>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub budget: Option<Budget>,
-    /// Every case that was asked, in the reference's order.
+    /// Every case that was run, in the reference's order.
     #[serde(skip)]
     pub judged: Vec<CaseVerdict>,
 }
@@ -48,7 +48,7 @@ impl Scores {
         let judge = |expected: &'_ CaseResult| {
             let observed = *observed.get(expected.id.as_str())?;
             let alone = rules.judge_case(expected, observed);
-            // A budget may cover what is off when it is read alone, and must not cover the padding too.
+            // A budget may cover drift in the unpadded run, but must not also cover what padding adds.
             let base = if alone.ok { Some(expected) } else { Some(observed).filter(|_| policy.has_budget()) };
             let mut padded = run.padded.iter().filter(|padded| alone.reason.is_none() && padded.case == expected.id);
             let reason = padded.find_map(|padded| fault_when_padded(base?, padded, &rules));
@@ -89,16 +89,6 @@ impl Scores {
         let scaled = |it: &&QuestionVerdict| it.over_tolerance && it.dp > 0.1 && it.figures.cosine > Some(0.9999);
         2 * self.questions().filter(scaled).count() > self.questions
     }
-
-    /// The line that `noulxp check` prints.
-    pub fn summary(&self) -> String {
-        let Self { cases, cases_passed, questions, .. } = self;
-        let (Agreement { agree, total }, Refusals { expected, matched }) = (self.argmax_agreement, self.errors);
-        let dp = scientific(self.max_abs_dp);
-        format!(
-            "cases {cases_passed}/{cases} passed, questions {questions}, max |dp| {dp}, argmax {agree}/{total}, errors matched {matched}/{expected}"
-        )
-    }
 }
 
 fn apply_budget(judged: &mut [CaseVerdict], run: &Run, reference: &Run, policy: &Policy) -> Budget {
@@ -115,28 +105,22 @@ fn apply_budget(judged: &mut [CaseVerdict], run: &Run, reference: &Run, policy: 
 
 fn fault_when_padded(expected: &CaseResult, padded: &PaddedAnswer, rules: &Rules) -> Option<String> {
     let wanted = expected.answers.get(&padded.question)?;
-    let fault = match rules.judge_question(
-        QuestionRef::of(expected, &padded.question),
-        wanted,
-        &wanted.with_numbers(&padded.probabilities),
-    ) {
+    let observed = wanted.with_numbers(&padded.probabilities);
+    let fault = match rules.judge_question(QuestionRef::of(expected, &padded.question), wanted, &observed) {
         Some(verdict) if verdict.ok => return None,
-        Some(verdict) => format!("is off by {}", scientific(verdict.dp)),
-        None => "has no finite answer".to_owned(),
+        Some(verdict) => format!("drifts by {}", scientific(verdict.dp)),
+        None => "is not finite".to_owned(),
     };
     Some(format!(
-        "in a padded batch, question '{}' {fault}: the graph may ignore its attention mask (--set batch=row if its server never pads)",
+        "in a padded batch, '{}' {fault}: the graph may ignore its attention mask (use --set batch=row if you never pad)",
         padded.question
     ))
 }
 
 pub fn different_requests(run: &Run, reference: &Run) -> Option<Failure> {
     if run.task != reference.task && !run.results.is_empty() {
-        let message = format!("the run is of the task {}, and the reference of the task {}", run.task, reference.task);
-        return Some(
-            Failure::invalid(message, "compare it with a reference of its own model")
-                .of_kind(ProblemKind::OtherRequests),
-        );
+        let message = format!("the run's task is {}, but the reference's is {}", run.task, reference.task);
+        return Some(Failure::invalid(message, "compare it with the reference for its own model"));
     }
     let expected = reference.by_id();
     let differing = run.results.iter().filter(|result| {
@@ -147,13 +131,8 @@ pub fn different_requests(run: &Run, reference: &Run) -> Option<Failure> {
         let asked: HashSet<&str> = run.results.iter().map(|result| result.id.as_str()).collect();
         ids.extend(reference.results.iter().map(|result| result.id.as_str()).filter(|id| !asked.contains(id)));
     }
-    let message = format!(
-        "the run and the reference are of different requests, in {} ({})",
-        count(ids.len(), "case"),
-        some_of(&ids, 5)
-    );
-    (!ids.is_empty()).then(|| {
-        Failure::invalid(message, "make the run with `driftgate check --reference` and this reference")
-            .of_kind(ProblemKind::OtherRequests)
-    })
+    let (cases, some) = (count(ids.len(), "case"), some_of(&ids, 5));
+    let message = format!("the run and the reference have different requests in {cases} ({some})");
+    (!ids.is_empty())
+        .then(|| Failure::invalid(message, "make the run with `driftgate check --reference` and this reference"))
 }

@@ -49,20 +49,20 @@ pub fn problems(run: &Run, summary: &Summary, reference: Option<&Run>, policy: &
     let mut problems: Vec<Failure> = summary
         .package_problems
         .iter()
-        .map(|problem| Failure::invalid(problem, "mend the package on that host"))
+        .map(|problem| Failure::invalid(problem, "fix the package on that host"))
         .collect();
     let other_cases = reference.is_some_and(|reference| {
         let hashes = reference.package.conformance_sha256.as_ref().zip(run.package.conformance_sha256.as_ref());
         reference.results.len() != summary.cases || hashes.is_none_or(|(ours, theirs)| ours != theirs)
     });
     if other_cases || summary.questions == 0 {
-        let message = "the report is of no questions, or of another conformance file than the reference's";
+        let message = "the report has no questions, or is for a different conformance file from the reference";
         problems.push(Failure::invalid(message, "name that host's package, or its conformance file, as the reference"));
     }
     let finer = policy.thresholds.len() + policy.named_thresholds.len() > 0
         || summary.tolerance["tie_margin"].as_f64().is_none_or(|margin| policy.tie_margin < margin);
     if finer && summary.passed {
-        let message = "the report holds no answers, so --threshold and a finer --tie-margin cannot be judged";
+        let message = "the report has no answers, so --threshold and a smaller --tie-margin cannot be checked";
         problems.push(Failure::could_not_run(message, "run `driftgate check --report` on that host"));
     }
     problems

@@ -21,7 +21,7 @@ pub struct Threshold {
 pub struct QuestionRef<'a> {
     pub case: &'a str,
     pub question: &'a str,
-    /// Under which a redacted run hides its options' names.
+    /// A redacted run hashes its option names with this.
     pub request_sha256: &'a str,
 }
 
@@ -37,7 +37,7 @@ impl Threshold {
         self.name.as_deref().is_none_or(|name| name == asked.question || name == option || is_hidden(name))
     }
 
-    /// A misspelt name would hold nothing, and pass.
+    /// A misspelt name would check nothing, and pass.
     pub fn check_name(&self, reference: &Run) -> Result<()> {
         let all =
             || reference.results.iter().flat_map(|it| it.answers.iter().map(move |(id, answer)| (it, id, answer)));
@@ -55,7 +55,7 @@ impl Threshold {
         };
         let names: indexmap::IndexSet<String> = all().flat_map(names).collect();
         Err(Failure::usage(
-            format!("--threshold {self} names no question and no label of the reference"),
+            format!("--threshold {self} matches no question or label in the reference"),
             format!("it has {}", some_of(names, 12)),
         ))
     }

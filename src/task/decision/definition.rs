@@ -23,8 +23,10 @@ pub const DEFINITION: Definition = Definition {
     parts: Some(Parts { how: "each question alone", split, join: |parts| parts.into_iter().flatten().collect() }),
     crowd: Some(crowd),
     words: Words {
+        unit: "question",
         prediction: "decision",
-        flips: "flipped",
+        drift: "|dp|",
+        changes_title: "Decisions that changed",
         option: "option",
         mark: "each option",
         describe_option,

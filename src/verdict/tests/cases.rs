@@ -95,7 +95,7 @@ fn tokens_differ_only_where_both_sides_hashed_them() {
     };
     assert_eq!(
         [differ(&["1"], &["2"]), differ(&["1"], &["1"]), differ(&[], &["1"]), differ(&["1"], &[])],
-        ["other tokens", "", "", ""]
+        ["tokenized differently", "", "", ""]
     );
 }
 

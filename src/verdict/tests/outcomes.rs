@@ -15,8 +15,9 @@ fn the_totals_count_each_case_once_and_the_worst_failure_is_first() {
         ])
     };
     let (run, recorded) = (run([0.875, 0.125, 0.75], answered("s", &[1.0, 0.0])), run([0.75; 3], refused("s")));
-    let scores = verdict(run, &reference(recorded), &Policy::default()).scores;
-    assert_eq!(scores.summary(), "cases 2/5 passed, questions 3, max |dp| 6.25e-01, argmax 2/3, errors matched 1/2");
+    let host = JudgedRun::new(run, Some(&reference(recorded)), &Policy::default());
+    let scores = &host.verdict().scores;
+    assert_eq!(host.summary(), "cases 2/5 passed, questions 3, max |dp| 6.25e-01, argmax 2/3, errors matched 1/2");
     assert_eq!((scores.mean_abs_dp, scores.cases_not_asked), (0.25, 0));
     assert_eq!(scores.failures.iter().map(|case| &case.id).collect::<Vec<_>>(), ["s", "y", "x"]);
 }
@@ -91,7 +92,7 @@ fn an_answer_that_padding_moves_fails_its_own_case() {
     };
     assert_eq!(reasons(&[0.75, 0.25]), "");
     assert!(reasons(&[0.875, 0.125]).starts_with("x: in a padded batch, question 'q' is off by 1.25e-01"));
-    assert!(reasons(&[]).contains("has no finite answer"));
+    assert!(reasons(&[]).contains("is not finite"));
 }
 
 #[test]

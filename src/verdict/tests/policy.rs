@@ -52,7 +52,7 @@ fn a_saved_run_is_held_to_the_precision_and_the_package() {
     };
     assert_eq!(unmet(&policy, &run(Some(Precision::Exact), "ab")), "");
     assert!(unmet(&policy, &run(Some(Precision::Fast), "ab")).ends_with("was made at fast"));
-    assert!(unmet(&policy, &run(None, "ab")).ends_with("does not state its own"));
+    assert!(unmet(&policy, &run(None, "ab")).ends_with("does not state its precision"));
     assert!(unmet(&policy, &run(Some(Precision::Exact), "cd")).ends_with("is cd, not AB"));
 }
 

@@ -27,13 +27,11 @@ fn judged(changes: Value) -> Verdict {
 
 #[test]
 fn a_report_keeps_its_totals_and_says_whose_verdict_it_is() {
-    let verdict = JudgedRun::new(report(json!({})), None, &Policy::default()).verdict().clone();
-    assert_eq!(
-        verdict.scores.summary(),
-        "cases 2/2 passed, questions 3, max |dp| 1.00e-02, argmax 3/3, errors matched 1/1"
-    );
+    let host = JudgedRun::new(report(json!({})), None, &Policy::default());
+    let verdict = host.verdict();
+    assert_eq!(host.summary(), "cases 2/2 passed, questions 3, max |dp| 1.00e-02, argmax 3/3, errors matched 1/1");
     assert_eq!((verdict.exit_code, verdict.scores.mean_abs_dp), (0, 0.002));
-    assert!(verdict.notes[0].starts_with("this is the verdict of"));
+    assert!(verdict.notes[0].contains("own verdict"));
 }
 
 #[test]

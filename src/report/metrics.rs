@@ -1,4 +1,4 @@
-//! What each field reads beside the drift: cosine, rank changes, KL divergence, and the text around the worst token.
+//! The task's own metrics, and the predictions that changed.
 
 use super::naming::Names;
 use crate::gate::Comparison;
@@ -17,8 +17,9 @@ pub fn cosine(value: f64) -> String {
 pub fn lines(host: &JudgedRun, names: &Names) -> Vec<String> {
     let scores = &host.verdict().scores;
     let worst = questions(host).max_by(|a, b| a.2.dp.total_cmp(&b.2.dp)).filter(|_| names.task.is_per_token());
-    let worst =
-        worst.map(|(case, id, _)| format!("the worst token is in {}, at {}", case.id, names.question(&case.id, id)));
+    let worst = worst.map(|(case, id, _)| {
+        format!("the largest drift is in {}, at position {}", case.id, names.question(&case.id, id))
+    });
     scores.drift.iter().flat_map(|drift| drift.metrics.lines(scores.questions)).chain(worst).collect()
 }
 
@@ -27,7 +28,7 @@ fn questions(host: &JudgedRun) -> impl Iterator<Item = (&CaseVerdict, &String, &
     cases.flat_map(|case| case.questions.iter().map(move |(id, question)| (case, id, question)))
 }
 
-/// The decisions, neighbours or rankings that changed, whether or not they fail the run.
+/// The predictions or rankings that changed, whether or not they fail the run.
 pub fn changes(comparison: &Comparison, most: usize) -> Table {
     let names = Names::of(comparison);
     let with_text = |case: &str| {

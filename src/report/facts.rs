@@ -1,0 +1,181 @@
+//! The labelled lines of a result: where it ran, what it was held to, and its caveats.
+
+use indexmap::IndexMap;
+
+use crate::gate::Comparison;
+use crate::run::{Hardware, Run, TargetKind};
+use crate::settings::{Assignments, Device};
+use crate::util::{count, scientific, some_of};
+use crate::verdict::{Budget, JudgedRun, Policy, Threshold, describe_placement};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Label {
+    Library,
+    Model,
+    Versions,
+    #[strum(to_string = "it claims")]
+    Claims,
+    Placement,
+    #[strum(to_string = "self-test")]
+    SelfTest,
+    #[strum(to_string = "serve with")]
+    ServeWith,
+    Took,
+    Reference,
+    Policy,
+    Budget,
+    Caveat,
+    Note,
+    Warning,
+    Error,
+    Next,
+    Cause,
+    Fix,
+    /// Any line that is neither highlighted nor hidden.
+    #[strum(to_string = "{0}")]
+    Plain(&'static str),
+}
+
+impl Label {
+    /// A pass shows these only with `--verbose`.
+    pub fn is_detail(self) -> bool {
+        use Label::*;
+        matches!(self, Library | Model | Versions | Claims | Placement | SelfTest | Took | Reference | Policy | Budget)
+    }
+}
+
+pub type Facts = Vec<(Label, String)>;
+
+fn hardware(run: &Run) -> Option<String> {
+    let (runtime, processor) = (&run.runtime, &run.machine.processor);
+    match (runtime.hardware, &runtime.device_name) {
+        _ if runtime.device() == Some(Device::Cpu) => Some(processor.clone()).filter(|processor| !processor.is_empty()),
+        (Some(Hardware::Cpu), _) => Some(format!("the CPU: {processor}")),
+        (Some(Hardware::Software), Some(name)) => Some(format!("software: {name}")),
+        (Some(Hardware::Unobserved), None) => Some("hardware unknown".into()),
+        (_, name) => name.clone(),
+    }
+}
+
+pub fn ran_on(run: &Run) -> String {
+    let runtime = &run.runtime;
+    let device = match (runtime.target, runtime.device.as_str()) {
+        (TargetKind::Command | TargetKind::Url, "") => {
+            return format!("a {} that does not report its device", runtime.backend);
+        }
+        (TargetKind::Command | TargetKind::Url, claim) => {
+            return format!("a {} that claims to run on {claim}", runtime.backend);
+        }
+        (_, "") => String::new(),
+        (_, device) => hardware(run).map_or(device.to_owned(), |hardware| format!("{device} ({hardware})")),
+    };
+    let precision = runtime
+        .precision
+        .map(|precision| if runtime.partly_exact.is_some() { "partly exact".into() } else { precision.to_string() });
+    let parts = [device, precision.unwrap_or_default(), runtime.backend.clone()];
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", ")
+}
+
+/// Where and how one run ran.
+pub fn of_run(run: &Run) -> Facts {
+    let (runtime, latency, is_local) = (&run.runtime, &run.latency_ms, run.runtime.target == TargetKind::Local);
+    let pairs = |map: &Assignments, glue: &str| {
+        Vec::from_iter(map.iter().map(|(name, it)| format!("{name}{glue}{it}"))).join("; ")
+    };
+    let padded = run.padded.chunk_by(|a, b| a.case == b.case).count();
+    let padded = (padded > 0).then(|| format!("{} again with padding", count(padded, "case")));
+    let loading = is_local.then(|| format!("after {:.2} s to load", latency.load / 1e3));
+    let threads = runtime.threads.map(|threads| format!("on {}", count(threads, "thread")));
+    let took = [Some(format!("{:.2} s", latency.replay / 1e3)), loading, threads].into_iter().flatten();
+    let digest = |digest| format!("sha256 {digest}, over {}", count(run.package.files.len(), "file"));
+    let facts = [
+        (Label::Plain(if runtime.backend.is_empty() { "requested" } else { "ran on" }), Some(ran_on(run))),
+        (Label::Plain("ran"), Some(Vec::from_iter(runtime.reading.clone().into_iter().chain(padded)).join("; "))),
+        (if is_local { Label::Library } else { Label::Plain("address") }, runtime.address.clone()),
+        (Label::Model, run.package.manifest_sha256.as_ref().filter(|_| run.standard.is_empty()).map(digest)),
+        (if is_local { Label::Versions } else { Label::Claims }, Some(pairs(&runtime.libraries, " "))),
+        (Label::Placement, run.placement.as_ref().map(describe_placement)),
+        (Label::SelfTest, runtime.probe_error.map(|it| format!("a float32 matmul had an error of {}", scientific(it)))),
+        (Label::Plain("not exact"), runtime.partly_exact.clone()),
+        (Label::ServeWith, Some(runtime.server_settings.join("; "))),
+        (Label::Plain("inherited"), Some(pairs(&runtime.inherited, "="))),
+        (Label::Took, (latency.replay > 0.0).then(|| Vec::from_iter(took).join(", "))),
+    ];
+    facts.into_iter().filter_map(|(label, value)| Some((label, value.filter(|value| !value.is_empty())?))).collect()
+}
+
+/// Each problem with its next step, for the formats that have no other place for them.
+pub fn problems(comparison: &Comparison) -> Facts {
+    let all = comparison.hosts.iter().flat_map(|host| host.verdict().problems.iter().map(|it| (&host.run().label, it)));
+    all.map(|(host, it)| (Label::Error, format!("{host}: {}. Next: {}", it.message, it.next))).collect()
+}
+
+pub fn of_comparison(comparison: &Comparison) -> Facts {
+    let mut facts = if let [host] = &comparison.hosts[..] { of_run(host.run()) } else { Vec::new() };
+    // These settings failed, and the fix has its own.
+    let has_fix = comparison.explanation.as_ref().is_some_and(|explanation| explanation.fix.is_some());
+    facts.retain(|(name, _)| !has_fix || *name != Label::ServeWith);
+    facts.extend(
+        comparison
+            .reference
+            .as_ref()
+            .map(|reference| (Label::Reference, format!("{}: {}", reference.origin.name, reference.origin.trust))),
+    );
+    let mut policies: IndexMap<String, Vec<&str>> = IndexMap::new();
+    for host in comparison.hosts.iter().filter(|host| host.verdict().scores.questions > 0) {
+        policies.entry(describe_policy(&host.verdict().policy)).or_default().push(&host.run().label);
+    }
+    let whose = |labels| if policies.len() > 1 { format!("{}: ", some_of(labels, 4)) } else { String::new() };
+    facts.extend(policies.iter().map(|(policy, labels)| (Label::Policy, whose(labels) + policy)));
+    facts.extend(once_for_all_hosts(comparison, |host| {
+        let spent = |Budget { over_tolerance: moved, flips, .. }: &Budget| {
+            let moved = format!("{} past the tolerance ({} allowed)", moved.spent, moved.allowed);
+            (
+                Label::Budget,
+                format!("{moved}; {} flipped or crossed a threshold ({} allowed)", flips.spent, flips.allowed),
+            )
+        };
+        let scores = &host.verdict().scores;
+        scores.budget.iter().filter(|_| scores.questions > 0).map(spent).collect()
+    }));
+    facts
+}
+
+fn describe_policy(policy: &Policy) -> String {
+    let thresholds =
+        policy.thresholds.iter().map(f64::to_string).chain(policy.named_thresholds.iter().map(Threshold::to_string));
+    let thresholds: String = thresholds.map(|threshold| format!(", threshold {threshold}")).collect();
+    format!("tolerance {}, tie margin {}{thresholds}", policy.max_abs_dp, policy.tie_margin)
+}
+
+/// Caveats, notes and warnings, each once, with the hosts that it is about.
+pub fn notes(comparison: &Comparison) -> Facts {
+    once_for_all_hosts(comparison, |host| {
+        let (run, verdict) = (host.run(), host.verdict());
+        let unasked =
+            run.stopped_early.then(|| format!("--fail-fast skipped {}", count(verdict.scores.cases_not_asked, "case")));
+        let remarks = verdict.notes.iter().cloned().chain(unasked).map(|note| (Label::Note, note));
+        verdict.caveats.iter().map(|caveat| (Label::Caveat, caveat.to_string())).chain(remarks).collect()
+    })
+}
+
+pub fn warnings(comparison: &Comparison) -> Facts {
+    once_for_all_hosts(comparison, |host| {
+        host.verdict().warnings.iter().map(|text| (Label::Warning, text.clone())).collect()
+    })
+}
+
+/// Each remark once, with its hosts unless it holds for all.
+fn once_for_all_hosts(comparison: &Comparison, remarks: impl Fn(&JudgedRun) -> Facts) -> Facts {
+    let mut notes: IndexMap<(Label, String), Vec<&str>> = IndexMap::new();
+    for host in &comparison.hosts {
+        for remark in remarks(host) {
+            notes.entry(remark).or_default().push(&host.run().label);
+        }
+    }
+    let named = |((kind, text), labels): ((Label, String), Vec<&str>)| {
+        (kind, if labels.len() == comparison.hosts.len() { text } else { format!("{}: {text}", some_of(labels, 4)) })
+    };
+    notes.into_iter().map(named).collect()
+}
