@@ -196,7 +196,7 @@ fn the_commands_that_1f3c0be_documented_give_their_exit_codes() {
     // The script that made their faulty models is a maintainer's tool, and has another name now.
     let page = |path| read(path).replace("scripts/derive/derive.py", "scripts/plant-fault");
     let pages: Vec<String> = std::fs::read_dir(stored("docs")).unwrap().map(|it| page(it.unwrap().path())).collect();
-    run_console_blocks(&pages);
+    run_console_blocks(&pages, false);
     parse_sh_blocks(&pages);
 }
 
