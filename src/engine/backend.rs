@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::path::Path;
 
+use anyhow::Result;
+
 use super::protocol::{Evidence, Logits, MatmulError, ModelFile, Started};
 use super::trace::Trace;
 use crate::run::Placement;
@@ -15,9 +17,9 @@ pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 /// A runtime that has found its device.
 pub trait Backend {
-    fn probe(&self) -> anyhow::Result<(Vec<MatmulError>, Placement)>;
-    fn load(&self, model: ModelFile, progress: Progress) -> anyhow::Result<Box<dyn Reader + '_>>;
-    fn load_vocabulary(&self, _weights: &Path) -> anyhow::Result<Box<dyn Reader + '_>> {
+    fn probe(&self) -> Result<(Vec<MatmulError>, Placement)>;
+    fn load(&self, model: ModelFile, progress: Progress) -> Result<Box<dyn Reader + '_>>;
+    fn load_vocabulary(&self, _weights: &Path) -> Result<Box<dyn Reader + '_>> {
         anyhow::bail!(NO_VOCABULARY)
     }
 }
@@ -25,19 +27,14 @@ pub trait Backend {
 /// A loaded model.
 pub trait Reader {
     /// `None` means that sharing prefixes changed a bit, and so nothing was read.
-    fn read(
-        &mut self,
-        batches: &[Vec<Sequence>],
-        extra_padding: bool,
-        progress: Progress,
-    ) -> anyhow::Result<Option<Logits>>;
-    fn encode(&self, _text: &Text, _max_length: usize) -> anyhow::Result<Vec<u32>> {
+    fn read(&mut self, batches: &[Vec<Sequence>], extra_padding: bool, progress: Progress) -> Result<Option<Logits>>;
+    fn encode(&self, _text: &Text, _max_length: usize) -> Result<Vec<u32>> {
         anyhow::bail!(NO_VOCABULARY)
     }
-    fn spell(&self, _ids: &[u32]) -> anyhow::Result<Vec<String>> {
+    fn spell(&self, _ids: &[u32]) -> Result<Vec<String>> {
         anyhow::bail!(NO_VOCABULARY)
     }
-    fn trace(&mut self, pass: &[Sequence], nodes: Range<usize>, progress: Progress) -> anyhow::Result<Trace>;
+    fn trace(&mut self, pass: &[Sequence], nodes: Range<usize>, progress: Progress) -> Result<Trace>;
     fn evidence(&self) -> Evidence;
 }
 

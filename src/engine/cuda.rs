@@ -63,11 +63,9 @@ fn ask_driver(cuda: &mut Cuda) -> anyhow::Result<()> {
         for ordinal in 0..count {
             let (mut card, mut name) = (0, [0; 256]);
             driver.get::<unsafe extern "C" fn(*mut c_int, c_int) -> c_int>(b"cuDeviceGet")?(&mut card, ordinal);
-            driver.get::<unsafe extern "C" fn(*mut c_char, c_int, c_int) -> c_int>(b"cuDeviceGetName")?(
-                name.as_mut_ptr(),
-                255,
-                card,
-            );
+            let get_name =
+                driver.get::<unsafe extern "C" fn(*mut c_char, c_int, c_int) -> c_int>(b"cuDeviceGetName")?;
+            get_name(name.as_mut_ptr(), 255, card);
             let attribute =
                 driver.get::<unsafe extern "C" fn(*mut c_int, c_int, c_int) -> c_int>(b"cuDeviceGetAttribute")?;
             let mut capability = (0, 0);
@@ -106,9 +104,8 @@ pub fn describe(card: usize, started: &mut Started) -> Result<(), Failure> {
     started.hardware = Hardware::Gpu;
     started.device_name = Some(cuda.cards[card].name.clone());
     started.libraries.extend(cuda.driver.map(|driver| ("NVIDIA driver".to_owned(), driver)));
-    started
-        .libraries
-        .extend(cuda.version.map(|(major, minor)| ("driver's CUDA".to_owned(), format!("{major}.{minor}"))));
+    let version = cuda.version.map(|(major, minor)| format!("{major}.{minor}"));
+    started.libraries.extend(version.map(|version| ("driver's CUDA".to_owned(), version)));
     Ok(())
 }
 

@@ -44,8 +44,6 @@ pub fn measure(
     let errors: Vec<f64> =
         observed.into_iter().zip(&exact).map(|(observed, exact)| (observed - exact).abs() / scale).collect();
     let sound = errors.len() == exact.len() && errors.iter().all(|error| error.is_finite());
-    MatmulError {
-        weights: weights.to_owned(),
-        error: if sound { errors.into_iter().fold(0.0, f64::max) } else { f64::MAX },
-    }
+    let error = if sound { errors.into_iter().fold(0.0, f64::max) } else { f64::MAX };
+    MatmulError { weights: weights.to_owned(), error }
 }

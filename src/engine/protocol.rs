@@ -18,10 +18,8 @@ pub enum WorkerRequest {
     /// Which NVIDIA cards can be used?
     SurveyCuda,
     SurveyVulkan,
-
     Start(Box<Setup>),
     SelfTest,
-
     Load(ModelFile),
     /// A GGUF with no weights, which can only encode and spell.
     LoadVocabulary(PathBuf),
@@ -54,7 +52,6 @@ pub enum WorkerResponse {
     SurveyedVulkan(Vec<VulkanDevice>),
     Started(Started),
     SelfTested(Vec<MatmulError>, Placement),
-
     Loaded,
     Tokenized(Vec<u32>),
     Detokenized(Vec<String>),

@@ -32,15 +32,12 @@ pub fn survey() -> Result<Vec<VulkanDevice>, Failure> {
 }
 
 fn no_driver(error: Option<vk::Result>) -> Failure {
-    let set = ["VK_DRIVER_FILES", "VK_ICD_FILENAMES", HIDDEN_DRIVERS]
-        .into_iter()
-        .find_map(|name| Some((name, env::var(name).ok()?)));
+    let names = ["VK_DRIVER_FILES", "VK_ICD_FILENAMES", HIDDEN_DRIVERS];
+    let set = names.into_iter().find_map(|name| Some((name, env::var(name).ok()?)));
     let under = set.map_or(String::new(), |(name, value)| format!(" under {name}='{value}'"));
-    let failure = Failure::not_as_asked(
-        format!("this host has no Vulkan driver that shows a device{under}"),
-        "install the GPU's Vulkan driver (mesa-vulkan-drivers for AMD and Intel), and give a container /dev/dri",
-    );
-    failure.with_detail(&error.map_or(String::new(), |error| error.to_string()))
+    let message = format!("this host has no Vulkan driver that shows a device{under}");
+    let next = "install the GPU's Vulkan driver (mesa-vulkan-drivers for AMD and Intel), and give a container /dev/dri";
+    Failure::not_as_asked(message, next).with_detail(&error.map_or(String::new(), |error| error.to_string()))
 }
 
 fn open_loader() -> anyhow::Result<ash::Entry> {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, mpsc};
 use std::{fs, io, thread};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, Result, bail};
 
 use super::backend::{Backend, Reader};
 use super::protocol::{Setup, Started, WorkerRequest, WorkerResponse};
@@ -13,7 +13,7 @@ use super::{cuda, llama, onnx, system, vulkan};
 use crate::settings::Engine;
 
 /// `scratch` is ours to remove, since the gate may be killed before it can.
-pub fn serve(scratch: PathBuf) -> anyhow::Result<()> {
+pub fn serve(scratch: PathBuf) -> Result<()> {
     let reports = Mutex::new(system::take_stdout()?);
     let send = |report: WorkerResponse| {
         let line = serde_json::to_string(&report).expect("a report is JSON") + "\n";
@@ -22,7 +22,7 @@ pub fn serve(scratch: PathBuf) -> anyhow::Result<()> {
     };
     let (orders, inbox) = mpsc::channel();
     thread::spawn(move || {
-        for line in io::stdin().lock().lines().map_while(Result::ok) {
+        for line in io::stdin().lock().lines().map_while(io::Result::ok) {
             let _ = orders.send(line);
         }
         remove_scratch(&scratch);
@@ -30,7 +30,7 @@ pub fn serve(scratch: PathBuf) -> anyhow::Result<()> {
     });
     let mut orders =
         inbox.into_iter().map(|line| serde_json::from_str(&line).context("the worker got a garbled order"));
-    if let Err(error) = obey(&mut orders, &send) {
+    if let Err(error) = obey(&mut orders, send) {
         send(WorkerResponse::Failed(error.into()));
     }
     orders.for_each(drop);
@@ -46,17 +46,14 @@ fn remove_scratch(scratch: &Path) {
     let _ = fs::remove_dir(scratch);
 }
 
-fn start(setup: Setup) -> anyhow::Result<(Box<dyn Backend>, Started)> {
+fn start(setup: Setup) -> Result<(Box<dyn Backend>, Started)> {
     Ok(match setup.engine {
         Engine::Onnx => onnx::Onnx::start(setup).map(|(onnx, started)| (Box::new(onnx) as _, started))?,
         Engine::Llama => llama::Llama::start(setup).map(|(llama, started)| (Box::new(llama) as _, started))?,
     })
 }
 
-fn obey(
-    orders: &mut dyn Iterator<Item = anyhow::Result<WorkerRequest>>,
-    send: &(dyn Fn(WorkerResponse) + Sync),
-) -> anyhow::Result<()> {
+fn obey(mut orders: impl Iterator<Item = Result<WorkerRequest>>, send: impl Fn(WorkerResponse) + Sync) -> Result<()> {
     let runtime: Box<dyn Backend> = match orders.next().transpose()? {
         Some(WorkerRequest::Start(setup)) => {
             let (runtime, started) = start(*setup)?;
@@ -80,7 +77,6 @@ fn obey(
             (WorkerRequest::SelfTest, _) => {
                 runtime.probe().map(|(products, placement)| WorkerResponse::SelfTested(products, placement))?
             }
-
             (WorkerRequest::Load(model), reader) => {
                 *reader = Some(runtime.load(model, &progress)?);
                 WorkerResponse::Loaded
@@ -99,7 +95,6 @@ fn obey(
                     None => WorkerResponse::PrefixesDiffer,
                 }
             }
-
             (WorkerRequest::Trace { pass, nodes }, Some(reader)) => {
                 WorkerResponse::Traced(reader.trace(&pass, nodes, &progress)?)
             }

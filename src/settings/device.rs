@@ -1,6 +1,5 @@
 //! The devices that `--device` names.
 
-use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -20,19 +19,24 @@ const SHORT_NAMES: [(&str, &str); 6] = [
     ("directml", "DmlExecutionProvider"),
 ];
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Device {
     #[default]
     Cpu,
+    #[strum(to_string = "cuda:{0}")]
     Cuda(usize),
+    #[strum(to_string = "cuda:all")]
     CudaAll,
     /// Numbered as llama.cpp numbers them.
+    #[strum(to_string = "vulkan:{0}")]
     Vulkan(usize),
     WebGpu,
     Metal,
     CoreMl,
     Gpu,
     Auto,
+    #[strum(to_string = "{0}")]
     Provider(String),
 }
 
@@ -145,23 +149,6 @@ impl FromStr for Device {
             ("auto", _) => Self::Auto,
             _ if text.ends_with("ExecutionProvider") => Self::Provider(text.to_owned()),
             _ => return Err(format!("use {}", Self::CHOICES)),
-        })
-    }
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::Cuda(card) => return write!(f, "cuda:{card}"),
-            Self::Vulkan(card) => return write!(f, "vulkan:{card}"),
-            Self::Cpu => "cpu",
-            Self::WebGpu => "webgpu",
-            Self::CudaAll => "cuda:all",
-            Self::Metal => "metal",
-            Self::CoreMl => "coreml",
-            Self::Gpu => "gpu",
-            Self::Auto => "auto",
-            Self::Provider(name) => name,
         })
     }
 }

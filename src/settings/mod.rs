@@ -7,6 +7,7 @@ mod serving;
 
 use std::num::{NonZeroU8, NonZeroU16, NonZeroU32};
 
+use clap::ValueEnum;
 pub use device::{Device, OPENVINO, TENSORRT};
 use indexmap::IndexMap;
 pub use keys::{
@@ -17,21 +18,12 @@ pub use passes::Passes;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use serving::{inherited_variables, library_path_line, variable_line};
+use strum::Display;
 
 use crate::util::{Failure, Result};
 
 #[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    PartialOrd,
-    Serialize,
-    Deserialize,
-    JsonSchema,
-    clap::ValueEnum,
-    strum::Display,
+    Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize, JsonSchema, ValueEnum, Display,
 )]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "kebab-case")]
@@ -62,11 +54,8 @@ pub struct Decode {
 
 impl Default for Decode {
     fn default() -> Self {
-        Self {
-            flash_attention: FlashAttention::Auto,
-            kv_cache: CacheType::F16,
-            ubatch: const { NonZeroU32::new(2048).unwrap() },
-        }
+        let ubatch = const { NonZeroU32::new(2048).unwrap() };
+        Self { flash_attention: FlashAttention::Auto, kv_cache: CacheType::F16, ubatch }
     }
 }
 
@@ -127,11 +116,8 @@ pub fn is_temperature(key: &str) -> bool {
 }
 
 impl Settings {
-    pub fn new(
-        precision: Precision,
-        Baseline { decoding, weight_only_int8, may_saturate }: Baseline,
-        device: &Device,
-    ) -> Self {
+    pub fn new(precision: Precision, baseline: Baseline, device: &Device) -> Self {
+        let Baseline { decoding, weight_only_int8, may_saturate } = baseline;
         let (exact, float32) = (precision >= Precision::Exact, precision == Precision::Float32);
         let Decode { flash_attention, kv_cache, ubatch } = decoding.at(precision, device);
         Self {
@@ -179,7 +165,7 @@ impl Settings {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema, ValueEnum, Display)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Api {

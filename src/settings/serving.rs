@@ -61,11 +61,8 @@ const NUMERIC_VARIABLES: [&str; 33] = [
 ];
 
 pub fn inherited_variables() -> Assignments {
-    NUMERIC_VARIABLES
-        .iter()
-        .chain(&VULKAN_NARROW_KERNELS)
-        .filter_map(|&name| Some((name.to_owned(), env::var(name).ok()?)))
-        .collect()
+    let names = NUMERIC_VARIABLES.iter().chain(&VULKAN_NARROW_KERNELS);
+    names.filter_map(|&name| Some((name.to_owned(), env::var(name).ok()?))).collect()
 }
 
 /// Sets or unsets a variable in a shell.
@@ -76,10 +73,8 @@ pub fn variable_line(name: &str, value: Option<&str>) -> String {
 /// A server finds pip's CUDA libraries only if it is told where they are, and otherwise falls back to the CPU.
 pub fn library_path_line(folders: &[PathBuf]) -> Option<String> {
     let path = env::join_paths(folders).ok().filter(|path| !path.is_empty())?;
-    Some(format!(
-        "export LD_LIBRARY_PATH={}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}",
-        shell_line([path.to_string_lossy()])
-    ))
+    let path = shell_line([path.to_string_lossy()]);
+    Some(format!("export LD_LIBRARY_PATH={path}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"))
 }
 
 fn options_line(whose: &str, options: impl IntoIterator<Item = (impl Display, String)>) -> Option<String> {
@@ -174,16 +169,14 @@ impl Settings {
         };
         let cache = self.kv_cache;
         let flags = format!("{place} --flash-attn {flash} -ctk {cache} -ctv {cache} --ubatch-size {}", self.ubatch);
-        let others = [
-            (
-                self.weights == WeightWidth::F32,
-                "weights widened to F32 (llama-quantize --allow-requantize IN OUT F32)".to_owned(),
-            ),
-            (self.logit_rows.get() > 1, format!("logits asked for the last {} tokens of a row", self.logit_rows)),
-            (self.reading == Reading::Shared, "prompt cache on".to_owned()),
-            (self.batch_rows.get() > 1, format!("{} rows in a decode, cache {}", self.batch_rows, self.batch_cache)),
-        ];
-        [flags].into_iter().chain(others.into_iter().filter_map(|(applies, line)| applies.then_some(line))).collect()
+        let upcast = "weights widened to F32 (llama-quantize --allow-requantize IN OUT F32)";
+        let (logits, batch) = (self.logit_rows.get(), self.batch_rows.get());
+        let mut lines = vec![flags];
+        lines.extend((self.weights == WeightWidth::F32).then(|| upcast.to_owned()));
+        lines.extend((logits > 1).then(|| format!("logits asked for the last {logits} tokens of a row")));
+        lines.extend((self.reading == Reading::Shared).then(|| "prompt cache on".to_owned()));
+        lines.extend((batch > 1).then(|| format!("{batch} rows in a decode, cache {}", self.batch_cache)));
+        lines
     }
 }
 
@@ -194,11 +187,9 @@ mod tests {
 
     #[test]
     fn a_server_is_told_to_offload_all_layers_and_not_to_choose() {
-        let lines = Settings::new(Precision::Fast, Baseline::default(), &Device::Cuda(1)).server_lines(
-            Engine::Llama,
-            &Device::Cuda(1),
-            &Assignments::new(),
-        );
+        let device = Device::Cuda(1);
+        let settings = Settings::new(Precision::Fast, Baseline::default(), &device);
+        let lines = settings.server_lines(Engine::Llama, &device, &Assignments::new());
         assert!(lines.iter().any(|line| line.starts_with("--device CUDA1 --n-gpu-layers all ")), "{lines:?}");
     }
 

@@ -42,11 +42,8 @@ fn requirement(cuda: Option<&Cuda>, version: Option<&str>) -> Result<(String, bo
         Some(Cuda { version: None, .. }) => ("onnxruntime-gpu", None, false),
         Some(Cuda { version: Some(driver), cards, toolkits, .. }) => {
             let (suitable, toolkit) = suitable_wheel(*driver, cards)?;
-            (
-                if toolkits.contains(&toolkit) { "onnxruntime-gpu" } else { "onnxruntime-gpu[cuda,cudnn]" },
-                suitable,
-                !toolkits.contains(&toolkit),
-            )
+            let with_libraries = !toolkits.contains(&toolkit);
+            (if with_libraries { "onnxruntime-gpu[cuda,cudnn]" } else { "onnxruntime-gpu" }, suitable, with_libraries)
         }
     };
     Ok((version.or(suitable).map_or(name.to_owned(), |version| format!("{name}=={version}")), with_libraries))
@@ -71,20 +68,15 @@ pub fn install(cuda: Option<&Cuda>, version: Option<&str>) -> Result<PathBuf> {
     pip.args(["-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:", "--target"]).arg(&wheel);
     // Only the library is kept, so an old Python must not hold its version back.
     pip.args(["--python-version", "3.12"]);
-    pip.args((!with_libraries).then_some("--no-deps"))
-        .arg(&requirement)
-        .current_dir(staging.path())
-        .stdin(Stdio::null());
-    let output = pip.env("PIP_ROOT_USER_ACTION", "ignore").output();
+    pip.args((!with_libraries).then_some("--no-deps")).arg(&requirement);
+    let output = pip.current_dir(staging.path()).stdin(Stdio::null()).env("PIP_ROOT_USER_ACTION", "ignore").output();
     let output = output.map_err(|error| {
         Failure::could_not_run(format!("cannot start python3: {error}"), "install Python 3 with pip, or use the bundle")
     })?;
     if !output.status.success() || library_in(&wheel.join(LIBRARY_FOLDER)).is_none() {
-        let failure = Failure::could_not_run(
-            format!("pip could not fetch {requirement} with its library"),
-            "check the version, and that `python3 -m pip` reaches its index",
-        );
-        return Err(failure.with_detail(&String::from_utf8_lossy(&output.stderr)));
+        let message = format!("pip could not fetch {requirement} with its library");
+        let next = "check the version, and that `python3 -m pip` reaches its index";
+        return Err(Failure::could_not_run(message, next).with_detail(&String::from_utf8_lossy(&output.stderr)));
     }
     // The old copy goes only once the new one is whole.
     let swap = || {

@@ -103,25 +103,14 @@ impl OrtLibrary {
     /// The CPU and GPU wheels own the same folder, so the later one silently replaces the other's library.
     pub fn clashing_wheels(&self) -> Option<String> {
         let site = self.site_packages()?;
+        let variants = ["", "_gpu", "_openvino", "_rocm", "_migraphx", "_qnn", "_webgpu"];
+        let prefixes = variants.map(|variant| format!("onnxruntime{variant}-"));
         let records = entries(site);
-        let wheels: Vec<&str> = records.iter().filter_map(|path| name_of(path).strip_suffix(".dist-info")).collect();
-        let rivals = [
-            "onnxruntime-",
-            "onnxruntime_gpu-",
-            "onnxruntime_openvino-",
-            "onnxruntime_rocm-",
-            "onnxruntime_migraphx-",
-            "onnxruntime_qnn-",
-            "onnxruntime_webgpu-",
-        ];
-        let clashing: Vec<&str> =
-            wheels.into_iter().filter(|wheel| rivals.iter().any(|rival| wheel.starts_with(rival))).collect();
-        (clashing.len() > 1).then(|| {
-            format!(
-                "{} are installed over each other in {}: uninstall both, then install one",
-                clashing.join(" and "),
-                site.display()
-            )
-        })
+        let mut wheels: Vec<&str> =
+            records.iter().filter_map(|path| name_of(path).strip_suffix(".dist-info")).collect();
+        wheels.retain(|wheel| prefixes.iter().any(|prefix| wheel.starts_with(prefix)));
+        let (names, site) = (wheels.join(" and "), site.display());
+        (wheels.len() > 1)
+            .then(|| format!("{names} are installed over each other in {site}: uninstall both, then install one"))
     }
 }

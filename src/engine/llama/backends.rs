@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use anyhow::ensure;
 use llama_cpp_sys_2 as sys;
 
 use crate::engine::cuda;
@@ -33,12 +34,8 @@ fn backend_file(folder: &Path, name: &str) -> PathBuf {
 /// The backends that this build has: linked in, or as files in `folder`.
 pub fn offered(folder: &Path) -> Vec<String> {
     if !DYNAMIC {
-        let linked = [
-            ("cpu", true),
-            ("cuda", cfg!(feature = "cuda")),
-            ("vulkan", cfg!(feature = "vulkan")),
-            ("metal", cfg!(target_os = "macos")),
-        ];
+        let (cuda, vulkan, metal) = (cfg!(feature = "cuda"), cfg!(feature = "vulkan"), cfg!(target_os = "macos"));
+        let linked = [("cpu", true), ("cuda", cuda), ("vulkan", vulkan), ("metal", metal)];
         return linked.into_iter().filter(|(_, linked)| *linked).map(|(name, _)| name.to_owned()).collect();
     }
     let name =
@@ -54,11 +51,8 @@ fn register(file: &Path) -> anyhow::Result<()> {
     std::mem::forget(open_library(file)?);
     let path = c_path(file)?;
     // SAFETY: the path is a C string.
-    anyhow::ensure!(
-        !unsafe { sys::ggml_backend_load(path.as_ptr()) }.is_null(),
-        "{} is not a backend of this llama.cpp",
-        file.display()
-    );
+    let backend = unsafe { sys::ggml_backend_load(path.as_ptr()) };
+    ensure!(!backend.is_null(), "{} is not a backend of this llama.cpp", file.display());
     Ok(())
 }
 
@@ -74,13 +68,8 @@ fn score(file: &Path) -> i32 {
 /// load whatever it finds in the current folder.
 pub fn load(setup: &Setup) -> anyhow::Result<String> {
     if !DYNAMIC {
-        if setup.cpu_variant.is_some() {
-            return Err(Failure::not_as_asked(
-                "this build has one CPU variant, linked in",
-                "use the bundle (scripts/bundle) for --cpu-variant",
-            )
-            .into());
-        }
+        let next = "use the bundle (scripts/bundle) for --cpu-variant";
+        ensure!(setup.cpu_variant.is_none(), Failure::not_as_asked("this build has one CPU variant, linked in", next));
         return Ok(format!("linked ({})", linked_features()));
     }
     let (variant, file) = choose_cpu_variant(&setup.library, setup.cpu_variant.as_deref())?;
@@ -104,16 +93,15 @@ fn choose_cpu_variant(folder: &Path, asked: Option<&str>) -> Result<(String, Pat
     usable.sort();
     let names = usable.iter().map(|(_, name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
     let chosen = usable.into_iter().rfind(|(_, name, _)| asked.is_none_or(|asked| asked == name));
-    chosen.map(|(_, name, file)| (name, file)).ok_or_else(|| match asked.filter(|_| !names.is_empty()) {
-        Some(asked) => Failure::not_as_asked(
-            format!("the CPU variant '{asked}' does not run here"),
-            format!("choose one of {names}"),
-        ),
-        None => Failure::could_not_run(
-            format!("{} holds no CPU backend for this processor", folder.display()),
-            "unpack the whole bundle, or name the folder with --backends",
-        ),
-    })
+    if let Some((_, name, file)) = chosen {
+        return Ok((name, file));
+    }
+    if let Some(asked) = asked.filter(|_| !names.is_empty()) {
+        let message = format!("the CPU variant '{asked}' does not run here");
+        return Err(Failure::not_as_asked(message, format!("choose one of {names}")));
+    }
+    let message = format!("{} holds no CPU backend for this processor", folder.display());
+    Err(Failure::could_not_run(message, "unpack the whole bundle, or name the folder with --backends"))
 }
 
 fn unloadable(device: &Device, file: PathBuf) -> Failure {

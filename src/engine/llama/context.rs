@@ -4,14 +4,13 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::slice;
 
-use anyhow::{Context as _, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use llama_cpp_sys_2 as sys;
 
 use super::model::LoadedModel;
 use super::runtime::Llama;
 use super::tracing::Tracer;
-use super::watch;
-use super::watch::{Seen, Watch};
+use super::watch::{Seen, Watch, observe};
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::to_bits;
 use crate::engine::trace::Trace;
@@ -54,7 +53,7 @@ impl Context {
         capacity: usize,
         threads: usize,
         sliced: bool,
-    ) -> anyhow::Result<Self> {
+    ) -> Result<Self> {
         let settings = &llama.setup.settings;
         let cache = if settings.kv_cache == CacheType::F32 { sys::GGML_TYPE_F32 } else { sys::GGML_TYPE_F16 };
         let (sequences, logit_rows) = (u32::from(settings.batch_rows.get()), settings.logit_rows.get());
@@ -90,33 +89,20 @@ impl Context {
             type_v: cache,
             op_offload: !llama.on_cpu(),
             offload_kqv: !llama.on_cpu(),
-            cb_eval: Some(watch::observe),
+            cb_eval: Some(observe),
             cb_eval_user_data: <*mut Watch>::cast(watch),
             // SAFETY: it only returns a struct.
             ..unsafe { sys::llama_context_default_params() }
         };
         // SAFETY: the model lives as long as the worker, and `watch` until this context is dropped.
-        let pointer =
-            NonNull::new(unsafe { sys::llama_init_from_model(model.pointer(), parameters) }).ok_or_else(|| {
-                Failure::could_not_run(
-                    format!("llama.cpp cannot make a context for {capacity} tokens"),
-                    "free memory on the device, or use fewer --threads",
-                )
-            })?;
+        let Some(pointer) = NonNull::new(unsafe { sys::llama_init_from_model(model.pointer(), parameters) }) else {
+            let message = format!("llama.cpp cannot make a context for {capacity} tokens");
+            bail!(Failure::could_not_run(message, "free memory on the device, or use fewer --threads"));
+        };
         // SAFETY: it only allocates.
         let batch = unsafe { sys::llama_batch_init(capacity as i32, 0, 1) };
-        Ok(Self {
-            pointer,
-            batch,
-            watch,
-            held: Vec::new(),
-            spoilt: false,
-            capacity,
-            piece,
-            sliced,
-            logit_rows: logit_rows.into(),
-            width,
-        })
+        let logit_rows = logit_rows.into();
+        Ok(Self { pointer, batch, watch, held: Vec::new(), spoilt: false, capacity, piece, sliced, logit_rows, width })
     }
 
     pub fn take_seen(&mut self) -> Seen {
@@ -125,12 +111,12 @@ impl Context {
     }
 
     /// Each row as its own sequence from empty memory, all in one decode.
-    pub fn read_fresh(&mut self, rows: &[&Sequence], meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
+    pub fn read_fresh(&mut self, rows: &[&Sequence], meter: &Meter) -> Result<Vec<Vec<u32>>> {
         self.forget();
         self.decode(rows, 0, meter)
     }
 
-    pub fn trace(&mut self, row: &Sequence, nodes: Range<usize>, meter: &Meter) -> anyhow::Result<Trace> {
+    pub fn trace(&mut self, row: &Sequence, nodes: Range<usize>, meter: &Meter) -> Result<Trace> {
         // SAFETY: no decode is running, either time.
         unsafe { (*self.watch).tracer = Some(Tracer::new(nodes)) };
         self.read_fresh(&[row], meter)?;
@@ -139,7 +125,7 @@ impl Context {
 
     /// Keeps what the cache holds of the row's start. `in_pieces` reads the rest a step at a time, which spares
     /// the masked half of a long row's attention, and most of its memory.
-    pub fn read_on(&mut self, row: &Sequence, in_pieces: bool, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
+    pub fn read_on(&mut self, row: &Sequence, in_pieces: bool, meter: &Meter) -> Result<Vec<Vec<u32>>> {
         let latest = row.ids.len().saturating_sub(self.logit_rows.max(prefixes::SHORTEST_TAIL));
         let mut kept = prefixes::reusable(&self.held, &row.ids).min(latest);
         // SAFETY: the context is live.
@@ -165,7 +151,7 @@ impl Context {
     }
 
     /// The caller has checked every id against the vocabulary.
-    fn decode(&mut self, rows: &[&Sequence], kept: usize, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
+    fn decode(&mut self, rows: &[&Sequence], kept: usize, meter: &Meter) -> Result<Vec<Vec<u32>>> {
         let places =
             |(sequence, row): (usize, &&Sequence)| (kept..row.ids.len()).map(move |position| (sequence, position));
         let tokens: Vec<(usize, usize)> = rows.iter().enumerate().flat_map(places).collect();
@@ -210,7 +196,7 @@ impl Context {
     }
 
     /// What the row wants of one token of the last decode.
-    fn numbers(&self, row: &Sequence, sequence: usize, position: usize, slot: usize) -> anyhow::Result<Vec<f32>> {
+    fn numbers(&self, row: &Sequence, sequence: usize, position: usize, slot: usize) -> Result<Vec<f32>> {
         let (context, is_last) = (self.pointer.as_ptr(), position + 1 == row.ids.len());
         // SAFETY: both give null, or `width` numbers that stay until the next decode.
         let output = |pooled: bool| unsafe {
@@ -218,9 +204,8 @@ impl Context {
                 true => sys::llama_get_embeddings_seq(context, sequence as i32),
                 false => sys::llama_get_logits_ith(context, slot as i32),
             };
-            NonNull::new(start)
-                .map(|it| slice::from_raw_parts(it.as_ptr(), self.width))
-                .context("llama.cpp gave no output")
+            let start = NonNull::new(start).context("llama.cpp gave no output")?;
+            anyhow::Ok(slice::from_raw_parts(start.as_ptr(), self.width))
         };
         Ok(match &row.read {
             Read::Top => row.read.pick(output(false)?, self.width),

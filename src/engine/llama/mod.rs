@@ -2,7 +2,6 @@
 
 mod backends;
 mod context;
-mod devices;
 mod jobs;
 mod model;
 mod narrow;
@@ -11,7 +10,6 @@ mod reader;
 mod runtime;
 mod tensor;
 mod tracing;
-mod vocabulary;
 mod watch;
 mod widen;
 

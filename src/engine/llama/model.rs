@@ -7,15 +7,15 @@ use std::path::Path;
 use std::ptr::NonNull;
 use std::{io, ptr};
 
-use anyhow::ensure;
+use anyhow::{Result, ensure};
 use llama_cpp_sys_2 as sys;
 
 use super::runtime::Llama;
-use super::vocabulary::Vocabulary;
 use super::widen::upcast;
 use crate::engine::backend::Progress;
 use crate::engine::protocol::GgufFile;
 use crate::engine::system::c_path;
+use crate::task::{Text, kept_lengths, piece_text, truncate};
 use crate::util::Failure;
 
 /// Never freed: it lives as long as the worker.
@@ -25,7 +25,7 @@ pub struct LoadedModel(NonNull<sys::llama_model>);
 unsafe impl Sync for LoadedModel {}
 
 impl LoadedModel {
-    pub fn load(llama: &Llama, file: &GgufFile, progress: Progress) -> anyhow::Result<Self> {
+    pub fn load(llama: &Llama, file: &GgufFile, progress: Progress) -> Result<Self> {
         unsafe extern "C" fn alive(_: f32, progress: *mut c_void) -> bool {
             // SAFETY: it points to `progress` below, which outlives the load.
             unsafe { (*progress.cast::<Progress>())(0, 1) };
@@ -49,20 +49,20 @@ impl LoadedModel {
         model.ok_or_else(|| unloadable(&file.path).into())
     }
 
-    pub fn vocabulary_only(path: &Path) -> anyhow::Result<Self> {
+    pub fn vocabulary_only(path: &Path) -> Result<Self> {
         // SAFETY: it only returns a struct.
         let parameters = sys::llama_model_params { vocab_only: true, ..unsafe { sys::llama_model_default_params() } };
         Self::open(path, parameters)?.ok_or_else(|| unloadable(path).into())
     }
 
-    fn open(path: &Path, parameters: sys::llama_model_params) -> anyhow::Result<Option<Self>> {
+    fn open(path: &Path, parameters: sys::llama_model_params) -> Result<Option<Self>> {
         let path = c_path(path)?;
         // SAFETY: the path and all that the parameters point to outlive the call.
         Ok(NonNull::new(unsafe { sys::llama_model_load_from_file(path.as_ptr(), parameters) }).map(Self))
     }
 
     /// By its descriptor, and not as `/dev/fd/N`: on macOS, every open of that path shares one offset.
-    fn open_nameless(file: File, parameters: sys::llama_model_params) -> anyhow::Result<Option<Self>> {
+    fn open_nameless(file: File, parameters: sys::llama_model_params) -> Result<Option<Self>> {
         // SAFETY: the stream takes the descriptor, and stays open as long as the worker.
         unsafe {
             let stream = libc::fdopen(file.into_raw_fd(), c"rb".as_ptr());
@@ -83,7 +83,7 @@ impl LoadedModel {
 
     pub fn vocabulary(&self) -> Vocabulary {
         // SAFETY: the model is loaded, owns its vocabulary, and is never freed.
-        unsafe { Vocabulary::new(sys::llama_model_get_vocab(self.pointer())) }
+        Vocabulary(unsafe { sys::llama_model_get_vocab(self.pointer()) })
     }
 
     /// The length of an embedder's vectors.
@@ -94,8 +94,76 @@ impl LoadedModel {
 }
 
 fn unloadable(path: &Path) -> Failure {
-    Failure::could_not_run(
-        format!("llama.cpp cannot load {}", path.display()),
-        "check that the device has the memory for it, and that this llama.cpp knows its architecture",
-    )
+    let next = "check that the device has the memory for it, and that this llama.cpp knows its architecture";
+    Failure::could_not_run(format!("llama.cpp cannot load {}", path.display()), next)
+}
+
+/// The pointer is valid for the life of the worker, because a model is never freed.
+#[derive(Clone, Copy)]
+pub struct Vocabulary(*const sys::llama_vocab);
+
+impl Vocabulary {
+    pub fn size(self) -> u32 {
+        // SAFETY: the vocabulary is never freed.
+        unsafe { sys::llama_vocab_n_tokens(self.0) }.unsigned_abs()
+    }
+
+    /// `framed` adds the special tokens that the model has around a text.
+    pub fn tokenize(self, text: &str, framed: bool) -> Result<Vec<u32>> {
+        let tokenize = |ids: &mut [u32]| {
+            let (length, room) = (text.len() as i32, ids.len() as i32);
+            // SAFETY: both lengths are those of the buffers.
+            unsafe {
+                sys::llama_tokenize(self.0, text.as_ptr().cast(), length, ids.as_mut_ptr().cast(), room, framed, true)
+            }
+        };
+        // With too little room, it gives the negative of what it needs.
+        let mut ids = vec![0; text.len() + 8];
+        let mut count = tokenize(&mut ids);
+        if count < 0 {
+            ids.resize(count.unsigned_abs() as usize, 0);
+            count = tokenize(&mut ids);
+        }
+        ensure!(count >= 0, "llama.cpp cannot split the text into tokens");
+        ids.truncate(count as usize);
+        Ok(ids)
+    }
+
+    pub fn encode(self, text: &Text, max_length: usize) -> Result<Vec<u32>> {
+        let ids = match text {
+            Text::Prompt(prompt) => return Ok(self.tokenize(prompt, false)?.into_iter().take(max_length).collect()),
+            Text::Single(text) => self.tokenize(text, true)?,
+            Text::Pair(first, second) => self.pair(first, second, max_length)?,
+        };
+        truncate(ids, max_length, |text, special| self.tokenize(text, special))
+    }
+
+    fn pair(self, first: &str, second: &str, most: usize) -> Result<Vec<u32>> {
+        let id = |token: sys::llama_token| u32::try_from(token).ok();
+        // SAFETY: the vocabulary is never freed.
+        let (opening, closing, separator) = unsafe {
+            let separator = id(sys::llama_vocab_sep(self.0));
+            (
+                id(sys::llama_vocab_bos(self.0)).filter(|_| sys::llama_vocab_get_add_bos(self.0)),
+                id(sys::llama_vocab_eos(self.0)).or(separator).filter(|_| sys::llama_vocab_get_add_eos(self.0)),
+                separator.filter(|_| sys::llama_vocab_get_add_sep(self.0)),
+            )
+        };
+        let room = most.saturating_sub([opening, closing, separator, closing].into_iter().flatten().count());
+        let (mut first, mut second) = (self.tokenize(first, false)?, self.tokenize(second, false)?);
+        let kept = kept_lengths([first.len(), second.len()], room);
+        first.truncate(kept[0]);
+        second.truncate(kept[1]);
+        Ok(opening.into_iter().chain(first).chain(closing).chain(separator).chain(second).chain(closing).collect())
+    }
+
+    pub fn piece(self, id: u32) -> String {
+        let mut bytes = [0u8; 256];
+        if id >= self.size() {
+            return String::new();
+        }
+        // SAFETY: the id is in the vocabulary, and the length is the buffer's.
+        let length = unsafe { sys::llama_token_to_piece(self.0, id as i32, bytes.as_mut_ptr().cast(), 256, 0, true) };
+        piece_text(&bytes[..length.max(0) as usize])
+    }
 }

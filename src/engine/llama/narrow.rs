@@ -90,10 +90,8 @@ mod tests {
         let few = || Some(ReducedPrecision::CudaFewTokens);
         assert_eq!([3, 4, 16, 17].map(|tokens| narrow(sys::GGML_TYPE_F32, tokens)), [None, few(), few(), None]);
         assert_eq!([1, 2, 17].map(|tokens| narrow(sys::GGML_TYPE_BF16, tokens)), [None, few(), None]);
-        assert_eq!(
-            [1, 17].map(|tokens| narrow(sys::GGML_TYPE_F16, tokens)),
-            [Some(ReducedPrecision::CudaHalfSums), None]
-        );
+        let half_sums = Some(ReducedPrecision::CudaHalfSums);
+        assert_eq!([1, 17].map(|tokens| narrow(sys::GGML_TYPE_F16, tokens)), [half_sums, None]);
         assert_eq!(narrow(sys::GGML_TYPE_Q8_0, 100), Some(ReducedPrecision::Weights("Q8_0".into())));
     }
 

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use anyhow::ensure;
+use anyhow::{Result, ensure};
 use llama_cpp_sys_2 as sys;
 
 use super::tensor::Tensor;
@@ -19,7 +19,7 @@ const PRODUCTS: [(&str, sys::ggml_type, bool); 4] = [
     ("F32 cache", sys::GGML_TYPE_F32, true),
 ];
 
-pub fn run(device: sys::ggml_backend_dev_t) -> anyhow::Result<(Vec<MatmulError>, Vec<Sighting>)> {
+pub fn run(device: sys::ggml_backend_dev_t) -> Result<(Vec<MatmulError>, Vec<Sighting>)> {
     let (activations, mut products, mut sightings) = (probe::activations(), Vec::new(), Vec::new());
     let weights: Vec<f32> =
         (0..COLUMNS).flat_map(|column| (0..INNER).map(move |inner| probe::scaled_weight(inner, column))).collect();
@@ -38,32 +38,25 @@ fn product(
     element: sys::ggml_type,
     weights: &[f32],
     activations: &[f32],
-) -> anyhow::Result<(Vec<f32>, String)> {
+) -> Result<(Vec<f32>, String)> {
     let mut stored = vec![0f32; weights.len()];
     let mut result = vec![0f32; ROWS * COLUMNS];
+    let (rows, inner, columns) = (ROWS as i64, INNER as i64, COLUMNS as i64);
     // SAFETY: each copy is of its tensor's own size, which no vector here is short of.
     unsafe {
         let backend = sys::ggml_backend_dev_init(device, ptr::null());
         ensure!(!backend.is_null(), "llama.cpp cannot start the device");
         let context =
             sys::ggml_init(sys::ggml_init_params { mem_size: 1 << 20, mem_buffer: ptr::null_mut(), no_alloc: true });
-        let w = sys::ggml_new_tensor_2d(context, element, INNER as i64, COLUMNS as i64);
-        let x = sys::ggml_new_tensor_2d(context, sys::GGML_TYPE_F32, (activations.len() / ROWS) as i64, ROWS as i64);
-        let read = sys::ggml_view_2d(context, x, INNER as i64, ROWS as i64, (*x).nb[1], 0);
+        let w = sys::ggml_new_tensor_2d(context, element, inner, columns);
+        let x = sys::ggml_new_tensor_2d(context, sys::GGML_TYPE_F32, (activations.len() / ROWS) as i64, rows);
+        let read = sys::ggml_view_2d(context, x, inner, rows, (*x).nb[1], 0);
         let (y, graph) = (sys::ggml_mul_mat(context, w, read), sys::ggml_new_graph(context));
         sys::ggml_build_forward_expand(graph, y);
         let buffer = sys::ggml_backend_alloc_ctx_tensors(context, backend);
         ensure!(!buffer.is_null(), "llama.cpp cannot allocate memory on the device");
 
-        sys::ggml_quantize_chunk(
-            element,
-            weights.as_ptr(),
-            stored.as_mut_ptr().cast(),
-            0,
-            COLUMNS as i64,
-            INNER as i64,
-            ptr::null(),
-        );
+        sys::ggml_quantize_chunk(element, weights.as_ptr(), stored.as_mut_ptr().cast(), 0, columns, inner, ptr::null());
         sys::ggml_backend_tensor_set(w, stored.as_ptr().cast(), 0, sys::ggml_nbytes(w));
         sys::ggml_backend_tensor_set(x, activations.as_ptr().cast(), 0, sys::ggml_nbytes(x));
         let status = sys::ggml_backend_graph_compute(backend, graph);

@@ -4,9 +4,10 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::ops::Range;
 
+use anyhow::Result;
+
 use super::context::{CACHE_STEP, Context, SLICE};
-use super::jobs;
-use super::jobs::{Job, Step};
+use super::jobs::{Job, Step, divide};
 use super::model::LoadedModel;
 use super::runtime::Llama;
 use super::watch::Seen;
@@ -56,16 +57,8 @@ impl<'a> LlamaRunner<'a> {
             && batch_rows == 1
             && ubatch.is_multiple_of(SLICE)
             && ubatch * model.vocabulary().size() as usize > MOST_LOGITS;
-        Self {
-            llama,
-            model,
-            reading,
-            batch_rows,
-            sliced,
-            contexts: Vec::new(),
-            seen: Seen::default(),
-            execution: Execution::default(),
-        }
+        let (contexts, seen, execution) = Default::default();
+        Self { llama, model, reading, batch_rows, sliced, contexts, seen, execution }
     }
 
     fn keeps_order(&self) -> bool {
@@ -73,7 +66,7 @@ impl<'a> LlamaRunner<'a> {
     }
 
     /// Each job's logits, step by step. Contexts are no larger than these rows need: a package may declare 40,960 tokens.
-    fn run(&mut self, jobs: &[Job], most_lanes: usize, meter: &Meter) -> anyhow::Result<Vec<Vec<Vec<u32>>>> {
+    fn run(&mut self, jobs: &[Job], most_lanes: usize, meter: &Meter) -> Result<Vec<Vec<Vec<u32>>>> {
         let Some(longest) = jobs.iter().map(|job| job.longest).max() else { return Ok(Vec::new()) };
         let (capacity, threads) = (longest.next_multiple_of(CACHE_STEP) * self.batch_rows, self.llama.setup.threads);
         let lanes = (1..=most_lanes).rfind(|&lanes| threads.is_multiple_of(lanes)).unwrap_or(1);
@@ -102,7 +95,7 @@ impl<'a> LlamaRunner<'a> {
 }
 
 impl Reader for LlamaRunner<'_> {
-    fn read(&mut self, batches: &[Vec<Sequence>], _: bool, progress: Progress) -> anyhow::Result<Option<Logits>> {
+    fn read(&mut self, batches: &[Vec<Sequence>], _: bool, progress: Progress) -> Result<Option<Logits>> {
         let (rows, vocabulary) = (|| batches.iter().flatten(), self.model.vocabulary().size());
         if let Some(id) = rows().flat_map(|row| row.ids.iter().chain(row.labels())).find(|&&id| id >= vocabulary) {
             let message = format!("the tokenizer gave token {id}, and the GGUF's vocabulary has {vocabulary}");
@@ -113,7 +106,7 @@ impl Reader for LlamaRunner<'_> {
             self.reading = Reading::Alone;
         }
         self.sliced &= rows().all(|row| row.read == Read::Top);
-        let mut jobs = jobs::divide(batches, self.reading, self.batch_rows > 1);
+        let mut jobs = divide(batches, self.reading, self.batch_rows > 1);
         let mut in_turn = jobs.len();
         if self.llama.on_cpu() && !self.keeps_order() {
             jobs.sort_by_key(|job| Reverse((job.longest > LONG_ROW, job.tokens)));
@@ -153,15 +146,15 @@ impl Reader for LlamaRunner<'_> {
         Ok(Some(Logits { bits, compute_ms: meter.milliseconds(), execution: self.execution }))
     }
 
-    fn encode(&self, text: &Text, max_length: usize) -> anyhow::Result<Vec<u32>> {
+    fn encode(&self, text: &Text, max_length: usize) -> Result<Vec<u32>> {
         self.model.vocabulary().encode(text, max_length)
     }
 
-    fn spell(&self, ids: &[u32]) -> anyhow::Result<Vec<String>> {
+    fn spell(&self, ids: &[u32]) -> Result<Vec<String>> {
         Ok(ids.iter().map(|&id| self.model.vocabulary().piece(id)).collect())
     }
 
-    fn trace(&mut self, pass: &[Sequence], nodes: Range<usize>, progress: Progress) -> anyhow::Result<Trace> {
+    fn trace(&mut self, pass: &[Sequence], nodes: Range<usize>, progress: Progress) -> Result<Trace> {
         let [row] = pass else { anyhow::bail!("llama.cpp traces one row at a time") };
         let capacity = row.ids.len().next_multiple_of(CACHE_STEP) * self.batch_rows;
         self.contexts.clear();

@@ -25,10 +25,8 @@ struct Stored {
 /// The copy is one file, whatever the shards. It has no name, so the system removes it however the process ends.
 pub fn upcast(file: &GgufFile, progress: Progress) -> Result<File, Failure> {
     write_copy(file, progress).map_err(|error| {
-        Failure::could_not_run(
-            format!("cannot widen {} to F32: {error}", file.path.display()),
-            "set TMPDIR to a folder with more room",
-        )
+        let message = format!("cannot widen {} to F32: {error}", file.path.display());
+        Failure::could_not_run(message, "set TMPDIR to a folder with more room")
     })
 }
 

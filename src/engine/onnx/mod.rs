@@ -1,6 +1,5 @@
 //! ONNX Runtime, loaded from the host's own library.
 
-mod hardware;
 mod openvino;
 mod plugin;
 mod probe;
@@ -17,21 +16,21 @@ pub use session::{Onnx, PROFILE_PREFIX};
 
 use super::backend::{Backend, Progress, Reader};
 use super::protocol::{MatmulError, ModelFile, Setup, Started};
-use super::{cuda, system};
-use crate::run::Placement;
+use super::{cuda, system, vulkan};
+use crate::run::{Hardware, Placement};
 use crate::settings::{Device, OPENVINO, TENSORRT};
 use crate::util::Failure;
 
 const OLDEST_MINOR: u32 = ort::MINOR_VERSION;
+const CPU_PROVIDERS: [&str; 4] =
+    ["CPUExecutionProvider", "XnnpackExecutionProvider", "DnnlExecutionProvider", "ACLExecutionProvider"];
 
 impl Onnx {
     pub fn start(setup: Setup) -> anyhow::Result<(Self, Started)> {
-        let provider = setup.device.onnx_provider().map(str::to_owned).ok_or_else(|| {
-            Failure::not_as_asked(
-                format!("ONNX Runtime cannot run on {}", setup.device),
-                "for an ONNX package, use --device cpu, cuda, webgpu, openvino or coreml",
-            )
-        })?;
+        let Some(provider) = setup.device.onnx_provider().map(str::to_owned) else {
+            let next = "for an ONNX package, use --device cpu, cuda, webgpu, openvino or coreml";
+            return Err(Failure::not_as_asked(format!("ONNX Runtime cannot run on {}", setup.device), next).into());
+        };
         let (version, file) = identify(&setup.library)?;
         let environment = ort::init_from(&file)?.with_telemetry(false).build()?;
         let (backend, offers) = (format!("onnxruntime {version}"), provider::available()?);
@@ -41,10 +40,13 @@ impl Onnx {
         if !started.offers.contains(&onnx.provider) {
             return Err(onnx.not_offered(&file, &started.offers).into());
         }
-        hardware::describe(&onnx.setup, Path::new(&file), &mut started)?;
+        describe_hardware(&onnx.setup, Path::new(&file), &mut started)?;
         // Registering loads the provider's libraries, so a missing one shows before any model is read.
         onnx.builder(1).map_err(|error| onnx.unloadable(Path::new(&file), &error))?;
-        hardware::describe_card(&onnx.setup, &mut started)?;
+        // This comes last, because a failure to load reports more: the driver, and every missing library too.
+        if let Some(card) = onnx.setup.nvidia_gpu() {
+            cuda::describe(card, &mut started)?;
+        }
         Ok((onnx, started))
     }
 
@@ -66,17 +68,10 @@ impl Onnx {
         let names: &[&str] = if self.provider == TENSORRT { &["tensorrt", "cuda"] } else { &["cuda"] };
         let backends: Vec<_> =
             names.iter().map(|name| runtime.with_file_name(format!("libonnxruntime_providers_{name}.so"))).collect();
-        let explained = self
-            .setup
-            .nvidia_gpu()
-            .and_then(|card| cuda::explain_load_failure(card, "this ONNX Runtime", &backends, install));
-        let other = || {
-            Failure::not_as_asked(
-                format!("{} did not load", self.provider),
-                "check each --provider-option, and the libraries that this provider needs",
-            )
-        };
-        explained.unwrap_or_else(other).with_detail(&format!("{error:#}"))
+        let explain = |card| cuda::explain_load_failure(card, "this ONNX Runtime", &backends, install);
+        let next = "check each --provider-option, and the libraries that this provider needs";
+        let generic = || Failure::not_as_asked(format!("{} did not load", self.provider), next);
+        self.setup.nvidia_gpu().and_then(explain).unwrap_or_else(generic).with_detail(&format!("{error:#}"))
     }
 }
 
@@ -97,10 +92,8 @@ fn identify(path: &Path) -> Result<(String, String), Failure> {
     })?;
     let file = file.unwrap_or_else(|| path.display().to_string());
     if version.split('.').nth(1).and_then(|minor| minor.parse().ok()).is_none_or(|minor: u32| minor < OLDEST_MINOR) {
-        return Err(Failure::could_not_run(
-            format!("{file} is ONNX Runtime {version}, and driftgate needs 1.{OLDEST_MINOR} or later"),
-            install,
-        ));
+        let message = format!("{file} is ONNX Runtime {version}, and driftgate needs 1.{OLDEST_MINOR} or later");
+        return Err(Failure::could_not_run(message, install));
     }
     Ok((version, file))
 }
@@ -114,4 +107,21 @@ impl Backend for Onnx {
         let ModelFile::Onnx(file) = model else { anyhow::bail!("ONNX Runtime was given a GGUF file") };
         Ok(Box::new(reader::OnnxRunner::load(self, *file)?))
     }
+}
+
+/// Before the provider loads, since this may hide drivers from it. `runtime` is ONNX Runtime's file.
+/// The hardware of any other provider stays as `started` has it: a plugin's own word, or unobserved.
+fn describe_hardware(setup: &Setup, runtime: &Path, started: &mut Started) -> Result<(), Failure> {
+    match &setup.device {
+        // On a Mac, WebGPU runs on Metal.
+        Device::WebGpu if !cfg!(target_os = "macos") => {
+            vulkan::describe_choice(&vulkan::survey_for_webgpu(started)?, started);
+        }
+        device if device.is_provider(OPENVINO) && setup.plugin.is_none() => {
+            openvino::describe(&setup.all_provider_options()["device_type"], runtime, started)?;
+        }
+        device if CPU_PROVIDERS.iter().any(|provider| device.is_provider(provider)) => started.hardware = Hardware::Cpu,
+        _ => {}
+    }
+    Ok(())
 }

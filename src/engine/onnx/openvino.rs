@@ -20,12 +20,10 @@ pub fn describe(device_type: &str, runtime: &Path, started: &mut Started) -> Res
     };
     let mut names = Vec::new();
     for device in devices(device_type) {
-        names.push(core.full_name(device).ok_or_else(|| {
-            Failure::not_as_asked(
-                format!("OpenVINO finds no {device} on this host"),
-                "install that device's driver and give a container /dev/dri, or use --provider-option device_type=CPU",
-            )
-        })?);
+        let next =
+            "install that device's driver and give a container /dev/dri, or use --provider-option device_type=CPU";
+        let missing = || Failure::not_as_asked(format!("OpenVINO finds no {device} on this host"), next);
+        names.push(core.full_name(device).ok_or_else(missing)?);
     }
     started.device_name = Some(names.join(" or ")).filter(|names| !names.is_empty());
     Ok(())

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use anyhow::Result;
 use ort::environment::Environment;
 use ort::memory::DeviceType;
 use ort::session::builder::SessionBuilder;
@@ -20,12 +21,7 @@ pub struct PluginDevice {
 }
 
 /// Loads the plugin, and chooses its device.
-pub fn load(
-    environment: &Environment,
-    file: &Path,
-    setup: &Setup,
-    started: &mut Started,
-) -> anyhow::Result<PluginDevice> {
+pub fn load(environment: &Environment, file: &Path, setup: &Setup, started: &mut Started) -> Result<PluginDevice> {
     if setup.device == Device::WebGpu && setup.allow_software {
         started.set_variable("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1");
     }
@@ -78,9 +74,7 @@ fn no_device(file: &Path, setup: &Setup, listed: &[String]) -> Failure {
         Device::WebGpu if listed.is_empty() => {
             "install the GPU's driver; a software device needs --allow-software-device"
         }
-        _ => {
-            "check --device, that this host has the plugin's hardware and its driver, and that a container was given it"
-        }
+        _ => "check --device, that this host has the plugin's hardware and driver, and that a container can see it",
     };
     let message = format!("the plugin {} offers no device for {}{kind}{others}", file.display(), setup.device);
     Failure::not_as_asked(message, next)

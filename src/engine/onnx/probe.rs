@@ -1,5 +1,6 @@
 //! The probe's product as three one-layer graphs: float32 weights, int8 weights, and integers throughout.
 
+use anyhow::Result;
 use ort::value::{DynValue, Tensor};
 use prost::Message;
 
@@ -13,23 +14,19 @@ use crate::model::weights::onnx_proto::{FLOAT, INT8, INT32, UINT8};
 use crate::run::{NodeRoles, Placement, Sighting, provider_device};
 use crate::settings::Device;
 
-pub fn run(onnx: &Onnx) -> anyhow::Result<(Vec<MatmulError>, Placement)> {
+pub fn run(onnx: &Onnx) -> Result<(Vec<MatmulError>, Placement)> {
     let activations = probe::activations();
-    let floats = || Tensor::from_array(([ROWS, INNER], activations.clone())).map(Tensor::into_dyn);
-    let measure = |name, output: DynValue| -> anyhow::Result<MatmulError> {
+    let input = || Tensor::from_array(([ROWS, INNER], activations.clone())).map(Tensor::into_dyn);
+    let measure = |name, output: DynValue| -> Result<MatmulError> {
         let observed = output.try_extract_tensor::<f32>()?.1.iter().map(|&value| value.into());
         Ok(probe::measure(name, observed, &activations, probe::scaled_weight))
     };
     let cells = || (0..INNER).flat_map(|inner| (0..COLUMNS).map(move |column| (inner, column)));
     let (constant, node) = (proto::Tensor::new, proto::Node::new);
-    let float_weights = proto::Tensor {
-        floats: cells().map(|(i, c)| probe::scaled_weight(i, c)).collect(),
-        ..constant("w", FLOAT, &[INNER, COLUMNS])
-    };
-    let int8_weights = || proto::Tensor {
-        integers: cells().map(|(i, c)| probe::weight(i, c).into()).collect(),
-        ..constant("q", INT8, &[INNER, COLUMNS])
-    };
+    let floats = cells().map(|(i, c)| probe::scaled_weight(i, c)).collect();
+    let float_weights = proto::Tensor { floats, ..constant("w", FLOAT, &[INNER, COLUMNS]) };
+    let integers = || cells().map(|(i, c)| probe::weight(i, c).into()).collect();
+    let int8_weights = || proto::Tensor { integers: integers(), ..constant("q", INT8, &[INNER, COLUMNS]) };
     let product = || node("MatMul", &["x", "w"], "y");
 
     // cuBLAS has kernels for every card, and a wheel may not. Negating twice runs one of the wheel's own.
@@ -37,17 +34,15 @@ pub fn run(onnx: &Onnx) -> anyhow::Result<(Vec<MatmulError>, Placement)> {
         Device::Cuda(_) => vec![node("Neg", &["x"], "a"), node("MatMul", &["a", "w"], "b"), node("Neg", &["b"], "y")],
         _ => vec![product()],
     };
-    let (output, sightings) = compute(onnx, nodes, vec![float_weights], floats()?, (FLOAT, FLOAT))?;
+    let (output, sightings) = compute(onnx, nodes, vec![float_weights], input()?, (FLOAT, FLOAT))?;
     let mut products = vec![measure("F32", output)?];
     // Only the CPU's kernels narrow the activations of these two.
     if onnx.setup.device == Device::Cpu {
         let scales = proto::Tensor { floats: vec![WEIGHT_SCALE; COLUMNS], ..constant("s", FLOAT, &[COLUMNS]) };
         let zeros = proto::Tensor { integers: vec![0; COLUMNS], ..constant("z", INT8, &[COLUMNS]) };
         let nodes = vec![node("DequantizeLinear", &["q", "s", "z"], "w"), product()];
-        products.push(measure(
-            "INT8",
-            compute(onnx, nodes, vec![int8_weights(), scales, zeros], floats()?, (FLOAT, FLOAT))?.0,
-        )?);
+        let (output, _) = compute(onnx, nodes, vec![int8_weights(), scales, zeros], input()?, (FLOAT, FLOAT))?;
+        products.push(measure("INT8", output)?);
 
         // Without VNNI, two large u8 x s8 products overflow a 16-bit sum.
         let bytes = Tensor::from_array(([ROWS, INNER], vec![u8::MAX; ROWS * INNER]))?.into_dyn();
@@ -65,7 +60,7 @@ fn compute(
     initializers: Vec<proto::Tensor>,
     input: DynValue,
     elements: (i32, i32),
-) -> anyhow::Result<(DynValue, Vec<Sighting>)> {
+) -> Result<(DynValue, Vec<Sighting>)> {
     let graph = proto::Graph {
         name: "probe".into(),
         nodes,

@@ -5,15 +5,14 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Mutex;
 
+use anyhow::Result;
 use ort::session::Session;
-use ort::value::DynValue;
 
 use super::provider::built;
 use super::session::Onnx;
 use super::stacks::{Stacker, Stacks};
 use super::tensors::Shape;
-use super::tracing::Tracer;
-use super::{session, tensors};
+use super::{session, tensors, tracing};
 use crate::engine::backend::{Progress, Reader};
 use crate::engine::lanes;
 use crate::engine::lanes::Meter;
@@ -29,6 +28,8 @@ const MOST_LANES: usize = 8;
 const LONG_PASS: usize = 2048;
 
 type Pass<'a> = &'a [Sequence];
+/// Each sequence's logits in one pass, as bits.
+type Bits = Vec<Vec<u32>>;
 
 pub struct OnnxRunner<'a> {
     onnx: &'a Onnx,
@@ -43,7 +44,7 @@ pub struct OnnxRunner<'a> {
     sightings: HashSet<Sighting>,
     /// The most seen so far, in a graph that branches.
     events_per_pass: Option<usize>,
-    tracer: Tracer,
+    traced_tensor_bytes: Option<usize>,
 }
 
 struct Open {
@@ -53,11 +54,10 @@ struct Open {
 }
 
 impl<'a> OnnxRunner<'a> {
-    pub fn load(onnx: &'a Onnx, file: OnnxFile) -> anyhow::Result<Self> {
-        let setup = &onnx.setup;
-        let fixed_shapes = file.fixed_shapes;
+    pub fn load(onnx: &'a Onnx, file: OnnxFile) -> Result<Self> {
+        let (setup, fixed_shapes) = (&onnx.setup, file.fixed_shapes);
         let lanes = if setup.device == Device::Cpu { setup.threads.min(MOST_LANES) } else { 1 };
-        let mut encoder = Self {
+        let mut runner = Self {
             onnx,
             stacker: file.may_stack.then(Stacker::default),
             file,
@@ -67,15 +67,15 @@ impl<'a> OnnxRunner<'a> {
             open: None,
             sightings: HashSet::new(),
             events_per_pass: None,
-            tracer: Tracer::default(),
+            traced_tensor_bytes: None,
         };
         if !fixed_shapes {
-            encoder.open = Some(encoder.open_session(None)?);
+            runner.open = Some(runner.open_session(None)?);
         }
-        Ok(encoder)
+        Ok(runner)
     }
 
-    fn open_session(&self, bucket: Option<Shape>) -> anyhow::Result<Open> {
+    fn open_session(&self, bucket: Option<Shape>) -> Result<Open> {
         // Each lane is a thread too, and they share the pool's others.
         let mut builder = self.onnx.builder(self.onnx.setup.threads - self.lanes + 1)?;
         if let Some((tokens, options)) = bucket {
@@ -98,8 +98,9 @@ impl<'a> OnnxRunner<'a> {
         self.file.fixed_shapes.then(|| (tokens.next_power_of_two().max(64).min(self.file.padding.max_tokens), options))
     }
 
-    fn read_pass(&self, open: &Open, pass: Pass, meter: &Meter) -> anyhow::Result<Vec<Vec<u32>>> {
-        let (inputs, shape) = self.inputs(pass, open.bucket)?;
+    fn read_pass(&self, open: &Open, pass: Pass, meter: &Meter) -> Result<Bits> {
+        let shape = self.padded_shape(pass, open.bucket);
+        let inputs = tensors::inputs(&self.file, pass, shape)?;
         let output =
             meter.compute(size(pass), || session::run(&open.session, &inputs, &[&self.file.signature.output.name]))?;
         Ok(tensors::numbers(&output[0], pass, shape)?.into_iter().map(to_bits).collect())
@@ -116,17 +117,7 @@ impl<'a> OnnxRunner<'a> {
         }
     }
 
-    /// With the shape that they are padded to.
-    fn inputs(&self, pass: Pass, bucket: Option<Shape>) -> anyhow::Result<(Vec<(&str, DynValue)>, Shape)> {
-        let OnnxFile { signature, padding, .. } = &self.file;
-        let ((tokens, options), mut inputs) = (self.padded_shape(pass, bucket), Vec::new());
-        for (port, feed) in &signature.inputs {
-            inputs.push((port.name.as_str(), tensors::input(port, *feed, pass, (tokens, options), *padding)?));
-        }
-        Ok((inputs, (tokens, options)))
-    }
-
-    fn read_passes(&self, open: &Open, passes: &[Pass], meter: &Meter) -> anyhow::Result<Vec<Vec<Vec<u32>>>> {
+    fn read_passes(&self, open: &Open, passes: &[Pass], meter: &Meter) -> Result<Vec<Bits>> {
         let turn = Mutex::new(());
         lanes::run(&mut vec![(); self.lanes], passes, |(), pass| {
             let _turn = (shape(pass).0 > LONG_PASS).then(|| turn.lock());
@@ -135,12 +126,7 @@ impl<'a> OnnxRunner<'a> {
     }
 
     /// `passes` share a bucket.
-    fn read_bucket(
-        &mut self,
-        bucket: Option<Shape>,
-        passes: &[Pass],
-        meter: &Meter,
-    ) -> anyhow::Result<Vec<Vec<Vec<u32>>>> {
+    fn read_bucket(&mut self, bucket: Option<Shape>, passes: &[Pass], meter: &Meter) -> Result<Vec<Bits>> {
         if self.file.has_branches && self.onnx.setup.device != Device::Cpu {
             return self.read_all_profiled(bucket, passes, meter);
         }
@@ -164,12 +150,7 @@ impl<'a> OnnxRunner<'a> {
 
     /// In a graph that branches, any pass may run a node that no other did. A profile holds only so many events and
     /// cannot be restarted, so each group of passes gets a new session, and is sized by the one before it.
-    fn read_all_profiled(
-        &mut self,
-        bucket: Option<Shape>,
-        mut passes: &[Pass],
-        meter: &Meter,
-    ) -> anyhow::Result<Vec<Vec<Vec<u32>>>> {
+    fn read_all_profiled(&mut self, bucket: Option<Shape>, mut passes: &[Pass], meter: &Meter) -> Result<Vec<Bits>> {
         let mut logits = Vec::new();
         while !passes.is_empty() {
             let fitting = self.events_per_pass.map_or(1, |events| (session::PROFILE_CAPACITY / 4 / events).max(1));
@@ -183,12 +164,12 @@ impl<'a> OnnxRunner<'a> {
         Ok(logits)
     }
 
-    fn session_for(&mut self, bucket: Option<Shape>) -> anyhow::Result<Open> {
+    fn session_for(&mut self, bucket: Option<Shape>) -> Result<Open> {
         self.open.take().filter(|open| open.bucket == bucket).map_or_else(|| self.open_session(bucket), Ok)
     }
 
     /// Gives how many nodes ran.
-    fn end_profile(&mut self, open: &mut Open) -> anyhow::Result<usize> {
+    fn end_profile(&mut self, open: &mut Open) -> Result<usize> {
         open.profiling = false;
         let sightings = session::sightings(&mut open.session, &self.file.roles)?;
         let count = sightings.len();
@@ -197,7 +178,7 @@ impl<'a> OnnxRunner<'a> {
     }
 
     /// The numbers of each pass's rows, and the milliseconds that computing them took. A repeated pass is read once.
-    fn read_all(&mut self, wanted: &[Pass], progress: Progress) -> anyhow::Result<(Vec<Vec<u32>>, f64)> {
+    fn read_all(&mut self, wanted: &[Pass], progress: Progress) -> Result<(Bits, f64)> {
         let mut buckets: BTreeMap<Option<Shape>, Vec<Pass>> = BTreeMap::new();
         for &pass in wanted.iter().collect::<indexmap::IndexSet<_>>() {
             buckets.entry(self.bucket(pass)).or_default().push(pass);
@@ -216,7 +197,7 @@ impl<'a> OnnxRunner<'a> {
     }
 
     /// As `read_all` gives them for each row alone. `None` where the rows are to be read that way after all.
-    fn read_stacked(&mut self, requests: &[Vec<Sequence>], progress: Progress) -> Option<(Vec<Vec<u32>>, f64)> {
+    fn read_stacked(&mut self, requests: &[Vec<Sequence>], progress: Progress) -> Option<(Bits, f64)> {
         let Stacks { passes, guards } = self.stacker.as_mut()?.stack(requests)?;
         let wanted: Vec<Pass> = guards.chunks(1).chain(passes.iter().map(Vec::as_slice)).collect();
         // A graph may take no batch, whatever it declares. Any other error comes again when its rows are read alone.
@@ -233,12 +214,7 @@ impl<'a> OnnxRunner<'a> {
 }
 
 impl Reader for OnnxRunner<'_> {
-    fn read(
-        &mut self,
-        batches: &[Vec<Sequence>],
-        extra_padding: bool,
-        progress: Progress,
-    ) -> anyhow::Result<Option<Logits>> {
+    fn read(&mut self, batches: &[Vec<Sequence>], extra_padding: bool, progress: Progress) -> Result<Option<Logits>> {
         self.extra_padding = extra_padding;
         let stacked = if extra_padding { None } else { self.read_stacked(batches, progress) };
         let passes: Vec<Pass> = batches.iter().map(Vec::as_slice).collect();
@@ -252,13 +228,10 @@ impl Reader for OnnxRunner<'_> {
         Ok(Some(Logits { bits, compute_ms, execution: self.execution }))
     }
 
-    fn trace(&mut self, pass: &[Sequence], nodes: Range<usize>, _: Progress) -> anyhow::Result<Trace> {
+    fn trace(&mut self, pass: &[Sequence], nodes: Range<usize>, _: Progress) -> Result<Trace> {
         self.open = None;
-        let mut tracer = std::mem::take(&mut self.tracer);
-        let (inputs, shape) = self.inputs(pass, None)?;
-        let trace = tracer.trace((self.onnx, &self.file), (&inputs, shape), nodes);
-        self.tracer = tracer;
-        trace
+        let shape = self.padded_shape(pass, None);
+        tracing::trace(self.onnx, &self.file, pass, shape, nodes, &mut self.traced_tensor_bytes)
     }
 
     fn evidence(&self) -> Evidence {

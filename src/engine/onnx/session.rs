@@ -5,7 +5,7 @@ use std::path::Path;
 use std::ptr::NonNull;
 use std::{fs, ptr};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use ort::environment::Environment;
 use ort::logging::LogLevel;
 use ort::session::Session;
@@ -35,7 +35,7 @@ pub struct Onnx {
 }
 
 impl Onnx {
-    pub fn builder(&self, threads: usize) -> anyhow::Result<SessionBuilder> {
+    pub fn builder(&self, threads: usize) -> Result<SessionBuilder> {
         let settings = &self.setup.settings;
         let level = match settings.optimization {
             Optimization::Disable => GraphOptimizationLevel::Disable,
@@ -66,12 +66,7 @@ impl Onnx {
     }
 
     /// `changed` is a graph to load in place of the file's own.
-    pub fn open(
-        &self,
-        file: &OnnxFile,
-        mut builder: SessionBuilder,
-        changed: Option<Vec<u8>>,
-    ) -> anyhow::Result<Session> {
+    pub fn open(&self, file: &OnnxFile, mut builder: SessionBuilder, changed: Option<Vec<u8>>) -> Result<Session> {
         let path = &file.path;
         for location in &file.external {
             // Some versions refuse a link that leaves the graph's folder, as every link in a hub cache does.
@@ -101,20 +96,18 @@ impl Onnx {
             Optimization::Disable => "",
             _ => "`driftgate explain` tells whether its optimizer is at fault. Else, ",
         };
-        match error.code() {
+        let upgrade = "if the graph is newer than this ONNX Runtime, run `driftgate runtime install`";
+        let failure = match error.code() {
             ErrorCode::InvalidProtobuf => Failure::invalid(message, "export the graph again"),
             ErrorCode::InvalidGraph => Failure::invalid(message, format!("{optimizer}export the graph again")),
-            _ => Failure::could_not_run(
-                message,
-                format!("{optimizer}if the graph is newer than this ONNX Runtime, run `driftgate runtime install`"),
-            ),
-        }
-        .with_detail(error.message())
+            _ => Failure::could_not_run(message, format!("{optimizer}{upgrade}")),
+        };
+        failure.with_detail(error.message())
     }
 }
 
 /// The C API lets threads share a session, which `ort`'s own `run` forbids.
-pub fn run(session: &Session, inputs: &[(&str, DynValue)], outputs: &[&str]) -> anyhow::Result<Vec<DynValue>> {
+pub fn run(session: &Session, inputs: &[(&str, DynValue)], outputs: &[&str]) -> Result<Vec<DynValue>> {
     let names = inputs.iter().map(|(name, _)| name).chain(outputs).map(|name| CString::new(*name));
     let names = names.collect::<Result<Vec<_>, _>>()?;
     let names: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
@@ -145,13 +138,12 @@ fn explain_run_error(error: ort::Error) -> anyhow::Error {
         return error.into();
     }
     let next = "run `driftgate runtime install --cuda` for a wheel that suits the card, and serve with that version";
-    Failure::not_as_asked("this ONNX Runtime has no CUDA kernels for this card", next)
-        .with_detail(error.message())
-        .into()
+    let failure = Failure::not_as_asked("this ONNX Runtime has no CUDA kernels for this card", next);
+    failure.with_detail(error.message()).into()
 }
 
 /// Ends the profile, and gives every node that has run.
-pub fn sightings(session: &mut Session, roles: &NodeRoles) -> anyhow::Result<Vec<Sighting>> {
+pub fn sightings(session: &mut Session, roles: &NodeRoles) -> Result<Vec<Sighting>> {
     let path = session.end_profiling()?;
     let profile = fs::read(&path).with_context(|| format!("cannot read ONNX Runtime's profile, {path}"))?;
     let _ = fs::remove_file(&path);

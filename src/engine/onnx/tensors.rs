@@ -3,10 +3,11 @@
 use std::borrow::Cow;
 use std::fmt::Debug;
 
-use anyhow::{bail, ensure};
+use anyhow::{Result, bail, ensure};
 use half::{bf16, f16};
-use ort::value::{DynValue, PrimitiveTensorElementType, Tensor, TensorElementType};
+use ort::value::{DynValue, PrimitiveTensorElementType as Element, Tensor, TensorElementType};
 
+use crate::engine::protocol::OnnxFile;
 use crate::model::weights::onnx_proto::{BFLOAT16, BOOL, DOUBLE, FLOAT, FLOAT16, INT32, INT64, UINT8};
 use crate::model::weights::{Feed, Padding, Port};
 use crate::task::{Read, Sequence};
@@ -15,13 +16,12 @@ use crate::util::Failure;
 /// The tokens and options that a pass is padded to.
 pub type Shape = (usize, usize);
 
-pub fn input(
-    port: &Port,
-    feed: Feed,
-    pass: &[Sequence],
-    (tokens, options): Shape,
-    padding: Padding,
-) -> anyhow::Result<DynValue> {
+pub fn inputs<'a>(file: &'a OnnxFile, pass: &[Sequence], shape: Shape) -> Result<Vec<(&'a str, DynValue)>> {
+    let ports = file.signature.inputs.iter();
+    ports.map(|(port, feed)| Ok((port.name.as_str(), input(port, *feed, pass, shape, file.padding)?))).collect()
+}
+
+fn input(port: &Port, feed: Feed, pass: &[Sequence], (tokens, options): Shape, padding: Padding) -> Result<DynValue> {
     let grid = |width: usize, cell: &dyn Fn(&Sequence, usize) -> i64| {
         let cells = pass.iter().flat_map(|row| (0..width).map(move |index| cell(row, index)));
         (vec![pass.len(), width], cells.collect::<Vec<_>>())
@@ -61,16 +61,13 @@ pub fn input(
 
 fn typed<T>(shape: Vec<usize>, cells: Vec<i64>, convert: fn(i64) -> T) -> ort::Result<DynValue>
 where
-    T: PrimitiveTensorElementType + Debug + Clone + 'static,
+    T: Element + Debug + Clone + 'static,
 {
     Ok(Tensor::from_array((shape, cells.into_iter().map(convert).collect::<Vec<_>>()))?.into_dyn())
 }
 
 pub fn floats(output: &DynValue) -> ort::Result<Cow<'_, [f32]>> {
-    fn converted<T: PrimitiveTensorElementType + Copy>(
-        output: &DynValue,
-        convert: fn(T) -> f32,
-    ) -> ort::Result<Vec<f32>> {
+    fn converted<T: Element + Copy>(output: &DynValue, convert: fn(T) -> f32) -> ort::Result<Vec<f32>> {
         Ok(output.try_extract_tensor::<T>()?.1.iter().copied().map(convert).collect())
     }
     Ok(Cow::Owned(match output.dtype().tensor_type() {
@@ -84,21 +81,13 @@ pub fn floats(output: &DynValue) -> ort::Result<Cow<'_, [f32]>> {
     }))
 }
 
-pub fn numbers(output: &DynValue, pass: &[Sequence], shape: Shape) -> anyhow::Result<Vec<Vec<f32>>> {
+pub fn numbers(output: &DynValue, pass: &[Sequence], (tokens, options): Shape) -> Result<Vec<Vec<f32>>> {
     let is_integral = matches!(
         output.dtype().tensor_type(),
         Some(TensorElementType::Int64 | TensorElementType::Int32 | TensorElementType::Bool)
     );
     ensure!(!is_integral, Failure::invalid("the graph's output is not of floats", "export it with its logits"));
-    by_row(&floats(output)?, output.shape(), pass, shape)
-}
-
-fn by_row(
-    values: &[f32],
-    dimensions: &[i64],
-    pass: &[Sequence],
-    (tokens, options): Shape,
-) -> anyhow::Result<Vec<Vec<f32>>> {
+    let (values, dimensions): (_, &[i64]) = (floats(output)?, output.shape());
     let (rows, lengths) = (pass.len(), dimensions.iter().map(|&length| length as usize).collect::<Vec<_>>());
     let (fits, wanted) = match pass[0].read {
         Read::Markers { .. } => (lengths == [rows, options], format!("[{rows}, {options}]")),
