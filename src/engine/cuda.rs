@@ -1,4 +1,4 @@
-//! Asking NVIDIA's driver which cards this process can use, and explaining a library that will not load.
+//! Queries NVIDIA's driver for the GPUs that this process can use, and explains why a library does not load.
 
 use std::ffi::{c_char, c_int};
 use std::fs::File;
@@ -18,37 +18,37 @@ use crate::util::{Failure, some_of};
 
 const DRIVER: &str = "libcuda.so.1";
 const NO_DEVICE: c_int = 100;
-/// The attributes that give a card's compute capability.
+/// The device attributes that hold a GPU's compute capability.
 const CAPABILITY_MAJOR: c_int = 75;
 const CAPABILITY_MINOR: c_int = 76;
 
 pub fn survey() -> Cuda {
-    let mut cuda = cards();
+    let mut cuda = query_gpus();
     cuda.toolkits = [12, 13].into_iter().filter(|&major| has_toolkit(major)).collect();
     cuda
 }
 
-/// Whether the loader finds all that ONNX Runtime's CUDA provider may need.
+/// Whether the dynamic loader finds every library that ONNX Runtime's CUDA provider may need.
 fn has_toolkit(major: i32) -> bool {
     let versions =
         [("cudart", major), ("cublas", major), ("cublasLt", major), ("cufft", major - 1), ("curand", 10), ("cudnn", 9)];
     versions.iter().all(|(name, version)| open_library(format!("lib{name}.so.{version}")).is_ok())
 }
 
-fn cards() -> Cuda {
+fn query_gpus() -> Cuda {
     let mut cuda = Cuda::default();
-    cuda.problem = ask_driver(&mut cuda).err().map(|error| error.to_string());
+    cuda.problem = query_driver(&mut cuda).err().map(|error| error.to_string());
     if let Some(nvml) = cuda.version.and_then(|_| Nvml::init().ok()) {
         cuda.driver = nvml.sys_driver_version().ok();
-        // A scheduler may keep other jobs' cards from this one.
+        // A scheduler may deny this job access to other jobs' GPUs.
         let ours = |index: &u32| !matches!(nvml.device_by_index(*index), Err(NvmlError::NoPermission));
         cuda.attached = (0..nvml.device_count().unwrap_or(0)).filter(ours).count();
     }
     cuda
 }
 
-/// The driver and not NVML, since only it honours CUDA_VISIBLE_DEVICES and numbers cards as the runtimes do.
-fn ask_driver(cuda: &mut Cuda) -> anyhow::Result<()> {
+/// Uses the driver API because NVML ignores CUDA_VISIBLE_DEVICES and numbers GPUs differently from the runtimes.
+fn query_driver(cuda: &mut Cuda) -> anyhow::Result<()> {
     let driver = open_library(DRIVER).context(format!("this host has no NVIDIA driver ({DRIVER} does not load)"))?;
     let driver = Box::leak(Box::new(driver));
     // SAFETY: the signatures are those of cuda.h, and every pointer is to a live local.
@@ -57,20 +57,20 @@ fn ask_driver(cuda: &mut Cuda) -> anyhow::Result<()> {
         driver.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(b"cuDriverGetVersion")?(&mut version);
         cuda.version = Some((version / 1000, version % 1000 / 10));
         let status = driver.get::<unsafe extern "C" fn(u32) -> c_int>(b"cuInit")?(0);
-        ensure!(status == 0 || status == NO_DEVICE, "the NVIDIA driver does not start (CUDA error {status})");
+        ensure!(status == 0 || status == NO_DEVICE, "the NVIDIA driver failed to initialize (CUDA error {status})");
         driver.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(b"cuDeviceGetCount")?(&mut count);
-        ensure!(count > 0, "the NVIDIA driver shows no card{}", visibility());
+        ensure!(count > 0, "the NVIDIA driver reports no GPU{}", visibility());
         for ordinal in 0..count {
-            let (mut card, mut name) = (0, [0; 256]);
-            driver.get::<unsafe extern "C" fn(*mut c_int, c_int) -> c_int>(b"cuDeviceGet")?(&mut card, ordinal);
+            let (mut gpu, mut name) = (0, [0; 256]);
+            driver.get::<unsafe extern "C" fn(*mut c_int, c_int) -> c_int>(b"cuDeviceGet")?(&mut gpu, ordinal);
             let get_name =
                 driver.get::<unsafe extern "C" fn(*mut c_char, c_int, c_int) -> c_int>(b"cuDeviceGetName")?;
-            get_name(name.as_mut_ptr(), 255, card);
+            get_name(name.as_mut_ptr(), 255, gpu);
             let attribute =
                 driver.get::<unsafe extern "C" fn(*mut c_int, c_int, c_int) -> c_int>(b"cuDeviceGetAttribute")?;
             let mut capability = (0, 0);
-            attribute(&mut capability.0, CAPABILITY_MAJOR, card);
-            attribute(&mut capability.1, CAPABILITY_MINOR, card);
+            attribute(&mut capability.0, CAPABILITY_MAJOR, gpu);
+            attribute(&mut capability.1, CAPABILITY_MINOR, gpu);
             cuda.cards.push(CudaGpu { name: text(name.as_ptr()), capability });
         }
     }
@@ -82,55 +82,57 @@ fn visibility() -> String {
         .map_or(String::new(), |value| format!(" under CUDA_VISIBLE_DEVICES='{value}'"))
 }
 
-/// Why `card` cannot be used, if it cannot.
-fn absence(cuda: &Cuda, card: usize) -> Option<Failure> {
-    if card < cuda.cards.len() {
+/// The reason that `gpu` is unavailable, if it is.
+fn missing_gpu(cuda: &Cuda, gpu: usize) -> Option<Failure> {
+    if gpu < cuda.cards.len() {
         return None;
     }
-    let names = cuda.cards.iter().map(|card| &card.name);
-    let problem =
-        cuda.problem.clone().unwrap_or_else(|| format!("the driver shows {} only{}", some_of(names, 16), visibility()));
+    let names = cuda.cards.iter().map(|gpu| &gpu.name);
+    let problem = cuda
+        .problem
+        .clone()
+        .unwrap_or_else(|| format!("the driver reports only {}{}", some_of(names, 16), visibility()));
     let next = match cuda.version {
         None => "install the NVIDIA driver, or give the container the GPU (docker run --gpus all)",
-        Some(_) => "check `nvidia-smi`, CUDA_VISIBLE_DEVICES, and that a container was given the GPU",
+        Some(_) => "check `nvidia-smi`, CUDA_VISIBLE_DEVICES, and that the container has access to the GPU",
     };
-    Some(Failure::not_as_asked(format!("cuda:{card} is missing: {problem}"), next))
+    Some(Failure::not_as_asked(format!("cuda:{gpu} is missing: {problem}"), next))
 }
 
-/// Names the card in `started`, or says why there is no such card.
-pub fn describe(card: usize, started: &mut Started) -> Result<(), Failure> {
-    let cuda = cards();
-    absence(&cuda, card).map_or(Ok(()), Err)?;
+/// Records the GPU's name and driver in `started`. Fails if there is no such GPU.
+pub fn describe(gpu: usize, started: &mut Started) -> Result<(), Failure> {
+    let cuda = query_gpus();
+    missing_gpu(&cuda, gpu).map_or(Ok(()), Err)?;
     started.hardware = Hardware::Gpu;
-    started.device_name = Some(cuda.cards[card].name.clone());
+    started.device_name = Some(cuda.cards[gpu].name.clone());
     started.libraries.extend(cuda.driver.map(|driver| ("NVIDIA driver".to_owned(), driver)));
     let version = cuda.version.map(|(major, minor)| format!("{major}.{minor}"));
     started.libraries.extend(version.map(|version| ("driver's CUDA".to_owned(), version)));
     Ok(())
 }
 
-/// Why a runtime's CUDA `backends` did not load: the driver first, then every missing library, where the loader
-/// names only one. `or_else` is another way to get the libraries.
-pub fn explain_load_failure(card: usize, runtime: &str, backends: &[PathBuf], or_else: &str) -> Option<Failure> {
+/// Explains why a runtime's CUDA `backends` did not load: first the driver, then every missing library (the loader
+/// reports only one). `or_else` suggests another way to get the libraries.
+pub fn explain_load_failure(gpu: usize, runtime: &str, backends: &[PathBuf], or_else: &str) -> Option<Failure> {
     let needed: IndexSet<String> = backends.iter().flat_map(|backend| cuda_libraries_of(backend)).collect();
     let missing: Vec<&String> = needed.iter().filter(|name| open_library(name).is_err()).collect();
-    let absent = absence(&cards(), card);
+    let absent = missing_gpu(&query_gpus(), gpu);
     if missing.is_empty() {
         return absent;
     }
     let built = cuda_major(&needed).map_or(String::new(), |major| format!("; {runtime} was built for CUDA {major}"));
     let libraries =
         format!("{} {} missing{built}", some_of(&missing, 16), if missing.len() == 1 { "is" } else { "are" });
-    let remedy = format!("put the folder of CUDA's libraries on LD_LIBRARY_PATH{or_else}");
+    let fix = format!("add the folder with the CUDA libraries to LD_LIBRARY_PATH{or_else}");
     Some(match absent {
         Some(Failure { message, next, .. }) => {
-            Failure::not_as_asked(format!("{message}. Also, {libraries}"), format!("{next}; then {remedy}"))
+            Failure::not_as_asked(format!("{message}. Also, {libraries}"), format!("{next}; then {fix}"))
         }
-        None => Failure::not_as_asked(format!("CUDA did not load: {libraries}"), remedy),
+        None => Failure::not_as_asked(format!("CUDA did not load: {libraries}"), fix),
     })
 }
 
-/// The libraries of NVIDIA's that a shared library is linked against, but for the driver's own.
+/// The NVIDIA libraries that a shared library links against, excluding the driver.
 pub fn cuda_libraries_of(library: &Path) -> Vec<String> {
     let mut names = linked_libraries(library).unwrap_or_default();
     names.retain(|name| (name.starts_with("libcu") || name.starts_with("libnv")) && name != DRIVER);

@@ -1,4 +1,4 @@
-//! Running independent jobs side by side over one copy of the weights.
+//! Runs independent jobs in parallel over one copy of the weights. A lane is one thread and its state.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -42,7 +42,7 @@ impl<'a> Meter<'a> {
         Self { progress, total, done: AtomicUsize::new(0), lanes: AtomicU64::new(1), nanoseconds: AtomicU64::new(0) }
     }
 
-    /// From now on this many calls run at once, so each counts for its share of the time.
+    /// Sets how many calls run in parallel, so that each one adds only its share of the elapsed time.
     pub fn share_among(&self, lanes: usize) {
         self.lanes.store(lanes as u64, Relaxed);
     }

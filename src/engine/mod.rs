@@ -1,4 +1,4 @@
-//! Rows to logits, with evidence of where they ran. This runs in the worker process, and holds all the `unsafe`.
+//! Runs sequences through a model in the worker process, recording where each node ran. The `unsafe` code is here.
 #![allow(unsafe_code)]
 
 mod backend;
@@ -7,8 +7,8 @@ mod lanes;
 pub mod library;
 mod llama;
 mod onnx;
-mod probe;
 pub mod protocol;
+mod self_test;
 pub mod system;
 pub mod trace;
 mod vulkan;

@@ -1,4 +1,4 @@
-//! What the gate and its worker say to each other, one JSON value a line.
+//! The messages between the parent process and its worker, as one JSON value per line.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -15,26 +15,26 @@ use crate::util::Failure;
 
 #[derive(Serialize, Deserialize)]
 pub enum WorkerRequest {
-    /// Which NVIDIA cards can be used?
+    /// Lists the usable NVIDIA GPUs.
     SurveyCuda,
     SurveyVulkan,
     Start(Box<Setup>),
     SelfTest,
     Load(ModelFile),
-    /// A GGUF with no weights, which can only encode and spell.
+    /// Loads a GGUF file without its weights, only to tokenize and detokenize.
     LoadVocabulary(PathBuf),
-    /// With the loaded GGUF's own vocabulary.
+    /// Tokenizes with the loaded GGUF file's vocabulary.
     Tokenize {
         text: Text,
         max_length: usize,
     },
     Detokenize(Vec<u32>),
-    /// One forward pass for each batch. `extra_padding` pads it past its longest sequence.
+    /// Runs one forward pass per batch. `extra_padding` pads each batch beyond its longest sequence.
     Forward {
         batches: Vec<Vec<Sequence>>,
         extra_padding: bool,
     },
-    /// One pass, with a sketch of each of these nodes, by their places in the graph.
+    /// Runs one forward pass and sketches the output of each of these nodes, given by index in the graph.
     Trace {
         pass: Vec<Sequence>,
         nodes: Range<usize>,
@@ -55,11 +55,11 @@ pub enum WorkerResponse {
     Loaded,
     Tokenized(Vec<u32>),
     Detokenized(Vec<String>),
-    /// With the evidence of every read so far.
+    /// The evidence covers every forward pass so far.
     Forwarded(Logits, Evidence),
     PrefixesDiffer,
     Traced(Trace),
-    /// In bytes, where the system tells.
+    /// In bytes, if the operating system reports it.
     PeakMemory(Option<u64>),
     Failed(Failure),
 }
@@ -70,10 +70,10 @@ pub struct Setup {
     pub device: Device,
     pub settings: Settings,
     pub threads: usize,
-    /// ONNX Runtime's file, or the folder of llama.cpp's backends.
+    /// The ONNX Runtime library, or the folder of llama.cpp's backends.
     pub library: PathBuf,
     pub cpu_variant: Option<String>,
-    /// The caller's own.
+    /// Only the options that the user passed.
     pub provider_options: Assignments,
     pub plugin: Option<PathBuf>,
     pub allow_software: bool,
@@ -84,12 +84,12 @@ impl Setup {
         self.settings.provider_options(&self.device, &self.provider_options)
     }
 
-    /// The card that the run uses, if it is on one of NVIDIA's through CUDA.
+    /// The index of the NVIDIA GPU, if the run uses CUDA or TensorRT.
     pub fn nvidia_gpu(&self) -> Option<usize> {
         match self.device {
-            Device::Cuda(card) => Some(card),
+            Device::Cuda(gpu) => Some(gpu),
             _ if self.device.is_provider(TENSORRT) => {
-                Some(self.provider_options.get("device_id").and_then(|card| card.parse().ok()).unwrap_or(0))
+                Some(self.provider_options.get("device_id").and_then(|gpu| gpu.parse().ok()).unwrap_or(0))
             }
             _ => None,
         }
@@ -109,10 +109,10 @@ pub struct OnnxFile {
     pub signature: Signature,
     pub padding: Padding,
     pub fixed_shapes: bool,
-    /// Rows of one shape may share a pass, if that gives the bits that they get alone.
+    /// Sequences of the same shape may share a pass, provided that the output is bit-identical to running them alone.
     pub may_stack: bool,
     pub has_branches: bool,
-    /// Load it with float activations in the nodes that ask for int8 ones.
+    /// Switches the nodes that request int8 activations to float activations.
     pub raise_accuracy: bool,
     pub roles: NodeRoles,
 }
@@ -131,11 +131,11 @@ pub struct Started {
     pub hardware: Hardware,
     pub device_name: Option<String>,
     pub libraries: Assignments,
-    /// The providers or backends that this build has. That does not mean that they load.
+    /// The providers or backends in this build. They may still fail to load.
     pub offers: Vec<String>,
-    /// Variables that the worker had to set to reach the device, as a server must too.
+    /// Environment variables that the worker had to set to use the device. A server must set them too.
     pub variables: Assignments,
-    /// For each of llama.cpp's devices of this backend, whether it is a card of its own, and not part of the CPU.
+    /// For each llama.cpp device of this backend, whether it is a discrete GPU rather than an integrated one.
     pub discrete: Vec<bool>,
 }
 
@@ -149,44 +149,44 @@ pub struct VulkanDevice {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Cuda {
     pub driver: Option<String>,
-    /// The newest CUDA that the driver runs, as major and minor.
+    /// The newest CUDA version that the driver supports, as (major, minor).
     pub version: Option<(i32, i32)>,
     pub cards: Vec<CudaGpu>,
-    /// How many cards the driver knows of, with those that are hidden or have failed.
+    /// The number of GPUs that the driver knows of, including hidden and failed ones.
     pub attached: usize,
-    /// Why there are no cards.
+    /// The reason that no GPU is usable.
     pub problem: Option<String>,
-    /// The major versions of CUDA whose libraries, and cuDNN, the system's loader finds.
+    /// The major CUDA versions for which the dynamic loader finds all the libraries, including cuDNN.
     pub toolkits: Vec<i32>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct CudaGpu {
     pub name: String,
-    /// The compute capability, as major and minor.
+    /// The compute capability, as (major, minor).
     pub capability: (i32, i32),
 }
 
-/// A small matrix product, measured against float64.
+/// The error of one self-test matmul, measured against float64.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct MatmulError {
     /// The type of its weights.
     pub weights: String,
-    /// The largest error, as a share of the result's root mean square.
+    /// The largest error, relative to the root mean square of the result.
     pub error: f64,
 }
 
-/// What was seen of the nodes that ran.
+/// What the worker observed about the nodes that ran.
 #[derive(Serialize, Deserialize)]
 pub struct Evidence {
     pub placement: Placement,
     pub reduced_precision: BTreeSet<ReducedPrecision>,
 }
 
-/// Arithmetic in fewer than 32 bits that the settings of `exact` do not reach.
+/// Arithmetic in fewer than 32 bits that `--precision exact` cannot turn off.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ReducedPrecision {
-    /// Products round their activations to suit weights of this type.
+    /// Matmuls round their activations to match weights of this type.
     Weights(String),
     FlashAttention,
     Cache,
@@ -198,11 +198,11 @@ pub enum ReducedPrecision {
 
 #[derive(Serialize, Deserialize)]
 pub struct Logits {
-    /// For each row in order. As bits, since JSON has no NaN.
+    /// One entry per sequence, in order. Floats are sent as bits because JSON has no NaN.
     pub bits: Vec<Vec<u32>>,
     /// Time inside the runtime's compute calls, averaged over the parallel lanes.
     pub compute_ms: f64,
-    /// Of every pass so far, but for those with extra padding.
+    /// Describes every pass so far, except those with extra padding.
     pub execution: Execution,
 }
 

@@ -1,4 +1,4 @@
-//! The few system calls that the standard library lacks.
+//! The few system calls that the standard library does not provide.
 
 use std::ffi::{CStr, CString, c_void};
 use std::fs::File;
@@ -8,14 +8,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 pub fn kill_group(leader: u32) {
-    // SAFETY: kill takes no memory. The leader is our own child, which has its own group.
+    // SAFETY: kill takes no pointers. The leader is our own child, which has its own process group.
     unsafe { libc::kill(-(leader as libc::pid_t), libc::SIGKILL) };
 }
 
 /// Rust aborts when memory runs out. A caller should still get one of our exit codes.
 pub fn exit_on_abort(code: u8) {
-    const MESSAGE: &[u8] = b"driftgate was aborted, most likely out of memory: give it more, or use smaller requests\n";
-    // SAFETY: the handler only calls write and _exit, which are safe in one.
+    const MESSAGE: &[u8] = b"driftgate aborted, probably out of memory: give it more memory or smaller requests\n";
+    // SAFETY: the handler calls only write and _exit, which are async-signal-safe.
     let _ = unsafe {
         signal_hook::low_level::register(libc::SIGABRT, move || {
             libc::write(libc::STDERR_FILENO, MESSAGE.as_ptr().cast(), MESSAGE.len());
@@ -24,7 +24,7 @@ pub fn exit_on_abort(code: u8) {
     };
 }
 
-/// What `ulimit -v` allows each process, in bytes.
+/// The `ulimit -v` limit of each process, in bytes.
 pub fn address_space_limit() -> Option<u64> {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: getrlimit only fills `limit`.
@@ -32,7 +32,7 @@ pub fn address_space_limit() -> Option<u64> {
     (known && limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
 }
 
-/// Takes standard output for the protocol, and sends what libraries print to standard error.
+/// Reserves stdout for the protocol, and redirects anything that libraries print to stderr.
 pub(super) fn take_stdout() -> io::Result<File> {
     let private = io::stdout().as_fd().try_clone_to_owned()?;
     // SAFETY: both descriptors are open for the life of the process.
@@ -42,13 +42,13 @@ pub(super) fn take_stdout() -> io::Result<File> {
     Ok(private.into())
 }
 
-/// Exits with no destructors: the runtimes' own can hang or crash while another thread computes.
+/// Exits without running destructors, because the runtimes' can hang or crash while another thread computes.
 pub(super) fn exit_now() -> ! {
     // SAFETY: _exit has no preconditions.
     unsafe { libc::_exit(0) }
 }
 
-/// The most that this process has held, in bytes. `getrusage` would count its parent's too.
+/// This process's peak resident memory, in bytes. `getrusage` would include its parent's.
 pub(super) fn peak_memory() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     Some(1024 * status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<u64>().ok()?)
@@ -73,8 +73,8 @@ pub(super) fn c_path(path: &Path) -> io::Result<CString> {
     Ok(CString::new(path.as_os_str().as_bytes())?)
 }
 
-/// A loader's error with its cause, which the library keeps one level down.
+/// Opens a shared library. libloading keeps the loader's message in the error's source, so print it with `{:#}`.
 pub(super) fn open_library(path: impl AsRef<std::ffi::OsStr>) -> anyhow::Result<libloading::Library> {
-    // SAFETY: only runtimes and drivers are opened, and only in the worker, where a crash is a message.
+    // SAFETY: only runtimes and drivers are opened, and only in the worker, whose crash the parent process reports.
     Ok(unsafe { libloading::Library::new(path.as_ref()) }?)
 }

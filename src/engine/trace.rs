@@ -1,17 +1,17 @@
-//! What a traced pass brings back: a sketch of each tensor, so that memory does not grow with the model.
+//! The result of a traced pass. It holds a sketch of each tensor, so that memory does not grow with the model.
 
 use serde::{Deserialize, Serialize};
 
 use crate::model::weights::Node;
 
 const BUCKETS: usize = 128;
-/// A mask is -10,000 or less, and which number it is means nothing.
+/// Attention masks use -10,000 or less, and the exact value is irrelevant.
 const MASKED: f32 = -9e3;
-/// The least root mean square that an error is measured against: a tensor of near zeros has no relative error.
+/// A floor for the root mean square that scales an error, since relative error is meaningless near zero.
 const SMALLEST_SCALE: f64 = 1e-3;
 
-/// A count sketch: each value goes into one bucket with a sign, both by a hash of its place. The distance between
-/// two sketches is that between their tensors, within about a tenth.
+/// A count sketch: a hash of each value's index picks its bucket and its sign. The distance between two sketches is
+/// within about 10% of the distance between their tensors.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Sketch {
     buckets: Vec<f64>,
@@ -36,7 +36,7 @@ impl Sketch {
         }
     }
 
-    /// ‖self − reference‖ / ‖reference‖, and at least 1 for a NaN. `None` where they are no two copies of one tensor.
+    /// ‖self − reference‖ / ‖reference‖, and at least 1 for a NaN. `None` if the tensors are empty or differ in size.
     pub fn error(&self, reference: &Self) -> Option<f64> {
         let apart = self.buckets.iter().zip(&reference.buckets).map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt();
         let scale = reference.squares.sqrt().max(SMALLEST_SCALE * (self.count as f64).sqrt());
@@ -45,8 +45,8 @@ impl Sketch {
     }
 }
 
-fn splitmix(place: u64) -> u64 {
-    let mut hash = place.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+fn splitmix(index: u64) -> u64 {
+    let mut hash = index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     hash = (hash ^ (hash >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     hash = (hash ^ (hash >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     hash ^ (hash >> 31)
@@ -54,7 +54,7 @@ fn splitmix(place: u64) -> u64 {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Trace {
-    /// From the first that was asked for. To spare memory, it may stop short of the last.
+    /// Starts at the first requested node. To save memory, it may end before the last one.
     pub nodes: Vec<(Node, Sketch)>,
     /// How many nodes the graph has.
     pub total: usize,
@@ -68,7 +68,7 @@ mod tests {
 
     fn sketch(change: impl Fn(usize, f32) -> f32) -> Sketch {
         let mut sketch = Sketch::default();
-        sketch.add((0..10_000).map(|place| change(place, if place % 3 == 0 { 1.0 } else { -1.0 })));
+        sketch.add((0..10_000).map(|index| change(index, if index % 3 == 0 { 1.0 } else { -1.0 })));
         sketch
     }
 
@@ -77,13 +77,13 @@ mod tests {
         let error = |change: fn(usize, f32) -> f32| sketch(change).error(&sketch(|_, value| value)).unwrap();
         assert_eq!(error(|_, value| value), 0.0);
         assert!((0.008..0.012).contains(&error(|_, value| value * 1.01)));
-        assert_eq!(error(|place, value| if place == 77 { value + 5.0 } else { value }), 0.05);
-        assert_eq!(error(|place, value| if place == 77 { f32::NAN } else { value }), 1.0);
+        assert_eq!(error(|index, value| if index == 77 { value + 5.0 } else { value }), 0.05);
+        assert_eq!(error(|index, value| if index == 77 { f32::NAN } else { value }), 1.0);
     }
 
     #[test]
-    fn masks_agree_whichever_number_spells_them() {
-        let masked = |mask: f32| sketch(move |place, value| if place % 2 == 0 { mask } else { value });
+    fn masks_agree_whatever_value_they_use() {
+        let masked = |mask: f32| sketch(move |index, value| if index % 2 == 0 { mask } else { value });
         assert_eq!(masked(f32::NEG_INFINITY).error(&masked(-65504.0)), Some(0.0));
     }
 }

@@ -1,4 +1,4 @@
-//! Asking the Vulkan loader for its devices. Neither runtime says whether the one that it took is real hardware.
+//! Queries the Vulkan loader for its devices. Neither runtime reports whether its device is real hardware.
 
 use std::env;
 use std::ffi::CStr;
@@ -13,12 +13,12 @@ use crate::util::Failure;
 const LOADER: &str = "libvulkan.so.1";
 const LLAMA_DEVICES: &str = "GGML_VK_VISIBLE_DEVICES";
 const HIDDEN_DRIVERS: &str = "VK_LOADER_DRIVERS_DISABLE";
-/// By the names of their manifests.
+/// Patterns that match the drivers' manifest file names.
 const SOFTWARE_DRIVERS: &str = "*lvp*,*swiftshader*";
-/// A virtual machine's driver may pass one of these on as a GPU.
+/// A virtual machine's driver may report one of these as a GPU.
 const SOFTWARE_NAMES: [&str; 2] = ["llvmpipe", "SwiftShader"];
 
-/// At least one device, in the loader's order.
+/// Returns at least one device, in the loader's order.
 pub fn survey() -> Result<Vec<VulkanDevice>, Failure> {
     let entry = open_loader().map_err(|error| {
         let message = format!("this host has no Vulkan loader ({LOADER} does not load)");
@@ -35,8 +35,8 @@ fn no_driver(error: Option<vk::Result>) -> Failure {
     let names = ["VK_DRIVER_FILES", "VK_ICD_FILENAMES", HIDDEN_DRIVERS];
     let set = names.into_iter().find_map(|name| Some((name, env::var(name).ok()?)));
     let under = set.map_or(String::new(), |(name, value)| format!(" under {name}='{value}'"));
-    let message = format!("this host has no Vulkan driver that shows a device{under}");
-    let next = "install the GPU's Vulkan driver (mesa-vulkan-drivers for AMD and Intel), and give a container /dev/dri";
+    let message = format!("this host has no Vulkan driver that reports a device{under}");
+    let next = "install the GPU's Vulkan driver (mesa-vulkan-drivers for AMD and Intel); a container needs /dev/dri";
     Failure::not_as_asked(message, next).with_detail(&error.map_or(String::new(), |error| error.to_string()))
 }
 
@@ -77,7 +77,7 @@ unsafe fn describe(instance: &ash::Instance, device: vk::PhysicalDevice) -> Vulk
     }
 }
 
-/// llama.cpp hides software devices. Where there is nothing else they are shown to it, and the gate decides.
+/// llama.cpp hides software devices. If there are no others, expose them and let the parent process decide.
 pub fn survey_for_llama(started: &mut Started) -> Result<Vec<VulkanDevice>, Failure> {
     let devices = survey()?;
     if hardware_of(&devices) != Hardware::Software {
@@ -87,13 +87,13 @@ pub fn survey_for_llama(started: &mut Started) -> Result<Vec<VulkanDevice>, Fail
         let indices: Vec<String> = (0..devices.len()).map(|index| index.to_string()).collect();
         started.set_variable(LLAMA_DEVICES, &indices.join(","));
     }
-    // With the cooperative matrices of Mesa 26.2's software device, llama.cpp gives wrong answers.
+    // llama.cpp gives wrong answers with the cooperative matrix extension of Mesa 26.2's software device.
     started.set_variable("GGML_VK_DISABLE_COOPMAT", "1");
     Ok(devices)
 }
 
-/// WebGPU passes over a GPU that lacks a feature, and takes a software device in silence. So beside a GPU, those
-/// are hidden from it.
+/// WebGPU skips a GPU that is missing a feature and silently picks a software device. To prevent that, software devices
+/// are hidden when the host also has a GPU.
 pub fn survey_for_webgpu(started: &mut Started) -> Result<Vec<VulkanDevice>, Failure> {
     let devices = survey()?;
     if hardware_of(&devices) != Hardware::Unobserved {
@@ -104,7 +104,7 @@ pub fn survey_for_webgpu(started: &mut Started) -> Result<Vec<VulkanDevice>, Fai
     survey()
 }
 
-/// `candidates` are the devices that the runtime may have taken.
+/// `candidates` are the devices that the runtime may have selected.
 pub fn describe_choice(candidates: &[VulkanDevice], started: &mut Started) {
     let either = |part: fn(&VulkanDevice) -> &str| {
         candidates.iter().map(part).collect::<indexmap::IndexSet<_>>().into_iter().collect::<Vec<_>>().join(" or ")

@@ -1,4 +1,4 @@
-//! The worker process: takes orders on standard input until it closes.
+//! The worker process, which handles requests from stdin until it closes.
 
 use std::io::{BufRead, Write};
 use std::path::{Path, PathBuf};
@@ -7,37 +7,37 @@ use std::{fs, io, thread};
 
 use anyhow::{Context, Result, bail};
 
-use super::backend::{Backend, Reader};
+use super::backend::{Backend, Runner};
 use super::protocol::{Setup, Started, WorkerRequest, WorkerResponse};
 use super::{cuda, llama, onnx, system, vulkan};
 use crate::settings::Engine;
 
-/// `scratch` is ours to remove, since the gate may be killed before it can.
+/// The worker removes `scratch` itself, because the parent process may be killed before it can.
 pub fn serve(scratch: PathBuf) -> Result<()> {
-    let reports = Mutex::new(system::take_stdout()?);
-    let send = |report: WorkerResponse| {
-        let line = serde_json::to_string(&report).expect("a report is JSON") + "\n";
-        // If the gate is gone, the thread below is about to end the process.
-        let _ = reports.lock().expect("no writer panics").write_all(line.as_bytes());
+    let responses = Mutex::new(system::take_stdout()?);
+    let send = |response: WorkerResponse| {
+        let line = serde_json::to_string(&response).expect("a response serializes to JSON") + "\n";
+        // If the parent process has exited, the thread below is about to end this one.
+        let _ = responses.lock().expect("no writer panics").write_all(line.as_bytes());
     };
-    let (orders, inbox) = mpsc::channel();
+    let (requests, inbox) = mpsc::channel();
     thread::spawn(move || {
         for line in io::stdin().lock().lines().map_while(io::Result::ok) {
-            let _ = orders.send(line);
+            let _ = requests.send(line);
         }
         remove_scratch(&scratch);
         system::exit_now()
     });
-    let mut orders =
-        inbox.into_iter().map(|line| serde_json::from_str(&line).context("the worker got a garbled order"));
-    if let Err(error) = obey(&mut orders, send) {
+    let mut requests =
+        inbox.into_iter().map(|line| serde_json::from_str(&line).context("the worker received a malformed request"));
+    if let Err(error) = handle(&mut requests, send) {
         send(WorkerResponse::Failed(error.into()));
     }
-    orders.for_each(drop);
+    requests.for_each(drop);
     Ok(())
 }
 
-/// Only our own profiles, so that a mistaken path loses nothing.
+/// Deletes only our own profiles, so that a wrong path cannot destroy anything.
 fn remove_scratch(scratch: &Path) {
     let files = fs::read_dir(scratch).into_iter().flatten().flatten();
     for file in files.filter(|file| file.file_name().to_string_lossy().starts_with(onnx::PROFILE_PREFIX)) {
@@ -53,8 +53,11 @@ fn start(setup: Setup) -> Result<(Box<dyn Backend>, Started)> {
     })
 }
 
-fn obey(mut orders: impl Iterator<Item = Result<WorkerRequest>>, send: impl Fn(WorkerResponse) + Sync) -> Result<()> {
-    let runtime: Box<dyn Backend> = match orders.next().transpose()? {
+fn handle(
+    mut requests: impl Iterator<Item = Result<WorkerRequest>>,
+    send: impl Fn(WorkerResponse) + Sync,
+) -> Result<()> {
+    let runtime: Box<dyn Backend> = match requests.next().transpose()? {
         Some(WorkerRequest::Start(setup)) => {
             let (runtime, started) = start(*setup)?;
             send(WorkerResponse::Started(started));
@@ -71,35 +74,35 @@ fn obey(mut orders: impl Iterator<Item = Result<WorkerRequest>>, send: impl Fn(W
         _ => bail!("the worker was not started"),
     };
     let progress = |done, total| send(WorkerResponse::Progress { done, total });
-    let mut reader: Option<Box<dyn Reader>> = None;
-    for order in orders {
-        send(match (order?, &mut reader) {
+    let mut runner: Option<Box<dyn Runner>> = None;
+    for request in requests {
+        send(match (request?, &mut runner) {
             (WorkerRequest::SelfTest, _) => {
-                runtime.probe().map(|(products, placement)| WorkerResponse::SelfTested(products, placement))?
+                runtime.self_test().map(|(matmuls, placement)| WorkerResponse::SelfTested(matmuls, placement))?
             }
-            (WorkerRequest::Load(model), reader) => {
-                *reader = Some(runtime.load(model, &progress)?);
+            (WorkerRequest::Load(model), runner) => {
+                *runner = Some(runtime.load(model, &progress)?);
                 WorkerResponse::Loaded
             }
-            (WorkerRequest::LoadVocabulary(weights), reader) => {
-                *reader = Some(runtime.load_vocabulary(&weights)?);
+            (WorkerRequest::LoadVocabulary(weights), runner) => {
+                *runner = Some(runtime.load_vocabulary(&weights)?);
                 WorkerResponse::Loaded
             }
-            (WorkerRequest::Tokenize { text, max_length }, Some(reader)) => {
-                WorkerResponse::Tokenized(reader.encode(&text, max_length)?)
+            (WorkerRequest::Tokenize { text, max_length }, Some(runner)) => {
+                WorkerResponse::Tokenized(runner.tokenize(&text, max_length)?)
             }
-            (WorkerRequest::Detokenize(ids), Some(reader)) => WorkerResponse::Detokenized(reader.spell(&ids)?),
-            (WorkerRequest::Forward { batches, extra_padding }, Some(reader)) => {
-                match reader.read(&batches, extra_padding, &progress)? {
-                    Some(logits) => WorkerResponse::Forwarded(logits, reader.evidence()),
+            (WorkerRequest::Detokenize(ids), Some(runner)) => WorkerResponse::Detokenized(runner.detokenize(&ids)?),
+            (WorkerRequest::Forward { batches, extra_padding }, Some(runner)) => {
+                match runner.forward(&batches, extra_padding, &progress)? {
+                    Some(logits) => WorkerResponse::Forwarded(logits, runner.evidence()),
                     None => WorkerResponse::PrefixesDiffer,
                 }
             }
-            (WorkerRequest::Trace { pass, nodes }, Some(reader)) => {
-                WorkerResponse::Traced(reader.trace(&pass, nodes, &progress)?)
+            (WorkerRequest::Trace { pass, nodes }, Some(runner)) => {
+                WorkerResponse::Traced(runner.trace(&pass, nodes, &progress)?)
             }
             (WorkerRequest::PeakMemory, _) => WorkerResponse::PeakMemory(system::peak_memory()),
-            _ => bail!("the worker got an order out of turn"),
+            _ => bail!("the worker received a request out of order"),
         });
     }
     Ok(())

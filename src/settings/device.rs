@@ -9,7 +9,7 @@ use super::keys::{Engine, Key};
 pub const TENSORRT: &str = "TensorrtExecutionProvider";
 pub const OPENVINO: &str = "OpenVINOExecutionProvider";
 
-/// Providers that the standard's reference runtime knows by a short name.
+/// Providers that have a short name in NoulXP's reference runtime.
 const SHORT_NAMES: [(&str, &str); 6] = [
     ("tensorrt", TENSORRT),
     ("rocm", "ROCMExecutionProvider"),
@@ -41,8 +41,8 @@ pub enum Device {
 }
 
 impl Device {
-    pub const CHOICES: &str = "cpu, cuda, cuda:N, cuda:all, vulkan, vulkan:N, webgpu, openvino, tensorrt, metal, coreml, gpu, auto, \
-        or an ONNX Runtime provider's name";
+    pub const CHOICES: &str = "cpu, cuda, cuda:N, cuda:all, vulkan, vulkan:N, webgpu, openvino, tensorrt, \
+        metal, coreml, gpu, auto, or an ONNX Runtime provider's name";
 
     pub fn onnx_provider(&self) -> Option<&str> {
         match self {
@@ -65,18 +65,18 @@ impl Device {
         }
     }
 
-    /// As llama.cpp's `--device` and its buffers name it.
+    /// The name that llama.cpp uses in `--device` and for its buffers.
     pub fn llama_name(&self) -> Option<String> {
         match self {
             Self::Cpu => Some("CPU".to_owned()),
-            Self::Cuda(card) => Some(format!("CUDA{card}")),
-            Self::Vulkan(card) => Some(format!("Vulkan{card}")),
+            Self::Cuda(gpu) => Some(format!("CUDA{gpu}")),
+            Self::Vulkan(gpu) => Some(format!("Vulkan{gpu}")),
             Self::Metal => Some("MTL0".to_owned()),
             _ => None,
         }
     }
 
-    /// The runtime's name for its code for this device, if it can have any.
+    /// The name of the engine's provider or backend for this device, if it has one.
     pub fn backend_in(&self, engine: Engine) -> Option<&str> {
         match engine {
             Engine::Onnx => self.onnx_provider(),
@@ -112,7 +112,7 @@ impl Device {
         !name.contains("VK_") || self.is_vulkan() || *self == Self::WebGpu
     }
 
-    /// Whether another program's word for its device names this one.
+    /// Whether `claim`, the device that another program reports, matches this one.
     pub fn is_claimed_by(&self, claim: &str) -> bool {
         let claimed = match claim.to_ascii_lowercase().as_str() {
             "mps" => Ok(Self::Metal),
@@ -121,7 +121,7 @@ impl Device {
         match (self, claimed) {
             (Self::Auto, _) => true,
             (Self::Gpu, Ok(claimed)) => !matches!(claimed, Self::Cpu | Self::CudaAll | Self::Auto | Self::Provider(_)),
-            (asked, claimed) => claimed.is_ok_and(|claimed| claimed == *asked),
+            (requested, claimed) => claimed.is_ok_and(|claimed| claimed == *requested),
         }
     }
 }
@@ -134,10 +134,10 @@ impl FromStr for Device {
         if let Some((_, provider)) = SHORT_NAMES.iter().find(|(short, _)| *short == lower) {
             return Ok(Self::Provider((*provider).to_owned()));
         }
-        let numbered = lower.split_once(':').and_then(|(name, card)| Some((name, card.parse::<u16>().ok()?.into())));
+        let numbered = lower.split_once(':').and_then(|(name, gpu)| Some((name, gpu.parse::<u16>().ok()?.into())));
         Ok(match (lower.as_str(), numbered) {
-            (_, Some(("cuda", card))) => Self::Cuda(card),
-            (_, Some(("vulkan", card))) => Self::Vulkan(card),
+            (_, Some(("cuda", gpu))) => Self::Cuda(gpu),
+            (_, Some(("vulkan", gpu))) => Self::Vulkan(gpu),
             ("cpu" | "cpuexecutionprovider", _) => Self::Cpu,
             ("cuda" | "cudaexecutionprovider", _) => Self::Cuda(0),
             ("cuda:all", _) => Self::CudaAll,
@@ -159,7 +159,7 @@ mod tests {
 
     #[test]
     fn a_vague_claim_does_not_prove_a_named_device() {
-        let holds = |asked: &str, claim| asked.parse::<Device>().unwrap().is_claimed_by(claim);
+        let holds = |requested: &str, claim| requested.parse::<Device>().unwrap().is_claimed_by(claim);
         assert!(holds("cuda", "CUDAExecutionProvider") && holds("gpu", "cuda:1") && holds("metal", "mps"));
         assert!(holds("gpu", "vulkan:1") && holds("webgpu", "WebGpuExecutionProvider") && !holds("gpu", "openvino"));
         assert!(!holds("cuda", "gpu") && !holds("cuda:1", "cuda") && !holds("gpu", "auto") && !holds("gpu", "cpu"));

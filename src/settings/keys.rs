@@ -24,27 +24,27 @@ macro_rules! choices {
 
 choices! {
     pub enum Switch { On, Off }
-    /// `auto` is the runtime's default, which an inherited variable may overrule.
+    /// `auto` is the runtime's default, which an inherited environment variable may override.
     pub enum Tf32 { Auto, On, Off }
     /// Whether the kernels of Vulkan, OpenVINO and TensorRT may compute in fewer than 32 bits.
     pub enum HalfPrecision { Auto, Off }
     pub enum CublasType { Auto, F32, F16, Bf16 }
     pub enum Optimization { Disable, Basic, Extended, All }
-    /// What one ONNX pass holds. `auto` is a whole request where activations are quantized, else one row.
-    /// `mixed` pads the rows of neighbouring requests together.
+    /// What one ONNX forward pass holds. `auto` is a whole request if activations are quantized, and otherwise one
+    /// sequence. `mixed` pads the sequences of neighbouring requests into one batch.
     pub enum Batch { Auto, Row, Request, Mixed }
     /// `auto` pads to fixed buckets for the providers that compile a graph for each shape.
     pub enum Shapes { Auto, Dynamic, Fixed }
     pub enum FlashAttention { Auto, Enabled, Disabled }
     pub enum CacheType { F16, F32 }
     pub enum WeightWidth { Stored, F32 }
-    /// Whether a row continues from the prefix that it shares with the one before. `guarded` does, and proves on a
-    /// spread of rows that no bit changes; `auto` is `guarded` where that is known to hold, else `alone`.
+    /// Whether a sequence reuses the prefix that it shares with the previous one. `guarded` does, and checks on a
+    /// sample that the output is bit-identical. `auto` is `guarded` where that is known to hold, otherwise `alone`.
     pub enum Reading { Auto, Alone, Guarded, Shared }
     pub enum BatchCache { Shared, PerRow }
 }
 
-/// Declares `Settings`, and a `Key` for each field that is spelt as the field is.
+/// Declares `Settings`, and for each field a `Key` with the same name.
 macro_rules! settings {
     ($($(#[$doc:meta])* $key:ident => $field:ident: $value:ty,)+) => {
         #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,9 +88,9 @@ settings! {
     KvCache => kv_cache: CacheType,
     Ubatch => ubatch: NonZeroU32,
     Weights => weights: WeightWidth,
-    /// How many of a row's last tokens get logits. Past 16, CUDA gives the last layer to cuBLAS.
+    /// How many of a sequence's last tokens get logits. Above 16, the CUDA backend runs the last layer in cuBLAS.
     LogitRows => logit_rows: NonZeroU16,
-    /// Negative for all.
+    /// A negative value means all layers.
     GpuLayers => gpu_layers: i32,
     Reading => reading: Reading,
     BatchRows => batch_rows: NonZeroU8,

@@ -31,19 +31,19 @@ pub enum Precision {
     /// The runtime's defaults
     #[default]
     Fast,
-    /// Float32 products: no TF32, no int8 activations
+    /// Float32 matmuls: no TF32, no int8 activations
     Exact,
-    /// Exact, with no graph rewriting and GGUF weights widened to F32
+    /// Exact, with no graph optimization and with GGUF weights converted to F32
     Float32,
 }
 
-/// Float32 leaves the probe's product about 1e-6 off, and TF32 or a 16-bit type about 1e-3.
+/// The self-test's error limit. Float32 gives an error of about 1e-6, and TF32 or a 16-bit type about 1e-3.
 pub const EXACT_ERROR: f64 = 2e-5;
 
-/// Up to this many tokens, llama.cpp's CUDA backend uses kernels of its own, which `exact` does not reach, and not cuBLAS.
+/// Up to this many tokens, llama.cpp's CUDA backend uses its own kernels instead of cuBLAS. `exact` cannot change them.
 pub const CUDA_OWN_KERNEL_TOKENS: u16 = 16;
 
-/// The llama.cpp settings that change the numbers, as a package's prompt declares them (SPEC.md 6.6).
+/// The llama.cpp settings that affect the output, as a package declares them (section 6.6 of the NoulXP specification).
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Decode {
@@ -62,11 +62,11 @@ impl Default for Decode {
 /// Where a GGUF's decode settings come from.
 #[derive(Clone, Copy, Debug)]
 pub enum Decoding {
-    /// A package's own, which `exact` keeps, since its server does.
+    /// Declared by a package. `exact` keeps them, because the package's server does.
     Declared(Decode),
     /// llama.cpp's defaults, which `exact` may change.
     Default,
-    /// The same, for a model that reads a row of up to this many tokens in one micro-batch.
+    /// The defaults, for a model that needs each sequence, of up to this many tokens, in one micro-batch.
     WholeSequences(NonZeroU32),
 }
 
@@ -78,14 +78,14 @@ impl Default for Decoding {
 
 impl Decoding {
     fn at(self, precision: Precision, device: &Device) -> Decode {
-        let (mut decode, wide_from) = match self {
+        let (mut decode, float32_from) = match self {
             Self::Declared(decode) => (decode, Precision::Float32),
             Self::Default => {
                 (Decode { ubatch: const { NonZeroU32::new(512).unwrap() }, ..Decode::default() }, Precision::Exact)
             }
             Self::WholeSequences(ubatch) => (Decode { ubatch, ..Decode::default() }, Precision::Exact),
         };
-        if precision >= wide_from {
+        if precision >= float32_from {
             (decode.flash_attention, decode.kv_cache) = (FlashAttention::Disabled, CacheType::F32);
         }
         // Over more than one token, Vulkan rounds the operands of attention to 16 bits.
@@ -96,21 +96,21 @@ impl Decoding {
     }
 }
 
-/// What a model brings to its settings.
+/// The properties of a model that affect its settings.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Baseline {
     pub decoding: Decoding,
-    /// Int8 weights with float activations. Nothing there can saturate, and ONNX Runtime's guard against
-    /// saturation breaks such a graph if it has no zero points.
+    /// Int8 weights with float activations. Such a graph cannot saturate, and ONNX Runtime's saturation workaround
+    /// breaks it if it has no zero points.
     pub weight_only_int8: bool,
-    /// Products of integers, which saturate on x86 without VNNI. The guard against that is a pass of the optimizer.
+    /// Integer matmuls, which saturate on x86 without VNNI. The workaround is a graph optimizer pass.
     pub may_saturate: bool,
 }
 
 /// Keys and values, as `--set` takes them.
 pub type Assignments = IndexMap<String, String>;
 
-/// Such a key replaces one of the package's temperatures, and is no engine's setting.
+/// A temperature key overrides one of the package's temperatures, and is not an engine setting.
 pub fn is_temperature(key: &str) -> bool {
     key.starts_with("temperature.")
 }
@@ -146,12 +146,12 @@ impl Settings {
         }
     }
 
-    /// An unknown key is an error: the runtimes would ignore it, and the run would not be what was asked for.
+    /// An unknown key is an error, because the runtimes would ignore it and the run would not be the one requested.
     pub fn with(mut self, assignments: &Assignments) -> Result<Self> {
         for (name, text) in assignments.iter().filter(|(name, _)| !is_temperature(name)) {
             let key = Key::named(name).ok_or_else(|| {
                 let next = format!("use one of {}, or temperature.TYPE", Key::list(Key::ALL));
-                Failure::usage(format!("--set has no key '{name}'"), next)
+                Failure::usage(format!("unknown --set key '{name}'"), next)
             })?;
             self.set(key, text).map_err(|error| {
                 Failure::usage(format!("--set {name}={text}: {error}"), "docs/precision.md lists each key's values")

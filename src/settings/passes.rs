@@ -5,8 +5,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// Those of 1.22 to 1.32. Where a pass rewrites what another made, turning off either cures it, so the narrow
-/// rewrite rules come first. DivMulFusion only prepares a layer norm for its fusion, so it comes after that.
+/// The passes of versions 1.22 to 1.32. If one pass rewrites another's output, disabling either fixes the drift, so the
+/// most specific rules come first. DivMulFusion only prepares a layer norm for fusion, so it follows that fusion.
 const KNOWN: &str = "\
     GemmTransposeFusion GemmSumFusion EliminateIdentity EliminateSlice UnsqueezeElimination EliminateDropout \
     ExpandElimination CastElimination CastChainElimination PreShapeNodeElimination NoopElimination \
@@ -32,7 +32,7 @@ impl Passes {
         KNOWN.split_whitespace().map(str::to_owned)
     }
 
-    /// ONNX Runtime's header says commas, and its code splits at semicolons.
+    /// ONNX Runtime's header documents commas as the separator, but its code splits on semicolons.
     pub fn session_option(&self) -> Option<(&'static str, String)> {
         (!self.0.is_empty()).then(|| ("optimization.disable_specified_optimizers", self.0.join(";")))
     }
@@ -41,11 +41,11 @@ impl Passes {
 impl FromStr for Passes {
     type Err = &'static str;
 
-    /// Any name is taken, since a later ONNX Runtime has more.
+    /// Accepts any name, because later versions of ONNX Runtime add passes.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let names = text.split([',', ';']).filter(|&name| name != "none").map(str::to_owned);
         let is_name = |name: &String| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        Some(Self(names.collect())).filter(|it| it.0.iter().all(is_name)).ok_or("expected none, or names and commas")
+        Some(Self(names.collect())).filter(|it| it.0.iter().all(is_name)).ok_or("expected a list of names, or none")
     }
 }
 

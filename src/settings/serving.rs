@@ -1,4 +1,4 @@
-//! Settings in the runtimes' own words. The engines apply these very values, so what is printed is what ran.
+//! Translates settings into the runtimes' own options. The engines apply these values, so what is printed is what ran.
 
 use std::env;
 use std::fmt::Display;
@@ -13,7 +13,7 @@ use crate::util::shell_line;
 const TF32_OVERRIDE: &str = "NVIDIA_TF32_OVERRIDE";
 const CUBLAS_TYPE: &str = "GGML_CUDA_CUBLAS_COMPUTE_TYPE";
 /// Each turns off a family of Vulkan kernels that compute in 16 or 8 bits.
-const VULKAN_NARROW_KERNELS: [&str; 7] = [
+const VULKAN_REDUCED_KERNELS: [&str; 7] = [
     "GGML_VK_DISABLE_F16",
     "GGML_VK_DISABLE_BFLOAT16",
     "GGML_VK_DISABLE_COOPMAT",
@@ -23,7 +23,7 @@ const VULKAN_NARROW_KERNELS: [&str; 7] = [
     "GGML_VK_DISABLE_MMVQ",
 ];
 
-/// Other variables that choose a kernel, a number format or a card.
+/// Other environment variables that select a kernel, a number format or a GPU.
 const NUMERIC_VARIABLES: [&str; 33] = [
     TF32_OVERRIDE,
     CUBLAS_TYPE,
@@ -61,7 +61,7 @@ const NUMERIC_VARIABLES: [&str; 33] = [
 ];
 
 pub fn inherited_variables() -> Assignments {
-    let names = NUMERIC_VARIABLES.iter().chain(&VULKAN_NARROW_KERNELS);
+    let names = NUMERIC_VARIABLES.iter().chain(&VULKAN_REDUCED_KERNELS);
     names.filter_map(|&name| Some((name.to_owned(), env::var(name).ok()?))).collect()
 }
 
@@ -70,7 +70,7 @@ pub fn variable_line(name: &str, value: Option<&str>) -> String {
     value.map_or(format!("unset {name}"), |value| format!("export {name}={}", shell_line([value])))
 }
 
-/// A server finds pip's CUDA libraries only if it is told where they are, and otherwise falls back to the CPU.
+/// A server needs this to find pip's CUDA libraries. Without it, the server falls back to the CPU.
 pub fn library_path_line(folders: &[PathBuf]) -> Option<String> {
     let path = env::join_paths(folders).ok().filter(|path| !path.is_empty())?;
     let path = shell_line([path.to_string_lossy()]);
@@ -90,7 +90,7 @@ impl Settings {
         }
         let mut variables = Vec::new();
         if device.uses(Key::Tf32) && self.tf32 != Tf32::Auto {
-            // The variable overrules ONNX Runtime's own option, both ways.
+            // The variable overrides ONNX Runtime's own option, whether that is on or off.
             variables.push((TF32_OVERRIDE, (self.tf32 == Tf32::Off).then(|| "0".to_owned())));
         }
         if device.is_cuda() && engine == Engine::Llama {
@@ -101,16 +101,16 @@ impl Settings {
             }
         }
         if device.is_vulkan() && self.half_precision == HalfPrecision::Off {
-            variables.extend(VULKAN_NARROW_KERNELS.map(|name| (name, Some("1".to_owned()))));
+            variables.extend(VULKAN_REDUCED_KERNELS.map(|name| (name, Some("1".to_owned()))));
         }
         variables
     }
 
-    /// `given` are the caller's own, which outrank ours.
+    /// `given` holds the user's options, which override ours.
     pub fn provider_options(&self, device: &Device, given: &Assignments) -> Assignments {
         let mut options: Vec<(&str, String)> = match device {
-            Device::Cuda(card) => {
-                vec![("device_id", card.to_string()), ("use_tf32", u8::from(self.tf32 != Tf32::Off).to_string())]
+            Device::Cuda(gpu) => {
+                vec![("device_id", gpu.to_string()), ("use_tf32", u8::from(self.tf32 != Tf32::Off).to_string())]
             }
             // The default format computes a float32 graph in float16.
             Device::CoreMl => vec![("ModelFormat", "MLProgram".into()), ("MLComputeUnits", "ALL".into())],
@@ -137,7 +137,7 @@ impl Settings {
         switches.map(|(_, key)| (key, "1".into())).chain(self.disabled_passes.session_option()).collect()
     }
 
-    /// What a server must set for a pass to hold for it.
+    /// The settings that a server must use for a passing result to apply to it.
     pub fn server_lines(&self, engine: Engine, device: &Device, given_options: &Assignments) -> Vec<String> {
         let variables = if *device == Device::Cpu { Vec::new() } else { self.environment(engine, device) };
         let mut lines: Vec<String> =
@@ -147,7 +147,7 @@ impl Settings {
                 lines.extend(options_line("provider", self.provider_options(device, given_options)));
                 lines.extend(device.is_provider(TENSORRT).then(|| "CUDAExecutionProvider after TensorRT".to_owned()));
                 lines.extend(options_line("session", self.session_options()));
-                lines.extend((self.batch == Batch::Row).then(|| "one row a pass, with no padding".to_owned()));
+                lines.extend((self.batch == Batch::Row).then(|| "batch size 1, with no padding".to_owned()));
                 lines.push(format!("graph optimization level: {}", self.optimization));
             }
             Engine::Llama => lines.extend(self.llama_lines(device)),
@@ -163,19 +163,19 @@ impl Settings {
         };
         // On llama.cpp's command line -1 is "auto", which may leave layers on the CPU.
         let layers = if self.gpu_layers < 0 { "all".to_owned() } else { self.gpu_layers.to_string() };
-        let place = match device.llama_name().filter(|_| *device != Device::Cpu) {
+        let placement = match device.llama_name().filter(|_| *device != Device::Cpu) {
             Some(name) => format!("--device {name} --n-gpu-layers {layers}"),
             None => "--device none".to_owned(),
         };
         let cache = self.kv_cache;
-        let flags = format!("{place} --flash-attn {flash} -ctk {cache} -ctv {cache} --ubatch-size {}", self.ubatch);
-        let upcast = "weights widened to F32 (llama-quantize --allow-requantize IN OUT F32)";
+        let flags = format!("{placement} --flash-attn {flash} -ctk {cache} -ctv {cache} --ubatch-size {}", self.ubatch);
+        let upcast = "weights converted to F32 (llama-quantize --allow-requantize IN OUT F32)";
         let (logits, batch) = (self.logit_rows.get(), self.batch_rows.get());
         let mut lines = vec![flags];
         lines.extend((self.weights == WeightWidth::F32).then(|| upcast.to_owned()));
-        lines.extend((logits > 1).then(|| format!("logits asked for the last {logits} tokens of a row")));
+        lines.extend((logits > 1).then(|| format!("logits for the last {logits} tokens of a sequence")));
         lines.extend((self.reading == Reading::Shared).then(|| "prompt cache on".to_owned()));
-        lines.extend((batch > 1).then(|| format!("{batch} rows in a decode, cache {}", self.batch_cache)));
+        lines.extend((batch > 1).then(|| format!("{batch} sequences per decode, KV cache {}", self.batch_cache)));
         lines
     }
 }
@@ -186,7 +186,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_server_is_told_to_offload_all_layers_and_not_to_choose() {
+    fn server_settings_offload_all_layers_explicitly() {
         let device = Device::Cuda(1);
         let settings = Settings::new(Precision::Fast, Baseline::default(), &device);
         let lines = settings.server_lines(Engine::Llama, &device, &Assignments::new());
@@ -202,7 +202,7 @@ mod tests {
     }
 
     #[test]
-    fn a_server_is_told_where_pip_put_the_cuda_libraries() {
+    fn server_settings_include_the_path_of_pips_cuda_libraries() {
         let line = library_path_line(&["/my env/nvidia/cu13/lib".into(), "/b".into()]).unwrap();
         assert_eq!(line, "export LD_LIBRARY_PATH='/my env/nvidia/cu13/lib:/b'${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}");
         assert_eq!(library_path_line(&[]), None);

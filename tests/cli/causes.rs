@@ -46,7 +46,7 @@ fn a_graph_that_the_optimizer_breaks_is_explained_though_it_does_not_load() {
     let half = changed_folder("float16", "next-token");
     let run =
         |command: &str| gate!(command, half, "--reference", reference("next-token"), "--ort-lib", older_runtime());
-    run("check").exits(5).says("`driftgate explain` tells whether its optimizer is at fault");
+    run("check").exits(5).says("`driftgate explain` shows whether the graph optimizer is at fault");
     let printed =
         run("explain").exits(5).says("loading: onnxruntime 1.23.2's optimizer pass SimplifiedLayerNormFusion");
     assert_eq!(paste_next(&printed, &half), Some(0));

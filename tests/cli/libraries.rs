@@ -130,7 +130,8 @@ fn a_card_that_cuda_lost_fails_cuda_all_and_a_hidden_one_narrows_it() {
     let driver = stand_in_driver();
     let all =
         || gate!("check", ENCODER, "--device", "cuda:all", "--ort-lib", *GPU_WHEEL).env("LD_LIBRARY_PATH", &driver);
-    let lost = all().exits(3).says("cuda:1 is missing: the driver shows Stand-in only").never_says("no NVIDIA driver");
+    let lost =
+        all().exits(3).says("cuda:1 is missing: the driver reports only Stand-in").never_says("no NVIDIA driver");
     if !host_has_cuda() {
         lost.says(
             "CUDA did not load: libcublasLt.so.13, libcublas.so.13, libcurand.so.10, libcudart.so.13 are missing",

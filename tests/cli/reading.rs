@@ -219,7 +219,7 @@ fn a_graph_that_ignores_its_mask_fails_a_plain_check_unless_its_server_never_pad
     let run = folder.save("run.json", 1, gate!("check", unmasked));
     gate!("diff", ENCODER, run).exits(1).says("in a padded batch");
     gate!("check", unmasked, "--fail-fast").exits(1).says("in a padded batch");
-    gate!("check", unmasked, "--set", "batch=row").exits(0).says("one row a pass, with no padding");
+    gate!("check", unmasked, "--set", "batch=row").exits(0).says("batch size 1, with no padding");
 }
 
 #[test]

@@ -214,7 +214,7 @@ fn wrong_usage_is_exit_2() {
     let mistakes: [(&[&str], &str); 12] = [
         (&["--tolerance", "NaN"], "from 0 to 1"),
         (&["--device", "cdua"], "cuda:N"),
-        (&["--set", "use_tf32=0"], "no key 'use_tf32'"),
+        (&["--set", "use_tf32=0"], "unknown --set key 'use_tf32'"),
         (&["--set", "optimization=some"], "expected one of"),
         (&["--set", "kv_cache=f32"], "no setting of ONNX Runtime"),
         (&["--set", "temperature.choise=1"], "names no temperature"),

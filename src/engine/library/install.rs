@@ -10,24 +10,24 @@ use crate::engine::protocol::{Cuda, CudaGpu};
 use crate::util::files::unwritable;
 use crate::util::{Failure, Result, notice};
 
-/// The last wheel for CUDA 12. It is built with 12.8, for Pascal and every later card.
+/// The last wheel for CUDA 12. It is built with 12.8, for Pascal and every later GPU.
 const LAST_FOR_CUDA_12: &str = "1.26.*";
 const FOR_EARLY_CUDA_12: &str = "1.23.*";
 
-/// The wheels for CUDA 13 hold kernels for these cards alone, and no PTX to compile for others such as the V100 or B200.
-fn newest_wheel_runs_on(card: &CudaGpu) -> bool {
-    matches!(card.capability, (7, 5) | (8, _) | (9, 0) | (12, 0))
+/// The CUDA 13 wheels have kernels for only these GPUs, and no PTX to compile for others such as the V100 or B200.
+fn newest_wheel_runs_on(gpu: &CudaGpu) -> bool {
+    matches!(gpu.capability, (7, 5) | (8, _) | (9, 0) | (12, 0))
 }
 
-/// The version that suits a driver and its cards, unless that is the newest, and the CUDA that it needs.
+/// The wheel version for this driver and these GPUs (`None` for the newest), and the major CUDA version it needs.
 fn suitable_wheel(driver: (i32, i32), cards: &[CudaGpu]) -> Result<(Option<&'static str>, i32)> {
-    if let Some(card) = cards.iter().find(|card| card.capability.0 < 6) {
-        let message = format!("no wheel of ONNX Runtime has kernels for the {}", card.name);
-        return Err(Failure::not_as_asked(message, "hide that card with CUDA_VISIBLE_DEVICES, or use --device cpu"));
+    if let Some(gpu) = cards.iter().find(|gpu| gpu.capability.0 < 6) {
+        let message = format!("no ONNX Runtime wheel has kernels for the {}", gpu.name);
+        return Err(Failure::not_as_asked(message, "hide that GPU with CUDA_VISIBLE_DEVICES, or use --device cpu"));
     }
     match driver {
         (..12, _) => {
-            Err(Failure::not_as_asked("this host's driver is older than CUDA 12", "upgrade the NVIDIA driver"))
+            Err(Failure::not_as_asked("the NVIDIA driver is too old for CUDA 12", "upgrade the NVIDIA driver"))
         }
         (12, ..8) => Ok((Some(FOR_EARLY_CUDA_12), 12)),
         (13.., _) if cards.iter().all(newest_wheel_runs_on) => Ok((None, 13)),
@@ -49,11 +49,11 @@ fn requirement(cuda: Option<&Cuda>, version: Option<&str>) -> Result<(String, bo
     Ok((version.or(suitable).map_or(name.to_owned(), |version| format!("{name}=={version}")), with_libraries))
 }
 
-/// `cuda` describes the host where a CUDA build is wanted. Returns the library's file.
+/// Returns the path of the installed library. `cuda` describes the host, and is `None` for a CPU build.
 pub fn install(cuda: Option<&Cuda>, version: Option<&str>) -> Result<PathBuf> {
     let (requirement, with_libraries) = requirement(cuda, version)?;
     if cuda.is_some_and(|cuda| cuda.version.is_none()) {
-        notice("warning: this host has no NVIDIA driver, so the wheel comes without CUDA's own libraries");
+        notice("warning: this host has no NVIDIA driver, so the CUDA libraries will not be installed");
     }
     let folder = installed_folder()
         .ok_or_else(|| Failure::could_not_run("this user has no data folder", "set HOME or XDG_DATA_HOME"))?;
@@ -66,7 +66,7 @@ pub fn install(cuda: Option<&Cuda>, version: Option<&str>) -> Result<PathBuf> {
     notice(format_args!("fetching {requirement} with pip"));
     let mut pip = Command::new("python3");
     pip.args(["-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:", "--target"]).arg(&wheel);
-    // Only the library is kept, so an old Python must not hold its version back.
+    // Only the library is kept, so an old Python must not force an older wheel.
     pip.args(["--python-version", "3.12"]);
     pip.args((!with_libraries).then_some("--no-deps")).arg(&requirement);
     let output = pip.current_dir(staging.path()).stdin(Stdio::null()).env("PIP_ROOT_USER_ACTION", "ignore").output();
@@ -75,10 +75,10 @@ pub fn install(cuda: Option<&Cuda>, version: Option<&str>) -> Result<PathBuf> {
     })?;
     if !output.status.success() || library_in(&wheel.join(LIBRARY_FOLDER)).is_none() {
         let message = format!("pip could not fetch {requirement} with its library");
-        let next = "check the version, and that `python3 -m pip` reaches its index";
+        let next = "check the version, and that `python3 -m pip` can reach its package index";
         return Err(Failure::could_not_run(message, next).with_detail(&String::from_utf8_lossy(&output.stderr)));
     }
-    // The old copy goes only once the new one is whole.
+    // Remove the old copy only after the new one is complete.
     let swap = || {
         keep_libraries(&wheel, &kept)?;
         if folder.exists() {
@@ -111,7 +111,7 @@ mod tests {
     }
 
     #[test]
-    fn the_wheel_suits_the_driver_and_the_card() {
+    fn the_wheel_suits_the_driver_and_the_gpu() {
         let (v100, h100, b200) = ((7, 0), (9, 0), (10, 0));
         assert_eq!(requirement(None, Some("1.23.2")).unwrap().0, "onnxruntime==1.23.2");
         assert_eq!(chosen((12, 4), h100, &[12]).unwrap(), "onnxruntime-gpu==1.23.*");

@@ -1,4 +1,4 @@
-//! Finding the runtimes' libraries on this host, without loading them.
+//! Finds the runtimes' libraries on this host, without loading them.
 
 mod install;
 mod python;
@@ -11,19 +11,19 @@ use python::{entries, name_of, variable};
 
 use crate::engine::{cuda_libraries_of, cuda_major};
 
-/// Where our wheel puts llama.cpp's libraries, below its environment.
+/// Where our wheel puts llama.cpp's libraries, relative to the Python environment.
 const WHEEL_FOLDER: &str = "lib/driftgate";
 const LIBRARY_FOLDER: &str = "onnxruntime/capi";
 
-/// ONNX Runtime's file, and how it was found.
+/// The path of the ONNX Runtime library, and how it was found.
 #[derive(Clone)]
 pub struct OrtLibrary {
-    /// Absolute, or a bare name for the system's loader.
+    /// An absolute path, or a bare name for the dynamic loader to resolve.
     pub path: PathBuf,
     pub source: &'static str,
 }
 
-/// The newest, since a wheel that was installed over another leaves the old file behind.
+/// Picks the newest library, because installing one wheel over another leaves the old file behind.
 fn library_in(folder: &Path) -> Option<PathBuf> {
     let libraries = entries(folder).into_iter().filter(|path| name_of(path).starts_with("libonnxruntime."));
     libraries.max_by_key(|path| fs::metadata(path).and_then(|metadata| metadata.modified()).ok())
@@ -46,7 +46,7 @@ fn wheel_among(import_path: Vec<PathBuf>) -> Option<PathBuf> {
 
 fn python_wheel() -> Option<PathBuf> {
     let active = variable("VIRTUAL_ENV").or_else(|| variable("CONDA_PREFIX")).and_then(|prefix| wheel_under(&prefix));
-    active.or_else(|| wheel_among(python::known_import_path().unwrap_or_else(python::asked_import_path)))
+    active.or_else(|| wheel_among(python::known_import_path().unwrap_or_else(python::queried_import_path)))
 }
 
 fn beside_binary(name: &str) -> Option<PathBuf> {
@@ -77,8 +77,8 @@ impl OrtLibrary {
             ("the active Python environment", &python_wheel),
             ("the bundle", &|| library_in(&beside_binary("lib")?.join(LIBRARY_FOLDER))),
             ("driftgate runtime install", &|| library_in(&installed_folder()?.join(LIBRARY_FOLDER))),
-            // Code that runs as Python starts may add folders that its files do not show.
-            ("the active Python environment", &|| wheel_among(python::asked_import_path())),
+            // Python's startup code may add folders to `sys.path` that cannot be found by reading files.
+            ("the active Python environment", &|| wheel_among(python::queried_import_path())),
         ];
         let by_loader = if cfg!(target_os = "macos") { "libonnxruntime.dylib" } else { "libonnxruntime.so.1" };
         let found = places.into_iter().find_map(|(source, look)| Some(Self { path: look()?, source }));
@@ -89,7 +89,7 @@ impl OrtLibrary {
         self.path.parent().filter(|folder| folder.ends_with(LIBRARY_FOLDER))?.parent()?.parent()
     }
 
-    /// The CUDA libraries that pip installed beside this wheel. The system's loader does not look there.
+    /// The folders of the CUDA libraries that pip installed with this wheel. The dynamic loader does not search them.
     pub fn cuda_folders(&self) -> Vec<PathBuf> {
         let packages = self.site_packages().map(|site| entries(&site.join("nvidia"))).unwrap_or_default();
         packages.into_iter().map(|package| package.join("lib")).filter(|folder| folder.is_dir()).collect()

@@ -1,4 +1,4 @@
-//! Where the `python3` on the PATH imports from. Starting it can take longer than checking a small model.
+//! Finds the import path of the `python3` on PATH. Starting Python can take longer than checking a small model.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -6,16 +6,16 @@ use std::{env, fs};
 
 use crate::util::files;
 
-/// Its `sys.path`, by starting it.
-pub fn asked_import_path() -> Vec<PathBuf> {
+/// Starts Python and returns its `sys.path`.
+pub fn queried_import_path() -> Vec<PathBuf> {
     let mut python = Command::new("python3");
     python.args(["-c", "import sys; print(*sys.path, sep='\\n')"]).stdin(Stdio::null()).stderr(Stdio::null());
     let printed = python.output().map(|output| output.stdout).unwrap_or_default();
-    // An empty entry is the current folder, which is no place to load code from.
+    // An empty entry means the current folder, which is not a safe place to load code from.
     String::from_utf8_lossy(&printed).lines().map(PathBuf::from).filter(|path| path.is_absolute()).collect()
 }
 
-/// The part of `sys.path` that can hold a wheel, from the files alone. `None` where only Python can tell.
+/// The `sys.path` entries that can hold a wheel, found without starting Python. `None` if that is not possible.
 pub fn known_import_path() -> Option<Vec<PathBuf>> {
     let on_path = env::split_paths(&variable("PATH")?).map(|folder| folder.join("python3")).find(|it| it.is_file())?;
     let python = behind_pyenv(&on_path).unwrap_or(on_path);

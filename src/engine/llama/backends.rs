@@ -1,4 +1,4 @@
-//! Loading llama.cpp's backends.
+//! Loads llama.cpp's backends.
 
 use std::ffi::{c_char, c_void};
 use std::io::Write;
@@ -47,7 +47,7 @@ pub fn offered(folder: &Path) -> Vec<String> {
 }
 
 fn register(file: &Path) -> anyhow::Result<()> {
-    // llama.cpp keeps the loader's reason to itself.
+    // Open it ourselves first, because llama.cpp does not report the loader's error.
     std::mem::forget(open_library(file)?);
     let path = c_path(file)?;
     // SAFETY: the path is a C string.
@@ -64,12 +64,12 @@ fn score(file: &Path) -> i32 {
         .unwrap_or(0)
 }
 
-/// Registers what the run needs, and names the CPU variant. This must come first, or llama.cpp would
-/// load whatever it finds in the current folder.
+/// Registers the backends that the run needs, and returns the CPU variant's name. This must run first, or llama.cpp
+/// would load whatever it finds in the current folder.
 pub fn load(setup: &Setup) -> anyhow::Result<String> {
     if !DYNAMIC {
         let next = "use the bundle (scripts/bundle) for --cpu-variant";
-        ensure!(setup.cpu_variant.is_none(), Failure::not_as_asked("this build has one CPU variant, linked in", next));
+        ensure!(setup.cpu_variant.is_none(), Failure::not_as_asked("this build has only one CPU variant", next));
         return Ok(format!("linked ({})", linked_features()));
     }
     let (variant, file) = choose_cpu_variant(&setup.library, setup.cpu_variant.as_deref())?;
@@ -81,8 +81,8 @@ pub fn load(setup: &Setup) -> anyhow::Result<String> {
     Ok(variant)
 }
 
-/// The one that was asked for, or else the best that runs here, and its file.
-fn choose_cpu_variant(folder: &Path, asked: Option<&str>) -> Result<(String, PathBuf), Failure> {
+/// The name and file of the requested variant, or by default of the best one that this processor supports.
+fn choose_cpu_variant(folder: &Path, requested: Option<&str>) -> Result<(String, PathBuf), Failure> {
     let mut usable = Vec::new();
     for name in offered(folder) {
         // A build with one variant does not name it.
@@ -92,26 +92,26 @@ fn choose_cpu_variant(folder: &Path, asked: Option<&str>) -> Result<(String, Pat
     }
     usable.sort();
     let names = usable.iter().map(|(_, name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
-    let chosen = usable.into_iter().rfind(|(_, name, _)| asked.is_none_or(|asked| asked == name));
+    let chosen = usable.into_iter().rfind(|(_, name, _)| requested.is_none_or(|requested| requested == name));
     if let Some((_, name, file)) = chosen {
         return Ok((name, file));
     }
-    if let Some(asked) = asked.filter(|_| !names.is_empty()) {
-        let message = format!("the CPU variant '{asked}' does not run here");
+    if let Some(requested) = requested.filter(|_| !names.is_empty()) {
+        let message = format!("the CPU variant '{requested}' is not available on this host");
         return Err(Failure::not_as_asked(message, format!("choose one of {names}")));
     }
-    let message = format!("{} holds no CPU backend for this processor", folder.display());
-    Err(Failure::could_not_run(message, "unpack the whole bundle, or name the folder with --backends"))
+    let message = format!("{} has no CPU backend for this processor", folder.display());
+    Err(Failure::could_not_run(message, "unpack the whole bundle, or pass its folder with --backends"))
 }
 
 fn unloadable(device: &Device, file: PathBuf) -> Failure {
     let explained = match device {
-        Device::Cuda(card) => cuda::explain_load_failure(*card, "this llama.cpp", &[file], ""),
+        Device::Cuda(gpu) => cuda::explain_load_failure(*gpu, "this llama.cpp", &[file], ""),
         _ => None,
     };
     let message = format!("llama.cpp's backend for {device} did not load");
     let next = match device {
-        Device::Vulkan(_) => "check GGML_VK_VISIBLE_DEVICES, and that the loader has Vulkan 1.2 or later",
+        Device::Vulkan(_) => "check GGML_VK_VISIBLE_DEVICES, and that the loader supports Vulkan 1.2 or later",
         _ => "unpack the bundle again",
     };
     explained.unwrap_or_else(|| Failure::not_as_asked(message, next))
@@ -122,7 +122,7 @@ fn linked_features() -> String {
     let info = unsafe { text(sys::llama_print_system_info()) };
     let features =
         info.rsplit("CPU : ").next().unwrap_or_default().split('|').filter_map(|flag| flag.trim().strip_suffix(" = 1"));
-    let telling =
+    let is_relevant =
         |flag: &&str| flag.starts_with("AVX") || ["NEON", "SVE", "DOTPROD", "MATMUL_INT8", "AMX_INT8"].contains(flag);
-    features.filter(telling).collect::<Vec<_>>().join(" ")
+    features.filter(is_relevant).collect::<Vec<_>>().join(" ")
 }

@@ -1,4 +1,4 @@
-//! One llama.cpp context: a cache, the tokens that it holds, and what was seen to run.
+//! One llama.cpp context: a KV cache, the tokens in it, and the nodes that were observed to run.
 
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -18,9 +18,9 @@ use crate::settings::{BatchCache, CacheType, FlashAttention};
 use crate::task::{Pooling, Read, Sequence, prefixes};
 use crate::util::Failure;
 
-/// llama.cpp rounds a cache, and the part of it that attention reads, up to this.
+/// llama.cpp rounds the KV cache, and the part of it that attention reads, up to a multiple of this.
 pub const CACHE_STEP: usize = 256;
-/// From this many tokens on, and in steps of this many, the CPU's kernels compute each as they would in a longer run.
+/// When a decode is split at multiples of this, into parts at least this long, the CPU's results do not change.
 pub const SLICE: usize = 64;
 
 pub struct Context {
@@ -28,16 +28,16 @@ pub struct Context {
     batch: sys::llama_batch,
     /// Written by `watch::observe` during a decode, and at no other time.
     watch: *mut Watch,
-    held: Vec<u32>,
-    /// A NaN in the cache would spoil later rows, even where it is masked.
-    spoilt: bool,
+    cached: Vec<u32>,
+    /// A NaN in the KV cache would corrupt later sequences, even where it is masked.
+    has_nan: bool,
     pub capacity: usize,
-    /// The most tokens in one decode.
+    /// The maximum number of tokens in one decode.
     piece: usize,
-    /// Each piece is decoded in slices, so that only a slice's logits are held.
+    /// Whether each piece is decoded in slices, so that only one slice's logits are in memory.
     sliced: bool,
     logit_rows: usize,
-    /// How many numbers llama.cpp gives at a time: for a token, or for a pooled row.
+    /// The length of llama.cpp's output for one token, or for one pooled sequence.
     width: usize,
 }
 
@@ -45,7 +45,7 @@ pub struct Context {
 unsafe impl Send for Context {}
 
 impl Context {
-    /// `capacity` is the most tokens of the rows that are read together.
+    /// `capacity` is the maximum total number of tokens in the sequences that run together.
     pub fn new(
         llama: &Llama,
         model: &LoadedModel,
@@ -56,28 +56,28 @@ impl Context {
     ) -> Result<Self> {
         let settings = &llama.setup.settings;
         let cache = if settings.kv_cache == CacheType::F32 { sys::GGML_TYPE_F32 } else { sys::GGML_TYPE_F16 };
-        let (sequences, logit_rows) = (u32::from(settings.batch_rows.get()), settings.logit_rows.get());
+        let (n_seq, logit_rows) = (u32::from(settings.batch_rows.get()), settings.logit_rows.get());
         let (pooling, ubatch) = (pooling(read), settings.ubatch.get() as usize);
-        // A pooled row must be in one micro-batch. Logits at every token of a long row would take gigabytes.
+        // A pooled sequence must fit one micro-batch. Logits for every token of a long sequence would take gigabytes.
         let (ubatch, piece, outputs, width) = match read {
-            Read::Whole => (ubatch * sequences as usize, capacity, capacity, 1),
-            Read::Pooled(_) => (ubatch * sequences as usize, capacity, capacity, model.embedding_length()),
+            Read::Whole => (ubatch * n_seq as usize, capacity, capacity, 1),
+            Read::Pooled(_) => (ubatch * n_seq as usize, capacity, capacity, model.embedding_length()),
             Read::Top => {
                 let piece = CACHE_STEP.next_multiple_of(ubatch);
                 (ubatch, piece, if sliced { 2 * SLICE } else { piece }, model.vocabulary().size() as usize)
             }
-            _ => (ubatch, capacity, sequences as usize * usize::from(logit_rows), model.vocabulary().size() as usize),
+            _ => (ubatch, capacity, n_seq as usize * usize::from(logit_rows), model.vocabulary().size() as usize),
         };
         let watch = Box::into_raw(Box::new(Watch::new(llama.setup.device.clone())));
         let parameters = sys::llama_context_params {
             n_ctx: capacity as u32,
             n_batch: capacity as u32,
             n_ubatch: ubatch.min(capacity) as u32,
-            n_seq_max: sequences,
+            n_seq_max: n_seq,
             n_outputs_max: outputs.min(capacity) as u32,
             embeddings: pooling.is_some(),
             pooling_type: pooling.unwrap_or(sys::LLAMA_POOLING_TYPE_NONE),
-            kv_unified: sequences > 1 && settings.batch_cache == BatchCache::Shared,
+            kv_unified: n_seq > 1 && settings.batch_cache == BatchCache::Shared,
             n_threads: threads as i32,
             n_threads_batch: threads as i32,
             flash_attn_type: match settings.flash_attention {
@@ -96,13 +96,24 @@ impl Context {
         };
         // SAFETY: the model lives as long as the worker, and `watch` until this context is dropped.
         let Some(pointer) = NonNull::new(unsafe { sys::llama_init_from_model(model.pointer(), parameters) }) else {
-            let message = format!("llama.cpp cannot make a context for {capacity} tokens");
+            let message = format!("llama.cpp cannot create a context for {capacity} tokens");
             bail!(Failure::could_not_run(message, "free memory on the device, or use fewer --threads"));
         };
         // SAFETY: it only allocates.
         let batch = unsafe { sys::llama_batch_init(capacity as i32, 0, 1) };
         let logit_rows = logit_rows.into();
-        Ok(Self { pointer, batch, watch, held: Vec::new(), spoilt: false, capacity, piece, sliced, logit_rows, width })
+        Ok(Self {
+            pointer,
+            batch,
+            watch,
+            cached: Vec::new(),
+            has_nan: false,
+            capacity,
+            piece,
+            sliced,
+            logit_rows,
+            width,
+        })
     }
 
     pub fn take_seen(&mut self) -> Seen {
@@ -110,105 +121,104 @@ impl Context {
         std::mem::take(unsafe { &mut (*self.watch).seen })
     }
 
-    /// Each row as its own sequence from empty memory, all in one decode.
-    pub fn read_fresh(&mut self, rows: &[&Sequence], meter: &Meter) -> Result<Vec<Vec<u32>>> {
-        self.forget();
-        self.decode(rows, 0, meter)
+    /// Clears the KV cache, then runs all the sequences in one decode.
+    pub fn run_fresh(&mut self, seqs: &[&Sequence], meter: &Meter) -> Result<Vec<Vec<u32>>> {
+        self.clear_cache();
+        self.decode(seqs, 0, meter)
     }
 
-    pub fn trace(&mut self, row: &Sequence, nodes: Range<usize>, meter: &Meter) -> Result<Trace> {
-        // SAFETY: no decode is running, either time.
+    pub fn trace(&mut self, seq: &Sequence, nodes: Range<usize>, meter: &Meter) -> Result<Trace> {
+        // SAFETY: no decode is running during either access.
         unsafe { (*self.watch).tracer = Some(Tracer::new(nodes)) };
-        self.read_fresh(&[row], meter)?;
+        self.run_fresh(&[seq], meter)?;
         Ok(unsafe { (*self.watch).tracer.take() }.map(Tracer::finish).unwrap_or_default())
     }
 
-    /// Keeps what the cache holds of the row's start. `in_pieces` reads the rest a step at a time, which spares
-    /// the masked half of a long row's attention, and most of its memory.
-    pub fn read_on(&mut self, row: &Sequence, in_pieces: bool, meter: &Meter) -> Result<Vec<Vec<u32>>> {
-        let latest = row.ids.len().saturating_sub(self.logit_rows.max(prefixes::SHORTEST_TAIL));
-        let mut kept = prefixes::reusable(&self.held, &row.ids).min(latest);
+    /// Reuses the sequence's prefix from the KV cache. `in_pieces` decodes the rest one step at a time, which skips the
+    /// masked half of a long sequence's attention and saves most of its memory.
+    pub fn run_from_prefix(&mut self, seq: &Sequence, in_pieces: bool, meter: &Meter) -> Result<Vec<Vec<u32>>> {
+        let latest = seq.ids.len().saturating_sub(self.logit_rows.max(prefixes::SHORTEST_TAIL));
+        let mut kept = prefixes::reusable(&self.cached, &seq.ids).min(latest);
         // SAFETY: the context is live.
-        let cut =
+        let truncate =
             || unsafe { sys::llama_memory_seq_rm(sys::llama_get_memory(self.pointer.as_ptr()), 0, kept as i32, -1) };
-        if kept == 0 || self.spoilt || !cut() {
-            self.forget();
+        if kept == 0 || self.has_nan || !truncate() {
+            self.clear_cache();
             kept = 0;
         }
         let first_end = (kept + prefixes::SHORTEST_TAIL).next_multiple_of(CACHE_STEP);
         for end in (first_end..=latest).step_by(CACHE_STEP).filter(|_| in_pieces) {
-            let piece = Sequence::new(row.ids[..end].to_vec(), Read::Labels(Vec::new()));
+            let piece = Sequence::new(seq.ids[..end].to_vec(), Read::Labels(Vec::new()));
             self.decode(&[&piece], std::mem::replace(&mut kept, end), meter)?;
         }
-        self.decode(&[row], kept, meter)
+        self.decode(&[seq], kept, meter)
     }
 
-    fn forget(&mut self) {
+    fn clear_cache(&mut self) {
         // SAFETY: the context is live.
         unsafe {
-            sys::llama_memory_clear(sys::llama_get_memory(self.pointer.as_ptr()), std::mem::take(&mut self.spoilt))
+            sys::llama_memory_clear(sys::llama_get_memory(self.pointer.as_ptr()), std::mem::take(&mut self.has_nan))
         };
     }
 
     /// The caller has checked every id against the vocabulary.
-    fn decode(&mut self, rows: &[&Sequence], kept: usize, meter: &Meter) -> Result<Vec<Vec<u32>>> {
-        let places =
-            |(sequence, row): (usize, &&Sequence)| (kept..row.ids.len()).map(move |position| (sequence, position));
-        let tokens: Vec<(usize, usize)> = rows.iter().enumerate().flat_map(places).collect();
+    fn decode(&mut self, seqs: &[&Sequence], kept: usize, meter: &Meter) -> Result<Vec<Vec<u32>>> {
+        let places = |(seq_id, seq): (usize, &&Sequence)| (kept..seq.ids.len()).map(move |position| (seq_id, position));
+        let tokens: Vec<(usize, usize)> = seqs.iter().enumerate().flat_map(places).collect();
         ensure!(tokens.len() <= self.capacity, "{} tokens do not fit a context of {}", tokens.len(), self.capacity);
-        let mut read = vec![Vec::new(); rows.len()];
+        let mut outputs = vec![Vec::new(); seqs.len()];
         let sliced = self.sliced;
         for piece in tokens.chunks(self.piece).flat_map(|piece| if sliced { slices(piece) } else { vec![piece] }) {
-            self.fill_batch(rows, piece);
+            self.fill_batch(seqs, piece);
             meter.compute(piece.len(), || {
                 // SAFETY: the batch is filled.
                 let status = unsafe { sys::llama_decode(self.pointer.as_ptr(), self.batch) };
                 ensure!(status == 0, "llama.cpp failed to decode {} tokens (status {status})", piece.len());
-                for (slot, &(sequence, position)) in piece.iter().enumerate() {
-                    read[sequence].extend(to_bits(self.numbers(rows[sequence], sequence, position, slot)?));
+                for (slot, &(seq_id, position)) in piece.iter().enumerate() {
+                    outputs[seq_id].extend(to_bits(self.output_at(seqs[seq_id], seq_id, position, slot)?));
                 }
                 Ok(())
             })?;
         }
-        self.spoilt = read.iter().flatten().any(|&bits| !f32::from_bits(bits).is_finite());
-        self.held.clone_from(&rows[0].ids);
-        Ok(read)
+        self.has_nan = outputs.iter().flatten().any(|&bits| !f32::from_bits(bits).is_finite());
+        self.cached.clone_from(&seqs[0].ids);
+        Ok(outputs)
     }
 
-    /// `tokens` gives each one's row and its position there.
-    fn fill_batch(&mut self, rows: &[&Sequence], tokens: &[(usize, usize)]) {
-        for (slot, &(sequence, position)) in tokens.iter().enumerate() {
-            let row = rows[sequence];
-            let is_output = match &row.read {
-                Read::Labels(labels) => !labels.is_empty() && position + self.logit_rows >= row.ids.len(),
+    /// `tokens` holds each token's sequence index and its position in that sequence.
+    fn fill_batch(&mut self, seqs: &[&Sequence], tokens: &[(usize, usize)]) {
+        for (slot, &(seq_id, position)) in tokens.iter().enumerate() {
+            let seq = seqs[seq_id];
+            let is_output = match &seq.read {
+                Read::Labels(labels) => !labels.is_empty() && position + self.logit_rows >= seq.ids.len(),
                 _ => true,
             };
             // SAFETY: the batch has `capacity` slots with one sequence each, and there are no more tokens than that.
             unsafe {
-                *self.batch.token.add(slot) = row.ids[position] as i32;
+                *self.batch.token.add(slot) = seq.ids[position] as i32;
                 *self.batch.pos.add(slot) = position as i32;
                 *self.batch.n_seq_id.add(slot) = 1;
-                **self.batch.seq_id.add(slot) = sequence as i32;
+                **self.batch.seq_id.add(slot) = seq_id as i32;
                 *self.batch.logits.add(slot) = is_output.into();
             }
         }
         self.batch.n_tokens = tokens.len() as i32;
     }
 
-    /// What the row wants of one token of the last decode.
-    fn numbers(&self, row: &Sequence, sequence: usize, position: usize, slot: usize) -> Result<Vec<f32>> {
-        let (context, is_last) = (self.pointer.as_ptr(), position + 1 == row.ids.len());
-        // SAFETY: both give null, or `width` numbers that stay until the next decode.
+    /// The output that the sequence needs from one token of the last decode.
+    fn output_at(&self, seq: &Sequence, seq_id: usize, position: usize, slot: usize) -> Result<Vec<f32>> {
+        let (context, is_last) = (self.pointer.as_ptr(), position + 1 == seq.ids.len());
+        // SAFETY: both return null, or `width` floats that stay valid until the next decode.
         let output = |pooled: bool| unsafe {
             let start = match pooled {
-                true => sys::llama_get_embeddings_seq(context, sequence as i32),
+                true => sys::llama_get_embeddings_seq(context, seq_id as i32),
                 false => sys::llama_get_logits_ith(context, slot as i32),
             };
-            let start = NonNull::new(start).context("llama.cpp gave no output")?;
+            let start = NonNull::new(start).context("llama.cpp returned no output")?;
             anyhow::Ok(slice::from_raw_parts(start.as_ptr(), self.width))
         };
-        Ok(match &row.read {
-            Read::Top => row.read.pick(output(false)?, self.width),
+        Ok(match &seq.read {
+            Read::Top => seq.read.pick(output(false)?, self.width),
             Read::Labels(labels) if is_last && !labels.is_empty() => {
                 let logits = output(false)?;
                 labels.iter().map(|&label| logits[label as usize]).collect()
@@ -219,7 +229,7 @@ impl Context {
     }
 }
 
-/// The last takes the remainder too, since a short slice would get other kernels.
+/// The last slice includes the remainder, because a short slice would use different kernels.
 fn slices<T>(piece: &[T]) -> Vec<&[T]> {
     let (even, last) = piece.split_at((piece.len() / SLICE).saturating_sub(1) * SLICE);
     even.chunks(SLICE).chain([last]).collect()
@@ -238,7 +248,7 @@ fn pooling(read: &Read) -> Option<sys::llama_pooling_type> {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: each was made in `new`, and the context goes before the watch that it writes to.
+        // SAFETY: each was allocated in `new`, and the context is freed before the watch that it writes to.
         unsafe {
             sys::llama_free(self.pointer.as_ptr());
             sys::llama_batch_free(self.batch);

@@ -1,57 +1,58 @@
-//! Dividing rows into jobs that lanes can take apart.
+//! Divides sequences into jobs that lanes can run independently.
 
 use crate::settings::Reading;
 use crate::task::{Read, Sequence, prefixes};
 
 /// One decode.
 pub enum Step<'a> {
-    /// From empty memory.
+    /// Runs the sequences from an empty KV cache.
     Fresh(Vec<&'a Sequence>),
-    /// From what the lane holds of its start.
+    /// Reuses the prefix that is already in the lane's KV cache.
     Continued(&'a Sequence),
-    /// A continued row again, from empty memory.
+    /// Runs a continued sequence again from an empty KV cache, to check that the output is identical.
     Guard(&'a Sequence),
 }
 
-/// Steps that one lane takes in order.
+/// Steps that one lane runs in order.
 pub struct Job<'a> {
     pub steps: Vec<Step<'a>>,
     pub tokens: usize,
     pub longest: usize,
-    /// Its first row's. All rows of a model are read in the same way.
+    /// The output that the first sequence needs. It is the same kind for all of a model's sequences.
     pub read: &'a Read,
 }
 
 impl<'a> Job<'a> {
-    fn new(steps: Vec<Step<'a>>, rows: &[&'a Sequence]) -> Self {
-        let lengths = rows.iter().map(|row| row.ids.len());
-        Self { steps, tokens: lengths.clone().sum(), longest: lengths.max().unwrap_or(0), read: &rows[0].read }
+    fn new(steps: Vec<Step<'a>>, seqs: &[&'a Sequence]) -> Self {
+        let lengths = seqs.iter().map(|seq| seq.ids.len());
+        Self { steps, tokens: lengths.clone().sum(), longest: lengths.max().unwrap_or(0), read: &seqs[0].read }
     }
 
-    fn fresh(rows: Vec<&'a Sequence>) -> Self {
-        Self::new(vec![Step::Fresh(rows.clone())], &rows)
+    fn fresh(seqs: Vec<&'a Sequence>) -> Self {
+        Self::new(vec![Step::Fresh(seqs.clone())], &seqs)
     }
 
-    fn chain(rows: &[&'a Sequence]) -> Self {
-        Self { tokens: prefixes::cost(rows), ..Self::new(rows.iter().copied().map(Step::Continued).collect(), rows) }
+    fn chain(seqs: &[&'a Sequence]) -> Self {
+        Self { tokens: prefixes::cost(seqs), ..Self::new(seqs.iter().copied().map(Step::Continued).collect(), seqs) }
     }
 }
 
-/// Batched or unguarded, a row's numbers depend on its neighbours, so those rows keep their order and their repeats.
+/// With batching or unguarded prefix sharing, a sequence's output depends on its neighbours, so the sequences keep
+/// their order and their duplicates.
 pub fn divide(batches: &[Vec<Sequence>], reading: Reading, is_batched: bool) -> Vec<Job<'_>> {
     if is_batched {
-        return batches.iter().map(|rows| Job::fresh(rows.iter().collect())).collect();
+        return batches.iter().map(|seqs| Job::fresh(seqs.iter().collect())).collect();
     }
-    let mut rows: Vec<&Sequence> = batches.iter().flatten().collect();
+    let mut seqs: Vec<&Sequence> = batches.iter().flatten().collect();
     if reading == Reading::Shared {
-        return vec![Job::chain(&rows)];
+        return vec![Job::chain(&seqs)];
     }
-    rows.sort();
-    rows.dedup();
+    seqs.sort();
+    seqs.dedup();
     if reading != Reading::Guarded {
-        return rows.into_iter().map(|row| Job::fresh(vec![row])).collect();
+        return seqs.into_iter().map(|seq| Job::fresh(vec![seq])).collect();
     }
-    let chains = prefixes::chains(&rows);
-    let guards = prefixes::guards(&chains).into_iter().map(|row| Job::new(vec![Step::Guard(row)], &[row]));
+    let chains = prefixes::chains(&seqs);
+    let guards = prefixes::guards(&chains).into_iter().map(|seq| Job::new(vec![Step::Guard(seq)], &[seq]));
     guards.chain(chains.iter().map(|chain| Job::chain(chain))).collect()
 }

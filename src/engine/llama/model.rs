@@ -1,4 +1,4 @@
-//! A GGUF model in memory, as it is stored or widened to F32.
+//! A loaded GGUF model, as stored or upcast to F32, and its vocabulary.
 
 use std::ffi::c_void;
 use std::fs::File;
@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use llama_cpp_sys_2 as sys;
 
 use super::runtime::Llama;
-use super::widen::upcast;
+use super::upcast::upcast;
 use crate::engine::backend::Progress;
 use crate::engine::protocol::GgufFile;
 use crate::engine::system::c_path;
@@ -43,7 +43,7 @@ impl LoadedModel {
             ..unsafe { sys::llama_model_default_params() }
         };
         let model = match file.upcast {
-            true => Self::open_nameless(upcast(file, progress)?, parameters)?,
+            true => Self::open_anonymous(upcast(file, progress)?, parameters)?,
             false => Self::open(&file.path, parameters)?,
         };
         model.ok_or_else(|| unloadable(&file.path).into())
@@ -61,8 +61,8 @@ impl LoadedModel {
         Ok(NonNull::new(unsafe { sys::llama_model_load_from_file(path.as_ptr(), parameters) }).map(Self))
     }
 
-    /// By its descriptor, and not as `/dev/fd/N`: on macOS, every open of that path shares one offset.
-    fn open_nameless(file: File, parameters: sys::llama_model_params) -> Result<Option<Self>> {
+    /// Opens by file descriptor instead of `/dev/fd/N`, because on macOS every open of that path shares one offset.
+    fn open_anonymous(file: File, parameters: sys::llama_model_params) -> Result<Option<Self>> {
         // SAFETY: the stream takes the descriptor, and stays open as long as the worker.
         unsafe {
             let stream = libc::fdopen(file.into_raw_fd(), c"rb".as_ptr());
@@ -75,7 +75,7 @@ impl LoadedModel {
         self.0.as_ptr()
     }
 
-    /// Such a model folds its past into one state, which cannot be cut back to a prefix.
+    /// A recurrent model folds all earlier tokens into one state, which cannot be rolled back to a prefix.
     pub fn is_recurrent(&self) -> bool {
         // SAFETY: the model is loaded.
         unsafe { sys::llama_model_is_recurrent(self.pointer()) || sys::llama_model_is_hybrid(self.pointer()) }
@@ -86,7 +86,7 @@ impl LoadedModel {
         Vocabulary(unsafe { sys::llama_model_get_vocab(self.pointer()) })
     }
 
-    /// The length of an embedder's vectors.
+    /// The length of an embedding model's vectors.
     pub fn embedding_length(&self) -> usize {
         // SAFETY: the model is loaded.
         unsafe { sys::llama_model_n_embd_out(self.pointer()) }.unsigned_abs() as usize
@@ -94,11 +94,11 @@ impl LoadedModel {
 }
 
 fn unloadable(path: &Path) -> Failure {
-    let next = "check that the device has the memory for it, and that this llama.cpp knows its architecture";
+    let next = "check that the device has enough memory, and that this llama.cpp supports the architecture";
     Failure::could_not_run(format!("llama.cpp cannot load {}", path.display()), next)
 }
 
-/// The pointer is valid for the life of the worker, because a model is never freed.
+/// Tokenizes text as llama-server does. The pointer stays valid because a model is never freed.
 #[derive(Clone, Copy)]
 pub struct Vocabulary(*const sys::llama_vocab);
 
@@ -108,23 +108,31 @@ impl Vocabulary {
         unsafe { sys::llama_vocab_n_tokens(self.0) }.unsigned_abs()
     }
 
-    /// `framed` adds the special tokens that the model has around a text.
-    pub fn tokenize(self, text: &str, framed: bool) -> Result<Vec<u32>> {
+    /// `add_special` adds the special tokens that the model expects around a text.
+    pub fn tokenize(self, text: &str, add_special: bool) -> Result<Vec<u32>> {
         let tokenize = |ids: &mut [u32]| {
             let (length, room) = (text.len() as i32, ids.len() as i32);
             // SAFETY: both lengths are those of the buffers.
             unsafe {
-                sys::llama_tokenize(self.0, text.as_ptr().cast(), length, ids.as_mut_ptr().cast(), room, framed, true)
+                sys::llama_tokenize(
+                    self.0,
+                    text.as_ptr().cast(),
+                    length,
+                    ids.as_mut_ptr().cast(),
+                    room,
+                    add_special,
+                    true,
+                )
             }
         };
-        // With too little room, it gives the negative of what it needs.
+        // If the buffer is too small, llama.cpp returns the required size, negated.
         let mut ids = vec![0; text.len() + 8];
         let mut count = tokenize(&mut ids);
         if count < 0 {
             ids.resize(count.unsigned_abs() as usize, 0);
             count = tokenize(&mut ids);
         }
-        ensure!(count >= 0, "llama.cpp cannot split the text into tokens");
+        ensure!(count >= 0, "llama.cpp cannot tokenize the text");
         ids.truncate(count as usize);
         Ok(ids)
     }
@@ -138,7 +146,7 @@ impl Vocabulary {
         truncate(ids, max_length, |text, special| self.tokenize(text, special))
     }
 
-    fn pair(self, first: &str, second: &str, most: usize) -> Result<Vec<u32>> {
+    fn pair(self, first: &str, second: &str, max_length: usize) -> Result<Vec<u32>> {
         let id = |token: sys::llama_token| u32::try_from(token).ok();
         // SAFETY: the vocabulary is never freed.
         let (opening, closing, separator) = unsafe {
@@ -149,7 +157,7 @@ impl Vocabulary {
                 separator.filter(|_| sys::llama_vocab_get_add_sep(self.0)),
             )
         };
-        let room = most.saturating_sub([opening, closing, separator, closing].into_iter().flatten().count());
+        let room = max_length.saturating_sub([opening, closing, separator, closing].into_iter().flatten().count());
         let (mut first, mut second) = (self.tokenize(first, false)?, self.tokenize(second, false)?);
         let kept = kept_lengths([first.len(), second.len()], room);
         first.truncate(kept[0]);

@@ -1,4 +1,4 @@
-//! Starting llama.cpp on a device.
+//! Starts llama.cpp on the requested device, and identifies the hardware behind it.
 
 use llama_cpp_2::llama_backend::LlamaBackend;
 use llama_cpp_2::{LlamaBackendDevice, LlamaBackendDeviceType, list_llama_ggml_backend_devices};
@@ -15,7 +15,7 @@ use crate::util::{Failure, Result};
 pub struct Llama {
     pub setup: Setup,
     pub device: sys::ggml_backend_dev_t,
-    /// As the evidence names it: `CPU`, `CUDA0`.
+    /// The name in placement evidence, such as `CPU` or `CUDA0`.
     pub device_name: String,
     _backend: LlamaBackend,
 }
@@ -45,10 +45,10 @@ impl Llama {
     }
 }
 
-/// What must hold before the backends load. Gives Vulkan's devices, if one of them is wanted.
+/// Checks what must hold before the backends load. Returns the Vulkan devices if one of them was requested.
 fn prepare(device: &Device, started: &mut Started) -> Result<Vec<VulkanDevice>> {
     let Some(backend) = device.llama_backend() else {
-        let next = "for a GGUF package, use --device cpu, cuda, vulkan or metal";
+        let next = "for a GGUF model, use --device cpu, cuda, vulkan or metal";
         return Err(Failure::not_as_asked(format!("llama.cpp cannot run on {device}"), next));
     };
     if *device != Device::Cpu && !started.offers.iter().any(|offered| offered == backend) {
@@ -66,8 +66,8 @@ fn prepare(device: &Device, started: &mut Started) -> Result<Vec<VulkanDevice>> 
 }
 
 fn find_device(device: &Device, mut vulkan: Vec<VulkanDevice>, started: &mut Started) -> Result<LlamaBackendDevice> {
-    if let Device::Cuda(card) = device {
-        cuda::describe(*card, started).map_err(|failure| failure.at("this build has CUDA, but on this host"))?;
+    if let Device::Cuda(gpu) = device {
+        cuda::describe(*gpu, started).map_err(|failure| failure.at("this build has CUDA, but on this host"))?;
     }
     let all = list_llama_ggml_backend_devices();
     let Some(found) = all.iter().find(|found| Some(&found.name) == device.llama_name().as_ref()).cloned() else {
@@ -78,7 +78,7 @@ fn find_device(device: &Device, mut vulkan: Vec<VulkanDevice>, started: &mut Sta
     started.hardware = if *device == Device::Cpu { Hardware::Cpu } else { Hardware::Gpu };
     started.device_name = (*device != Device::Cpu).then(|| found.description.clone());
     if device.is_vulkan() {
-        // llama.cpp numbers them in its own way, and calls a software device a GPU.
+        // Match by name, because llama.cpp has its own numbering and reports a software device as a GPU.
         vulkan.retain(|candidate| candidate.name == found.description);
         vulkan::describe_choice(&vulkan, started);
     }
@@ -89,7 +89,7 @@ fn missing(device: &Device, all: &[LlamaBackendDevice]) -> Failure {
     let found: Vec<String> = all.iter().map(|found| format!("{} ({})", found.name, found.description)).collect();
     let next = match device {
         Device::Vulkan(_) => "check GGML_VK_VISIBLE_DEVICES; `driftgate doctor` lists this host's Vulkan devices",
-        _ => "check that the driver is as new as the build's toolkit",
+        _ => "check that the driver supports the toolkit version that this build uses",
     };
     Failure::not_as_asked(format!("{device} is missing: llama.cpp finds only {}", found.join(", ")), next)
 }

@@ -35,7 +35,7 @@ impl<'a> Tensor<'a> {
         unsafe { text(sys::ggml_op_name(self.0.op)) }
     }
 
-    /// As `op_name`, but it tells one activation function from another.
+    /// Like `op_name`, but distinguishes between activation functions.
     pub fn function_name(self) -> String {
         // SAFETY: it returns a static string.
         unsafe { text(sys::ggml_op_desc(self.0)) }
@@ -62,7 +62,7 @@ impl<'a> Tensor<'a> {
         self.0.nb[..2] == [block, row]
     }
 
-    /// A copy from its device, if it is of F32 with no gaps. Only once it has been computed.
+    /// Copies the values from the device, if they are contiguous F32. Call this only after the tensor is computed.
     pub fn floats(self) -> Option<Vec<f32>> {
         // SAFETY: see `new`; and the vector has room for the bytes of a contiguous tensor.
         unsafe {

@@ -1,4 +1,4 @@
-//! Sketching the nodes of llama.cpp's graphs as they are computed.
+//! Sketches the nodes of llama.cpp's graphs as they are computed.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -10,17 +10,17 @@ use super::tensor::Tensor;
 use crate::engine::trace::{Sketch, Trace};
 use crate::model::weights::{Node, layer_named_in};
 
-/// These give a view of the whole cache.
+/// These ops return a view of the whole KV cache.
 const CACHE_WRITES: [sys::ggml_op; 2] = [sys::GGML_OP_SET_ROWS, sys::GGML_OP_CPY];
 
-/// A row may take several graphs, one for each micro-batch. A node's sketch runs on through them.
+/// A sequence may need several graphs, one per micro-batch. A node's sketch accumulates across them.
 pub struct Tracer {
     wanted: Range<usize>,
     nodes: IndexMap<String, (Node, Sketch)>,
     output: Sketch,
-    /// How often each name has come in this graph.
+    /// How many times each name has appeared in this graph.
     uses: HashMap<String, usize>,
-    /// The place of the node that is being computed for us.
+    /// The index of the requested node that is being computed.
     awaited: Option<usize>,
 }
 
@@ -29,16 +29,16 @@ impl Tracer {
         Self { wanted, nodes: IndexMap::new(), output: Sketch::default(), uses: HashMap::new(), awaited: None }
     }
 
-    /// llama.cpp then stops after this node, and so fuses it with none that follows.
+    /// If this returns true, llama.cpp stops after the node, and so cannot fuse it with the next one.
     pub fn wants(&mut self, tensor: Tensor) -> bool {
-        self.awaited = self.enter(tensor).filter(|place| self.wanted.contains(place));
+        self.awaited = self.enter(tensor).filter(|index| self.wanted.contains(index));
         self.awaited.is_some() || is_output(tensor)
     }
 
     pub fn computed(&mut self, tensor: Tensor) {
         let values = tensor.floats().unwrap_or_default();
-        if let Some(place) = self.awaited.take() {
-            self.nodes[place].1.add(values.iter().copied());
+        if let Some(index) = self.awaited.take() {
+            self.nodes[index].1.add(values.iter().copied());
         }
         if is_output(tensor) {
             self.output.add(values);
@@ -51,7 +51,7 @@ impl Tracer {
         Trace { nodes, total, output: self.output }
     }
 
-    /// The node's place, if it can be told again in another graph of this model: by its weights, or by its name.
+    /// The node's index, if its weights or its name can identify it in another graph of this model.
     fn enter(&mut self, tensor: Tensor) -> Option<usize> {
         let name = tensor.name();
         let weights: Vec<String> = tensor.inputs().filter_map(Tensor::as_weights).map(|(name, _)| name).collect();
@@ -71,9 +71,9 @@ impl Tracer {
         let suffix = || name.rsplit_once('-')?.1.parse().ok();
         let layer = weights.iter().find_map(|name| layer_named_in(name)).or_else(suffix);
         let entry = self.nodes.entry(key.clone());
-        let place = entry.index();
+        let index = entry.index();
         entry.or_insert((Node { key, name, op: tensor.function_name(), layer, weights }, Sketch::default()));
-        Some(place)
+        Some(index)
     }
 }
 

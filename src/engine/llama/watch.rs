@@ -1,11 +1,11 @@
-//! Watching every node of llama.cpp's graphs, and the weights that each one reads.
+//! Observes every node of llama.cpp's graphs, and the weights that each one reads.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::c_void;
 
 use llama_cpp_sys_2 as sys;
 
-use super::narrow::reduced_precision;
+use super::precision::reduced_precision;
 use super::tensor::Tensor;
 use super::tracing::Tracer;
 use crate::engine::protocol::ReducedPrecision;
@@ -14,11 +14,11 @@ use crate::run::placement::flow::{Operation, Source};
 use crate::run::{Role, Sighting};
 use crate::settings::Device;
 
-/// These only rename memory.
+/// These ops only reinterpret memory, and compute nothing.
 const VIEWS: [sys::ggml_op; 5] =
     [sys::GGML_OP_NONE, sys::GGML_OP_VIEW, sys::GGML_OP_RESHAPE, sys::GGML_OP_PERMUTE, sys::GGML_OP_TRANSPOSE];
 const ADJUSTMENTS: [sys::ggml_op; 4] = [sys::GGML_OP_SCALE, sys::GGML_OP_MUL, sys::GGML_OP_PAD, sys::GGML_OP_CONT];
-const PRODUCTS: [sys::ggml_op; 4] =
+const MATMULS: [sys::ggml_op; 4] =
     [sys::GGML_OP_MUL_MAT, sys::GGML_OP_MUL_MAT_ID, sys::GGML_OP_OUT_PROD, sys::GGML_OP_FLASH_ATTN_EXT];
 
 #[derive(Default)]
@@ -31,11 +31,11 @@ pub struct Watch {
     pub seen: Seen,
     pub tracer: Option<Tracer>,
     device: Device,
-    /// By each node's address. A node is seen before those that read it, so an older graph's entry is never read.
+    /// Keyed by node address. A node is seen before its consumers, so an entry from an older graph is never read.
     sources: HashMap<usize, Source>,
 }
 
-/// `cb_eval`. Unless it is tracing, it wants no node, so that llama.cpp computes as it would unwatched.
+/// The `cb_eval` callback. Unless tracing, it requests no node, so llama.cpp computes as it would without it.
 ///
 /// # Safety
 /// `node` is an allocated tensor, and `watch` a `Watch` that nothing else is using.
@@ -64,7 +64,7 @@ impl Watch {
         let table = usize::from(operation == Operation::EmbeddingLookup);
         let (role, source) = flow::classify(operation, node.inputs().skip(table).map(|input| self.source(input)));
         self.sources.insert(node.address(), source);
-        // A graph also holds branches that this batch does not take, wherever the scheduler left them.
+        // A graph also holds branches that this batch does not take, on whichever device the scheduler left them.
         if VIEWS.contains(&node.op()) || !node.is_computed() {
             return;
         }
@@ -76,7 +76,7 @@ impl Watch {
         self.seen.sightings.insert(Sighting { device: node.device(), role, op, name: node.name() });
     }
 
-    /// Weights, the cache and copies from another device are no nodes of this graph, and all count as weights.
+    /// Weights, the KV cache and copies from another device are not nodes of this graph. All count as weights.
     fn source(&self, tensor: Tensor) -> Source {
         match tensor.op() {
             sys::GGML_OP_NONE if tensor.is_graph_input() => Source::Inputs,
@@ -91,7 +91,7 @@ fn operation(node: Tensor) -> Operation {
         || node.inputs().next().and_then(Tensor::as_weights).is_some_and(|(name, _)| name.contains("_embd"));
     match node.op() {
         sys::GGML_OP_GET_ROWS if reads_embeddings() => Operation::EmbeddingLookup,
-        op if PRODUCTS.contains(&op) => Operation::MatmulError,
+        op if MATMULS.contains(&op) => Operation::MatmulError,
         op if VIEWS.contains(&op) || ADJUSTMENTS.contains(&op) => Operation::Adjusts,
         _ => Operation::Other,
     }

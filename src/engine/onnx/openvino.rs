@@ -1,4 +1,4 @@
-//! Asking OpenVINO what its `device_type` stands for on this host.
+//! Queries OpenVINO for the hardware that its `device_type` option selects on this host.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::Path;
@@ -14,14 +14,13 @@ const LIBRARY: &str = "libopenvino_c.so";
 /// `device_type` is one device, such as `GPU.1`, or a choice among several, such as `AUTO:GPU,CPU`.
 pub fn describe(device_type: &str, runtime: &Path, started: &mut Started) -> Result<(), Failure> {
     started.hardware = hardware(device_type);
-    // A build without OpenVINO's C library gives no names, and the provider itself refuses a missing device.
+    // Without OpenVINO's C library there are no device names, but the provider itself rejects a missing device.
     let Ok(core) = Core::open(&runtime.with_file_name(LIBRARY)).or_else(|_| Core::open(Path::new(LIBRARY))) else {
         return Ok(());
     };
     let mut names = Vec::new();
     for device in devices(device_type) {
-        let next =
-            "install that device's driver and give a container /dev/dri, or use --provider-option device_type=CPU";
+        let next = "install its driver (a container also needs /dev/dri), or use --provider-option device_type=CPU";
         let missing = || Failure::not_as_asked(format!("OpenVINO finds no {device} on this host"), next);
         names.push(core.full_name(device).ok_or_else(missing)?);
     }
@@ -29,13 +28,13 @@ pub fn describe(device_type: &str, runtime: &Path, started: &mut Started) -> Res
     Ok(())
 }
 
-/// The devices that it names, without a batch size as in `BATCH:GPU(4)` or a precision as in `GPU_FP16`.
+/// The devices in `device_type`, without a batch size as in `BATCH:GPU(4)` or a precision as in `GPU_FP16`.
 fn devices(device_type: &str) -> impl Iterator<Item = &str> {
     let listed = device_type.rsplit(':').next().unwrap_or_default().split(',');
     listed.filter_map(|device| device.split(['(', '_']).next()).filter(|device| *device != "AUTO")
 }
 
-/// The provider sends a graph that the NPU cannot compile to the CPU, and does not say.
+/// An NPU counts as unobserved, because the provider silently runs a graph on the CPU if the NPU cannot compile it.
 fn hardware(device_type: &str) -> Hardware {
     let all_are = |kind| devices(device_type).next().is_some() && devices(device_type).all(|it| it.starts_with(kind));
     match (all_are("CPU"), all_are("GPU")) {
@@ -60,7 +59,7 @@ impl Core {
         unsafe {
             let status =
                 library.get::<unsafe extern "C" fn(*mut *mut c_void) -> c_int>(b"ov_core_create")?(&mut pointer);
-            anyhow::ensure!(status == 0, "OpenVINO does not start (status {status})");
+            anyhow::ensure!(status == 0, "OpenVINO failed to initialize (status {status})");
             Ok(Self { pointer, get_property: *library.get(b"ov_core_get_property")? })
         }
     }

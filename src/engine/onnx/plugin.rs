@@ -1,4 +1,4 @@
-//! A provider that is a library of its own (`--provider-lib`). It is reached through the devices that it offers.
+//! A plugin execution provider (`--provider-lib`), which is registered through the devices that it offers.
 
 use std::path::Path;
 
@@ -28,7 +28,7 @@ pub fn load(environment: &Environment, file: &Path, setup: &Setup, started: &mut
     let built_in = environment.devices().count();
     environment.register_ep_library("plugin", file).map_err(|error| {
         let message = format!("{} does not load as a plugin provider", file.display());
-        Failure::not_as_asked(message, "name the plugin's own library, and use an ONNX Runtime as new as it needs")
+        Failure::not_as_asked(message, "pass the plugin's own library, and use an ONNX Runtime version it supports")
             .with_detail(error.message())
     })?;
     let mut offered = Vec::new();
@@ -45,7 +45,7 @@ pub fn load(environment: &Environment, file: &Path, setup: &Setup, started: &mut
     started.hardware = match chosen.kind {
         DeviceType::CPU => Hardware::Cpu,
         DeviceType::GPU => Hardware::Gpu,
-        // A provider may send what an NPU or the like cannot compile to the CPU.
+        // A provider may fall back to the CPU for anything that an NPU or similar device cannot compile.
         _ => Hardware::Unobserved,
     };
     started.libraries.insert("plugin".into(), file.display().to_string());
@@ -60,9 +60,9 @@ fn choose(mut offered: Vec<PluginDevice>, setup: &Setup) -> Option<PluginDevice>
     let mut number = setup.nvidia_gpu().unwrap_or(0);
     if setup.device.is_provider(OPENVINO) {
         let device_type = &setup.all_provider_options()["device_type"];
-        let (kind, card) = device_type.split_once('.').unwrap_or((device_type, "0"));
+        let (kind, gpu) = device_type.split_once('.').unwrap_or((device_type, "0"));
         offered.retain(|device| format!("{:?}", device.kind) == kind);
-        number = card.parse().ok()?;
+        number = gpu.parse().ok()?;
     }
     offered.into_iter().nth(number)
 }
@@ -87,7 +87,7 @@ impl PluginDevice {
         environment: &Environment,
         mut options: Assignments,
     ) -> ort::Result<SessionBuilder> {
-        // It has chosen the device, and the plugin refuses it.
+        // `device_type` has already selected the device, and the plugin rejects it as an option.
         options.shift_remove("device_type");
         let options: Vec<_> =
             options.into_iter().map(|(key, value)| (format!("{}.{key}", self.provider), value)).collect();

@@ -1,4 +1,4 @@
-//! Registering an execution provider by name. Any error is fatal: `ort` by itself would only log it.
+//! Registers an execution provider by name. Any error is fatal, whereas `ort` would only log it.
 
 use std::ffi::{CString, c_char};
 use std::ptr;
@@ -28,7 +28,7 @@ fn with_options<P: ArbitrarilyConfigurableExecutionProvider>(provider: P, option
 pub fn register(builder: &mut SessionBuilder, provider: &str, options: &Assignments) -> anyhow::Result<()> {
     match provider {
         "CPUExecutionProvider" => {}
-        // These have entry points of their own, and are not in the table of the general one.
+        // These have their own entry points, and the generic one does not know them.
         "CUDAExecutionProvider" => with_options(CUDA::default(), options).register(builder)?,
         "ROCMExecutionProvider" => with_options(ROCm::default(), options).register(builder)?,
         TENSORRT => with_options(TensorRT::default(), options).register(builder)?,

@@ -1,4 +1,4 @@
-//! A session at the run's settings, with a profile that shows where its nodes ran.
+//! Creates sessions with the run's settings, and with profiling on to show where their nodes ran.
 
 use std::ffi::CString;
 use std::path::Path;
@@ -46,7 +46,7 @@ impl Onnx {
         let builder = built(Session::builder(&self.environment)?.with_optimization_level(level))?;
         let builder = built(builder.with_intra_threads(threads))?;
         let builder = built(builder.with_log_level(LogLevel::Error))?;
-        // A pattern is kept for each shape, and rows come in hundreds of lengths.
+        // A memory pattern is cached for each shape, and sequences come in hundreds of lengths.
         let builder = built(builder.with_memory_pattern(false))?;
         let mut builder = built(builder.with_profiling(std::env::temp_dir().join(PROFILE_PREFIX)))?;
         for (key, value) in settings.session_options() {
@@ -57,9 +57,9 @@ impl Onnx {
             Some(plugin) => builder = plugin.register(builder, &self.environment, options)?,
             None => provider::register(&mut builder, &self.provider, &options)?,
         }
-        if let Some(card) = self.setup.nvidia_gpu().filter(|_| self.provider == TENSORRT) {
-            // As servers have it: what TensorRT does not take stays on the same card.
-            let options = settings.provider_options(&Device::Cuda(card), &Assignments::new());
+        if let Some(gpu) = self.setup.nvidia_gpu().filter(|_| self.provider == TENSORRT) {
+            // As on a server, nodes that TensorRT does not support fall back to CUDA on the same GPU.
+            let options = settings.provider_options(&Device::Cuda(gpu), &Assignments::new());
             provider::register(&mut builder, "CUDAExecutionProvider", &options)?;
         }
         Ok(builder)
@@ -69,7 +69,7 @@ impl Onnx {
     pub fn open(&self, file: &OnnxFile, mut builder: SessionBuilder, changed: Option<Vec<u8>>) -> Result<Session> {
         let path = &file.path;
         for location in &file.external {
-            // Some versions refuse a link that leaves the graph's folder, as every link in a hub cache does.
+            // Some versions reject a symlink that leaves the graph's folder, as every link in a hub cache does.
             let data = path.with_file_name("").join(location);
             if data.is_symlink() {
                 builder = built(builder.with_external_initializer_file_in_memory(location, fs::read(data)?.into()))?;
@@ -94,7 +94,7 @@ impl Onnx {
         let message = format!("ONNX Runtime cannot load {}", path.display());
         let optimizer = match self.setup.settings.optimization {
             Optimization::Disable => "",
-            _ => "`driftgate explain` tells whether its optimizer is at fault. Else, ",
+            _ => "`driftgate explain` shows whether the graph optimizer is at fault. Otherwise, ",
         };
         let upgrade = "if the graph is newer than this ONNX Runtime, run `driftgate runtime install`";
         let failure = match error.code() {
@@ -113,7 +113,7 @@ pub fn run(session: &Session, inputs: &[(&str, DynValue)], outputs: &[&str]) -> 
     let names: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
     let values: Vec<_> = inputs.iter().map(|(_, value)| value.ptr()).collect();
     let mut results = vec![ptr::null_mut(); outputs.len()];
-    // SAFETY: Run is thread-safe, the arrays are as long as we say, and the results are ours to own.
+    // SAFETY: Run is thread-safe, the lengths match the arrays, and we take ownership of the results.
     unsafe {
         let (allocator, session) = (session.allocator(), session.ptr().cast_mut());
         checked((ort::api().Run)(
@@ -127,8 +127,9 @@ pub fn run(session: &Session, inputs: &[(&str, DynValue)], outputs: &[&str]) -> 
             results.as_mut_ptr(),
         ))
         .map_err(explain_run_error)?;
-        let owned =
-            |result| Ok(DynValue::from_ptr(NonNull::new(result).context("the graph gave no output")?, Some(allocator)));
+        let owned = |result| {
+            Ok(DynValue::from_ptr(NonNull::new(result).context("the graph returned no output")?, Some(allocator)))
+        };
         results.into_iter().map(owned).collect()
     }
 }
@@ -137,12 +138,12 @@ fn explain_run_error(error: ort::Error) -> anyhow::Error {
     if !error.message().contains("no kernel image") {
         return error.into();
     }
-    let next = "run `driftgate runtime install --cuda` for a wheel that suits the card, and serve with that version";
-    let failure = Failure::not_as_asked("this ONNX Runtime has no CUDA kernels for this card", next);
+    let next = "run `driftgate runtime install --cuda` for a wheel that supports the GPU, and serve with that version";
+    let failure = Failure::not_as_asked("this ONNX Runtime has no CUDA kernels for this GPU", next);
     failure.with_detail(error.message()).into()
 }
 
-/// Ends the profile, and gives every node that has run.
+/// Ends profiling, and returns every node that has run.
 pub fn sightings(session: &mut Session, roles: &NodeRoles) -> Result<Vec<Sighting>> {
     let path = session.end_profiling()?;
     let profile = fs::read(&path).with_context(|| format!("cannot read ONNX Runtime's profile, {path}"))?;

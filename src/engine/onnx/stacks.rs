@@ -1,4 +1,4 @@
-//! Short rows of one shape, read in one pass with no padding. Alone, each would wait for the weights to come from memory.
+//! Stacks short sequences of the same shape into one unpadded pass. Run alone, each would be memory-bound.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -7,17 +7,17 @@ use indexmap::IndexSet;
 use super::tensors::Shape;
 use crate::task::Sequence;
 
-/// A small gate has little to gain, and reads every row alone.
-const FEWEST_ROWS: usize = 128;
-/// Past this many tokens a pass is bound by its arithmetic.
+/// With fewer sequences than this there is little to gain, so each runs alone.
+const MIN_SEQUENCES: usize = 128;
+/// Above this many tokens, a pass is compute-bound.
 const STACK_TOKENS: usize = 256;
-/// Fewer would not pay for their guard.
-const LOWEST_STACK: usize = 3;
+/// A smaller stack would save less than its guard costs.
+const MIN_STACK_HEIGHT: usize = 3;
 
-/// The passes that read some rows between them.
+/// The passes that together cover a set of sequences.
 pub struct Stacks {
     pub passes: Vec<Vec<Sequence>>,
-    /// Rows of a stack that have a pass of their own too, and must get the same bits from both.
+    /// Stacked sequences that also run alone, as a check. Both outputs must be bit-identical.
     pub guards: Vec<Sequence>,
 }
 
@@ -30,25 +30,25 @@ impl Stacker {
         !self.0.is_empty()
     }
 
-    /// `None` where there are too few rows.
+    /// Returns `None` if there are too few sequences.
     pub fn stack(&mut self, requests: &[Vec<Sequence>]) -> Option<Stacks> {
-        let rows: IndexSet<&Sequence> = requests.iter().flatten().collect();
-        if rows.len() < FEWEST_ROWS {
+        let seqs: IndexSet<&Sequence> = requests.iter().flatten().collect();
+        if seqs.len() < MIN_SEQUENCES {
             return None;
         }
         let mut by_shape: BTreeMap<Shape, Vec<Sequence>> = BTreeMap::new();
-        for row in rows {
-            by_shape.entry((row.ids.len(), row.markers().len())).or_default().push(row.clone());
+        for seq in seqs {
+            by_shape.entry((seq.ids.len(), seq.markers().len())).or_default().push(seq.clone());
         }
         let mut stacks = Stacks { passes: Vec::new(), guards: Vec::new() };
-        for (shape, rows) in by_shape {
-            let height = rows.len().min(STACK_TOKENS / shape.0.max(1));
-            let height = if height < LOWEST_STACK { 1 } else { height };
-            // Not the stack's first, which a graph that mixes up its rows may well get right.
+        for (shape, seqs) in by_shape {
+            let height = seqs.len().min(STACK_TOKENS / shape.0.max(1));
+            let height = if height < MIN_STACK_HEIGHT { 1 } else { height };
+            // Avoid the first sequence, which may be right even in a graph that mixes up its batch.
             if height > 1 && self.0.insert(shape) {
-                stacks.guards.push(rows[height - 1].clone());
+                stacks.guards.push(seqs[height - 1].clone());
             }
-            stacks.passes.extend(rows.chunks(height).map(<[Sequence]>::to_vec));
+            stacks.passes.extend(seqs.chunks(height).map(<[Sequence]>::to_vec));
         }
         Some(stacks)
     }

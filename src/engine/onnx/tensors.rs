@@ -1,4 +1,4 @@
-//! A pass's rows as the graph's inputs, in the graph's own types, and its output as each row's numbers.
+//! Converts sequences to the graph's input tensors, and splits its output tensor by sequence.
 
 use std::borrow::Cow;
 use std::fmt::Debug;
@@ -13,7 +13,7 @@ use crate::model::weights::{Feed, Padding, Port};
 use crate::task::{Read, Sequence};
 use crate::util::Failure;
 
-/// The tokens and options that a pass is padded to.
+/// The number of tokens and of options that a pass is padded to.
 pub type Shape = (usize, usize);
 
 pub fn inputs<'a>(file: &'a OnnxFile, pass: &[Sequence], shape: Shape) -> Result<Vec<(&'a str, DynValue)>> {
@@ -23,25 +23,25 @@ pub fn inputs<'a>(file: &'a OnnxFile, pass: &[Sequence], shape: Shape) -> Result
 
 fn input(port: &Port, feed: Feed, pass: &[Sequence], (tokens, options): Shape, padding: Padding) -> Result<DynValue> {
     let grid = |width: usize, cell: &dyn Fn(&Sequence, usize) -> i64| {
-        let cells = pass.iter().flat_map(|row| (0..width).map(move |index| cell(row, index)));
+        let cells = pass.iter().flat_map(|seq| (0..width).map(move |index| cell(seq, index)));
         (vec![pass.len(), width], cells.collect::<Vec<_>>())
     };
     let at = |values: &[u32], index: usize, otherwise: u32| i64::from(values.get(index).copied().unwrap_or(otherwise));
     let question_type =
-        |row: &Sequence| if let Read::Markers { question_type, .. } = row.read { question_type } else { 0 };
+        |seq: &Sequence| if let Read::Markers { question_type, .. } = seq.read { question_type } else { 0 };
     let (shape, cells) = match feed {
-        Feed::Ids => grid(tokens, &|row, index| at(&row.ids, index, padding.id.unwrap_or(0))),
-        Feed::Mask => grid(tokens, &|row, index| (index < row.ids.len()).into()),
-        Feed::Types => grid(tokens, &|row, index| at(&row.type_ids, index, 0)),
-        Feed::Positions => grid(tokens, &|row, index| (padding.first_position + index.min(row.ids.len() - 1)) as i64),
-        Feed::Markers => grid(options, &|row, index| at(row.markers(), index, 0)),
-        Feed::MarkerMask => grid(options, &|row, index| (index < row.markers().len()).into()),
+        Feed::Ids => grid(tokens, &|seq, index| at(&seq.ids, index, padding.id.unwrap_or(0))),
+        Feed::Mask => grid(tokens, &|seq, index| (index < seq.ids.len()).into()),
+        Feed::Types => grid(tokens, &|seq, index| at(&seq.type_ids, index, 0)),
+        Feed::Positions => grid(tokens, &|seq, index| (padding.first_position + index.min(seq.ids.len() - 1)) as i64),
+        Feed::Markers => grid(options, &|seq, index| at(seq.markers(), index, 0)),
+        Feed::MarkerMask => grid(options, &|seq, index| (index < seq.markers().len()).into()),
         Feed::QuestionType => (vec![pass.len()], pass.iter().map(question_type).collect()),
         Feed::UsesCache => (vec![1; port.dimensions.len()], vec![0]),
         Feed::EmptyCache => {
             let length = |axis| port.fixed_length(axis).unwrap_or(if axis == 0 { pass.len() } else { 0 });
             let shape: Vec<usize> = (0..port.dimensions.len()).map(length).collect();
-            let no_cache = "export the graph with no cache, as optimum's task text-generation does";
+            let no_cache = "export the graph without a KV cache, as optimum's text-generation task does";
             ensure!(shape.contains(&0), Failure::invalid(format!("{} has a fixed length", port.name), no_cache));
             (shape, Vec::new())
         }
@@ -55,7 +55,7 @@ fn input(port: &Port, feed: Feed, pass: &[Sequence], (tokens, options): Shape, p
         DOUBLE => typed(shape, cells, |cell| cell as f64)?,
         FLOAT16 => typed(shape, cells, |cell| f16::from_f32(cell as f32))?,
         BFLOAT16 => typed(shape, cells, |cell| bf16::from_f32(cell as f32))?,
-        _ => bail!("the graph's input {port} is of a type that cannot be fed"),
+        _ => bail!("the graph's input {port} has an unsupported type"),
     })
 }
 
@@ -81,25 +81,25 @@ pub fn floats(output: &DynValue) -> ort::Result<Cow<'_, [f32]>> {
     }))
 }
 
-pub fn numbers(output: &DynValue, pass: &[Sequence], (tokens, options): Shape) -> Result<Vec<Vec<f32>>> {
+pub fn split_output(output: &DynValue, pass: &[Sequence], (tokens, options): Shape) -> Result<Vec<Vec<f32>>> {
     let is_integral = matches!(
         output.dtype().tensor_type(),
         Some(TensorElementType::Int64 | TensorElementType::Int32 | TensorElementType::Bool)
     );
-    ensure!(!is_integral, Failure::invalid("the graph's output is not of floats", "export it with its logits"));
+    ensure!(!is_integral, Failure::invalid("the graph's output is not a float tensor", "export it with its logits"));
     let (values, dimensions): (_, &[i64]) = (floats(output)?, output.shape());
-    let (rows, lengths) = (pass.len(), dimensions.iter().map(|&length| length as usize).collect::<Vec<_>>());
+    let (batch, lengths) = (pass.len(), dimensions.iter().map(|&length| length as usize).collect::<Vec<_>>());
     let (fits, wanted) = match pass[0].read {
-        Read::Markers { .. } => (lengths == [rows, options], format!("[{rows}, {options}]")),
-        Read::Whole => (matches!(lengths[..], [first] | [first, _] if first == rows), format!("[{rows}, N]")),
-        _ => (lengths.len() == 3 && lengths[..2] == [rows, tokens], format!("[{rows}, {tokens}, N]")),
+        Read::Markers { .. } => (lengths == [batch, options], format!("[{batch}, {options}]")),
+        Read::Whole => (matches!(lengths[..], [first] | [first, _] if first == batch), format!("[{batch}, N]")),
+        _ => (lengths.len() == 3 && lengths[..2] == [batch, tokens], format!("[{batch}, {tokens}, N]")),
     };
-    let message = || format!("the graph gave an output of shape {dimensions:?}, not {wanted}");
+    let message = || format!("the graph's output has shape {dimensions:?}, expected {wanted}");
     ensure!(fits && !values.is_empty(), Failure::invalid(message(), "export the graph again"));
-    let pick = |(row, own): (&Sequence, &[f32])| match &row.read {
+    let pick = |(seq, own): (&Sequence, &[f32])| match &seq.read {
         Read::Markers { positions, .. } => own[..positions.len()].to_vec(),
         Read::Whole => own.to_vec(),
-        read => read.pick(&own[..row.ids.len() * lengths[2]], lengths[2]),
+        read => read.pick(&own[..seq.ids.len() * lengths[2]], lengths[2]),
     };
-    Ok(pass.iter().zip(values.chunks(values.len() / rows)).map(pick).collect())
+    Ok(pass.iter().zip(values.chunks(values.len() / batch)).map(pick).collect())
 }

@@ -1,4 +1,4 @@
-//! Reading rows through an ONNX graph.
+//! Runs sequences through an ONNX graph.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -13,7 +13,7 @@ use super::session::Onnx;
 use super::stacks::{Stacker, Stacks};
 use super::tensors::Shape;
 use super::{session, tensors, tracing};
-use crate::engine::backend::{Progress, Reader};
+use crate::engine::backend::{Progress, Runner};
 use crate::engine::lanes;
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::{Evidence, Logits, OnnxFile, to_bits};
@@ -23,8 +23,8 @@ use crate::run::{Execution, Placement, Sighting, provider_device};
 use crate::settings::{Device, TENSORRT};
 use crate::task::Sequence;
 
-const MOST_LANES: usize = 8;
-/// Attention's memory grows with the square of a row, so longer passes take turns.
+const MAX_LANES: usize = 8;
+/// Attention's memory is quadratic in the sequence length, so longer passes run one at a time.
 const LONG_PASS: usize = 2048;
 
 type Pass<'a> = &'a [Sequence];
@@ -37,12 +37,12 @@ pub struct OnnxRunner<'a> {
     lanes: usize,
     extra_padding: bool,
     execution: Execution,
-    /// `None` where rows may not be stacked, or a guard has fired.
+    /// `None` if stacking is not allowed, or has failed its check.
     stacker: Option<Stacker>,
-    /// One at a time: each compiled shape holds its own copy of the weights.
+    /// Only one session is open at a time, because each compiled shape holds its own copy of the weights.
     open: Option<Open>,
     sightings: HashSet<Sighting>,
-    /// The most seen so far, in a graph that branches.
+    /// The largest number of profile events per pass so far, for a graph with branches.
     events_per_pass: Option<usize>,
     traced_tensor_bytes: Option<usize>,
 }
@@ -56,7 +56,7 @@ struct Open {
 impl<'a> OnnxRunner<'a> {
     pub fn load(onnx: &'a Onnx, file: OnnxFile) -> Result<Self> {
         let (setup, fixed_shapes) = (&onnx.setup, file.fixed_shapes);
-        let lanes = if setup.device == Device::Cpu { setup.threads.min(MOST_LANES) } else { 1 };
+        let lanes = if setup.device == Device::Cpu { setup.threads.min(MAX_LANES) } else { 1 };
         let mut runner = Self {
             onnx,
             stacker: file.may_stack.then(Stacker::default),
@@ -76,7 +76,7 @@ impl<'a> OnnxRunner<'a> {
     }
 
     fn open_session(&self, bucket: Option<Shape>) -> Result<Open> {
-        // Each lane is a thread too, and they share the pool's others.
+        // Each lane's thread also computes, and the lanes share the rest of the thread pool.
         let mut builder = self.onnx.builder(self.onnx.setup.threads - self.lanes + 1)?;
         if let Some((tokens, options)) = bucket {
             for (name, axis) in self.file.signature.axes() {
@@ -98,12 +98,12 @@ impl<'a> OnnxRunner<'a> {
         self.file.fixed_shapes.then(|| (tokens.next_power_of_two().max(64).min(self.file.padding.max_tokens), options))
     }
 
-    fn read_pass(&self, open: &Open, pass: Pass, meter: &Meter) -> Result<Bits> {
+    fn run_pass(&self, open: &Open, pass: Pass, meter: &Meter) -> Result<Bits> {
         let shape = self.padded_shape(pass, open.bucket);
         let inputs = tensors::inputs(&self.file, pass, shape)?;
         let output =
             meter.compute(size(pass), || session::run(&open.session, &inputs, &[&self.file.signature.output.name]))?;
-        Ok(tensors::numbers(&output[0], pass, shape)?.into_iter().map(to_bits).collect())
+        Ok(tensors::split_output(&output[0], pass, shape)?.into_iter().map(to_bits).collect())
     }
 
     fn padded_shape(&self, pass: Pass, bucket: Option<Shape>) -> Shape {
@@ -117,46 +117,47 @@ impl<'a> OnnxRunner<'a> {
         }
     }
 
-    fn read_passes(&self, open: &Open, passes: &[Pass], meter: &Meter) -> Result<Vec<Bits>> {
+    fn run_passes(&self, open: &Open, passes: &[Pass], meter: &Meter) -> Result<Vec<Bits>> {
         let turn = Mutex::new(());
         lanes::run(&mut vec![(); self.lanes], passes, |(), pass| {
             let _turn = (shape(pass).0 > LONG_PASS).then(|| turn.lock());
-            self.read_pass(open, pass, meter)
+            self.run_pass(open, pass, meter)
         })
     }
 
-    /// `passes` share a bucket.
-    fn read_bucket(&mut self, bucket: Option<Shape>, passes: &[Pass], meter: &Meter) -> Result<Vec<Bits>> {
+    /// All of `passes` must belong to `bucket`.
+    fn run_bucket(&mut self, bucket: Option<Shape>, passes: &[Pass], meter: &Meter) -> Result<Vec<Bits>> {
         if self.file.has_branches && self.onnx.setup.device != Device::Cpu {
-            return self.read_all_profiled(bucket, passes, meter);
+            return self.run_all_profiled(bucket, passes, meter);
         }
         let mut open = self.session_for(bucket)?;
-        // A session places its nodes once, so one pass shows them all. It runs alone, so among lanes it is the shortest.
+        // A session places its nodes once, so profiling one pass shows them all. That pass runs alone, so with several
+        // lanes we pick the shortest.
         let profiled = match (open.profiling, self.lanes) {
             (false, _) => 0..0,
             (true, 1) => 0..1,
             (true, _) => passes.len() - 1..passes.len(),
         };
-        let observed = self.read_passes(&open, &passes[profiled.clone()], meter)?;
+        let observed = self.run_passes(&open, &passes[profiled.clone()], meter)?;
         if open.profiling {
             self.end_profile(&mut open)?;
         }
         let mut logits =
-            self.read_passes(&open, &[&passes[..profiled.start], &passes[profiled.end..]].concat(), meter)?;
+            self.run_passes(&open, &[&passes[..profiled.start], &passes[profiled.end..]].concat(), meter)?;
         logits.splice(profiled.start..profiled.start, observed);
         self.open = Some(open);
         Ok(logits)
     }
 
-    /// In a graph that branches, any pass may run a node that no other did. A profile holds only so many events and
-    /// cannot be restarted, so each group of passes gets a new session, and is sized by the one before it.
-    fn read_all_profiled(&mut self, bucket: Option<Shape>, mut passes: &[Pass], meter: &Meter) -> Result<Vec<Bits>> {
+    /// In a graph with branches, any pass may run a node that no other did. A profile has a limited size and cannot be
+    /// restarted, so each group of passes gets a new session, and is sized from the earlier groups' event counts.
+    fn run_all_profiled(&mut self, bucket: Option<Shape>, mut passes: &[Pass], meter: &Meter) -> Result<Vec<Bits>> {
         let mut logits = Vec::new();
         while !passes.is_empty() {
             let fitting = self.events_per_pass.map_or(1, |events| (session::PROFILE_CAPACITY / 4 / events).max(1));
             let (group, rest) = passes.split_at(fitting.min(passes.len()));
             let mut open = self.session_for(bucket)?;
-            logits.extend(self.read_passes(&open, group, meter)?);
+            logits.extend(self.run_passes(&open, group, meter)?);
             let events = self.end_profile(&mut open)?.div_ceil(group.len()).max(1);
             self.events_per_pass = self.events_per_pass.max(Some(events));
             passes = rest;
@@ -168,7 +169,7 @@ impl<'a> OnnxRunner<'a> {
         self.open.take().filter(|open| open.bucket == bucket).map_or_else(|| self.open_session(bucket), Ok)
     }
 
-    /// Gives how many nodes ran.
+    /// Returns the number of nodes that ran.
     fn end_profile(&mut self, open: &mut Open) -> Result<usize> {
         open.profiling = false;
         let sightings = session::sightings(&mut open.session, &self.file.roles)?;
@@ -177,35 +178,35 @@ impl<'a> OnnxRunner<'a> {
         Ok(count)
     }
 
-    /// The numbers of each pass's rows, and the milliseconds that computing them took. A repeated pass is read once.
-    fn read_all(&mut self, wanted: &[Pass], progress: Progress) -> Result<(Bits, f64)> {
+    /// Returns each sequence's logits and the compute time in milliseconds. Duplicate passes run only once.
+    fn run_all(&mut self, wanted: &[Pass], progress: Progress) -> Result<(Bits, f64)> {
         let mut buckets: BTreeMap<Option<Shape>, Vec<Pass>> = BTreeMap::new();
         for &pass in wanted.iter().collect::<indexmap::IndexSet<_>>() {
             buckets.entry(self.bucket(pass)).or_default().push(pass);
         }
         let meter = Meter::new(buckets.values().flatten().map(|pass| size(pass)).sum(), progress);
         meter.share_among(self.lanes);
-        let mut read = HashMap::new();
+        let mut outputs = HashMap::new();
         for (bucket, mut passes) in buckets {
             passes.sort_by_key(|pass| Reverse(size(pass)));
             if self.onnx.provider == TENSORRT {
                 extremes_first(&mut passes);
             }
-            read.extend(passes.iter().copied().zip(self.read_bucket(bucket, &passes, &meter)?));
+            outputs.extend(passes.iter().copied().zip(self.run_bucket(bucket, &passes, &meter)?));
         }
-        Ok((wanted.iter().flat_map(|pass| read[pass].clone()).collect(), meter.milliseconds()))
+        Ok((wanted.iter().flat_map(|pass| outputs[pass].clone()).collect(), meter.milliseconds()))
     }
 
-    /// As `read_all` gives them for each row alone. `None` where the rows are to be read that way after all.
-    fn read_stacked(&mut self, requests: &[Vec<Sequence>], progress: Progress) -> Option<(Bits, f64)> {
+    /// Returns what `run_all` would for each sequence alone, or `None` if they must be run that way after all.
+    fn run_stacked(&mut self, requests: &[Vec<Sequence>], progress: Progress) -> Option<(Bits, f64)> {
         let Stacks { passes, guards } = self.stacker.as_mut()?.stack(requests)?;
         let wanted: Vec<Pass> = guards.chunks(1).chain(passes.iter().map(Vec::as_slice)).collect();
-        // A graph may take no batch, whatever it declares. Any other error comes again when its rows are read alone.
-        if let Ok((mut alone, milliseconds)) = self.read_all(&wanted, progress) {
+        // A graph may reject a batch despite its declared shapes. Any other error recurs when the sequences run alone.
+        if let Ok((mut alone, milliseconds)) = self.run_all(&wanted, progress) {
             let stacked: HashMap<&Sequence, Vec<u32>> =
                 passes.iter().flatten().zip(alone.split_off(guards.len())).collect();
-            if guards.iter().zip(&alone).all(|(row, alone)| stacked[row] == *alone) {
-                return Some((requests.iter().flatten().map(|row| stacked[row].clone()).collect(), milliseconds));
+            if guards.iter().zip(&alone).all(|(seq, alone)| stacked[seq] == *alone) {
+                return Some((requests.iter().flatten().map(|seq| stacked[seq].clone()).collect(), milliseconds));
             }
         }
         self.stacker = None;
@@ -213,16 +214,21 @@ impl<'a> OnnxRunner<'a> {
     }
 }
 
-impl Reader for OnnxRunner<'_> {
-    fn read(&mut self, batches: &[Vec<Sequence>], extra_padding: bool, progress: Progress) -> Result<Option<Logits>> {
+impl Runner for OnnxRunner<'_> {
+    fn forward(
+        &mut self,
+        batches: &[Vec<Sequence>],
+        extra_padding: bool,
+        progress: Progress,
+    ) -> Result<Option<Logits>> {
         self.extra_padding = extra_padding;
-        let stacked = if extra_padding { None } else { self.read_stacked(batches, progress) };
+        let stacked = if extra_padding { None } else { self.run_stacked(batches, progress) };
         let passes: Vec<Pass> = batches.iter().map(Vec::as_slice).collect();
-        let (bits, compute_ms) = stacked.map_or_else(|| self.read_all(&passes, progress), Ok)?;
+        let (bits, compute_ms) = stacked.map_or_else(|| self.run_all(&passes, progress), Ok)?;
         for pass in passes.into_iter().filter(|_| !extra_padding) {
             let (tokens, _) = self.padded_shape(pass, self.bucket(pass));
             self.execution.largest_batch = self.execution.largest_batch.max(pass.len());
-            self.execution.padded |= pass.iter().any(|row| row.ids.len() < tokens);
+            self.execution.padded |= pass.iter().any(|seq| seq.ids.len() < tokens);
         }
         self.execution.stacked = self.stacker.as_ref().is_some_and(Stacker::has_stacked);
         Ok(Some(Logits { bits, compute_ms, execution: self.execution }))
@@ -241,15 +247,15 @@ impl Reader for OnnxRunner<'_> {
 }
 
 fn shape(pass: Pass) -> Shape {
-    pass.iter().fold((0, 0), |(tokens, options), row| (tokens.max(row.ids.len()), options.max(row.markers().len())))
+    pass.iter().fold((0, 0), |(tokens, options), seq| (tokens.max(seq.ids.len()), options.max(seq.markers().len())))
 }
 
 fn size(pass: Pass) -> usize {
     pass.len() * shape(pass).0
 }
 
-/// TensorRT builds its engine again for each pass outside the range of shapes that it has seen. Once it has seen
-/// the least and the greatest of each dimension, none is.
+/// TensorRT rebuilds its engine for each pass outside the range of shapes that it has seen. Running the minimum and
+/// maximum of each dimension first avoids any later rebuild.
 fn extremes_first(passes: &mut [Pass]) {
     let dimensions = |pass: Pass| [pass.len(), shape(pass).0, shape(pass).1];
     let mut extremes = Vec::new();
@@ -267,11 +273,11 @@ mod tests {
 
     #[test]
     fn the_range_of_shapes_is_known_after_a_few_passes() {
-        let row = |tokens: usize| {
+        let seq = |tokens: usize| {
             Sequence::new(vec![0; tokens], Read::Markers { positions: vec![0; 2 + tokens % 7], question_type: 0 })
         };
-        let rows: Vec<Sequence> = (10..200).rev().map(row).collect();
-        let mut passes: Vec<Pass> = rows.chunks(1).collect();
+        let seqs: Vec<Sequence> = (10..200).rev().map(seq).collect();
+        let mut passes: Vec<Pass> = seqs.chunks(1).collect();
         extremes_first(&mut passes);
         let first: Vec<Shape> = passes[..6].iter().map(|pass| shape(pass)).collect();
         assert!([10, 199].iter().all(|length| first.iter().any(|(tokens, _)| tokens == length)));

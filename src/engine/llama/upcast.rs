@@ -1,4 +1,4 @@
-//! Copying a GGUF with every float tensor in F32. llama.cpp's own quantizer leaves some tensors as they are.
+//! Copies a GGUF file with every float tensor converted to F32. llama.cpp's own quantizer skips some tensors.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -15,17 +15,17 @@ use crate::util::Failure;
 /// How many values are converted at a time. Every type's block length divides it.
 const PIECE: usize = 1 << 20;
 
-/// A tensor's type, and its place among a file's data.
+/// A tensor's type, and its location in the file's data section.
 struct Stored {
     element: sys::ggml_type,
     offset: u64,
     bytes: usize,
 }
 
-/// The copy is one file, whatever the shards. It has no name, so the system removes it however the process ends.
+/// Merges all shards into one anonymous file, which the operating system removes however the process ends.
 pub fn upcast(file: &GgufFile, progress: Progress) -> Result<File, Failure> {
     write_copy(file, progress).map_err(|error| {
-        let message = format!("cannot widen {} to F32: {error}", file.path.display());
+        let message = format!("cannot convert {} to F32: {error}", file.path.display());
         Failure::could_not_run(message, "set TMPDIR to a folder with more room")
     })
 }
@@ -38,7 +38,7 @@ fn write_copy(file: &GgufFile, progress: Progress) -> io::Result<File> {
         shards.push((File::open(path)?, shard.data_start(), shard.tensors()));
         header.join(&shard);
     }
-    header.widen_types();
+    header.set_types_to_f32();
     let new_header = header.bytes();
     copy.write_all_at(&new_header, 0)?;
     let old_tensors =
@@ -78,7 +78,7 @@ fn copy_tensor(tensor: &Stored, (source, from): (&File, u64), (copy, mut to): (&
     Ok(())
 }
 
-/// A GGUF's header in ggml's memory, and its tensors with no data. Both are valid until it is dropped.
+/// A GGUF header in ggml's memory, and its tensors without their data. Both are valid until it is dropped.
 struct Header(*mut sys::gguf_context, *mut sys::ggml_context);
 
 impl Header {
@@ -91,9 +91,9 @@ impl Header {
         if header.is_null() { Err(io::Error::other("ggml cannot read its header")) } else { Ok(Self(header, tensors)) }
     }
 
-    /// Takes a later shard's tensors after its own, and is then no shard.
+    /// Appends a later shard's tensors, and marks this header as unsharded.
     fn join(&mut self, shard: &Self) {
-        // SAFETY: both headers are live, each name is of a tensor in the shard, and ggml copies what it is given.
+        // SAFETY: both headers are live, each name belongs to a tensor in the shard, and ggml copies its arguments.
         unsafe {
             for index in 0..sys::gguf_get_n_tensors(shard.0) {
                 sys::gguf_add_tensor(self.0, sys::ggml_get_tensor(shard.1, sys::gguf_get_tensor_name(shard.0, index)));
@@ -120,7 +120,7 @@ impl Header {
     }
 
     /// Integers have no conversion to float, and keep their type. ggml moves the later tensors' offsets itself.
-    fn widen_types(&mut self) {
+    fn set_types_to_f32(&mut self) {
         for (index, tensor) in (0..).zip(self.tensors()) {
             if traits(tensor.element).to_float.is_some() {
                 // SAFETY: the header is live, and owns the name.
@@ -131,7 +131,7 @@ impl Header {
         }
     }
 
-    /// With the padding that comes before the data.
+    /// The serialized header, including the padding before the data.
     fn bytes(&self) -> Vec<u8> {
         // SAFETY: the buffer has the size that ggml asked for.
         unsafe {

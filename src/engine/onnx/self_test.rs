@@ -1,4 +1,4 @@
-//! The probe's product as three one-layer graphs: float32 weights, int8 weights, and integers throughout.
+//! The matmul self-test as three one-layer graphs: float32 weights, int8 weights, and integers throughout.
 
 use anyhow::Result;
 use ort::value::{DynValue, Tensor};
@@ -6,52 +6,53 @@ use prost::Message;
 
 use super::session;
 use super::session::Onnx;
-use crate::engine::probe;
-use crate::engine::probe::{COLUMNS, INNER, ROWS, WEIGHT_SCALE};
 use crate::engine::protocol::MatmulError;
+use crate::engine::self_test;
+use crate::engine::self_test::{COLUMNS, INNER, ROWS, WEIGHT_SCALE};
 use crate::model::weights::onnx_proto as proto;
 use crate::model::weights::onnx_proto::{FLOAT, INT8, INT32, UINT8};
 use crate::run::{NodeRoles, Placement, Sighting, provider_device};
 use crate::settings::Device;
 
 pub fn run(onnx: &Onnx) -> Result<(Vec<MatmulError>, Placement)> {
-    let activations = probe::activations();
+    let activations = self_test::activations();
     let input = || Tensor::from_array(([ROWS, INNER], activations.clone())).map(Tensor::into_dyn);
     let measure = |name, output: DynValue| -> Result<MatmulError> {
         let observed = output.try_extract_tensor::<f32>()?.1.iter().map(|&value| value.into());
-        Ok(probe::measure(name, observed, &activations, probe::scaled_weight))
+        Ok(self_test::measure(name, observed, &activations, self_test::scaled_weight))
     };
     let cells = || (0..INNER).flat_map(|inner| (0..COLUMNS).map(move |column| (inner, column)));
     let (constant, node) = (proto::Tensor::new, proto::Node::new);
-    let floats = cells().map(|(i, c)| probe::scaled_weight(i, c)).collect();
+    let floats = cells().map(|(i, c)| self_test::scaled_weight(i, c)).collect();
     let float_weights = proto::Tensor { floats, ..constant("w", FLOAT, &[INNER, COLUMNS]) };
-    let integers = || cells().map(|(i, c)| probe::weight(i, c).into()).collect();
+    let integers = || cells().map(|(i, c)| self_test::weight(i, c).into()).collect();
     let int8_weights = || proto::Tensor { integers: integers(), ..constant("q", INT8, &[INNER, COLUMNS]) };
-    let product = || node("MatMul", &["x", "w"], "y");
+    let matmul = || node("MatMul", &["x", "w"], "y");
 
-    // cuBLAS has kernels for every card, and a wheel may not. Negating twice runs one of the wheel's own.
+    // cuBLAS has kernels for every GPU, but a wheel may not. Negating twice runs one of the wheel's own kernels.
     let nodes = match onnx.setup.device {
         Device::Cuda(_) => vec![node("Neg", &["x"], "a"), node("MatMul", &["a", "w"], "b"), node("Neg", &["b"], "y")],
-        _ => vec![product()],
+        _ => vec![matmul()],
     };
     let (output, sightings) = compute(onnx, nodes, vec![float_weights], input()?, (FLOAT, FLOAT))?;
-    let mut products = vec![measure("F32", output)?];
-    // Only the CPU's kernels narrow the activations of these two.
+    let mut matmuls = vec![measure("F32", output)?];
+    // Only the CPU's kernels reduce the precision of the activations in these two graphs.
     if onnx.setup.device == Device::Cpu {
         let scales = proto::Tensor { floats: vec![WEIGHT_SCALE; COLUMNS], ..constant("s", FLOAT, &[COLUMNS]) };
         let zeros = proto::Tensor { integers: vec![0; COLUMNS], ..constant("z", INT8, &[COLUMNS]) };
-        let nodes = vec![node("DequantizeLinear", &["q", "s", "z"], "w"), product()];
+        let nodes = vec![node("DequantizeLinear", &["q", "s", "z"], "w"), matmul()];
         let (output, _) = compute(onnx, nodes, vec![int8_weights(), scales, zeros], input()?, (FLOAT, FLOAT))?;
-        products.push(measure("INT8", output)?);
+        matmuls.push(measure("INT8", output)?);
 
         // Without VNNI, two large u8 x s8 products overflow a 16-bit sum.
         let bytes = Tensor::from_array(([ROWS, INNER], vec![u8::MAX; ROWS * INNER]))?.into_dyn();
         let (output, _) =
             compute(onnx, vec![node("MatMulInteger", &["x", "q"], "y")], vec![int8_weights()], bytes, (UINT8, INT32))?;
         let observed = output.try_extract_tensor::<i32>()?.1.iter().map(|&value| value.into());
-        products.push(probe::measure("U8xS8", observed, &[255.0; ROWS * INNER], |i, c| probe::weight(i, c).into()));
+        matmuls
+            .push(self_test::measure("U8xS8", observed, &[255.0; ROWS * INNER], |i, c| self_test::weight(i, c).into()));
     }
-    Ok((products, Placement::new(provider_device(&onnx.provider), &sightings)))
+    Ok((matmuls, Placement::new(provider_device(&onnx.provider), &sightings)))
 }
 
 fn compute(

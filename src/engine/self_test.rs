@@ -1,19 +1,19 @@
-//! The small built-in product by which a device's precision is measured.
+//! The matmul self-test: a small built-in matmul that measures a device's precision.
 
 use super::protocol::MatmulError;
 
 pub const INNER: usize = 256;
 pub const COLUMNS: usize = 128;
-/// Enough to reach the kernels that real rows use, and not those for a few tokens.
+/// Large enough to select the kernels that real sequences use, instead of the kernels for a few tokens.
 pub const ROWS: usize = 64;
 pub const WEIGHT_SCALE: f32 = 1.0 / 128.0;
 
-/// Evenly spread over -1 to 1, and the same on every host.
+/// A value that is evenly distributed between -1 and 1, and identical on every host.
 fn spread(index: usize) -> f64 {
     ((index * index) as f64 * 0.754_877_666_246_692_7).fract() * 2.0 - 1.0
 }
 
-/// `ROWS` by `INNER`, using every bit of a float32.
+/// A `ROWS` by `INNER` matrix whose values use the full precision of float32.
 pub fn activations() -> Vec<f32> {
     (0..ROWS * INNER).map(|index| spread(index + 50_000) as f32).collect()
 }
@@ -27,7 +27,7 @@ pub fn scaled_weight(inner: usize, column: usize) -> f32 {
     f32::from(weight(inner, column)) * WEIGHT_SCALE
 }
 
-/// `observed` is `ROWS` by `COLUMNS`.
+/// `observed` is a `ROWS` by `COLUMNS` matrix.
 pub fn measure(
     weights: &str,
     observed: impl IntoIterator<Item = f64>,
@@ -43,7 +43,7 @@ pub fn measure(
     let scale = (exact.iter().map(|value| value * value).sum::<f64>() / exact.len() as f64).sqrt();
     let errors: Vec<f64> =
         observed.into_iter().zip(&exact).map(|(observed, exact)| (observed - exact).abs() / scale).collect();
-    let sound = errors.len() == exact.len() && errors.iter().all(|error| error.is_finite());
-    let error = if sound { errors.into_iter().fold(0.0, f64::max) } else { f64::MAX };
+    let valid = errors.len() == exact.len() && errors.iter().all(|error| error.is_finite());
+    let error = if valid { errors.into_iter().fold(0.0, f64::max) } else { f64::MAX };
     MatmulError { weights: weights.to_owned(), error }
 }

@@ -1,4 +1,4 @@
-//! The probe's product on one of ggml's devices, for each float type of weights.
+//! Runs the matmul self-test on a ggml device, for each float type of weights.
 
 use std::ptr;
 
@@ -6,13 +6,13 @@ use anyhow::{Result, ensure};
 use llama_cpp_sys_2 as sys;
 
 use super::tensor::Tensor;
-use crate::engine::probe;
-use crate::engine::probe::{COLUMNS, INNER, ROWS};
 use crate::engine::protocol::MatmulError;
+use crate::engine::self_test;
+use crate::engine::self_test::{COLUMNS, INNER, ROWS};
 use crate::run::{Role, Sighting};
 
-/// Each product's name, the type of its weights, and whether the rows of its activations lie apart, as a head's do.
-const PRODUCTS: [(&str, sys::ggml_type, bool); 4] = [
+/// Each matmul's name, its weight type, and whether its activations are strided, as an attention head's are.
+const MATMULS: [(&str, sys::ggml_type, bool); 4] = [
     ("F32", sys::GGML_TYPE_F32, false),
     ("BF16", sys::GGML_TYPE_BF16, false),
     ("F16", sys::GGML_TYPE_F16, false),
@@ -20,20 +20,25 @@ const PRODUCTS: [(&str, sys::ggml_type, bool); 4] = [
 ];
 
 pub fn run(device: sys::ggml_backend_dev_t) -> Result<(Vec<MatmulError>, Vec<Sighting>)> {
-    let (activations, mut products, mut sightings) = (probe::activations(), Vec::new(), Vec::new());
+    let (activations, mut matmuls, mut sightings) = (self_test::activations(), Vec::new(), Vec::new());
     let weights: Vec<f32> =
-        (0..COLUMNS).flat_map(|column| (0..INNER).map(move |inner| probe::scaled_weight(inner, column))).collect();
+        (0..COLUMNS).flat_map(|column| (0..INNER).map(move |inner| self_test::scaled_weight(inner, column))).collect();
     let strided: Vec<f32> = activations.chunks(INNER).flat_map(|row| row.repeat(2)).collect();
-    for (name, element, apart) in PRODUCTS {
-        let (observed, device) = product(device, element, &weights, if apart { &strided } else { &activations })?;
-        products.push(probe::measure(name, observed.into_iter().map(f64::from), &activations, probe::scaled_weight));
+    for (name, element, is_strided) in MATMULS {
+        let (observed, device) = matmul(device, element, &weights, if is_strided { &strided } else { &activations })?;
+        matmuls.push(self_test::measure(
+            name,
+            observed.into_iter().map(f64::from),
+            &activations,
+            self_test::scaled_weight,
+        ));
         sightings.push(Sighting { device, role: Role::Work, op: "MUL_MAT".into(), name: name.into() });
     }
-    Ok((products, sightings))
+    Ok((matmuls, sightings))
 }
 
-/// Reads the first `INNER` activations of each row. Gives the result, and the device that held it.
-fn product(
+/// Uses the first `INNER` activations of each row. Returns the result and the device that held it.
+fn matmul(
     device: sys::ggml_backend_dev_t,
     element: sys::ggml_type,
     weights: &[f32],
@@ -42,16 +47,16 @@ fn product(
     let mut stored = vec![0f32; weights.len()];
     let mut result = vec![0f32; ROWS * COLUMNS];
     let (rows, inner, columns) = (ROWS as i64, INNER as i64, COLUMNS as i64);
-    // SAFETY: each copy is of its tensor's own size, which no vector here is short of.
+    // SAFETY: each copy is the size of its tensor, and every vector here is at least that large.
     unsafe {
         let backend = sys::ggml_backend_dev_init(device, ptr::null());
-        ensure!(!backend.is_null(), "llama.cpp cannot start the device");
+        ensure!(!backend.is_null(), "llama.cpp cannot initialize the device");
         let context =
             sys::ggml_init(sys::ggml_init_params { mem_size: 1 << 20, mem_buffer: ptr::null_mut(), no_alloc: true });
         let w = sys::ggml_new_tensor_2d(context, element, inner, columns);
         let x = sys::ggml_new_tensor_2d(context, sys::GGML_TYPE_F32, (activations.len() / ROWS) as i64, rows);
-        let read = sys::ggml_view_2d(context, x, inner, rows, (*x).nb[1], 0);
-        let (y, graph) = (sys::ggml_mul_mat(context, w, read), sys::ggml_new_graph(context));
+        let view = sys::ggml_view_2d(context, x, inner, rows, (*x).nb[1], 0);
+        let (y, graph) = (sys::ggml_mul_mat(context, w, view), sys::ggml_new_graph(context));
         sys::ggml_build_forward_expand(graph, y);
         let buffer = sys::ggml_backend_alloc_ctx_tensors(context, backend);
         ensure!(!buffer.is_null(), "llama.cpp cannot allocate memory on the device");

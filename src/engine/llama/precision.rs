@@ -1,5 +1,5 @@
-//! Which of ggml's nodes compute in fewer than 32 bits at the settings of `exact`. A backend chooses its kernel by
-//! the operands' types and shapes, so one probe cannot speak for a whole model. These rules follow its source.
+//! Detects ggml nodes that compute in fewer than 32 bits even at `--precision exact`. A backend picks its kernel by the
+//! operands' types and shapes, so one self-test cannot cover a whole model. These rules follow ggml's source.
 
 use llama_cpp_sys_2 as sys;
 
@@ -10,19 +10,19 @@ use crate::settings::{CUDA_OWN_KERNEL_TOKENS, Device};
 
 /// Up to this many tokens, Vulkan uses its matrix-vector kernel, which keeps its operands' types.
 const VULKAN_VECTOR_TOKENS: i64 = 8;
-/// Up to this many tokens, CUDA uses its own kernel for a product of experts.
+/// Up to this many tokens, the CUDA backend uses its own kernel for a mixture-of-experts matmul.
 const CUDA_EXPERT_KERNEL_TOKENS: i64 = 512;
 
-/// What decides a product's kernel.
+/// The properties that determine a matmul's kernel.
 #[derive(Clone, Copy)]
 struct Matmul {
-    /// The type of the first operand: the weights, or the cache.
+    /// The type of the first operand: the weights, or the KV cache.
     element: sys::ggml_type,
     tokens: i64,
-    /// One product for each head of attention.
+    /// Whether there is one matmul per attention head.
     per_head: bool,
     of_experts: bool,
-    /// Both operands have their rows side by side.
+    /// Whether the rows of both operands are contiguous.
     packed: bool,
 }
 
@@ -35,23 +35,23 @@ pub fn reduced_precision(node: Tensor, device: &Device) -> Option<ReducedPrecisi
     let (first, second) = (inputs.next()?, inputs.next()?);
     match node.op() {
         sys::GGML_OP_FLASH_ATTN_EXT => Some(ReducedPrecision::FlashAttention),
-        sys::GGML_OP_SET_ROWS if is_narrow_cache(node) => Some(ReducedPrecision::Cache),
+        sys::GGML_OP_SET_ROWS if is_reduced_cache(node) => Some(ReducedPrecision::Cache),
         op @ (sys::GGML_OP_MUL_MAT | sys::GGML_OP_MUL_MAT_ID) => {
             let ([_, columns, heads, sequences], of_experts) = (second.lengths(), op == sys::GGML_OP_MUL_MAT_ID);
-            let product = Matmul {
+            let matmul = Matmul {
                 element: first.element(),
                 tokens: if of_experts { heads } else { columns },
                 per_head: !of_experts && heads * sequences > 1,
                 of_experts,
                 packed: first.has_packed_rows() && second.has_packed_rows(),
             };
-            if is_narrow_cache(first) { Some(ReducedPrecision::Cache) } else { product.reduced_precision(device) }
+            if is_reduced_cache(first) { Some(ReducedPrecision::Cache) } else { matmul.reduced_precision(device) }
         }
         _ => None,
     }
 }
 
-fn is_narrow_cache(tensor: Tensor) -> bool {
+fn is_reduced_cache(tensor: Tensor) -> bool {
     tensor.element() != sys::GGML_TYPE_F32 && tensor.name().starts_with("cache_")
 }
 
@@ -59,8 +59,8 @@ impl Matmul {
     fn reduced_precision(self, device: &Device) -> Option<ReducedPrecision> {
         let for_weights = || Some(ReducedPrecision::Weights(GgmlType::numbered(self.element)?.name));
         let vulkan_vector = self.tokens == 1 || (self.tokens <= VULKAN_VECTOR_TOKENS && !self.per_head);
-        let cuda_most = if self.of_experts { CUDA_EXPERT_KERNEL_TOKENS } else { CUDA_OWN_KERNEL_TOKENS.into() };
-        let cuda_own_from = |fewest| (fewest..=cuda_most).contains(&self.tokens);
+        let cuda_max = if self.of_experts { CUDA_EXPERT_KERNEL_TOKENS } else { CUDA_OWN_KERNEL_TOKENS.into() };
+        let cuda_own_from = |min| (min..=cuda_max).contains(&self.tokens);
         match (device, self.element) {
             (Device::Vulkan(_), sys::GGML_TYPE_F32 | sys::GGML_TYPE_F16 | sys::GGML_TYPE_BF16) if vulkan_vector => None,
             // ggml_vk_mul_mat_q_f16 copies an operand that is not packed to F16, whatever the device can do.
@@ -80,26 +80,26 @@ impl Matmul {
 mod tests {
     use super::*;
 
-    fn product(element: sys::ggml_type, tokens: i64) -> Matmul {
+    fn matmul(element: sys::ggml_type, tokens: i64) -> Matmul {
         Matmul { element, tokens, per_head: false, of_experts: false, packed: true }
     }
 
     #[test]
     fn cuda_is_exact_for_one_token_and_for_many() {
-        let narrow = |element, tokens| product(element, tokens).reduced_precision(&Device::Cuda(0));
+        let reduced = |element, tokens| matmul(element, tokens).reduced_precision(&Device::Cuda(0));
         let few = || Some(ReducedPrecision::CudaFewTokens);
-        assert_eq!([3, 4, 16, 17].map(|tokens| narrow(sys::GGML_TYPE_F32, tokens)), [None, few(), few(), None]);
-        assert_eq!([1, 2, 17].map(|tokens| narrow(sys::GGML_TYPE_BF16, tokens)), [None, few(), None]);
+        assert_eq!([3, 4, 16, 17].map(|tokens| reduced(sys::GGML_TYPE_F32, tokens)), [None, few(), few(), None]);
+        assert_eq!([1, 2, 17].map(|tokens| reduced(sys::GGML_TYPE_BF16, tokens)), [None, few(), None]);
         let half_sums = Some(ReducedPrecision::CudaHalfSums);
-        assert_eq!([1, 17].map(|tokens| narrow(sys::GGML_TYPE_F16, tokens)), [half_sums, None]);
-        assert_eq!(narrow(sys::GGML_TYPE_Q8_0, 100), Some(ReducedPrecision::Weights("Q8_0".into())));
+        assert_eq!([1, 17].map(|tokens| reduced(sys::GGML_TYPE_F16, tokens)), [half_sums, None]);
+        assert_eq!(reduced(sys::GGML_TYPE_Q8_0, 100), Some(ReducedPrecision::Weights("Q8_0".into())));
     }
 
     #[test]
     fn vulkan_rounds_attention_over_more_than_one_token() {
-        let attention = |tokens| Matmul { per_head: true, packed: false, ..product(sys::GGML_TYPE_F32, tokens) };
-        let narrow = [1, 2].map(|tokens| attention(tokens).reduced_precision(&Device::Vulkan(0)));
-        assert_eq!(narrow, [None, Some(ReducedPrecision::VulkanAttention)]);
+        let attention = |tokens| Matmul { per_head: true, packed: false, ..matmul(sys::GGML_TYPE_F32, tokens) };
+        let reduced = [1, 2].map(|tokens| attention(tokens).reduced_precision(&Device::Vulkan(0)));
+        assert_eq!(reduced, [None, Some(ReducedPrecision::VulkanAttention)]);
         assert_eq!(attention(2).reduced_precision(&Device::Cpu), None);
     }
 }
