@@ -13,7 +13,7 @@ const REQUEST_KEYS: [&str; 3] = ["state", "questions", "model"];
 const LINE_KEYS: [&str; 6] = ["id", "tags", "request", "expected", "error", "_evaluation"];
 const QUESTION_KEYS: [&str; 3] = ["type", "instructions", "criteria"];
 
-fn members(json: &str) -> Members<'_> {
+pub fn members(json: &str) -> Members<'_> {
     serde_json::from_str(json).unwrap_or_default()
 }
 
@@ -23,13 +23,10 @@ pub fn check_keys(line: &Line) -> Result<()> {
         let inner = outer.get("request").map(|request| members(request.get()));
         let request = inner.as_ref().unwrap_or(&outer);
         let of_another_task = ["text", "query", "messages"].into_iter().find(|key| request.contains_key(*key));
-        if let Some(key) =
-            of_another_task.filter(|_| !request.contains_key("questions") && !outer.contains_key("error"))
-        {
-            return Err(Failure::invalid(
-                format!("the request has \"{key}\" and no \"questions\", so it is not a decision model's"),
-                "name the model that it is for, or give --task",
-            ));
+        let needs_questions = !request.contains_key("questions") && !outer.contains_key("error");
+        if let Some(key) = of_another_task.filter(|_| needs_questions) {
+            let message = format!("the request has \"{key}\" and no \"questions\", so it is not a decision model's");
+            return Err(Failure::invalid(message, "name the model that it is for, or give --task"));
         }
         // A conformance file is replayed as it was recorded.
         if inner.is_some() && (outer.contains_key("expected") || outer.contains_key("error")) {

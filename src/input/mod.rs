@@ -32,10 +32,8 @@ impl Traffic {
 
     pub fn cases(&self, task: Task) -> Result<Vec<Case>> {
         if self.questions.is_some() && !task.has_questions() {
-            return Err(Failure::usage(
-                format!("--questions is for a decision model, and this task is {task}"),
-                "leave it out",
-            ));
+            let message = format!("--questions is for a decision model, and this task is {task}");
+            return Err(Failure::usage(message, "leave it out"));
         }
         let name = self.path.display();
         let takes_whole_requests = self.field.is_none() && self.questions.is_none();
@@ -75,10 +73,8 @@ impl Traffic {
         let starts_as_json = text.trim_start().starts_with(['{', '[']);
         let is_prose = || self.has_extension(&["txt"]) || self.has_extension(&TABLE_FILES) || is_array;
         let is_sound = || if is_array { items(text).is_ok() } else { first_line_is_json(text) };
-        if !self.has_extension(&JSON_FILES)
-            && !text.trim().is_empty()
-            && (!starts_as_json || (is_prose() && !is_sound()))
-        {
+        let may_be_prose = !self.has_extension(&JSON_FILES) && !text.trim().is_empty();
+        if may_be_prose && (!starts_as_json || (is_prose() && !is_sound())) {
             return self.texts_of_lines(&text.replace("\r\n", "\n").replace('\r', "\n")).map(Some);
         }
         let field = self.field.as_deref().or(self.questions.as_ref().map(|_| "state"));
@@ -86,14 +82,8 @@ impl Traffic {
         if field.is_none() && !first.starts_with('"') {
             return Ok(None);
         }
-        let values = match is_array {
-            true => items(text)?,
-            false => match split(text) {
-                (_, Some(failure)) => return Err(failure),
-                (lines, None) => lines,
-            },
-        };
-        texts::of_values(&values, field).map(Some)
+        let (values, failure) = if is_array { (items(text)?, None) } else { split(text) };
+        failure.map_or_else(|| texts::of_values(&values, field).map(Some), Err)
     }
 
     fn texts_of_lines(&self, text: &str) -> Result<texts::Texts> {

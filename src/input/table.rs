@@ -20,10 +20,8 @@ impl Row {
     }
 
     fn names(&self) -> String {
-        some_of(
-            self.cells.iter().filter(|it| !it.trim().is_empty()).map(|it| format!("\"{}\"", shorten(it.trim(), 40))),
-            20,
-        )
+        let names = self.cells.iter().map(|cell| cell.trim()).filter(|name| !name.is_empty());
+        some_of(names.map(|name| format!("\"{}\"", shorten(name, 40))), 20)
     }
 }
 
@@ -37,18 +35,14 @@ fn rows(text: &str, (separator, quoting): (u8, bool)) -> impl Iterator<Item = Ro
         reader.read_record(&mut record).ok().filter(|&read| read)?;
         let whole = &text[start..reader.position().byte() as usize];
         let raw = whole.trim_start_matches('\n');
-        let blanks =
-            (line..line + whole.len() - raw.len()).map(|line| Row { line, cells: Vec::new(), has_stray_quote: false });
+        let first_line = line + whole.len() - raw.len();
+        let blanks = (line..first_line).map(|line| Row { line, cells: Vec::new(), has_stray_quote: false });
         let is_intact = |cell: &str| {
             let is_plain = !cell.contains('\n') && raw.contains(cell) && !raw.contains(&format!("\"{cell}"));
             !quoting || cell.is_empty() || is_plain || raw.contains(&format!("\"{}\"", cell.replace('"', "\"\"")))
         };
         let has_stray_quote = raw.contains('"') && !record.iter().all(is_intact);
-        let row = Row {
-            line: line + whole.len() - raw.len(),
-            cells: record.iter().map(str::to_owned).collect(),
-            has_stray_quote,
-        };
+        let row = Row { line: first_line, cells: record.iter().map(str::to_owned).collect(), has_stray_quote };
         (start, line) = (start + whole.len(), line + whole.matches('\n').count());
         Some(blanks.chain([row]))
     };
@@ -90,12 +84,10 @@ pub fn column(text: &str, name: &str) -> Result<Vec<Option<String>>> {
     let is_named = |cell: &String| cell.trim().to_lowercase() == name.trim().to_lowercase();
     let found = |dialect| Some((dialect, header(text, dialect, |row| row.cells.iter().any(is_named))?));
     let mut readings: Vec<((u8, bool), Row)> = DIALECTS.into_iter().filter_map(found).collect();
-    let widest = readings.iter().map(|(_, header)| header.cells.len()).max().ok_or_else(|| {
-        Failure::invalid(
-            format!("it has no column \"{name}\"; its columns are {}", columns(text)),
-            "name one with --field",
-        )
-    })?;
+    let Some(widest) = readings.iter().map(|(_, header)| header.cells.len()).max() else {
+        let message = format!("it has no column \"{name}\"; its columns are {}", columns(text));
+        return Err(Failure::invalid(message, "name one with --field"));
+    };
     readings.retain(|(_, header)| header.cells.len() == widest);
 
     let Row { cells, .. } = &readings[0].1;
@@ -111,17 +103,12 @@ pub fn column(text: &str, name: &str) -> Result<Vec<Option<String>>> {
     let mut attempts = readings.iter().map(|(dialect, header)| below(text, *dialect, header, place));
     let first = attempts.next().expect("the widest is among them");
     let cells = first.or_else(|failure| attempts.find(Result::is_ok).unwrap_or(Err(failure)))?;
-    match attempts.flatten().find(|other| widest > 1 && other.len() != cells.len()) {
-        Some(other) => Err(Failure::invalid(
-            format!(
-                "it has {} if its quotes enclose texts, and {} if they are part of them",
-                count(cells.len(), "row"),
-                other.len()
-            ),
-            "save it as CSV, or with every text in quotes",
-        )),
-        None => Ok(cells),
+    if let Some(other) = attempts.flatten().find(|other| widest > 1 && other.len() != cells.len()) {
+        let (quoted, literal) = (count(cells.len(), "row"), other.len());
+        let message = format!("it has {quoted} if its quotes enclose texts, and {literal} if they are part of them");
+        return Err(Failure::invalid(message, "save it as CSV, or with every text in quotes"));
     }
+    Ok(cells)
 }
 
 fn below(text: &str, dialect: (u8, bool), header: &Row, place: usize) -> Result<Vec<Option<String>>> {
@@ -144,9 +131,7 @@ fn below(text: &str, dialect: (u8, bool), header: &Row, place: usize) -> Result<
                 format!("it has {} cells, and the header {width}", row.cells.len())
             }
             () if is_spaced && row.cells[place].starts_with(" \"") => "a space stands before a quote".to_owned(),
-            () if is_spaced => {
-                return Ok(Some(row.cells[place].strip_prefix(' ').unwrap_or(&row.cells[place]).to_owned()));
-            }
+            () if is_spaced && row.cells[place].starts_with(' ') => return Ok(Some(row.cells[place][1..].to_owned())),
             () => return Ok(Some(row.cells.swap_remove(place))),
         };
         let next = "put quotes around a text that holds a separator, a quote or a line break, as a spreadsheet does; remove any footer";

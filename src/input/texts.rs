@@ -1,14 +1,12 @@
 //! Traffic that holds texts and no whole requests: a table's column, a log's key, an array, or plain lines.
 
-use indexmap::IndexMap;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
+use super::keys::{check_keys, members};
 use crate::task::case::lines::Line;
 use crate::task::{Case, Json, Request, Task};
-use crate::util::{Failure, Result, count, some_of};
-
-type Members<'a> = IndexMap<String, &'a RawValue>;
+use crate::util::{Failure, Result, count, files, some_of};
 
 /// As JSON, since a decision's state may be any value. `None` is a wholly empty row.
 pub type Texts = Vec<Option<Box<RawValue>>>;
@@ -19,7 +17,7 @@ pub fn of_strings(strings: impl IntoIterator<Item = Option<String>>) -> Texts {
 
 /// A dot in `field` goes into an object, unless a key has it.
 fn member<'a>(object: &'a str, field: &str) -> Option<&'a RawValue> {
-    let members: Members = serde_json::from_str(object).ok()?;
+    let members = members(object);
     let named = |name: &str| {
         let mut alike = members.iter().filter(|(key, _)| key.to_lowercase() == name.to_lowercase());
         members.get(name).or_else(|| alike.next().filter(|_| alike.next().is_none()).map(|(_, value)| value)).copied()
@@ -28,8 +26,7 @@ fn member<'a>(object: &'a str, field: &str) -> Option<&'a RawValue> {
 }
 
 pub fn keys_of(line: &Line) -> String {
-    let members: Members = serde_json::from_str(line.text).unwrap_or_default();
-    some_of(members.keys().map(|key| format!("\"{key}\"")), 20)
+    some_of(members(line.text).keys().map(|key| format!("\"{key}\"")), 20)
 }
 
 /// Each value is a string, or an object that has `field`.
@@ -57,18 +54,20 @@ pub fn of_values(values: &[Line], field: Option<&str>) -> Result<Texts> {
 
 /// A request's `questions`, or a request that has them. It comes back on one line.
 pub fn read_questions(text: &str) -> Result<Box<RawValue>> {
-    let given: Request = crate::util::files::parse_json(text)?;
+    let given: Request = files::parse_json(text)?;
     let json = given.json();
     let is_request = |inner: &&Json| inner.get("type").is_none_or(|kind| kind.as_str().is_none());
     let questions = json.get("questions").filter(is_request).unwrap_or(&json).dumps();
     let questions = RawValue::from_string(questions).map_err(anyhow::Error::from)?;
     let request = Request::compose(to_raw_value("").ok().as_deref(), &questions)?;
-    super::keys::check_keys(&Line { number: 1, text: request.text() })?;
+    check_keys(&Line { number: 1, text: request.text() })?;
     let example = r#"write it as {"refund": {"type": "noul", "instructions": "Is a refund asked for?"}}"#;
     let is_whole = !request.outline().is_empty() && request.outline().values().all(Option::is_some);
-    is_whole
-        .then_some(questions)
-        .ok_or_else(|| Failure::invalid("it is no object of questions, each with its type", example))
+    if is_whole {
+        Ok(questions)
+    } else {
+        Err(Failure::invalid("it is no object of questions, each with its type", example))
+    }
 }
 
 /// With a line that says how many rows there were.

@@ -5,12 +5,11 @@ use std::sync::OnceLock;
 
 use rayon::prelude::*;
 
-use super::detection::{DetectedConfig, OpenOptions, Stated};
+use super::detection::{DetectedConfig, Stated};
 use super::gguf::BareGguf;
 use super::hub::{HubFolder, how_to_export};
-use super::loaded::Model;
-use super::paths::{Contents, is_weights, model_name};
-use super::{hashes, shards};
+use super::paths::{Contents, is_weights};
+use super::{Model, OpenOptions, model_name, shards};
 use crate::run::ModelInfo;
 use crate::settings::{Assignments, Engine};
 use crate::task::Task;
@@ -23,6 +22,7 @@ enum Format {
 
 pub struct Bare {
     format: Format,
+    weights_path: PathBuf,
     task: Stated<Task>,
     /// Where a folder was named: which of its weights were taken.
     chosen: Option<Stated<String>>,
@@ -40,12 +40,12 @@ impl Bare {
         } else {
             (path.to_owned(), None)
         };
-        let format = match () {
-            () if is_weights(&weights, "gguf") => Format::Gguf(BareGguf::open(&weights, options)?.into()),
-            () if is_weights(&weights, "onnx") => {
-                Format::Hub(HubFolder::open(&weights, chosen.as_ref().map(|_| path), options)?.into())
-            }
-            () => return Ok(None),
+        let format = if is_weights(&weights, "gguf") {
+            Format::Gguf(BareGguf::open(&weights, options)?.into())
+        } else if is_weights(&weights, "onnx") {
+            Format::Hub(HubFolder::open(&weights, chosen.as_ref().map(|_| path), options)?.into())
+        } else {
+            return Ok(None);
         };
         let task = match &format {
             Format::Hub(folder) => folder.task(options)?,
@@ -55,7 +55,7 @@ impl Bare {
             let message = format!("{flag} is for an embedder, and this model's task is {} ({})", task.0, task.1);
             return Err(Failure::usage(message, "leave it out, or give --task embed"));
         }
-        Ok(Some(Self { format, task, chosen, name: model_name(path), hashes: OnceLock::new() }))
+        Ok(Some(Self { format, weights_path: weights, task, chosen, name: model_name(path), hashes: OnceLock::new() }))
     }
 
     pub fn task(&self) -> Task {
@@ -67,17 +67,10 @@ impl Bare {
     }
 
     pub fn has_chat_template(&self) -> bool {
-        self.task().is_causal()
-            && match &self.format {
-                Format::Hub(folder) => folder.has_chat_template(),
-                Format::Gguf(file) => file.has_chat_template(),
-            }
-    }
-
-    fn weights_path(&self) -> &Path {
         match &self.format {
-            Format::Hub(folder) => &folder.path,
-            Format::Gguf(file) => &file.path,
+            _ if !self.task().is_causal() => false,
+            Format::Hub(folder) => folder.chat_template.is_some(),
+            Format::Gguf(file) => file.has_chat_template(),
         }
     }
 
@@ -90,7 +83,7 @@ impl Bare {
 
     /// What no output may replace. Whatever lies beside a graph may be its external data, unless it is a report.
     pub fn files(&self) -> Vec<PathBuf> {
-        let beside = files::entries(&self.weights_path().with_file_name(".")).unwrap_or_default().into_iter();
+        let beside = files::entries(&self.weights_path.with_file_name(".")).unwrap_or_default().into_iter();
         let is_data =
             |path: &PathBuf| self.engine() == Engine::Onnx && !files::start_of(path).starts_with(['{', '<', '#']);
         let data = beside.filter(|path| path.metadata().is_ok_and(|it| it.len() > 0)).filter(is_data);
@@ -103,7 +96,7 @@ impl Bare {
             all.extend(folder.external_data()?);
         }
         let hash = |(role, path): (String, PathBuf)| {
-            hashes::check_present(&path)?;
+            files::check_present(&path)?;
             Ok((role, files::sha256_of_file(&path)?))
         };
         all.into_par_iter().map(hash).collect::<Vec<_>>().into_iter().collect()
@@ -111,8 +104,8 @@ impl Bare {
 
     /// With no hashes yet.
     pub fn outline(&self) -> ModelInfo {
-        let name = || self.name.clone();
-        ModelInfo { name: name(), path: name(), profile: self.task().to_string(), ..ModelInfo::default() }
+        let (name, path) = (self.name.clone(), self.name.clone());
+        ModelInfo { name, path, profile: self.task().to_string(), ..ModelInfo::default() }
     }
 
     pub fn info(&self) -> Result<ModelInfo> {
@@ -124,26 +117,16 @@ impl Bare {
 
     pub fn model(&self, options: &OpenOptions, reference_is_normalized: Option<bool>) -> Result<Model> {
         let info = self.info()?;
-        let mut detected = DetectedConfig {
-            options,
-            reference_is_normalized,
-            noted: Default::default(),
-            preprocessing: Default::default(),
-        };
+        let (noted, preprocessing) = Default::default();
+        let mut detected = DetectedConfig { options, reference_is_normalized, noted, preprocessing };
         let task = detected.note("task", self.task.clone());
         self.chosen.clone().map(|chosen| detected.note("weights", chosen));
         let (head, weights) = match &self.format {
             Format::Hub(folder) => folder.load(task, &mut detected)?,
             Format::Gguf(file) => file.load(task, &mut detected)?,
         };
-        let info = ModelInfo { inferred: detected.noted, ..info };
-        Ok(Model {
-            head,
-            weights_path: self.weights_path().to_owned(),
-            weights,
-            info,
-            preprocessing: detected.preprocessing,
-        })
+        let (weights_path, info) = (self.weights_path.clone(), ModelInfo { inferred: detected.noted, ..info });
+        Ok(Model { head, weights_path, weights, info, preprocessing: detected.preprocessing })
     }
 }
 

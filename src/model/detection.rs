@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use indexmap::IndexMap;
 
-use super::loaded::Head;
+use super::Head;
 use crate::run::Inferred;
 use crate::task::{
     ChatTemplate, Labelling, Pooling, Preprocessing, Source, Sourced, Task, TextModel, TextTokenizer, value_of,
@@ -38,12 +38,9 @@ impl DetectedConfig<'_> {
         let flag = by_flag(self.options.pooling, "--pooling");
         let stated = if flag.is_some() { None } else { stated? };
         self.preprocessing.pooling = self.first("pooling", [(Source::Flag, flag), (Source::Model, stated)]);
-        value_of(&self.preprocessing.pooling).ok_or_else(|| {
-            Failure::invalid(
-                "the model's files do not say how its tokens' vectors are pooled",
-                "give --pooling mean, cls, last or max, as the model's card says",
-            )
-        })
+        let message = "the model's files do not say how its tokens' vectors are pooled";
+        let next = "give --pooling mean, cls, last or max, as the model's card says";
+        value_of(&self.preprocessing.pooling).ok_or_else(|| Failure::invalid(message, next))
     }
 
     /// Notes the first of the candidates that has a value.
@@ -86,14 +83,10 @@ impl DetectedConfig<'_> {
         Ok(length)
     }
 
-    pub fn chat_template(
-        &mut self,
-        (source, from): Stated<&str>,
-        special_tokens: BTreeMap<String, String>,
-    ) -> ChatTemplate {
+    pub fn chat_template(&mut self, (source, from): Stated<&str>, special: BTreeMap<String, String>) -> ChatTemplate {
         self.note("chat template", ("its own", from));
         self.preprocessing.chat_template_sha256 = Source::Model.gave(Some(files::sha256(source)));
-        ChatTemplate::new(source, special_tokens)
+        ChatTemplate::new(source, special)
     }
 
     /// Once everything is detected.

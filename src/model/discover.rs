@@ -7,18 +7,10 @@ use super::paths::{Contents, is_archive, is_package, is_weights, model_name};
 use crate::util::files;
 use crate::util::files::Visited;
 
-/// Parts of the names of weights, and of the files that come with them.
-const MODEL_FILES: [&str; 9] = [
-    ".onnx",
-    ".gguf",
-    ".safetensors",
-    "pytorch_model",
-    "noulxp.json",
-    "odxp.json",
-    "conformance.json",
-    "calibration.json",
-    "tokenizer.json",
-];
+/// Substrings of the names of weights files, and of the files that come with them.
+const WEIGHTS_FILES: [&str; 4] = [".onnx", ".gguf", ".safetensors", "pytorch_model"];
+const COMPANION_FILES: [&str; 5] =
+    ["noulxp.json", "odxp.json", "conformance.json", "calibration.json", "tokenizer.json"];
 
 pub struct Located {
     pub path: PathBuf,
@@ -83,7 +75,9 @@ impl Search<'_> {
         }
         let Ok(entries) = files::entries(folder) else { return self.keep(folder) };
         let contents = Contents::of(folder);
-        let has_ggufs = !in_package && !is_package(folder) && contents.is_only_ggufs();
+        // In a folder of GGUF files alone, each file is a model.
+        let only_ggufs = !contents.ggufs.is_empty() && contents.graphs.is_empty() && !contents.is_a_broken_package;
+        let has_ggufs = only_ggufs && !in_package && !is_package(folder);
         let has_model_files = !contents.graphs.is_empty() || entries.iter().any(|entry| is_model_file(entry));
         let holds_model = is_package(folder) || (!in_package && !has_ggufs && has_model_files);
         match &contents.ggufs[..] {
@@ -115,5 +109,5 @@ impl Search<'_> {
 
 fn is_model_file(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    !path.is_dir() && MODEL_FILES.iter().any(|part| name.contains(part))
+    !path.is_dir() && WEIGHTS_FILES.iter().chain(&COMPANION_FILES).any(|part| name.contains(part))
 }

@@ -3,10 +3,9 @@
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
-use super::detection::{DetectedConfig, OpenOptions, Stated, by_flag};
-use super::loaded::{Head, Weights};
-use super::shards;
-use crate::model::weights::Gguf;
+use super::detection::{DetectedConfig, Stated, by_flag};
+use super::weights::Gguf;
+use super::{Head, OpenOptions, Weights, shards};
 use crate::settings::Decoding;
 use crate::task::{ChatTemplate, Labelling, Output, Pooling, Task};
 use crate::util::{Failure, Result};
@@ -17,7 +16,7 @@ const POOLINGS: [(u64, Pooling); 3] = [(1, Pooling::Mean), (2, Pooling::Cls), (3
 const RANK_POOLING: u64 = 4;
 
 pub struct BareGguf {
-    pub path: PathBuf,
+    path: PathBuf,
     header: Gguf,
 }
 
@@ -76,14 +75,10 @@ impl BareGguf {
             Output::Embedding if self.architecture() != "t5" => self.detect_pooling(detected)?,
             Output::OneLogit if self.gives_one_logit() => {}
             _ => {
-                return Err(Failure::invalid(
-                    format!(
-                        "driftgate cannot run {} ({}) for the task {task}",
-                        self.path.display(),
-                        self.architecture()
-                    ),
-                    "a GGUF may be a decoder (next-token), an embedder, or a reranker with one logit; for others, use ONNX or --command",
-                ));
+                let (path, architecture) = (self.path.display(), self.architecture());
+                let message = format!("driftgate cannot run {path} ({architecture}) for the task {task}");
+                let next = "a GGUF may be a decoder (next-token), an embedder, or a reranker with one logit; for others, use ONNX or --command";
+                return Err(Failure::invalid(message, next));
             }
         }
         let positions = self.setting("context_length").map(|(length, from)| (length as usize, from));
@@ -99,10 +94,9 @@ impl BareGguf {
 
     /// Qwen3's rerankers give two probabilities in its place, for a prompt of their own.
     fn gives_one_logit(&self) -> bool {
-        let head = |name: &str| self.header.tensors.iter().find(|tensor| tensor.name == name);
-        head("cls.output.weight")
-            .or(head("cls.weight"))
-            .is_some_and(|head| head.dimensions.get(1).is_none_or(|&rows| rows == 1))
+        let tensor = |name: &str| self.header.tensors.iter().find(|tensor| tensor.name == name);
+        let head = tensor("cls.output.weight").or(tensor("cls.weight"));
+        head.is_some_and(|head| head.dimensions.get(1).is_none_or(|&rows| rows == 1))
     }
 
     fn detect_pooling(&self, detected: &mut DetectedConfig) -> Result<()> {
@@ -117,7 +111,6 @@ impl BareGguf {
 
     fn chat_template(&self, detected: &mut DetectedConfig) -> Option<ChatTemplate> {
         let source = self.header.text(CHAT_TEMPLATE)?;
-
         let token = |(name, key): (&str, &str)| {
             let id = self.header.number(&format!("tokenizer.ggml.{key}_token_id"))?;
             Some((format!("{name}_token"), self.header.vocabulary.get(id as usize)?.clone()))

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use crate::model::weights;
-use crate::model::weights::{Gguf, Graph, Padding, Signature, Tensor, digests};
+use super::weights;
+use super::weights::{Gguf, Graph, Padding, Signature, Tensor, digests};
 use crate::run::{Digests, ModelInfo};
 use crate::settings::{Baseline, Decoding, Engine};
 use crate::task::decision::{Profile, RequestLimits};
@@ -56,9 +56,7 @@ impl Model {
 
     pub fn weights_files(&self) -> Vec<PathBuf> {
         let others = match &self.weights {
-            Weights::Onnx { graph, .. } => {
-                graph.external.keys().map(|location| self.weights_path.with_file_name("").join(location)).collect()
-            }
+            Weights::Onnx { graph, .. } => graph.external_files(&self.weights_path),
             Weights::Gguf { later_shards, .. } => later_shards.clone(),
         };
         [vec![self.weights_path.clone()], others].concat()

@@ -1,5 +1,6 @@
 //! noulxp.json (SPEC.md 4.2).
 
+use std::fs;
 use std::path::Path;
 
 use serde::Deserialize;
@@ -67,12 +68,10 @@ impl Manifest {
         // The version comes first: a newer manifest may differ in any other way.
         let members: Map<String, Value> = files::parse_json(text)?;
         if let Some(standard) = members.get("standard").filter(|&standard| Standard::deserialize(standard).is_err()) {
-            return Err(Failure::invalid(
-                format!(
-                    "the package follows the standard {standard}, and this driftgate runs noulxp/0.1 and noulxp/0.2"
-                ),
-                "upgrade driftgate, or export the package for noulxp/0.2",
-            ));
+            let message = format!(
+                "the package follows the standard {standard}, and this driftgate runs noulxp/0.1 and noulxp/0.2"
+            );
+            return Err(Failure::invalid(message, "upgrade driftgate, or export the package for noulxp/0.2"));
         }
         let manifest: Self = files::parse_json(text)?;
         let (profile, format) = match manifest.profile {
@@ -80,23 +79,16 @@ impl Manifest {
             ProfileName::CausalLetters => ("causal-letters", "gguf"),
         };
         if manifest.weights.format.as_ref().is_some_and(|stated| stated != format) {
-            return Err(Failure::invalid(
-                format!("weights.format must be \"{format}\" for {profile}"),
-                "correct the manifest",
-            ));
+            let message = format!("weights.format must be \"{format}\" for {profile}");
+            return Err(Failure::invalid(message, "correct the manifest"));
         }
         manifest.wording()?;
         for (role, entry) in manifest.entries() {
             let path = &entry.path;
-            if path.is_empty()
-                || path.starts_with('/')
-                || path.contains(['\\', ':', '\0'])
-                || path.split('/').any(|part| part == "..")
-            {
-                return Err(Failure::invalid(
-                    format!("{role}: '{path}' is not a path inside the package"),
-                    "use a relative path with / between its parts, and no '..'",
-                ));
+            let escapes = path.starts_with('/') || path.split('/').any(|part| part == "..");
+            if escapes || path.is_empty() || path.contains(['\\', ':', '\0']) {
+                let message = format!("{role}: '{path}' is not a path inside the package");
+                return Err(Failure::invalid(message, "use a relative path with / between its parts, and no '..'"));
             }
         }
         let hashes = manifest.model_entries().filter_map(|(role, entry)| Some((role, entry.sha256.clone()?)));
@@ -134,4 +126,31 @@ impl Manifest {
     pub fn entries(&self) -> impl Iterator<Item = (String, &FileEntry)> {
         self.model_entries().chain(self.conformance.iter().map(|entry| ("conformance".to_owned(), &entry.file)))
     }
+}
+
+pub fn verify_sha256(path: &Path, stated: Option<&str>) -> Result<()> {
+    let name = path.display();
+    let Some(stated) = stated else {
+        let message = format!("{name} has no sha256 in the manifest");
+        return Err(Failure::invalid(message, "add its sha256; --no-hashes runs it unverified"));
+    };
+    let actual = files::sha256_of_file(path)?;
+    if actual.eq_ignore_ascii_case(stated) {
+        return Ok(());
+    }
+    let size = fs::metadata(path).map_or(0, |metadata| metadata.len());
+    let text = (size <= limits::TOKENIZER_FILE.most as u64).then(|| fs::read_to_string(path).ok()).flatten();
+    let unix = text.map(|text| text.replace("\r\n", "\n"));
+    if unix.is_some_and(|unix| files::sha256(&unix) == stated || files::sha256(unix.replace('\n', "\r\n")) == stated) {
+        let message = format!(
+            "{name} does not match its sha256 because its line ends were converted (CRLF and LF), as git's autocrlf does"
+        );
+        return Err(Failure::invalid(message, "put `* -text` in the package's .gitattributes, and check it out again"));
+    }
+    Err(Failure::invalid(
+        format!(
+            "{name} ({size} bytes) does not match its sha256: it is half-downloaded or was changed (stated {stated}, found {actual})"
+        ),
+        "download the file again; if you changed it on purpose, put the new sha256 in the manifest",
+    ))
 }

@@ -4,7 +4,6 @@ mod bare;
 mod detection;
 mod discover;
 mod gguf;
-mod hashes;
 mod hub;
 mod loaded;
 mod manifest;

@@ -4,10 +4,9 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
-use super::hashes;
-use super::loaded::{Head, Model, Weights};
-use super::manifest::{ConformanceEntry, FileEntry, Manifest};
-use crate::model::weights::{Gguf, Graph, STANDARD_NAMES, Signature};
+use super::manifest::{ConformanceEntry, FileEntry, Manifest, verify_sha256};
+use super::weights::{Gguf, Graph, STANDARD_NAMES, Signature};
+use super::{Head, Model, Weights};
 use crate::run;
 use crate::run::{ModelInfo, Run, TargetKind, flatten_provenance};
 use crate::settings::{Decoding, Engine};
@@ -21,13 +20,13 @@ fn within<T>(path: &Path, result: Result<T>) -> Result<T> {
 
 /// A parser would call a file of the other format damaged.
 pub fn check_format(weights: &Path, engine: Engine) -> Result<()> {
-    hashes::check_present(weights)?;
+    files::check_present(weights)?;
+    if files::start_of(weights).starts_with("GGUF") == (engine == Engine::Llama) {
+        return Ok(());
+    }
     let message =
-        || format!("--weights {} is not of this package's format, which {} runs", weights.display(), engine.name());
-    let is_gguf = files::start_of(weights).starts_with("GGUF");
-    (is_gguf == (engine == Engine::Llama))
-        .then_some(())
-        .ok_or_else(|| Failure::invalid(message(), "name another quantization of its own weights"))
+        format!("--weights {} is not of this package's format, which {} runs", weights.display(), engine.name());
+    Err(Failure::invalid(message, "name another quantization of its own weights"))
 }
 
 pub struct Folder<'a> {
@@ -44,12 +43,12 @@ impl Folder<'_> {
     }
 
     fn verify(&self, entry: &FileEntry) -> Result<()> {
-        if self.skip_hashes { Ok(()) } else { hashes::verify(&self.file(entry), entry.sha256.as_deref()) }
+        if self.skip_hashes { Ok(()) } else { verify_sha256(&self.file(entry), entry.sha256.as_deref()) }
     }
 
     pub fn calibration(&self) -> Result<Calibration> {
         let path = self.file(&self.manifest.calibration);
-        hashes::check_present(&path)?;
+        files::check_present(&path)?;
         let calibration: Calibration = files::read_json(&path, &limits::SETTINGS_FILE)?;
         within(&path, calibration.checked())
     }
@@ -58,7 +57,7 @@ impl Folder<'_> {
         let is_used = |(role, _): &(String, _)| self.other_weights.is_none() || !role.starts_with("weights");
         let entries: Vec<&FileEntry> = self.manifest.model_entries().filter(is_used).map(|(_, entry)| entry).collect();
         self.other_weights.into_iter().try_for_each(|path| check_format(path, self.manifest.engine()))?;
-        entries.iter().try_for_each(|entry| hashes::check_present(&self.file(entry)))?;
+        entries.iter().try_for_each(|entry| files::check_present(&self.file(entry)))?;
         // Parsing runs nothing, so it need not wait for the hashes; a mismatch is still the failure that is told.
         let (mismatch, model) =
             rayon::join(|| entries.par_iter().find_map_first(|entry| self.verify(entry).err()), || self.parse_model());
@@ -77,7 +76,7 @@ impl Folder<'_> {
                 let graph = Graph::read(&weights_path)?;
                 let signature = within(&weights_path, Signature::of_decisions(&graph, STANDARD_NAMES))?;
                 let data: Vec<PathBuf> = match self.other_weights {
-                    Some(_) => graph.external.keys().map(|it| weights_path.with_file_name("").join(it)).collect(),
+                    Some(_) => graph.external_files(&weights_path),
                     None => manifest.weights.data.iter().map(|entry| self.file(entry)).collect(),
                 };
                 graph.check_external(&weights_path, &data)?;
@@ -89,8 +88,8 @@ impl Folder<'_> {
                 let prompt: Prompt = files::read_json(&path, &limits::SETTINGS_FILE)?;
                 let (decoding, header) = (Decoding::Declared(prompt.decode), Gguf::read(&weights_path)?);
                 let profile = within(&path, Profile::causal(prompt, tokens, manifest.limits, calibration))?;
-                if let Some(id) = profile.label_ids().into_iter().find(|&id| u64::from(id) >= header.vocabulary_size())
-                {
+                let size = header.vocabulary_size();
+                if let Some(id) = profile.label_ids().into_iter().find(|&id| u64::from(id) >= size) {
                     let message =
                         format!("a label's token, {id}, is outside the vocabulary of {}", weights_path.display());
                     return Err(Failure::invalid(message, "use the tokenizer that belongs to these weights"));
@@ -98,18 +97,13 @@ impl Folder<'_> {
                 (profile, Weights::Gguf { header: header.into(), decoding, later_shards: Vec::new() })
             }
         };
-        Ok(Model {
-            head: Head::Decision(profile),
-            preprocessing: Default::default(),
-            weights_path,
-            weights,
-            info: self.info.clone(),
-        })
+        let (head, info) = (Head::Decision(profile), self.info.clone());
+        Ok(Model { head, preprocessing: Default::default(), weights_path, weights, info })
     }
 
     pub fn conformance(&self, entry: &ConformanceEntry) -> Result<Run> {
         let path = self.file(&entry.file);
-        hashes::check_present(&path)?;
+        files::check_present(&path)?;
         self.verify(&entry.file)?;
         let mut run = run::read_run(&path)?;
         if run.runtime.target != TargetKind::Imported {
@@ -124,10 +118,8 @@ impl Folder<'_> {
         for (name, stated, found) in counts {
             if let Some(stated) = stated.filter(|&stated| stated != found) {
                 let message = format!("{} holds {found} {name}, and the manifest states {stated}", path.display());
-                return Err(Failure::invalid(
-                    message,
-                    "download the package again, or record its conformance file again",
-                ));
+                let next = "download the package again, or record its conformance file again";
+                return Err(Failure::invalid(message, next));
             }
         }
         run.label = entry.file.path.clone();

@@ -2,11 +2,10 @@
 
 use std::path::Path;
 
-use super::detection::OpenOptions;
-use super::hashes;
-use super::loaded::{Head, Model, Weights};
+use super::manifest::verify_sha256;
 use super::noulxp::check_format;
-use crate::model::weights::{Graph, OPENJEVX_NAMES, Signature};
+use super::weights::{Graph, OPENJEVX_NAMES, Signature};
+use super::{Head, Model, OpenOptions, Weights};
 use crate::run::ModelInfo;
 use crate::settings::Engine;
 use crate::task::decision::{Calibration, OpenJevXConfig, Profile};
@@ -30,11 +29,11 @@ pub fn model(
     options: &OpenOptions,
 ) -> Result<Model> {
     let weights_path = options.weights.clone().unwrap_or_else(|| root.join(GRAPH));
-    hashes::check_present(&weights_path)?;
+    files::check_present(&weights_path)?;
     options.weights.iter().try_for_each(|path| check_format(path, Engine::Onnx))?;
     let is_verified = !options.skip_hashes && options.weights.is_none();
     let weights_sha256 = match config.sha256.as_deref().filter(|stated| !stated.is_empty() && is_verified) {
-        Some(stated) => hashes::verify(&weights_path, Some(stated)).map(|()| stated.to_ascii_lowercase())?,
+        Some(stated) => verify_sha256(&weights_path, Some(stated)).map(|()| stated.to_ascii_lowercase())?,
         None => files::sha256_of_file(&weights_path)?,
     };
     let graph = Graph::read(&weights_path)?;
@@ -42,13 +41,10 @@ pub fn model(
     graph.check_external(&weights_path, &[])?;
 
     // The server prefers the folder's own.
-    let own = Some(root.join(TOKENIZER)).filter(|path| path.exists());
-    let tokenizer = own.or(options.tokenizer.clone()).ok_or_else(|| {
-        Failure::invalid(
-            format!("{} has no {TOKENIZER}, so its server uses a built-in one", root.display()),
-            "pass ModernBERT's tokenizer.json with --tokenizer FILE",
-        )
-    })?;
+    let Some(tokenizer) = Some(root.join(TOKENIZER)).filter(|path| path.exists()).or(options.tokenizer.clone()) else {
+        let message = format!("{} has no {TOKENIZER}, so its server uses a built-in one", root.display());
+        return Err(Failure::invalid(message, "pass ModernBERT's tokenizer.json with --tokenizer FILE"));
+    };
     let tokens = OpenJevXConfig::tokenizer(&files::read_text(&tokenizer, &limits::TOKENIZER_FILE)?);
     let profile = Profile::openjevx(config, tokens.map_err(|failure| failure.at(tokenizer.display()))?, calibration);
     let hashes = [

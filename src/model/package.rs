@@ -4,12 +4,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::bare::Bare;
-use super::detection::OpenOptions;
-use super::loaded::Model;
 use super::manifest::Manifest;
 use super::noulxp::Folder;
-use super::openjevx;
 use super::paths::{folder_name, is_archive, is_package, is_weights, manifest_in};
+use super::{Model, OpenOptions, openjevx};
 use crate::input;
 use crate::run::{CaveatKind, ModelInfo, Run, RunContext};
 use crate::settings::Engine;
@@ -41,10 +39,8 @@ pub fn files_of(path: &Path) -> Vec<PathBuf> {
         return bare.files();
     }
     let manifest = if path.is_dir() { manifest_in(path) } else { Some(path.to_owned()) };
-    let opened = manifest
-        .iter()
-        .filter(|path| is_package(path) || path.ends_with(openjevx::CONFIG))
-        .flat_map(|path| StoredModel::open(path, &OpenOptions::default()));
+    let manifests = manifest.iter().filter(|path| is_package(path) || path.ends_with(openjevx::CONFIG));
+    let opened = manifests.flat_map(|path| StoredModel::open(path, &OpenOptions::default()));
     opened.flat_map(|package| package.files()).chain(manifest.clone()).collect()
 }
 
@@ -52,12 +48,9 @@ fn no_manifest(folder: &Path) -> Failure {
     if let Err(error) = fs::read_dir(folder) {
         return files::unreadable(folder, &error);
     }
+    let (folder, graph) = (folder.display(), openjevx::GRAPH);
     Failure::invalid(
-        format!(
-            "{} has no noulxp.json, odxp.json or {}, and is no folder of a model.onnx or a GGUF",
-            folder.display(),
-            openjevx::GRAPH
-        ),
+        format!("{folder} has no noulxp.json, odxp.json or {graph}, and is no folder of a model.onnx or a GGUF"),
         "finish copying it, or name a model's folder, its .onnx or .gguf file, a manifest, or a folder of models",
     )
 }
@@ -87,13 +80,8 @@ impl StoredModel {
                 return Err(Failure::usage(message, "name the other .onnx or .gguf file in its place"));
             }
             let (info, format) = (bare.outline(), Format::Bare(bare.into()));
-            return Ok(Self {
-                root: path.to_owned(),
-                manifest_path: path.to_owned(),
-                format,
-                options: options.clone(),
-                info,
-            });
+            let root = path.to_owned();
+            return Ok(Self { root, manifest_path: path.to_owned(), format, options: options.clone(), info });
         }
         let manifest_path = match is_folder {
             false if path.ends_with(openjevx::GRAPH) => path.with_file_name(openjevx::CONFIG),
@@ -110,11 +98,8 @@ impl StoredModel {
         } else {
             Manifest::read(&manifest_path).map(|(manifest, info)| (Format::NoulXp(Box::new(manifest)), info))?
         };
-        let info = ModelInfo {
-            path: folder_name(path),
-            manifest_sha256: Some(files::sha256_of_file(&manifest_path)?),
-            ..info
-        };
+        let manifest_sha256 = Some(files::sha256_of_file(&manifest_path)?);
+        let info = ModelInfo { path: folder_name(path), manifest_sha256, ..info };
         Ok(Self { root: manifest_path.with_file_name(""), manifest_path, format, options: options.clone(), info })
     }
 
@@ -204,12 +189,8 @@ impl StoredModel {
 
     /// The package's own conformance file, if it has one.
     pub fn conformance(&self) -> Result<Option<Run>> {
-        match &self.format {
-            Format::NoulXp(manifest) => {
-                manifest.conformance.as_ref().map(|entry| self.folder(manifest).conformance(entry)).transpose()
-            }
-            Format::OpenJevX(_) | Format::Bare(_) => Ok(None),
-        }
+        let Format::NoulXp(manifest) = &self.format else { return Ok(None) };
+        manifest.conformance.as_ref().map(|entry| self.folder(manifest).conformance(entry)).transpose()
     }
 
     pub fn path(&self) -> &Path {

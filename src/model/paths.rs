@@ -10,10 +10,8 @@ const ARCHIVES: [&str; 9] = ["tar", "tgz", "gz", "zip", "zst", "xz", "bz2", "7z"
 
 pub fn manifest_in(folder: &Path) -> Option<PathBuf> {
     let present = |name: &str| Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok());
-    MANIFEST_NAMES
-        .into_iter()
-        .find_map(present)
-        .or_else(|| present(openjevx::GRAPH).map(|_| folder.join(openjevx::CONFIG)))
+    let openjevx = || present(openjevx::GRAPH).map(|_| folder.join(openjevx::CONFIG));
+    MANIFEST_NAMES.into_iter().find_map(present).or_else(openjevx)
 }
 
 /// Whether `path` names a package and not a file of cases.
@@ -89,10 +87,5 @@ impl Contents {
                 && named(&|name| name.ends_with(".safetensors") || name.starts_with("pytorch_model")),
             is_a_broken_package: !has_config && named(&|name| PACKAGE_FILES.iter().any(|file| name.starts_with(file))),
         }
-    }
-
-    /// Then each is a model of its own, and the folder is none.
-    pub fn is_only_ggufs(&self) -> bool {
-        !self.ggufs.is_empty() && self.graphs.is_empty() && !self.is_a_broken_package
     }
 }

@@ -2,9 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::hashes;
-use crate::model::weights::Gguf;
-use crate::util::{Failure, Result};
+use super::weights::Gguf;
+use crate::util::{Failure, Result, files};
 
 /// The name that the shards share, this one's number, and their count.
 fn split_name(path: &Path) -> Option<(&str, u32, u32)> {
@@ -31,30 +30,23 @@ pub fn read(path: &Path) -> Result<Gguf> {
         let message = format!("{} is a later shard, and llama.cpp loads a model from its first", path.display());
         return Err(Failure::invalid(message, format!("name {}", shards[0].display())));
     }
-    hashes::check_present(path)?;
+    files::check_present(path)?;
     let mut header = Gguf::read_shard(path)?;
-    if header.shards() != shards.len() as u64 {
-        return Err(Failure::invalid(
-            format!(
-                "{} is of a model in {} shards, and its name says {}",
-                path.display(),
-                header.shards(),
-                shards.len()
-            ),
-            format!(
-                "name the first under its own name, NAME-00001-of-{:05}.gguf; a link's target has lost that",
-                header.shards()
-            ),
-        ));
+    let (stated, named) = (header.shards(), shards.len());
+    if stated != named as u64 {
+        let message = format!("{} is of a model in {stated} shards, and its name says {named}", path.display());
+        let next =
+            format!("name the first under its own name, NAME-00001-of-{stated:05}.gguf; a link's target has lost that");
+        return Err(Failure::invalid(message, next));
     }
     for (number, shard) in (0..).zip(&shards) {
         if !shard.exists() {
             let message = format!("shard {} of {} is missing: {}", number + 1, shards.len(), shard.display());
             return Err(Failure::invalid(message, "download it, and put it beside the first"));
         }
-        hashes::check_present(shard)?;
+        files::check_present(shard)?;
         let part = if number == 0 { &header } else { &Gguf::read_shard(shard)? };
-        if part.number("split.no").unwrap_or(0) != number || part.shards() != header.shards() {
+        if part.number("split.no").unwrap_or(0) != number || part.shards() != stated {
             let message = format!("{} is not shard {} of this model", shard.display(), number + 1);
             return Err(Failure::invalid(message, "download the shards again, under their own names"));
         }

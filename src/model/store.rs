@@ -39,10 +39,8 @@ fn conformance_line(result: &CaseResult) -> String {
 impl StoredModel {
     pub fn conformance_name(&self) -> Result<String> {
         let Format::NoulXp(manifest) = &self.format else {
-            return Err(Failure::usage(
-                "an OpenJevX folder or a model with no manifest has no place for a conformance file",
-                "record with --output FILE",
-            ));
+            let message = "an OpenJevX folder or a model with no manifest has no place for a conformance file";
+            return Err(Failure::usage(message, "record with --output FILE"));
         };
         Ok(manifest.conformance.as_ref().map_or("conformance.jsonl", |entry| &entry.file.path).to_owned())
     }

@@ -27,13 +27,24 @@ pub fn is_stdout(path: &Path) -> bool {
     ["-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"].iter().any(|name| path.as_os_str() == *name)
 }
 
-/// A plain file's first few lines; nothing if it is no such file.
+/// The first KiB of a regular file, or an empty string for anything else.
 pub fn start_of(path: &Path) -> String {
     let mut start = Vec::new();
     if path.is_file() {
         let _ = File::open(path).and_then(|file| file.take(1024).read_to_end(&mut start));
     }
     String::from_utf8_lossy(&start).into_owned()
+}
+
+/// Rejects a pipe, which would hang the reader, and a Git LFS pointer, whose parse error would hide the cause.
+pub fn check_present(path: &Path) -> Result<()> {
+    let unreadable = |error| unreadable(path, &error);
+    if !fs::metadata(path).map_err(unreadable)?.is_file() {
+        return Err(Failure::invalid(format!("{} is not a file", path.display()), "download the package again"));
+    }
+    let mut start = Vec::new();
+    File::open(path).and_then(|file| file.take(1024).read_to_end(&mut start)).map_err(unreadable)?;
+    refuse_lfs_pointer(path, &start)
 }
 
 /// Where a chain of symbolic links ends, whether or not a file is there yet.
@@ -77,15 +88,13 @@ pub fn read_text(path: &Path, limit: &Limit) -> Result<String> {
     let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed || text.contains('\0') {
         let line = text.split(['\u{fffd}', '\0']).next().map_or(0, |sound| sound.matches('\n').count()) + 1;
-        return Err(Failure::invalid(
-            format!("{} line {line}: not {} text", path.display(), encoding.name()),
-            "save the file as UTF-8",
-        ));
+        let message = format!("{} line {line}: not {} text", path.display(), encoding.name());
+        return Err(Failure::invalid(message, "save the file as UTF-8"));
     }
     Ok(text.into_owned())
 }
 
-pub fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
+fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
     if !start.starts_with(LFS_MAGIC) {
         return Ok(());
     }
@@ -146,10 +155,8 @@ pub fn is_stream(path: &Path) -> bool {
 }
 
 pub fn unwritable(path: &Path, error: &io::Error) -> Failure {
-    Failure::could_not_run(
-        format!("cannot write {}: {error}", path.display()),
-        "check that its folder exists, is writable and has room",
-    )
+    let message = format!("cannot write {}: {error}", path.display());
+    Failure::could_not_run(message, "check that its folder exists, is writable and has room")
 }
 
 pub fn check_writable(path: &Path) -> Result<()> {

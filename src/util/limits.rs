@@ -27,9 +27,7 @@ impl Limit {
         if size <= self.most {
             return Ok(());
         }
-        Err(Failure::invalid(
-            format!("over the limit of {} {}", self.most, self.what),
-            "split or shorten it; docs/reference.md lists the limits",
-        ))
+        let message = format!("over the limit of {} {}", self.most, self.what);
+        Err(Failure::invalid(message, "split or shorten it; docs/reference.md lists the limits"))
     }
 }

@@ -20,12 +20,8 @@ pub struct Table {
 
 impl Table {
     pub fn new(title: impl Into<String>, header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Self {
-        Self {
-            title: title.into(),
-            header: header.iter().map(|&name| name.to_owned()).collect(),
-            rows: rows.into_iter().collect(),
-            results: Default::default(),
-        }
+        let header = header.iter().map(|&name| name.to_owned()).collect();
+        Self { title: title.into(), header, rows: rows.into_iter().collect(), results: Default::default() }
     }
 
     pub fn with_results(self, column: usize, passed: impl IntoIterator<Item = Option<bool>>) -> Self {

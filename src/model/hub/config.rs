@@ -47,12 +47,11 @@ impl Config {
 
     pub fn task(&self) -> Option<Stated<Task>> {
         let name = self.architecture();
+        let is_classifier = name.ends_with("ForSequenceClassification");
         let (task, detail) = match name {
-            _ if name.ends_with("ForSequenceClassification") && self.label_count() == 1 => {
-                (Task::Rerank, ", with one label")
-            }
+            _ if is_classifier && self.label_count() == 1 => (Task::Rerank, ", with one label"),
             _ if self.problem_type.as_deref() == Some("regression") => return None,
-            _ if name.ends_with("ForSequenceClassification") => (Task::Classify, ""),
+            _ if is_classifier => (Task::Classify, ""),
             _ if name.ends_with("ForTokenClassification") => (Task::Tag, ""),
             _ if name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel") => (Task::NextToken, ""),
             _ => return None,
@@ -66,17 +65,15 @@ impl Config {
     }
 
     pub fn labels(&self) -> Result<Vec<String>> {
-        let name =
-            |index: usize| self.id2label.as_ref().map_or(Some(format!("LABEL_{index}")), |it| it.get(&index).cloned());
-        let labels: Option<Vec<String>> = (0..self.label_count()).map(name).collect();
-        let distinct =
-            |labels: &Vec<String>| !labels.is_empty() && labels.iter().collect::<HashSet<_>>().len() == labels.len();
-        labels.filter(distinct).ok_or_else(|| {
-            Failure::invalid(
-                "config.json's id2label skips a number or repeats a name",
-                "give each label a name of its own",
-            )
-        })
+        let labels: Vec<String> = match &self.id2label {
+            Some(names) => (0..names.len()).filter_map(|index| names.get(&index).cloned()).collect(),
+            None => (0..self.label_count()).map(|index| format!("LABEL_{index}")).collect(),
+        };
+        if labels.is_empty() || labels.iter().collect::<HashSet<_>>().len() != self.label_count() {
+            let message = "config.json's id2label skips a number or repeats a name";
+            return Err(Failure::invalid(message, "give each label a name of its own"));
+        }
+        Ok(labels)
     }
 
     /// Whether each label has a sigmoid of its own, as transformers' pipeline has it.
@@ -131,9 +128,8 @@ impl TokenizerConfig {
 
     /// `bos_token` and the like, each written as its text or as an object that holds it.
     pub fn special_tokens(&self) -> BTreeMap<String, String> {
+        let text = |token: &Value| Some(token.as_str().or(token["content"].as_str())?.to_owned());
         let named = self.others.iter().filter(|(name, _)| name.ends_with("_token"));
-        named
-            .filter_map(|(name, it)| Some((name.clone(), it.as_str().or(it["content"].as_str())?.to_owned())))
-            .collect()
+        named.filter_map(|(name, token)| Some((name.clone(), text(token)?))).collect()
     }
 }

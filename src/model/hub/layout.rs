@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 
 use super::config::Config;
-use crate::model::hashes;
 use crate::task::{Output, Task};
 use crate::util::{Failure, Result, files, limits, shell_line};
 
@@ -41,12 +40,8 @@ impl Layout {
 
     pub fn read<T: DeserializeOwned>(&mut self, role: &str, name: &str) -> Result<Option<T>> {
         let read =
-            |path: PathBuf| hashes::check_present(&path).and_then(|()| files::read_json(&path, &limits::SETTINGS_FILE));
+            |path: PathBuf| files::check_present(&path).and_then(|()| files::read_json(&path, &limits::SETTINGS_FILE));
         self.find(role, name).map(read).transpose()
-    }
-
-    pub fn lacks(graph: &Path, name: &str, next: &str) -> Failure {
-        Failure::invalid(format!("{} has no {name} beside it, or one level up", graph.display()), next)
     }
 }
 
@@ -61,11 +56,7 @@ pub fn how_to_export(folder: &Path, given: Option<Task>) -> Failure {
     };
     let (from, to) = (folder.to_string_lossy(), folder.join("onnx"));
     let words = ["optimum-cli", "export", "onnx", "--model", &from, "--task", task, "--library-name", "transformers"];
-    Failure::invalid(
-        format!("{} holds PyTorch weights, and no ONNX graph or GGUF to check", folder.display()),
-        format!(
-            "`pip install optimum-onnx`, then export it: {}",
-            shell_line(words.into_iter().chain([&*to.to_string_lossy()]))
-        ),
-    )
+    let command = shell_line(words.into_iter().chain([&*to.to_string_lossy()]));
+    let message = format!("{} holds PyTorch weights, and no ONNX graph or GGUF to check", folder.display());
+    Failure::invalid(message, format!("`pip install optimum-onnx`, then export it: {command}"))
 }

@@ -13,21 +13,20 @@ pub use layout::how_to_export;
 use modules::Modules;
 
 use super::detection::{DetectedConfig, OpenOptions, Stated, by_flag};
-use super::hashes;
-use super::loaded::{Head, Weights};
-use crate::model::weights::{Feed, Graph, Padding, Port, Signature};
+use super::weights::{Feed, Graph, Padding, Port, Signature};
+use super::{Head, Weights};
 use crate::task::{Labelling, Output, Source, Task, TextTokenizer, Tokens};
 use crate::util::{Failure, Result, files, limits, some_of};
 
 pub struct HubFolder {
-    pub path: PathBuf,
+    path: PathBuf,
     /// Reading it takes time, and is left until the reports say that the run has begun.
     graph: OnceLock<Result<Graph>>,
     opened: Vec<(String, PathBuf)>,
     config: Config,
     tokenizer: PathBuf,
     tokenizer_config: TokenizerConfig,
-    chat_template: Option<Stated<String>>,
+    pub chat_template: Option<Stated<String>>,
     modules: Modules,
 }
 
@@ -35,8 +34,11 @@ impl HubFolder {
     /// `named` is the folder, unless the graph itself was named.
     pub fn open(graph: &Path, named: Option<&Path>, options: &OpenOptions) -> Result<Self> {
         let mut layout = Layout::of(graph, named);
-        let lacks_config = || Layout::lacks(graph, "config.json", "finish copying the model's folder");
-        let config = layout.read("config", "config.json")?.ok_or_else(lacks_config)?;
+        let missing = |name: &str, next: &str| {
+            Failure::invalid(format!("{} has no {name} beside it, or one level up", graph.display()), next)
+        };
+        let config = layout.read("config", "config.json")?;
+        let config = config.ok_or_else(|| missing("config.json", "finish copying the model's folder"))?;
         let tokenizer = match (layout.find("tokenizer", "tokenizer.json"), &options.tokenizer) {
             (Some(_), Some(_)) => {
                 return Err(Failure::usage("the folder has a tokenizer.json", "leave out --tokenizer"));
@@ -48,19 +50,17 @@ impl HubFolder {
             }
             (None, None) => {
                 let next = "save one with transformers (AutoTokenizer's save_pretrained), or name it with --tokenizer";
-                return Err(Layout::lacks(graph, "tokenizer.json", next));
+                return Err(missing("tokenizer.json", next));
             }
         };
         let tokenizer_config: TokenizerConfig =
             layout.read("tokenizer config", "tokenizer_config.json")?.unwrap_or_default();
         let chat_template = match layout.find("chat template", "chat_template.jinja") {
             Some(file) => {
-                hashes::check_present(&file)?;
+                files::check_present(&file)?;
                 // Python reads it with universal line ends.
-                Some((
-                    files::read_text(&file, &limits::SETTINGS_FILE)?.replace("\r\n", "\n"),
-                    "chat_template.jinja".into(),
-                ))
+                let source = files::read_text(&file, &limits::SETTINGS_FILE)?.replace("\r\n", "\n");
+                Some((source, "chat_template.jinja".into()))
             }
             None => tokenizer_config.chat_template().map(|source| (source.to_owned(), "tokenizer_config.json".into())),
         };
@@ -70,7 +70,7 @@ impl HubFolder {
     }
 
     fn graph(&self) -> Result<&Graph> {
-        let read = || hashes::check_present(&self.path).and_then(|()| Graph::read(&self.path));
+        let read = || files::check_present(&self.path).and_then(|()| Graph::read(&self.path));
         self.graph.get_or_init(read).as_ref().map_err(Failure::clone)
     }
 
@@ -80,17 +80,17 @@ impl HubFolder {
     }
 
     pub fn external_data(&self) -> Result<Vec<(String, PathBuf)>> {
-        let (graph, mut data) = (self.graph()?, Vec::new());
+        let graph = self.graph()?;
         for location in graph.external.keys() {
             if !Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
                 let message = format!("{} keeps weights in '{location}', outside its folder", self.path.display());
                 return Err(Failure::invalid(message, "export it again, with its data beside it"));
             }
-            data.push((format!("weights data {location}"), self.path.with_file_name("").join(location)));
         }
-        let paths: Vec<PathBuf> = data.iter().map(|(_, path)| path.clone()).collect();
-        paths.iter().try_for_each(|path| hashes::check_present(path))?;
-        graph.check_external(&self.path, &paths).map(|()| data)
+        let paths = graph.external_files(&self.path);
+        paths.iter().try_for_each(|path| files::check_present(path))?;
+        graph.check_external(&self.path, &paths)?;
+        Ok(graph.external.keys().map(|location| format!("weights data {location}")).zip(paths).collect())
     }
 
     pub fn task(&self, options: &OpenOptions) -> Result<Stated<Task>> {
@@ -101,10 +101,6 @@ impl HubFolder {
                 "give --task classify, tag, rerank or next-token; or, for an embedder, --task embed with --pooling mean, cls, last or max",
             )
         })
-    }
-
-    pub fn has_chat_template(&self) -> bool {
-        self.chat_template.is_some()
     }
 
     pub fn load(&self, task: Task, detected: &mut DetectedConfig) -> Result<(Head, Weights)> {
@@ -126,8 +122,8 @@ impl HubFolder {
         let tokenizer = self.tokenizer(max_length).map_err(|failure| failure.at(self.tokenizer.display()))?;
         let of_tokenizer = || tokenizer.id(self.tokenizer_config.special_tokens().get("pad_token")?);
         let id = self.config.pad_id().or_else(of_tokenizer).filter(|_| signature.port(Feed::Mask).is_some());
-        let padding =
-            Padding { id, max_tokens: max_length, max_options: 0, first_position: self.config.first_position() };
+        let first_position = self.config.first_position();
+        let padding = Padding { id, max_tokens: max_length, max_options: 0, first_position };
         let weights = Weights::Onnx { graph: graph.clone().into(), signature, padding };
         Ok((detected.head(task, labelling, chat, Some(tokenizer)), weights))
     }

@@ -74,25 +74,23 @@ impl Modules {
             Some(Value::String(mode)) => vec![mode],
             Some(Value::Array(modes)) => modes.iter().filter_map(Value::as_str).collect(),
             _ => {
-                let on = config
-                    .iter()
-                    .filter(|(_, on)| **on == true)
-                    .filter_map(|(key, _)| key.strip_prefix("pooling_mode_"));
+                let enabled = config.iter().filter(|(_, on)| **on == true);
+                let on = enabled.filter_map(|(key, _)| key.strip_prefix("pooling_mode_"));
                 on.map(|switch| SWITCHES.iter().find(|(known, _)| *known == switch).map_or(switch, |it| it.1)).collect()
             }
         };
         let skips_prompt = !self.prompt.is_empty() && config.get("include_prompt").is_some_and(|it| it == false);
-        match modes[..].iter().map(|mode| Pooling::from_str(mode, false)).collect::<Vec<_>>()[..] {
-            [Ok(pooling)] if !skips_prompt => Ok(Some((pooling, file.clone()))),
-            _ => Err(Failure::invalid(
-                format!(
-                    "{file} asks for a pooling that driftgate does not have: [{}]{}",
-                    modes.join(", "),
-                    if skips_prompt { ", without the prompt" } else { "" }
-                ),
-                "export the graph with its pooling (an output sentence_embedding), or give --pooling",
-            )),
+        if let ([mode], false) = (&modes[..], skips_prompt)
+            && let Ok(pooling) = Pooling::from_str(mode, false)
+        {
+            return Ok(Some((pooling, file.clone())));
         }
+        let (modes, note) = (modes.join(", "), if skips_prompt { ", without the prompt" } else { "" });
+        let message = format!("{file} asks for a pooling that driftgate does not have: [{modes}]{note}");
+        Err(Failure::invalid(
+            message,
+            "export the graph with its pooling (an output sentence_embedding), or give --pooling",
+        ))
     }
 
     pub fn normalize(&self) -> Option<Stated<bool>> {

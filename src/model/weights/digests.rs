@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
@@ -10,9 +9,7 @@ use prost::Message;
 use prost::bytes::Bytes;
 use rayon::prelude::*;
 
-use super::gguf::Gguf;
-use super::layers::{layer_named_in, onnx_nodes};
-use super::onnx_proto as proto;
+use super::{Gguf, layer_named_in, onnx_nodes, onnx_proto as proto};
 use crate::run::{Digests, TensorDigest};
 use crate::util::{Result, files, limits};
 
@@ -20,12 +17,10 @@ use crate::util::{Result, files, limits};
 const DIGEST_LENGTH: usize = 16;
 
 fn digest_of_part(path: &Path, start: u64, length: u64) -> Result<String> {
-    let digest = || -> io::Result<String> {
-        let mut file = File::open(path)?;
-        file.seek(SeekFrom::Start(start))?;
-        files::sha256_of_stream(file.take(length))
-    };
-    Ok(digest().map_err(|error| files::unreadable(path, &error))?[..DIGEST_LENGTH].to_owned())
+    let unreadable = |error| files::unreadable(path, &error);
+    let mut file = File::open(path).map_err(unreadable)?;
+    file.seek(SeekFrom::Start(start)).map_err(unreadable)?;
+    Ok(files::sha256_of_stream(file.take(length)).map_err(unreadable)?[..DIGEST_LENGTH].to_owned())
 }
 
 pub fn of_gguf(shards: &[PathBuf]) -> Result<Digests> {
@@ -67,19 +62,16 @@ pub fn of_onnx(path: &Path) -> Result<Digests> {
     let Some((graph, raw)) = graphs.and_then(|(file, raw)| file.graph.zip(raw.graph)) else {
         return Err(super::damaged(path, "is not a whole ONNX graph"));
     };
-    let nodes = onnx_nodes(&graph);
+    let (nodes, folder) = (onnx_nodes(&graph), path.with_file_name(""));
     // Backwards, so that a tensor's first reader counts.
     let readers: HashMap<&String, Option<usize>> =
         nodes.iter().rev().flat_map(|node| node.weights.iter().map(|name| (name, node.layer))).collect();
     let digest = |(tensor, raw): (&proto::Tensor, &RawTensor)| {
         let entry = |key: &str| tensor.external_data.iter().find(|it| it.key == key).map(|it| it.value.as_str());
         let number = |key: &str| entry(key).and_then(|value| value.parse().ok());
+        let (offset, length) = (number("offset").unwrap_or(0), number("length").unwrap_or(u64::MAX));
         let sha256 = match entry("location") {
-            Some(location) => digest_of_part(
-                &path.with_file_name("").join(location),
-                number("offset").unwrap_or(0),
-                number("length").unwrap_or(u64::MAX),
-            )?,
+            Some(location) => digest_of_part(&folder.join(location), offset, length)?,
             None if raw.raw_data.is_empty() => files::sha256(tensor.encode_to_vec())[..DIGEST_LENGTH].to_owned(),
             None => files::sha256(&raw.raw_data)[..DIGEST_LENGTH].to_owned(),
         };

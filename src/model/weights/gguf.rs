@@ -7,8 +7,7 @@ use std::io::{BufReader, Read, Seek};
 use std::ops::Range;
 use std::path::Path;
 
-use super::ggml_type::GgmlType;
-use super::{Tensor, damaged};
+use super::{GgmlType, Tensor, damaged};
 use crate::util::{Failure, Result, files};
 
 const STRING: u32 = 8;
@@ -33,15 +32,10 @@ impl Gguf {
     /// A model that is one file.
     pub fn read(path: &Path) -> Result<Self> {
         let gguf = Self::read_shard(path)?;
-        if gguf.shards() > 1 {
-            return Err(Failure::invalid(
-                format!(
-                    "{} is one of {} parts, and the manifest cannot name the others",
-                    path.display(),
-                    gguf.shards()
-                ),
-                "join them with `llama-gguf-split --merge`",
-            ));
+        if let shards @ 2.. = gguf.shards() {
+            let message =
+                format!("{} is one of {shards} parts, and the manifest cannot name the others", path.display());
+            return Err(Failure::invalid(message, "join them with `llama-gguf-split --merge`"));
         }
         Ok(gguf)
     }

@@ -52,8 +52,6 @@ pub fn count_by_type<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> BTree
 }
 
 fn damaged(path: &Path, problem: impl std::fmt::Display) -> Failure {
-    Failure::invalid(
-        format!("{} {problem}", path.display()),
-        "download the file again: it is half-downloaded or damaged",
-    )
+    let message = format!("{} {problem}", path.display());
+    Failure::invalid(message, "download the file again: it is half-downloaded or damaged")
 }

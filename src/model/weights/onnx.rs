@@ -32,11 +32,8 @@ impl Port {
             Ok(length @ 1..) => Dimension::Fixed(length),
             _ => Dimension::Varying(it.name.clone()),
         };
-        Self {
-            name: value.name.clone(),
-            element: value.element(),
-            dimensions: value.dimensions().iter().map(dimension).collect(),
-        }
+        let dimensions = value.dimensions().iter().map(dimension).collect();
+        Self { name: value.name.clone(), element: value.element(), dimensions }
     }
 
     pub fn fixed_length(&self, axis: usize) -> Option<usize> {
@@ -93,12 +90,15 @@ impl Graph {
         Ok(graph)
     }
 
+    /// The external data files of the graph at `path`.
+    pub fn external_files(&self, path: &Path) -> Vec<PathBuf> {
+        self.external.keys().map(|location| path.with_file_name("").join(location)).collect()
+    }
+
     /// Every file that the runtime would open must be one of `named`, and whole.
     pub fn check_external(&self, path: &Path, named: &[PathBuf]) -> Result<()> {
-        for (location, &needed) in &self.external {
-            let data = path.with_file_name("").join(location);
-            let significant =
-                |path: &Path| path.components().filter(|part| part.as_os_str() != ".").collect::<PathBuf>();
+        let significant = |path: &Path| path.components().filter(|part| part.as_os_str() != ".").collect::<PathBuf>();
+        for ((location, &needed), data) in self.external.iter().zip(self.external_files(path)) {
             if !named.iter().any(|named| significant(named) == significant(&data)) {
                 return Err(Failure::invalid(
                     format!("{} keeps weights in '{location}', which the package does not name", path.display()),
@@ -116,11 +116,8 @@ impl Graph {
     fn visit_graph(&mut self, graph: &proto::Graph) {
         for tensor in &graph.initializers {
             let dimensions = tensor.dimensions.iter().map(|length| length.unsigned_abs()).collect();
-            self.tensors.push(Tensor {
-                name: tensor.name.clone(),
-                element: proto::element_name(tensor.element),
-                dimensions,
-            });
+            let element = proto::element_name(tensor.element);
+            self.tensors.push(Tensor { name: tensor.name.clone(), element, dimensions });
             self.visit_tensor(tensor);
         }
         graph.sparse_initializers.iter().for_each(|sparse| self.visit_sparse(sparse));
@@ -129,9 +126,7 @@ impl Graph {
 
     fn visit_node(&mut self, node: &proto::Node) {
         let op = node.op_type.as_str();
-        let int8_level =
-            node.attributes.iter().any(|attribute| attribute.name == "accuracy_level" && attribute.integer == 4);
-        self.asks_for_int8 |= int8_level;
+        self.asks_for_int8 |= node.attributes.iter().any(|it| it.name == "accuracy_level" && it.integer == 4);
         self.quantizes_activations |=
             ["Quantize", "DynamicQuantize", "QLinear"].iter().any(|start| op.starts_with(start));
         self.dequantizes_weights |= op == "DequantizeLinear";
@@ -152,9 +147,8 @@ impl Graph {
     }
 
     fn visit_tensor(&mut self, tensor: &proto::Tensor) {
-        let values = |key: &'static str| {
-            tensor.external_data.iter().filter(move |entry| entry.key == key).map(|entry| &entry.value)
-        };
+        let values =
+            |key: &'static str| tensor.external_data.iter().filter(move |it| it.key == key).map(|it| &it.value);
         let number = |key| values(key).find_map(|value| value.parse::<u64>().ok()).unwrap_or(0);
         for location in values("location") {
             let needed = self.external.entry(location.clone()).or_default();

@@ -78,12 +78,12 @@ impl Signature {
     pub fn of_text(graph: &Graph, output: &Port) -> Result<Self> {
         let fed = |input: &Port| {
             let known = FLOATS.contains(&input.element) || [INT64, INT32, UINT8, BOOL].contains(&input.element);
-            feed(&input.name).filter(|_| known).map(|feed| (input.clone(), feed)).ok_or_else(|| {
-                Failure::invalid(
-                    format!("the graph takes {input}, and driftgate does not know what to feed it"),
-                    "export it with input_ids, attention_mask, token_type_ids and position_ids alone, or gate its own code with --command",
-                )
-            })
+            let Some(feed) = feed(&input.name).filter(|_| known) else {
+                let message = format!("the graph takes {input}, and driftgate does not know what to feed it");
+                let next = "export it with input_ids, attention_mask, token_type_ids and position_ids alone, or gate its own code with --command";
+                return Err(Failure::invalid(message, next));
+            };
+            Ok((input.clone(), feed))
         };
         let signature = Self { inputs: graph.inputs.iter().map(fed).collect::<Result<_>>()?, output: output.clone() };
         match signature.port(Feed::Ids) {
@@ -149,9 +149,7 @@ impl Graph {
     }
 
     pub fn lacks_output(&self, wanted: &str) -> Failure {
-        Failure::invalid(
-            format!("the graph gives {}, and not {wanted}", some_of(&self.outputs, 4)),
-            "export it with the head for this task, or name its own task with --task",
-        )
+        let message = format!("the graph gives {}, and not {wanted}", some_of(&self.outputs, 4));
+        Failure::invalid(message, "export it with the head for this task, or name its own task with --task")
     }
 }
