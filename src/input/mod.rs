@@ -1,4 +1,4 @@
-//! Reading requests: JSON lines, the requests of any file of answers, or texts in the forms that teams have them.
+//! Reads requests from JSON Lines, a run or a conformance file, or builds them from tables, logs and plain text.
 
 mod keys;
 mod table;
@@ -21,7 +21,7 @@ pub struct Traffic {
     pub path: PathBuf,
     /// The column or the key that holds the text.
     pub field: Option<String>,
-    /// What to ask a decision model of each text.
+    /// A file with the questions to ask a decision model about each text.
     pub questions: Option<PathBuf>,
 }
 
@@ -32,8 +32,8 @@ impl Traffic {
 
     pub fn cases(&self, task: Task) -> Result<Vec<Case>> {
         if self.questions.is_some() && !task.has_questions() {
-            let message = format!("--questions is for a decision model, and this task is {task}");
-            return Err(Failure::usage(message, "leave it out"));
+            let message = format!("--questions is only for decision models, but the task is {task}");
+            return Err(Failure::usage(message, "remove the flag"));
         }
         let name = self.path.display();
         let takes_whole_requests = self.field.is_none() && self.questions.is_none();
@@ -41,9 +41,9 @@ impl Traffic {
             Some(run) => cases_of(Contents::Run(run.into()), task).map_err(|it| it.at(&name))?,
             None => self.cases_in_text(task)?,
         };
-        let unread = keys::unread(&cases, task);
-        if !unread.is_empty() {
-            notice(format_args!("warning: {name}: the task {task} does not read {}", some_of(unread, 8)));
+        let ignored = keys::ignored(&cases, task);
+        if !ignored.is_empty() {
+            notice(format_args!("warning: {name}: the task {task} ignores {}", some_of(ignored, 8)));
         }
         Ok(cases)
     }
@@ -67,14 +67,14 @@ impl Traffic {
         extensions.iter().any(|extension| name.trim_end_matches(".gz").ends_with(&format!(".{extension}")))
     }
 
-    /// `None` where the file holds whole requests.
+    /// Returns `None` if the file contains complete requests instead of texts.
     fn texts(&self, text: &str) -> Result<Option<texts::Texts>> {
         let is_array = text.trim_start().starts_with('[');
         let starts_as_json = text.trim_start().starts_with(['{', '[']);
         let is_prose = || self.has_extension(&["txt"]) || self.has_extension(&TABLE_FILES) || is_array;
-        let is_sound = || if is_array { items(text).is_ok() } else { first_line_is_json(text) };
+        let is_valid_json = || if is_array { items(text).is_ok() } else { first_line_is_json(text) };
         let may_be_prose = !self.has_extension(&JSON_FILES) && !text.trim().is_empty();
-        if may_be_prose && (!starts_as_json || (is_prose() && !is_sound())) {
+        if may_be_prose && (!starts_as_json || (is_prose() && !is_valid_json())) {
             return self.texts_of_lines(&text.replace("\r\n", "\n").replace('\r', "\n")).map(Some);
         }
         let field = self.field.as_deref().or(self.questions.as_ref().map(|_| "state"));
@@ -90,8 +90,8 @@ impl Traffic {
         match &self.field {
             Some(field) => table::column(text, field).map(texts::of_strings),
             None if self.has_extension(&TABLE_FILES) || table::looks_like_a_table(text) => Err(Failure::invalid(
-                format!("it is a table, and nothing says which column holds the text: {}", table::columns(text)),
-                "name one with --field; if each whole line is a text, save them as a JSON array",
+                format!("this is a table, but no text column was chosen from {}", table::columns(text)),
+                "choose one with --field; if each whole line is a text, save the lines as a JSON array",
             )),
             None => Ok(texts::of_strings(text.lines().map(|line| (!line.trim().is_empty()).then(|| line.to_owned())))),
         }
@@ -122,7 +122,7 @@ fn cases_of(contents: Contents, task: Task) -> Result<Vec<Case>> {
     let read = |line: &Line| {
         let case = read_case(line).map_err(|failure| match texts::keys_of(line) {
             keys if failure.kind == ProblemKind::NoRequest => Failure {
-                next: format!("name the text's key with --field (it has {keys}), or {}", failure.next),
+                next: format!("choose the text's key with --field (found {keys}), or {}", failure.next),
                 ..failure
             },
             _ => failure,
@@ -136,8 +136,8 @@ fn cases_of(contents: Contents, task: Task) -> Result<Vec<Case>> {
     let mut cases = match contents {
         Contents::Lines(lines) => each_line(&lines, read)?,
         Contents::Run(run) if run.task.has_questions() != task.has_questions() => {
-            let message = format!("it is a run of the task {}, and this is for the task {task}", run.task);
-            return Err(Failure::invalid(message, "name the model that it is of, or give --task"));
+            let message = format!("this run was recorded for the task {}, not {task}", run.task);
+            return Err(Failure::invalid(message, "pass the model that it was recorded from, or --task"));
         }
         Contents::Run(run) => {
             let cases = run.require_answers().and_then(|()| run.cases())?;

@@ -1,4 +1,4 @@
-//! Traffic that holds texts and no whole requests: a table's column, a log's key, an array, or plain lines.
+//! Builds requests from plain texts: a table column, a key in a JSON log, a JSON array, or lines of text.
 
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
@@ -8,14 +8,14 @@ use crate::task::case::lines::Line;
 use crate::task::{Case, Json, Request, Task};
 use crate::util::{Failure, Result, count, files, some_of};
 
-/// As JSON, since a decision's state may be any value. `None` is a wholly empty row.
+/// Kept as JSON, since a decision request's state can be any value. `None` is an empty row.
 pub type Texts = Vec<Option<Box<RawValue>>>;
 
 pub fn of_strings(strings: impl IntoIterator<Item = Option<String>>) -> Texts {
     strings.into_iter().map(|text| text.map(|text| to_raw_value(&text).expect("a string is JSON"))).collect()
 }
 
-/// A dot in `field` goes into an object, unless a key has it.
+/// A dot in `field` selects a nested key, unless the object has a key with that exact name.
 fn member<'a>(object: &'a str, field: &str) -> Option<&'a RawValue> {
     let members = members(object);
     let named = |name: &str| {
@@ -41,18 +41,18 @@ pub fn of_values(values: &[Line], field: Option<&str>) -> Result<Texts> {
             (_, field) => field.and_then(|field| member(line.text, field)).filter(|value| value.get() != "null"),
         };
         let value = value.ok_or_else(|| {
-            let lacks = field.map_or("is no text".to_owned(), |field| format!("has no value for \"{field}\""));
-            let message = format!("line {}: it {lacks}; its keys are {}", line.number, keys_of(line));
-            Failure::invalid(message, "name the text's key with --field, and take out any line of another kind")
+            let problem = field.map_or("is not a string".to_owned(), |field| format!("has no value for \"{field}\""));
+            let message = format!("line {}: the record {problem}; its keys are {}", line.number, keys_of(line));
+            Failure::invalid(message, "choose the text's key with --field, and remove any lines without it")
         })?;
-        // However its characters were escaped, it is the same request.
+        // Re-encode strings, so that different escapes of the same text give the same request.
         let string = serde_json::from_str::<String>(value.get()).ok().map(|text| text.replace("\r\n", "\n"));
         Ok(of_strings([string]).remove(0).or_else(|| Some(value.to_owned())))
     };
     values.iter().map(text).collect()
 }
 
-/// A request's `questions`, or a request that has them. It comes back on one line.
+/// Accepts a `questions` object, or a request that contains one. Returns the questions as one line of JSON.
 pub fn read_questions(text: &str) -> Result<Box<RawValue>> {
     let given: Request = files::parse_json(text)?;
     let json = given.json();
@@ -63,21 +63,20 @@ pub fn read_questions(text: &str) -> Result<Box<RawValue>> {
     check_keys(&Line { number: 1, text: request.text() })?;
     let example = r#"write it as {"refund": {"type": "noul", "instructions": "Is a refund asked for?"}}"#;
     let is_whole = !request.outline().is_empty() && request.outline().values().all(Option::is_some);
-    if is_whole {
-        Ok(questions)
-    } else {
-        Err(Failure::invalid("it is no object of questions, each with its type", example))
+    if !is_whole {
+        return Err(Failure::invalid("expected a JSON object of questions, each with a type", example));
     }
+    Ok(questions)
 }
 
-/// With a line that says how many rows there were.
+/// Also returns a one-line summary of the rows that were read and skipped.
 pub fn into_cases(texts: Texts, task: Task, questions: Option<&RawValue>) -> Result<(Vec<Case>, String)> {
     let (rows, texts): (usize, Vec<Box<RawValue>>) = (texts.len(), texts.into_iter().flatten().collect());
     let request = |text: &RawValue| match (task.has_questions(), questions) {
         (true, Some(questions)) => Request::compose(Some(text), questions),
         (true, None) => Err(Failure::invalid(
-            "it holds texts, and a decision model needs questions to ask of each",
-            "give them with --questions FILE; for another kind of model, name it or give --task",
+            "the file contains only texts, but a decision model also needs questions",
+            "pass --questions FILE; for another kind of model, pass the model or --task",
         )),
         (false, _) => {
             let request = Request::of(&json!({"text": text}))?;
@@ -90,9 +89,9 @@ pub fn into_cases(texts: Texts, task: Task, questions: Option<&RawValue>) -> Res
     };
     let cases = texts.iter().map(|text| &**text).enumerate().map(case).collect::<Result<Vec<_>>>()?;
     if cases.is_empty() {
-        return Err(Failure::invalid("it holds no text", "name another file, or another --field"));
+        return Err(Failure::invalid("the file contains no text", "use another file, or another --field"));
     }
     let blank = texts.iter().filter(|text| text.get().trim_matches('"').trim().is_empty()).count();
-    let asked = if blank > 0 { format!("; asked {} as an empty text", count(blank, "row")) } else { String::new() };
-    Ok((cases, format!("read {}; skipped {}{asked}", count(rows, "row"), count(rows - texts.len(), "empty row"))))
+    let kept = if blank > 0 { format!("; kept {} with empty text", count(blank, "row")) } else { String::new() };
+    Ok((cases, format!("read {}; skipped {}{kept}", count(rows, "row"), count(rows - texts.len(), "empty row"))))
 }

@@ -1,4 +1,4 @@
-//! A model with no manifest: finding it, hashing its files, and loading it.
+//! A "bare" model is a Hugging Face folder or a GGUF file, which has no manifest. This finds, hashes and loads one.
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -24,14 +24,14 @@ pub struct Bare {
     format: Format,
     weights_path: PathBuf,
     task: Stated<Task>,
-    /// Where a folder was named: which of its weights were taken.
+    /// The weights file that was picked, if the user gave a folder.
     chosen: Option<Stated<String>>,
     name: String,
     hashes: OnceLock<Result<Assignments>>,
 }
 
 impl Bare {
-    /// `None` for a folder or a file that is no such model.
+    /// Returns `None` if `path` is not a Hugging Face folder, an ONNX file or a GGUF file.
     pub fn open(path: &Path, options: &OpenOptions) -> Result<Option<Self>> {
         let (weights, chosen) = if path.is_dir() {
             let Some(weights) = choose_weights(path, options)? else { return Ok(None) };
@@ -52,8 +52,9 @@ impl Bare {
             Format::Gguf(file) => file.task(options)?,
         };
         if let Some(flag) = options.embedding_flag().filter(|_| !task.0.gives_vectors()) {
-            let message = format!("{flag} is for an embedder, and this model's task is {} ({})", task.0, task.1);
-            return Err(Failure::usage(message, "leave it out, or give --task embed"));
+            let message =
+                format!("{flag} is only for embedding models, but this model's task is {} ({})", task.0, task.1);
+            return Err(Failure::usage(message, "remove the flag, or pass --task embed"));
         }
         Ok(Some(Self { format, weights_path: weights, task, chosen, name: model_name(path), hashes: OnceLock::new() }))
     }
@@ -81,7 +82,7 @@ impl Bare {
         }
     }
 
-    /// What no output may replace. Whatever lies beside a graph may be its external data, unless it is a report.
+    /// The files that an output must not overwrite. Any file next to a graph, except a report, may be external data.
     pub fn files(&self) -> Vec<PathBuf> {
         let beside = files::entries(&self.weights_path.with_file_name(".")).unwrap_or_default().into_iter();
         let is_data =
@@ -102,7 +103,7 @@ impl Bare {
         all.into_par_iter().map(hash).collect::<Vec<_>>().into_iter().collect()
     }
 
-    /// With no hashes yet.
+    /// Like `info`, but without hashing the files.
     pub fn outline(&self) -> ModelInfo {
         let (name, path) = (self.name.clone(), self.name.clone());
         ModelInfo { name, path, profile: self.task().to_string(), ..ModelInfo::default() }
@@ -143,13 +144,13 @@ fn choose_weights(folder: &Path, options: &OpenOptions) -> Result<Option<PathBuf
         (None, []) if contents.has_pytorch_weights => Err(how_to_export(folder, options.task)),
         (None, []) => Ok(None),
         (None, several) => Err(Failure::invalid(
-            format!("{} holds several files of weights: {}", folder.display(), relative(folder, several)),
-            format!("name the one to check, as in {}", several[0].display()),
+            format!("{} contains several weights files: {}", folder.display(), relative(folder, several)),
+            format!("pass the one to check, such as {}", several[0].display()),
         )),
     }
 }
 
-/// Names the other weights in the folder, so that nobody takes them for checked.
+/// Also lists the folder's other weights files, so that nobody assumes that they were checked.
 fn describe_choice(folder: &Path, chosen: &Path) -> Stated<String> {
     let inside = files::entries(folder).unwrap_or_default().into_iter().filter(|entry| entry.is_dir());
     let contents = [folder.to_owned()].into_iter().chain(inside).map(|folder| Contents::of(&folder));

@@ -1,4 +1,4 @@
-//! What flags and a model's own files say of how it is run, each with its source.
+//! Detects how to run a model from flags and from its files, and records where each setting came from.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -13,12 +13,12 @@ use crate::task::{
 };
 use crate::util::{Failure, Result, files, limits};
 
-/// A value, and what says so.
+/// A value, and the flag or file that it came from.
 pub type Stated<T> = (T, String);
 
 pub struct DetectedConfig<'a> {
     pub options: &'a OpenOptions,
-    /// Whether the reference's vectors have length 1, if it has any.
+    /// Whether the reference's embeddings have unit length. `None` if it has no embeddings.
     pub reference_is_normalized: Option<bool>,
     pub noted: IndexMap<String, Inferred>,
     pub preprocessing: Preprocessing,
@@ -38,12 +38,12 @@ impl DetectedConfig<'_> {
         let flag = by_flag(self.options.pooling, "--pooling");
         let stated = if flag.is_some() { None } else { stated? };
         self.preprocessing.pooling = self.first("pooling", [(Source::Flag, flag), (Source::Model, stated)]);
-        let message = "the model's files do not say how its tokens' vectors are pooled";
-        let next = "give --pooling mean, cls, last or max, as the model's card says";
+        let message = "the model's files do not specify how token embeddings are pooled";
+        let next = "pass --pooling mean, cls, last or max (see the model card)";
         value_of(&self.preprocessing.pooling).ok_or_else(|| Failure::invalid(message, next))
     }
 
-    /// Notes the first of the candidates that has a value.
+    /// Picks the first candidate that has a value, and records it.
     fn first<T: Display>(
         &mut self,
         name: &str,
@@ -52,7 +52,7 @@ impl DetectedConfig<'_> {
         candidates.into_iter().find_map(|(source, stated)| source.gave(Some(self.note(name, stated?))))
     }
 
-    /// Where the files do not say, scaling a vector is the server's step and not the model's, so the reference does.
+    /// If the model's files do not specify it, normalizing is up to the server, so follow the reference.
     pub fn normalize(&mut self, stated: Option<Stated<bool>>, default: Stated<bool>) {
         let of_reference = self.reference_is_normalized.map(|it| (it, "the lengths of the reference's vectors".into()));
         let flag = by_flag(self.options.normalize, "--normalize");
@@ -65,18 +65,18 @@ impl DetectedConfig<'_> {
         self.preprocessing.normalize = self.first("normalize", candidates);
     }
 
-    /// `stated` is where the model's own library cuts, and `most` is what the model can take.
+    /// `stated` is the length at which the model's library truncates, and `most` is the longest input that it supports.
     pub fn max_length(&mut self, stated: Option<Stated<usize>>, most: Option<Stated<usize>>) -> Result<usize> {
-        let said = match (by_flag(self.options.max_length, "--max-length"), most) {
+        let chosen = match (by_flag(self.options.max_length, "--max-length"), most) {
             (Some((given, _)), Some((most, from))) if given > most => {
-                let message = format!("--max-length {given} is more than the model's {most} positions ({from})");
-                return Err(Failure::invalid(message, format!("give {most} or less")));
+                let message = format!("--max-length {given} exceeds the model's {most} positions ({from})");
+                return Err(Failure::invalid(message, format!("use {most} or less")));
             }
             (Some(given), _) => Some(given),
             (None, most) => stated.into_iter().chain(most).min_by_key(|(length, _)| *length),
         };
-        let unsaid = || Failure::invalid("the model's files do not say where a text is cut", "give --max-length N");
-        let (length, from) = said.filter(|(length, _)| *length > 0).ok_or_else(unsaid)?;
+        let unknown = || Failure::invalid("the model's files do not specify a max length", "pass --max-length N");
+        let (length, from) = chosen.filter(|(length, _)| *length > 0).ok_or_else(unknown)?;
         let length = self.note("max length", (length.min(limits::SEQUENCE_TOKENS.most), from));
         let source = if self.options.max_length.is_some() { Source::Flag } else { Source::Model };
         self.preprocessing.max_length = source.gave(Some(length));
@@ -89,7 +89,7 @@ impl DetectedConfig<'_> {
         ChatTemplate::new(source, special)
     }
 
-    /// Once everything is detected.
+    /// Call this after all settings have been detected.
     pub fn head(
         &self,
         task: Task,
@@ -106,11 +106,11 @@ impl DetectedConfig<'_> {
 #[derive(Clone, Default)]
 pub struct OpenOptions {
     pub skip_hashes: bool,
-    /// For a folder that has none.
+    /// For a folder that has no tokenizer.json.
     pub tokenizer: Option<PathBuf>,
-    /// In place of a package's own.
+    /// Replaces a package's own weights.
     pub weights: Option<PathBuf>,
-    /// These four overrule the files of a model with no manifest.
+    /// These four override what is detected from a Hugging Face folder or GGUF file.
     pub task: Option<Task>,
     pub pooling: Option<Pooling>,
     pub normalize: Option<bool>,
@@ -122,12 +122,12 @@ impl OpenOptions {
         self.tokenizer.iter().chain(&self.weights).cloned().collect()
     }
 
-    /// The first flag given that only an embedder takes.
+    /// The first flag passed that applies only to embedding models.
     pub(super) fn embedding_flag(&self) -> Option<&'static str> {
         self.pooling.map(|_| "--pooling").or(self.normalize.map(|_| "--normalize"))
     }
 
-    /// The first flag given that only a model with no manifest takes.
+    /// The first flag passed that does not apply to decision packages.
     pub(super) fn inference_flag(&self) -> Option<&'static str> {
         self.task.map(|_| "--task").or(self.max_length.map(|_| "--max-length")).or(self.embedding_flag())
     }

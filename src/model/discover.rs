@@ -1,4 +1,4 @@
-//! Finding the packages in folders. Whatever may hold a model is kept, so that it fails if it cannot be opened.
+//! Finds the models in folders. Anything that might be a model is included, so that a broken one fails the check.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -14,20 +14,20 @@ const COMPANION_FILES: [&str; 5] =
 
 pub struct Located {
     pub path: PathBuf,
-    /// Its folder's name, or its path below the folder that was named.
+    /// The model's name, or its path relative to the folder that was searched.
     pub name: String,
 }
 
 #[derive(Default)]
 pub struct Found {
     pub packages: Vec<Located>,
-    /// Files and folders that hold no model.
+    /// Files and folders that were skipped because they contain no model.
     pub left_out: Vec<PathBuf>,
-    /// More than one path was named, or a folder of packages.
+    /// Whether the user gave more than one path, or a folder of models.
     pub several: bool,
 }
 
-/// Replaces each folder of packages by all that is in it, at any depth.
+/// Expands each folder of models into the models that it contains, recursively.
 pub fn discover(paths: &[PathBuf]) -> Found {
     let mut found = Found { several: paths.len() > 1, ..Found::default() };
     for path in paths {
@@ -35,7 +35,7 @@ pub fn discover(paths: &[PathBuf]) -> Found {
         if path.is_dir() && !is_package(path) {
             search.folder(path, false);
         }
-        // It is a model, or a broken one, or holds none. Opening it says which.
+        // The path is a single model, a broken model or no model at all. Opening it will report which.
         if search.packages.iter().all(|only| only.path == *path) {
             found.packages.push(Located { path: path.clone(), name: model_name(path) });
         } else {
@@ -47,7 +47,7 @@ pub fn discover(paths: &[PathBuf]) -> Found {
     found
 }
 
-/// As `discover`, with each graph of a folder that has several.
+/// Like `discover`, but a folder with several ONNX graphs gives one entry per graph.
 pub fn variants(paths: &[PathBuf]) -> Found {
     let mut found = discover(paths);
     let each_graph = |located: Located| match Contents::of(&located.path).graphs {
@@ -68,18 +68,18 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    /// Inside a package, files and folders of weights are that package's own, and only manifests count.
-    fn folder(&mut self, folder: &Path, in_package: bool) {
+    /// Inside a model's folder, weights belong to that model, so only a manifest marks a nested model.
+    fn folder(&mut self, folder: &Path, in_model: bool) {
         if !self.visited.is_new(folder) {
             return;
         }
         let Ok(entries) = files::entries(folder) else { return self.keep(folder) };
         let contents = Contents::of(folder);
-        // In a folder of GGUF files alone, each file is a model.
+        // If a folder has only GGUF files, each file is a separate model.
         let only_ggufs = !contents.ggufs.is_empty() && contents.graphs.is_empty() && !contents.is_a_broken_package;
-        let has_ggufs = only_ggufs && !in_package && !is_package(folder);
+        let has_ggufs = only_ggufs && !in_model && !is_package(folder);
         let has_model_files = !contents.graphs.is_empty() || entries.iter().any(|entry| is_model_file(entry));
-        let holds_model = is_package(folder) || (!in_package && !has_ggufs && has_model_files);
+        let holds_model = is_package(folder) || (!in_model && !has_ggufs && has_model_files);
         match &contents.ggufs[..] {
             _ if !has_ggufs => {}
             [_] => self.keep(folder),
@@ -87,13 +87,13 @@ impl Search<'_> {
         }
         if holds_model {
             self.keep(folder);
-        } else if entries.is_empty() && !in_package {
+        } else if entries.is_empty() && !in_model {
             self.left_out.push(folder.to_owned());
         }
         for entry in entries {
             match fs::metadata(&entry) {
-                Ok(metadata) if metadata.is_dir() => self.folder(&entry, in_package || holds_model),
-                _ if in_package || holds_model || is_weights(&entry, "gguf") => {}
+                Ok(metadata) if metadata.is_dir() => self.folder(&entry, in_model || holds_model),
+                _ if in_model || holds_model || is_weights(&entry, "gguf") => {}
                 Ok(_) if !is_archive(&entry) => self.left_out.push(entry),
                 _ => self.keep(&entry),
             }

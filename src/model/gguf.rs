@@ -1,4 +1,4 @@
-//! A GGUF file with no manifest: its own metadata tells its task, and its own vocabulary splits the text.
+//! A standalone GGUF file. The task is detected from its metadata, and text is tokenized with its embedded vocabulary.
 
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
@@ -11,7 +11,7 @@ use crate::task::{ChatTemplate, Labelling, Output, Pooling, Task};
 use crate::util::{Failure, Result};
 
 const CHAT_TEMPLATE: &str = "tokenizer.chat_template";
-/// llama.cpp's numbers for the kinds of pooling.
+/// Values of llama.cpp's `llama_pooling_type`.
 const POOLINGS: [(u64, Pooling); 3] = [(1, Pooling::Mean), (2, Pooling::Cls), (3, Pooling::Last)];
 const RANK_POOLING: u64 = 4;
 
@@ -23,12 +23,12 @@ pub struct BareGguf {
 impl BareGguf {
     pub fn open(path: &Path, options: &OpenOptions) -> Result<Self> {
         if options.tokenizer.is_some() {
-            return Err(Failure::usage("a GGUF with no manifest has its own vocabulary", "leave out --tokenizer"));
+            return Err(Failure::usage("a GGUF file has its own vocabulary", "remove --tokenizer"));
         }
         let header = shards::read(path)?;
         if header.vocabulary.is_empty() {
-            let message = format!("{} has no vocabulary, so it cannot read a text", path.display());
-            return Err(Failure::invalid(message, "name the language model's own file, or its package's folder"));
+            let message = format!("{} has no vocabulary, so it cannot tokenize text", path.display());
+            return Err(Failure::invalid(message, "pass the language model's GGUF file, or its package folder"));
         }
         Ok(Self { path: path.to_owned(), header })
     }
@@ -42,7 +42,7 @@ impl BareGguf {
         self.header.text("general.architecture").unwrap_or_default()
     }
 
-    /// One of the architecture's own settings.
+    /// Looks up the metadata key `<architecture>.<name>`.
     fn setting(&self, name: &str) -> Option<Stated<u64>> {
         let key = format!("{}.{name}", self.architecture());
         Some((self.header.number(&key)?, format!("the GGUF's {key}")))
@@ -58,8 +58,8 @@ impl BareGguf {
             Some((1.., from)) => Ok((Task::Embed, from)),
             _ if self.predicts_tokens() => Ok((Task::NextToken, "the GGUF names no pooling".into())),
             _ => Err(Failure::invalid(
-                format!("{} is an encoder that names no pooling, so its task is unknown", self.path.display()),
-                "give --task rerank, or --task embed with --pooling mean, cls or last",
+                format!("{} is an encoder with no pooling type, so its task is unknown", self.path.display()),
+                "pass --task rerank, or --task embed with --pooling mean, cls or last",
             )),
         })
     }
@@ -73,11 +73,12 @@ impl BareGguf {
         match task.definition().output {
             Output::VocabularyLogits if self.predicts_tokens() => chat = self.chat_template(detected),
             Output::Embedding if self.architecture() != "t5" => self.detect_pooling(detected)?,
-            Output::OneLogit if self.gives_one_logit() => {}
+            Output::OneLogit if self.outputs_one_logit() => {}
             _ => {
                 let (path, architecture) = (self.path.display(), self.architecture());
                 let message = format!("driftgate cannot run {path} ({architecture}) for the task {task}");
-                let next = "a GGUF may be a decoder (next-token), an embedder, or a reranker with one logit; for others, use ONNX or --command";
+                let next = "use ONNX or --command; GGUF works only for decoders (next-token), \
+                            embedding models and rerankers with one logit";
                 return Err(Failure::invalid(message, next));
             }
         }
@@ -92,8 +93,8 @@ impl BareGguf {
         Ok((detected.head(task, Labelling::default(), chat, None), weights))
     }
 
-    /// Qwen3's rerankers give two probabilities in its place, for a prompt of their own.
-    fn gives_one_logit(&self) -> bool {
+    /// False for Qwen3 rerankers, which output two probabilities and need a special prompt.
+    fn outputs_one_logit(&self) -> bool {
         let tensor = |name: &str| self.header.tensors.iter().find(|tensor| tensor.name == name);
         let head = tensor("cls.output.weight").or(tensor("cls.weight"));
         head.is_some_and(|head| head.dimensions.get(1).is_none_or(|&rows| rows == 1))
@@ -103,7 +104,7 @@ impl BareGguf {
         let named = |(number, from)| Some((POOLINGS.iter().find(|(known, _)| *known == number)?.1, from));
         let pooling = detected.pooling(Ok(self.setting("pooling_type").and_then(named)))?;
         if pooling == Pooling::Max {
-            return Err(Failure::usage("llama.cpp has no max pooling", "give --pooling mean, cls or last"));
+            return Err(Failure::usage("llama.cpp has no max pooling", "pass --pooling mean, cls or last"));
         }
         detected.normalize(None, (true, "as llama-server does by default".into()));
         Ok(())

@@ -17,20 +17,20 @@ pub enum Weights {
         padding: Padding,
     },
     Gguf {
-        /// With the tensors of every shard.
+        /// Includes the tensors of every shard.
         header: Box<Gguf>,
         decoding: Decoding,
         later_shards: Vec<PathBuf>,
     },
 }
 
-/// What turns requests into rows.
+/// Converts requests into token sequences.
 pub enum Head {
     Decision(Profile),
     Text {
         task: Task,
         planner: Box<TextModel>,
-        /// A GGUF has its own, in the worker.
+        /// `None` for a GGUF file, which llama.cpp tokenizes in the worker.
         tokenizer: Option<Box<TextTokenizer>>,
     },
 }
@@ -38,7 +38,7 @@ pub enum Head {
 /// Everything that a local run needs, verified.
 pub struct Model {
     pub head: Head,
-    /// Never resolved: ONNX Runtime looks for external data beside the link, and llama.cpp for a shard's name in it.
+    /// Symlinks stay unresolved: ONNX Runtime finds external data next to the link, and llama.cpp parses its name.
     pub weights_path: PathBuf,
     pub weights: Weights,
     pub info: ModelInfo,
@@ -62,18 +62,18 @@ impl Model {
         [vec![self.weights_path.clone()], others].concat()
     }
 
-    /// In place of the hashes that a manifest states.
+    /// Replaces the manifest's weights hashes with those of the files in use.
     pub(super) fn hash_weights(&mut self) -> Result<()> {
         self.info.files.retain(|role, _| !role.starts_with("weights"));
-        for (place, path) in self.weights_files().iter().enumerate() {
-            let role = if place == 0 { "weights".to_owned() } else { format!("weights.data[{}]", place - 1) };
-            self.info.files.shift_insert(place, role, files::sha256_of_file(path)?);
+        for (index, path) in self.weights_files().iter().enumerate() {
+            let role = if index == 0 { "weights".to_owned() } else { format!("weights.data[{}]", index - 1) };
+            self.info.files.shift_insert(index, role, files::sha256_of_file(path)?);
         }
         self.info.weights_sha256 = self.info.files.get("weights").cloned();
         Ok(())
     }
 
-    /// Reads every weight.
+    /// Hashes every tensor, so it reads the weights in full.
     pub fn digests(&self) -> Result<Digests> {
         match self.weights.engine() {
             Engine::Onnx => digests::of_onnx(&self.weights_path),
@@ -88,10 +88,10 @@ impl Model {
         }
     }
 
-    /// The most tokens in one sequence.
+    /// The maximum number of tokens in a sequence.
     pub fn max_length(&self) -> usize {
         let of_manifest = self.profile().map(|profile| profile.limits.max_tokens);
-        of_manifest.or(value_of(&self.preprocessing.max_length)).expect("a model with no length does not load")
+        of_manifest.or(value_of(&self.preprocessing.max_length)).expect("loading fails without a max length")
     }
 }
 
@@ -131,9 +131,9 @@ impl Weights {
         }
     }
 
-    /// The types of the weight matrices: the narrow ones, if there are any.
+    /// The reduced-precision types among the weight matrices, or `F32` if there are none.
     pub(super) fn types(&self) -> Vec<String> {
-        let narrow = weights::count_by_type(self.tensors().iter().filter(|tensor| tensor.is_low_precision()));
-        if narrow.is_empty() { vec!["F32".to_owned()] } else { narrow.into_keys().map(str::to_owned).collect() }
+        let reduced = weights::count_by_type(self.tensors().iter().filter(|tensor| tensor.is_low_precision()));
+        if reduced.is_empty() { vec!["F32".to_owned()] } else { reduced.into_keys().map(str::to_owned).collect() }
     }
 }

@@ -1,4 +1,4 @@
-//! noulxp.json (SPEC.md 4.2).
+//! The noulxp.json manifest (section 4.2 of the NoulXP specification), and verification of its hashes.
 
 use std::fs;
 use std::path::Path;
@@ -65,12 +65,10 @@ impl Manifest {
     }
 
     fn parse(text: &str) -> Result<(Self, ModelInfo)> {
-        // The version comes first: a newer manifest may differ in any other way.
+        // Check the version first, since a newer manifest may not parse at all.
         let members: Map<String, Value> = files::parse_json(text)?;
         if let Some(standard) = members.get("standard").filter(|&standard| Standard::deserialize(standard).is_err()) {
-            let message = format!(
-                "the package follows the standard {standard}, and this driftgate runs noulxp/0.1 and noulxp/0.2"
-            );
+            let message = format!("the package uses {standard}, but this driftgate supports noulxp/0.1 and noulxp/0.2");
             return Err(Failure::invalid(message, "upgrade driftgate, or export the package for noulxp/0.2"));
         }
         let manifest: Self = files::parse_json(text)?;
@@ -88,7 +86,7 @@ impl Manifest {
             let escapes = path.starts_with('/') || path.split('/').any(|part| part == "..");
             if escapes || path.is_empty() || path.contains(['\\', ':', '\0']) {
                 let message = format!("{role}: '{path}' is not a path inside the package");
-                return Err(Failure::invalid(message, "use a relative path with / between its parts, and no '..'"));
+                return Err(Failure::invalid(message, "use a relative path with / separators and no '..'"));
             }
         }
         let hashes = manifest.model_entries().filter_map(|(role, entry)| Some((role, entry.sha256.clone()?)));
@@ -107,11 +105,11 @@ impl Manifest {
         if self.profile == ProfileName::EncoderMarkers { Engine::Onnx } else { Engine::Llama }
     }
 
-    /// The template or the prompt, whichever the profile has.
+    /// The template file or the prompt file, depending on the profile.
     pub fn wording(&self) -> Result<(&'static str, &FileEntry)> {
         let (role, entry) =
             if self.engine() == Engine::Onnx { ("template", &self.template) } else { ("prompt", &self.prompt) };
-        let missing = || Failure::invalid(format!("the manifest names no {role}"), "export the package again");
+        let missing = || Failure::invalid(format!("the manifest has no {role} entry"), "export the package again");
         Ok((role, entry.as_ref().ok_or_else(missing)?))
     }
 
@@ -132,7 +130,7 @@ pub fn verify_sha256(path: &Path, stated: Option<&str>) -> Result<()> {
     let name = path.display();
     let Some(stated) = stated else {
         let message = format!("{name} has no sha256 in the manifest");
-        return Err(Failure::invalid(message, "add its sha256; --no-hashes runs it unverified"));
+        return Err(Failure::invalid(message, "add its sha256, or pass --no-hashes to skip verification"));
     };
     let actual = files::sha256_of_file(path)?;
     if actual.eq_ignore_ascii_case(stated) {
@@ -142,14 +140,14 @@ pub fn verify_sha256(path: &Path, stated: Option<&str>) -> Result<()> {
     let text = (size <= limits::TOKENIZER_FILE.most as u64).then(|| fs::read_to_string(path).ok()).flatten();
     let unix = text.map(|text| text.replace("\r\n", "\n"));
     if unix.is_some_and(|unix| files::sha256(&unix) == stated || files::sha256(unix.replace('\n', "\r\n")) == stated) {
-        let message = format!(
-            "{name} does not match its sha256 because its line ends were converted (CRLF and LF), as git's autocrlf does"
-        );
+        let message =
+            format!("{name} does not match its sha256: its line endings were converted, as by git's autocrlf");
         return Err(Failure::invalid(message, "put `* -text` in the package's .gitattributes, and check it out again"));
     }
     Err(Failure::invalid(
         format!(
-            "{name} ({size} bytes) does not match its sha256: it is half-downloaded or was changed (stated {stated}, found {actual})"
+            "{name} ({size} bytes) does not match its sha256: it is incomplete or was modified \
+             (expected {stated}, found {actual})"
         ),
         "download the file again; if you changed it on purpose, put the new sha256 in the manifest",
     ))

@@ -1,4 +1,4 @@
-//! The model and the reference of a NoulXP or OpenDXP folder.
+//! Loads the model and the conformance file of a NoulXP or OpenDXP package.
 
 use std::path::{Path, PathBuf};
 
@@ -18,15 +18,15 @@ fn within<T>(path: &Path, result: Result<T>) -> Result<T> {
     result.map_err(|failure| failure.at(path.display()))
 }
 
-/// A parser would call a file of the other format damaged.
+/// Without this check, the parser would report a file in the other format as damaged.
 pub fn check_format(weights: &Path, engine: Engine) -> Result<()> {
     files::check_present(weights)?;
     if files::start_of(weights).starts_with("GGUF") == (engine == Engine::Llama) {
         return Ok(());
     }
     let message =
-        format!("--weights {} is not of this package's format, which {} runs", weights.display(), engine.name());
-    Err(Failure::invalid(message, "name another quantization of its own weights"))
+        format!("--weights {} is in the wrong format: this package runs on {}", weights.display(), engine.name());
+    Err(Failure::invalid(message, "pass another quantization of the package's weights"))
 }
 
 pub struct Folder<'a> {
@@ -58,7 +58,7 @@ impl Folder<'_> {
         let entries: Vec<&FileEntry> = self.manifest.model_entries().filter(is_used).map(|(_, entry)| entry).collect();
         self.other_weights.into_iter().try_for_each(|path| check_format(path, self.manifest.engine()))?;
         entries.iter().try_for_each(|entry| files::check_present(&self.file(entry)))?;
-        // Parsing runs nothing, so it need not wait for the hashes; a mismatch is still the failure that is told.
+        // Parsing executes nothing, so it can overlap with hashing. A hash mismatch takes priority over a parse error.
         let (mismatch, model) =
             rayon::join(|| entries.par_iter().find_map_first(|entry| self.verify(entry).err()), || self.parse_model());
         mismatch.map_or(model, Err)
@@ -90,8 +90,7 @@ impl Folder<'_> {
                 let profile = within(&path, Profile::causal(prompt, tokens, manifest.limits, calibration))?;
                 let size = header.vocabulary_size();
                 if let Some(id) = profile.label_ids().into_iter().find(|&id| u64::from(id) >= size) {
-                    let message =
-                        format!("a label's token, {id}, is outside the vocabulary of {}", weights_path.display());
+                    let message = format!("label token {id} is outside the vocabulary of {}", weights_path.display());
                     return Err(Failure::invalid(message, "use the tokenizer that belongs to these weights"));
                 }
                 (profile, Weights::Gguf { header: header.into(), decoding, later_shards: Vec::new() })
@@ -117,7 +116,7 @@ impl Folder<'_> {
         ];
         for (name, stated, found) in counts {
             if let Some(stated) = stated.filter(|&stated| stated != found) {
-                let message = format!("{} holds {found} {name}, and the manifest states {stated}", path.display());
+                let message = format!("{} has {found} {name}, but the manifest says {stated}", path.display());
                 let next = "download the package again, or record its conformance file again";
                 return Err(Failure::invalid(message, next));
             }

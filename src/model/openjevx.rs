@@ -1,4 +1,4 @@
-//! An OpenJevX folder: fixed file names, and a config.json that hashes the graph alone.
+//! An OpenJevX folder. Its file names are fixed, and its config.json has a hash for the graph only.
 
 use std::path::Path;
 
@@ -40,7 +40,7 @@ pub fn model(
     let signature = Signature::of_decisions(&graph, OPENJEVX_NAMES).map_err(|it| it.at(weights_path.display()))?;
     graph.check_external(&weights_path, &[])?;
 
-    // The server prefers the folder's own.
+    // The OpenJevX server also prefers the folder's tokenizer.
     let Some(tokenizer) = Some(root.join(TOKENIZER)).filter(|path| path.exists()).or(options.tokenizer.clone()) else {
         let message = format!("{} has no {TOKENIZER}, so its server uses a built-in one", root.display());
         return Err(Failure::invalid(message, "pass ModernBERT's tokenizer.json with --tokenizer FILE"));

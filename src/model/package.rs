@@ -1,4 +1,4 @@
-//! A model in any of its formats.
+//! Opens a model in any supported format.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -21,19 +21,19 @@ pub(super) enum Format {
     Bare(Box<Bare>),
 }
 
-/// A package whose manifest has been read. Its model and its reference are read only when they are needed.
+/// A model on disk whose metadata has been read. Its weights and its conformance file are loaded on demand.
 pub struct StoredModel {
     pub(super) root: PathBuf,
-    /// For a model with no manifest, the path that was named.
+    /// For a Hugging Face folder or GGUF file, the path that the user gave.
     pub(super) manifest_path: PathBuf,
     pub(super) format: Format,
     options: OpenOptions,
     pub info: ModelInfo,
 }
 
-/// The files that an output must not replace, as far as a possibly broken manifest tells.
+/// The model's files, which an output must not overwrite. If the manifest is broken, the list may be incomplete.
 pub fn files_of(path: &Path) -> Vec<PathBuf> {
-    // With any task, since the files are the same.
+    // The task does not affect the list of files.
     let any_task = OpenOptions { task: Some(Task::Embed), ..OpenOptions::default() };
     if let Some(bare) = (!is_package(path)).then(|| Bare::open(path, &any_task).ok()).flatten().flatten() {
         return bare.files();
@@ -50,16 +50,16 @@ fn no_manifest(folder: &Path) -> Failure {
     }
     let (folder, graph) = (folder.display(), openjevx::GRAPH);
     Failure::invalid(
-        format!("{folder} has no noulxp.json, odxp.json or {graph}, and is no folder of a model.onnx or a GGUF"),
-        "finish copying it, or name a model's folder, its .onnx or .gguf file, a manifest, or a folder of models",
+        format!("{folder} has no noulxp.json, odxp.json, {graph}, model.onnx or GGUF file"),
+        "finish copying it, or pass a model folder, an .onnx or .gguf file, a manifest, or a folder of models",
     )
 }
 
 fn not_a_manifest(file: &Path) -> Option<Failure> {
     let (what, next) = match file.extension().and_then(|extension| extension.to_str()) {
-        Some("onnx") => ("a file of weights, not a package", "name the package's folder, which has its manifest"),
-        Some("safetensors") => ("a file of PyTorch weights", "name its folder, for the command that exports it"),
-        _ if is_archive(file) => ("an archive, which may hold a model", "unpack it, or move it out of the folder"),
+        Some("onnx") => ("a weights file, not a package", "pass the package folder, which contains the manifest"),
+        Some("safetensors") => ("a PyTorch weights file", "pass its folder to see the ONNX export command"),
+        _ if is_archive(file) => ("an archive, which may contain a model", "unpack it, or move it out of the folder"),
         _ => return None,
     };
     Some(Failure::invalid(format!("{} is {what}", file.display()), next))
@@ -68,16 +68,17 @@ fn not_a_manifest(file: &Path) -> Option<Failure> {
 impl StoredModel {
     pub fn open(path: &Path, options: &OpenOptions) -> Result<Self> {
         let is_folder = match fs::metadata(path) {
-            // A missing shard has a message of its own.
+            // A missing GGUF shard gets a more specific message later.
             Err(error) if !is_weights(path, "gguf") => return Err(files::unreadable(path, &error)),
             metadata => metadata.is_ok_and(|metadata| metadata.is_dir()),
         };
-        // A package's graph is nothing without it, while its GGUF is a language model too.
-        let of_a_package = is_package(path) || (is_weights(path, "onnx") && is_package(&path.with_file_name(".")));
-        if !of_a_package && let Some(bare) = Bare::open(path, options)? {
+        // A package's ONNX graph is unusable without the package, but its GGUF also works as a plain language model.
+        let is_in_package = is_package(path) || (is_weights(path, "onnx") && is_package(&path.with_file_name(".")));
+        if !is_in_package && let Some(bare) = Bare::open(path, options)? {
             if options.weights.is_some() {
-                let message = format!("--weights is for a package, and {} has no manifest", path.display());
-                return Err(Failure::usage(message, "name the other .onnx or .gguf file in its place"));
+                let message =
+                    format!("--weights is only for decision packages, but {} has no manifest", path.display());
+                return Err(Failure::usage(message, "pass the other .onnx or .gguf file as the model instead"));
             }
             let (info, format) = (bare.outline(), Format::Bare(bare.into()));
             let root = path.to_owned();
@@ -89,9 +90,8 @@ impl StoredModel {
             true => manifest_in(path).ok_or_else(|| no_manifest(path))?,
         };
         if let Some(flag) = options.inference_flag() {
-            let message =
-                format!("{flag} is for a model with no manifest, and {} is a decision package", path.display());
-            return Err(Failure::usage(message, "leave it out"));
+            let message = format!("{flag} does not apply to {}, which is a decision package", path.display());
+            return Err(Failure::usage(message, "remove the flag"));
         }
         let (format, info) = if manifest_path.ends_with(openjevx::CONFIG) {
             openjevx::open(&manifest_path).map(|(config, info)| (Format::OpenJevX(config), info))?
@@ -115,18 +115,18 @@ impl StoredModel {
         if let Format::Bare(bare) = &self.format { bare.task() } else { Task::Decision }
     }
 
-    /// Its own cases, or else the task's built-in ones.
+    /// The cases in the package's conformance file, or else the task's built-in cases.
     pub fn usual_cases(&self) -> Result<Vec<Case>> {
         let with_chats = matches!(&self.format, Format::Bare(bare) if bare.has_chat_template());
         self.conformance()?.map_or_else(|| Ok(input::builtin_cases(self.task(), with_chats)), |own| own.cases())
     }
 
-    /// Hashes the files of a model with no manifest, which is all that names it.
+    /// Hashes a Hugging Face folder or GGUF file, since nothing else identifies it. A manifest already has hashes.
     pub fn identify(&self) -> Result<ModelInfo> {
         if let Format::Bare(bare) = &self.format { bare.info() } else { Ok(self.info.clone()) }
     }
 
-    /// The manifest, and every file that it names.
+    /// The manifest, and every file that it lists.
     pub fn files(&self) -> Vec<PathBuf> {
         let named = match &self.format {
             Format::NoulXp(manifest) => manifest.entries().map(|(_, entry)| self.root.join(&entry.path)).collect(),
@@ -136,7 +136,7 @@ impl StoredModel {
         [named, vec![self.manifest_path.clone()]].concat()
     }
 
-    /// Adds what names this model to the context of a run.
+    /// Adds this model's identity and caveats to a run's context.
     pub fn describe(&self, context: RunContext) -> RunContext {
         let other_weights = self.options.weights.as_ref().map(|path| {
             let file = path.file_name().unwrap_or_default().to_string_lossy();
@@ -158,7 +158,7 @@ impl StoredModel {
         Folder { root: &self.root, manifest, info: &self.info, skip_hashes, other_weights: weights.as_deref() }
     }
 
-    /// `reference` tells whether to normalize an embedder's vectors, where nothing else does.
+    /// `reference` decides whether to normalize embeddings when neither a flag nor the model's files do.
     pub fn model(&self, reference: Option<&Run>) -> Result<Model> {
         let mut model = match &self.format {
             Format::Bare(bare) => bare.model(&self.options, reference.and_then(Run::is_normalized))?,
@@ -174,7 +174,7 @@ impl StoredModel {
         Ok(model)
     }
 
-    /// `None` for a model that has none, or none that can be read.
+    /// Returns `None` if the model has no calibration or it cannot be read.
     pub fn calibration(&self) -> Option<Calibration> {
         match &self.format {
             Format::NoulXp(manifest) => self.folder(manifest).calibration().ok(),

@@ -1,4 +1,4 @@
-//! What a path holds, told by the names of its files.
+//! Detects what a path contains from file names alone.
 
 use std::path::{Path, PathBuf};
 
@@ -14,19 +14,19 @@ pub fn manifest_in(folder: &Path) -> Option<PathBuf> {
     MANIFEST_NAMES.into_iter().find_map(present).or_else(openjevx)
 }
 
-/// Whether `path` names a package and not a file of cases.
+/// Whether `path` is a decision package's folder or manifest.
 pub fn is_package(path: &Path) -> bool {
     if path.is_dir() { manifest_in(path).is_some() } else { MANIFEST_NAMES.iter().any(|name| path.ends_with(name)) }
 }
 
-/// The name of a package's folder, however the package was named.
+/// The name of a package's folder, whether `path` is the folder or a file in it.
 pub(super) fn folder_name(path: &Path) -> String {
     let absolute = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
     let folder = if absolute.is_file() { absolute.parent().unwrap_or(&absolute) } else { &absolute };
     folder.file_name().map_or_else(|| "package".to_owned(), |name| name.to_string_lossy().into_owned())
 }
 
-/// What a model is called in reports, however it was named.
+/// The model's name in reports, whether `path` is its folder or one of its files.
 pub fn model_name(path: &Path) -> String {
     let is_file = is_weights(path, "gguf") || (is_weights(path, "onnx") && !path.ends_with(openjevx::GRAPH));
     if !is_file && (is_package(path) || !path.is_dir()) {
@@ -37,7 +37,7 @@ pub fn model_name(path: &Path) -> String {
     let names: Vec<&str> = names.iter().map(|name| &**name).collect();
     let (file, folders) = names.split_at(usize::from(is_file));
     let folder = match if is_file { folders.strip_prefix(&["onnx"]).unwrap_or(folders) } else { folders } {
-        // The hub's cache keeps a model in `models--OWNER--NAME/snapshots/COMMIT`.
+        // The Hugging Face cache stores a model in `models--OWNER--NAME/snapshots/COMMIT`.
         [_, "snapshots", repository, ..] => repository.rsplit("--").next().unwrap_or_default(),
         [folder, _, ..] if *folder != ".." => folder,
         _ => "model",
@@ -53,17 +53,17 @@ pub fn is_archive(path: &Path) -> bool {
     path.extension().is_some_and(|extension| ARCHIVES.iter().any(|known| extension.eq_ignore_ascii_case(known)))
 }
 
-/// Only a package has these.
+/// Files that only a decision package has.
 const PACKAGE_FILES: [&str; 6] =
     ["noulxp.json", "odxp.json", "conformance.json", "calibration.json", "prompt.json", "template.json"];
 
 pub struct Contents {
-    /// In the folder, or in its `onnx`.
+    /// The ONNX files in the folder and in its `onnx` subfolder.
     pub graphs: Vec<PathBuf>,
-    /// The first shard of each, whether or not it is there.
+    /// The first shard of each GGUF model, even if that shard is missing.
     pub ggufs: Vec<PathBuf>,
     pub has_pytorch_weights: bool,
-    /// It has a package's files and no manifest, so its weights must not pass for another kind of model.
+    /// The folder has a package's files but no manifest. Its weights must not be mistaken for another kind of model.
     pub is_a_broken_package: bool,
 }
 

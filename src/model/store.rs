@@ -1,4 +1,4 @@
-//! `record --into-package`: a new conformance file and the manifest that names it, both or neither.
+//! `record --into-package`: writes a new conformance file and updates the manifest, so that both change or neither.
 
 use std::fs;
 
@@ -32,14 +32,14 @@ fn conformance_line(result: &CaseResult) -> String {
         expected: expected.collect(),
         error: result.refusal.as_ref().map(|message| json!({"type": "request_refused", "message": message})),
     };
-    // A line break in JSON is never inside a string.
+    // This is safe because JSON strings never contain a raw line break.
     serde_json::to_string(&line).expect("a case is JSON").replace(['\r', '\n'], " ") + "\n"
 }
 
 impl StoredModel {
     pub fn conformance_name(&self) -> Result<String> {
         let Format::NoulXp(manifest) = &self.format else {
-            let message = "an OpenJevX folder or a model with no manifest has no place for a conformance file";
+            let message = "only a NoulXP or OpenDXP package can store a conformance file";
             return Err(Failure::usage(message, "record with --output FILE"));
         };
         Ok(manifest.conformance.as_ref().map_or("conformance.jsonl", |entry| &entry.file.path).to_owned())
@@ -48,8 +48,8 @@ impl StoredModel {
     pub fn store_conformance(&self, run: &Run) -> Result<()> {
         if run.runtime.libraries.is_empty() {
             return Err(Failure::invalid(
-                "the command did not state its provenance, and only the model's own code may record a conformance file",
-                r#"have it write {"provenance": {...}} first, with its libraries, dtype and device"#,
+                "the command did not report its provenance; only the model's own code may record a conformance file",
+                r#"make it print {"provenance": {...}} first, with its libraries, dtype and device"#,
             ));
         }
         let text: String = run.results.iter().map(conformance_line).collect();
@@ -70,13 +70,13 @@ impl StoredModel {
             manifest["conformance"]["path"] = name.into();
             files::write_json(&self.manifest_path, &manifest)
         };
-        // Two files cannot be renamed at once. By way of a spare name, the manifest is right at every instant.
+        // Two files cannot be replaced atomically. Going through a temporary name keeps the manifest valid throughout.
         let name = self.conformance_name()?;
-        let spare = format!("conformance-{}.jsonl", &files::sha256(&text)[..12]);
-        store_as(&spare)?;
-        if name != spare {
+        let temporary = format!("conformance-{}.jsonl", &files::sha256(&text)[..12]);
+        store_as(&temporary)?;
+        if name != temporary {
             store_as(&name)?;
-            let _ = fs::remove_file(self.root.join(spare));
+            let _ = fs::remove_file(self.root.join(temporary));
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! How a command ends: the exit codes, and failures that say what to do next.
+//! Exit codes, and errors that tell the user what to do next.
 
 use std::fmt;
 
@@ -43,13 +43,13 @@ impl Outcome {
         }
     }
 
-    /// Nothing judged is not a pass.
+    /// An empty list is `CouldNotRun`, since checking nothing must not pass.
     pub fn worst(outcomes: impl IntoIterator<Item = Self>) -> Self {
         outcomes.into_iter().max().unwrap_or(Self::CouldNotRun)
     }
 }
 
-/// What a program can act on, whatever the message's words. The first five say no more than the exit code.
+/// A stable error code for programs, independent of the message. The first five only mirror the exit code.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ProblemKind {
@@ -58,7 +58,7 @@ pub enum ProblemKind {
     NotAsAsked,
     InvalidInput,
     CouldNotRun,
-    /// The run's own evidence does not show all of its work on the device.
+    /// The run's placement evidence does not show that all of its work ran on the device.
     Placement,
     /// One of the extra runs of `--invariance` failed, which the run's own evidence does not show.
     InvarianceRun,
@@ -74,7 +74,7 @@ pub enum ProblemKind {
     Unfinished,
     Timeout,
     Crash,
-    /// A later release wrote it.
+    /// A kind that was added in a later release.
     #[default]
     #[serde(other)]
     Unknown,
@@ -100,7 +100,7 @@ pub struct Failure {
     pub kind: ProblemKind,
     pub message: String,
     pub next: String,
-    /// Another program's own words. They may quote a request, so `--redact` drops them.
+    /// Output from another program. It may quote a request, so `--redact` removes it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
 }
@@ -135,7 +135,7 @@ impl Failure {
         self
     }
 
-    /// Puts the place in front of the message.
+    /// Prefixes the message with a location, such as a path.
     pub fn at(mut self, place: impl fmt::Display) -> Self {
         self.message = format!("{place}: {}", self.message);
         self
@@ -150,7 +150,7 @@ impl fmt::Display for Failure {
 
 impl std::error::Error for Failure {}
 
-/// An error that nothing foresaw still ends as "could not run", never as a pass.
+/// An unexpected error ends as "could not run", never as a pass.
 impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Self {
         error.downcast().unwrap_or_else(|error| {

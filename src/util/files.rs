@@ -18,7 +18,7 @@ use crate::util::{Failure, Result};
 pub const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 const LFS_MAGIC: &[u8] = b"version https://git-lfs";
 
-/// `-` stands for standard input or output.
+/// `-` means stdin or stdout.
 pub fn is_stdio(path: &Path) -> bool {
     path.as_os_str() == "-"
 }
@@ -40,18 +40,21 @@ pub fn start_of(path: &Path) -> String {
 pub fn check_present(path: &Path) -> Result<()> {
     let unreadable = |error| unreadable(path, &error);
     if !fs::metadata(path).map_err(unreadable)?.is_file() {
-        return Err(Failure::invalid(format!("{} is not a file", path.display()), "download the package again"));
+        return Err(Failure::invalid(
+            format!("{} is not a file", path.display()),
+            "replace it with a regular file, or download it again",
+        ));
     }
     let mut start = Vec::new();
     File::open(path).and_then(|file| file.take(1024).read_to_end(&mut start)).map_err(unreadable)?;
     refuse_lfs_pointer(path, &start)
 }
 
-/// Where a chain of symbolic links ends, whether or not a file is there yet.
+/// Follows a chain of symlinks to its end, even if the target does not exist yet.
 pub fn link_target(path: &Path) -> PathBuf {
-    const MOST_LINKS: usize = 40;
+    const MAX_LINKS: usize = 40;
     let follow = |path: &PathBuf| Some(path.with_file_name("").join(fs::read_link(path).ok()?));
-    std::iter::successors(Some(path.to_owned()), follow).take(MOST_LINKS).last().unwrap_or_default()
+    std::iter::successors(Some(path.to_owned()), follow).take(MAX_LINKS).last().unwrap_or_default()
 }
 
 pub fn unreadable(path: &Path, error: &io::Error) -> Failure {
@@ -62,7 +65,7 @@ pub fn unreadable(path: &Path, error: &io::Error) -> Failure {
     Failure::invalid(format!("cannot read {}: {error}", path.display()), next)
 }
 
-/// The bytes of a file or of standard input, unpacked if they are gzip.
+/// Reads a file or stdin, and decompresses it if it is gzipped.
 pub fn read_bytes(path: &Path, limit: &Limit) -> Result<Vec<u8>> {
     let unreadable = |error| unreadable(path, &error);
     let admit = |size| limit.admit(size).map_err(|failure| failure.at(path.display()));
@@ -73,9 +76,9 @@ pub fn read_bytes(path: &Path, limit: &Limit) -> Result<Vec<u8>> {
         Box::new(File::open(path).map_err(unreadable)?)
     };
     let mut source = BufReader::new(source);
-    let packed = source.fill_buf().map_err(unreadable)?.starts_with(GZIP_MAGIC);
+    let is_gzip = source.fill_buf().map_err(unreadable)?.starts_with(GZIP_MAGIC);
     let source: Box<dyn Read> =
-        if packed { Box::new(flate2::bufread::MultiGzDecoder::new(source)) } else { Box::new(source) };
+        if is_gzip { Box::new(flate2::bufread::MultiGzDecoder::new(source)) } else { Box::new(source) };
     let mut bytes = Vec::new();
     source.take(limit.most as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)?;
     admit(bytes.len())?;
@@ -87,7 +90,7 @@ pub fn read_text(path: &Path, limit: &Limit) -> Result<String> {
     let bytes = read_bytes(path, limit)?;
     let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed || text.contains('\0') {
-        let line = text.split(['\u{fffd}', '\0']).next().map_or(0, |sound| sound.matches('\n').count()) + 1;
+        let line = text.split(['\u{fffd}', '\0']).next().map_or(0, |valid| valid.matches('\n').count()) + 1;
         let message = format!("{} line {line}: not {} text", path.display(), encoding.name());
         return Err(Failure::invalid(message, "save the file as UTF-8"));
     }
@@ -106,7 +109,7 @@ fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
     ))
 }
 
-/// Parses JSON, and names the member at fault.
+/// Parses JSON. An error includes the path of the invalid field.
 pub fn parse_json<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
     let invalid = |message: String| Failure::invalid(message, "correct the file, or download it again");
     let mut json = serde_json::Deserializer::from_str(text);
@@ -140,14 +143,14 @@ pub fn sha256_of_stream(stream: impl Read) -> io::Result<String> {
 }
 
 pub fn same_file(a: &Path, b: &Path) -> bool {
-    // A file that is not there yet is known by its folder and its name.
+    // A file that does not exist yet is identified by its folder and its name.
     let in_folder =
         |path: &Path| Some(fs::canonicalize(std::path::absolute(path).ok()?.parent()?).ok()?.join(path.file_name()?));
     let resolved = |path: &Path| fs::canonicalize(path).ok().or_else(|| in_folder(path));
     a == b || resolved(a).is_some_and(|a| Some(a) == resolved(b))
 }
 
-/// A device or a pipe: written in place and once, since a rename would replace it.
+/// Whether `path` is a device or a pipe. These are written once and in place, since a rename would replace them.
 pub fn is_stream(path: &Path) -> bool {
     is_stdout(path) || path.starts_with("/dev/fd") || path.parent() == Some(Path::new("/dev")) || {
         fs::metadata(path).is_ok_and(|metadata| !metadata.is_file())
@@ -156,7 +159,7 @@ pub fn is_stream(path: &Path) -> bool {
 
 pub fn unwritable(path: &Path, error: &io::Error) -> Failure {
     let message = format!("cannot write {}: {error}", path.display());
-    Failure::could_not_run(message, "check that its folder exists, is writable and has room")
+    Failure::could_not_run(message, "check that its folder exists, is writable and has free space")
 }
 
 pub fn check_writable(path: &Path) -> Result<()> {
@@ -168,7 +171,7 @@ pub fn check_writable(path: &Path) -> Result<()> {
     opened.map_err(|error| unwritable(path, &error))
 }
 
-/// Readers see the old file or the new one, whole.
+/// Writes a regular file atomically: readers see either the old contents or the new.
 pub fn write_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     let buffered = |sink: &mut dyn Write| {
         let mut sink = BufWriter::new(sink);
@@ -185,14 +188,14 @@ pub fn write_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<(
     written.map_err(|error| unwritable(path, &error))
 }
 
-/// Opening a FIFO waits for a reader, and would wait for ever if none came.
+/// Opens with a timeout, since opening a FIFO blocks forever if it has no reader.
 fn open_stream(path: &Path) -> io::Result<File> {
     const READER_WAIT: Duration = Duration::from_secs(3);
     let began = Instant::now();
     loop {
         match File::options().append(true).custom_flags(libc::O_NONBLOCK).open(path) {
-            // While this is open the reader stays, so the second open does not wait.
-            Ok(_probe) => return File::options().append(true).open(path),
+            // Holding this open keeps the reader connected, so the second open does not block.
+            Ok(_held) => return File::options().append(true).open(path),
             Err(error) if error.raw_os_error() != Some(libc::ENXIO) => return Err(error),
             Err(_) if began.elapsed() > READER_WAIT => return Err(io::Error::other("nothing is reading from it")),
             Err(_) => std::thread::sleep(Duration::from_millis(20)),
@@ -204,7 +207,7 @@ pub fn already_exists(path: &Path) -> Failure {
     Failure::usage(format!("{} already exists", path.display()), "pass --force to replace it")
 }
 
-/// As `write_json`, but of two that create one file at once, only one succeeds.
+/// Like `write_json`, but fails if the file exists, even when two processes race to create it.
 pub fn create_json(path: &Path, value: &impl Serialize) -> Result<()> {
     if is_stream(path) {
         return write_json(path, value);
@@ -231,10 +234,10 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     })
 }
 
-/// Kept by tools, and never a model or a run.
+/// Entries that tools create, which are never a model or a run.
 const HOUSEKEEPING: [&str; 6] = [".git", ".gitattributes", ".gitignore", ".gitkeep", ".DS_Store", "lost+found"];
 
-/// A folder's entries, in order. One error fails the whole listing, since a part of it would look complete.
+/// Lists a folder, sorted. Any error fails the whole listing, since a partial one would look complete.
 pub fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let mut entries = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     entries.retain(|path| !HOUSEKEEPING.iter().any(|name| path.ends_with(name)));
@@ -242,7 +245,7 @@ pub fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(entries)
 }
 
-/// Files and folders that have been seen, by whatever links they were reached.
+/// The files and folders seen so far, with symlinks resolved.
 #[derive(Default)]
 pub struct Visited(HashSet<PathBuf>);
 

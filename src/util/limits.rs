@@ -1,4 +1,4 @@
-//! The stated limits on input, all well above real use. docs/reference.md lists them.
+//! Limits on input sizes, all well above real use. docs/reference.md lists them.
 
 use crate::util::{Failure, Result};
 
@@ -10,7 +10,7 @@ pub struct Limit {
 const MIB: usize = 1 << 20;
 
 pub const CASE_FILE: Limit = Limit { most: 1024 * MIB, what: "bytes in a file of requests or answers" };
-/// A run is parsed as it is read, so it may be larger than a file that is held whole.
+/// A run is parsed as a stream, so it may be larger than a file that is read into memory.
 pub const RUN_FILE: Limit = Limit { most: 16 * 1024 * MIB, what: "bytes in a run" };
 pub const TOKENIZER_FILE: Limit = Limit { most: 256 * MIB, what: "bytes in a tokenizer" };
 pub const SETTINGS_FILE: Limit = Limit { most: 16 * MIB, what: "bytes in a manifest, template or list" };
@@ -19,8 +19,8 @@ pub const LINE: Limit = Limit { most: 16 * MIB, what: "bytes in one request or r
 pub const NESTING: Limit = Limit { most: 100, what: "levels of nesting" };
 pub const QUESTIONS: Limit = Limit { most: 1024, what: "questions in a request" };
 pub const OPTIONS: Limit = Limit { most: 1024, what: "options in a question" };
-pub const SEQUENCE_TOKENS: Limit = Limit { most: 262_144, what: "tokens in a row" };
-pub const REQUEST_SEQUENCES: Limit = Limit { most: 16_384, what: "rows for one request" };
+pub const SEQUENCE_TOKENS: Limit = Limit { most: 262_144, what: "tokens in a sequence" };
+pub const REQUEST_SEQUENCES: Limit = Limit { most: 16_384, what: "sequences for one request" };
 
 impl Limit {
     pub fn admit(&self, size: usize) -> Result<()> {

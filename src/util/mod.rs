@@ -1,4 +1,4 @@
-//! Plumbing: failures, files, limits and text.
+//! Shared utilities: errors, files, limits, secrets and text.
 
 mod failure;
 pub mod files;

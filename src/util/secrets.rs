@@ -1,4 +1,4 @@
-//! Keeping the secrets in a `--command` out of everything that is printed or saved.
+//! Redacts the secrets in a `--command` from everything that is printed or saved.
 
 use std::sync::LazyLock;
 
@@ -6,7 +6,7 @@ use fancy_regex::{Captures, Regex};
 
 const HIDDEN: &str = "(hidden)";
 
-/// A variable or a flag with a telling name, a bearer token, or the password in a URL; and then its value.
+/// Group 1 is a secret-looking variable or flag name, `Bearer`, or the user part of a URL. Group 2 is the secret.
 static SECRET: LazyLock<Regex> = LazyLock::new(|| {
     let name = r"[\w-]*(?:key|token|secret|passw(?:or)?d|credentials?|auth)(?![a-z])[\w-]*";
     let value = r#"'[^']*'|"[^"]*"|[^\s'"@]+(?=@[\w.-]+(?:[:/]|$))|[^\s'"]+"#;
@@ -14,7 +14,7 @@ static SECRET: LazyLock<Regex> = LazyLock::new(|| {
         .expect("the pattern is valid")
 });
 
-/// A value that only names a variable is no secret, and keeps a suggested command usable.
+/// A reference such as `$KEY` is not a secret, and leaving it in keeps a suggested command usable.
 fn value_of<'a>(found: &Captures<'a, str>) -> Option<&'a str> {
     Some(found.get(2)?.as_str().trim_matches(['\'', '"'])).filter(|value| !value.is_empty() && !value.starts_with('$'))
 }
@@ -25,7 +25,7 @@ pub fn without_secrets(command: &str) -> String {
     SECRET.try_replacen(command, 0, hide).map_or(HIDDEN.into(), String::from)
 }
 
-/// `text` without the secrets of `command`, which a shell or a traceback may repeat.
+/// Removes the secrets of `command` from `text`, since a shell error or a traceback may repeat them.
 pub fn scrub(text: &str, command: &str) -> String {
     let secrets = SECRET.captures_iter(command).flatten().filter_map(|found| value_of(&found));
     secrets.fold(text.to_owned(), |text, secret| text.replace(secret, HIDDEN))

@@ -1,4 +1,4 @@
-//! Text for people: users' words made inert, numbers in one style, and notices on stderr.
+//! Text output: escaping untrusted text, formatting numbers, and notices on stderr.
 
 use std::fmt::Display;
 use std::io;
@@ -7,13 +7,13 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-/// Cells of raw text: each format escapes them in its own way.
+/// The cells are unescaped, since each report format escapes them differently.
 #[derive(Clone, Serialize)]
 pub struct Table {
     pub title: String,
     pub header: Vec<String>,
     pub rows: Vec<Vec<String>>,
-    /// The column of results, if there is one, and whether each row passed.
+    /// The index of the result column, and whether each row passed. The list is empty if there is no such column.
     #[serde(skip)]
     pub results: (usize, Vec<Option<bool>>),
 }
@@ -33,17 +33,17 @@ impl Table {
     }
 }
 
-/// Spells out control characters and direction overrides, so that text cannot drive a terminal or reorder a line.
+/// Escapes control characters and bidi overrides, so that text cannot control a terminal or reorder a line.
 pub fn plain(text: &str) -> String {
-    let mut inert = String::with_capacity(text.len());
+    let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
-        let steers = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}');
-        if c.is_control() || steers { inert.extend(c.escape_default()) } else { inert.push(c) }
+        let is_special = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}');
+        if c.is_control() || is_special { escaped.extend(c.escape_default()) } else { escaped.push(c) }
     }
-    inert
+    escaped
 }
 
-/// `plain`, with line breaks kept.
+/// Like `plain`, but keeps line breaks.
 pub fn plain_lines(text: &str) -> String {
     text.lines().map(plain).collect::<Vec<_>>().join("\n")
 }
@@ -85,12 +85,12 @@ pub fn shell_line(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     words.into_iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(" ")
 }
 
-/// A line on stderr. One that cannot be written must not change the outcome.
+/// Prints a line on stderr. Write errors are ignored, so that they cannot change the exit code.
 pub fn notice(message: impl Display) {
     let _ = writeln!(io::stderr(), "{}", plain(&message.to_string()));
 }
 
-/// Whatever a command passed over is named, so that nothing goes missing in silence.
+/// Lists the paths that a command skipped, so that nothing is dropped silently.
 pub fn notice_left_out(paths: &[PathBuf], why: &str) {
     if !paths.is_empty() {
         notice(format_args!("warning: left out, {why}: {}", some_of(paths.iter().map(|path| path.display()), 20)));
@@ -107,7 +107,7 @@ mod tests {
     }
 
     #[test]
-    fn escapes_are_spelt_out_and_scripts_are_kept() {
+    fn control_characters_are_escaped_and_other_scripts_are_kept() {
         assert_eq!(plain("a\u{1b}[2J\n\u{202e}नमस्ते"), "a\\u{1b}[2J\\n\\u{202e}नमस्ते");
     }
 

@@ -54,7 +54,7 @@ fn another_truncation_length() {
         let shorter = check(&model(name), name.trim_end_matches(".gguf")).args(&["--max-length", "60"]);
         shorter.exits(1).says("has 60 tokens here, and 64 in the reference");
     }
-    check(&model("tag"), "tag").args(&["--max-length", "65"]).exits(4).says("more than the model's 64 positions");
+    check(&model("tag"), "tag").args(&["--max-length", "65"]).exits(4).says("exceeds the model's 64 positions");
     check(&model("tag"), "tag").args(&["--max-length", "2"]).exits(4).says("leaves no room");
 }
 
@@ -93,8 +93,10 @@ fn a_split_gguf_is_read_whole_and_a_missing_shard_is_named() {
     assert_eq!(widened.report(0)["package"]["files"].as_object().unwrap().len(), 3);
     check(&folder, "next-token").exits(0).says("of 3 files");
 
-    check(&shard(2), "next-token").exits(4).says("is a later shard").says("model-00001-of-00003.gguf");
-    check(&folder.write("blob.gguf", fs::read(shard(1)).unwrap()), "next-token").exits(4).says("under its own name");
+    check(&shard(2), "next-token").exits(4).says("is not the first shard").says("model-00001-of-00003.gguf");
+    check(&folder.write("blob.gguf", fs::read(shard(1)).unwrap()), "next-token")
+        .exits(4)
+        .says("without resolving symlinks");
     fs::remove_file(folder.join("blob.gguf")).unwrap();
     fs::copy(shard(2), shard(3)).unwrap();
     check(&shard(1), "next-token").exits(4).says("is not shard 3");

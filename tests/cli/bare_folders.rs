@@ -21,7 +21,10 @@ fn a_graph_is_fed_by_its_own_names_and_types() {
     }
     check(&changed_folder("half-output", "embed"), "embed").args(&["--tolerance", "1e-3"]).exits(0).says("half (F16)");
     check(&changed_folder("unknown-input", "tag"), "tag").exits(4).says("pixel_values");
-    check(&model("embed"), "classify").args(&["--task", "classify"]).exits(4).says("and not logits for the text");
+    check(&model("embed"), "classify")
+        .args(&["--task", "classify"])
+        .exits(4)
+        .says("but this task needs classification logits");
     check(&model("classify"), "rerank").args(&["--task", "rerank"]).exits(4).says("has 3 values");
 }
 
@@ -52,7 +55,7 @@ fn of_several_graphs_the_one_taken_and_the_others_are_named() {
     from_inside.0.current_dir(folder.join("onnx"));
     from_inside.exits(0);
     fs::rename(folder.join("onnx/model.onnx"), folder.join("onnx/model_fp16.onnx")).unwrap();
-    check(&folder, "embed").exits(4).says("several files of weights").says("model_fp16.onnx");
+    check(&folder, "embed").exits(4).says("several weights files").says("model_fp16.onnx");
     gate!("record", other, "-o", folder.join("modules.json"), "--force").exits(2).says("is an input");
 }
 

@@ -104,7 +104,7 @@ fn other_weights_are_tried_with_no_manifest_to_edit() {
         assert_eq!((&tried["results"], &tried["package"]["files"]), (&whole["results"], &whole["package"]["files"]));
         assert!(tried["narrowed"][0].as_str().unwrap().starts_with("--weights model."));
     }
-    gate!("check", ENCODER, "--weights", q8.join("model.gguf")).exits(4).says("not of this package's format");
+    gate!("check", ENCODER, "--weights", q8.join("model.gguf")).exits(4).says("is in the wrong format");
     check(&model("embed"), "embed").arg("--weights").arg(&int8.join("model.onnx")).exits(2).says("has no manifest");
     gate!("check", ENCODER, "--weights", int8.join("model.onnx"), "--command", "true").exits(2);
 }

@@ -83,7 +83,7 @@ fn a_backup_does_not_stand_in_for_a_package_that_lost_its_manifest() {
 
 #[test]
 fn a_wrong_kind_of_path_is_told_as_what_it_is() {
-    gate!("check", format!("{ENCODER}/model.onnx")).exits(4).says("a file of weights, not a package");
+    gate!("check", format!("{ENCODER}/model.onnx")).exits(4).says("a weights file, not a package");
     gate!("check", format!("{CAUSAL}/model.gguf")).exits(4).says("has no reference");
     let reference = format!("{ENCODER}/conformance.jsonl");
     gate!("check", ENCODER, CAUSAL, "--reference", reference).exits(4).says("is one file, and there are several");

@@ -36,7 +36,7 @@ fn files_saved_in_any_ordinary_way_give_the_same_result() {
 fn a_hash_that_git_s_line_ends_broke_is_explained() {
     let package = Folder::copy_of(ENCODER);
     package.write("template.json", read(package.join("template.json")).replace('\n', "\r\n"));
-    gate!("check", package).exits(4).says("template.json").says("line ends were converted").says(".gitattributes");
+    gate!("check", package).exits(4).says("template.json").says("line endings were converted").says(".gitattributes");
 }
 
 #[test]
@@ -86,8 +86,8 @@ fn a_half_downloaded_file_is_told_with_or_without_hashes() {
         let package = Folder::copy_of(source);
         let bytes = fs::read(package.join(name)).unwrap();
         package.write(name, &bytes[..bytes.len() / 2]);
-        gate!("check", package).exits(4).says(name).says("half-downloaded");
-        gate!("check", package, "--no-hashes").exits(4).says(name).says("half-downloaded");
+        gate!("check", package).exits(4).says(name).says("it is incomplete");
+        gate!("check", package, "--no-hashes").exits(4).says(name).says("it is incomplete");
     }
 }
 

@@ -119,12 +119,12 @@ fn text_under_another_key_is_refused_and_the_key_is_named() {
         gate!("record", ENCODER, "--requests", folder.write("requests.jsonl", line.to_string()), "-o", "-")
     };
     let lost = [
-        (json!({"text": "Help", "questions": questions}), "no \"state\", and \"text\" in it"),
-        (json!({"request": {"text": "Help", "questions": questions}}), "no \"state\", and \"text\" in it"),
-        (json!({"state": "Help", "request": {"questions": questions}}), "\"state\" beside the request"),
+        (json!({"text": "Help", "questions": questions}), "no \"state\", and \"text\" would be ignored"),
+        (json!({"request": {"text": "Help", "questions": questions}}), "no \"state\", and \"text\" would be ignored"),
+        (json!({"state": "Help", "request": {"questions": questions}}), "\"state\" outside the request"),
         (
             json!({"state": "Help", "questions": {"q": {"type": "noul", "instruction": "Angry?"}}}),
-            "\"instruction\" in it",
+            "\"instruction\" would be ignored",
         ),
         (
             json!({"state": "", "questions": {"q": {"type": "choice", "instructions": "", "options": ["a", "b"]}}}),

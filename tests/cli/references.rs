@@ -60,7 +60,7 @@ fn the_counts_must_be_those_of_the_manifest() {
     for count in ["cases", "questions", "errors"] {
         let package = Folder::copy_of(ENCODER);
         package.edit("noulxp.json", |manifest| manifest["conformance"][count] = 500.into());
-        gate!("check", package).exits(4).says(&format!("{count}, and the manifest states 500"));
+        gate!("check", package).exits(4).says(&format!("{count}, but the manifest says 500"));
     }
 }
 

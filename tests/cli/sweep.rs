@@ -39,7 +39,7 @@ fn a_folders_graphs_are_its_variants_and_a_broken_one_is_a_row() {
     gate!("sweep", folder, "--precision", "fast", "--html", page, "--markdown", markdown)
         .exits(0)
         .says("the fastest that passes is ")
-        .says("is not a whole ONNX graph")
+        .says("is not a valid ONNX graph")
         .says("┄ is the tolerance");
     for text in [read(page), read(markdown)] {
         assert!(text.contains("odd.onnx") && !text.contains(odd) && text.contains("cut.onnx"));

@@ -122,7 +122,7 @@ fn requests_may_be_bare_and_a_key_that_would_be_lost_is_named() {
         gate!("check", model(name), "--against-float32", "--requests", folder.write("requests", text))
     };
     for saved in ways_to_save(lines) {
-        against("embed", &saved).exits(0).says("cases 2/2").says("does not read \"label\"");
+        against("embed", &saved).exits(0).says("cases 2/2").says("ignores \"label\"");
     }
     for (name, request, words) in [
         ("embed", json!({"text": "a", "text_pair": "b"}), "\"text_pair\" would not be read"),
@@ -170,5 +170,5 @@ fn a_reference_of_another_task_is_refused() {
     let as_format_1 = folder.edit("tag.json", |run| run["format_version"] = 1.into());
     gate!("diff", reference("tag"), as_format_1).exits(4).says("format version 1");
     gate!("check", ENCODER, "--task", "embed").exits(2).says("is a decision package");
-    gate!("check", model("tag"), "--pooling", "mean").exits(2).says("is for an embedder");
+    gate!("check", model("tag"), "--pooling", "mean").exits(2).says("is only for embedding models");
 }

@@ -73,7 +73,7 @@ fn a_space_after_each_separator_is_not_part_of_the_text() {
     let field = ["--field", "text"];
     assert_eq!(results(&record("a.csv", "id, text\n1, Hello\n", &field, 0))[0]["request"], json!({"text": "Hello"}));
     assert_eq!(results(&record("a.csv", "id,text\n1, Hello\n", &field, 0))[0]["request"], json!({"text": " Hello"}));
-    record("a.csv", "id, text\n1, \"Hello\"\n", &field, 4).says("line 2: a space stands before a quote");
+    record("a.csv", "id, text\n1, \"Hello\"\n", &field, 4).says("line 2: there is a space before a quote");
 }
 
 #[test]
@@ -88,10 +88,10 @@ fn no_row_is_lost_merged_or_read_from_another_column() {
         assert_eq!((&read[0]["request"]["text"], read.as_array().unwrap().len()), (&json!("Hello"), 2), "{indexed}");
     }
     record("a.csv", "id,text\n1,a,\n2,b,\n", &field, 0).says("read 2 rows");
-    record("a.csv", "id,text,label\n1,hello, world,\n2,b,c\n", &field, 4).says("line 2: it has 4 cells");
-    record("a.csv", "id,text\n1,a\ntext,id\nb,2\n", &field, 4).says("line 3: the header comes again");
+    record("a.csv", "id,text,label\n1,hello, world,\n2,b,c\n", &field, 4).says("line 2: the row has 4 cells");
+    record("a.csv", "id,text\n1,a\ntext,id\nb,2\n", &field, 4).says("line 3: the header is repeated");
     record("a.tsv", "id\ttext\n1\t\"Where\n2\tis\n3\tmy 15\"\n", &field, 4)
-        .says("1 row if its quotes enclose texts, and 3");
+        .says("1 row if quotes enclose cells, but 3");
 }
 
 #[test]
@@ -100,7 +100,7 @@ fn rows_are_counted_and_plain_lines_need_no_field() {
     assert_eq!(results(&printed)[2]["request"], json!({"text": "A \"quote"}));
     printed.says("read 4 rows; skipped 1 empty row");
     record("a.csv", "text,n\na,1\n\n,\n,2\n", &["--field", "text"], 0)
-        .says("read 4 rows; skipped 2 empty rows; asked 1 row as an empty text");
+        .says("read 4 rows; skipped 2 empty rows; kept 1 row with empty text");
     let unquoted = record("a.tsv", "text\tn\n\"Great\" value\t1\nA 5\" nail\t2\n", &["--field", "text"], 0);
     assert_eq!(results(&unquoted)[0]["request"]["text"], "\"Great\" value");
     let one_column = record("a.csv", "text\nYes, please\n\"a; b\"\n", &["--field", "text"], 0);
@@ -114,14 +114,15 @@ fn an_ambiguous_file_gets_a_message_that_names_the_cause() {
         record(name, format!("A title\n{}", table(separator, "Body")), &[], 4).says(columns).says("--field");
     }
     record("a.csv", table(",", "Body"), &field, 4).says("no column \"text\"").says(columns);
-    record("a.csv", "Text,TEXT\na,b\n", &field, 4).says("several of its columns");
-    record("a.csv", "text,n\na,1\nb, c,2\n", &field, 4).says("line 3: it has 3 cells, and the header 2");
-    record("a.csv", "text,n\nbroken\nline,1\n", &field, 4).says("line 2: it has 1 cells");
+    record("a.csv", "Text,TEXT\na,b\n", &field, 4).says("several columns are named");
+    record("a.csv", "text,n\na,1\nb, c,2\n", &field, 4).says("line 3: the row has 3 cells, but the header has 2");
+    record("a.csv", "text,n\nbroken\nline,1\n", &field, 4).says("line 2: the row has 1 cells");
     record("a.csv", "n,text\n1,\"open\n2,b\n", &field, 4).says("line 2: a quote is not closed");
     record("a.csv", b"text\nGr\xfc\xdfe\n", &field, 4).says("line 2: not UTF-8");
-    record("a.csv", "text\n\n", &field, 4).says("it holds no text");
-    record("a.jsonl", "{\"body\": \"a\", \"at\": 1}\n", &[], 4).says(r#"--field (it has "body", "at")"#);
-    record("a.jsonl", "{\"text\": \"a\"}\n{\"event\": 1}\n", &field, 4).says("line 2: it has no value for \"text\"");
+    record("a.csv", "text\n\n", &field, 4).says("the file contains no text");
+    record("a.jsonl", "{\"body\": \"a\", \"at\": 1}\n", &[], 4).says(r#"--field (found "body", "at")"#);
+    record("a.jsonl", "{\"text\": \"a\"}\n{\"event\": 1}\n", &field, 4)
+        .says("line 2: the record has no value for \"text\"");
 }
 
 #[test]
@@ -131,7 +132,11 @@ fn a_decision_model_is_asked_the_same_questions_of_each_text_and_they_stay_text(
     let record = || gate!("record", ENCODER, "--requests", csv, "--field", "text");
     record().args(&["-o", "-"]).exits(4).says("--questions FILE");
     let misnamed = folder.write("bad.json", r#"{"refund": "Is a refund asked for?"}"#);
-    record().args(&["-o", "-", "--questions"]).arg(&misnamed).exits(4).says("bad.json: it is no object of questions");
+    record()
+        .args(&["-o", "-", "--questions"])
+        .arg(&misnamed)
+        .exits(4)
+        .says("bad.json: expected a JSON object of questions");
     let reference = folder.save("reference.json", 0, record().arg("--questions").arg(&questions));
     let asked = &read_json(&reference)["results"][2]["request"];
     assert_eq!(*asked, json!({"state": TEXTS[2], "questions": serde_json::from_str::<Value>(QUESTIONS).unwrap()}));

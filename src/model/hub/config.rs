@@ -1,4 +1,4 @@
-//! What transformers' own files say: config.json and tokenizer_config.json.
+//! The transformers library's config.json and tokenizer_config.json.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -9,8 +9,8 @@ use crate::model::detection::Stated;
 use crate::task::Task;
 use crate::util::{Failure, Result};
 
-/// These count positions from just past the padding token's id, and so hold that many fewer tokens.
-const ROBERTA_AND_KIN: [&str; 10] = [
+/// These models start their position ids after the padding token's id, so they fit that many fewer tokens.
+const ROBERTA_FAMILY: [&str; 10] = [
     "roberta",
     "xlm-roberta",
     "xlm-roberta-xl",
@@ -22,7 +22,7 @@ const ROBERTA_AND_KIN: [&str; 10] = [
     "ibert",
     "luke",
 ];
-/// A tokenizer with no limit states 1e30.
+/// A tokenizer with no limit has a `model_max_length` of 1e30.
 const NO_LIMIT: f64 = 1e9;
 
 #[derive(Deserialize)]
@@ -59,7 +59,7 @@ impl Config {
         Some((task, format!("config.json: {name}{detail}")))
     }
 
-    /// Transformers leaves out its default of two.
+    /// transformers omits the labels from config.json when they are the default two.
     pub fn label_count(&self) -> usize {
         self.id2label.as_ref().map_or(self.num_labels.unwrap_or(2).into(), BTreeMap::len)
     }
@@ -71,12 +71,12 @@ impl Config {
         };
         if labels.is_empty() || labels.iter().collect::<HashSet<_>>().len() != self.label_count() {
             let message = "config.json's id2label skips a number or repeats a name";
-            return Err(Failure::invalid(message, "give each label a name of its own"));
+            return Err(Failure::invalid(message, "number the labels from 0, each with a unique name"));
         }
         Ok(labels)
     }
 
-    /// Whether each label has a sigmoid of its own, as transformers' pipeline has it.
+    /// Whether to apply a sigmoid to each label instead of a softmax, by the same rule as transformers' pipeline.
     pub fn is_multi_label(&self) -> bool {
         self.problem_type.as_deref() == Some("multi_label_classification") || self.label_count() == 1
     }
@@ -86,7 +86,7 @@ impl Config {
     }
 
     pub fn first_position(&self) -> usize {
-        if ROBERTA_AND_KIN.contains(&self.model_type.as_str()) { self.pad_id().unwrap_or(1) as usize + 1 } else { 0 }
+        if ROBERTA_FAMILY.contains(&self.model_type.as_str()) { self.pad_id().unwrap_or(1) as usize + 1 } else { 0 }
     }
 
     pub fn positions(&self) -> Option<Stated<usize>> {
@@ -112,21 +112,21 @@ impl TokenizerConfig {
         Some((length as usize, "tokenizer_config.json".into()))
     }
 
-    pub fn keeps_end(&self) -> bool {
+    pub fn truncates_left(&self) -> bool {
         self.truncation_side.as_deref() == Some("left")
     }
 
-    pub fn gives_types(&self) -> bool {
+    pub fn has_token_type_ids(&self) -> bool {
         self.model_input_names.as_ref().is_none_or(|names| names.iter().any(|name| name == "token_type_ids"))
     }
 
-    /// One template, or a list of named ones.
+    /// The field is either one template or a list of named templates.
     pub fn chat_template(&self) -> Option<&str> {
         let default = || self.chat_template.as_array()?.iter().find(|it| it["name"] == "default")?["template"].as_str();
         self.chat_template.as_str().or_else(default)
     }
 
-    /// `bos_token` and the like, each written as its text or as an object that holds it.
+    /// `bos_token`, `eos_token` and so on. Each is either a string or an object with a `content` field.
     pub fn special_tokens(&self) -> BTreeMap<String, String> {
         let text = |token: &Value| Some(token.as_str().or(token["content"].as_str())?.to_owned());
         let named = self.others.iter().filter(|(name, _)| name.ends_with("_token"));

@@ -1,4 +1,4 @@
-//! Where a Hugging Face folder keeps its files, and how to export one that has no graph.
+//! Locates the files of a Hugging Face folder, and explains how to export a model that has no ONNX graph.
 
 use std::path::{Path, PathBuf};
 
@@ -8,20 +8,20 @@ use super::config::Config;
 use crate::task::{Output, Task};
 use crate::util::{Failure, Result, files, limits, shell_line};
 
-/// The folders that hold a graph's other files, and those files that were read.
+/// The folders to search for a graph's config and tokenizer files.
 pub struct Layout {
     folders: Vec<PathBuf>,
-    /// By their roles.
+    /// The files found so far, each with its role.
     pub opened: Vec<(String, PathBuf)>,
 }
 
 impl Layout {
-    /// The folder that was named comes first.
+    /// `named` is the folder that the user gave, if any. It is searched first.
     pub fn of(graph: &Path, named: Option<&Path>) -> Self {
         let beside = graph.with_file_name("");
         let whole = || ["config.json", "tokenizer.json"].iter().all(|name| beside.join(name).exists());
         let is_inner = || std::path::absolute(beside.join(".")).is_ok_and(|it| it.ends_with("onnx")) || !whole();
-        // Not `..` where the path names a parent, since that would follow a link to a folder somewhere else.
+        // Prefer the lexical parent to `..`, which leads somewhere else if the folder is a symlink.
         let parent = beside.parent().filter(|_| beside.file_name().is_some());
         let above = || is_inner().then(|| parent.map_or(beside.join(".."), Path::to_owned));
         let folders = match named {
@@ -31,7 +31,7 @@ impl Layout {
         Self { folders, opened: Vec::new() }
     }
 
-    /// A link to nowhere counts, so that it fails and is not taken for a file that the model lacks.
+    /// A dangling symlink counts as found, so that it causes an error instead of being treated as an absent file.
     pub fn find(&mut self, role: &str, name: &str) -> Option<PathBuf> {
         let path = self.folders.iter().map(|folder| folder.join(name)).find(|path| path.symlink_metadata().is_ok())?;
         self.opened.push((role.to_owned(), path.clone()));
@@ -57,6 +57,6 @@ pub fn how_to_export(folder: &Path, given: Option<Task>) -> Failure {
     let (from, to) = (folder.to_string_lossy(), folder.join("onnx"));
     let words = ["optimum-cli", "export", "onnx", "--model", &from, "--task", task, "--library-name", "transformers"];
     let command = shell_line(words.into_iter().chain([&*to.to_string_lossy()]));
-    let message = format!("{} holds PyTorch weights, and no ONNX graph or GGUF to check", folder.display());
-    Failure::invalid(message, format!("`pip install optimum-onnx`, then export it: {command}"))
+    let message = format!("{} has PyTorch weights, but no ONNX graph or GGUF to check", folder.display());
+    Failure::invalid(message, format!("run `pip install optimum-onnx`, then export it: {command}"))
 }

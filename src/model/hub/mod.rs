@@ -20,7 +20,7 @@ use crate::util::{Failure, Result, files, limits, some_of};
 
 pub struct HubFolder {
     path: PathBuf,
-    /// Reading it takes time, and is left until the reports say that the run has begun.
+    /// Loaded lazily: it is slow to read, and the reports must first record that the run has started.
     graph: OnceLock<Result<Graph>>,
     opened: Vec<(String, PathBuf)>,
     config: Config,
@@ -31,17 +31,17 @@ pub struct HubFolder {
 }
 
 impl HubFolder {
-    /// `named` is the folder, unless the graph itself was named.
+    /// `named` is the folder that the user gave, or `None` if they gave the graph itself.
     pub fn open(graph: &Path, named: Option<&Path>, options: &OpenOptions) -> Result<Self> {
         let mut layout = Layout::of(graph, named);
         let missing = |name: &str, next: &str| {
-            Failure::invalid(format!("{} has no {name} beside it, or one level up", graph.display()), next)
+            Failure::invalid(format!("{} has no {name} in its folder or the parent folder", graph.display()), next)
         };
         let config = layout.read("config", "config.json")?;
         let config = config.ok_or_else(|| missing("config.json", "finish copying the model's folder"))?;
         let tokenizer = match (layout.find("tokenizer", "tokenizer.json"), &options.tokenizer) {
             (Some(_), Some(_)) => {
-                return Err(Failure::usage("the folder has a tokenizer.json", "leave out --tokenizer"));
+                return Err(Failure::usage("the folder already has a tokenizer.json", "remove --tokenizer"));
             }
             (Some(own), None) => own,
             (None, Some(given)) => {
@@ -49,7 +49,7 @@ impl HubFolder {
                 given.clone()
             }
             (None, None) => {
-                let next = "save one with transformers (AutoTokenizer's save_pretrained), or name it with --tokenizer";
+                let next = "save one with transformers (AutoTokenizer's save_pretrained), or pass one with --tokenizer";
                 return Err(missing("tokenizer.json", next));
             }
         };
@@ -58,7 +58,7 @@ impl HubFolder {
         let chat_template = match layout.find("chat template", "chat_template.jinja") {
             Some(file) => {
                 files::check_present(&file)?;
-                // Python reads it with universal line ends.
+                // Match Python, which reads the file with universal newlines.
                 let source = files::read_text(&file, &limits::SETTINGS_FILE)?.replace("\r\n", "\n");
                 Some((source, "chat_template.jinja".into()))
             }
@@ -74,7 +74,7 @@ impl HubFolder {
         self.graph.get_or_init(read).as_ref().map_err(Failure::clone)
     }
 
-    /// All but the graph's external data, which only the graph names.
+    /// The model's files, except external data: listing that requires reading the graph.
     pub fn files(&self) -> Vec<(String, PathBuf)> {
         [("weights".to_owned(), self.path.clone())].into_iter().chain(self.opened.clone()).collect()
     }
@@ -83,8 +83,8 @@ impl HubFolder {
         let graph = self.graph()?;
         for location in graph.external.keys() {
             if !Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
-                let message = format!("{} keeps weights in '{location}', outside its folder", self.path.display());
-                return Err(Failure::invalid(message, "export it again, with its data beside it"));
+                let message = format!("{} has external data '{location}' outside its folder", self.path.display());
+                return Err(Failure::invalid(message, "export it again, with its external data in the same folder"));
             }
         }
         let paths = graph.external_files(&self.path);
@@ -94,11 +94,12 @@ impl HubFolder {
     }
 
     pub fn task(&self, options: &OpenOptions) -> Result<Stated<Task>> {
-        let embeds = self.modules.shows_embedder().map(|from| (Task::Embed, from));
+        let embeds = self.modules.embedder_evidence().map(|from| (Task::Embed, from));
         by_flag(options.task, "--task").or(embeds).or_else(|| self.config.task()).ok_or_else(|| {
+            let (path, architecture) = (self.path.display(), self.config.architecture());
             Failure::invalid(
-                format!("the files of {} do not say its task: config.json has {}", self.path.display(), self.config.architecture()),
-                "give --task classify, tag, rerank or next-token; or, for an embedder, --task embed with --pooling mean, cls, last or max",
+                format!("cannot detect the task of {path}: config.json has {architecture}"),
+                "pass --task classify, tag, rerank or next-token, or --task embed with --pooling mean|cls|last|max",
             )
         })
     }
@@ -130,9 +131,9 @@ impl HubFolder {
 
     fn tokenizer(&self, max_length: usize) -> Result<TextTokenizer> {
         let tokens = Tokens::parse(&files::read_text(&self.tokenizer, &limits::TOKENIZER_FILE)?)?;
-        let gives_types =
-            self.tokenizer_config.gives_types() && self.config.type_vocab_size.is_none_or(|size| size > 1);
-        TextTokenizer::new(tokens, max_length, self.tokenizer_config.keeps_end(), gives_types)
+        let has_token_type_ids =
+            self.tokenizer_config.has_token_type_ids() && self.config.type_vocab_size.is_none_or(|size| size > 1);
+        TextTokenizer::new(tokens, max_length, self.tokenizer_config.truncates_left(), has_token_type_ids)
     }
 
     fn labelling(&self, task: Task, detected: &mut DetectedConfig) -> Result<Labelling> {
@@ -151,48 +152,48 @@ impl HubFolder {
 
     fn output<'a>(&self, task: Task, graph: &'a Graph, detected: &mut DetectedConfig) -> Result<&'a Port> {
         let logits = |rank: usize, wanted: &str, width: Option<usize>| {
-            let output = graph.output(&["logits"], rank).ok_or_else(|| graph.lacks_output(wanted))?;
+            let output = graph.output(&["logits"], rank).ok_or_else(|| graph.missing_output(wanted))?;
             match output.fixed_length(rank - 1).zip(width) {
                 Some((given, width)) if given != width => Err(Failure::invalid(
-                    format!("its output {} has {given} values where the task {task} needs {width}", output.name),
-                    "use the config.json that belongs to this graph, or name its own task with --task",
+                    format!("its output {} has {given} values, but the task {task} needs {width}", output.name),
+                    "use the config.json that belongs to this graph, or pass the right --task",
                 )),
                 _ => Ok(output),
             }
         };
         let labels = Some(self.config.label_count());
         match task.definition().output {
-            Output::LabelLogits => logits(2, "logits for the text", labels),
-            Output::LabelLogitsPerToken => logits(3, "logits for each token", labels),
-            Output::OneLogit => logits(2, "a logit for the pair", Some(1)),
-            Output::VocabularyLogits => logits(3, "logits for each token", self.config.vocab_size),
+            Output::LabelLogits => logits(2, "classification logits", labels),
+            Output::LabelLogitsPerToken => logits(3, "per-token logits", labels),
+            Output::OneLogit => logits(2, "a relevance logit", Some(1)),
+            Output::VocabularyLogits => logits(3, "per-token logits", self.config.vocab_size),
             Output::Embedding => self.embedding(graph, detected),
-            Output::Declared => Err(graph.lacks_output("what a manifest would name")),
+            Output::Declared => Err(graph.missing_output("the output that a decision manifest would declare")),
         }
     }
 
     fn embedding<'a>(&self, graph: &'a Graph, detected: &mut DetectedConfig) -> Result<&'a Port> {
         let by_token =
             graph.output(&["last_hidden_state", "token_embeddings"], 3).filter(|it| it.name != "sentence_embedding");
-        // BERT's `pooler_output` is not what its embedders use.
+        // Skip BERT's `pooler_output`, which embedding models do not use.
         let pooled =
             graph.output(&["sentence_embedding"], 2).filter(|it| it.name == "sentence_embedding" || by_token.is_none());
-        let (stated, other_module) = (self.modules.pooling(), self.modules.beyond_pooling());
-        let we_can_pool =
-            detected.options.pooling.is_some() || (matches!(stated, Ok(Some(_))) && other_module.is_none());
+        let (stated, other_module) = (self.modules.pooling(), self.modules.extra_module());
+        let can_pool = detected.options.pooling.is_some() || (matches!(stated, Ok(Some(_))) && other_module.is_none());
         let output = match (by_token, pooled, other_module) {
-            (_, Some(pooled), _) if detected.options.pooling.is_none() && (by_token.is_none() || !we_can_pool) => {
+            (_, Some(pooled), _) if detected.options.pooling.is_none() && (by_token.is_none() || !can_pool) => {
                 detected.note("pooling", ("by the graph", format!("its output {}", pooled.name)));
                 pooled
             }
-            (Some(_), _, Some(module)) if !we_can_pool => {
+            (Some(_), _, Some(module)) if !can_pool => {
                 return Err(Failure::invalid(
                     format!("modules.json has a {module} module, which the graph does not apply"),
-                    "export the whole model (an output sentence_embedding); --pooling gates the vectors before that module",
+                    "export the whole model with a sentence_embedding output, \
+                     or pass --pooling to check the embeddings before that module",
                 ));
             }
             (Some(by_token), ..) => detected.pooling(stated).map(|_| by_token)?,
-            (None, ..) => return Err(graph.lacks_output("a vector for each token")),
+            (None, ..) => return Err(graph.missing_output("token embeddings")),
         };
         detected.normalize(self.modules.normalize(), (false, "no modules.json asks for it".into()));
         let prompt = Some(self.modules.prompt.clone()).filter(|prompt| !prompt.is_empty());

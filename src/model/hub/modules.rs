@@ -1,4 +1,4 @@
-//! What sentence-transformers' files say: the modules that follow the transformer, and where a text is cut.
+//! The sentence-transformers config files: the modules that follow the transformer, and the max sequence length.
 
 use clap::ValueEnum;
 use serde::Deserialize;
@@ -9,7 +9,7 @@ use crate::model::detection::Stated;
 use crate::task::Pooling;
 use crate::util::{Failure, Result};
 
-/// Before version 5.4, each kind of pooling had a switch of its own.
+/// Before sentence-transformers 5.4, each pooling mode had its own boolean key.
 const SWITCHES: [(&str, &str); 4] =
     [("mean_tokens", "mean"), ("cls_token", "cls"), ("lasttoken", "last"), ("max_tokens", "max")];
 
@@ -37,7 +37,7 @@ pub struct Modules {
     listed: Option<Vec<Module>>,
     pooling: Option<Stated<Map<String, Value>>>,
     transformer: Transformer,
-    /// What goes before every text, unless the caller names another prompt.
+    /// The default prompt, which is prepended to every text unless the caller picks another.
     pub prompt: String,
 }
 
@@ -62,8 +62,8 @@ impl Modules {
         self.listed.iter().flatten().map(Module::kind)
     }
 
-    /// The file that shows the model to be an embedder.
-    pub fn shows_embedder(&self) -> Option<String> {
+    /// The file that identifies this as an embedding model, if there is one.
+    pub fn embedder_evidence(&self) -> Option<String> {
         let listed = self.kinds().any(|kind| kind == "Pooling").then(|| "modules.json".to_owned());
         listed.or(self.pooling.as_ref().map(|(_, file)| file.clone()))
     }
@@ -85,20 +85,17 @@ impl Modules {
         {
             return Ok(Some((pooling, file.clone())));
         }
-        let (modes, note) = (modes.join(", "), if skips_prompt { ", without the prompt" } else { "" });
-        let message = format!("{file} asks for a pooling that driftgate does not have: [{modes}]{note}");
-        Err(Failure::invalid(
-            message,
-            "export the graph with its pooling (an output sentence_embedding), or give --pooling",
-        ))
+        let (modes, note) = (modes.join(", "), if skips_prompt { ", excluding the prompt" } else { "" });
+        let message = format!("{file} specifies an unsupported pooling mode: [{modes}]{note}");
+        Err(Failure::invalid(message, "export the graph with a sentence_embedding output, or pass --pooling"))
     }
 
     pub fn normalize(&self) -> Option<Stated<bool>> {
         self.listed.as_ref().map(|_| (self.kinds().any(|kind| kind == "Normalize"), "modules.json".to_owned()))
     }
 
-    /// A module with weights of its own, such as `Dense`, which only the graph can apply.
-    pub fn beyond_pooling(&self) -> Option<&str> {
+    /// The first module that only the graph can apply, such as `Dense`, which has its own weights.
+    pub fn extra_module(&self) -> Option<&str> {
         self.kinds().skip(1).find(|kind| !["Pooling", "Normalize", "Dropout"].contains(kind))
     }
 

@@ -1,4 +1,4 @@
-//! A digest of each tensor, so that two files of weights can be compared without either.
+//! Per-tensor hashes, so that two weights files can be compared later without access to either.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -32,12 +32,12 @@ pub fn of_gguf(shards: &[PathBuf]) -> Result<Digests> {
             let (element, layer) = (tensor.element.clone(), layer_named_in(&tensor.name));
             Ok((tensor.name.clone(), TensorDigest { element, layer, sha256 }))
         };
-        digests.extend(gguf.tensors.par_iter().zip(&gguf.places).map(digest).collect::<Result<Vec<_>>>()?);
+        digests.extend(gguf.tensors.par_iter().zip(&gguf.byte_ranges).map(digest).collect::<Result<Vec<_>>>()?);
     }
     Ok(digests)
 }
 
-/// The same file as `proto::File`, for what that skips.
+/// Decodes only the `raw_data` that `proto::File` skips.
 #[derive(Message)]
 struct RawFile {
     #[prost(message, optional, tag = "7")]
@@ -60,11 +60,11 @@ pub fn of_onnx(path: &Path) -> Result<Digests> {
     let bytes = Bytes::from(files::read_bytes(path, &limits::ONNX_FILE)?);
     let graphs = proto::File::decode(bytes.clone()).ok().zip(RawFile::decode(bytes).ok());
     let Some((graph, raw)) = graphs.and_then(|(file, raw)| file.graph.zip(raw.graph)) else {
-        return Err(super::damaged(path, "is not a whole ONNX graph"));
+        return Err(super::damaged(path, "is not a valid ONNX graph"));
     };
     let (nodes, folder) = (onnx_nodes(&graph), path.with_file_name(""));
-    // Backwards, so that a tensor's first reader counts.
-    let readers: HashMap<&String, Option<usize>> =
+    // Iterate in reverse, so that the first node that uses a tensor determines its layer.
+    let layers: HashMap<&String, Option<usize>> =
         nodes.iter().rev().flat_map(|node| node.weights.iter().map(|name| (name, node.layer))).collect();
     let digest = |(tensor, raw): (&proto::Tensor, &RawTensor)| {
         let entry = |key: &str| tensor.external_data.iter().find(|it| it.key == key).map(|it| it.value.as_str());
@@ -75,7 +75,7 @@ pub fn of_onnx(path: &Path) -> Result<Digests> {
             None if raw.raw_data.is_empty() => files::sha256(tensor.encode_to_vec())[..DIGEST_LENGTH].to_owned(),
             None => files::sha256(&raw.raw_data)[..DIGEST_LENGTH].to_owned(),
         };
-        let layer = layer_named_in(&tensor.name).or_else(|| *readers.get(&tensor.name)?);
+        let layer = layer_named_in(&tensor.name).or_else(|| *layers.get(&tensor.name)?);
         Ok((tensor.name.clone(), TensorDigest { element: proto::element_name(tensor.element), layer, sha256 }))
     };
     let digests = graph.initializers.par_iter().zip(&raw.initializers).map(digest).collect::<Result<Vec<_>>>()?;

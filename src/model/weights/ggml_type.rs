@@ -1,4 +1,4 @@
-//! The types of a GGUF's tensors, from the linked ggml's own table, so that we take exactly what it takes.
+//! GGUF tensor types, looked up in the linked ggml's type table so that we accept exactly the types that it does.
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
@@ -16,7 +16,7 @@ impl GgmlType {
     pub fn numbered(number: u32) -> Option<Self> {
         // SAFETY: the number is within ggml's static table.
         let traits = (number < sys::GGML_TYPE_COUNT).then(|| unsafe { &*sys::ggml_get_type_traits(number) })?;
-        // A type that was removed keeps its number, with no size.
+        // A removed type keeps its number, but has a block size of zero.
         let block_length = u64::try_from(traits.blck_size).ok().filter(|&length| length > 0)?;
         // SAFETY: each type that has a size has a static name.
         let name = unsafe { CStr::from_ptr(traits.type_name) }.to_string_lossy().to_uppercase();

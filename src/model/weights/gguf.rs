@@ -1,4 +1,4 @@
-//! A GGUF file's header. llama.cpp would abort on much of what this refuses with a message.
+//! Parses a GGUF header. Many of the files that this rejects with a message would make llama.cpp abort.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -12,16 +12,16 @@ use crate::util::{Failure, Result, files};
 
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
-/// No sound header comes near this, so a damaged count cannot make us read a whole file into memory.
-const LONGEST_HEADER: u64 = 256 << 20;
+/// Far larger than any valid header. It stops a corrupt count from making us read the whole file into memory.
+const MAX_HEADER_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Default)]
 pub struct Gguf {
     pub tensors: Vec<Tensor>,
-    /// The bytes of this file that hold each of its own tensors.
-    pub(super) places: Vec<Range<u64>>,
+    /// The byte range of each tensor that is stored in this shard.
+    pub(super) byte_ranges: Vec<Range<u64>>,
     pub vocabulary: Vec<String>,
-    /// The metadata that is no list.
+    /// Scalar metadata. Arrays other than the vocabulary are skipped.
     numbers: HashMap<String, u64>,
     texts: HashMap<String, String>,
     /// Where the last tensor ends.
@@ -29,13 +29,12 @@ pub struct Gguf {
 }
 
 impl Gguf {
-    /// A model that is one file.
+    /// Reads a single-file model, and rejects a sharded one.
     pub fn read(path: &Path) -> Result<Self> {
         let gguf = Self::read_shard(path)?;
         if let shards @ 2.. = gguf.shards() {
-            let message =
-                format!("{} is one of {shards} parts, and the manifest cannot name the others", path.display());
-            return Err(Failure::invalid(message, "join them with `llama-gguf-split --merge`"));
+            let message = format!("{} is one of {shards} shards, but a manifest can list only one", path.display());
+            return Err(Failure::invalid(message, "merge them with `llama-gguf-split --merge`"));
         }
         Ok(gguf)
     }
@@ -44,12 +43,12 @@ impl Gguf {
         let unreadable = |error| files::unreadable(path, &error);
         let file = File::open(path).map_err(unreadable)?;
         let size = file.metadata().map_err(unreadable)?.len();
-        let gguf = Header(BufReader::new(file).take(LONGEST_HEADER)).parse().map_err(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => damaged(path, "ends inside its GGUF header"),
-            _ => damaged(path, format_args!("is not a GGUF file that we can read ({error})")),
+        let gguf = Header(BufReader::new(file).take(MAX_HEADER_BYTES)).parse().map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => damaged(path, "is truncated inside its GGUF header"),
+            _ => damaged(path, format_args!("is not a valid GGUF file ({error})")),
         })?;
         if size < gguf.size {
-            return Err(damaged(path, format_args!("has {size} of its {} bytes", gguf.size)));
+            return Err(damaged(path, format_args!("is truncated: it has {size} of {} bytes", gguf.size)));
         }
         Ok(gguf)
     }
@@ -66,7 +65,7 @@ impl Gguf {
         self.number("split.count").unwrap_or(1).max(1)
     }
 
-    /// The size of a copy with every weight in F32.
+    /// The size in bytes with every weight converted to F32.
     pub fn upcast_size(&self) -> u64 {
         self.tensors.iter().fold(0, |bytes, tensor| tensor.elements().saturating_mul(4).saturating_add(bytes))
     }
@@ -104,20 +103,20 @@ impl<R: Read + Seek> Header<R> {
         }
         let alignment = gguf.number("general.alignment").unwrap_or(32);
         for _ in 0..tensor_count {
-            let (tensor, place) = self.tensor()?;
+            let (tensor, range) = self.tensor()?;
             gguf.tensors.push(tensor);
-            gguf.places.push(place);
+            gguf.byte_ranges.push(range);
         }
         let data_start = self.0.get_mut().stream_position()?.checked_next_multiple_of(alignment);
-        let data_start = data_start.ok_or_else(|| io::Error::other("its alignment is impossible"))?;
-        for place in &mut gguf.places {
-            *place = place.start.saturating_add(data_start)..place.end.saturating_add(data_start);
+        let data_start = data_start.ok_or_else(|| io::Error::other("its alignment is invalid"))?;
+        for range in &mut gguf.byte_ranges {
+            *range = range.start.saturating_add(data_start)..range.end.saturating_add(data_start);
         }
-        gguf.size = gguf.places.iter().map(|place| place.end).fold(data_start, u64::max);
+        gguf.size = gguf.byte_ranges.iter().map(|range| range.end).fold(data_start, u64::max);
         Ok(gguf)
     }
 
-    /// A tensor, and its place among the data.
+    /// Returns a tensor and its byte range, relative to the start of the data section.
     fn tensor(&mut self) -> io::Result<(Tensor, Range<u64>)> {
         let (name, rank) = (self.string()?, self.number(4)?);
         if name.is_empty() || rank > 4 {
@@ -132,7 +131,7 @@ impl<R: Read + Seek> Header<R> {
         Ok((tensor, offset..end))
     }
 
-    /// A value's bits; a string is passed over.
+    /// Returns a value's raw bits. A string is skipped and gives 0.
     fn scalar(&mut self, kind: u32) -> io::Result<u64> {
         match kind {
             0 | 1 | 7 => self.number(1),

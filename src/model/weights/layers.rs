@@ -1,4 +1,4 @@
-//! Which layer a node or a tensor is of, as its file counts them, and the nodes of an ONNX graph that can be traced.
+//! Finds the layer number of a node or tensor, and lists the nodes of an ONNX graph that can be traced.
 
 use std::collections::HashMap;
 
@@ -7,14 +7,14 @@ use serde::{Deserialize, Serialize};
 use super::onnx_proto as proto;
 
 const LAYER_WORDS: [&str; 6] = ["blk", "layer", "layers", "block", "blocks", "h"];
-/// Where PyTorch's exporter keeps the modules that a node came from.
+/// The metadata key in which PyTorch's exporter stores a node's module path.
 const SCOPES: &str = "pkg.torch.onnx.name_scopes";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Node {
-    /// The same in every trace of this model.
+    /// Identifies the node across traces of this model.
     pub key: String,
-    /// The runtime's own.
+    /// The name that the runtime uses.
     pub name: String,
     pub op: String,
     pub layer: Option<usize>,
@@ -22,27 +22,27 @@ pub struct Node {
     pub weights: Vec<String>,
 }
 
-/// 2 for `blk.2.ffn_up.weight` and for `/encoder/layer.2/output/Add`.
+/// Returns 2 for `blk.2.ffn_up.weight` and for `/encoder/layer.2/output/Add`.
 pub fn layer_named_in(name: &str) -> Option<usize> {
     let words: Vec<&str> = name.split(|c: char| !c.is_ascii_alphanumeric()).collect();
     words.windows(2).filter(|pair| LAYER_WORDS.contains(&pair[0])).find_map(|pair| pair[1].parse().ok())
 }
 
-/// The runtime turns constants into initializers, and names a nameless node by its place among the rest.
-pub(super) fn runtime_name(node: &proto::Node, place: usize) -> String {
-    if node.name.is_empty() { format!("{}_{place}", node.op_type) } else { node.name.clone() }
+/// ONNX Runtime turns Constant nodes into initializers, and names an unnamed node by its index among the rest.
+pub(super) fn runtime_name(node: &proto::Node, position: usize) -> String {
+    if node.name.is_empty() { format!("{}_{position}", node.op_type) } else { node.name.clone() }
 }
 
-/// One for each tensor of the main graph that depends on its inputs, in order. A tensor's name is its key.
+/// Returns one node per input-dependent tensor of the main graph, in order. The key is the tensor's name.
 pub fn onnx_nodes(graph: &proto::Graph) -> Vec<Node> {
-    // For a tensor that is the same in every pass, the weights that it is made from.
+    // Maps each constant tensor to the weights that it is computed from.
     let mut constants: HashMap<&str, Vec<String>> =
         graph.initializers.iter().map(|tensor| (tensor.name.as_str(), weights_named(tensor))).collect();
-    let (mut nodes, mut places): (Vec<Node>, HashMap<&str, usize>) = Default::default();
-    let mut place = 0;
+    let (mut nodes, mut producers): (Vec<Node>, HashMap<&str, usize>) = Default::default();
+    let mut position = 0;
     for node in &graph.nodes {
-        let name = runtime_name(node, place);
-        place += usize::from(node.op_type != "Constant");
+        let name = runtime_name(node, position);
+        position += usize::from(node.op_type != "Constant");
         let inputs = || node.inputs.iter().map(String::as_str).filter(|input| !input.is_empty());
         let outputs = node.outputs.iter().filter(|output| !output.is_empty());
         let weights: Vec<String> = inputs().filter_map(|input| constants.get(input)).flatten().cloned().collect();
@@ -51,10 +51,10 @@ pub fn onnx_nodes(graph: &proto::Graph) -> Vec<Node> {
             constants.extend(outputs.map(|output| (output.as_str(), weights.clone())));
             continue;
         }
-        let latest_input = inputs().filter_map(|input| places.get(input)).max();
+        let latest_input = inputs().filter_map(|input| producers.get(input)).max();
         let layer = layer_of(node, &weights, latest_input.and_then(|&index| nodes[index].layer));
         for output in outputs {
-            places.insert(output, nodes.len());
+            producers.insert(output, nodes.len());
             let (key, op) = (output.clone(), node.op_type.clone());
             nodes.push(Node { key, name: name.clone(), op, layer, weights: weights.clone() });
         }
@@ -62,13 +62,13 @@ pub fn onnx_nodes(graph: &proto::Graph) -> Vec<Node> {
     nodes
 }
 
-/// Scalars and shapes are no weights.
+/// Scalars and shapes do not count as weights.
 fn weights_named(tensor: &proto::Tensor) -> Vec<String> {
     let is_weights = tensor.element != proto::INT64 && tensor.dimensions.iter().any(|&length| length > 1);
     is_weights.then(|| tensor.name.clone()).into_iter().collect()
 }
 
-/// By the best witness that the exporter left: a path of modules, else the weights' names, else what it follows.
+/// Uses the best evidence available: the module path, then the node's and weights' names, then the input's layer.
 fn layer_of(node: &proto::Node, weights: &[String], of_input: Option<usize>) -> Option<usize> {
     let scopes = node.metadata.iter().find(|entry| entry.key == SCOPES).map(|entry| &entry.value);
     if let Some(path) = scopes.or(Some(&node.name).filter(|name| name.starts_with('/'))) {

@@ -1,4 +1,4 @@
-//! What a weights file says of itself, read without a runtime.
+//! Reads the metadata of ONNX and GGUF files without loading a runtime.
 
 pub mod digests;
 mod ggml_type;
@@ -33,13 +33,13 @@ impl Tensor {
         self.dimensions.iter().fold(1, |product, &length| product.saturating_mul(length))
     }
 
-    /// The width that the type's name states: 8 for `Q8_0`.
+    /// The bit width in the type's name: 8 for `Q8_0`.
     pub fn bits(&self) -> u32 {
         let mut numbers = self.element.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse().ok());
         numbers.next().unwrap_or(0)
     }
 
-    /// A matrix of weights kept in fewer than 32 bits.
+    /// Whether this is a weight matrix stored in fewer than 32 bits.
     pub fn is_low_precision(&self) -> bool {
         self.dimensions.len() >= 2 && (1..32).contains(&self.bits())
     }
@@ -53,5 +53,5 @@ pub fn count_by_type<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> BTree
 
 fn damaged(path: &Path, problem: impl std::fmt::Display) -> Failure {
     let message = format!("{} {problem}", path.display());
-    Failure::invalid(message, "download the file again: it is half-downloaded or damaged")
+    Failure::invalid(message, "download the file again: it is incomplete or damaged")
 }

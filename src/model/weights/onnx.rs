@@ -1,4 +1,4 @@
-//! An ONNX graph's signature, external files, weight types and the traits that bear on its numbers.
+//! An ONNX graph's inputs, outputs, external data and weight types, and the properties that affect its precision.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -22,7 +22,7 @@ pub struct Port {
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Dimension {
     Fixed(usize),
-    /// With the graph's own name for it, if it has one.
+    /// A dynamic axis, with its symbolic name if it has one.
     Varying(Option<String>),
 }
 
@@ -51,20 +51,20 @@ impl fmt::Display for Port {
 pub struct Graph {
     pub opset: i64,
     pub tensors: Vec<Tensor>,
-    /// Each external file's location, and how long it must be.
+    /// The location and minimum size of each external data file.
     pub external: BTreeMap<String, u64>,
-    /// The graph itself turns activations into integers, whatever the session's options.
+    /// The graph quantizes activations itself, regardless of session options.
     pub quantizes_activations: bool,
-    /// Some `MatMulNBits` node has `accuracy_level` 4, and so asks for int8 activations.
+    /// A `MatMulNBits` node has `accuracy_level` 4, which requests int8 activations.
     pub asks_for_int8: bool,
-    /// The runtime may fuse these products into ones with int8 activations.
+    /// The graph has `DequantizeLinear` nodes, which ONNX Runtime may fuse into matmuls with int8 activations.
     pub dequantizes_weights: bool,
-    /// Some activation is cast to a 16-bit float, or some product has 16-bit weights.
+    /// An activation is cast to a 16-bit float, or a matmul has 16-bit weights.
     pub computes_in_half: bool,
     /// Which nodes run depends on the input.
     pub has_branches: bool,
     pub roles: NodeRoles,
-    /// Those that must be fed.
+    /// The required inputs, which excludes those that have an initializer.
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
 }
@@ -73,10 +73,10 @@ impl Graph {
     pub fn read(path: &Path) -> Result<Self> {
         let bytes = files::read_bytes(path, &limits::ONNX_FILE)?;
         let model = proto::File::decode(bytes.as_slice())
-            .map_err(|error| damaged(path, format_args!("is not a whole ONNX graph ({error})")))?;
-        let main = model.graph.as_ref().ok_or_else(|| damaged(path, "holds no ONNX graph"))?;
+            .map_err(|error| damaged(path, format_args!("is not a valid ONNX graph ({error})")))?;
+        let main = model.graph.as_ref().ok_or_else(|| damaged(path, "contains no ONNX graph"))?;
         let opset = model.opsets.iter().find(|opset| matches!(opset.domain.as_str(), "" | "ai.onnx"));
-        let opset = opset.ok_or_else(|| damaged(path, "states no opset"))?.version;
+        let opset = opset.ok_or_else(|| damaged(path, "declares no opset"))?.version;
         let mut graph = Self { opset, roles: onnx_flow::node_roles(&model), ..Self::default() };
         let constants: HashSet<&String> = main.initializers.iter().map(|tensor| &tensor.name).collect();
         graph.inputs = main.inputs.iter().filter(|input| !constants.contains(&input.name)).map(Port::of).collect();
@@ -95,19 +95,19 @@ impl Graph {
         self.external.keys().map(|location| path.with_file_name("").join(location)).collect()
     }
 
-    /// Every file that the runtime would open must be one of `named`, and whole.
+    /// Checks that each external data file is listed in `named` and is not truncated.
     pub fn check_external(&self, path: &Path, named: &[PathBuf]) -> Result<()> {
         let significant = |path: &Path| path.components().filter(|part| part.as_os_str() != ".").collect::<PathBuf>();
         for ((location, &needed), data) in self.external.iter().zip(self.external_files(path)) {
             if !named.iter().any(|named| significant(named) == significant(&data)) {
                 return Err(Failure::invalid(
-                    format!("{} keeps weights in '{location}', which the package does not name", path.display()),
+                    format!("{} has external data '{location}', which the package does not list", path.display()),
                     "list the file with its sha256 under weights.data in the manifest",
                 ));
             }
             let size = fs::metadata(&data).map_err(|error| files::unreadable(&data, &error))?.len();
             if size < needed {
-                return Err(damaged(&data, format_args!("has {size} bytes, and the graph reads up to byte {needed}")));
+                return Err(damaged(&data, format_args!("has {size} bytes, but the graph reads up to byte {needed}")));
             }
         }
         Ok(())
@@ -157,10 +157,10 @@ impl Graph {
     }
 }
 
-/// A graph's file with each `accuracy_level` of 4 changed to 1, which no session option can do. The attribute is
-/// changed in place, since we decode too few of the file's fields to write it again.
+/// Changes each `accuracy_level` of 4 to 1, which no session option can do. The bytes are patched in place,
+/// because we decode too few of the file's fields to serialize it again.
 pub fn with_float_activations(mut file: Vec<u8>) -> Vec<u8> {
-    /// Field 1, the name, and then field 3, the integer.
+    /// Protobuf field 1 (the attribute's name), followed by field 3 (its integer value).
     const LEVEL_4: &[u8] = b"\x0a\x0eaccuracy_level\x18\x04";
     let mut start = 0;
     while let Some(found) = file[start..].windows(LEVEL_4.len()).position(|window| window == LEVEL_4) {

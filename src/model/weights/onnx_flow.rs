@@ -1,4 +1,4 @@
-//! Following the weights through an ONNX graph, to tell its work from the nodes that only prepare inputs.
+//! Tracks weights through an ONNX graph, to separate real compute from nodes that only prepare masks and shapes.
 
 use std::collections::HashMap;
 
@@ -9,9 +9,9 @@ use crate::run::placement::flow::{Operation, Source};
 use crate::run::{NodeRoles, is_matmul};
 
 /// A longer vector may be a matrix that the graph reshapes.
-const LONGEST_VECTOR: i64 = 16_384;
+const MAX_VECTOR_LENGTH: i64 = 16_384;
 
-/// Nodes that are left out are judged by their tensors' types when they run.
+/// A node that gets no role here is classified at run time, by the types of its tensors.
 pub fn node_roles(model: &proto::File) -> NodeRoles {
     let mut walk = Walk::default();
     // The runtime inlines functions under new names, so the file does not show the graph that runs.
@@ -29,7 +29,7 @@ struct Walk<'a> {
 }
 
 impl<'a> Walk<'a> {
-    /// Gives the source of the graph's outputs.
+    /// Returns the source of the graph's outputs.
     fn graph(&mut self, graph: &'a proto::Graph) -> Source {
         self.sources.extend(graph.initializers.iter().map(|tensor| (tensor.name.as_str(), constant_source(tensor))));
         let mut index = 0;
@@ -60,7 +60,7 @@ impl<'a> Walk<'a> {
         sources
     }
 
-    /// What cannot be traced counts as weights.
+    /// A tensor of unknown origin counts as weights.
     fn source(&self, tensor: &str) -> Source {
         self.sources.get(tensor).copied().unwrap_or(Source::Weights)
     }
@@ -74,10 +74,10 @@ fn operation(op: &str) -> Operation {
     }
 }
 
-/// Tables of positions and fixed masks are int64 or bool. Any other matrix is taken for weights.
+/// Position tables and fixed masks are int64 or bool. Any other matrix is assumed to be weights.
 fn constant_source(tensor: &proto::Tensor) -> Source {
     let lengths: Vec<i64> = tensor.dimensions.iter().copied().filter(|&length| length > 1).collect();
-    let is_matrix = lengths.len() >= 2 || lengths.iter().any(|&length| length > LONGEST_VECTOR);
+    let is_matrix = lengths.len() >= 2 || lengths.iter().any(|&length| length > MAX_VECTOR_LENGTH);
     if is_matrix && ![proto::INT64, proto::BOOL].contains(&tensor.element) { Source::Weights } else { Source::Inputs }
 }
 

@@ -120,7 +120,7 @@ pub struct Tensor {
     pub dimensions: Vec<i64>,
     #[prost(int32, tag = "2")]
     pub element: i32,
-    /// These two hold the probe's small weights. Real weights are in `raw_data`, which is not read.
+    /// These two hold the matmul self-test's small weights. Real weights are in `raw_data`, which is not decoded.
     #[prost(float, repeated, tag = "4")]
     pub floats: Vec<f32>,
     #[prost(int32, repeated, tag = "5")]
@@ -179,7 +179,7 @@ pub struct Shape {
 pub struct Dimension {
     #[prost(int64, tag = "1")]
     pub length: i64,
-    /// For a dimension that varies.
+    /// The symbolic name of a dynamic axis.
     #[prost(string, optional, tag = "2")]
     pub name: Option<String>,
 }
@@ -192,7 +192,7 @@ impl Node {
 }
 
 impl Tensor {
-    /// With no values yet.
+    /// Creates a tensor with no data.
     pub fn new(name: &str, element: i32, lengths: &[usize]) -> Self {
         let dimensions = lengths.iter().map(|&length| length as i64).collect();
         Self { name: name.into(), element, dimensions, ..Self::default() }

@@ -1,4 +1,4 @@
-//! What to feed each input of an ONNX graph, told by the graph's own names and types, and which output to read.
+//! Decides what to feed each input of an ONNX graph, from its name and type, and which output to read.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use super::onnx::{Dimension, Graph, Port};
 use super::onnx_proto::{BFLOAT16, BOOL, DOUBLE, FLOAT, FLOAT16, INT32, INT64, UINT8};
 use crate::util::{Failure, Result, some_of};
 
-/// A decision graph's five inputs and its output (SPEC.md 5.4).
+/// A decision graph's five inputs and its output (section 5.4 of the NoulXP specification).
 pub const STANDARD_NAMES: [&str; 6] =
     ["input_ids", "attention_mask", "marker_positions", "marker_mask", "question_type", "option_logits"];
 pub const OPENJEVX_NAMES: [&str; 6] = ["input_ids", "attention_mask", "marker_pos", "marker_mask", "qtype", "logits"];
@@ -23,13 +23,13 @@ pub enum Feed {
     Markers,
     MarkerMask,
     QuestionType,
-    /// A language model's keys or values of earlier tokens, of which there are none.
+    /// A decoder's KV cache input, which is always fed empty.
     EmptyCache,
-    /// Whether there are any.
+    /// The `use_cache_branch` input of a merged decoder.
     UsesCache,
 }
 
-/// What a dimension of the inputs counts.
+/// The meaning of an input axis. `Rows` is the batch axis.
 #[derive(Clone, Copy)]
 pub enum Axis {
     Rows,
@@ -37,14 +37,14 @@ pub enum Axis {
     Options,
 }
 
-/// How rows are laid out in a batch.
+/// How sequences are padded in a batch.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Padding {
-    /// `None` for a model that no server could pad: it has no token for that, or takes no mask.
+    /// `None` if no server could pad for this model, because it has no padding token or no attention mask input.
     pub id: Option<u32>,
     pub max_tokens: usize,
     pub max_options: usize,
-    /// RoBERTa and its kin count positions from just past the padding token's id.
+    /// RoBERTa and related models start their position ids after the padding token's id.
     pub first_position: usize,
 }
 
@@ -67,7 +67,7 @@ impl Signature {
         let wrong = |problem: String| Failure::invalid(problem, "export the graph again with that signature");
         let (found, wanted) = (listed(&graph.inputs), listed(&wanted.collect::<Vec<_>>()));
         if found != wanted {
-            return Err(wrong(format!("the graph takes {found}, not {wanted}")));
+            return Err(wrong(format!("the graph's inputs are {found}; expected {wanted}")));
         }
         let found = graph.outputs.iter().find(|found| found.name == output && found.element == FLOAT);
         let output = found.ok_or_else(|| wrong(format!("the graph has no output {}", port(output, FLOAT))))?.clone();
@@ -79,8 +79,9 @@ impl Signature {
         let fed = |input: &Port| {
             let known = FLOATS.contains(&input.element) || [INT64, INT32, UINT8, BOOL].contains(&input.element);
             let Some(feed) = feed(&input.name).filter(|_| known) else {
-                let message = format!("the graph takes {input}, and driftgate does not know what to feed it");
-                let next = "export it with input_ids, attention_mask, token_type_ids and position_ids alone, or gate its own code with --command";
+                let message = format!("the graph has an unsupported input: {input}");
+                let next = "export it with only input_ids, attention_mask, token_type_ids and position_ids, \
+                            or run the model's own code with --command";
                 return Err(Failure::invalid(message, next));
             };
             Ok((input.clone(), feed))
@@ -88,7 +89,7 @@ impl Signature {
         let signature = Self { inputs: graph.inputs.iter().map(fed).collect::<Result<_>>()?, output: output.clone() };
         match signature.port(Feed::Ids) {
             Some(_) => Ok(signature),
-            None => Err(Failure::invalid("the graph takes no input_ids", "name a graph that reads text")),
+            None => Err(Failure::invalid("the graph has no input_ids input", "use a model that takes text")),
         }
     }
 
@@ -96,7 +97,7 @@ impl Signature {
         self.inputs.iter().find_map(|(port, feed)| (*feed == wanted).then_some(port))
     }
 
-    /// Where the graph takes rows of one length only.
+    /// The sequence length, if the graph fixes it.
     pub fn fixed_tokens(&self) -> Option<usize> {
         self.port(Feed::Ids)?.fixed_length(1)
     }
@@ -105,7 +106,7 @@ impl Signature {
         self.port(Feed::Ids).is_some_and(|ids| ids.fixed_length(0).is_none())
     }
 
-    /// The dimensions that vary, by the graph's own names for them.
+    /// The dynamic axes, by symbolic name.
     pub fn axes(&self) -> BTreeMap<&str, Axis> {
         let mut axes = BTreeMap::new();
         for (port, feed) in &self.inputs {
@@ -137,7 +138,7 @@ fn feed(name: &str) -> Option<Feed> {
 }
 
 impl Graph {
-    /// The output of one of `names`, or else the only one with `rank` dimensions. A graph need not state that.
+    /// Finds an output in `names`, or else the only one with `rank` dimensions. An output with no shape fits any rank.
     pub fn output(&self, names: &[&str], rank: usize) -> Option<&Port> {
         let fitting = |port: &&Port| {
             let scores_alone = rank == 2 && port.dimensions.len() == 1;
@@ -148,8 +149,8 @@ impl Graph {
         named.or(fitting.first().filter(|_| fitting.len() == 1)).copied()
     }
 
-    pub fn lacks_output(&self, wanted: &str) -> Failure {
-        let message = format!("the graph gives {}, and not {wanted}", some_of(&self.outputs, 4));
-        Failure::invalid(message, "export it with the head for this task, or name its own task with --task")
+    pub fn missing_output(&self, wanted: &str) -> Failure {
+        let message = format!("the graph outputs {}, but this task needs {wanted}", some_of(&self.outputs, 4));
+        Failure::invalid(message, "export it with the head for this task, or pass the right --task")
     }
 }
