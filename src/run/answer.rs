@@ -3,6 +3,7 @@
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::task::{Answer, Case, Reply, Request};
 
@@ -70,4 +71,34 @@ impl CaseResult {
     pub fn case(&self) -> Option<Case> {
         Some(Case { id: self.id.clone(), tags: self.tags.clone(), request: self.request.clone()? })
     }
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Agreement {
+    pub agree: usize,
+    pub total: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Refusals {
+    pub expected: usize,
+    pub matched: usize,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Summary {
+    pub tolerance: Value,
+    pub cases: usize,
+    pub cases_passed: usize,
+    pub questions: usize,
+    pub max_abs_dp: f64,
+    #[serde(default)]
+    pub mean_abs_dp: f64,
+    pub argmax_agreement: Agreement,
+    pub errors: Refusals,
+    pub passed: bool,
+    #[serde(default)]
+    pub failures: Vec<Value>,
+    #[serde(default)]
+    pub package_problems: Vec<String>,
 }

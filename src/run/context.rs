@@ -1,10 +1,8 @@
 //! The two halves that a run is built from: what is known before it starts, and what its runner observed.
 
-use super::answer::{CaseResult, PaddedAnswer};
-use super::caveat::{Caveat, Caveats};
-use super::host::Machine;
-use super::{IMPLEMENTATION, Latency, ModelInfo, Run, Runtime};
-use crate::run::Placement;
+use super::{
+    CaseResult, Caveat, Caveats, IMPLEMENTATION, Latency, Machine, ModelInfo, PaddedAnswer, Placement, Run, Runtime,
+};
 use crate::task::{Pieces, Preprocessing, Task};
 use crate::util::Failure;
 
@@ -61,34 +59,32 @@ impl RunContext {
 
 impl Run {
     pub fn new(context: RunContext, observed: Observed) -> Self {
-        let RunContext { label, gate, host_class, checked_at, machine, task, allowed_cpu_ops, kept_from, .. } = context;
-        let Observed { preprocessing, placement, latency_ms, labels, vocabulary, padded, results, error, .. } =
-            observed;
-        let implementation = if checked_at.is_empty() { "" } else { IMPLEMENTATION }.to_owned();
+        let implementation = if context.checked_at.is_empty() { "" } else { IMPLEMENTATION }.to_owned();
+        let default_standard = if context.task.has_questions() { "noulxp/0.2" } else { "" };
         let profile = context.package.profile.clone();
         Self {
-            format_version: task.definition().format_version,
-            standard: context.standard.unwrap_or_else(|| if task.has_questions() { "noulxp/0.2" } else { "" }.into()),
+            format_version: context.task.definition().format_version,
+            standard: context.standard.unwrap_or_else(|| default_standard.into()),
             package: observed.package.unwrap_or(context.package),
             runtime: Runtime { implementation, profile, cards: context.gpus, ..observed.runtime },
             caveats: context.caveats.and(observed.caveats),
             stopped_early: observed.stopped_early,
-            label,
-            gate,
-            host_class,
-            checked_at,
-            machine,
-            task,
-            allowed_cpu_ops,
-            kept_from,
-            preprocessing,
-            placement,
-            latency_ms,
-            labels,
-            vocabulary,
-            padded,
-            results,
-            error,
+            label: context.label,
+            gate: context.gate,
+            host_class: context.host_class,
+            checked_at: context.checked_at,
+            machine: context.machine,
+            task: context.task,
+            allowed_cpu_ops: context.allowed_cpu_ops,
+            kept_from: context.kept_from,
+            preprocessing: observed.preprocessing,
+            placement: observed.placement,
+            latency_ms: observed.latency_ms,
+            labels: observed.labels,
+            vocabulary: observed.vocabulary,
+            padded: observed.padded,
+            results: observed.results,
+            error: observed.error,
             ..Self::default()
         }
     }

@@ -4,9 +4,9 @@ use std::fmt;
 
 use indexmap::IndexMap;
 use serde::{Serialize, Serializer};
+use serde_json::{Map, Value};
 
-use super::{Run, TargetKind};
-use crate::run::Hardware;
+use super::{Hardware, Run, TargetKind};
 use crate::settings::{Assignments, Key};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -101,12 +101,12 @@ impl Run {
 }
 
 /// Provenance in any shape, as names and texts.
-pub fn flatten_provenance(provenance: &serde_json::Map<String, serde_json::Value>) -> Assignments {
+pub fn flatten_provenance(provenance: &Map<String, Value>) -> Assignments {
     let mut flat = Assignments::new();
     for (name, value) in provenance {
         match value {
-            serde_json::Value::Object(inner) => flat.extend(flatten_provenance(inner)),
-            serde_json::Value::String(text) => _ = flat.insert(name.clone(), text.clone()),
+            Value::Object(inner) => flat.extend(flatten_provenance(inner)),
+            Value::String(text) => _ = flat.insert(name.clone(), text.clone()),
             other => _ = flat.insert(name.clone(), other.to_string()),
         }
     }

@@ -103,12 +103,9 @@ pub(super) fn read_report(json: &str) -> Result<Run> {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let Header { standard, package, runtime, machine, checked_at } = files::parse_json(json)?;
     let mut run = Run { standard, package, checked_at, summary: Some(files::parse_json(json)?), ..Run::named("") };
-    run.machine = Machine {
-        platform: text(&machine["platform"]),
-        machine: text(&machine["machine"]),
-        processor: text(&machine["processor"]),
-        ..Machine::default()
-    };
+    run.machine.platform = text(&machine["platform"]);
+    run.machine.machine = text(&machine["machine"]);
+    run.machine.processor = text(&machine["processor"]);
     run.runtime.target = TargetKind::Imported;
     run.runtime.implementation = text(&runtime["implementation"]);
     run.runtime.backend = text(&runtime["backend"]);

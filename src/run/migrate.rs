@@ -3,8 +3,7 @@
 use clap::ValueEnum;
 use sha2::{Digest, Sha256};
 
-use super::caveat::{Caveat, CaveatKind};
-use super::{ModelInfo, Run, Runtime};
+use super::{Caveat, CaveatKind, ModelInfo, Run, Runtime};
 use crate::task::{Pooling, Preprocessing, Source, Sourced};
 use crate::util::{Failure, Outcome, ProblemKind};
 

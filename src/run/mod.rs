@@ -11,13 +11,12 @@ mod migrate;
 pub mod placement;
 mod read;
 mod redact;
-mod summary;
 mod validity;
 
 use std::collections::{HashMap, HashSet};
 use std::str::FromStr;
 
-pub use answer::{CaseResult, PaddedAnswer};
+pub use answer::{Agreement, CaseResult, PaddedAnswer, Refusals, Summary};
 pub use caveat::{Caveat, CaveatKind, Caveats};
 pub use context::{Observed, RunContext};
 pub use execution::{Execution, PrefixSharing};
@@ -32,7 +31,6 @@ pub use read::{Contents, parse, read_run, read_saved, stream_run};
 pub use redact::hidden_name;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-pub use summary::{Agreement, Refusals, Summary};
 pub use validity::distinct_ids;
 
 use crate::settings::{Api, Assignments, Device, Key, Precision};
@@ -278,8 +276,7 @@ impl Run {
     /// Drops what only results that are gone had a use for.
     pub fn drop_unused(&mut self) {
         self.padded.retain(|padded| self.results.iter().any(|result| result.id == padded.case));
-        let answers = self.results.iter().flat_map(|result| result.answers.values());
-        let used: HashSet<u32> = answers.flat_map(|it| it.token.into_iter().chain(it.top_ids())).collect();
+        let used: HashSet<u32> = self.answers().flat_map(|it| it.token.into_iter().chain(it.top_ids())).collect();
         self.vocabulary.retain(|id, _| used.contains(id));
     }
 
@@ -287,23 +284,24 @@ impl Run {
         self.results.iter().map(|result| (result.id.as_str(), result)).collect()
     }
 
+    fn answers(&self) -> impl Iterator<Item = &Answer> + Clone {
+        self.results.iter().flat_map(|result| result.answers.values())
+    }
+
     pub fn probabilities(&self) -> impl Iterator<Item = f64> + Clone {
-        self.results.iter().flat_map(|result| result.answers.values()).flat_map(Answer::probabilities)
+        self.answers().flat_map(Answer::probabilities)
     }
 
     /// Whether its vectors have length 1, if it has any. Rounding to 16 bits leaves them this near.
     pub fn is_normalized(&self) -> Option<bool> {
-        let answers = self.results.iter().flat_map(|result| result.answers.values());
-        let lengths =
-            answers.filter_map(|it| if let Values::Vector(vector) = &it.values { Some(length(vector)) } else { None });
-        lengths
-            .filter(|&length| length > 0.0)
-            .map(|length| (length - 1.0).abs() < 0.005)
-            .reduce(|all, next| all && next)
+        let vectors =
+            self.answers().filter_map(|it| if let Values::Vector(vector) = &it.values { Some(vector) } else { None });
+        let lengths = vectors.map(|vector| length(vector)).filter(|&length| length > 0.0);
+        lengths.map(|length| (length - 1.0).abs() < 0.005).reduce(|all, next| all && next)
     }
 
     pub fn has_answers(&self) -> bool {
-        self.results.iter().flat_map(|result| result.answers.values()).any(Answer::is_asked)
+        self.answers().any(Answer::is_asked)
     }
 
     /// The requests to ask again.

@@ -1,7 +1,6 @@
 //! Reading files of answers: runs, conformance files, and other tools' results.
 
-use std::fs;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::BufReader;
 use std::path::Path;
 
@@ -9,10 +8,9 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::context::{Observed, RunContext};
 use super::migrate::migrate;
 use super::redact::ENCRYPTED_TOKENS_FORMAT;
-use super::{CaseResult, ModelInfo, NEWEST_FORMAT, Run, Runtime, TargetKind, imports};
+use super::{CaseResult, ModelInfo, NEWEST_FORMAT, Observed, Run, RunContext, Runtime, TargetKind, imports};
 use crate::task::case::lines::{Line, each_line, read_case, split};
 use crate::task::{Answers, Labelling, Reply, Task};
 use crate::util::{Failure, ProblemKind, Result, files, limits};
@@ -133,8 +131,8 @@ fn read_recorded(line: &Line, task: Task) -> Result<CaseResult> {
 }
 
 fn parse_saved(text: &str) -> Result<Run> {
-    let run = match parse(text)? {
-        Contents::Run(run) => *run,
+    match parse(text)? {
+        Contents::Run(run) => Ok(*run),
         Contents::Lines(lines) => {
             let (task, labels) = task_and_labels(&lines);
             let results = each_line(&lines, |line| read_recorded(line, task))?;
@@ -143,10 +141,9 @@ fn parse_saved(text: &str) -> Result<Run> {
             let context = RunContext { task, package, ..RunContext::default() };
             let mut run = Run::new(context, Observed { runtime, labels, results, ..Observed::default() });
             run.settle_labels();
-            run
+            Ok(run)
         }
-    };
-    run.check_results().map(|()| run)
+    }
 }
 
 /// A run as driftgate writes it, without holding its text. `None` for any other file, most within their first line.
@@ -160,10 +157,10 @@ pub fn stream_run(path: &Path) -> Option<Run> {
 /// A run, which may hold only a summary.
 pub fn read_saved(path: &Path) -> Result<Run> {
     let run = match stream_run(path) {
-        Some(run) => run.check_results().map(|()| run),
+        Some(run) => Ok(run),
         None => parse_saved(&files::read_text(path, &limits::CASE_FILE)?),
     };
-    run.map_err(|failure| failure.at(path.display()))
+    run.and_then(|run| run.check_results().map(|()| run)).map_err(|failure| failure.at(path.display()))
 }
 
 /// A run that holds answers.

@@ -7,10 +7,9 @@ use sha2::{Digest, Sha256};
 use speck_cipher::Speck32_64;
 use speck_cipher::cipher::{BlockCipherDecrypt, BlockCipherEncrypt};
 
-use super::Run;
-use super::answer::CaseResult;
 use super::imports::payload_sha256;
 use super::migrate::permute_as_format_2;
+use super::{CaseResult, Run};
 use crate::task::{Case, Kind, Outline, Request, Values};
 use crate::util::files;
 

@@ -38,20 +38,18 @@ impl Run {
         if self.summary.is_none() {
             return Ok(());
         }
-        Err(Failure::invalid(
-            "it is a report of `noulxp check`, which holds no requests or answers",
-            "name the package's conformance file instead",
-        ))
+        let message = "it is a report of `noulxp check`, which holds no requests or answers";
+        Err(Failure::invalid(message, "name the package's conformance file instead"))
     }
 
     /// If one of a classifier's answers does not sum to 1, the others do so by chance.
     pub(super) fn settle_labels(&mut self) {
-        let mut answers: Vec<&mut Answer> = self.results.iter_mut().flat_map(|it| it.answers.values_mut()).collect();
-        if answers.iter().any(|answer| matches!(answer.values, Values::Independent(_))) {
-            for answer in &mut answers {
-                if let Values::Distribution(_, labels) = &mut answer.values {
-                    answer.values = Values::Independent(std::mem::take(labels));
-                }
+        if !self.answers().any(|answer| matches!(answer.values, Values::Independent(_))) {
+            return;
+        }
+        for answer in self.results.iter_mut().flat_map(|result| result.answers.values_mut()) {
+            if let Values::Distribution(_, labels) = &mut answer.values {
+                answer.values = Values::Independent(std::mem::take(labels));
             }
         }
     }
@@ -88,11 +86,9 @@ impl CaseResult {
         }
         let request = self.request.as_ref()?;
         if request.sha256() != self.request_sha256 {
-            return Some(
-                "has a request that was changed after it was recorded, most likely by a formatter such as jq, which \
-                 turns 1.0 into 1 and so changes the tokens"
-                    .into(),
-            );
+            let problem = "has a request that was changed after it was recorded, most likely by a formatter such as \
+                           jq, which turns 1.0 into 1 and so changes the tokens";
+            return Some(problem.into());
         }
         if !task.has_questions() {
             return task.check_request(request).err().map(|failure| format!("is unsound, for {}", failure.message));
@@ -105,21 +101,19 @@ impl CaseResult {
     }
 }
 
-/// What the answer holds, and what is wrong with that.
+/// The name of the answer's numbers and what is wrong with them, if anything is.
 fn problem(answer: &Answer, rounding: Option<u8>, of_replies: bool) -> Option<(&'static str, String)> {
     let values = answer.probabilities();
-    let (sound, what, fault) = match &answer.values {
+    let (is_valid, what, fault) = match &answer.values {
         Values::Distribution(..) => {
-            if sum_is_one(values.clone(), rounding) || (of_replies && reply_sums_to_one(values.clone(), rounding)) {
-                return None;
-            }
-            return Some(("probabilities", format!("are outside 0 to 1 or sum to {}, not 1", values.sum::<f64>())));
+            let sums_to_one = if of_replies { reply_sums_to_one } else { sum_is_one };
+            let fault = || format!("are outside 0 to 1 or sum to {}, not 1", values.clone().sum::<f64>());
+            return (!sums_to_one(values.clone(), rounding)).then(|| ("probabilities", fault()));
         }
-        Values::Independent(labels) => (
-            !labels.is_empty() && values.clone().all(|p| (0.0..=1.0).contains(&p)),
-            "probabilities",
-            "are outside 0 to 1",
-        ),
+        Values::Independent(labels) => {
+            let in_range = labels.values().all(|p| (0.0..=1.0).contains(p));
+            (!labels.is_empty() && in_range, "probabilities", "are outside 0 to 1")
+        }
         Values::Unasked => return None,
         Values::Top(_) => (is_part_of_one(values, rounding), "probabilities", "are missing, below 0, or sum to over 1"),
         Values::Scores(scores) => {
@@ -129,5 +123,5 @@ fn problem(answer: &Answer, rounding: Option<u8>, of_replies: bool) -> Option<(&
             (!vector.is_empty() && vector.iter().all(|it| it.is_finite()), "values", "are missing or not finite")
         }
     };
-    (!sound).then(|| (what, fault.to_owned()))
+    (!is_valid).then(|| (what, fault.to_owned()))
 }

@@ -7,8 +7,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
+use super::Kind;
 use super::numbers::{sigmoid, softmax};
-use crate::task::Kind;
 
 pub type Probabilities = IndexMap<String, f64>;
 /// By each question's id.

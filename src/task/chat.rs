@@ -7,9 +7,7 @@ use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, Error, ErrorKind, Value};
 use serde::Serialize;
 
-use super::plan::Planned;
-use crate::task::Json;
-use crate::task::case::Refusal;
+use super::{Json, Planned, Refusal};
 use crate::util::Failure;
 
 /// Some templates write today's date, and a reference must not grow stale overnight. This is Llama 3's own default.
@@ -54,9 +52,8 @@ impl ChatTemplate {
             if let Some(raised) = std::error::Error::source(&error).filter(|source| source.is::<Raised>()) {
                 return Refusal(raised.to_string()).into();
             }
-            Failure::invalid("the model's chat template cannot be rendered", "give it the whole prompt as \"text\"")
-                .with_detail(&error.to_string())
-                .into()
+            let message = "the model's chat template cannot be rendered";
+            Failure::invalid(message, "give it the whole prompt as \"text\"").with_detail(&error.to_string()).into()
         })
     }
 }

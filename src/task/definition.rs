@@ -3,13 +3,11 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::answer::{Answers, Labelling, Probabilities, Reply, by_name};
-use super::chat::ChatTemplate;
-use super::plan::{Plan, Planned, Planner};
-use super::preprocessing::Preprocessing;
-use super::vocabulary::Vocabulary;
-use super::words::Words;
-use crate::task::{Case, Request};
+use super::answer::by_name;
+use super::{
+    Answers, Case, ChatTemplate, Labelling, Plan, Planned, Planner, Preprocessing, Probabilities, Reply, Request,
+    Vocabulary, Words,
+};
 use crate::util::{Failure, Result};
 
 pub struct Definition {

@@ -18,16 +18,14 @@ mod rerank;
 pub mod rounding;
 mod sequence;
 mod tag;
-mod text_tokenizer;
 mod tokens;
-mod truncation;
 mod vocabulary;
 mod words;
 
 use std::fmt;
 
 pub use answer::{Answer, Answers, Labelling, Pieces, Probabilities, Reply, Values};
-pub use case::{Case, Json, Kind, Outline, Request};
+pub use case::{Asking, Case, Json, Kind, NOUL_KEYS, Outline, Question, Refusal, Request};
 pub use chat::ChatTemplate;
 use clap::ValueEnum;
 pub use definition::{Definition, Output, Parts, TextModel, Unit};
@@ -43,10 +41,8 @@ use schemars::JsonSchema;
 pub use sequence::{Read, Sequence};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-pub use text_tokenizer::TextTokenizer;
-pub use tokens::Tokens;
-pub use truncation::{kept_lengths, truncate};
-pub use vocabulary::{Encoded, Text, Vocabulary, piece_bytes, piece_text};
+pub use tokens::{TextTokenizer, Tokens};
+pub use vocabulary::{Encoded, Text, Vocabulary, kept_lengths, piece_bytes, piece_text, truncate};
 pub use words::{Texts, Words};
 
 use crate::util::{Failure, Result};
@@ -127,10 +123,8 @@ impl Task {
             (Ok(()), Some(key)) => format!("its \"{key}\" would not be read"),
             (Err(failure), _) => failure.message,
         };
-        Err(Failure::invalid(
-            format!("it is no request of the task {self}: {problem}"),
-            format!("write each as {shape}"),
-        ))
+        let message = format!("it is no request of the task {self}: {problem}");
+        Err(Failure::invalid(message, format!("write each as {shape}")))
     }
 }
 

@@ -9,22 +9,9 @@ pub const TOP_K: usize = 32;
 pub const UNKNOWN_TOKENS: u32 = 1 << 31;
 
 /// How an embedder makes one vector of its tokens' vectors.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    JsonSchema,
-    clap::ValueEnum,
-    strum::Display,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
+#[derive(clap::ValueEnum, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Pooling {
     Mean,
@@ -102,11 +89,6 @@ pub fn dot(a: &[f32], b: &[f32]) -> f64 {
     }
     let rest = a_rest.iter().zip(b_rest).map(|(&a, &b)| f64::from(a) * f64::from(b));
     sums.into_iter().chain(rest).sum()
-}
-
-/// Test this before any maximum is taken, since a NaN loses every comparison.
-pub fn first_non_finite(numbers: &[Vec<f32>]) -> Option<f32> {
-    numbers.iter().flatten().copied().find(|number| !number.is_finite())
 }
 
 /// A row's numbers, if they are all finite.

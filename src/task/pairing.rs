@@ -2,9 +2,8 @@
 
 use std::borrow::Cow;
 
-use super::answer::{Answer, Answers, Probabilities, Values};
-use super::metrics::Figures;
-use super::numbers::{TOP_K, dot, length, ranking, sigmoid, softmax};
+use super::numbers::{dot, sigmoid, softmax};
+use super::{Answer, Answers, Figures, Probabilities, TOP_K, Values, length, ranking};
 
 /// An option's probability, or a neighbour's cosine, in the reference and in the run.
 #[derive(Clone)]

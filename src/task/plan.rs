@@ -1,10 +1,6 @@
 //! How a request is asked: its sequences, or why it has none.
 
-use super::answer::{Answers, Labelling, Reply};
-use super::sequence::Sequence;
-use super::vocabulary::Vocabulary;
-use crate::task::Request;
-use crate::task::case::Refusal;
+use super::{Answers, Labelling, Refusal, Reply, Request, Sequence, Vocabulary};
 use crate::util::Failure;
 
 /// A task as one model does it.

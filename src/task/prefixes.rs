@@ -1,6 +1,6 @@
 //! Ordering rows so that each continues from the one before, and choosing the rows that guard it.
 
-use super::sequence::Sequence;
+use super::Sequence;
 
 /// A lone token takes other kernels than a run of them, so a few are always read again.
 pub const SHORTEST_TAIL: usize = 4;

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::numbers::Pooling;
+use super::Pooling;
 use crate::settings::Assignments;
 
 /// Saved in the run, and used by every runner. A part is absent where it does not apply, or nothing states it.

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::numbers::{Pooling, likeliest};
+use super::Pooling;
+use super::numbers::likeliest;
 use crate::util::files;
 
 /// One forward pass.

@@ -2,8 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::sequence::{Read, Sequence};
-use crate::task::case::Refusal;
+use super::{Read, Refusal, Sequence};
 use crate::util::Result;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -60,6 +59,30 @@ pub fn piece_bytes(piece: &str) -> Vec<u8> {
 /// No model can read a text that has no tokens, and all say so alike.
 pub(super) const NO_TOKENS: &str = "the text has no tokens";
 
+/// How many tokens of each text of a pair fit in `room`. The longer text is truncated first.
+pub fn kept_lengths([first, second]: [usize; 2], room: usize) -> [usize; 2] {
+    let (shorter, longer) = (first.min(second), first.max(second));
+    let shorter = shorter.min((room / 2).max(room.saturating_sub(longer)));
+    let longer = longer.min(room - shorter);
+    if first > second { [longer, shorter] } else { [shorter, longer] }
+}
+
+/// Truncates ids that already have their special tokens, and keeps a closing one such as `[SEP]`.
+/// `tokenize` adds the special tokens to a text or not, which shows whether the vocabulary has a closing one.
+pub fn truncate<E>(
+    mut ids: Vec<u32>,
+    max_length: usize,
+    tokenize: impl Fn(&str, bool) -> std::result::Result<Vec<u32>, E>,
+) -> std::result::Result<Vec<u32>, E> {
+    if ids.len() > max_length {
+        let (with_special, plain) = (tokenize("a", true)?.pop(), tokenize("a", false)?.pop());
+        let closing = with_special.filter(|last| Some(*last) != plain && ids.last() == Some(last));
+        ids.truncate(max_length.saturating_sub(closing.iter().len()));
+        ids.extend(closing);
+    }
+    Ok(ids)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -69,5 +92,25 @@ mod tests {
         let (start, end) = " <0x 天".as_bytes().split_at(7);
         assert_eq!([start, end].map(piece_text), [" <0x <0xE5><0xA4>", "<0xA9>"]);
         assert_eq!([start, end].map(|part| piece_bytes(&piece_text(part))), [start, end]);
+    }
+
+    use tokenizers::{Encoding, Token, TruncationParams};
+
+    #[test]
+    fn pairs_are_truncated_as_the_tokenizers_library_truncates_them() {
+        let encoding = |length| Encoding::from_tokens(vec![Token::new(0, String::new(), (0, 0)); length], 0);
+        for (first, second, room) in (0..1000).map(|it| (it / 100, it / 10 % 10, it % 10 + 2)) {
+            let limit = TruncationParams { max_length: room, ..Default::default() };
+            let kept = tokenizers::truncate_encodings(encoding(first), Some(encoding(second)), &limit).unwrap();
+            assert_eq!(kept_lengths([first, second], room), [kept.0.len(), kept.1.unwrap().len()]);
+        }
+    }
+
+    #[test]
+    fn a_closing_token_stays_only_where_the_vocabulary_adds_one() {
+        for (with_special, kept) in [(vec![1, 5, 2], [1, 7, 2]), (vec![1, 5], [1, 7, 8])] {
+            let tokenize = |_: &str, special| Ok::<_, ()>(if special { with_special.clone() } else { vec![5] });
+            assert_eq!(truncate(vec![1, 7, 8, 9, 2], 3, tokenize).unwrap(), kept);
+        }
     }
 }

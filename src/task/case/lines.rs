@@ -60,15 +60,15 @@ pub fn split(text: &str) -> (Vec<Line<'_>>, Option<Failure>) {
 /// The items of a file that is one JSON array.
 pub fn items(text: &str) -> Result<Vec<Line<'_>>> {
     let (items, mut number, mut counted): (Vec<&RawValue>, _, _) = (files::parse_json(text)?, 1, 0);
+    if items.is_empty() {
+        return Err(Failure::invalid("it holds no cases", "name another file"));
+    }
     let line = |item: &'_ RawValue| {
         let start = item.get().as_ptr().addr() - text.as_ptr().addr();
         number += text[std::mem::replace(&mut counted, start)..start].matches('\n').count();
         Line { number, text: &text[start..start + item.get().len()] }
     };
-    let lines: Vec<Line> = items.into_iter().map(line).collect();
-    Some(lines)
-        .filter(|lines| !lines.is_empty())
-        .ok_or_else(|| Failure::invalid("it holds no cases", "name another file"))
+    Ok(items.into_iter().map(line).collect())
 }
 
 #[derive(Deserialize)]
@@ -120,11 +120,8 @@ fn bare_request(line: &Line) -> Result<Request> {
     let mut members: IndexMap<String, &RawValue> = files::parse_json(line.text)?;
     if !["text", "query", "messages"].iter().any(|key| members.contains_key(*key)) {
         let shapes = r#"write each line as {"id", "request", "tags"}, or as a request such as {"text"} or {"state", "questions"}"#;
-        return Err(Failure::invalid(
-            r#"has neither "request" nor "questions", "text", "query" or "messages""#,
-            shapes,
-        )
-        .of_kind(ProblemKind::NoRequest));
+        let message = r#"has neither "request" nor "questions", "text", "query" or "messages""#;
+        return Err(Failure::invalid(message, shapes).of_kind(ProblemKind::NoRequest));
     }
     members.retain(|key, _| !["id", "tags", "expected", "error"].contains(&key.as_str()));
     Request::of(&members)

@@ -12,6 +12,8 @@ pub const NOUL_KEYS: [&str; 2] = ["false", "true"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
+#[derive(strum::Display, strum::EnumString, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Kind {
     Choice,
     Score,
@@ -22,25 +24,11 @@ impl Kind {
     pub const ALL: [Self; 3] = [Self::Choice, Self::Score, Self::Noul];
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Choice => "choice",
-            Self::Score => "score",
-            Self::Noul => "noul",
-        }
-    }
-
-    pub fn named(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|kind| kind.name() == name)
+        self.into()
     }
 
     pub fn of(question: &Json) -> Option<Self> {
-        Self::named(question.get("type")?.as_str()?)
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(self.name())
+        question.get("type")?.as_str()?.parse().ok()
     }
 }
 
@@ -80,13 +68,9 @@ impl Asking {
     pub fn parse(request: &Json, describe: fn(&Json) -> Option<String>) -> Result<Self, Refusal> {
         let questions = request.get("questions").and_then(Json::as_object).filter(|questions| !questions.is_empty());
         let questions = questions.ok_or_else(|| Refusal("questions must be an object with a question in it".into()))?;
-        Ok(Self {
-            state: request.get("state").cloned().unwrap_or(Json::String(String::new())),
-            questions: questions
-                .iter()
-                .map(|(id, spec)| Question::parse(id, spec, describe))
-                .collect::<Result<_, _>>()?,
-        })
+        let questions = questions.iter().map(|(id, spec)| Question::parse(id, spec, describe));
+        let state = request.get("state").cloned().unwrap_or_else(|| "".into());
+        Ok(Self { state, questions: questions.collect::<Result<_, _>>()? })
     }
 
     pub fn standard_description(criterion: &Json) -> Option<String> {
@@ -106,11 +90,9 @@ impl Question {
         let criteria = spec.get("criteria").unwrap_or(&Json::Null);
         let options =
             options(kind, criteria, describe).ok_or_else(|| refuse("has criteria that do not fit its type"))?;
-        let only_noul_keys = |given: &Json| match given {
-            Json::Object(members) => members.keys().all(|key| NOUL_KEYS.contains(&key.as_str())),
-            other => matches!(other, Json::Null),
-        };
-        if kind == Kind::Noul && !only_noul_keys(criteria) {
+        let is_noul_key = |key: &String| NOUL_KEYS.contains(&key.as_str());
+        let has_only_noul_keys = criteria.as_object().is_some_and(|members| members.keys().all(is_noul_key));
+        if kind == Kind::Noul && !has_only_noul_keys && !matches!(criteria, Json::Null) {
             return Err(refuse("may describe only \"false\" and \"true\""));
         }
         if options.len() < 2 {

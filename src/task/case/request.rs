@@ -32,10 +32,8 @@ impl Request {
         limits::LINE.admit(raw.get().len())?;
         let json = Json::parse(&raw)?;
         if json.as_object().is_none() {
-            return Err(Failure::invalid(
-                "the request is not an object",
-                r#"write it as {"text": ...} or {"state": ..., "questions": {...}}"#,
-            ));
+            let next = r#"write it as {"text": ...} or {"state": ..., "questions": {...}}"#;
+            return Err(Failure::invalid("the request is not an object", next));
         }
         let questions = json.get("questions").and_then(Json::as_object);
         limits::QUESTIONS.admit(questions.map_or(0, IndexMap::len))?;
@@ -86,10 +84,8 @@ impl Request {
     }
 
     pub fn questions(&self) -> IndexMap<String, &RawValue> {
-        self.members()
-            .get("questions")
-            .and_then(|questions| serde_json::from_str(questions.get()).ok())
-            .unwrap_or_default()
+        let questions = self.members().get("questions").copied();
+        questions.and_then(|questions| serde_json::from_str(questions.get()).ok()).unwrap_or_default()
     }
 
     /// The same state, with other questions.

@@ -46,10 +46,8 @@ impl Calibration {
     }
 
     fn bucket(&self, kind: Kind, options: usize) -> Option<&Bucket> {
-        let holds = |bucket: &&Bucket| {
-            bucket.kind == kind && (bucket.min..=bucket.max.unwrap_or(usize::MAX)).contains(&options)
-        };
-        self.by_option_count.iter().find(holds)
+        let mut of_kind = self.by_option_count.iter().filter(|bucket| bucket.kind == kind);
+        of_kind.find(|bucket| (bucket.min..=bucket.max.unwrap_or(usize::MAX)).contains(&options))
     }
 
     pub fn temperature(&self, kind: Kind, options: usize) -> f64 {
@@ -64,7 +62,7 @@ impl Calibration {
 
     /// Replaces the temperature that `key` names; false if it names none.
     pub fn set(&mut self, key: &str, temperature: f64) -> bool {
-        if let Some(kind) = key.strip_prefix("temperature.").and_then(Kind::named) {
+        if let Some(kind) = key.strip_prefix("temperature.").and_then(|name| name.parse().ok()) {
             self.temperature.insert(kind, temperature);
             return true;
         }

@@ -4,18 +4,13 @@ use std::collections::HashMap;
 
 use serde::Deserialize;
 
-use super::forms::{Instructions, OptionForms};
 use super::lettered::{Lettered, QuestionPiece, Score, Span};
 use super::plan::QuestionPlan;
-use super::standard::{Standard, malformed, require};
-use super::state::StateStyle;
+use super::standard::{Instructions, OptionForms, Standard, malformed, require};
 use super::typed::{Chat, Rotations, TypeSpec, Typed};
-use super::wording::{Context, Wording};
+use super::wording::{Context, StateStyle, Wording};
 use crate::settings::Decode;
-use crate::task::Kind;
-use crate::task::case::{Asking, Refusal};
-use crate::task::plan::Planned;
-use crate::task::tokens::Tokens;
+use crate::task::{Asking, Kind, Planned, Refusal, Tokens};
 use crate::util::{Result, limits};
 
 /// prompt.json
@@ -55,10 +50,8 @@ impl Prompt {
         require(self.context.template.contains("{state}"), "context.template must hold {state}")?;
         require(self.slot.is_none_or(|slot| slot == "last"), "slot must be \"last\"")?;
         let newer = self.types.is_some() || self.state.needs_0_2();
-        require(
-            !newer || self.standard >= Standard::V02,
-            "types, state.json, state.messages and state.empty need noulxp/0.2",
-        )?;
+        let is_supported = !newer || self.standard >= Standard::V02;
+        require(is_supported, "types, state.json, state.messages and state.empty need noulxp/0.2")?;
         let style = match (self.types, self.question, self.labels, self.layouts) {
             (Some(types), None, None, None) if self.score.is_none() => {
                 require(self.context.max_tokens.is_none(), "a typed prompt has no context.max_tokens")?;
@@ -68,9 +61,8 @@ impl Prompt {
                 Style::Lettered(Lettered::new(piece, labels, spans, self.score, tokens)?)
             }
             _ => {
-                return Err(malformed(
-                    "a prompt has either types, chat and rotations, or question, labels, layouts and score",
-                ));
+                let message = "a prompt has either types, chat and rotations, or question, labels, layouts and score";
+                return Err(malformed(message));
             }
         };
         let Self { context, state, options, instructions, .. } = self;

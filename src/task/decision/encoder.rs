@@ -5,15 +5,9 @@ use std::num::NonZeroUsize;
 
 use serde::Deserialize;
 
-use super::forms::{Instructions, OptionForms, fill};
-use super::plan::{QuestionPlan, RequestLimits};
-use super::readout::Readout;
-use super::standard::{Standard, malformed, require};
-use crate::task::Kind;
-use crate::task::case::{Asking, Question, Refusal};
-use crate::task::plan::Planned;
-use crate::task::sequence::{Read, Sequence};
-use crate::task::tokens::Tokens;
+use super::plan::{QuestionPlan, Readout, RequestLimits};
+use super::standard::{Instructions, OptionForms, Standard, fill, malformed, require};
+use crate::task::{Asking, Kind, Planned, Question, Read, Refusal, Sequence, Tokens};
 use crate::util::Result;
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -85,10 +79,8 @@ pub struct Encoder {
 
 impl Template {
     pub(super) fn bind(self, tokens: &Tokens, limits: &RequestLimits) -> Result<Encoder> {
-        require(
-            self.budgets.total.get() <= limits.max_tokens,
-            "budgets.total is over the manifest's limits.max_tokens",
-        )?;
+        let fits = self.budgets.total.get() <= limits.max_tokens;
+        require(fits, "budgets.total is over the manifest's limits.max_tokens")?;
         self.bind_with(|_, token| tokens.id(token))
     }
 
@@ -97,10 +89,8 @@ impl Template {
         require(self.question_type_ids.len() == Kind::ALL.len(), "question_type_ids must give choice, score and noul")?;
         let once =
             |part| self.layout.iter().filter(|item| matches!(item, Item::Part(found) if *found == part)).count() == 1;
-        require(
-            [Part::Head, Part::Options, Part::State].into_iter().all(once),
-            "layout must hold head, options and state once each",
-        )?;
+        let is_complete = [Part::Head, Part::Options, Part::State].into_iter().all(once);
+        require(is_complete, "layout must hold head, options and state once each")?;
         let special = |role: &str| match self.special_tokens.get(role) {
             Some(token) if !token.is_empty() => id(role, token),
             _ => Err(malformed(format!("special_tokens has no '{role}'"))),
@@ -109,12 +99,8 @@ impl Template {
             Item::Token(role) => special(role).map(Item::Token),
             Item::Part(part) => Ok(Item::Part(*part)),
         });
-        Ok(Encoder {
-            layout: layout.collect::<Result<_>>()?,
-            marker_id: special("marker")?,
-            pad_id: special("pad")?,
-            template: self,
-        })
+        let layout = layout.collect::<Result<_>>()?;
+        Ok(Encoder { layout, marker_id: special("marker")?, pad_id: special("pad")?, template: self })
     }
 }
 

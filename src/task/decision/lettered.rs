@@ -3,15 +3,10 @@
 use fancy_regex::Regex;
 use serde::Deserialize;
 
-use super::forms::fill;
-use super::readout::Readout;
-use super::standard::{malformed, require};
+use super::plan::Readout;
+use super::standard::{fill, malformed, require};
 use super::wording::{LazyRows, Wording, layout_for};
-use crate::task::Kind;
-use crate::task::case::Question;
-use crate::task::plan::Planned;
-use crate::task::sequence::{Read, Sequence};
-use crate::task::tokens::Tokens;
+use crate::task::{Kind, Planned, Question, Read, Sequence, Tokens};
 use crate::util::Result;
 
 #[derive(Deserialize)]
@@ -138,12 +133,9 @@ impl Lettered {
         let mut ids = context.to_vec();
         match encoding {
             Encoding::Joined => {
-                let lines = self
-                    .labels
-                    .iter()
-                    .zip(options)
-                    .map(|(label, text)| fill(option, &[("label", label), ("text", text)]));
-                ids.extend(tokens.encode(&format!("{head}{}{tail}", lines.collect::<String>()))?);
+                let line = |(label, text): (&String, &String)| fill(option, &[("label", label), ("text", text)]);
+                let lines: String = self.labels.iter().zip(options).map(line).collect();
+                ids.extend(tokens.encode(&format!("{head}{lines}{tail}"))?);
             }
             Encoding::SplitAtLabel => {
                 let (before, after) = option.split_once("{label}").expect("checked in new");

@@ -4,14 +4,11 @@ mod calibration;
 mod causal;
 mod definition;
 mod encoder;
-mod forms;
 mod lettered;
 mod openjevx;
 mod plan;
-mod readout;
 mod reply;
 mod standard;
-mod state;
 mod typed;
 mod wording;
 
@@ -26,12 +23,7 @@ pub use plan::RequestLimits;
 pub use reply::{has_error_and_answers, read_reply};
 pub use standard::Standard;
 
-use crate::task::Request;
-use crate::task::answer::Answers;
-use crate::task::case::Asking;
-use crate::task::plan::{Plan, Planned, Planner};
-use crate::task::tokens::Tokens;
-use crate::task::vocabulary::Vocabulary;
+use crate::task::{Answers, Asking, Plan, Planned, Planner, Request, Tokens, Vocabulary};
 use crate::util::{Result, limits};
 
 enum Wording {

@@ -9,9 +9,7 @@ use super::calibration::Calibration;
 use super::encoder::{Encoder, Template};
 use super::plan::RequestLimits;
 use super::standard::{malformed, require};
-use crate::task::case::{Asking, NOUL_KEYS, Refusal};
-use crate::task::tokens::Tokens;
-use crate::task::{Json, Kind, Request};
+use crate::task::{Asking, Json, Kind, NOUL_KEYS, Refusal, Request, Tokens};
 use crate::util::{Result, files, limits};
 
 const UNKNOWN_ID: u64 = 50280;
@@ -71,12 +69,8 @@ impl OpenJevXConfig {
             Ok(self.special_ids.as_ref().and_then(|ids| *ids.get(key)?).unwrap_or(default))
         };
         let template: Template = serde_json::from_value(template).expect("the template above is well formed");
-        let limits = RequestLimits {
-            max_tokens: total as usize,
-            max_options: limits::OPTIONS.most,
-            max_levels: None,
-            max_questions: None,
-        };
+        let (max_tokens, max_options) = (total as usize, limits::OPTIONS.most);
+        let limits = RequestLimits { max_tokens, max_options, max_levels: None, max_questions: None };
         (template.bind_with(id).expect("the template above is complete"), limits)
     }
 

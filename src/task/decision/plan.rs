@@ -3,12 +3,8 @@
 use serde::Deserialize;
 
 use super::calibration::Calibration;
-use super::readout::Readout;
-use crate::task::Kind;
-use crate::task::answer::{Answer, Values};
-use crate::task::case::{Question, Refusal};
-use crate::task::numbers::first_non_finite;
-use crate::task::sequence::Sequence;
+use crate::task::numbers::softmax;
+use crate::task::{Answer, Kind, Question, Refusal, Sequence, Values, normalised};
 
 /// How one question is asked and answered.
 pub struct QuestionPlan {
@@ -25,7 +21,8 @@ impl QuestionPlan {
         calibration: &Calibration,
     ) -> Result<Answer, String> {
         let Question { id, kind, options, .. } = &self.question;
-        if let Some(logit) = first_non_finite(logits) {
+        // This comes before any maximum is taken, since a NaN loses every comparison.
+        if let Some(logit) = logits.iter().flatten().find(|logit| !logit.is_finite()) {
             return Err(format!("question '{id}' has a non-finite logit ({logit})"));
         }
         let probabilities = self.readout.probabilities(logits, calibration.temperature(*kind, options.len()));
@@ -60,5 +57,91 @@ impl RequestLimits {
             }
         }
         Ok(())
+    }
+}
+
+const LOG_FLOOR: f64 = 1e-12;
+const PRIOR_FLOOR: f64 = 1e-8;
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Combine {
+    #[default]
+    Logmean,
+    Mean,
+}
+
+pub enum Readout {
+    /// One row with a logit for each option.
+    Direct,
+    /// A row for each level; its fit is the probability at `read`.
+    Isolated { read: usize },
+    /// For each listing, the state's row and then a row for each probe of the prior.
+    Rotated { listings: Vec<Vec<usize>>, combine: Combine, prior_strength: f64 },
+}
+
+impl Readout {
+    pub fn probabilities(&self, logits: &[Vec<f32>], temperature: f64) -> Vec<f64> {
+        let scaled = |row: &Vec<f32>| softmax(row.iter().map(|&logit| f64::from(logit) / temperature).collect());
+        let mut rows: Vec<Vec<f64>> = logits.iter().map(scaled).collect();
+        match self {
+            Self::Direct => rows.swap_remove(0),
+            Self::Isolated { read } => normalised(rows.iter().map(|row| row[*read]).collect()),
+            Self::Rotated { listings, combine, prior_strength } => {
+                let shifts = rows.chunks(rows.len() / listings.len()).zip(listings).map(|(rows, listing)| {
+                    let by_position = without_prior(&rows[0], &rows[1..], *prior_strength);
+                    let mut by_option = vec![0.0; listing.len()];
+                    listing.iter().zip(by_position).for_each(|(&option, p)| by_option[option] = p);
+                    by_option
+                });
+                let shifts: Vec<Vec<f64>> = shifts.collect();
+                match combine {
+                    Combine::Logmean => softmax(column_means(&shifts, |p| p.max(LOG_FLOOR).ln())),
+                    Combine::Mean => normalised(column_means(&shifts, |p| p)),
+                }
+            }
+        }
+    }
+}
+
+fn without_prior(observed: &[f64], probes: &[Vec<f64>], strength: f64) -> Vec<f64> {
+    if probes.is_empty() {
+        return observed.to_vec();
+    }
+    let prior = normalised(column_means(probes, |p| p).into_iter().map(|p| p.max(PRIOR_FLOOR)).collect());
+    let divided = observed.iter().zip(prior).map(|(p, prior)| p / prior.powf(strength).max(PRIOR_FLOOR));
+    normalised(divided.map(|p| p.max(PRIOR_FLOOR)).collect())
+}
+
+fn column_means(rows: &[Vec<f64>], term: impl Fn(f64) -> f64) -> Vec<f64> {
+    (0..rows[0].len()).map(|column| rows.iter().map(|row| term(row[column])).sum::<f64>() / rows.len() as f64).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn assert_close(got: &[f64], want: &[f64]) {
+        assert!(got.iter().zip(want).all(|(a, b)| (a - b).abs() < 1e-6), "{got:?} is not {want:?}");
+    }
+
+    #[test]
+    fn logmean_cancels_a_bias_for_the_first_position() {
+        let readout =
+            Readout::Rotated { listings: vec![vec![0, 1], vec![1, 0]], combine: Combine::Logmean, prior_strength: 0.0 };
+        let lead = 3f32.ln();
+        assert_close(&readout.probabilities(&[vec![lead + 5.0, 0.0], vec![5.0, lead]], 1.0), &[0.75, 0.25]);
+    }
+
+    #[test]
+    fn a_full_prior_removes_what_the_probes_show() {
+        let readout = Readout::Rotated { listings: vec![vec![0, 1]], combine: Combine::Mean, prior_strength: 1.0 };
+        assert_close(&readout.probabilities(&[vec![2.0, 0.0], vec![2.0, 0.0]], 1.0), &[0.5, 0.5]);
+    }
+
+    #[test]
+    fn isolated_levels_share_their_fits() {
+        let logits = [vec![0.0, 0.0], vec![0.0, 2.0 * 3f32.ln()]];
+        assert_close(&Readout::Isolated { read: 1 }.probabilities(&logits, 2.0), &[0.4, 0.6]);
     }
 }

@@ -3,9 +3,10 @@
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use crate::task::answer::{Answer, Probabilities, Reply, Values};
 use crate::task::rounding::{REPLY_SUM_SLACK, SUM_SLACK};
-use crate::task::{Kind, Outline, Request, decimals, half_unit, reply_sums_to_one};
+use crate::task::{
+    Answer, Kind, Outline, Probabilities, Reply, Request, Values, decimals, half_unit, reply_sums_to_one,
+};
 
 /// `None` where the reply has no `answers` at all.
 pub fn read_reply(request: &Request, reply: &Value) -> Option<Reply> {

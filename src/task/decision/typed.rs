@@ -4,15 +4,10 @@ use std::collections::{HashMap, HashSet};
 
 use serde::Deserialize;
 
-use super::forms::fill;
-use super::readout::{Combine, Readout};
-use super::standard::require;
+use super::plan::{Combine, Readout};
+use super::standard::{fill, require};
 use super::wording::{LazyRows, Wording, layout_for};
-use crate::task::Kind;
-use crate::task::case::{NOUL_KEYS, Question, Refusal};
-use crate::task::plan::Planned;
-use crate::task::sequence::{Read, Sequence};
-use crate::task::tokens::Tokens;
+use crate::task::{Kind, NOUL_KEYS, Planned, Question, Read, Refusal, Sequence, Tokens};
 use crate::util::Result;
 
 #[derive(Deserialize)]
@@ -100,10 +95,8 @@ impl TypeSpec {
             require(kind == Kind::Noul && both, "only noul is listed by key, with \"false\" and \"true\"")?;
         }
         for layout in &mut self.layouts {
-            require(
-                (2..=layout.labels.len()).contains(&layout.max_options),
-                "a layout needs a label for each of 2 or more options",
-            )?;
+            let has_labels = (2..=layout.labels.len()).contains(&layout.max_options);
+            require(has_labels, "a layout needs a label for each of 2 or more options")?;
             require(layout.option.matches("{label}").count() == 1, "a layout's option needs one {label}")?;
             layout.label_ids = tokens.label_ids(&layout.labels)?;
         }
@@ -144,10 +137,8 @@ impl Typed {
         let sound_chat = chat.template.matches("{user}").count() == 1 && chat.template.matches("{system}").count() <= 1;
         require(sound_chat, "chat.template needs one {user} and at most one {system}")?;
         if let Prior::ContentFree { probes, strength } = &rotations.prior {
-            require(
-                !probes.is_empty() && (0.0..=1.0).contains(strength),
-                "rotations.prior needs probes and a strength from 0 to 1",
-            )?;
+            let is_valid = !probes.is_empty() && (0.0..=1.0).contains(strength);
+            require(is_valid, "rotations.prior needs probes and a strength from 0 to 1")?;
         }
         Ok(Self { types, chat, rotations })
     }
@@ -188,12 +179,9 @@ impl Typed {
             };
             let lines = (0..listing.len()).map(line).collect::<Vec<_>>().join(&layout.separator);
             let user = format!("{context}{head}{lines}{}", layout.tail);
-            let ids = tokens.encode_start(
-                &fill(&self.chat.template, &[("system", &self.chat.system), ("user", &user)]),
-                most_tokens,
-            )?;
+            let prompt = fill(&self.chat.template, &[("system", &self.chat.system), ("user", &user)]);
             let reads = (0..listing.len()).map(|position| layout.label_ids[label(position)]).collect();
-            Ok(Sequence::new(ids, Read::Labels(reads)))
+            Ok(Sequence::new(tokens.encode_start(&prompt, most_tokens)?, Read::Labels(reads)))
         });
         Ok((Box::new(rows), readout))
     }
