@@ -1,4 +1,4 @@
-//! What a target made of one case.
+//! The result of each case, or the summary of a `noulxp check` report, which has no per-case results.
 
 use indexmap::IndexMap;
 use schemars::JsonSchema;
@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::task::{Answer, Case, Reply, Request};
 
-/// One case, and exactly one of: its answers, a refusal, or a fault.
+/// One case, with exactly one of `answers`, `refusal` and `fault`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct CaseResult {
     pub id: String,
@@ -15,24 +15,24 @@ pub struct CaseResult {
     pub tags: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<Request>,
-    /// Of the request as Python's `json.dumps` prints it, so spacing does not matter.
+    /// The hash of the request as Python's `json.dumps` prints it, so whitespace does not matter.
     pub request_sha256: String,
-    /// The length of the state.
+    /// The length of the input text.
     #[serde(default)]
     pub characters: usize,
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub answers: IndexMap<String, Answer>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub refusal: Option<String>,
-    /// Why the reply is no answer: a non-finite logit, a question left out.
+    /// Why the reply is invalid, such as a non-finite logit or a missing answer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fault: Option<String>,
-    /// The text was too long for the server, which cut it.
+    /// The server truncated the text because it was too long.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub cut_by_server: bool,
 }
 
-/// A question's answer when its request was read again in a padded batch, as a server would read it.
+/// An answer recomputed in a padded batch, the way a server would run it.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct PaddedAnswer {
     pub case: String,
@@ -63,7 +63,7 @@ impl CaseResult {
         }
     }
 
-    /// Whether its answers tell which tokens the model read.
+    /// Whether the answers identify the model's input tokens.
     pub fn shows_tokens(&self) -> bool {
         self.answers.values().next().is_some_and(|answer| answer.token.is_some() || !answer.token_hashes.is_empty())
     }

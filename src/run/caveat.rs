@@ -1,4 +1,4 @@
-//! Each way in which a pass proves less than the gate's whole promise.
+//! Caveats: the reasons why a pass may prove less than a full check does.
 
 use std::fmt;
 use std::ops::Deref;
@@ -14,7 +14,7 @@ pub enum CaveatKind {
     NoHashes,
     Temperature,
     OtherWeights,
-    /// A command or a server answered, with weights of its own.
+    /// A command or a server answered, so its weights could not be checked.
     UnverifiedWeights,
     AutoDevice,
     SoftwareDevice,
@@ -31,14 +31,14 @@ pub enum CaveatKind {
     RoundedAnswers,
     /// A model that ignores the request would pass.
     WeakReference,
-    /// A token outside one top-k list may have moved further than was measured.
+    /// A token that is missing from one top-k list may have drifted more than was measured.
     UnlistedTokens,
-    /// A server could not be asked some questions, or only a sample of positions was.
+    /// A server could not provide some answers, or only a sample of token positions was checked.
     Unasked,
     /// `--against-float32`.
     OwnReference,
     ReferenceNotFloat32,
-    /// A later release wrote it. It is kept, whatever it means.
+    /// A kind from a later release. It is kept even though its meaning is unknown.
     #[serde(other)]
     Unknown,
 }
@@ -47,7 +47,7 @@ pub enum CaveatKind {
 pub struct Caveat {
     pub kind: CaveatKind,
     pub message: String,
-    /// It is the reference's, and so holds for every run that is compared with it.
+    /// The caveat comes from the reference, so it applies to every run that is compared with that reference.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub inherited: bool,
 }
@@ -63,8 +63,8 @@ impl Caveat {
         Self { inherited: true, ..self.clone() }
     }
 
-    /// A report also lists the caveats that its verdict added, and the next verdict may be under another policy.
-    pub fn is_of_a_verdict(&self) -> bool {
+    /// Whether a verdict added this caveat. Those are dropped from a saved report, since the next policy may differ.
+    pub fn is_from_verdict(&self) -> bool {
         use CaveatKind::*;
         match self.kind {
             Tolerance | TieMargin | Quantile | FlipRate | CpuOperators | RoundedAnswers | WeakReference
@@ -81,7 +81,7 @@ impl fmt::Display for Caveat {
     }
 }
 
-/// Each caveat once, in order.
+/// Caveats in order, without duplicates.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(from = "SavedCaveats", into = "SavedCaveats")]
 pub struct Caveats(Vec<Caveat>);
@@ -90,7 +90,7 @@ pub struct Caveats(Vec<Caveat>);
 struct SavedCaveats {
     /// Each caveat as text.
     narrowed: Vec<String>,
-    /// Each way in which this run proves less than the gate's whole promise.
+    /// The reasons why this run proves less than a full check does.
     #[serde(default)]
     caveats: Vec<Caveat>,
 }

@@ -27,7 +27,7 @@ pub struct RunContext {
 #[derive(Default)]
 pub struct Observed {
     pub runtime: Runtime,
-    /// A local run knows more of the model once it is loaded.
+    /// Replaces the context's, since a local run knows more about the model after loading it.
     pub package: Option<ModelInfo>,
     pub preprocessing: Preprocessing,
     pub placement: Option<Placement>,
@@ -42,7 +42,7 @@ pub struct Observed {
 }
 
 impl RunContext {
-    /// On this host, now.
+    /// The context of a run that starts now on this host.
     pub fn now(label: Option<&str>) -> Self {
         let (machine, checked_at) = (Machine::this(), format!("{:.0}", jiff::Timestamp::now()));
         Self { label: label.unwrap_or(&machine.host).to_owned(), checked_at, machine, ..Self::default() }
@@ -89,7 +89,7 @@ impl Run {
         }
     }
 
-    /// A run of which only the label is known.
+    /// An empty run with only a label.
     pub fn named(label: &str) -> Self {
         Self::new(RunContext::named(label), Observed::default())
     }

@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Execution {
-    /// The most sequences in one batch. Stacks are not counted.
+    /// The largest number of sequences in one batch, not counting `stacked` ones.
     pub largest_batch: usize,
-    /// Some sequence was padded.
+    /// At least one sequence was padded.
     pub padded: bool,
     pub fixed_shapes: bool,
-    /// Sequences of one length shared a pass, and a sample of them got the same bits alone.
+    /// Sequences of equal length shared a forward pass, and a sample was bit-identical when run unbatched.
     pub stacked: bool,
-    /// Each sequence was decoded in slices of this many tokens.
+    /// Each sequence was decoded in chunks of this many tokens.
     pub slice_tokens: Option<usize>,
     pub prefixes: PrefixSharing,
 }
@@ -24,10 +24,10 @@ pub struct Execution {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum PrefixSharing {
-    /// A sample got the same bits from an empty cache.
+    /// A sample was bit-identical when run from an empty KV cache.
     Verified,
     Unverified,
-    /// It changed a logit, so the run started again without it.
+    /// Sharing changed a logit, so the run restarted without it.
     Abandoned,
     #[default]
     #[serde(other)]
@@ -38,18 +38,18 @@ impl fmt::Display for Execution {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match *self {
             Self { largest_batch: size @ 2.., padded, .. } => {
-                write!(f, "{}batches of up to {size} rows", if padded { "padded " } else { "" })
+                write!(f, "{}batches of up to {size} sequences", if padded { "padded " } else { "" })
             }
-            Self { fixed_shapes: true, .. } => f.write_str("each row alone, padded to a fixed shape"),
+            Self { fixed_shapes: true, .. } => f.write_str("one sequence at a time, padded to a fixed shape"),
             Self { stacked: true, .. } => {
-                f.write_str("short rows of one length together, with the same bits as one of each length read alone")
+                f.write_str("short sequences batched by length (one per length was bit-identical unbatched)")
             }
-            Self { slice_tokens: Some(tokens), .. } => write!(f, "each row alone, {tokens} tokens at a time"),
+            Self { slice_tokens: Some(tokens), .. } => write!(f, "one sequence at a time, in {tokens}-token chunks"),
             Self { prefixes, .. } => f.write_str(match prefixes {
-                PrefixSharing::Verified => "shared prefixes, with the same bits as a spread of rows read alone",
-                PrefixSharing::Unverified => "shared prefixes, unguarded",
-                PrefixSharing::Abandoned => "each row alone, since sharing prefixes changed a logit",
-                PrefixSharing::Off => "each row alone",
+                PrefixSharing::Verified => "shared prefixes (a sample was bit-identical without sharing)",
+                PrefixSharing::Unverified => "shared prefixes (not verified)",
+                PrefixSharing::Abandoned => "one sequence at a time, since sharing prefixes changed a logit",
+                PrefixSharing::Off => "one sequence at a time",
             }),
         }
     }

@@ -12,13 +12,13 @@ use crate::settings::{Assignments, Key};
 #[derive(Clone, Copy, PartialEq)]
 pub enum FactKind {
     Gpu,
-    /// The runtime, a library or driver, or what a command or a server says of itself.
+    /// The runtime, a library or driver, or what a command or a server reports about itself.
     Software,
     /// An inherited environment variable.
     Variable,
     /// A file that decides which tokens the model gets.
     InputFile,
-    /// Where texts are truncated.
+    /// The length that texts are truncated to.
     MaxLength,
     /// How token vectors become one embedding.
     Pooling,
@@ -29,7 +29,7 @@ pub enum FactKind {
 pub struct Fact {
     pub kind: FactKind,
     pub value: String,
-    /// The hash of a local file, in a run that a command or a server answered.
+    /// The value is the hash of a local file, but a command or a server gave the answers.
     pub is_unverified: bool,
 }
 
@@ -47,11 +47,11 @@ impl Serialize for Fact {
 
 impl FactKind {
     /// `inferred`, a command's provenance and a server's claims share these keys.
-    fn of_key(key: &str, otherwise: Self) -> Self {
+    fn of_key(key: &str, default: Self) -> Self {
         match key {
             "max length" => Self::MaxLength,
             "pooling" | "normalize" => Self::Pooling,
-            _ => otherwise,
+            _ => default,
         }
     }
 
@@ -100,7 +100,7 @@ impl Run {
     }
 }
 
-/// Provenance in any shape, as names and texts.
+/// Flattens nested provenance into names and string values.
 pub fn flatten_provenance(provenance: &Map<String, Value>) -> Assignments {
     let mut flat = Assignments::new();
     for (name, value) in provenance {

@@ -14,7 +14,7 @@ pub struct Machine {
     pub processor: String,
     /// The cores that this process may use, after a container's quota.
     pub cpus: usize,
-    /// The instruction sets by which the runtimes choose their kernels.
+    /// The instruction sets that affect which kernels the runtimes choose.
     pub cpu_flags: Vec<String>,
 }
 

@@ -1,11 +1,11 @@
-//! Other tools' files as runs: the Decision Index kit's `results.jsonl`, and reports of `noulxp check`.
+//! Imports other tools' files as runs: the Decision Index kit's `results.jsonl`, and `noulxp check` reports.
 
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::validity::unsound;
-use super::{CaseResult, Machine, ModelInfo, Run, TargetKind};
+use super::validity::invalid_file;
+use super::{CaseResult, ModelInfo, Run, TargetKind};
 use crate::task::case::lines::Line;
 use crate::task::decision::read_reply;
 use crate::task::{Json, Reply, Request};
@@ -52,7 +52,7 @@ pub(super) fn read_results(lines: &[Line]) -> Result<Run> {
         let reply = match row.status {
             Status::Ok => {
                 let request = row.payload.clone().map_or_else(|| implied_request(&row.response), Ok)?;
-                read_reply(&request, &row.response).ok_or_else(|| unsound(format!("row '{id}' has no answers")))?
+                read_reply(&request, &row.response).ok_or_else(|| invalid_file(format!("row '{id}' has no answers")))?
             }
             Status::Unsupported | Status::Abstained => Reply::Refusal(reason.to_owned()),
             Status::Error => {
@@ -70,7 +70,7 @@ pub(super) fn read_results(lines: &[Line]) -> Result<Run> {
     Ok(run.with_rounding_settled())
 }
 
-/// `--compact` drops the request; the answers still show their questions' types and options.
+/// `--compact` omits the request, but the answers still show each question's type and options.
 fn implied_request(response: &Value) -> Result<Request> {
     let question = |(id, answer): (&String, &Value)| {
         let keys: Vec<&String> = answer["probabilities"].as_object().into_iter().flat_map(|map| map.keys()).collect();
@@ -80,7 +80,7 @@ fn implied_request(response: &Value) -> Result<Request> {
     Request::compose(None, &questions)
 }
 
-/// The kit's own hash of a request.
+/// The hash that the Decision Index kit computes for a request.
 pub(super) fn payload_sha256(request: &Request) -> String {
     let json = request.json();
     let member = |key: &str| (key.to_owned(), json.get(key).cloned().unwrap_or(Json::Null));

@@ -1,4 +1,4 @@
-//! Bringing the runs of earlier releases up to date. They have no kinds, so this module alone reads their messages.
+//! Upgrades runs from earlier releases. Their errors and caveats have no `kind`, so only this module parses messages.
 
 use clap::ValueEnum;
 use sha2::{Digest, Sha256};
@@ -7,7 +7,7 @@ use super::{Caveat, CaveatKind, ModelInfo, Run, Runtime};
 use crate::task::{Pooling, Preprocessing, Source, Sourced};
 use crate::util::{Failure, Outcome, ProblemKind};
 
-/// How 140cd8f and 1f3c0be began each message. These never change, whatever today's messages say.
+/// The prefixes of the messages in releases 140cd8f and 1f3c0be. Do not update them when current messages change.
 const PLACEMENT: [&str; 4] =
     ["work fell back from ", "nothing ran on ", "layers were left off ", "there is no evidence of where"];
 const INHERITED: &str = "from the reference, ";
@@ -46,7 +46,7 @@ pub fn migrate(run: Run) -> Run {
     Run { error, caveats, legacy_tokens, preprocessing: preprocessing.unwrap_or(run.preprocessing), ..run }
 }
 
-/// 1f3c0be kept it as text: a local run in `inferred`, and a command's run in its provenance.
+/// Release 1f3c0be saved preprocessing as text: in `inferred` for a local run, and in the provenance for a command.
 fn preprocessing_of(package: &ModelInfo, runtime: &Runtime) -> Option<Preprocessing> {
     fn part<T>(package: &ModelInfo, name: &str, parse: fn(&str) -> Option<T>) -> Option<Sourced<T>> {
         Source::Unknown.gave(parse(&package.inferred.get(name)?.value))
@@ -79,7 +79,7 @@ fn caveat_with_kind(caveat: &Caveat) -> Caveat {
     Caveat { kind: known.map_or(caveat.kind, |&(_, kind)| kind), message: message.to_owned(), inherited }
 }
 
-/// Format 2 hid token ids with this Feistel network.
+/// Format 2 encrypted token ids with this Feistel network.
 pub fn permute_as_format_2(key: &[u8], position: u32, id: u32, hide: bool) -> u32 {
     let round = |(left, right): (u16, u16), number: u8| {
         let digest = Sha256::digest([key, &position.to_le_bytes(), &right.to_le_bytes(), &[number]].concat());

@@ -37,77 +37,77 @@ use crate::settings::{Api, Assignments, Device, Key, Precision};
 use crate::task::{Answer, Case, Pieces, Preprocessing, Task, Values, length};
 use crate::util::{Failure, Outcome, Table};
 
-/// A run is written in the oldest format that can hold it, so that an older driftgate still reads it.
+/// A run is written in the oldest format that can represent it, so that older releases can still read it.
 const NEWEST_FORMAT: u32 = 3;
 pub const IMPLEMENTATION: &str = concat!("driftgate ", env!("CARGO_PKG_VERSION"));
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Run {
-    /// 1 for a decision model, 3 for a redacted run whose answers name tokens, and 2 for any other.
+    /// 1 for a decision model, 3 for a redacted run whose answers contain token ids, and 2 for any other run.
     pub format_version: u32,
     #[serde(default, skip_serializing_if = "Task::has_questions")]
     pub task: Task,
-    /// The host's name, unless `--label` gave another.
+    /// The hostname, or the value of `--label`.
     pub label: String,
-    /// The gate of `driftgate.toml` that it was made for.
+    /// The gate in `driftgate.toml` that this run was made for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gate: Option<String>,
-    /// The `--host` that it was made with.
+    /// The value of `--host`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host_class: Option<String>,
     /// RFC 3339, UTC.
     pub checked_at: String,
-    /// The version of the standard that the package declares.
+    /// The version of the NoulXP specification that a decision package declares.
     pub standard: String,
     pub package: ModelInfo,
     #[serde(default)]
     pub preprocessing: Preprocessing,
     pub runtime: Runtime,
     pub machine: Machine,
-    /// Where the nodes ran. Only a local run has it.
+    /// Where the nodes ran. Local runs only.
     pub placement: Option<Placement>,
-    /// Operators that `--allow-cpu-op` excused when it was made. `diff` goes by its own flags.
+    /// The operators that `--allow-cpu-op` allowed in this run. `diff` ignores these and uses its own flags.
     pub allowed_cpu_ops: Vec<String>,
     #[serde(flatten)]
     pub caveats: Caveats,
     pub latency_ms: Latency,
-    /// Why the run stopped short, if it did.
+    /// The error that ended the run, if any.
     pub error: Option<Failure>,
-    /// `--fail-fast` ended it at a failing case.
+    /// `--fail-fast` stopped the run at a failing case.
     pub stopped_early: bool,
-    /// The requests' text was left out.
+    /// The text of the requests was removed.
     pub redacted: bool,
-    /// Its token ids are hidden, or are to be hidden, as format 2 did it.
+    /// Token ids are, or will be, encrypted with the cipher of format 2.
     #[serde(skip)]
     pub legacy_tokens: bool,
-    /// `record --keep` chose its cases among this many, so they are no random sample.
+    /// `record --keep` selected the cases from this many, so they are not a random sample.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kept_from: Option<usize>,
     /// What `--invariance` measured.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub invariance: Vec<Effect>,
-    /// A few questions of an ONNX graph that otherwise read no padding.
+    /// A few answers recomputed in a padded batch, for an ONNX run that used no padding.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub padded: Vec<PaddedAnswer>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub results: Vec<CaseResult>,
-    /// A classifier's or a tagger's labels, in its own order.
+    /// The labels of a classifier or tagger, in the model's order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<String>,
-    /// The text of each token that the answers name by its id.
+    /// The text of each token id that appears in the answers.
     #[serde(default, skip_serializing_if = "Pieces::is_empty")]
     pub vocabulary: Pieces,
-    /// `record` keeps a digest of each tensor, so that `explain` can name those that have changed.
+    /// `record` saves a digest of each tensor, so that `explain` can list the tensors that changed.
     #[serde(default, skip_serializing_if = "Digests::is_empty")]
     pub tensors: Digests,
-    /// In place of results, for another tool's report that holds none.
+    /// Replaces `results` for a report from another tool that contains no answers.
     #[serde(skip)]
     pub summary: Option<Summary>,
-    /// How the check that wrote this file ended, if one did.
+    /// The outcome of the check that wrote this file, if the file is a report.
     #[serde(default, rename = "outcome", skip_serializing)]
     #[schemars(skip)]
     pub own_outcome: Option<Outcome>,
-    /// A report's longest member that no run has. Unless it is named, `flatten` holds it in memory.
+    /// The largest field that only reports have. It is declared here so that `flatten` does not buffer it in memory.
     #[serde(default, rename = "failures", skip_serializing)]
     #[schemars(skip)]
     pub _failures: serde::de::IgnoredAny,
@@ -120,7 +120,7 @@ pub struct ModelInfo {
     pub profile: String,
     /// The folder's name.
     pub path: String,
-    /// For a model with no manifest, one digest of `files`.
+    /// The hash of the manifest or, if there is none, a combined hash of `files`.
     pub manifest_sha256: Option<String>,
     pub weights_sha256: Option<String>,
     pub conformance_sha256: Option<String>,
@@ -128,7 +128,7 @@ pub struct ModelInfo {
     pub files: Assignments,
     /// The types of the weight matrices, such as `BF16` or `Q8_0`.
     pub weight_types: Vec<String>,
-    /// For a model with no manifest: its task, pooling, length and so on.
+    /// The task, pooling, max length and so on, as detected from a Hugging Face folder or GGUF file.
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub inferred: IndexMap<String, Inferred>,
 }
@@ -136,7 +136,7 @@ pub struct ModelInfo {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Inferred {
     pub value: String,
-    /// The file or the flag that says so.
+    /// The file or flag that the value came from.
     pub from: String,
 }
 
@@ -147,7 +147,7 @@ pub enum TargetKind {
     Local,
     Command,
     Url,
-    /// Another tool's file of answers.
+    /// Answers read from a file that another tool wrote.
     Imported,
 }
 
@@ -158,43 +158,43 @@ pub struct Runtime {
     pub profile: String,
     pub backend: String,
     pub target: TargetKind,
-    /// For a server of any task but decisions.
+    /// The server's API. Absent for decision models.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub api: Option<Api>,
     /// The runtime library's file, the command or the URL.
     pub address: Option<String>,
-    /// For a command or a server, only its own claim.
+    /// For a command or a server, this is self-reported and unverified.
     pub device: String,
     pub device_name: Option<String>,
-    /// What is behind the device. Only a local run has it.
+    /// The kind of hardware behind the device. Local runs only.
     pub hardware: Option<Hardware>,
-    /// For `cuda:all`, how many cards the host has a run for.
+    /// With `cuda:all`, the number of GPUs on the host, each of which gets its own run.
     pub cards: Option<usize>,
-    /// Those of `--provider-option`.
+    /// The values of `--provider-option`.
     pub provider_options: Assignments,
     pub precision: Option<Precision>,
-    /// What `exact` or `float32` could not reach.
+    /// What still ran in reduced precision despite `exact` or `float32`.
     pub partly_exact: Option<String>,
-    /// The relative error of a float32 product, measured on the device before the run.
+    /// The relative error in the float32 matmul self-test, measured on the device before the run.
     pub probe_error: Option<f64>,
     pub threads: Option<usize>,
-    /// Versions of the runtime and the driver, or what a command or a server says of itself.
+    /// The versions of the runtime and the driver, or what a command or a server reports about itself.
     pub libraries: Assignments,
-    /// Every key of `--set`, as it ran.
+    /// The effective value of every `--set` key.
     pub settings: Assignments,
-    /// The same, as a server would set them.
+    /// The equivalent settings for a server.
     pub server_settings: Vec<String>,
-    /// Variables from the caller's environment that can change the numbers, and that the run kept.
+    /// Environment variables that can affect the results, and that the run inherited from the caller.
     pub inherited: Assignments,
-    /// What the worker ran. Only a local run has it.
+    /// How the worker ran the sequences. Local runs only.
     pub execution: Option<Execution>,
-    /// The same, as text.
+    /// `execution` as text.
     pub reading: Option<String>,
-    /// Rows continued from the prefixes that they share.
+    /// Sequences reused the KV cache for the prefixes that they share.
     pub shares_prefixes: bool,
     /// The end of what a command wrote to stderr.
     pub log: Option<String>,
-    /// The decimals that the target rounds its probabilities to.
+    /// The number of decimal places that the target rounds its probabilities to.
     pub decimals: Option<u8>,
 }
 
@@ -202,25 +202,25 @@ pub struct Runtime {
 #[serde(default)]
 pub struct Latency {
     pub load: f64,
-    /// Asking every case, once loaded.
+    /// The time to run every case, after the model has loaded.
     pub replay: f64,
     /// The part of `replay` spent inside the runtime's compute calls.
     pub compute: f64,
 }
 
-/// How far one way of asking moved the answers.
+/// How much the answers changed in one `--invariance` variant, such as a padded batch.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Effect {
     pub name: String,
     pub questions: usize,
     pub max_abs_dp: f64,
     pub flips: usize,
-    /// Of a threshold.
+    /// How many times a threshold was crossed.
     pub crossings: usize,
     pub unanswered: usize,
-    /// The case and the question.
+    /// The case and the answer that drifted most.
     pub worst: String,
-    /// Why this way of asking could not have moved anything, if so.
+    /// Why this variant could not have changed any answer, if that is the case.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub not_measured: Option<String>,
 }
@@ -233,19 +233,19 @@ impl ModelInfo {
 }
 
 impl Runtime {
-    /// `None` where a server claims no device, or one that we do not know.
+    /// `None` if a server reports no device, or an unknown one.
     pub fn device(&self) -> Option<Device> {
         self.device.parse().ok()
     }
 
-    /// `None` where the run's engine has no such key, or the run was not local.
+    /// `None` if the run's engine has no such setting, or the run was not local.
     pub fn setting<T: FromStr>(&self, key: Key) -> Option<T> {
         self.settings.get(key.name())?.parse().ok()
     }
 }
 
 impl Run {
-    /// The same run with other results.
+    /// A copy of the run with different results. The old results are not cloned.
     pub fn with_results(&self, results: Vec<CaseResult>) -> Self {
         Self {
             label: self.label.clone(),
@@ -273,7 +273,7 @@ impl Run {
         }
     }
 
-    /// Drops what only results that are gone had a use for.
+    /// Drops the padded answers and vocabulary entries that no remaining result needs.
     pub fn drop_unused(&mut self) {
         self.padded.retain(|padded| self.results.iter().any(|result| result.id == padded.case));
         let used: HashSet<u32> = self.answers().flat_map(|it| it.token.into_iter().chain(it.top_ids())).collect();
@@ -292,7 +292,7 @@ impl Run {
         self.answers().flat_map(Answer::probabilities)
     }
 
-    /// Whether its vectors have length 1, if it has any. Rounding to 16 bits leaves them this near.
+    /// Whether all embeddings have unit length, allowing for 16-bit rounding. `None` if there are none.
     pub fn is_normalized(&self) -> Option<bool> {
         let vectors =
             self.answers().filter_map(|it| if let Values::Vector(vector) = &it.values { Some(vector) } else { None });
@@ -304,11 +304,11 @@ impl Run {
         self.answers().any(Answer::is_asked)
     }
 
-    /// The requests to ask again.
+    /// The cases to replay.
     pub fn cases(&self) -> Result<Vec<Case>, Failure> {
         let missing = |id: &str| {
             let message = format!("case '{id}' has no request: the file was redacted, or written with --compact");
-            Failure::invalid(message, "give the very requests that it was made from with --requests FILE")
+            Failure::invalid(message, "pass the same requests that it was recorded from with --requests FILE")
         };
         self.results.iter().map(|result| result.case().ok_or_else(|| missing(&result.id))).collect()
     }
@@ -319,9 +319,9 @@ pub struct TensorDigest {
     #[serde(rename = "type")]
     pub element: String,
     pub layer: Option<usize>,
-    /// The start of the SHA-256 of its values.
+    /// A prefix of the SHA-256 of the tensor's values.
     pub sha256: String,
 }
 
-/// By each tensor's name.
+/// Keyed by tensor name.
 pub type Digests = IndexMap<String, TensorDigest>;

@@ -15,7 +15,7 @@ use crate::task::case::lines::{Line, each_line, read_case, split};
 use crate::task::{Answers, Labelling, Reply, Task};
 use crate::util::{Failure, ProblemKind, Result, files, limits};
 
-/// The members by which a file's first value tells its format.
+/// The keys in a file's first JSON value that identify its format.
 #[derive(Deserialize)]
 struct Signature {
     format_version: Option<u32>,
@@ -32,17 +32,17 @@ pub enum Contents<'a> {
 }
 
 pub fn parse(text: &str) -> Result<Contents<'_>> {
-    // Any file but a run fails here within its first line.
-    if let Some(run) = serde_json::from_str::<Run>(text).ok().filter(has_its_tasks_format) {
+    // For a file that is not a run, this fails within the first line.
+    if let Some(run) = serde_json::from_str::<Run>(text).ok().filter(has_valid_format_version) {
         return Ok(Contents::Run(Box::new(without_verdict(run))));
     }
     let (lines, broken) = split(text);
-    let empty = || Failure::invalid("it holds no cases", "record it again, or name another file");
+    let empty = || Failure::invalid("the file contains no cases", "record it again, or use a different file");
     let first = lines.first().ok_or_else(|| broken.clone().unwrap_or_else(empty))?;
     let signature: Signature = first.read(Ok)?;
     let is_request = signature.questions.is_some() || signature.request.is_some();
     let is_index = signature.run_id.is_some() && signature.status.is_some() && !is_request;
-    // Decision Index appends as it goes, and discards a last line that it did not finish.
+    // Decision Index appends results as it runs, and itself ignores an incomplete last line.
     let unfinished =
         || !text.ends_with('\n') && lines.len() + 1 == text.lines().filter(|line| !line.trim().is_empty()).count();
     if let Some(failure) = broken.filter(|_| !(is_index && unfinished())) {
@@ -51,12 +51,12 @@ pub fn parse(text: &str) -> Result<Contents<'_>> {
     let run = match signature.format_version {
         Some(version @ 1..=NEWEST_FORMAT) => {
             let task = files::parse_json::<Run>(text)?.task;
-            let message = format!("it is of format version {version}, which no run of the task {task} has here");
-            return Err(Failure::invalid(message, "upgrade driftgate; or if the file was edited, record it again"));
+            let message = format!("format version {version} is not valid for a run of the {task} task");
+            return Err(Failure::invalid(message, "upgrade driftgate, or record the file again if it was edited"));
         }
         Some(version) => {
             let message =
-                format!("it is a run of format version {version}, and this driftgate reads up to {NEWEST_FORMAT}");
+                format!("the run has format version {version}, but this driftgate supports up to {NEWEST_FORMAT}");
             return Err(Failure::invalid(message, "upgrade driftgate"));
         }
         None if signature.cases_passed.is_some() => imports::read_report(text)?,
@@ -66,16 +66,16 @@ pub fn parse(text: &str) -> Result<Contents<'_>> {
     Ok(Contents::Run(Box::new(run)))
 }
 
-fn has_its_tasks_format(run: &Run) -> bool {
+fn has_valid_format_version(run: &Run) -> bool {
     let has_encrypted_tokens = run.format_version == ENCRYPTED_TOKENS_FORMAT && run.redacted && run.task.is_per_token();
     has_encrypted_tokens || run.format_version == run.task.definition().format_version
 }
 
-/// A report is a run with a verdict mixed in. This takes the verdict out again, so that the run can be judged afresh.
+/// A report is a run plus a verdict. This removes the verdict, so that the run can be judged again.
 fn without_verdict(run: Run) -> Run {
     let run = migrate(run);
     let error = run.error.filter(|error| error.kind != ProblemKind::Placement || run.results.is_empty());
-    Run { error, caveats: run.caveats.iter().filter(|it| !it.is_of_a_verdict()).cloned().collect(), ..run }
+    Run { error, caveats: run.caveats.iter().filter(|it| !it.is_from_verdict()).cloned().collect(), ..run }
 }
 
 #[derive(Deserialize)]
@@ -95,14 +95,14 @@ impl<Expected> RecordedLine<Expected> {
             (Some(expected), None) => read(expected),
             (None, Some(error)) => Ok(Reply::Refusal(error.message)),
             _ => Err(Failure::invalid(
-                "needs either \"expected\" or \"error\"",
-                "to give requests their answers, use `driftgate record --requests`",
+                "the case needs either \"expected\" or \"error\"",
+                "to record answers for requests, use `driftgate record --requests`",
             )),
         }
     }
 }
 
-/// By the first answer. A line that cannot be read is named when they all are.
+/// Detected from the first answer. Unreadable lines are skipped here, and reported when all lines are parsed.
 fn task_and_labels(lines: &[Line]) -> (Task, Vec<String>) {
     let task = |line: &Line| {
         let expected = line.read(|recorded: RecordedLine<Value>| Ok(recorded.expected)).ok()??;
@@ -120,7 +120,7 @@ fn read_recorded(line: &Line, task: Task) -> Result<CaseResult> {
         match task.read_answer(&case.request, &expected) {
             Some(Reply::Fault(fault)) => Err(Failure::invalid(fault, shape)),
             Some(reply) => Ok(reply),
-            None => Err(Failure::invalid(format!("its answer is not of the first line's task, {task}"), shape)),
+            None => Err(Failure::invalid(format!("the answer does not match the first line's task, {task}"), shape)),
         }
     };
     let reply = match task.has_questions() {
@@ -146,15 +146,15 @@ fn parse_saved(text: &str) -> Result<Run> {
     }
 }
 
-/// A run as driftgate writes it, without holding its text. `None` for any other file, most within their first line.
+/// Parses a run without loading the file's text into memory. Other files give `None`, usually within their first line.
 pub fn stream_run(path: &Path) -> Option<Run> {
     let size = fs::metadata(path).ok().filter(|file| file.is_file() && !files::is_stdio(path))?.len();
     limits::RUN_FILE.admit(size as usize).ok()?;
     let run = serde_json::from_reader(BufReader::with_capacity(1 << 16, File::open(path).ok()?));
-    run.ok().filter(has_its_tasks_format).map(without_verdict)
+    run.ok().filter(has_valid_format_version).map(without_verdict)
 }
 
-/// A run, which may hold only a summary.
+/// Reads a run, which may contain only a summary.
 pub fn read_saved(path: &Path) -> Result<Run> {
     let run = match stream_run(path) {
         Some(run) => Ok(run),
@@ -163,7 +163,7 @@ pub fn read_saved(path: &Path) -> Result<Run> {
     run.and_then(|run| run.check_results().map(|()| run)).map_err(|failure| failure.at(path.display()))
 }
 
-/// A run that holds answers.
+/// Reads a run, and fails if it contains only a summary.
 pub fn read_run(path: &Path) -> Result<Run> {
     let run = read_saved(path)?;
     run.require_answers().map(|()| run).map_err(|failure| failure.at(path.display()))

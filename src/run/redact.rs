@@ -1,4 +1,4 @@
-//! Taking the requests' text out of a run, so that it still compares with any other, and putting it back.
+//! Removes the text of requests from a run, or restores it. A redacted run can still be compared with any other.
 
 use std::collections::HashMap;
 
@@ -13,17 +13,17 @@ use super::{CaseResult, Run};
 use crate::task::{Case, Kind, Outline, Request, Values};
 use crate::util::files;
 
-/// What stands for a choice's option name, which is request text too.
+/// The placeholder for the name of a choice's option, which is part of the request's text.
 pub fn hidden_name(request_sha256: &str, name: &str) -> String {
     format!("#{}", &files::sha256(format!("{request_sha256}{name}"))[..12])
 }
 
-/// A redacted run whose answers name tokens. Format 2 encrypted their ids differently.
+/// The format of a redacted run whose answers contain token ids. Format 2 encrypted them differently.
 pub(super) const ENCRYPTED_TOKENS_FORMAT: u32 = 3;
 
-/// Token ids spell out the text, so they are encrypted: a hash of one would fall to trying the whole vocabulary. The key
-/// comes from the request, which a redacted run leaves out, so two runs of one request still compare. Each position has
-/// its own key, so that a repeated token does not show.
+/// Token ids reveal the text, so they are encrypted: a hash could be reversed by trying the whole vocabulary. The key
+/// is derived from the request, which a redacted run omits, so two runs of the same request can still be compared. Each
+/// position has its own key, which hides repeated tokens.
 fn convert_token_ids(result: &mut CaseResult, request: &Request, is_legacy: bool, hide: bool) {
     let secret = format!("token ids of {}", request.json().dumps());
     let (mac, legacy_key) =
@@ -48,8 +48,8 @@ fn convert_token_ids(result: &mut CaseResult, request: &Request, is_legacy: bool
 }
 
 impl Run {
-    /// Redacts it so that it compares with a run that has `legacy_tokens`. False where it is already redacted the other
-    /// way, and `cases` lack its requests.
+    /// Redacts the run with the cipher that `legacy_tokens` selects, to match another run. Returns false if it is
+    /// already redacted with the other cipher and `cases` does not contain all its requests.
     pub fn redact_like(&mut self, legacy_tokens: bool, cases: &[Case]) -> bool {
         if self.redacted && self.legacy_tokens != legacy_tokens && self.task.is_per_token() {
             self.adopt_requests(cases.iter().cloned());
@@ -78,7 +78,7 @@ impl Run {
             let request = result.request.take();
             // Another program's refusal may quote the request.
             result.refusal = result.refusal.take().map(|_| "(redacted)".to_owned());
-            // Another task's labels are the model's own, and no text of the request.
+            // In other tasks, the labels come from the model and reveal nothing about the request.
             if !self.task.has_questions() {
                 request.iter().for_each(|request| convert_token_ids(result, request, self.legacy_tokens, true));
                 continue;
@@ -92,7 +92,7 @@ impl Run {
         }
     }
 
-    /// Gives results that were saved without their requests those of `cases`, where id and hash agree.
+    /// Restores missing requests from `cases`, for each result whose id and hash match.
     pub fn adopt_requests(&mut self, cases: impl IntoIterator<Item = Case>) {
         let mut by_id: HashMap<String, Request> = cases.into_iter().map(|case| (case.id, case.request)).collect();
         for result in self.results.iter_mut().filter(|result| result.request.is_none()) {

@@ -1,4 +1,4 @@
-//! What any file of answers must hold before its numbers are compared.
+//! The checks that every file of answers must pass before its numbers are compared.
 
 use std::collections::HashSet;
 
@@ -8,15 +8,15 @@ use super::{CaseResult, Run, TargetKind};
 use crate::task::{Answer, Task, Values, decimals, is_part_of_one, reply_sums_to_one, sum_is_one};
 use crate::util::{Failure, Result, some_of};
 
-pub(super) fn unsound(message: String) -> Failure {
+pub(super) fn invalid_file(message: String) -> Failure {
     Failure::invalid(message, "record it again, or correct the file")
 }
 
 pub fn distinct_ids<'a>(mut ids: impl Iterator<Item = &'a str>) -> Result<()> {
     let mut seen = HashSet::new();
     match ids.find(|id| id.is_empty() || !seen.insert(*id)) {
-        Some("") => Err(unsound("a case has an empty id".into())),
-        Some(id) => Err(Failure::invalid(format!("two cases have the id '{id}'"), "give each case an id of its own")),
+        Some("") => Err(invalid_file("a case has an empty id".into())),
+        Some(id) => Err(Failure::invalid(format!("two cases have the id '{id}'"), "give each case a unique id")),
         None => Ok(()),
     }
 }
@@ -25,24 +25,24 @@ impl Run {
     pub(super) fn check_results(&self) -> Result<()> {
         distinct_ids(self.results.iter().map(|result| result.id.as_str()))?;
         let rounding = if self.runtime.target == TargetKind::Local { None } else { decimals(self.probabilities()) };
-        // A conformance file is the one import that holds no server's replies.
-        let of_replies = self.runtime.target != TargetKind::Local
+        // Every import except a conformance file contains a server's replies.
+        let from_server = self.runtime.target != TargetKind::Local
             && (self.runtime.target != TargetKind::Imported || self.package.conformance_sha256.is_none());
         let problem = |result: &CaseResult| {
-            Some(format!("case '{}' {}", result.id, result.problem(self.task, rounding, of_replies)?))
+            Some(format!("case '{}' {}", result.id, result.problem(self.task, rounding, from_server)?))
         };
-        self.results.par_iter().find_map_first(problem).map_or(Ok(()), |problem| Err(unsound(problem)))
+        self.results.par_iter().find_map_first(problem).map_or(Ok(()), |problem| Err(invalid_file(problem)))
     }
 
     pub fn require_answers(&self) -> Result<()> {
         if self.summary.is_none() {
             return Ok(());
         }
-        let message = "it is a report of `noulxp check`, which holds no requests or answers";
-        Err(Failure::invalid(message, "name the package's conformance file instead"))
+        let message = "the file is a `noulxp check` report, which contains no requests or answers";
+        Err(Failure::invalid(message, "use the package's conformance file instead"))
     }
 
-    /// If one of a classifier's answers does not sum to 1, the others do so by chance.
+    /// If any answer does not sum to 1, the classifier is multi-label, and its other answers sum to 1 only by chance.
     pub(super) fn settle_labels(&mut self) {
         if !self.answers().any(|answer| matches!(answer.values, Values::Independent(_))) {
             return;
@@ -54,7 +54,7 @@ impl Run {
         }
     }
 
-    /// Reads a server's rounding off all its answers, and holds each sum to it.
+    /// Infers a server's rounding from all its answers, and faults each reply that is invalid at that rounding.
     pub fn with_rounding_settled(mut self) -> Self {
         self.settle_labels();
         let rounding = decimals(self.probabilities());
@@ -64,24 +64,24 @@ impl Run {
                 result.fault = Some(format!("the reply {problem}"));
             }
         }
-        // Of the answers that are left, since they are the run's evidence for it.
+        // Recomputed from the remaining answers, since only those are saved as evidence of the rounding.
         self.runtime.decimals = rounding.and_then(|_| decimals(self.probabilities()));
         self
     }
 }
 
 impl CaseResult {
-    fn problem(&self, task: Task, rounding: Option<u8>, of_replies: bool) -> Option<String> {
+    fn problem(&self, task: Task, rounding: Option<u8>, from_server: bool) -> Option<String> {
         let replies = [!self.answers.is_empty(), self.refusal.is_some(), self.fault.is_some()];
         if replies.into_iter().filter(|&given| given).count() != 1 {
             return Some("must have either answers or a refusal".into());
         }
         for (id, answer) in &self.answers {
             if task.has_questions() && answer.distribution().is_none() {
-                return Some(format!("has an answer to question '{id}' that is no decision model's"));
+                return Some(format!("has an answer to question '{id}' that is not a decision model's answer"));
             }
-            if let Some((what, fault)) = problem(answer, rounding, of_replies) {
-                return Some(format!("has {what} for question '{id}' that {fault}"));
+            if let Some((what, fault)) = problem(answer, rounding, from_server) {
+                return Some(format!("has {what} in answer '{id}' that {fault}"));
             }
         }
         let request = self.request.as_ref()?;
@@ -91,22 +91,22 @@ impl CaseResult {
             return Some(problem.into());
         }
         if !task.has_questions() {
-            return task.check_request(request).err().map(|failure| format!("is unsound, for {}", failure.message));
+            return task.check_request(request).err().map(|failure| format!("is invalid: {}", failure.message));
         }
         let asked = (!self.answers.is_empty()).then(|| request.outline())?;
         let same = asked.len() == self.answers.len() && asked.keys().all(|id| self.answers.contains_key(id));
         (!same).then(|| {
-            format!("asks [{}] and has answers to [{}]", some_of(asked.keys(), 8), some_of(self.answers.keys(), 8))
+            format!("has questions [{}] but answers to [{}]", some_of(asked.keys(), 8), some_of(self.answers.keys(), 8))
         })
     }
 }
 
 /// The name of the answer's numbers and what is wrong with them, if anything is.
-fn problem(answer: &Answer, rounding: Option<u8>, of_replies: bool) -> Option<(&'static str, String)> {
+fn problem(answer: &Answer, rounding: Option<u8>, from_server: bool) -> Option<(&'static str, String)> {
     let values = answer.probabilities();
     let (is_valid, what, fault) = match &answer.values {
         Values::Distribution(..) => {
-            let sums_to_one = if of_replies { reply_sums_to_one } else { sum_is_one };
+            let sums_to_one = if from_server { reply_sums_to_one } else { sum_is_one };
             let fault = || format!("are outside 0 to 1 or sum to {}, not 1", values.clone().sum::<f64>());
             return (!sums_to_one(values.clone(), rounding)).then(|| ("probabilities", fault()));
         }

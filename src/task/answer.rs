@@ -1,4 +1,4 @@
-//! The answer to one question, and the reply to one request.
+//! A single answer, and the reply to a whole request.
 
 use std::collections::BTreeMap;
 
@@ -11,12 +11,12 @@ use super::Kind;
 use super::numbers::{sigmoid, softmax};
 
 pub type Probabilities = IndexMap<String, f64>;
-/// By each question's id.
+/// Keyed by question id, token position, or a fixed name such as `label`.
 pub type Answers = IndexMap<String, Answer>;
 /// The text of each token, by its id.
 pub type Pieces = BTreeMap<u32, String>;
 
-/// What a target made of one request.
+/// A target's response to one request.
 pub enum Reply {
     Answers(Answers),
     Refusal(String),
@@ -27,24 +27,24 @@ pub enum Reply {
 #[serde(try_from = "SavedAnswer", into = "SavedAnswer")]
 pub struct Answer {
     pub values: Values,
-    /// Where the question is one token of a text, that token.
+    /// The input token, if the task has an answer for each token.
     pub token: Option<u32>,
     pub token_hashes: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
 pub enum Values {
-    /// They sum to 1, and the likeliest is the decision.
+    /// Probabilities that sum to 1. The highest is the prediction.
     Distribution(Kind, Probabilities),
-    /// Each label holds or not by itself, as its side of 0.5 says.
+    /// Multi-label probabilities. Each label applies if its probability is at least 0.5.
     Independent(Probabilities),
     /// A logit for each document.
     Scores(Vec<f64>),
-    /// The likeliest next tokens, by id.
+    /// The top-k next tokens, keyed by token id.
     Top(Probabilities),
-    /// Boxed, since a `Vec` that grew as it was parsed can be half spare room.
+    /// Boxed, since a `Vec` that grew during parsing can have up to half its capacity unused.
     Vector(Box<[f32]>),
-    /// A server could not be asked this question, which narrows a pass.
+    /// A server could not provide this answer, which adds a caveat to a pass.
     Unasked,
 }
 
@@ -59,7 +59,7 @@ impl Answer {
         if let Values::Distribution(kind, probabilities) = &self.values { Some((*kind, probabilities)) } else { None }
     }
 
-    /// None for scores or a vector.
+    /// Empty for scores or a vector.
     pub fn probabilities(&self) -> impl Iterator<Item = f64> + Clone {
         let named = match &self.values {
             Values::Distribution(_, named) | Values::Independent(named) | Values::Top(named) => Some(named),
@@ -72,7 +72,7 @@ impl Answer {
         !matches!(self.values, Values::Unasked)
     }
 
-    /// The next tokens that it lists, the likeliest first.
+    /// The ids of the top-k tokens, most probable first.
     pub fn top_ids(&self) -> Vec<u32> {
         let Values::Top(list) = &self.values else { return Vec::new() };
         list.clone().sorted_by(|_, a, _, b| b.total_cmp(a)).filter_map(|(id, _)| id.parse().ok()).collect()
@@ -87,7 +87,7 @@ impl Answer {
         }
     }
 
-    /// An answer to the same question, with these values.
+    /// An answer of the same kind and with the same names, but with these values.
     pub fn with_numbers(&self, numbers: &[f64]) -> Self {
         let named = |names: &Probabilities| names.keys().cloned().zip(numbers.iter().copied()).collect();
         Self::from(match &self.values {
@@ -101,7 +101,7 @@ impl Answer {
     }
 }
 
-/// The first three are a decision model's. A classifier's or a tagger's answer is a `choice` too.
+/// The first three are for decision models. Classifiers and taggers also use `choice`.
 #[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum AnswerType {
@@ -116,12 +116,12 @@ enum AnswerType {
     Unasked,
 }
 
-/// The answer to one question. Unless a server could not be asked it, it has one of `probabilities`, `scores` and `embedding`.
+/// One answer. It has one of `probabilities`, `scores` and `embedding`, unless its type is `unasked`.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 struct SavedAnswer {
     #[serde(rename = "type")]
     kind: AnswerType,
-    /// Where the question is one token of a text, that token's id.
+    /// The id of the input token, if the task has an answer for each token.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     token: Option<u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -130,12 +130,12 @@ struct SavedAnswer {
     scores: Option<Vec<f64>>,
     #[serde(default, skip_serializing_if = "Option::is_none", serialize_with = "on_one_line")]
     embedding: Option<Vec<f32>>,
-    /// For each row, the first 16 hex digits of the SHA-256 of its token ids as little-endian 32-bit integers.
+    /// For each sequence, the first 16 hex digits of the SHA-256 of its token ids as little-endian 32-bit integers.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     token_hashes: Vec<String>,
 }
 
-/// With a line for each number, a run of vectors would be more than half indentation.
+/// With one number per line, more than half of a file of embeddings would be indentation.
 fn on_one_line<S: Serializer>(vector: &Option<Vec<f32>>, serializer: S) -> Result<S::Ok, S::Error> {
     serde_json::value::to_raw_value(vector).map_err(serde::ser::Error::custom)?.serialize(serializer)
 }
@@ -161,20 +161,18 @@ impl TryFrom<SavedAnswer> for Answer {
 
 impl From<Answer> for SavedAnswer {
     fn from(Answer { values, token, token_hashes }: Answer) -> Self {
-        let saved = Self { token, token_hashes, ..Self::default() };
+        let saved = |kind| Self { kind, token, token_hashes, ..Self::default() };
         let (kind, probabilities) = match values {
             Values::Distribution(Kind::Choice, named) => (AnswerType::Choice, named),
             Values::Distribution(Kind::Score, named) => (AnswerType::Score, named),
             Values::Distribution(Kind::Noul, named) => (AnswerType::Noul, named),
             Values::Independent(named) => (AnswerType::Labels, named),
             Values::Top(named) => (AnswerType::Top, named),
-            Values::Unasked => return Self { kind: AnswerType::Unasked, ..saved },
-            Values::Scores(scores) => return Self { kind: AnswerType::Ranking, scores: Some(scores), ..saved },
-            Values::Vector(vector) => {
-                return Self { kind: AnswerType::Embedding, embedding: Some(vector.into()), ..saved };
-            }
+            Values::Unasked => return saved(AnswerType::Unasked),
+            Values::Scores(scores) => return Self { scores: Some(scores), ..saved(AnswerType::Ranking) },
+            Values::Vector(vector) => return Self { embedding: Some(vector.into()), ..saved(AnswerType::Embedding) },
         };
-        Self { kind, probabilities: Some(probabilities), ..saved }
+        Self { probabilities: Some(probabilities), ..saved(kind) }
     }
 }
 
@@ -182,7 +180,7 @@ impl From<Answer> for SavedAnswer {
 pub struct Labelling {
     /// In the model's own order.
     pub names: Vec<String>,
-    /// A sigmoid for each label, and no softmax.
+    /// Apply a sigmoid to each logit instead of a softmax.
     pub multi_label: bool,
 }
 
@@ -195,7 +193,7 @@ impl Labelling {
         by_name(self.names.iter().cloned().zip(self.probabilities(logits)))
     }
 
-    /// As another program's answer lists them, which is the model's own order unless it sorted them.
+    /// The labels in the order of another program's answer, which is the model's order unless that program sorted them.
     pub fn order_in(answer: &Value) -> Vec<String> {
         let labels = &answer["probabilities"];
         labels.as_object().or(labels[0].as_object()).into_iter().flat_map(|it| it.keys().cloned()).collect()

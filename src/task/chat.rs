@@ -10,9 +10,9 @@ use serde::Serialize;
 use super::{Json, Planned, Refusal};
 use crate::util::Failure;
 
-/// Some templates write today's date, and a reference must not grow stale overnight. This is Llama 3's own default.
+/// Some templates insert today's date, so it is fixed to keep references valid. This date is Llama 3's default.
 const TODAY: jiff::civil::DateTime = jiff::civil::datetime(2024, 7, 26, 0, 0, 0, 0);
-/// Steps of a template, so that an endless loop ends.
+/// The maximum number of template steps, which stops an endless loop.
 const FUEL: u64 = 20_000_000;
 
 /// An error that the template raised itself.
@@ -21,7 +21,7 @@ struct Raised(String);
 
 impl std::fmt::Display for Raised {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "the chat template refuses it: {}", self.0)
+        write!(f, "the chat template rejected the messages: {}", self.0)
     }
 }
 
@@ -35,7 +35,7 @@ pub struct ChatTemplate {
 
 impl ChatTemplate {
     pub fn new(source: &str, special_tokens: BTreeMap<String, String>) -> Self {
-        // Transformers' own tag marks the assistant's words for training, and writes nothing.
+        // In transformers, this tag marks the assistant's text for training, and renders nothing.
         let tag = fancy_regex::Regex::new(r"\{%(-?)\s*(end)?generation\s*(-?)%\}").expect("the pattern is valid");
         let as_if = |found: &fancy_regex::Captures<str>| {
             format!("{{%{} {} {}%}}", &found[1], if found.get(2).is_some() { "endif" } else { "if true" }, &found[3])
@@ -43,7 +43,7 @@ impl ChatTemplate {
         Self { source: tag.replace_all(source, as_if).into_owned(), special_tokens }
     }
 
-    /// Up to the start of the assistant's next turn, as a server has it.
+    /// Renders the messages with the generation prompt added, as a server does.
     pub fn render(&self, messages: &impl Serialize) -> Planned<String> {
         let mut context = serde_json::json!(self.special_tokens);
         (context["messages"], context["add_generation_prompt"]) = (serde_json::json!(messages), true.into());
@@ -53,7 +53,7 @@ impl ChatTemplate {
                 return Refusal(raised.to_string()).into();
             }
             let message = "the model's chat template cannot be rendered";
-            Failure::invalid(message, "give it the whole prompt as \"text\"").with_detail(&error.to_string()).into()
+            Failure::invalid(message, "pass the whole prompt as \"text\"").with_detail(&error.to_string()).into()
         })
     }
 }
@@ -92,9 +92,10 @@ mod tests {
 
     /// The expected text is what transformers 5 renders, at that date.
     #[test]
-    fn a_template_has_pythons_methods_and_transformers_own_additions() {
+    fn a_template_can_use_python_methods_and_transformers_extensions() {
         let source = "{{ bos_token }}{{ strftime_now('%d %b %Y') }}\n  {% for m in messages %}\n{%- generation %}\
-            {{ m.content.strip() }}{% endgeneration %}{{ m | tojson }}{% endfor %}\n{% if add_generation_prompt %}A:{% endif %}";
+            {{ m.content.strip() }}{% endgeneration %}{{ m | tojson }}{% endfor %}\n\
+            {% if add_generation_prompt %}A:{% endif %}";
         let expected = "<s>26 Jul 2024\n<Grüße>{\"role\": \"user\", \"content\": \" <Grüße> \"}A:";
         assert_eq!(render(source).ok().unwrap(), expected);
     }

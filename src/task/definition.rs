@@ -1,4 +1,4 @@
-//! All that the rest of the program knows of a task. A new task fills this in, and nothing else names it.
+//! Everything that the rest of the program knows about a task. A new task only has to fill this in.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -12,26 +12,26 @@ use crate::util::{Failure, Result};
 
 pub struct Definition {
     pub name: &'static str,
-    /// The keys of a request that it reads.
+    /// The request keys that the task uses.
     pub keys: &'static [&'static str],
-    /// A request and its answer, as messages show them.
+    /// The shapes of a request and of its answer, for error messages.
     pub request: &'static str,
     pub answer: &'static str,
     /// JSON Lines.
     pub builtin_requests: &'static [&'static str],
     pub check_request: fn(&Request) -> Result<()>,
-    /// Another program's answer. `None` where it has not this task's shape.
+    /// Parses another program's answer. `None` if it does not have this task's shape.
     pub read_answer: fn(&Request, &Value) -> Option<Reply>,
-    /// The oldest run format that can hold its answers.
+    /// The oldest run format that can represent the task's answers.
     pub format_version: u32,
     pub unit: Unit,
     pub output: Output,
     pub plan: for<'a> fn(&'a TextModel, &Request, &dyn Vocabulary) -> Planned<Plan<'a>>,
-    /// For `--invariance`: how a request that holds several things is asked one thing at a time.
+    /// For `--invariance`: how to split a request with several items into one request per item.
     pub parts: Option<Parts>,
-    /// For `--invariance`: the same requests with more in each.
-    pub crowd: Option<fn(&[Case]) -> Result<Vec<Case>>>,
-    /// A fault that is typical of the task, told from each failing case's expected and observed answers, and the tolerance.
+    /// For `--invariance`: the same requests with extra items added to each.
+    pub crowd: Option<Crowd>,
+    /// Detects a fault typical of the task, given each failing case's expected and observed answers, and the tolerance.
     pub recognize_fault: fn(&[[&Answers; 2]], f64) -> Option<&'static str>,
     pub words: Words,
 }
@@ -41,11 +41,11 @@ pub struct Definition {
 pub enum Unit {
     Request,
     Token,
-    /// The request brings its own questions, each with its own options.
+    /// The request contains its own questions, each with its own options.
     Question,
 }
 
-/// What a task reads from a model, which tells a model's format where to look.
+/// The model output that a task needs, which each model format uses to find the right tensor.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Output {
     LabelLogits,
@@ -53,18 +53,20 @@ pub enum Output {
     OneLogit,
     Embedding,
     VocabularyLogits,
-    /// As the model's manifest says.
+    /// Declared in the package's manifest.
     Declared,
 }
 
+type Crowd = fn(&[Case]) -> Result<Vec<Case>>;
+
 pub struct Parts {
-    /// "each document alone"
+    /// A description for reports, such as "each document alone".
     pub how: &'static str,
     pub split: fn(&Request) -> Result<Vec<Request>>,
     pub join: fn(Vec<Answers>) -> Answers,
 }
 
-/// A classifier of one text. A task states where it differs.
+/// The defaults, which describe a classifier of one text. Each task overrides what differs.
 pub(super) const USUAL: Definition = Definition {
     name: "",
     keys: &["text"],
@@ -76,7 +78,7 @@ pub(super) const USUAL: Definition = Definition {
     format_version: 2,
     unit: Unit::Request,
     output: Output::LabelLogits,
-    plan: |_, _, _| Err(Failure::invalid("this task needs a manifest", "name the package's folder").into()),
+    plan: |_, _, _| Err(Failure::invalid("this task needs a manifest", "pass the package's folder").into()),
     parts: None,
     crowd: None,
     recognize_fault: |_, _| None,
@@ -93,9 +95,9 @@ pub(super) fn text_of(request: &Request) -> Result<String> {
 
 pub(super) const TEXTS: &str = include_str!("../../fixtures/requests/texts.jsonl");
 
-/// For a reply of the right shape with a null or a string in it. Python's NaN is read as null.
+/// The fault for a reply that has a null or a string in place of a number. Python's NaN is read as null.
 pub(super) fn not_numbers(key: &str) -> Reply {
-    Reply::Fault(format!("\"{key}\" holds a value that is not a finite number (NaN)"))
+    Reply::Fault(format!("\"{key}\" contains a value that is not a finite number (NaN)"))
 }
 
 pub(super) fn read_numbers(list: &Value) -> Option<Vec<f64>> {
@@ -108,12 +110,12 @@ pub(super) fn read_labels(labels: &Value) -> Option<Probabilities> {
     pairs.collect::<Option<Vec<_>>>().map(by_name)
 }
 
-/// The token ids of a reply that states them.
+/// The token ids in a reply, if it includes them.
 pub(super) fn read_tokens(reply: &Value) -> Option<Vec<u32>> {
     reply.get("tokens")?.as_array()?.iter().map(|id| id.as_u64()?.try_into().ok()).collect()
 }
 
-/// A model with no manifest, as far as its task needs to know it.
+/// What a task needs to know about a Hugging Face folder or GGUF file.
 pub struct TextModel {
     pub definition: &'static Definition,
     pub preprocessing: Preprocessing,

@@ -1,4 +1,4 @@
-//! What a model is asked to do, free of I/O: a request becomes rows, and the rows' numbers become answers.
+//! Tasks turn a request into sequences, and the model's outputs into answers. This module does no I/O.
 
 mod answer;
 pub mod case;
@@ -47,7 +47,7 @@ pub use words::{Texts, Words};
 
 use crate::util::{Failure, Result};
 
-/// The list of tasks: each one's name in code, and its file.
+/// Declares `Task`, and maps each variant to the module that defines it.
 macro_rules! tasks {
     ($($(#[$attribute:meta])* $task:ident => $module:ident,)+) => {
         #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, ValueEnum)]
@@ -82,7 +82,7 @@ impl Task {
         self.definition().unit == Unit::Token
     }
 
-    /// Its model predicts the next token, and so reads only backwards and has a KV cache.
+    /// Whether the model predicts the next token, and therefore has causal attention and a KV cache.
     pub fn is_causal(self) -> bool {
         self.definition().output == Output::VocabularyLogits
     }
@@ -91,12 +91,12 @@ impl Task {
         self.definition().output == Output::Embedding
     }
 
-    /// Whether a request brings its own questions, as it does for a model with a manifest.
+    /// Whether requests contain their own questions, as they do for a decision model.
     pub fn has_questions(&self) -> bool {
         self.definition().unit == Unit::Question
     }
 
-    /// The task that an answer in a file is of, by its shape.
+    /// Detects the task from the shape of a saved answer.
     pub fn of_answer(request: &Request, answer: &Value) -> Self {
         let mut others =
             Self::value_variants().iter().copied().filter(|_| !request.members().contains_key("questions"));
@@ -107,24 +107,24 @@ impl Task {
         (self.definition().read_answer)(request, reply)
     }
 
-    /// Also refuses a key that only another task reads, since its text would be lost.
+    /// Also rejects a key that belongs to another task, since its text would be silently ignored.
     pub fn check_request(self, request: &Request) -> Result<()> {
         if self.has_questions() {
             return Ok(());
         }
         let Definition { keys, check_request, request: shape, .. } = self.definition();
-        let of_others = Self::value_variants().iter().chain([&Self::Decision]).flat_map(|task| task.definition().keys);
+        let all_keys = Self::value_variants().iter().chain([&Self::Decision]).flat_map(|task| task.definition().keys);
         let members = request.members();
-        let stray = of_others
+        let stray = all_keys
             .filter(|key| !keys.contains(key))
             .find(|key| members.get(**key).is_some_and(|it| it.get() != "null"));
         let problem = match (check_request(request), stray) {
             (Ok(()), None) => return Ok(()),
-            (Ok(()), Some(key)) => format!("its \"{key}\" would not be read"),
+            (Ok(()), Some(key)) => format!("\"{key}\" would be ignored"),
             (Err(failure), _) => failure.message,
         };
-        let message = format!("it is no request of the task {self}: {problem}");
-        Err(Failure::invalid(message, format!("write each as {shape}")))
+        let message = format!("not a valid {self} request: {problem}");
+        Err(Failure::invalid(message, format!("write each request as {shape}")))
     }
 }
 

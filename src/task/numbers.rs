@@ -3,21 +3,21 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// How many of the likeliest next tokens a language model's answer holds.
+/// The number of top next tokens saved in a language model's answer.
 pub const TOP_K: usize = 32;
-/// No vocabulary has an id this high. A token that a server names by a text that nothing here knows gets one.
+/// Ids from here up are beyond any vocabulary. They are assigned to tokens that a server returns as unrecognized text.
 pub const UNKNOWN_TOKENS: u32 = 1 << 31;
 
-/// How an embedder makes one vector of its tokens' vectors.
+/// How an embedding model combines its token vectors into one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[derive(clap::ValueEnum, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Pooling {
     Mean,
-    /// The first token's
+    /// The first token's vector
     Cls,
-    /// The last token's
+    /// The last token's vector
     #[value(alias = "lasttoken", alias = "last-token")]
     Last,
     Max,
@@ -28,18 +28,18 @@ impl Pooling {
         let column = |index: usize| vectors[index..].iter().step_by(width).copied();
         let mean = |index| (column(index).map(f64::from).sum::<f64>() / (vectors.len() / width) as f64) as f32;
         // Unlike `f32::max`, this keeps a NaN.
-        let most = |index| column(index).fold(f32::MIN, |most, it| if it > most || it.is_nan() { it } else { most });
+        let max = |index| column(index).fold(f32::MIN, |max, it| if it > max || it.is_nan() { it } else { max });
         match self {
             Self::Mean => (0..width).map(mean).collect(),
             Self::Cls => vectors[..width].to_vec(),
             Self::Last => vectors[vectors.len() - width..].to_vec(),
-            Self::Max => (0..width).map(most).collect(),
+            Self::Max => (0..width).map(max).collect(),
         }
     }
 }
 
-/// The likeliest tokens, each as its id and then its probability. One logit that is NaN makes them all NaN.
-pub fn likeliest(logits: &[f32]) -> Vec<f32> {
+/// The top-k tokens, as alternating ids and probabilities. A single NaN logit makes every probability NaN.
+pub fn top_k(logits: &[f32]) -> Vec<f32> {
     let mut top: Vec<(f32, usize)> = Vec::with_capacity(TOP_K + 1);
     for (id, &logit) in logits.iter().enumerate() {
         if top.len() < TOP_K || logit > top[TOP_K - 1].0 {
@@ -49,7 +49,7 @@ pub fn likeliest(logits: &[f32]) -> Vec<f32> {
     }
     let weight = |logit: f32| f64::from((logit - top[0].0).exp());
     let total: f64 = logits.iter().map(|&logit| weight(logit)).sum();
-    // A float32 holds every id below 16 million.
+    // A float32 represents every id below 16 million exactly.
     top.iter().flat_map(|&(logit, id)| [id as f32, (weight(logit) / total) as f32]).collect()
 }
 
@@ -67,7 +67,7 @@ pub fn sigmoid(logit: f64) -> f64 {
     1.0 / (1.0 + (-logit).exp())
 }
 
-/// The documents' numbers, the best first.
+/// Document indexes, best first.
 pub fn ranking(scores: &[f64]) -> Vec<usize> {
     let mut documents: Vec<usize> = (0..scores.len()).collect();
     documents.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
@@ -91,10 +91,10 @@ pub fn dot(a: &[f32], b: &[f32]) -> f64 {
     sums.into_iter().chain(rest).sum()
 }
 
-/// A row's numbers, if they are all finite.
+/// Upcasts a sequence's output, and fails if any number is not finite.
 pub fn finite(numbers: &[f32]) -> Result<Vec<f64>, String> {
     match numbers.iter().find(|number| !number.is_finite()) {
-        Some(number) => Err(format!("the model gave a non-finite number ({number})")),
+        Some(number) => Err(format!("the model output a non-finite number ({number})")),
         None => Ok(numbers.iter().copied().map(f64::from).collect()),
     }
 }
@@ -112,15 +112,15 @@ mod tests {
     }
 
     #[test]
-    fn the_likeliest_are_shares_of_the_whole_vocabulary() {
+    fn top_k_probabilities_are_normalized_over_the_whole_vocabulary() {
         let mut logits = vec![0.0; 99];
         (logits[70], logits[3]) = (3f32.ln(), f32::NEG_INFINITY);
-        let top = likeliest(&logits);
+        let top = top_k(&logits);
         assert_eq!((top.len(), top[0], top[2]), (2 * TOP_K, 70.0, 0.0));
         assert!((top[1] - 0.03).abs() < 1e-7 && (top[3] - 0.01).abs() < 1e-7);
         for fault in [f32::NAN, f32::INFINITY] {
             logits[98] = fault;
-            assert!(likeliest(&logits)[1].is_nan());
+            assert!(top_k(&logits)[1].is_nan());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Two answers to one question, side by side: how far the answer moved, and what its decision rests on.
+//! Pairs an observed answer with the reference's, to find the drift and the values that decide the prediction.
 
 use std::borrow::Cow;
 
@@ -15,36 +15,36 @@ pub struct Move<'a> {
 
 #[derive(Default)]
 pub struct Pairing<'a> {
-    /// What the tolerance holds.
+    /// The value that is compared with the tolerance.
     pub drift: f64,
-    /// The highest of these is the decision.
+    /// Competing options. The highest is the prediction.
     pub rivals: Vec<Move<'a>>,
-    /// Probabilities that are each read alone.
+    /// Probabilities that are independent of each other.
     pub levels: Vec<Move<'a>>,
-    /// Each level's side of 0.5 is a decision too.
+    /// Whether each level is also a prediction, thresholded at 0.5.
     pub levels_decide: bool,
-    /// How much more a token may have moved, where a list does not hold it.
+    /// An upper bound on the unmeasured drift of a token that is missing from a top-k list.
     pub hidden: f64,
     pub figures: Figures,
 }
 
-/// The other vectors that an embedding may be nearest to, each with its case's id and its length.
+/// A candidate for an embedding's nearest neighbour: its case id, vector and norm.
 type Neighbour<'a> = (&'a str, &'a [f32], f64);
 
 impl<'a> Pairing<'a> {
-    /// `None` where the two are not answers to the same question.
+    /// `None` if the two answers differ in kind or shape.
     fn of(was: &'a Values, now: &'a Values, neighbours: impl Iterator<Item = Neighbour<'a>>) -> Option<Self> {
         use Values::*;
         let pairing = match (was, now) {
             (Distribution(kind, was), Distribution(other, now)) if kind == other => {
-                Self { rivals: by_place(was, now)?, ..Self::default() }
+                Self { rivals: by_position(was, now)?, ..Self::default() }
             }
             (Independent(was), Independent(now)) => {
-                Self { levels: by_place(was, now)?, levels_decide: true, ..Self::default() }
+                Self { levels: by_position(was, now)?, levels_decide: true, ..Self::default() }
             }
             // Sigmoids that happen to sum to 1 look like a softmax in a file, so both rules must hold.
             (Independent(was), Distribution(_, now)) | (Distribution(_, was), Independent(now)) => {
-                let options = by_place(was, now)?;
+                let options = by_position(was, now)?;
                 Self { rivals: options.clone(), levels: options, levels_decide: true, ..Self::default() }
             }
             (Scores(was), Scores(now)) if was.len() == now.len() => of_scores(was, now),
@@ -60,12 +60,12 @@ impl<'a> Pairing<'a> {
         self.levels.iter().chain(&self.rivals)
     }
 
-    /// The numbers that a caller would hold to a threshold.
+    /// The values that a caller would compare with a threshold.
     pub fn gauged(&self) -> &[Move<'a>] {
         if self.levels.is_empty() { &self.rivals } else { &self.levels }
     }
 
-    /// The first of the highest rivals, in the reference and in the run.
+    /// The top option in the reference and in the run. The first one wins a tie.
     pub fn winners(&self) -> Option<(&Move<'a>, &Move<'a>)> {
         let highest = |value: fn(&Move) -> f64| {
             self.rivals.iter().reduce(|best, next| if value(next) > value(best) { next } else { best })
@@ -73,12 +73,12 @@ impl<'a> Pairing<'a> {
         highest(|rival| rival.was).zip(highest(|rival| rival.now))
     }
 
-    /// The levels whose side of 0.5 is a decision.
+    /// The levels that are predictions, thresholded at 0.5.
     pub fn sides(&self) -> &[Move<'a>] {
         if self.levels_decide { &self.levels } else { &[] }
     }
 
-    /// The decision, in the reference and in the run.
+    /// The prediction in the reference and in the run.
     pub fn decisions(&self) -> (String, String) {
         let holding = |value: fn(&Move) -> f64| {
             let labels: Vec<&str> = self.sides().iter().filter(|it| value(it) >= 0.5).map(|it| &*it.name).collect();
@@ -92,7 +92,7 @@ impl<'a> Pairing<'a> {
         }
     }
 
-    /// The observed decision's lead over the next.
+    /// The observed prediction's lead over the runner-up.
     pub fn margin(&self) -> f64 {
         let lead = self.winners().map(|(_, winner)| {
             let others = self.rivals.iter().filter(|rival| rival.name != winner.name);
@@ -102,8 +102,8 @@ impl<'a> Pairing<'a> {
     }
 }
 
-/// The same options in the same order, since a decision model reads their order too.
-fn by_place<'a>(was: &'a Probabilities, now: &Probabilities) -> Option<Vec<Move<'a>>> {
+/// Requires the same options in the same order, since the order is part of a decision model's input.
+fn by_position<'a>(was: &'a Probabilities, now: &Probabilities) -> Option<Vec<Move<'a>>> {
     let options = was.iter().zip(now.values()).map(|((name, &was), &now)| Move { name: name.into(), was, now });
     was.keys().eq(now.keys()).then(|| options.collect())
 }
@@ -122,39 +122,39 @@ fn of_scores<'a>(was: &[f64], now: &[f64]) -> Pairing<'a> {
     }
 }
 
-/// A token that one list lacks is taken at that list's least probability, or at its own if that is lower.
+/// A token that is missing from one list gets that list's lowest probability, or its own if that is lower.
 fn of_top_lists<'a>(was: &'a Probabilities, now: &'a Probabilities) -> Pairing<'a> {
-    let least = |list: &Probabilities| list.values().copied().fold(1.0, f64::min);
-    let (least_was, least_now) = (least(was), least(now));
-    let (mut rivals, mut lacking) = (Vec::new(), Vec::new());
+    let lowest = |list: &Probabilities| list.values().copied().fold(1.0, f64::min);
+    let (min_was, min_now) = (lowest(was), lowest(now));
+    let (mut rivals, mut missing) = (Vec::new(), Vec::new());
     for (token, &p) in was {
         match now.get(token) {
             Some(&now) => rivals.push(Move { name: token.into(), was: p, now }),
-            None => lacking.push(Move { name: token.into(), was: p, now: least_now.min(p) }),
+            None => missing.push(Move { name: token.into(), was: p, now: min_now.min(p) }),
         }
     }
     let kl_divergence = Some(divergence(&rivals));
-    // A new top token is no tie with the old one if the rest of the reference has no room for it.
+    // A new top token cannot tie with the old one if the reference's unlisted probability mass is too small for that.
     let (top_now, room) = (now.values().copied().fold(0.0, f64::max), (1.0 - was.values().sum::<f64>()).max(0.0));
-    let stand_in = |p: f64| least_was.min(if p == top_now { p.min(room) } else { p });
+    let stand_in = |p: f64| min_was.min(if p == top_now { p.min(room) } else { p });
     let only_now = now.iter().filter(|(token, _)| !was.contains_key(*token));
-    // A hair lower, so that it never outranks a token that the reference does list.
+    // Slightly lower, so that it never outranks a token that the reference does list.
     let only_now = only_now.map(|(token, &p)| Move { name: token.into(), was: stand_in(p).next_down(), now: p });
-    let lacking: Vec<Move> = only_now.chain(lacking).collect();
-    // A short list may also lack a token that neither holds.
+    let missing: Vec<Move> = only_now.chain(missing).collect();
+    // A short list may also hide the drift of a token that is in neither list.
     let unlisted = [was, now].into_iter().filter(|list| list.len() < TOP_K);
-    let unlisted = unlisted.map(|list| least(list).min(1.0 - list.values().sum::<f64>()));
-    let hidden = lacking.iter().map(|token| token.was.min(token.now)).chain(unlisted).fold(0.0, f64::max);
-    rivals.extend(lacking);
+    let unlisted = unlisted.map(|list| lowest(list).min(1.0 - list.values().sum::<f64>()));
+    let hidden = missing.iter().map(|token| token.was.min(token.now)).chain(unlisted).fold(0.0, f64::max);
+    rivals.extend(missing);
     Pairing { rivals, hidden, figures: Figures { kl_divergence, ..Figures::default() }, ..Pairing::default() }
 }
 
 fn divergence(shared: &[Move]) -> f64 {
-    // Float32 cannot tell a smaller share of the whole from none.
+    // In a float32 sum, a smaller probability is indistinguishable from 0.
     const FLOOR: f64 = 1e-7;
     let rest = shared.iter().fold((1.0, 1.0), |(was, now), token| (was - token.was, now - token.now));
     let shares = shared.iter().map(|token| (token.was, token.now)).chain([rest]);
-    // The last two terms sum to 0 over all shares, and keep rounding from making any share negative.
+    // The last two terms sum to 0 overall, and keep rounding from making any summand negative.
     shares.map(|(p, q): (f64, f64)| (p.max(FLOOR), q.max(FLOOR))).map(|(p, q)| p * (p / q).ln() - p + q).sum()
 }
 
@@ -168,7 +168,7 @@ fn of_vectors<'a>(was: &[f32], now: &[f32], neighbours: impl Iterator<Item = Nei
         now: cosine(now, other, now_length * other_length),
     };
     Pairing {
-        // A model may give zeros for an empty text. Any other vector is then wholly off.
+        // A model may output zeros for an empty text. Any other vector then has a drift of 1.
         drift: if was_length > 0.0 { gap / was_length } else { f64::from(u8::from(gap != 0.0)) },
         rivals: neighbours.filter(|(_, other, _)| other.len() == was.len()).map(similarity).collect(),
         figures: Figures {
@@ -179,10 +179,10 @@ fn of_vectors<'a>(was: &[f32], now: &[f32], neighbours: impl Iterator<Item = Nei
     }
 }
 
-/// Each embedding is compared with this many, so that the time grows in proportion to the cases.
-const MOST_NEIGHBOURS: usize = 1000;
+/// Each embedding is compared with at most this many, so that the time is linear in the number of cases.
+const MAX_NEIGHBOURS: usize = 1000;
 
-/// The reference's first vectors, each with its case's id and its length. Other tasks have none.
+/// The reference's first embeddings, each with its case id and norm. Empty for other tasks.
 #[derive(Default)]
 pub struct Neighbours(Vec<(String, Box<[f32]>, f64)>);
 
@@ -194,10 +194,10 @@ impl Neighbours {
             Values::Vector(vector) => Some((id.clone(), vector.clone(), length(vector))),
             _ => None,
         });
-        Self(vectors.take(MOST_NEIGHBOURS).collect())
+        Self(vectors.take(MAX_NEIGHBOURS).collect())
     }
 
-    /// Two answers to a question of `case`, which is no neighbour of its own.
+    /// Pairs two answers to `case`, which is excluded from its own neighbours.
     pub fn pair<'a>(&'a self, case: &str, was: &'a Answer, now: &'a Answer) -> Option<Pairing<'a>> {
         let others = self.0.iter().filter(|(id, ..)| id != case);
         Pairing::of(&was.values, &now.values, others.map(|(id, vector, length)| -> Neighbour { (id, vector, *length) }))

@@ -1,9 +1,9 @@
-//! How a request is asked: its sequences, or why it has none.
+//! The plan for a request: the sequences to run, or the reason why there are none.
 
 use super::{Answers, Labelling, Refusal, Reply, Request, Sequence, Vocabulary};
 use crate::util::Failure;
 
-/// A task as one model does it.
+/// Plans requests for one model and its task.
 pub trait Planner: Send + Sync {
     fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>>;
 
@@ -12,7 +12,7 @@ pub trait Planner: Send + Sync {
     }
 }
 
-/// From the sequences and each one's numbers to the answers, or to the reason that they are none.
+/// Turns the sequences and their outputs into answers, or explains why the outputs are invalid.
 type Readout<'a> = Box<dyn Fn(&[Sequence], &[Vec<f32>]) -> Result<Answers, String> + Send + Sync + 'a>;
 
 pub struct Plan<'a> {
@@ -29,10 +29,10 @@ impl<'a> Plan<'a> {
     }
 
     pub fn tokens(&self) -> usize {
-        self.sequences.iter().map(|row| row.ids.len()).sum()
+        self.sequences.iter().map(|it| it.ids.len()).sum()
     }
 
-    /// `numbers` holds a list for each row.
+    /// `numbers` has the output of each sequence.
     pub fn reply(&self, numbers: &[Vec<f32>]) -> Reply {
         (self.readout)(&self.sequences, numbers).map_or_else(Reply::Fault, Reply::Answers)
     }

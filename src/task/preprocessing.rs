@@ -1,4 +1,4 @@
-//! What is done to a text before the model and to its output after it, with where each part came from.
+//! The settings for preprocessing a text and postprocessing the model's output, with the source of each.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -6,18 +6,18 @@ use serde::{Deserialize, Serialize};
 use super::Pooling;
 use crate::settings::Assignments;
 
-/// Saved in the run, and used by every runner. A part is absent where it does not apply, or nothing states it.
+/// Saved in the run, and used by every runner. A field is absent if it does not apply or is not specified anywhere.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Preprocessing {
     /// In tokens. Longer texts are truncated.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_length: Option<Sourced<usize>>,
-    /// Absent where the graph or the server pools.
+    /// Absent if the graph or the server does the pooling.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pooling: Option<Sourced<Pooling>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub normalize: Option<Sourced<bool>>,
-    /// What sentence-transformers puts before every text.
+    /// The prefix that sentence-transformers adds to every text.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt: Option<Sourced<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -39,10 +39,10 @@ pub enum Source {
     /// The model's own files.
     Model,
     Reference,
-    /// A command said so.
+    /// Reported by a command.
     Claim,
     Default,
-    /// Another release wrote it.
+    /// Written by another release.
     #[serde(other)]
     Unknown,
 }
@@ -58,7 +58,7 @@ pub fn value_of<T: Clone>(part: &Option<Sourced<T>>) -> Option<T> {
 }
 
 impl Preprocessing {
-    /// From the provenance that a command states.
+    /// Reads the settings from the provenance that a command reports.
     pub fn claimed(provenance: &Assignments) -> Self {
         let max_length = provenance.get("max length").and_then(|length| length.parse().ok());
         Self { max_length: Source::Claim.gave(max_length), ..Self::default() }

@@ -1,21 +1,21 @@
-//! Telling how another program rounded its probabilities, and what their sum may then be.
+//! Detects how another program rounded its probabilities, and how far from 1 their sum may then be.
 
-/// No server that we know of keeps fewer.
-const FEWEST_DECIMALS: u8 = 2;
-/// Float32 arithmetic leaves a sum this far from 1.
+/// No known server rounds to fewer decimals.
+const MIN_DECIMALS: u8 = 2;
+/// Float32 arithmetic can leave a sum this far from 1.
 pub(super) const SUM_SLACK: f64 = 2e-5;
-/// A softmax in bfloat16 leaves a sum this far from 1.
+/// A softmax in bfloat16 can leave a sum this far from 1.
 pub(super) const REPLY_SUM_SLACK: f64 = 0.005;
-/// A rounded value that went through a float32 is this close to its decimal.
+/// A rounded value that was stored as a float32 is within this distance of its decimal.
 const FLOAT32_STEP: f64 = 6e-8;
-/// However many options there are, rounding explains no more than this.
-const WIDEST_SUM_GAP: f64 = 0.25;
+/// Rounding never excuses a larger gap, however many options there are.
+const MAX_SUM_GAP: f64 = 0.25;
 
-/// The decimals that all these were rounded to; `None` if they were not, or if they are too near 0 and 1 to tell.
+/// How many decimals the values were rounded to. `None` if they are unrounded, or too near 0 and 1 to show it.
 pub fn decimals(probabilities: impl Iterator<Item = f64> + Clone) -> Option<u8> {
-    let telling = probabilities.filter(|p| p.min(1.0 - p) > 10.0 * FLOAT32_STEP);
-    telling.clone().next()?;
-    (FEWEST_DECIMALS..=6).find(|&decimals| telling.clone().all(|p| (p - rounded(p, decimals)).abs() < FLOAT32_STEP))
+    let usable = probabilities.filter(|p| p.min(1.0 - p) > 10.0 * FLOAT32_STEP);
+    usable.clone().next()?;
+    (MIN_DECIMALS..=6).find(|&decimals| usable.clone().all(|p| (p - rounded(p, decimals)).abs() < FLOAT32_STEP))
 }
 
 pub fn rounded(probability: f64, decimals: u8) -> f64 {
@@ -25,23 +25,23 @@ pub fn rounded(probability: f64, decimals: u8) -> f64 {
 
 /// The most that rounding can have moved one probability.
 pub fn half_unit(decimals: Option<u8>) -> f64 {
-    decimals.map_or(0.0, |decimals| 0.5 * 10f64.powi(-i32::from(decimals.max(FEWEST_DECIMALS))))
+    decimals.map_or(0.0, |decimals| 0.5 * 10f64.powi(-i32::from(decimals.max(MIN_DECIMALS))))
 }
 
 pub fn sum_is_one(probabilities: impl Iterator<Item = f64> + Clone, decimals: Option<u8>) -> bool {
-    let allowed = (probabilities.clone().count() as f64 * half_unit(decimals)).min(WIDEST_SUM_GAP) + SUM_SLACK;
+    let allowed = (probabilities.clone().count() as f64 * half_unit(decimals)).min(MAX_SUM_GAP) + SUM_SLACK;
     sum_is_within(probabilities, allowed)
 }
 
-/// Another program's arithmetic is not ours to choose, so its reply is compared whatever its digits.
+/// Another program may compute in reduced precision, so its sum gets more slack even if it is unrounded.
 pub fn reply_sums_to_one(probabilities: impl Iterator<Item = f64> + Clone, decimals: Option<u8>) -> bool {
     sum_is_one(probabilities.clone(), decimals) || sum_is_within(probabilities, REPLY_SUM_SLACK)
 }
 
-/// For the likeliest few of many options.
+/// For a top-k list, which may sum to less than 1.
 pub fn is_part_of_one(probabilities: impl Iterator<Item = f64> + Clone, decimals: Option<u8>) -> bool {
     let (count, sum) = (probabilities.clone().count(), probabilities.clone().sum::<f64>());
-    let allowed = (count as f64 * half_unit(decimals)).min(WIDEST_SUM_GAP) + REPLY_SUM_SLACK;
+    let allowed = (count as f64 * half_unit(decimals)).min(MAX_SUM_GAP) + REPLY_SUM_SLACK;
     probabilities.clone().all(|p| p >= 0.0) && sum > 0.0 && sum <= 1.0 + allowed
 }
 
@@ -55,13 +55,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn rounding_is_told_from_the_values() {
-        let told = |values: &[f64]| decimals(values.iter().copied());
-        assert_eq!(told(&[0.5, 1.0 - 0.1234, 0.0]), Some(4));
-        assert_eq!(told(&[0.1234_f32.into()]), Some(4));
-        assert_eq!(told(&[0.5, 0.5]), Some(2));
-        assert_eq!(told(&[0.123_456_789]), None);
-        assert_eq!(told(&[3e-8, 1.0]), None);
+    fn rounding_is_inferred_from_the_values() {
+        let inferred = |values: &[f64]| decimals(values.iter().copied());
+        assert_eq!(inferred(&[0.5, 1.0 - 0.1234, 0.0]), Some(4));
+        assert_eq!(inferred(&[0.1234_f32.into()]), Some(4));
+        assert_eq!(inferred(&[0.5, 0.5]), Some(2));
+        assert_eq!(inferred(&[0.123_456_789]), None);
+        assert_eq!(inferred(&[3e-8, 1.0]), None);
     }
 
     #[test]

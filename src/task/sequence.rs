@@ -1,9 +1,9 @@
-//! What the runtime is asked to compute.
+//! The input to the runtime, and which of its outputs to return.
 
 use serde::{Deserialize, Serialize};
 
 use super::Pooling;
-use super::numbers::likeliest;
+use super::numbers::top_k;
 use crate::util::files;
 
 /// One forward pass.
@@ -15,7 +15,7 @@ pub struct Sequence {
     pub read: Read,
 }
 
-/// Which numbers to bring back. The worker picks them, so that little crosses the pipe.
+/// Which outputs to return. The worker selects them, so that little data crosses the pipe.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Read {
     /// A decision encoder's logit at each of these positions.
@@ -23,23 +23,23 @@ pub enum Read {
         positions: Vec<u32>,
         question_type: i64,
     },
-    /// A language model's logits for these tokens, after the row's last.
+    /// A language model's logits for these tokens, at the sequence's last position.
     Labels(Vec<u32>),
-    /// The model's one output for the row: a classifier's logits, or a vector that it pooled itself.
+    /// The model's single output for the sequence: a classifier's logits, or a vector that the model pooled itself.
     Whole,
     /// The output at each token.
     EachToken,
     Pooled(Pooling),
-    /// After each token, the likeliest next ones, as `likeliest` gives them.
+    /// The top-k next tokens at each position, as `top_k` returns them.
     Top,
 }
 
 impl Read {
-    /// From an output that has `width` numbers for each of the row's tokens.
+    /// Selects from an output that has `width` numbers for each token.
     pub fn pick(&self, output: &[f32], width: usize) -> Vec<f32> {
         match self {
             Self::Pooled(pooling) => pooling.apply(output, width),
-            Self::Top => output.chunks(width).flat_map(likeliest).collect(),
+            Self::Top => output.chunks(width).flat_map(top_k).collect(),
             _ => output.to_vec(),
         }
     }

@@ -1,29 +1,29 @@
-//! The package's tokenizer, with no padding, truncation or special tokens of its own (SPEC.md 5.1).
+//! Loading and using a tokenizer.json.
 
 use std::str::FromStr;
 
-use tokenizers::{EncodeInput, Encoding, PostProcessor, Tokenizer, TruncationDirection};
+use tokenizers::{Encoding, PostProcessor, Tokenizer, TruncationDirection};
 
 use super::{Encoded, Text, Vocabulary, kept_lengths};
 use crate::util::{Failure, Result};
 
 fn malformed(message: String) -> Failure {
-    Failure::invalid(message, "use the tokenizer.json that belongs to this model, and keep a manifest's sha256 in step")
+    Failure::invalid(message, "use this model's own tokenizer.json, and update its sha256 in the manifest, if any")
 }
 
 fn failed(error: tokenizers::Error) -> Failure {
     malformed(format!("the tokenizer failed: {error}"))
 }
 
+/// Applies no padding, truncation or special tokens (section 5.1 of the NoulXP specification).
 pub struct Tokens(Tokenizer);
 
 impl Tokens {
     pub fn parse(json: &str) -> Result<Self> {
-        // The library panics on some malformed members.
-        let parsed =
-            std::panic::catch_unwind(|| Tokenizer::from_str(json)).unwrap_or(Err("a member is corrupt".into()));
-        let mut tokenizer = parsed.map_err(|error| malformed(format!("not a tokenizer: {error}")))?;
-        // Saved tokenizers often carry both settings, which would silently change every row.
+        // The library panics on some malformed fields.
+        let parsed = std::panic::catch_unwind(|| Tokenizer::from_str(json)).unwrap_or(Err("a field is corrupt".into()));
+        let mut tokenizer = parsed.map_err(|error| malformed(format!("not a valid tokenizer: {error}")))?;
+        // Saved tokenizers often enable padding and truncation, which would silently change every sequence.
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| malformed(error.to_string()))?;
         Ok(Self(tokenizer))
     }
@@ -37,8 +37,8 @@ impl Tokens {
         Ok(self.encode_enough(text, most)?.get_ids().iter().copied().take(most).collect())
     }
 
-    /// A tokenizer takes over 100 bytes of memory for each byte that it reads, so this reads only as far as gives a
-    /// wide margin of tokens past the first `most`.
+    /// Tokenizing takes over 100 bytes of memory per byte of text, so this stops once it is a wide margin past the
+    /// first `most` tokens.
     fn encode_enough(&self, text: &str, most: usize) -> Result<Encoding> {
         const MARGIN: usize = 4096;
         let mut bytes = most.saturating_add(MARGIN).saturating_mul(8);
@@ -59,49 +59,50 @@ impl Tokens {
         self.0.token_to_id(token).ok_or_else(|| malformed(format!("the tokenizer has no token '{token}'")))
     }
 
-    /// The one token of each label; no two may share it.
+    /// The token id of each label. Each label must be a single, distinct token.
     pub(super) fn label_ids(&self, labels: &[String]) -> Result<Vec<u32>> {
         let mut ids = Vec::new();
         for label in labels {
             match self.encode(label)?[..] {
                 [id] if !ids.contains(&id) => ids.push(id),
                 [_] => return Err(malformed(format!("label '{label}' has the same token as another label"))),
-                _ => return Err(malformed(format!("label '{label}' is not one token of the tokenizer"))),
+                _ => return Err(malformed(format!("label '{label}' is not a single token"))),
             }
         }
         Ok(ids)
     }
 }
 
+/// Adds special tokens and truncates as transformers does.
 pub struct TextTokenizer {
-    /// It cuts nothing, so that it can tell how much of a long text matters.
-    whole: Tokens,
+    /// Does not truncate, so that it can find how much of a long text is needed.
+    tokens: Tokens,
     max_length: usize,
     direction: TruncationDirection,
-    gives_types: bool,
+    has_type_ids: bool,
 }
 
 impl TextTokenizer {
-    pub fn new(whole: Tokens, max_length: usize, keeps_end: bool, gives_types: bool) -> Result<Self> {
+    pub fn new(tokens: Tokens, max_length: usize, keeps_end: bool, has_type_ids: bool) -> Result<Self> {
         let direction = if keeps_end { TruncationDirection::Left } else { TruncationDirection::Right };
-        let tokenizer = Self { whole, max_length, direction, gives_types };
+        let tokenizer = Self { tokens, max_length, direction, has_type_ids };
         if max_length < tokenizer.special_tokens(true) + 2 {
-            let message = format!("a length of {max_length} leaves no room for text beside the special tokens");
-            return Err(Failure::invalid(message, "give a greater --max-length"));
+            let message = format!("a max length of {max_length} leaves no room for text after the special tokens");
+            return Err(Failure::invalid(message, "increase --max-length"));
         }
         Ok(tokenizer)
     }
 
-    fn special_tokens(&self, of_pair: bool) -> usize {
-        self.whole.0.get_post_processor().map_or(0, |processor| processor.added_tokens(of_pair))
+    fn special_tokens(&self, is_pair: bool) -> usize {
+        self.tokens.0.get_post_processor().map_or(0, |processor| processor.added_tokens(is_pair))
     }
 
     pub fn id(&self, token: &str) -> Option<u32> {
-        self.whole.0.token_to_id(token)
+        self.tokens.0.token_to_id(token)
     }
 
     pub fn size(&self) -> usize {
-        self.whole.0.get_vocab_size(true)
+        self.tokens.0.get_vocab_size(true)
     }
 }
 
@@ -112,30 +113,31 @@ impl Vocabulary for TextTokenizer {
             Text::Pair(first, second) => (first, Some(second), true),
             Text::Prompt(text) => (text, None, false),
         };
-        let split = |text: &str, type_id: u32| {
+        let tokenize = |text: &str, type_id: u32| {
             let mut encoding = match self.direction {
-                TruncationDirection::Right => self.whole.encode_enough(text, self.max_length)?,
-                TruncationDirection::Left => self.whole.0.encode_fast(text, false).map_err(failed)?,
+                TruncationDirection::Right => self.tokens.encode_enough(text, self.max_length)?,
+                TruncationDirection::Left => self.tokens.0.encode_fast(text, false).map_err(failed)?,
             };
             encoding.set_type_ids(vec![type_id; encoding.len()]);
             Ok::<_, Failure>(encoding)
         };
         let room = self.max_length - if special { self.special_tokens(second.is_some()) } else { 0 };
-        let (mut first, mut second) = (split(first, 0)?, second.map(|text| split(text, 1)).transpose()?);
+        let (mut first, mut second) = (tokenize(first, 0)?, second.map(|text| tokenize(text, 1)).transpose()?);
         let kept = kept_lengths([first.len(), second.as_ref().map_or(0, Encoding::len)], room);
         for (encoding, kept) in [&mut first].into_iter().chain(&mut second).zip(kept) {
             encoding.truncate(kept, 0, self.direction);
             // The rest is kept as overflow, and a pair would get every combination of it.
             encoding.take_overflowing();
         }
-        let encoding = self.whole.0.post_process(first, second, special).map_err(failed)?;
-        let type_ids = if self.gives_types { encoding.get_type_ids().to_vec() } else { Vec::new() };
+        let encoding = self.tokens.0.post_process(first, second, special).map_err(failed)?;
+        let type_ids = if self.has_type_ids { encoding.get_type_ids().to_vec() } else { Vec::new() };
         Ok(Encoded { ids: encoding.get_ids().to_vec(), type_ids })
     }
 
-    /// A decoder drops the space before a text's first token, so each is decoded behind another.
+    /// Detokenizing drops the space before a text's first token, so each token is decoded after another one.
     fn pieces(&self, ids: &[u32]) -> Result<Vec<String>> {
-        let (before, decode) = (self.whole.encode("a")?, |ids: &[u32]| self.whole.0.decode(ids, false).map_err(failed));
+        let (before, decode) =
+            (self.tokens.encode("a")?, |ids: &[u32]| self.tokens.0.decode(ids, false).map_err(failed));
         let start = decode(&before)?;
         let piece = |&id: &u32| {
             let text = decode(&[&before[..], &[id]].concat())?;
@@ -150,7 +152,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_start_of_a_long_text_has_the_tokens_that_the_whole_has() {
+    fn tokenizing_the_start_of_a_long_text_matches_tokenizing_all_of_it() {
         let tokens = Tokens::parse(include_str!("../../packages/triage-encoder/tokenizer.json")).unwrap();
         for unit in ["I was charged twice. ", "नमस्ते", "a", " "] {
             let text = unit.repeat(200_000 / unit.len());

@@ -1,4 +1,4 @@
-//! Turning a request's text into tokens, whether a tokenizer.json or a GGUF's own vocabulary does it.
+//! Tokenization, by either a tokenizer.json or a GGUF vocabulary, and truncation that matches transformers.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,14 +17,14 @@ pub enum Text {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Encoded {
     pub ids: Vec<u32>,
-    /// Which text of a pair each token is of. Empty for a model that is not told.
+    /// Which text of a pair each token belongs to. Empty if the model takes no token type ids.
     pub type_ids: Vec<u32>,
 }
 
 pub trait Vocabulary: Sync {
-    /// Cut to the model's length.
+    /// Tokenizes the text and truncates it to the model's max length.
     fn encode(&self, text: Text) -> Result<Encoded>;
-    /// The text of each token, with the space before it.
+    /// The text of each token, including its leading space.
     fn pieces(&self, ids: &[u32]) -> Result<Vec<String>>;
 }
 
@@ -35,13 +35,11 @@ impl Encoded {
     }
 }
 
-/// A token's bytes as text. One that is only part of a character is written as `<0xE4>`.
+/// A token's bytes as text. A byte of an incomplete character is written as `<0xE4>`.
 pub fn piece_text(bytes: &[u8]) -> String {
     let stray = |byte: &u8| format!("<0x{byte:02X}>");
-    bytes
-        .utf8_chunks()
-        .flat_map(|it| [it.valid().to_owned()].into_iter().chain(it.invalid().iter().map(stray)))
-        .collect()
+    let chunks = bytes.utf8_chunks();
+    chunks.map(|chunk| chunk.valid().to_owned() + &String::from_iter(chunk.invalid().iter().map(stray))).collect()
 }
 
 pub fn piece_bytes(piece: &str) -> Vec<u8> {
@@ -56,7 +54,7 @@ pub fn piece_bytes(piece: &str) -> Vec<u8> {
     bytes
 }
 
-/// No model can read a text that has no tokens, and all say so alike.
+/// No model can run on zero tokens. All runners give this same refusal.
 pub(super) const NO_TOKENS: &str = "the text has no tokens";
 
 /// How many tokens of each text of a pair fit in `room`. The longer text is truncated first.
@@ -67,8 +65,8 @@ pub fn kept_lengths([first, second]: [usize; 2], room: usize) -> [usize; 2] {
     if first > second { [longer, shorter] } else { [shorter, longer] }
 }
 
-/// Truncates ids that already have their special tokens, and keeps a closing one such as `[SEP]`.
-/// `tokenize` adds the special tokens to a text or not, which shows whether the vocabulary has a closing one.
+/// Truncates ids that already include special tokens, keeping a closing token such as `[SEP]`. To find out whether the
+/// vocabulary has one, `tokenize` is called with and without special tokens.
 pub fn truncate<E>(
     mut ids: Vec<u32>,
     max_length: usize,

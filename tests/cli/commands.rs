@@ -26,10 +26,10 @@ fn a_faulty_command_never_passes_and_is_named() {
         ("crash-for-refusal", 5, "no refusal"),
         ("error-too", 5, "both an error and answers"),
         ("fails-at-the-end", 5, "CUDA error at exit"),
-        ("worst-choice", 1, "not its likeliest option"),
+        ("worst-choice", 1, "not its top option"),
         ("score-out-of-range", 1, "outside the range of its levels"),
-        ("omits", 1, "was left out of the reply"),
-        ("nan", 1, "lacks a probability"),
+        ("omits", 1, "is missing from the reply"),
+        ("nan", 1, "is missing a probability"),
     ];
     for (mode, code, words) in faults {
         gate!("check", ENCODER, "--command", replay(mode), "--timeout", "5").exits(code).says(words);

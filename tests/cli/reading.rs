@@ -45,10 +45,10 @@ fn many_short_texts(model: &Path, flags: &[&str]) -> (Value, String) {
 fn stacked_rows_get_the_answers_of_rows_read_alone() {
     for name in ["classify", "tag", "embed"] {
         let (alone, how) = many_short_texts(&model(name), &["--set", "batch=row"]);
-        assert_eq!(how, "each row alone");
+        assert_eq!(how, "one sequence at a time");
         for threads in ["1", "4"] {
             let (stacked, how) = many_short_texts(&model(name), &["--threads", threads]);
-            assert!(how.starts_with("short rows of one length together") && stacked == alone, "{name}: {how}");
+            assert!(how.starts_with("short sequences batched by length") && stacked == alone, "{name}: {how}");
         }
     }
 }
@@ -58,7 +58,7 @@ fn a_graph_that_is_wrong_for_a_stack_has_every_row_read_alone() {
     let (alone, _) = many_short_texts(&model("classify"), &["--set", "batch=row"]);
     for kind in ["mixes-rows", "one-row-only"] {
         let (answers, how) = many_short_texts(&changed_folder(kind, "classify"), &[]);
-        assert!(how == "each row alone" && answers == alone, "{kind}: {how}");
+        assert!(how == "one sequence at a time" && answers == alone, "{kind}: {how}");
     }
 }
 
@@ -73,8 +73,8 @@ fn a_large_vocabularys_logits_come_in_slices_with_the_same_bits() {
             read_json(folder.save("run.json", 0, record.args(&["--set", reading, "--force"])))
         };
         let (sliced, whole) = (record("reading=auto"), record("reading=alone"));
-        assert_eq!(sliced["runtime"]["reading"], "each row alone, 64 tokens at a time");
-        assert_eq!(whole["runtime"]["reading"], "each row alone");
+        assert_eq!(sliced["runtime"]["reading"], "one sequence at a time, in 64-token chunks");
+        assert_eq!(whole["runtime"]["reading"], "one sequence at a time");
         assert!(sliced["results"][4]["answers"].as_object().unwrap().len() > 512 + 128);
         assert!(sliced["results"] == whole["results"], "{precision}");
     }
@@ -95,7 +95,10 @@ fn the_guard_fires_with_flash_attention_and_every_row_is_then_read_alone() {
         answers(CAUSAL, &["--set", "flash_attention=enabled", "--set", "kv_cache=f16", "--set", reading])
     };
     let (alone, guarded, shared) = (flash("reading=auto"), flash("reading=guarded"), flash("reading=shared"));
-    assert_eq!([&alone.1, &guarded.1], ["each row alone", "each row alone, since sharing prefixes changed a logit"]);
+    assert_eq!(
+        [&alone.1, &guarded.1],
+        ["one sequence at a time", "one sequence at a time, since sharing prefixes changed a logit"]
+    );
     assert!(guarded.0 == alone.0 && shared.0 != alone.0);
 }
 

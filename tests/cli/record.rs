@@ -59,9 +59,9 @@ fn a_bad_line_is_named_before_any_model_loads() {
     let deep = format!(r#"{{"questions": {{}}, "state": {}{}}}"#, "[".repeat(200), "]".repeat(200));
     let long = json!({"state": "x".repeat(17 << 20), "questions": {}}).to_string();
     let lines: [(&[u8], &str); 8] = [
-        (b"{\"state\": ", "line 5: the file is cut short"),
+        (b"{\"state\": ", "line 5: the file is truncated"),
         (b"{\"state\": \"x\"\n{}", "line 5: not JSON"),
-        (b"{\"state\": \"x\"}", "line 5: has neither"),
+        (b"{\"state\": \"x\"}", "line 5: has none of the keys"),
         (b"[1]", "line 5: not a JSON object"),
         (b"{\"state\": \"caf\xe9\"}", "line 5: not UTF-8"),
         (wide.as_bytes(), "line 5: over the limit of 1024 options"),

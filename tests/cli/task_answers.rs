@@ -144,7 +144,7 @@ fn a_damaged_reference_is_refused_with_its_line() {
         gate!("check", model("embed"), "--reference", second).exits(4).says("line 2")
     };
     changed(|case| case["expected"]["embedding"][0] = json!(null)).says("not a finite number");
-    changed(|case| case["expected"] = json!({"scores": [1]})).says("not of the first line's task");
+    changed(|case| case["expected"] = json!({"scores": [1]})).says("does not match the first line's task");
     changed(|case| case["request"] = json!({"input": "a"})).says("missing field `text`");
     let constant = changed_reference(&folder, "embed", |case| case["expected"]["embedding"] = json!([1, 0]));
     let command = answering("embed", "answer['embedding'] = [1, 0]");

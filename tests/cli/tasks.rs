@@ -125,12 +125,12 @@ fn requests_may_be_bare_and_a_key_that_would_be_lost_is_named() {
         against("embed", &saved).exits(0).says("cases 2/2").says("ignores \"label\"");
     }
     for (name, request, words) in [
-        ("embed", json!({"text": "a", "text_pair": "b"}), "\"text_pair\" would not be read"),
+        ("embed", json!({"text": "a", "text_pair": "b"}), "\"text_pair\" would be ignored"),
         ("embed", json!({"request": {"sentence": "a"}}), "missing field `text`"),
         ("classify", json!({"text": ["a"]}), "expected a string"),
         ("rerank", json!({"query": "a", "documents": []}), "\"documents\" is empty"),
         ("next-token", json!({"text": "a", "messages": []}), "either \"text\" or \"messages\""),
-        ("tag", json!({"state": "a", "questions": {}}), "no request of the task tag"),
+        ("tag", json!({"state": "a", "questions": {}}), "not a valid tag request"),
     ] {
         against(name, request.to_string().as_bytes()).exits(4).says("line 1").says(words);
     }

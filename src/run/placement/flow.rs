@@ -1,20 +1,20 @@
-//! Which nodes may run on the CPU in a GPU run, judged by what flows into them. Both runtimes use this one rule.
+//! Decides from its inputs whether a node may run on the CPU in a GPU run. Both runtimes use this rule.
 
 use super::Role;
 
-/// What a tensor's values depend on. Where several flow into a node, the greatest counts.
+/// What a tensor's values depend on. If a node has several inputs, the last of these variants wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
     /// The request, shapes and small constants.
     Inputs,
-    /// llama.cpp's embedding lookup, and nothing else of the model.
+    /// llama.cpp's embedding lookup, and no other weights.
     Embeddings,
     Weights,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Operation {
-    /// A matrix product, a convolution or attention.
+    /// A matmul, a convolution or attention.
     MatmulError,
     /// `Shape` or `Size`, which pass on none of their input's values.
     ReadsShape,
@@ -28,7 +28,7 @@ pub enum Operation {
 /// A node's role, and the source of its outputs.
 pub fn classify(operation: Operation, inputs: impl IntoIterator<Item = Source>) -> (Role, Source) {
     match (operation, inputs.into_iter().max().unwrap_or(Source::Inputs)) {
-        // Rotary embeddings multiply positions by frequencies, and what follows is still only positions.
+        // Rotary embeddings multiply positions by frequencies, and the result still depends only on positions.
         (Operation::MatmulError, Source::Inputs) => (Role::Work, Source::Inputs),
         (Operation::EmbeddingLookup, Source::Inputs) | (Operation::Adjusts, Source::Embeddings) => {
             (Role::Lookup, Source::Embeddings)
@@ -45,7 +45,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_product_is_work_even_with_no_weights() {
+    fn a_matmul_is_work_even_with_no_weights() {
         assert_eq!(classify(MatmulError, [Inputs, Inputs]), (Role::Work, Inputs));
         assert_eq!(classify(MatmulError, [Embeddings, Inputs]), (Role::Work, Weights));
     }
@@ -57,7 +57,7 @@ mod tests {
     }
 
     #[test]
-    fn only_scaling_and_padding_hang_on_the_lookup() {
+    fn only_scaling_and_padding_count_as_part_of_the_lookup() {
         assert_eq!(classify(EmbeddingLookup, [Inputs]), (Role::Lookup, Embeddings));
         assert_eq!(classify(Adjusts, [Embeddings, Inputs]), (Role::Lookup, Embeddings));
         assert_eq!(classify(Adjusts, [Embeddings, Weights]), (Role::Work, Weights));

@@ -10,13 +10,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub const CPU: &str = "CPU";
-/// How many of a group's nodes are named.
-const MOST_NAMES: usize = 5;
+/// The maximum number of node names saved for a group.
+const MAX_NAMES: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
-    /// Must run on the device that was asked for.
+    /// Must run on the requested device.
     Work,
     /// Only prepares inputs: shapes, masks and positions.
     Shape,
@@ -24,11 +24,11 @@ pub enum Role {
     Lookup,
     /// A copy between the CPU and a device.
     Transfer,
-    /// Not a node: a layer's weights, and where they are held.
+    /// Not a node: a layer's weights, listed to show which device stores them.
     Weights,
 }
 
-/// What is behind a device.
+/// The kind of hardware behind a device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Hardware {
@@ -36,7 +36,7 @@ pub enum Hardware {
     Gpu,
     /// A program on the CPU that presents itself as a GPU, such as Mesa's llvmpipe.
     Software,
-    /// The provider chooses for itself, perhaps the CPU, and does not say.
+    /// The provider chooses the hardware, possibly the CPU, and does not report its choice.
     #[default]
     Unobserved,
 }
@@ -47,19 +47,19 @@ pub struct NodeGroup {
     pub role: Role,
     pub op: String,
     pub count: usize,
-    /// The first few, for work that did not run on the device that was asked for.
+    /// The first few node names, for work that did not run on the requested device.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub names: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Placement {
-    /// The device that was asked for, by the name that the evidence uses.
+    /// The requested device, named as it is in `nodes`.
     pub expected: String,
     pub nodes: Vec<NodeGroup>,
 }
 
-/// One node or weight tensor. A name makes a node that ran many times count once.
+/// One observed node or weight tensor. The name makes a node count once, however many times it ran.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Sighting {
     pub device: String,
@@ -76,19 +76,19 @@ impl Placement {
         }
         let mut nodes = Vec::new();
         for ((device, role, op), names) in groups {
-            let named = if role == Role::Work && device != expected { MOST_NAMES } else { 0 };
+            let named = if role == Role::Work && device != expected { MAX_NAMES } else { 0 };
             let (count, names) = (names.len(), names.into_iter().take(named).cloned().collect());
             nodes.push(NodeGroup { device: device.clone(), role, op: op.clone(), count, names });
         }
         Self { expected: expected.to_owned(), nodes }
     }
 
-    /// Whether `device` is the hardware that was asked for. CUDA takes what TensorRT leaves, on the same card.
+    /// Whether `device` is the requested hardware. Nodes that TensorRT does not support run with CUDA on the same GPU.
     pub fn is_expected(&self, device: &str) -> bool {
         device == self.expected || (self.expected == "Tensorrt" && device == "CUDA")
     }
 
-    /// False too where no work was seen.
+    /// Also false if no work was observed.
     pub fn all_work_is_on_device(&self) -> bool {
         let mut work = self.nodes.iter().filter(|group| group.role == Role::Work).peekable();
         work.peek().is_some() && work.all(|group| group.device == self.expected)
@@ -99,7 +99,7 @@ pub fn provider_device(provider: &str) -> &str {
     provider.strip_suffix("ExecutionProvider").unwrap_or(provider)
 }
 
-/// The device behind one of llama.cpp's buffers. `CUDA_Host` is pinned memory, and so the CPU.
+/// The device of a llama.cpp buffer. `CUDA_Host` is pinned host memory, so it counts as the CPU.
 pub fn buffer_device(buffer: &str) -> &str {
     let on_cpu = buffer.starts_with(CPU) || buffer.ends_with("_Host") || buffer == "AMX";
     if on_cpu { CPU } else { buffer.split('_').next().unwrap_or(buffer) }

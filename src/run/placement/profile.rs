@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Role, Sighting, provider_device};
 
-/// Parts of operators' names, so that `MatMulNBits` and `FusedConv` count too.
-const PRODUCTS: [&str; 8] = ["MatMul", "Gemm", "Conv", "Einsum", "Attention", "LSTM", "GRU", "RNN"];
+/// Substrings of operator names, so that `MatMulNBits` and `FusedConv` match too.
+const MATMUL_OPS: [&str; 8] = ["MatMul", "Gemm", "Conv", "Einsum", "Attention", "LSTM", "GRU", "RNN"];
 
 pub fn is_matmul(op: &str) -> bool {
-    PRODUCTS.iter().any(|product| op.contains(product))
+    MATMUL_OPS.iter().any(|name| op.contains(name))
 }
 
 /// The roles of a graph's nodes, by operator and name. An optimizer may reuse a name for another operator.
@@ -18,7 +18,7 @@ pub fn is_matmul(op: &str) -> bool {
 pub struct NodeRoles(HashMap<String, HashMap<String, Role>>);
 
 impl NodeRoles {
-    /// Two branches may use one name. It is then work if either node is.
+    /// Two branches may use the same name. The name then counts as work if either node does.
     pub fn insert(&mut self, op: &str, name: String, role: Role) {
         let known = self.0.entry(op.to_owned()).or_default().entry(name).or_insert(role);
         if role == Role::Work {
@@ -63,24 +63,24 @@ impl ProfileEvent {
 }
 
 impl EventArgs {
-    /// For a node that the runtime itself made, since a profile does not show what flows into it.
+    /// The fallback for a node that ONNX Runtime created, since the profile does not show where its inputs come from.
     fn role_by_types(&self) -> Role {
         let mut tensors = self.input_type_shape.iter().chain(&self.output_type_shape).flatten();
         match self.op_name.as_str() {
             "MemcpyToHost" | "MemcpyFromHost" => Role::Transfer,
             "Shape" | "Size" => Role::Shape,
             op if is_matmul(op) || self.output_type_shape.is_empty() => Role::Work,
-            _ if tensors.all(|(element, dimensions)| holds_no_activations(element, dimensions)) => Role::Shape,
+            _ if tensors.all(|(element, dimensions)| cannot_be_activations(element, dimensions)) => Role::Shape,
             _ => Role::Work,
         }
     }
 }
 
 /// This must not depend on a request's length, or placement would depend on which request was profiled.
-fn holds_no_activations(element: &str, dimensions: &[u64]) -> bool {
+fn cannot_be_activations(element: &str, dimensions: &[u64]) -> bool {
     match element {
         "int64" | "bool" => true,
-        // Quantized products give matrices of int32.
+        // Quantized matmuls output int32 matrices.
         "int32" => dimensions.len() <= 1,
         _ => matches!(dimensions, [] | [1]),
     }
@@ -112,7 +112,7 @@ mod tests {
     }
 
     #[test]
-    fn the_graph_outranks_the_types_but_a_name_excuses_no_other_operator() {
+    fn the_graph_overrides_the_types_only_for_the_same_operator_and_name() {
         let mut roles = NodeRoles::default();
         roles.insert("Cast", "n".into(), Role::Shape);
         roles.insert("Gather", "n".into(), Role::Work);

@@ -9,7 +9,7 @@ use crate::util::{Failure, Result, limits};
 pub enum Json {
     Null,
     Bool(bool),
-    /// In Python's spelling. `serde_json::Number` would round big integers.
+    /// Formatted as Python would. `serde_json::Number` would round big integers.
     Number(String),
     String(String),
     Array(Vec<Json>),
@@ -38,7 +38,7 @@ impl Json {
             Some(b't' | b'f') => Self::Bool(text == "true"),
             Some(b'n') => Self::Null,
             _ if text.contains(['.', 'e', 'E']) => {
-                Self::Number(python_float(text.parse().expect("a number in JSON is one in Rust")))
+                Self::Number(python_float(text.parse().expect("a JSON number parses as f64")))
             }
             _ => Self::Number(if text == "-0" { "0" } else { text }.to_owned()),
         })
@@ -56,7 +56,7 @@ impl Json {
         if let Self::String(text) = self { Some(text) } else { None }
     }
 
-    /// A string as it is, anything else as `json.dumps(value, ensure_ascii=False)`.
+    /// A string is returned unchanged, and anything else as `json.dumps(value, ensure_ascii=False)`.
     pub fn to_text(&self) -> String {
         self.as_str().map_or_else(|| self.dumps(), str::to_owned)
     }
@@ -73,7 +73,7 @@ impl Json {
         self.print(Spacing::Compact, 0)
     }
 
-    /// Not through serde_json, which cannot write `Infinity`.
+    /// This cannot use serde_json, which cannot write `Infinity`.
     fn print(&self, spacing: Spacing, depth: usize) -> String {
         let quoted = |text: &str| serde_json::to_string(text).expect("a string is JSON");
         let colon = if spacing == Spacing::Compact { ":" } else { ": " };

@@ -1,4 +1,4 @@
-//! Files of JSON values, one a line, and the line that holds a request.
+//! Parses JSON Lines files, and the request on each line.
 
 use indexmap::IndexMap;
 use rayon::prelude::*;
@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use super::{Case, Request};
 use crate::util::{Failure, ProblemKind, Result, files};
 
-/// One JSON value of a file, and the line that it starts on.
+/// One JSON value in a file, and the line that it starts on.
 pub struct Line<'a> {
     pub number: usize,
     pub text: &'a str,
@@ -19,7 +19,7 @@ impl<'a> Line<'a> {
         let parsed = if self.text.starts_with('{') {
             files::parse_json(self.text)
         } else {
-            Err(Failure::invalid("not a JSON object", "write one object a line; `jq -c .[]` does that to an array"))
+            Err(Failure::invalid("not a JSON object", "write one object per line (`jq -c .[]` converts an array)"))
         };
         parsed.and_then(convert).map_err(|mut failure| {
             // The parser counts lines from the start of the value.
@@ -29,7 +29,7 @@ impl<'a> Line<'a> {
     }
 }
 
-/// The values before the first that is not JSON, and that failure.
+/// Returns the values up to the first syntax error, and that error if there is one.
 pub fn split(text: &str) -> (Vec<Line<'_>>, Option<Failure>) {
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
     let (mut lines, mut number, mut counted) = (Vec::new(), 1, 0);
@@ -43,15 +43,16 @@ pub fn split(text: &str) -> (Vec<Line<'_>>, Option<Failure>) {
             Some(Err(error)) => {
                 let line = text[start..].lines().next().unwrap_or_default();
                 let cause = match () {
-                    () if error.is_eof() => "the file is cut short",
-                    () if line.contains("NaN") || line.contains("Infinity") => {
-                        "NaN and Infinity are not numbers in JSON"
-                    }
+                    () if error.is_eof() => "the file is truncated",
+                    () if line.contains("NaN") || line.contains("Infinity") => "NaN and Infinity are not valid JSON",
                     () if line.starts_with('\u{feff}') => "a byte order mark is in the middle of the file",
                     () => "not JSON",
                 };
                 let message = format!("line {number}: {cause} ({error})");
-                return (lines, Some(Failure::invalid(message, "correct that line: each line is one JSON object")));
+                return (
+                    lines,
+                    Some(Failure::invalid(message, "correct that line: each line must be one JSON object")),
+                );
             }
         }
     }
@@ -61,7 +62,7 @@ pub fn split(text: &str) -> (Vec<Line<'_>>, Option<Failure>) {
 pub fn items(text: &str) -> Result<Vec<Line<'_>>> {
     let (items, mut number, mut counted): (Vec<&RawValue>, _, _) = (files::parse_json(text)?, 1, 0);
     if items.is_empty() {
-        return Err(Failure::invalid("it holds no cases", "name another file"));
+        return Err(Failure::invalid("the file contains no cases", "use a different file"));
     }
     let line = |item: &'_ RawValue| {
         let start = item.get().as_ptr().addr() - text.as_ptr().addr();
@@ -108,26 +109,26 @@ pub fn read_case(line: &Line) -> Result<Case> {
         let id = match parsed.evaluation.map(|evaluation| evaluation.run_id).or(parsed.id) {
             Some(Id::Text(id)) => id,
             Some(Id::Number(id)) => id.to_string(),
-            // Not the line's number, which blank lines would change.
+            // The line number is not used as an id, since blank lines would change it.
             None => String::new(),
         };
         Ok(Case { id, tags: parsed.tags.unwrap_or_default(), request })
     })
 }
 
-/// The line of a model with no manifest, less what is the case's own.
+/// A request written directly on the line, such as `{"text": ...}`, without the keys that describe the case.
 fn bare_request(line: &Line) -> Result<Request> {
     let mut members: IndexMap<String, &RawValue> = files::parse_json(line.text)?;
     if !["text", "query", "messages"].iter().any(|key| members.contains_key(*key)) {
-        let shapes = r#"write each line as {"id", "request", "tags"}, or as a request such as {"text"} or {"state", "questions"}"#;
-        let message = r#"has neither "request" nor "questions", "text", "query" or "messages""#;
+        let shapes = r#"write each line as {"id", "request", "tags"}, {"text"} or {"state", "questions"}"#;
+        let message = r#"has none of the keys "request", "questions", "text", "query" or "messages""#;
         return Err(Failure::invalid(message, shapes).of_kind(ProblemKind::NoRequest));
     }
     members.retain(|key, _| !["id", "tags", "expected", "error"].contains(&key.as_str()));
     Request::of(&members)
 }
 
-/// In order, so that the first bad line is the one named.
+/// Reads the lines in parallel but collects them in order, so that the first bad line is the one reported.
 pub fn each_line<T: Send>(lines: &[Line], read: impl Fn(&Line) -> Result<T> + Send + Sync) -> Result<Vec<T>> {
     lines.par_iter().map(read).collect::<Vec<_>>().into_iter().collect()
 }

@@ -1,4 +1,4 @@
-//! Cases: requests as they were recorded, and the questions that they ask.
+//! Cases: recorded requests and, for decision models, the questions in them.
 
 mod json;
 pub mod lines;

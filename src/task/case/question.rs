@@ -1,4 +1,4 @@
-//! Typed questions, read from a request by the standard's rules (SPEC.md 3).
+//! The questions in a decision request, parsed as in section 3 of the NoulXP specification.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -32,7 +32,7 @@ impl Kind {
     }
 }
 
-/// A reason that the standard gives for not answering a request. Never a crash.
+/// A legitimate reason not to answer a request. A crash is never a refusal.
 #[derive(Debug, PartialEq)]
 pub struct Refusal(pub String);
 
@@ -57,17 +57,17 @@ pub struct Question {
     pub options: Vec<Choice>,
 }
 
-/// A request that is well formed.
+/// A well-formed decision request.
 pub struct Asking {
     pub state: Json,
     pub questions: Vec<Question>,
 }
 
 impl Asking {
-    /// `describe` turns a criterion into an option's description: the one thing in which systems differ.
+    /// `describe` turns a criterion into an option's description, which is the only step where implementations differ.
     pub fn parse(request: &Json, describe: fn(&Json) -> Option<String>) -> Result<Self, Refusal> {
         let questions = request.get("questions").and_then(Json::as_object).filter(|questions| !questions.is_empty());
-        let questions = questions.ok_or_else(|| Refusal("questions must be an object with a question in it".into()))?;
+        let questions = questions.ok_or_else(|| Refusal("\"questions\" must be a non-empty object".into()))?;
         let questions = questions.iter().map(|(id, spec)| Question::parse(id, spec, describe));
         let state = request.get("state").cloned().unwrap_or_else(|| "".into());
         Ok(Self { state, questions: questions.collect::<Result<_, _>>()? })
@@ -106,7 +106,7 @@ impl Question {
     }
 }
 
-/// The options in request order, or `None` where the criteria have the wrong shape.
+/// The options in request order, or `None` if the criteria have the wrong shape.
 pub(super) fn options(kind: Kind, criteria: &Json, describe: fn(&Json) -> Option<String>) -> Option<Vec<Choice>> {
     let option =
         |key: &str, given: Option<&Json>| Choice { key: key.to_owned(), description: given.and_then(describe) };

@@ -1,4 +1,4 @@
-//! A request, kept as the bytes that were recorded: some servers read its spacing as part of the prompt.
+//! A request, kept as its recorded bytes, because some servers treat its whitespace as part of the prompt.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 use super::{Asking, Json, Kind, question};
 use crate::util::{Failure, Result, files, limits};
 
-/// Always a JSON object within the limits. It may still be one that a model refuses.
+/// Always a JSON object within the size limits. A model may still refuse it.
 #[derive(Clone, Debug)]
 pub struct Request(Arc<Recorded>);
 
@@ -21,7 +21,7 @@ struct Recorded {
     sha256: String,
 }
 
-/// A question's type and option keys, read leniently: a server may answer what the standard refuses.
+/// A question's type and option keys, parsed leniently: a server may answer a question that the specification rejects.
 pub struct Outline {
     pub kind: Kind,
     pub keys: Vec<String>,
@@ -47,7 +47,7 @@ impl Request {
         Ok(Self(Arc::new(Recorded { sha256: files::sha256(json.dumps()), raw })))
     }
 
-    /// A request made of other requests' parts, each with its bytes kept.
+    /// Builds a request from parts of other requests, preserving the bytes of each part.
     pub fn compose(state: Option<&RawValue>, questions: &(impl Serialize + ?Sized)) -> Result<Self> {
         let questions = serde_json::to_string(questions).expect("questions are JSON");
         let state = state.map_or_else(String::new, |state| format!(r#""state": {}, "#, state.get()));
@@ -62,7 +62,7 @@ impl Request {
         self.0.raw.get()
     }
 
-    /// Names the content, whatever the spacing and escaping.
+    /// A hash of the content, independent of whitespace and escaping.
     pub fn sha256(&self) -> &str {
         &self.0.sha256
     }
@@ -73,7 +73,7 @@ impl Request {
 
     pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
         files::parse_json(self.text()).map_err(|mut failure| {
-            // The place is within the request, and would be taken for the file's.
+            // The position is relative to the request, and would be mistaken for a position in the file.
             failure.message.truncate(failure.message.rfind(" at line ").unwrap_or(failure.message.len()));
             failure
         })
@@ -88,12 +88,12 @@ impl Request {
         questions.and_then(|questions| serde_json::from_str(questions.get()).ok()).unwrap_or_default()
     }
 
-    /// The same state, with other questions.
+    /// A request with the same state and different questions.
     pub fn with_questions(&self, questions: &IndexMap<String, &RawValue>) -> Result<Self> {
         Self::compose(self.members().get("state").copied(), questions)
     }
 
-    /// Every question by id; `None` for one whose options cannot be told.
+    /// Every question by id, with `None` for one whose options cannot be parsed.
     pub fn outline(&self) -> IndexMap<String, Option<Outline>> {
         let outline = |spec: &Json| {
             let kind = Kind::of(spec)?;
@@ -109,7 +109,7 @@ impl Request {
         Asking::parse(&self.json(), |_| None).is_ok()
     }
 
-    /// What the model reads: a decision's state, or another task's texts, query or messages.
+    /// The model's input text: a decision's state, or another task's texts, query or messages.
     pub fn state_text(&self) -> String {
         let json = self.json();
         let keys: &[&str] =

@@ -1,4 +1,4 @@
-//! The temperature for a question, by its type and option count (SPEC.md 7).
+//! The temperature for a question, by its type and option count (section 7 of the NoulXP specification).
 
 use std::collections::HashMap;
 
@@ -55,12 +55,12 @@ impl Calibration {
         bucket.or(self.temperature.get(&kind).copied()).unwrap_or(1.0)
     }
 
-    /// The `--set` key of the temperature that such a question gets.
+    /// The `--set` key of the temperature that applies to such a question.
     pub fn key(&self, kind: Kind, options: usize) -> String {
         self.bucket(kind, options).map_or_else(|| format!("temperature.{kind}"), Bucket::key)
     }
 
-    /// Replaces the temperature that `key` names; false if it names none.
+    /// Replaces the temperature for `key`. Returns false if there is no such key.
     pub fn set(&mut self, key: &str, temperature: f64) -> bool {
         if let Some(kind) = key.strip_prefix("temperature.").and_then(|name| name.parse().ok()) {
             self.temperature.insert(kind, temperature);

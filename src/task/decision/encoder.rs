@@ -1,4 +1,4 @@
-//! encoder-markers: one row for each question, with a marker token before each option (SPEC.md 5).
+//! The encoder-markers profile: one sequence per question, with a marker before each option (NoulXP section 5).
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
@@ -80,17 +80,20 @@ pub struct Encoder {
 impl Template {
     pub(super) fn bind(self, tokens: &Tokens, limits: &RequestLimits) -> Result<Encoder> {
         let fits = self.budgets.total.get() <= limits.max_tokens;
-        require(fits, "budgets.total is over the manifest's limits.max_tokens")?;
+        require(fits, "budgets.total exceeds the manifest's limits.max_tokens")?;
         self.bind_with(|_, token| tokens.id(token))
     }
 
     /// `id` gives the id of a special token from its role and its text.
     pub(super) fn bind_with(self, id: impl Fn(&str, &str) -> Result<u32>) -> Result<Encoder> {
-        require(self.question_type_ids.len() == Kind::ALL.len(), "question_type_ids must give choice, score and noul")?;
+        require(
+            self.question_type_ids.len() == Kind::ALL.len(),
+            "question_type_ids must include choice, score and noul",
+        )?;
         let once =
             |part| self.layout.iter().filter(|item| matches!(item, Item::Part(found) if *found == part)).count() == 1;
         let is_complete = [Part::Head, Part::Options, Part::State].into_iter().all(once);
-        require(is_complete, "layout must hold head, options and state once each")?;
+        require(is_complete, "layout must contain head, options and state once each")?;
         let special = |role: &str| match self.special_tokens.get(role) {
             Some(token) if !token.is_empty() => id(role, token),
             _ => Err(malformed(format!("special_tokens has no '{role}'"))),
@@ -108,7 +111,11 @@ impl Encoder {
     pub(super) fn plan(&self, asking: Asking, tokens: &Tokens) -> Planned<Vec<QuestionPlan>> {
         let state = self.encode("", &asking.state.to_text(), tokens)?;
         let plan = |question| {
-            Ok(QuestionPlan { rows: vec![self.row(&question, &state, tokens)?], question, readout: Readout::Direct })
+            Ok(QuestionPlan {
+                sequences: vec![self.sequence(&question, &state, tokens)?],
+                question,
+                readout: Readout::Direct,
+            })
         };
         asking.questions.into_iter().map(plan).collect()
     }
@@ -121,9 +128,9 @@ impl Encoder {
     fn encode(&self, prefix: &str, text: &str, tokens: &Tokens) -> Planned<Vec<u32>> {
         let marker = &self.template.special_tokens["marker"];
         if self.template.reserved_text == ReservedText::Reject && text.contains(marker) {
-            return Err(Refusal(format!("the request holds the reserved token {marker}")).into());
+            return Err(Refusal(format!("the request contains the reserved token {marker}")).into());
         }
-        // One more than any budget shows that a text is too long.
+        // Tokenizing just past the largest budget is enough to show that a text is too long.
         let Budgets { total, head, option, .. } = &self.template.budgets;
         let most = total.get().max(*head as usize).max(option.get()).saturating_add(2);
         Ok(tokens.encode_start(&format!("{prefix}{}", text.replace(marker, " ")), most)?)
@@ -139,7 +146,7 @@ impl Encoder {
             options.push([vec![self.marker_id], self.encode(&forms.prefix, &text, tokens)?].concat());
         }
         let length = |options: &[Vec<u32>]| options.iter().map(Vec::len).sum::<usize>() as i64;
-        let uncut = length(&options);
+        let untruncated = length(&options);
         options.iter_mut().for_each(|option| option.truncate(budgets.option.get().saturating_add(1)));
         let (budget, reserve) = (i64::from(budgets.head), i64::from(budgets.reserve.unwrap_or(16)));
         if budget - length(&options) < reserve {
@@ -148,20 +155,20 @@ impl Encoder {
             options.iter_mut().for_each(|option| option.truncate(kept));
         }
         let room = budget - length(&options);
-        if self.strict() && (head.len() as i64 > room || length(&options) < uncut) {
+        if self.strict() && (head.len() as i64 > room || length(&options) < untruncated) {
             return Err(Refusal::of(&question.id, "and its options are too long for this model").into());
         }
         head.truncate(room.max(budgets.head_floor.unwrap_or(8).into()) as usize);
         Ok((head, options))
     }
 
-    fn row(&self, question: &Question, state: &[u32], tokens: &Tokens) -> Planned<Sequence> {
+    fn sequence(&self, question: &Question, state: &[u32], tokens: &Tokens) -> Planned<Sequence> {
         let (head, options) = self.head_and_options(question, tokens)?;
         let total = self.template.budgets.total.get();
         let specials = self.layout.iter().filter(|item| matches!(item, Item::Token(_))).count();
         let room = total.saturating_sub(specials + head.len() + options.iter().map(Vec::len).sum::<usize>());
         if self.strict() && (room == 0 || state.len() > room) {
-            return Err(Refusal(format!("the state is too long: this model reads {total} tokens in all")).into());
+            return Err(Refusal(format!("the state is too long: the model's limit is {total} tokens")).into());
         }
         let (mut ids, mut markers) = (Vec::new(), Vec::new());
         for item in &self.layout {
@@ -177,7 +184,7 @@ impl Encoder {
         }
         ids.truncate(total);
         if markers.iter().any(|&position| position as usize >= total) {
-            return Err(Refusal::of(&question.id, format_args!("has options past this model's {total} tokens")).into());
+            return Err(Refusal::of(&question.id, format_args!("has options past the {total}-token limit")).into());
         }
         let question_type = self.template.question_type_ids[&question.kind];
         Ok(Sequence::new(ids, Read::Markers { positions: markers, question_type }))

@@ -1,11 +1,11 @@
-//! A 0.1 prompt: one lettered layout for every question type (SPEC.md 6.3 and 6.4).
+//! A NoulXP 0.1 prompt: one lettered layout for all question types (sections 6.3 and 6.4 of the specification).
 
 use fancy_regex::Regex;
 use serde::Deserialize;
 
 use super::plan::Readout;
 use super::standard::{fill, malformed, require};
-use super::wording::{LazyRows, Wording, layout_for};
+use super::wording::{LazySequences, Wording, layout_for};
 use crate::task::{Kind, Planned, Question, Read, Sequence, Tokens};
 use crate::util::Result;
 
@@ -45,7 +45,7 @@ struct Isolated {
     level_strip: Regex,
 }
 
-/// Patterns are written for Python, whose `\s` has four more characters and whose `$` also matches before a last newline.
+/// Translates a Python regex, where `\s` matches four more characters and `$` also matches before a final newline.
 fn from_python(pattern: &str) -> String {
     let (mut characters, mut in_class, mut translated) = (pattern.chars(), false, String::new());
     while let Some(c) = characters.next() {
@@ -79,10 +79,10 @@ impl Lettered {
         score: Option<Score>,
         tokens: &Tokens,
     ) -> Result<Self> {
-        let sound_option = piece.option.matches("{label}").count() == 1 && piece.option.contains("{text}");
-        require(sound_option, "question.option needs one {label} and a {text}")?;
+        let is_valid_option = piece.option.matches("{label}").count() == 1 && piece.option.contains("{text}");
+        require(is_valid_option, "question.option needs one {label} and a {text}")?;
         let widest = spans.iter().map(|span| span.max_options).max().unwrap_or(0);
-        require((2..=labels.len()).contains(&widest), "layouts need room for 2 options or more, and a label for each")?;
+        require((2..=labels.len()).contains(&widest), "layouts must allow at least 2 options, with a label for each")?;
         let isolated = match score {
             Some(Score::Isolated { question, options, read, level_strip }) => {
                 require(read < options.len() && options.len() <= widest, "score.read must name one of score.options")?;
@@ -101,26 +101,26 @@ impl Lettered {
         question: &'a Question,
         context: &'a [u32],
         tokens: &'a Tokens,
-    ) -> Planned<(LazyRows<'a>, Readout)> {
+    ) -> Planned<(LazySequences<'a>, Readout)> {
         let encoding =
             |count| layout_for(&self.spans, |span| span.max_options, question, count).map(|span| span.encoding);
         let listed = encoding(question.options.len())?;
         let instructions = wording.instructions.text(question)?;
         let Some(isolated) = self.isolated.as_ref().filter(|_| question.kind == Kind::Score) else {
-            let row = self.row(context, instructions, &wording.options.texts(question)?, listed, tokens);
-            return Ok((Box::new([row].into_iter()), Readout::Direct));
+            let sequence = self.sequence(context, instructions, &wording.options.texts(question)?, listed, tokens);
+            return Ok((Box::new([sequence].into_iter()), Readout::Direct));
         };
         let encoding = encoding(isolated.options.len())?;
-        let rows = question.options.iter().map(move |level| {
+        let sequences = question.options.iter().map(move |level| {
             let level = isolated.level_strip.try_replacen(level.description.as_deref().unwrap_or_default(), 1, "");
             let level = level.map_err(|error| malformed(format!("score.level_strip: {error}")))?;
             let text = fill(&isolated.question, &[("instructions", instructions), ("level", &level)]);
-            self.row(context, &text, &isolated.options, encoding, tokens)
+            self.sequence(context, &text, &isolated.options, encoding, tokens)
         });
-        Ok((Box::new(rows), Readout::Isolated { read: isolated.read }))
+        Ok((Box::new(sequences), Readout::Isolated { read: isolated.read }))
     }
 
-    fn row(
+    fn sequence(
         &self,
         context: &[u32],
         instructions: &str,

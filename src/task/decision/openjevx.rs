@@ -1,4 +1,4 @@
-//! How the OpenJevX server asks its model: the encoder layout, with Go's JSON and its own tokenizer.
+//! How the OpenJevX server builds its model's input: the encoder layout, with Go's JSON and its own tokenizer.
 
 use std::collections::HashMap;
 
@@ -43,6 +43,7 @@ impl OpenJevXConfig {
         let total = positive(self.max_len, 1024);
         let noul =
             |key, default| json!({"described": format!("{key}: {{description}}"), "bare": format!("{key}: {default}")});
+        let (no, yes) = (noul("false", "no, the statement does not hold"), noul("true", "yes, the statement holds"));
         let (cls, sep) = (json!({"token": "cls"}), json!({"token": "sep"}));
         let template = json!({
             "standard": "noulxp/0.1",
@@ -54,7 +55,7 @@ impl OpenJevXConfig {
                 "prefix": " ",
                 "choice": {"described": "{name}: {description}", "bare": "{name}"},
                 "score": {"described": "level {index}: {description}", "bare": "level {index}: "},
-                "noul": {"false": noul("false", "no, the statement does not hold"), "true": noul("true", "yes, the statement holds")},
+                "noul": {"false": no, "true": yes},
             },
             "budgets": {"total": total, "head": positive(self.head_max, 256), "option": 48},
             "truncation": "truncate-state",

@@ -1,4 +1,5 @@
-//! How a question is asked, and a package's limits on requests.
+//! A question's sequences, how their logits become probabilities (NoulXP sections 5.5, 6.4, 6.5 and 6.8), and a
+//! package's limits on requests.
 
 use serde::Deserialize;
 
@@ -6,17 +7,17 @@ use super::calibration::Calibration;
 use crate::task::numbers::softmax;
 use crate::task::{Answer, Kind, Question, Refusal, Sequence, Values, normalised};
 
-/// How one question is asked and answered.
+/// The sequences for one question, and how to compute its answer from their logits.
 pub struct QuestionPlan {
     pub question: Question,
-    pub rows: Vec<Sequence>,
+    pub sequences: Vec<Sequence>,
     pub(super) readout: Readout,
 }
 
 impl QuestionPlan {
     pub(super) fn answer(
         &self,
-        rows: &[Sequence],
+        sequences: &[Sequence],
         logits: &[Vec<f32>],
         calibration: &Calibration,
     ) -> Result<Answer, String> {
@@ -30,12 +31,12 @@ impl QuestionPlan {
             return Err(format!("question '{id}' has a non-finite probability (NaN)"));
         }
         let named = options.iter().map(|option| option.key.clone()).zip(probabilities).collect();
-        let token_hashes = rows.iter().map(Sequence::token_hash).collect();
+        let token_hashes = sequences.iter().map(Sequence::token_hash).collect();
         Ok(Answer { token_hashes, ..Values::Distribution(*kind, named).into() })
     }
 }
 
-/// A package's own bounds on a request.
+/// The limits that a package's manifest sets on a request.
 #[derive(Clone, Copy, Debug, Deserialize)]
 pub struct RequestLimits {
     pub max_tokens: usize,
@@ -72,11 +73,11 @@ pub enum Combine {
 }
 
 pub enum Readout {
-    /// One row with a logit for each option.
+    /// One sequence, with a logit for each option.
     Direct,
-    /// A row for each level; its fit is the probability at `read`.
+    /// One sequence per level. A level's weight is the probability at index `read`.
     Isolated { read: usize },
-    /// For each listing, the state's row and then a row for each probe of the prior.
+    /// For each option order, a sequence with the real state and then one for each content-free probe of the prior.
     Rotated { listings: Vec<Vec<usize>>, combine: Combine, prior_strength: f64 },
 }
 

@@ -1,4 +1,4 @@
-//! Reading a `/v1/systemone` reply in any server's dialect.
+//! Parses a `/v1/systemone` reply, in any of the forms that servers use.
 
 use indexmap::IndexMap;
 use serde_json::Value;
@@ -8,11 +8,11 @@ use crate::task::{
     Answer, Kind, Outline, Probabilities, Reply, Request, Values, decimals, half_unit, reply_sums_to_one,
 };
 
-/// `None` where the reply has no `answers` at all.
+/// `None` if the reply has no `answers` at all.
 pub fn read_reply(request: &Request, reply: &Value) -> Option<Reply> {
     let given = reply.get("answers")?.as_object()?;
     let answers = request.outline().into_iter().map(|(id, outline)| {
-        let answer = given.get(&id).ok_or("was left out of the reply").and_then(|answer| read_answer(outline, answer));
+        let answer = given.get(&id).ok_or("is missing from the reply").and_then(|answer| read_answer(outline, answer));
         answer.map(|answer| (id.clone(), answer)).map_err(|problem| format!("question '{id}' {problem}"))
     });
     Some(match answers.collect::<Result<IndexMap<_, _>, String>>() {
@@ -23,19 +23,19 @@ pub fn read_reply(request: &Request, reply: &Value) -> Option<Reply> {
 }
 
 fn read_answer(outline: Option<Outline>, answer: &Value) -> Result<Answer, &'static str> {
-    let Outline { kind, keys } = outline.ok_or("is malformed, and was not refused")?;
+    let Outline { kind, keys } = outline.ok_or("is malformed, but was not refused")?;
     if answer.get("type").is_some_and(|stated| stated != kind.name()) {
-        return Err("was answered as another type");
+        return Err("has an answer of the wrong type");
     }
     let noul = answer.get("noul").filter(|_| kind == Kind::Noul);
     let scalar = noul.and_then(Value::as_f64);
     let map = answer.get("probabilities").and_then(Value::as_object).or(noul.and_then(Value::as_object));
-    // Where both are sent the map is read, since a NaN sent as 0 shows only in its sum.
+    // If both are sent, the map is used, since a NaN sent as 0 shows only in the map's sum.
     let probabilities: IndexMap<String, f64> = match (map, scalar) {
-        (Some(map), _) if map.len() != keys.len() => return Err("has probabilities for other options than were asked"),
+        (Some(map), _) if map.len() != keys.len() => return Err("has a different number of options than requested"),
         (Some(map), _) => {
             let probability = |key: String| map.get(&key)?.as_f64().map(|p| (key, p));
-            keys.into_iter().map(probability).collect::<Option<_>>().ok_or("lacks a probability for an option")?
+            keys.into_iter().map(probability).collect::<Option<_>>().ok_or("is missing a probability")?
         }
         (None, Some(p)) => keys.into_iter().zip([1.0 - p, p]).collect(),
         (None, None) => return Err("has no probabilities"),
@@ -58,21 +58,19 @@ fn read_answer(outline: Option<Outline>, answer: &Value) -> Result<Answer, &'sta
 fn check_decision(stated: &Value, kind: Kind, probabilities: &Probabilities, slack: f64) -> Result<(), &'static str> {
     let given = |key| stated.get(key).filter(|value| !value.is_null());
     let top = probabilities.values().copied().fold(0.0, f64::max);
-    let is_likeliest =
+    let is_top =
         |choice: &Value| choice.as_str().and_then(|key| probabilities.get(key)).is_some_and(|p| top - p <= 2.0 * slack);
     let highest = (probabilities.len() - 1) as f64;
     let is_a_level =
         |score: &Value| score.as_f64().is_some_and(|score| (0.0..=highest * (1.0 + REPLY_SUM_SLACK)).contains(&score));
     match kind {
-        Kind::Choice if !given("choice").is_none_or(is_likeliest) => {
-            Err("has a choice that is not its likeliest option")
-        }
+        Kind::Choice if !given("choice").is_none_or(is_top) => Err("has a choice that is not its top option"),
         Kind::Score if !given("score").is_none_or(is_a_level) => Err("has a score outside the range of its levels"),
         _ => Ok(()),
     }
 }
 
-/// Whether a reply has an `error` beside its `answers`, so that neither can be trusted.
+/// Whether a reply has both an `error` and `answers`, in which case neither can be trusted.
 pub fn has_error_and_answers(reply: &Value) -> bool {
     let has = |key| reply.get(key).is_some_and(|value| !value.is_null() && *value != false && *value != "");
     has("error") && reply["answers"].as_object().is_some_and(|answers| !answers.is_empty())

@@ -1,4 +1,4 @@
-//! The wording that both profiles share: placeholders, option forms and instructions (SPEC.md 3.3 to 3.5).
+//! What both NoulXP profiles share: versions, placeholders, option forms and instructions (sections 3.3 to 3.5).
 
 use std::collections::HashMap;
 
@@ -7,7 +7,7 @@ use serde::Deserialize;
 use crate::task::{Kind, Planned, Question, Refusal};
 use crate::util::{Failure, Result};
 
-/// The versions of the standard that we run, under both of its names.
+/// The supported versions of the specification, under both of its names (NoulXP and OpenDXP).
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Deserialize)]
 pub enum Standard {
     #[serde(rename = "noulxp/0.1", alias = "odxp/0.1")]
@@ -16,13 +16,13 @@ pub enum Standard {
     V02,
 }
 
-/// A file of the package that breaks the standard.
+/// The failure for a package file that violates the NoulXP specification.
 pub fn malformed(message: impl Into<String>) -> Failure {
     Failure::invalid(message, "export the package again, or correct the file and its sha256 in the manifest")
 }
 
-pub fn require(holds: bool, message: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(malformed(message)) }
+pub fn require(condition: bool, message: &str) -> Result<()> {
+    if condition { Ok(()) } else { Err(malformed(message)) }
 }
 
 /// Replaces each given `{name}` in one pass, so text from a request is never expanded.
@@ -69,11 +69,11 @@ impl OptionForms {
                 (Kind::Noul, 0) => &self.noul.r#false,
                 (Kind::Noul, _) => &self.noul.r#true,
             };
-            let (form, lacks) = match option.description {
+            let (form, problem) = match option.description {
                 Some(_) => (&forms.described, "takes no description"),
                 None => (&forms.bare, "needs a description"),
             };
-            let refusal = || Refusal::of(&question.id, format_args!("{lacks} for option {index} in this model"));
+            let refusal = || Refusal::of(&question.id, format_args!("{problem} for option {index} in this model"));
             let description = option.description.as_deref().unwrap_or_default();
             let values = [("name", option.key.as_str()), ("description", description), ("index", &index.to_string())];
             Ok(fill(form.as_ref().ok_or_else(refusal)?, &values))

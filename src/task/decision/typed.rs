@@ -1,4 +1,4 @@
-//! A 0.2 prompt: a layout for each question type, in a chat template and in rotation (SPEC.md 6.7 and 6.8).
+//! A NoulXP 0.2 prompt: a layout per question type, a chat template and option rotation (sections 6.7 and 6.8).
 
 use std::collections::{HashMap, HashSet};
 
@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::plan::{Combine, Readout};
 use super::standard::{fill, require};
-use super::wording::{LazyRows, Wording, layout_for};
+use super::wording::{LazySequences, Wording, layout_for};
 use crate::task::{Kind, NOUL_KEYS, Planned, Question, Read, Refusal, Sequence, Tokens};
 use crate::util::Result;
 
@@ -92,18 +92,18 @@ impl TypeSpec {
         require(!self.layouts.is_empty(), "needs a layout")?;
         if let Listing::Keys(keys) = &self.listing {
             let both = NOUL_KEYS.iter().all(|key| keys.iter().any(|listed| listed == key));
-            require(kind == Kind::Noul && both, "only noul is listed by key, with \"false\" and \"true\"")?;
+            require(kind == Kind::Noul && both, "only noul can be listed by key, using \"false\" and \"true\"")?;
         }
         for layout in &mut self.layouts {
             let has_labels = (2..=layout.labels.len()).contains(&layout.max_options);
-            require(has_labels, "a layout needs a label for each of 2 or more options")?;
+            require(has_labels, "a layout must allow at least 2 options, with a label for each")?;
             require(layout.option.matches("{label}").count() == 1, "a layout's option needs one {label}")?;
             layout.label_ids = tokens.label_ids(&layout.labels)?;
         }
         Ok(())
     }
 
-    /// For each row, the option shown at each position.
+    /// For each sequence, the option shown at each position.
     fn listings(&self, texts: &[String]) -> Vec<Vec<usize>> {
         let mut first: Vec<usize> = (0..texts.len()).collect();
         match &self.listing {
@@ -129,13 +129,13 @@ impl Typed {
         rotations: Rotations,
         tokens: &Tokens,
     ) -> Result<Self> {
-        require(types.len() == Kind::ALL.len(), "types must lay out choice, score and noul")?;
+        require(types.len() == Kind::ALL.len(), "types must include choice, score and noul")?;
         for (kind, spec) in &mut types {
             spec.bind(*kind, tokens).map_err(|failure| failure.at(format_args!("types.{kind}")))?;
         }
         let chat = chat.unwrap_or(Chat { template: "{user}".into(), system: String::new() });
-        let sound_chat = chat.template.matches("{user}").count() == 1 && chat.template.matches("{system}").count() <= 1;
-        require(sound_chat, "chat.template needs one {user} and at most one {system}")?;
+        let is_valid = chat.template.matches("{user}").count() == 1 && chat.template.matches("{system}").count() <= 1;
+        require(is_valid, "chat.template needs one {user} and at most one {system}")?;
         if let Prior::ContentFree { probes, strength } = &rotations.prior {
             let is_valid = !probes.is_empty() && (0.0..=1.0).contains(strength);
             require(is_valid, "rotations.prior needs probes and a strength from 0 to 1")?;
@@ -153,13 +153,13 @@ impl Typed {
         question: &Question,
         context: &str,
         tokens: &'a Tokens,
-        most_tokens: usize,
-    ) -> Planned<(LazyRows<'a>, Readout)> {
+        max_tokens: usize,
+    ) -> Planned<(LazySequences<'a>, Readout)> {
         let spec = &self.types[&question.kind];
         let layout = layout_for(&spec.layouts, |layout| layout.max_options, question, question.options.len())?;
         let texts = wording.options.texts(question)?;
         if question.kind == Kind::Choice && texts.iter().collect::<HashSet<_>>().len() < texts.len() {
-            return Err(Refusal::of(&question.id, "has two options that read the same").into());
+            return Err(Refusal::of(&question.id, "has two options with the same text").into());
         }
         let listings = spec.listings(&texts);
         let legend: String = listings[0].iter().map(|&option| texts[option].as_str()).collect();
@@ -171,7 +171,7 @@ impl Typed {
             prior_strength = *strength;
         }
         let readout = Readout::Rotated { listings: listings.clone(), combine: self.rotations.combine, prior_strength };
-        let rows = (0..listings.len() * contexts.len()).map(move |index| {
+        let sequences = (0..listings.len() * contexts.len()).map(move |index| {
             let (listing, context) = (&listings[index / contexts.len()], &contexts[index % contexts.len()]);
             let label = |position: usize| if spec.labels == Labels::Attached { listing[position] } else { position };
             let line = |position| {
@@ -181,8 +181,8 @@ impl Typed {
             let user = format!("{context}{head}{lines}{}", layout.tail);
             let prompt = fill(&self.chat.template, &[("system", &self.chat.system), ("user", &user)]);
             let reads = (0..listing.len()).map(|position| layout.label_ids[label(position)]).collect();
-            Ok(Sequence::new(tokens.encode_start(&prompt, most_tokens)?, Read::Labels(reads)))
+            Ok(Sequence::new(tokens.encode_start(&prompt, max_tokens)?, Read::Labels(reads)))
         });
-        Ok((Box::new(rows), readout))
+        Ok((Box::new(sequences), readout))
     }
 }

@@ -1,4 +1,4 @@
-//! What lettered and typed prompts share.
+//! What lettered and typed prompts share, including how a state is rendered (section 3.2 of the NoulXP specification).
 
 use std::num::NonZeroUsize;
 
@@ -29,10 +29,10 @@ impl Wording {
     }
 }
 
-/// Rows are encoded one by one, so that an oversized request is refused at its first.
-pub type LazyRows<'a> = Box<dyn Iterator<Item = Result<Sequence>> + 'a>;
+/// Sequences are tokenized lazily, so that an oversized request is refused at the first one that is too long.
+pub type LazySequences<'a> = Box<dyn Iterator<Item = Result<Sequence>> + 'a>;
 
-/// The narrowest layout that holds the question's options.
+/// The smallest layout that fits `count` options.
 pub fn layout_for<'a, T>(
     layouts: &'a [T],
     max_options: fn(&T) -> usize,
@@ -40,7 +40,7 @@ pub fn layout_for<'a, T>(
     count: usize,
 ) -> Planned<&'a T> {
     let fitting = layouts.iter().filter(|layout| count <= max_options(layout)).min_by_key(|layout| max_options(layout));
-    Ok(fitting.ok_or_else(|| Refusal::of(&question.id, "has more options than this model lays out"))?)
+    Ok(fitting.ok_or_else(|| Refusal::of(&question.id, "has more options than this model supports"))?)
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -79,7 +79,7 @@ impl StateStyle {
         if let Some(turns) = self.messages.as_ref().and_then(|_| conversation(state)) {
             return turns.join("\n");
         }
-        // The standard's reference runtime indexes arrays in compact JSON only.
+        // The NoulXP reference runtime indexes arrays in compact JSON only.
         match (self.json, self.index_arrays_from) {
             (Some(JsonStyle::Indented), _) => state.dumps_indented(),
             (_, Some(from)) => indexed(state, from.get()).dumps(),
