@@ -47,7 +47,7 @@ pub struct Explain {
     gate: GateArgs,
 }
 
-#[derive(Args)]
+#[derive(Clone, Args)]
 struct GateArgs {
     #[command(flatten)]
     against: ReferenceArgs,
@@ -63,26 +63,22 @@ struct GateArgs {
 
 impl GateArgs {
     fn merge(&self, model: Option<&PathBuf>, check: CheckArgs, purpose: Purpose) -> Result<Vec<Merged>> {
-        let (against, run, policy, outputs) =
-            (self.against.clone(), self.run.clone(), self.policy.clone(), self.outputs.clone());
-        self.config.merge(
-            Options { model: model.cloned(), against, check, run, policy, outputs, ..Options::default() },
-            purpose,
-        )
+        let Self { against, run, policy, config, outputs } = self.clone();
+        let typed = Options { model: model.cloned(), against, check, run, policy, outputs, ..Options::default() };
+        config.merge(typed, purpose)
     }
 }
 
 impl Check {
     pub fn run(&self) -> Result<Outcome> {
-        let work = |merged: Merged| {
+        let mut works = Vec::new();
+        for merged in self.gate.merge(self.models.first(), self.check.clone(), Purpose::Check)? {
             let paths = if self.models.is_empty() { merged.options.model.as_slice() } else { &self.models };
             let Found { packages, left_out, several } = model::discover(paths);
             notice_left_out(&left_out, "as holding no model");
-            Work::new(merged, packages, several, None)
-        };
-        run(&Vec::from_iter(
-            self.gate.merge(self.models.first(), self.check.clone(), Purpose::Check)?.into_iter().map(work),
-        ))
+            works.push(Work::new(merged, packages, several, None));
+        }
+        run(&works)
     }
 }
 
@@ -96,9 +92,8 @@ impl Explain {
         if target.is_remote() && (self.layers || self.original.is_some()) {
             return Err(Failure::usage("--layers and --against cannot be used with --url or --command", "see --help"));
         }
-        let located =
-            Vec::from_iter(model.iter().map(|path| Located { path: path.clone(), name: model::model_name(path) }));
-        run(&[Work::new(merged, located, false, Some(self))])
+        let located = model.clone().map(|path| Located { name: model::model_name(&path), path });
+        run(&[Work::new(merged, Vec::from_iter(located), false, Some(self))])
     }
 
     fn explain(&self, gate: &Gate, options: &OpenOptions) -> Result<(JudgedRun, Explanation)> {
@@ -113,9 +108,8 @@ impl Explain {
 
     fn open_original(path: &Path, gate: &Gate, options: &OpenOptions) -> Result<Model> {
         let package = StoredModel::open(path, &OpenOptions { weights: None, ..options.clone() })?;
-        if Some(package.engine()) != gate.model.map(|model| model.weights.engine())
-            || package.task() != gate.context.task
-        {
+        let engine = gate.model.map(|model| model.weights.engine());
+        if Some(package.engine()) != engine || package.task() != gate.context.task {
             return Err(Failure::invalid(
                 format!("--against {} is of another format or task, so its nodes match none of these", path.display()),
                 "name the package or the file that this one was made from, in the same format",

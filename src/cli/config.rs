@@ -63,14 +63,11 @@ impl Config {
     }
 
     fn of(document: Document, path: &Path) -> Result<Self> {
-        let read = |table, place: String| {
-            read_table(table, &path.with_file_name("")).map_err(|it| it.at(format!("[{place}]")))
-        };
-        let read_classes = |tables: IndexMap<String, Table>, start: &str| -> Result<IndexMap<_, _>> {
-            tables
-                .into_iter()
-                .map(|(class, it)| Ok((class.clone(), read(it, format!("{start}host.{class}"))?)))
-                .collect()
+        let folder = path.with_file_name("");
+        let read = |table, place: String| read_table(table, &folder).map_err(|it| it.at(format!("[{place}]")));
+        let read_classes = |tables: IndexMap<String, Table>, prefix: &str| -> Result<IndexMap<_, _>> {
+            let read_class = |(class, table)| read(table, format!("{prefix}host.{class}")).map(|it| (class, it));
+            tables.into_iter().map(read_class).collect()
         };
         let mut gates = IndexMap::new();
         for (name, mut table) in document.gate {

@@ -9,7 +9,7 @@ use super::arguments::{FleetArgs, Options, Outputs, PolicyArgs, RunArgs};
 use super::config::Config;
 use super::gates::ConfigArgs;
 use super::layers::{Layer, Toggle};
-use crate::gate::{Comparison, Demand, Fleet, RunFiles, compare_classes};
+use crate::gate::{Comparison, Demand, RunFiles, compare_classes, compare_fleet};
 use crate::model;
 use crate::report::ReportFiles;
 use crate::run::RunContext;
@@ -68,8 +68,8 @@ impl Diff {
             return self.run_gates(&typed, &config);
         }
         let runs = self.find_runs(&typed, &self.runs, std::slice::from_ref(&self.reference))?;
-        let fleet = Fleet { reference: self.reference.clone(), runs, expected_hosts: self.fleet.expect_hosts.clone() };
-        self.deliver(&typed, fleet.compare(&policy_of(&typed)).map(|comparison| vec![comparison]))
+        let comparison = compare_fleet(&self.reference, &runs, self.fleet.expect_hosts.as_deref(), &policy_of(&typed));
+        self.deliver(&typed, comparison.map(|comparison| vec![comparison]))
     }
 
     /// Each run is held to what its own gate and class of host ask for.
@@ -115,20 +115,14 @@ impl Diff {
         let not_runs: Vec<PathBuf> = references.iter().cloned().chain(options.fleet.expect_hosts.clone()).collect();
         let runs = RunFiles::find(paths, &not_runs);
         notice_left_out(&runs.left_out, "as no run of a host");
-        let pending = [Comparison::unfinished(
-            self.reference.display().to_string(),
-            RunContext::named("diff"),
-            &policy_of(options),
-        )];
+        let title = self.reference.display().to_string();
+        let pending = [Comparison::unfinished(title, RunContext::named("diff"), &policy_of(options))];
         // The report too must stay out of a folder of runs, or the next diff would read it as one.
         let in_folders =
             paths.iter().filter_map(|folder| Some(folder.join(self.outputs.report.as_ref()?.file_name()?)));
         let named = references.iter().flat_map(|path| model::files_of(path)).chain(not_runs.clone());
-        self.outputs.check(
-            &pending,
-            ReportFiles::Diff,
-            &named.chain(runs.runs.clone()).chain(in_folders).collect::<Vec<_>>(),
-        )?;
+        let inputs = Vec::from_iter(named.chain(runs.runs.clone()).chain(in_folders));
+        self.outputs.check(&pending, ReportFiles::Diff, &inputs)?;
         // A report that cannot be written shows again at the end.
         let _ = self.outputs.reserve(&pending, ReportFiles::Diff);
         Ok(runs)

@@ -6,10 +6,9 @@ use clap::Args;
 use serde_json::json;
 
 use super::arguments::{LibraryArgs, ModelArgs};
-use crate::cli::values::Seconds;
+use super::values::Seconds;
 use crate::diagnose::{Examination, doctor, validate};
 use crate::model;
-use crate::model::Found;
 use crate::report::terminal::Screen;
 use crate::settings::Device;
 use crate::util::{Failure, Outcome, Result, files, notice_left_out};
@@ -46,20 +45,18 @@ pub struct Doctor {
 
 impl Validate {
     pub fn run(&self) -> Result<Outcome> {
-        let Found { packages, left_out, .. } = model::discover(&self.packages);
-        notice_left_out(&left_out, "as holding no model");
-        let mut inputs =
-            packages.iter().map(|package| &package.path).chain(&self.against).flat_map(|path| model::files_of(path));
-        if let Some(input) =
-            inputs.find(|input| self.report.as_ref().is_some_and(|report| files::same_file(report, input)))
-        {
+        let found = model::discover(&self.packages);
+        notice_left_out(&found.left_out, "as holding no model");
+        let paths = found.packages.iter().map(|located| &located.path).chain(&self.against);
+        let is_report = |input: &PathBuf| self.report.as_ref().is_some_and(|report| files::same_file(report, input));
+        if let Some(input) = paths.flat_map(|path| model::files_of(path)).find(is_report) {
             return Err(Failure::usage(
                 format!("--report would replace {}", input.display()),
                 "write it to a file of its own",
             ));
         }
         let examine = |package| validate::examine_package(package, &self.files.options(), self.against.as_deref());
-        deliver(&packages.iter().map(examine).collect::<Vec<_>>(), self.report.clone())
+        deliver(&found.packages.iter().map(examine).collect::<Vec<_>>(), self.report.clone())
     }
 }
 

@@ -89,9 +89,9 @@ impl ConfigArgs {
             // Gates may share a reference, as a model and its quantized copy do. The last to write it would then win.
             let writes = matches!(purpose, Purpose::Record | Purpose::Renew { accept: true });
             for earlier in all.iter().filter(|_| writes) {
-                let both = options.reference_for(purpose).zip(earlier.options.reference_for(purpose));
-                if let Some(((path, _), other)) =
-                    both.filter(|(a, b)| files::same_file(a, b)).zip(earlier.gate.as_ref())
+                if let Some(path) = options.reference_for(purpose)
+                    && earlier.options.reference_for(purpose).is_some_and(|other| files::same_file(path, other))
+                    && let Some(other) = &earlier.gate
                 {
                     let message = format!("the gates {other} and {gate} would both write {}", path.display());
                     return Err(Failure::usage(message, "choose the one whose model is the original, with --gate"));

@@ -7,8 +7,7 @@ use clap::Args;
 use toml_edit::{DocumentMut, Table, Value};
 
 use super::arguments::{KeepArgs, Options, PolicyArgs, ReferenceArgs, RunArgs};
-use super::config;
-use super::config::{Config, is_name};
+use super::config::{Config, FILE_NAME, is_name};
 use super::gates::{ConfigArgs, Purpose};
 use super::layers::{Entry, Layer, Shape};
 use super::record::record;
@@ -27,13 +26,13 @@ const INTRODUCTION: &str = "\
 ";
 
 /// Every flag but the first two becomes a key of the gate.
-#[derive(Args)]
+#[derive(Clone, Args)]
 pub struct Init {
     /// A model's folder, an .onnx or .gguf file, or a package's manifest
     #[arg(value_name = "MODEL")]
     package: PathBuf,
     /// The file of gates to write, or to add to
-    #[arg(long, value_name = "FILE", default_value = config::FILE_NAME)]
+    #[arg(long, value_name = "FILE", default_value = FILE_NAME)]
     config: PathBuf,
     /// The gate's name [default: the model's]
     #[arg(long, value_name = "NAME")]
@@ -72,14 +71,12 @@ impl Init {
         record(&options).inspect_err(|_| _ = fs::remove_dir(&folder))?;
         files::write_text(path, &text)?;
 
-        let named = ["--config", &path.to_string_lossy()].map(str::to_owned).into_iter();
-        let next = ["driftgate", "check"]
-            .map(str::to_owned)
-            .into_iter()
-            .chain(named.filter(|_| path != Path::new(config::FILE_NAME)));
-        Screen::show(false, |screen| {
-            screen.done("WROTE", &format!("the gate {name}, in {}", path.display()), &shell_line(next))
-        })?;
+        let mut next = "driftgate check".to_owned();
+        if path != Path::new(FILE_NAME) {
+            next = shell_line(["driftgate", "check", "--config", &path.to_string_lossy()]);
+        }
+        let what = format!("the gate {name}, in {}", path.display());
+        Screen::show(false, |screen| screen.done("WROTE", &what, &next))?;
         Ok(Outcome::Passed)
     }
 
@@ -90,13 +87,11 @@ impl Init {
             stem.replace(|c: char| !c.is_alphanumeric() && c != '_', "-").trim_matches('-').to_owned()
         };
         let name = self.gate.clone().unwrap_or_else(of_model);
-        let unfit = || {
-            Failure::usage(
-                format!("\"{name}\" cannot name a gate"),
-                "give --gate a name of letters, digits, '.', '_' and '-'",
-            )
-        };
-        is_name(&name).then(|| name.clone()).ok_or_else(unfit)
+        if !is_name(&name) {
+            let next = "give --gate a name of letters, digits, '.', '_' and '-'";
+            return Err(Failure::usage(format!("\"{name}\" cannot name a gate"), next));
+        }
+        Ok(name)
     }
 
     fn table(&self, name: &str) -> Table {
@@ -111,17 +106,15 @@ impl Init {
             let reads_back = text.parse::<toml::Value>().is_ok_and(|it| !it.is_str() && it.to_string() == text);
             text.parse().ok().filter(|_| reads_back).unwrap_or_else(|| Value::from(text))
         };
-        let against =
-            ReferenceArgs { reference: Some(folder.join(format!("references/{name}.json"))), ..Default::default() };
-        let (model, keep, run, policy) =
-            (Some(self.package.clone()), self.keep.clone(), self.run.clone(), self.policy.clone());
+        let reference = Some(folder.join(format!("references/{name}.json")));
+        let Self { package, keep, run, policy, .. } = self.clone();
+        let against = ReferenceArgs { reference, ..ReferenceArgs::default() };
+        let options = Options { model: Some(package), against, keep, run, policy, ..Options::default() };
         let mut table = Table::new();
-        for Entry { key, shape, values, .. } in
-            (Options { model, against, keep, run, policy, ..Options::default() }).entries()
-        {
+        for Entry { key, shape, values, .. } in options.entries() {
             let mut values = values.into_iter().map(value);
-            table
-                .extend(if shape == Shape::Many { Some(values.collect()) } else { values.next() }.map(|it| (&key, it)));
+            let item = if shape == Shape::Many { Some(values.collect()) } else { values.next() };
+            table.extend(item.map(|it| (&key, it)));
         }
         table
     }

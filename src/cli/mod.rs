@@ -25,7 +25,6 @@ use std::time::Duration;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::engine;
-use crate::engine::library;
 use crate::report::terminal::Screen;
 use crate::run::Run;
 use crate::runner::{LocalOptions, worker};
@@ -171,14 +170,11 @@ fn versions() -> String {
 
 fn install(cuda: bool, version: Option<&str>) -> Result<()> {
     let host = cuda.then(|| worker::survey_cuda(QUICK)).transpose()?;
-    let installed = library::install(host.as_ref(), version)?;
-    let used = library::OrtLibrary::find(None);
+    let installed = engine::library::install(host.as_ref(), version)?;
+    let used = engine::library::OrtLibrary::find(None);
     if used.path != installed {
-        notice(format_args!(
-            "warning: {} comes first, from {}; --ort-lib chooses another",
-            used.path.display(),
-            used.source
-        ));
+        let (path, source) = (used.path.display(), used.source);
+        notice(format_args!("warning: {path} comes first, from {source}; --ort-lib chooses another"));
     }
     files::write_text(Path::new("-"), &format!("{}\n", installed.display()))
 }

@@ -28,26 +28,23 @@ impl Outputs {
     /// Each JSON report's file, with the comparison and the host that it is of.
     fn report_files(&self, comparisons: &[Comparison], kind: ReportFiles) -> Vec<(PathBuf, usize, usize)> {
         let Some(report) = &self.report else { return Vec::new() };
-        let runs = comparisons
-            .iter()
-            .enumerate()
-            .flat_map(|(index, each)| (0..each.hosts.len()).map(move |card| (&each.title, index, card)));
-        match kind {
-            ReportFiles::OneRun | ReportFiles::Diff => vec![(report.clone(), 0, 0)],
-            ReportFiles::ByModel => {
-                runs.map(|(title, index, card)| (report.join(format!("{title}.json")), index, card)).collect()
-            }
-            ReportFiles::ByGpu => runs
-                .map(|(title, index, card)| (report.join(format!("{title}.cuda{card}.json")), index, card))
-                .collect(),
+        if matches!(kind, ReportFiles::OneRun | ReportFiles::Diff) {
+            return vec![(report.clone(), 0, 0)];
         }
+        let mut paths = Vec::new();
+        for (index, Comparison { title, hosts, .. }) in comparisons.iter().enumerate() {
+            for gpu in 0..hosts.len() {
+                let suffix = if kind == ReportFiles::ByGpu { format!(".cuda{gpu}") } else { String::new() };
+                paths.push((report.join(format!("{title}{suffix}.json")), index, gpu));
+            }
+        }
+        paths
     }
 
     /// No output may replace an input, or another output.
     pub fn check(&self, pending: &[Comparison], kind: ReportFiles, inputs: &[PathBuf]) -> Result<()> {
-        if matches!(kind, ReportFiles::ByModel | ReportFiles::ByGpu)
-            && self.report.as_deref().is_some_and(files::is_stdout)
-        {
+        let needs_folder = matches!(kind, ReportFiles::ByModel | ReportFiles::ByGpu);
+        if needs_folder && self.report.as_deref().is_some_and(files::is_stdout) {
             return Err(Failure::usage(
                 "with several packages or cards, --report names a folder",
                 "give a folder in place of -",
@@ -64,9 +61,8 @@ impl Outputs {
                 ));
             }
             let inputs = inputs.iter().filter(|_| !files::is_stream(output));
-            if output != Path::new("/dev/null")
-                && inputs.chain(&outputs[..index]).any(|other| files::same_file(output, other))
-            {
+            let is_taken = inputs.chain(&outputs[..index]).any(|other| files::same_file(output, other));
+            if is_taken && output != Path::new("/dev/null") {
                 return Err(Failure::usage(
                     format!("{} is an input or another output, and would be replaced", output.display()),
                     "write each report to a file of its own",
@@ -85,10 +81,10 @@ impl Outputs {
             }
             // A card that is gone must not keep its pass.
             for comparison in pending.iter().filter(|_| kind == ReportFiles::ByGpu) {
-                let later_cards = (1..).map(|card| folder.join(format!("{}.cuda{card}.json", comparison.title)));
-                later_cards
-                    .take_while(|path| path.exists())
-                    .try_for_each(|path| files::write_json(&path, &json::check(comparison, &comparison.hosts[0])))?;
+                let later_gpus = (1..).map(|gpu| folder.join(format!("{}.cuda{gpu}.json", comparison.title)));
+                for path in later_gpus.take_while(|path| path.exists()) {
+                    files::write_json(&path, &json::check(comparison, &comparison.hosts[0]))?;
+                }
             }
         }
         self.write_where(pending, kind, |path| path.is_dir() || !files::is_stream(path))
@@ -97,27 +93,24 @@ impl Outputs {
     /// Tries every file, and gives the first failure.
     fn write_where(&self, comparisons: &[Comparison], kind: ReportFiles, wanted: fn(&Path) -> bool) -> Result<()> {
         let texts = [(&self.junit, Format::Junit), (&self.markdown, Format::Markdown), (&self.html, Format::Html)];
-        let texts =
-            texts.into_iter().filter_map(|(path, format)| Some((path.clone().filter(|path| wanted(path))?, format)));
-        let texts = texts.map(|(path, format)| (format.write(&path, comparisons, kind), path));
-        let reports = self.report_files(comparisons, kind).into_iter().filter(|(path, ..)| wanted(path)).map(
-            |(path, index, card)| {
-                let comparison = &comparisons[index];
-                let written = if kind == ReportFiles::Diff {
-                    files::write_json(&path, &json::diff(comparisons))
-                } else {
-                    files::write_json(&path, &json::check(comparison, &comparison.hosts[card]))
-                };
-                (written, path)
-            },
-        );
-        let failed: Vec<_> = texts.chain(reports).filter(|(written, _)| written.is_err()).collect();
-        // On a full disk the old report is still there, and may be a pass.
-        failed
-            .iter()
-            .filter(|(_, path)| !files::is_stream(path))
-            .for_each(|(_, path)| _ = fs::remove_file(files::link_target(path)));
-        failed.into_iter().try_for_each(|(written, _)| written)
+        let mut results = Vec::new();
+        for (path, format) in texts {
+            if let Some(path) = path.clone().filter(|path| wanted(path)) {
+                results.push((format.write(&path, comparisons, kind), path));
+            }
+        }
+        for (path, index, gpu) in self.report_files(comparisons, kind).into_iter().filter(|(path, ..)| wanted(path)) {
+            let written = match kind {
+                ReportFiles::Diff => files::write_json(&path, &json::diff(comparisons)),
+                _ => files::write_json(&path, &json::check(&comparisons[index], &comparisons[index].hosts[gpu])),
+            };
+            results.push((written, path));
+        }
+        // On a full disk the old report is still there, and it may be a pass.
+        for (_, path) in results.iter().filter(|(written, path)| written.is_err() && !files::is_stream(path)) {
+            let _ = fs::remove_file(files::link_target(path));
+        }
+        results.into_iter().try_for_each(|(written, _)| written)
     }
 
     pub fn takes_stdout(&self) -> bool {

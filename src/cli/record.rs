@@ -66,11 +66,9 @@ pub fn record(options: &Options) -> Result<()> {
     };
     let destination = destination(options, package.as_ref())?;
     let malformed = cases.extract_if(.., |case| into_package.is_on() && !case.request.is_well_formed());
-    if let malformed @ [_, ..] = &Vec::from_iter(malformed.map(|case| case.id))[..] {
-        notice(format_args!(
-            "leaving out malformed requests, on which `noulxp check` would stop: {}",
-            some_of(malformed, 5)
-        ));
+    let ids = Vec::from_iter(malformed.map(|case| case.id));
+    if !ids.is_empty() {
+        notice(format!("leaving out malformed requests, on which `noulxp check` would stop: {}", some_of(ids, 5)));
     }
     let model = package.as_ref().filter(|_| target.uses_model(task)).map(|it| it.model(None)).transpose()?;
     let thresholds = options.policy.threshold.as_deref().unwrap_or_default();
@@ -113,12 +111,8 @@ fn destination(options: &Options, package: Option<&StoredModel>) -> Result<PathB
         (None, None) => unreachable!("--into-package needs a model"),
     };
     let traffic = options.run.traffic().into_iter().flat_map(|traffic| traffic.files());
-    let mut inputs = options
-        .model
-        .iter()
-        .flat_map(|it| model::files_of(it))
-        .chain(traffic)
-        .chain(options.run.files.options().files());
+    let model_files = options.model.iter().flat_map(|it| model::files_of(it));
+    let mut inputs = model_files.chain(traffic).chain(options.run.files.options().files());
     let is_file = !files::is_stream(&path);
     if is_file && options.destination.output.is_some() && inputs.any(|input| files::same_file(&input, &path)) {
         return Err(Failure::usage(

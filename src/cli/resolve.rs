@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::arguments::{LibraryArgs, LocalArgs, ModelArgs, PolicyArgs, RunArgs, ServerArgs, TargetArgs, TrafficArgs};
 use super::layers::Layer;
-use crate::cli::values::{Assignment, Share};
+use super::values::{Assignment, Share};
 use crate::gate::{Selection, Sources};
 use crate::input::Traffic;
 use crate::model::{OpenOptions, StoredModel};

@@ -24,11 +24,8 @@ pub fn retract_passes(definition: &Command, words: &[OsString], failure: &Failur
     let config = flags.iter().rfind(|(flag, _)| flag == "config").map_or(config::FILE_NAME, |(_, path)| path);
     let is_of_gates = kind != ReportFiles::Diff && is_for_gates(definition, words);
     let of_gates = if is_of_gates { config::strings_in(Path::new(config)) } else { Vec::new() };
-    let outputs: Vec<(Format, PathBuf)> = flags
-        .iter()
-        .chain(&of_gates)
-        .filter_map(|(flag, value)| Some((Format::of_flag(flag)?, value.into())))
-        .collect();
+    let as_output = |(flag, value): &(String, String)| Some((Format::of_flag(flag)?, PathBuf::from(value)));
+    let outputs = Vec::from_iter(flags.iter().chain(&of_gates).filter_map(as_output));
     // Every other word may be an input.
     let mut others: Vec<PathBuf> = words[2..].iter().map(|word| without_flag(word).into()).collect();
     for (_, output) in &outputs {

@@ -4,10 +4,8 @@ use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 
-use super::comparison::Comparison;
-use super::fleet;
 use super::fleet::Row;
-use super::run_files::RunFiles;
+use super::{Comparison, RunFiles, fleet};
 use crate::run::{Run, RunContext};
 use crate::util::{Failure, ProblemKind, Result};
 use crate::verdict::Policy;
@@ -69,20 +67,15 @@ pub fn compare_classes(
         let present: Vec<&Run> = rows.map(|(row, _)| &row.run).collect();
         let mut missing = fleet::missing_hosts(&present, expected.keys().cloned().collect());
         if present.is_empty() && missing.is_empty() {
-            let failure = Failure::could_not_run(
-                "no run of this gate was found",
-                "collect its runs, or choose other gates with --gate",
-            )
-            .of_kind(ProblemKind::MissingRun);
-            missing.push(RunContext::named("(no host)").failed(failure));
+            let next = "collect its runs, or choose other gates with --gate";
+            let failure = Failure::could_not_run("no run of this gate was found", next);
+            missing.push(RunContext::named("(no host)").failed(failure.of_kind(ProblemKind::MissingRun)));
         }
         missing.extend(runs.empty.iter().filter(|_| expected.is_empty()).map(|folder| fleet::empty_row(folder)));
         for run in missing {
             let demand = demand(&plain.gate, expected.get(&run.label).and_then(Option::as_ref)).unwrap_or(plain);
-            groups
-                .entry((&demand.gate, &demand.reference))
-                .or_default()
-                .push((Row { run, path: PathBuf::new() }, demand));
+            let row = Row { run, path: PathBuf::new() };
+            groups.entry((&demand.gate, &demand.reference)).or_default().push((row, demand));
         }
     }
 

@@ -31,12 +31,8 @@ impl Comparison {
     /// What the reports say until the work is done.
     pub fn unfinished(title: String, context: RunContext, policy: &Policy) -> Self {
         let message = "driftgate did not finish: it is still running, or it was interrupted";
-        Self::failed(
-            title,
-            context,
-            Failure::could_not_run(message, "run it again").of_kind(ProblemKind::Unfinished),
-            policy,
-        )
+        let failure = Failure::could_not_run(message, "run it again").of_kind(ProblemKind::Unfinished);
+        Self::failed(title, context, failure, policy)
     }
 
     pub fn neighbours(&self) -> &Neighbours {

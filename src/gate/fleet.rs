@@ -3,11 +3,11 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
+use indexmap::IndexSet;
 use rayon::prelude::*;
 
-use super::comparison::Comparison;
-use super::run_files::RunFiles;
 use super::subject::read_reference;
+use super::{Comparison, RunFiles};
 use crate::model::OpenOptions;
 use crate::run::{CaseResult, Run, RunContext, TargetKind};
 use crate::util::{Failure, ProblemKind, Result, files, limits};
@@ -16,12 +16,6 @@ use crate::{model, run};
 
 /// No host has more, so a damaged count cannot fill the memory with rows.
 const MOST_CARDS: usize = 1024;
-
-pub struct Fleet {
-    pub reference: PathBuf,
-    pub runs: RunFiles,
-    pub expected_hosts: Option<PathBuf>,
-}
 
 fn stem(path: &Path) -> String {
     path.file_stem().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
@@ -33,7 +27,7 @@ pub(super) fn names(label: &str) -> [String; 2] {
 }
 
 /// An expected host that ran `cuda:all` is expected once for each of its cards.
-fn expected_cards(run: &Run, expected: &indexmap::IndexSet<String>) -> Vec<String> {
+fn expected_cards(run: &Run, expected: &IndexSet<String>) -> Vec<String> {
     let [_, host] = names(&run.label);
     let cards = run.runtime.cards.filter(|_| expected.contains(&host)).unwrap_or(0);
     (0..cards.min(MOST_CARDS)).map(|card| format!("{host}/cuda:{card}")).collect()
@@ -45,25 +39,24 @@ pub(super) struct Row {
     pub path: PathBuf,
 }
 
-impl Fleet {
-    pub fn compare(&self, policy: &Policy) -> Result<Comparison> {
-        let expected = self.expected_hosts.as_deref().map(read_hosts).transpose()?.unwrap_or_default();
-        let reference = open_reference(&self.reference)?;
-        // Reports of noulxp need no reference, so the first file is then one more row.
-        let first = reference.is_none().then(|| self.reference.clone());
-        let mut rows = read_rows(&[first.into_iter().collect(), self.runs.runs.clone()].concat());
-        // Where hosts are expected, their own rows say what an empty folder lacks.
-        let empty = self.runs.empty.iter().filter(|_| expected.is_empty()).map(|folder| empty_row(folder));
-        let missing = missing_hosts(&rows.iter().map(|row| &row.run).collect::<Vec<_>>(), expected.clone());
-        rows.extend(empty.chain(missing).map(|run| Row { run, path: PathBuf::new() }));
-        if reference.is_none() && rows.iter().any(|row| !row.run.results.is_empty()) {
-            let message = format!("{} holds no answers to compare with", self.reference.display());
-            return Err(Failure::invalid(message, "name the package or its conformance file first"));
-        }
-        let comparison = judge_rows(reference, rows.into_iter().map(|row| (row, policy)).collect())?;
-        let title = Some(comparison.title).filter(|title| !title.is_empty()).unwrap_or_else(|| stem(&self.reference));
-        Ok(Comparison { title, ..comparison })
+/// Judges every run by one policy. `hosts` is the file of `--expect-hosts`.
+pub fn compare_fleet(path: &Path, runs: &RunFiles, hosts: Option<&Path>, policy: &Policy) -> Result<Comparison> {
+    let expected = hosts.map(read_hosts).transpose()?.unwrap_or_default();
+    let reference = open_reference(path)?;
+    // Reports from `noulxp check` need no reference, so the first file is then just another run.
+    let first = reference.is_none().then(|| path.to_owned());
+    let mut rows = read_rows(&[first.into_iter().collect(), runs.runs.clone()].concat());
+    // With expected hosts, their own rows already show what is missing from an empty folder.
+    let empty = runs.empty.iter().filter(|_| expected.is_empty()).map(|folder| empty_row(folder));
+    let missing = missing_hosts(&rows.iter().map(|row| &row.run).collect::<Vec<_>>(), expected.clone());
+    rows.extend(empty.chain(missing).map(|run| Row { run, path: PathBuf::new() }));
+    if reference.is_none() && rows.iter().any(|row| !row.run.results.is_empty()) {
+        let message = format!("{} holds no answers to compare with", path.display());
+        return Err(Failure::invalid(message, "name the package or its conformance file first"));
     }
+    let comparison = judge_rows(reference, rows.into_iter().map(|row| (row, policy)).collect())?;
+    let title = if comparison.title.is_empty() { stem(path) } else { comparison.title };
+    Ok(Comparison { title, ..comparison })
 }
 
 pub(super) fn judge_rows(mut reference: Option<Reference>, rows: Vec<(Row, &Policy)>) -> Result<Comparison> {
@@ -135,20 +128,14 @@ pub(super) fn empty_row(folder: &Path) -> Run {
 }
 
 /// A failed run for each host, or card of one, that was expected and has none.
-pub(super) fn missing_hosts(runs: &[&Run], mut expected: indexmap::IndexSet<String>) -> Vec<Run> {
+pub(super) fn missing_hosts(runs: &[&Run], mut expected: IndexSet<String>) -> Vec<Run> {
     let present: HashSet<String> = runs.iter().flat_map(|run| names(&run.label)).collect();
     let cards: Vec<String> = runs.iter().flat_map(|run| expected_cards(run, &expected)).collect();
     expected.extend(cards);
-    let failure = Failure::could_not_run(
-        "no run came from this host",
-        "check that it is reachable, and that its run has this --label",
-    )
-    .of_kind(ProblemKind::MissingRun);
-    expected
-        .iter()
-        .filter(|&label| !present.contains(label))
-        .map(|label| RunContext::named(label).failed(failure.clone()))
-        .collect()
+    let next = "check that it is reachable, and that its run has this --label";
+    let failure = Failure::could_not_run("no run came from this host", next).of_kind(ProblemKind::MissingRun);
+    expected.retain(|label| !present.contains(label));
+    expected.iter().map(|label| RunContext::named(label).failed(failure.clone())).collect()
 }
 
 /// Lets files compare that were saved without requests, or redacted, beside ones that were not.
@@ -190,17 +177,12 @@ fn tell_apart(runs: &mut [Run], paths: &[PathBuf]) {
 }
 
 /// One label a line; `#` starts a comment.
-pub(super) fn read_hosts(path: &Path) -> Result<indexmap::IndexSet<String>> {
+pub(super) fn read_hosts(path: &Path) -> Result<IndexSet<String>> {
     let text = files::read_text(path, &limits::SETTINGS_FILE)?;
-    let labels = text
-        .split(['\n', '\r'])
-        .filter_map(|line| line.split('#').next())
-        .map(str::trim)
-        .filter(|label| !label.is_empty());
-    let labels: indexmap::IndexSet<String> = labels.map(str::to_owned).collect();
+    let lines = text.split(['\n', '\r']).filter_map(|line| line.split('#').next());
+    let labels: IndexSet<String> = lines.map(str::trim).filter(|label| !label.is_empty()).map(str::to_owned).collect();
     if labels.is_empty() {
-        Err(Failure::invalid(format!("{} names no host", path.display()), "write one label a line"))
-    } else {
-        Ok(labels)
+        return Err(Failure::invalid(format!("{} names no host", path.display()), "write one label a line"));
     }
+    Ok(labels)
 }

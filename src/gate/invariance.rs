@@ -2,7 +2,7 @@
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::asking::Gate;
+use super::Gate;
 use crate::run::{CaseResult, Effect, Run};
 use crate::runner::{Batching, Place, Server, Target};
 use crate::settings::{Api, Batch, Engine, Key};
@@ -54,10 +54,7 @@ impl Invariance<'_> {
                 let [alone, together] = Batching::alone_and_together(model.weights.engine(), &self.first.runtime);
                 effects.push(self.repeat(ALONE, &self.with_setting(alone), &self.cases)?);
                 let run = self.ask(TOGETHER, &self.with_setting(together), &self.cases)?;
-                effects.push(Effect {
-                    not_measured: why_not_batched(&run),
-                    ..self.effect(TOGETHER, &self.recorded, &by_question(run.results))
-                });
+                effects.push(self.batch_effect(&self.recorded, run));
             }
             (None, None) => {
                 let reversed = Vec::from_iter(self.cases.iter().rev().cloned());
@@ -68,12 +65,10 @@ impl Invariance<'_> {
             }
         }
         if let Some(warm) = self.with_server(|server| server.warm = true).filter(|_| self.first.task.is_causal()) {
-            let never_cold =
-                (self.first.runtime.api == Some(Api::Ollama)).then(|| "Ollama's cache was on in both runs".into());
-            effects.push(Effect {
-                not_measured: never_cold,
-                ..self.repeat("with a warm prompt cache", &warm, &self.cases)?
-            });
+            let effect = self.repeat("with a warm prompt cache", &warm, &self.cases)?;
+            let never_cold = self.first.runtime.api == Some(Api::Ollama);
+            let not_measured = never_cold.then(|| "Ollama's cache was on in both runs".into());
+            effects.push(Effect { not_measured, ..effect });
         }
         if let Some(loaded) = self.with_server(|server| server.jobs = server.jobs.max(LOAD_JOBS)) {
             effects.push(self.repeat("under concurrent load", &loaded, &self.cases)?);
@@ -84,9 +79,8 @@ impl Invariance<'_> {
     /// For a task whose requests hold several questions, which then share a batch.
     fn within_requests(&self, parts: &Parts, crowded: &[Case]) -> Result<[Effect; 2]> {
         let mut target = self.gate.target.clone();
-        if let (Place::Local(options), Some(Engine::Onnx)) =
-            (&mut target.place, self.gate.model.map(|it| it.weights.engine()))
-        {
+        let engine = self.gate.model.map(|it| it.weights.engine());
+        if let (Place::Local(options), Some(Engine::Onnx)) = (&mut target.place, engine) {
             // As a server does, even where a plain check would spare the padding.
             options.assignments.entry(Key::Batch.name().into()).or_insert(Batch::Request.to_string());
         }
@@ -104,10 +98,7 @@ impl Invariance<'_> {
             let message = format!("no question was answered when {TOGETHER}");
             return Err(Failure::could_not_run(message, "use requests with room for one more question"));
         }
-        Ok([
-            first,
-            Effect { not_measured: why_not_batched(&run), ..self.effect(TOGETHER, &alone, &by_question(run.results)) },
-        ])
+        Ok([first, self.batch_effect(&alone, run)])
     }
 
     fn in_parts(&self, Parts { how, split, join }: &Parts, target: &Target) -> Result<ByQuestion> {
@@ -147,6 +138,15 @@ impl Invariance<'_> {
         Ok(self.effect(name, &self.recorded, &by_question(self.ask(name, target, cases)?.results)))
     }
 
+    /// If nothing was batched, the effect is 0 for any model, so it is reported as not measured.
+    fn batch_effect(&self, base: &ByQuestion, run: Run) -> Effect {
+        let can_batch = run.runtime.settings.contains_key(Key::BatchRows.name());
+        let advice = if can_batch { "; --batch-rows batches them" } else { "" };
+        let unbatched = run.runtime.execution.is_some_and(|it| it.largest_batch < 2);
+        let not_measured = unbatched.then(|| format!("each sequence ran alone{advice}"));
+        Effect { not_measured, ..self.effect(TOGETHER, base, &by_question(run.results)) }
+    }
+
     fn effect(&self, name: &str, base: &ByQuestion, other: &ByQuestion) -> Effect {
         let mut effect = Effect { name: name.to_owned(), questions: base.len(), ..Effect::default() };
         let rules = Rules::new(self.gate.policy, Rounding::of(self.first, self.first), &self.gate.reference.neighbours);
@@ -165,11 +165,4 @@ impl Invariance<'_> {
         }
         effect
     }
-}
-
-/// With no batch, the effect is 0 for any model.
-fn why_not_batched(run: &Run) -> Option<String> {
-    let advice =
-        if run.runtime.settings.contains_key(Key::BatchRows.name()) { "; --batch-rows batches them" } else { "" };
-    run.runtime.execution.filter(|it| it.largest_batch < 2).map(|_| format!("each sequence ran alone{advice}"))
 }

@@ -64,7 +64,6 @@ fn is_document(path: &Path) -> bool {
     let readable =
         named && path.is_file() && File::open(path).and_then(|file| file.take(256).read_to_end(&mut start)).is_ok();
     let (text, ..) = encoding_rs::UTF_8.decode(&start);
-    readable
-        && !start.starts_with(files::GZIP_MAGIC)
-        && text.trim_start().chars().next().is_some_and(|first| first != '{')
+    let first = text.trim_start().chars().next();
+    readable && !start.starts_with(files::GZIP_MAGIC) && first.is_some_and(|first| first != '{')
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::record::Recorder;
 use crate::input::Traffic;
 use crate::model::{Model, OpenOptions, StoredModel};
-use crate::run::{Caveat, CaveatKind, RunContext};
+use crate::run::{CaseResult, Caveat, CaveatKind, RunContext};
 use crate::runner::Target;
 use crate::settings::Engine;
 use crate::task::Task;
@@ -61,10 +61,8 @@ impl Sources {
 
     /// The same for `record`, which takes the reference's requests.
     pub fn record_arguments(&self) -> Vec<String> {
-        self.words(
-            "--requests",
-            self.reference.as_ref().filter(|path| self.requests.is_none() && !model::is_package(path)),
-        )
+        let file = self.reference.as_ref().filter(|path| self.requests.is_none() && !model::is_package(path));
+        self.words("--requests", file)
     }
 
     fn words(&self, flag: &str, file: Option<&PathBuf>) -> Vec<String> {
@@ -82,12 +80,9 @@ impl Sources {
             Some((path, Err(_))) => model::files_of(path),
             None => Vec::new(),
         };
-        let others = self.reference.iter().flat_map(|path| model::files_of(path));
-        own.into_iter()
-            .chain(others)
-            .chain(self.requests.iter().flat_map(Traffic::files))
-            .chain(self.options.files())
-            .collect()
+        let reference = self.reference.iter().flat_map(|path| model::files_of(path));
+        let requests = self.requests.iter().flat_map(Traffic::files);
+        own.into_iter().chain(reference).chain(requests).chain(self.options.files()).collect()
     }
 
     /// So that even a check that fails to start names its model.
@@ -142,9 +137,8 @@ impl Sources {
         notice(format_args!("recording {} at float32 on the CPU", count(cases.len(), "case")));
         let recorder = Recorder::new(target, Some(model));
         let run = recorder.ask(Some(package), &cases, RunContext::now(Some("float32")));
-        Reference::of_own_files(
-            recorder.make_reference(run).reference.map_err(|failure| failure.at("--against-float32"))?,
-        )
+        let recorded = recorder.make_reference(run).reference;
+        Reference::of_own_files(recorded.map_err(|failure| failure.at("--against-float32"))?)
     }
 }
 
@@ -202,22 +196,17 @@ impl Selection {
                 format!("the tags are [{}]", some_of(&tags, 20)),
             ));
         }
-        let chosen: Vec<_> = all
-            .iter()
-            .filter(|result| self.cases.contains(&result.id) || result.tags.iter().any(|tag| self.tags.contains(tag)))
-            .cloned()
-            .collect();
+        let is_chosen =
+            |it: &&CaseResult| self.cases.contains(&it.id) || it.tags.iter().any(|tag| self.tags.contains(tag));
+        let chosen = Vec::from_iter(all.iter().filter(is_chosen).cloned());
         if chosen.iter().all(|result| result.answers.is_empty()) {
             return Err(Failure::usage(
                 "every chosen case is a refusal, so the model would not run",
                 "choose a case that has an answer too",
             ));
         }
-        let flags = self
-            .cases
-            .iter()
-            .map(|id| format!("--case {id}"))
-            .chain(self.tags.iter().map(|tag| format!("--tag {tag}")));
+        let case_flags = self.cases.iter().map(|id| format!("--case {id}"));
+        let flags = case_flags.chain(self.tags.iter().map(|tag| format!("--tag {tag}")));
         let message = format!("{}: {} of {} cases", some_of(flags, 4), chosen.len(), all.len());
         Ok((reference.with_results(chosen), Some(CaveatKind::SomeCases.because(message))))
     }
