@@ -1,4 +1,4 @@
-//! The groups of flags, which are the keys of `driftgate.toml` too. An option that is not given has no value here.
+//! The groups of flags, which are also the keys of `driftgate.toml`. Defaults are applied later, in `resolve`.
 
 use std::path::PathBuf;
 
@@ -15,86 +15,86 @@ use crate::verdict::Threshold;
 options! {
     #[command(next_help_heading = "Libraries and providers")]
     pub struct LibraryArgs {
-        /// ONNX Runtime's library, in place of the one that is found
+        /// Load this ONNX Runtime library instead of searching for one
         #[arg(long, value_name = "FILE")]
         pub ort_lib: Option<PathBuf>,
-        /// The folder of llama.cpp's backends, in place of the bundle's
+        /// Load llama.cpp's backends from this folder instead of the bundled ones
         #[arg(long, value_name = "FOLDER")]
         pub backends: Option<PathBuf>,
-        /// One of the bundle's CPU variants, such as haswell, to see how an older CPU would answer
+        /// GGUF: use this llama.cpp CPU variant, such as haswell, to see how an older CPU would answer
         #[arg(long, value_name = "NAME")]
         pub cpu_variant: Option<String>,
-        /// ONNX: an option for the device's provider, such as device_type=GPU (repeatable)
+        /// ONNX: pass an option to the execution provider, such as device_type=GPU (repeatable)
         #[arg(long, value_name = "KEY=VALUE")]
         pub provider_option: Option<Vec<Assignment>>,
-        /// ONNX: the library of a plugin provider
+        /// ONNX: load a plugin execution provider from this library
         #[arg(long, value_name = "FILE")]
         pub provider_lib: Option<PathBuf>,
-        /// Accept a "GPU" that is a program on the CPU, such as Mesa's llvmpipe. A pass is then marked as limited
+        /// Accept a GPU that is emulated on the CPU, such as Mesa's llvmpipe. Adds a caveat to the result
         #[arg(long, action = SetTrue)]
         pub allow_software_device: Toggle,
     }
 
     pub struct LocalArgs {
-        /// How to compute [default: fast; for record, float32]
+        /// The arithmetic precision to run at [default: fast, or float32 when recording a reference]
         #[arg(long)]
         pub precision: Option<Precision>,
-        /// One setting that changes the numbers, such as flash_attention=disabled (docs/precision.md)
+        /// Change one runtime setting, such as flash_attention=disabled (repeatable; see docs/precision.md)
         #[arg(long, value_name = "KEY=VALUE")]
         pub set: Option<Vec<Assignment>>,
-        /// Threads [default: the cores that this process may use]
+        /// The number of CPU threads [default: the cores available to this process]
         #[arg(long, value_name = "N")]
         pub threads: Option<Count<1, 512>>,
         /// ONNX: the graph optimization level
         #[arg(long, value_name = "LEVEL")]
         pub optimization: Option<Optimization>,
-        /// GGUF: decode this many rows together, as a batching server does
+        /// GGUF: decode this many sequences in one batch, as a batching server does
         #[arg(long, value_name = "N")]
         pub batch_rows: Option<Count<1, 255>>,
-        /// GGUF: one cache for a batch, or one for each row
+        /// GGUF: whether the sequences in a batch share one KV cache or each have their own
         #[arg(long, value_name = "KIND")]
         pub batch_cache: Option<BatchCache>,
     }
 
     pub struct ServerArgs {
-        /// The server's API [default: told from its own answers]
+        /// The server's API [default: detected from its responses]
         #[arg(long)]
         pub api: Option<Api>,
-        /// Wait this long for a server that is still starting or loading
+        /// Wait up to this long for a server that is still starting or loading its model
         #[arg(long, value_name = "SECONDS")]
         pub wait: Option<Seconds>,
-        /// The most positions of a text to ask a server that takes a request for each [default: 64]
+        /// Check at most this many token positions per text, if the server needs a request for each [default: 64]
         #[arg(long, value_name = "N")]
         pub positions: Option<Count<2>>,
-        /// The model to name in each request to the server
+        /// The model name to send in each request to the server
         #[arg(long = "model", value_name = "ID")]
         pub server_model: Option<String>,
-        /// Requests in flight to the server [default: 1]
+        /// The number of concurrent requests to send to the server [default: 1]
         #[arg(long, value_name = "N")]
         pub jobs: Option<Count<1, 256>>,
-        /// The variable that holds the server's bearer token [default: DRIFTGATE_TOKEN]
+        /// The environment variable that holds the server's bearer token [default: DRIFTGATE_TOKEN]
         #[arg(long, value_name = "NAME")]
         pub token_env: Option<String>,
     }
 
     #[command(next_help_heading = "Target")]
     pub struct TargetArgs {
-        #[arg(long, value_name = "D", help = format!("{} [default: cpu]", Device::CHOICES))]
+        #[arg(long, help = format!("The device to run on: {} [default: cpu]", Device::CHOICES))]
         pub device: Option<Device>,
         #[command(flatten)]
         pub local: LocalArgs,
-        /// Ask this server in place of the local runtime
+        /// Send the requests to the server at this URL instead of running the model locally
         #[arg(long)]
         pub url: Option<String>,
         #[command(flatten)]
         pub server: ServerArgs,
-        /// Ask this shell command, a JSON request and reply a line, in place of the local runtime
+        /// Use this shell command as the model. It reads JSON Lines requests on stdin and answers on stdout
         #[arg(long, value_name = "CMD")]
         pub command: Option<ShellCommand>,
-        /// The longest wait with no progress [default: 600]
+        /// Fail after this many seconds without progress [default: 600]
         #[arg(long, value_name = "SECONDS")]
         pub timeout: Option<Seconds>,
-        /// The run's name in reports [default: the host's name]
+        /// The name of this run in reports [default: the hostname]
         #[arg(long, value_name = "NAME")]
         pub label: Option<Name>,
         #[command(flatten)]
@@ -103,147 +103,149 @@ options! {
 
     #[command(next_help_heading = "Model")]
     pub struct ModelArgs {
-        /// With no manifest: what the model does [default: as its files say]
+        /// The model's task. Not for decision packages [default: detected from the model's files]
         #[arg(long)]
         pub task: Option<Task>,
-        /// embed: how the tokens' vectors become one [default: as its files say]
+        /// Embedding models: how to pool the token vectors [default: detected from the model's files]
         #[arg(long)]
         pub pooling: Option<Pooling>,
-        /// embed: scale each vector to length 1 [default: as its files say, else as the reference has it]
+        /// Embedding models: L2-normalize each vector [default: from the model's files, or else as in the reference]
         #[arg(long, value_name = "BOOL")]
         pub normalize: Option<bool>,
-        /// With no manifest: cut each text to this many tokens [default: as its files say]
+        /// Truncate each text to this many tokens. Not for decision packages [default: from the model's files]
         #[arg(long, value_name = "N")]
         pub max_length: Option<Count<1, { SEQUENCE_TOKENS.most }>>,
-        /// Do not verify a package's hashes
+        /// Do not verify the file hashes in a decision package's manifest. Adds a caveat to the result
         #[arg(long, action = SetTrue)]
         pub no_hashes: Toggle,
-        /// The tokenizer.json for a folder that has none
+        /// The tokenizer.json to use if the model's folder has none
         #[arg(long, value_name = "FILE")]
         pub tokenizer: Option<PathBuf>,
-        /// A package with these weights in place of its own, such as another quantization. A pass is then marked as limited
+        /// Run a decision package with other weights, such as another quantization. Adds a caveat to the result
         #[arg(long, value_name = "FILE")]
         pub weights: Option<PathBuf>,
     }
 
     #[command(next_help_heading = "Requests")]
     pub struct TrafficArgs {
-        /// Your own requests: CSV, TSV, JSON, JSON Lines or plain text; gzip too, and - is stdin [default: the model's own, or a built-in set]
+        /// Use your own requests: a CSV, TSV, JSON, JSON Lines or text file, optionally gzipped, or - for stdin
+        /// [default: the model's own requests, or a built-in set]
         #[arg(long, value_name = "FILE")]
         pub requests: Option<PathBuf>,
-        /// The column or the key that holds each text
+        /// The column or JSON key of --requests that holds the text
         #[arg(long, value_name = "NAME")]
         pub field: Option<String>,
-        /// For a decision model: a JSON file of the questions to ask of each text
+        /// Decision models: a JSON file of the questions to ask about each text
         #[arg(long, value_name = "FILE")]
         pub questions: Option<PathBuf>,
     }
 
     #[command(next_help_heading = "Policy")]
     pub struct PolicyArgs {
-        /// The most that any probability may move [default: 0.01]
-        #[arg(long, value_name = "DP")]
+        /// The largest drift allowed: the change in any probability, or an embedding's relative error [default: 0.01]
+        #[arg(long, value_name = "DRIFT")]
         pub tolerance: Option<Share>,
-        /// Forgive a flip between options this close in the reference; 0 forgives none [default: 0.001]
-        #[arg(long, value_name = "DP")]
+        /// Allow a flip between predictions that are this close in the reference; 0 allows none [default: 0.001]
+        #[arg(long, value_name = "MARGIN")]
         pub tie_margin: Option<Share>,
-        /// Fail a probability that crosses P: any, or those of one question or label (repeatable)
-        #[arg(long, value_name = "[QUESTION=]P")]
+        /// Fail if a probability crosses P. With NAME=, this applies only to that label or question (repeatable)
+        #[arg(long, value_name = "[NAME=]P")]
         pub threshold: Option<Vec<Threshold>>,
-        /// Hold only this share of the questions to the tolerance. A pass is then marked as limited [default: 1]
-        #[arg(long, value_name = "Q")]
+        /// Require only this fraction of the answers to be within tolerance. Adds a caveat to the result [default: 1]
+        #[arg(long, value_name = "FRACTION")]
         pub quantile: Option<Share>,
-        /// Let this share of the decisions flip or cross a threshold. A pass is then marked as limited [default: 0]
-        #[arg(long, value_name = "R")]
+        /// Allow this fraction of predictions to flip or cross a threshold. Adds a caveat to the result [default: 0]
+        #[arg(long, value_name = "FRACTION")]
         pub max_flip_rate: Option<Share>,
-        /// Let this operator run on the CPU in a GPU run (repeatable)
+        /// Allow this operator to fall back to the CPU in a GPU run (repeatable)
         #[arg(long, value_name = "OP")]
         pub allow_cpu_op: Option<Vec<String>>,
-        /// Fail unless the manifest has this SHA-256
+        /// Fail unless the model has this SHA-256: the digest of its files, or of a decision package's manifest
         #[arg(long, value_name = "HASH")]
         pub expect_sha256: Option<Sha256>,
     }
 
     pub struct CheckArgs {
-        /// Ask the riskiest cases first, and stop at a failure
+        /// Run the cases that are most likely to fail first, and stop at the first failure
         #[arg(long, action = SetTrue)]
         pub fail_fast: Toggle,
-        /// Also ask each question again, alone, and among others, and fail if its answer moves
+        /// Also run each case again, alone and in a padded batch, and fail if its answer changes
         #[arg(long, action = SetTrue)]
         pub invariance: Toggle,
     }
 
     pub struct ReferenceArgs {
-        /// A run or a conformance file, in place of the package's own. A folder of NAME.json, for several packages
+        /// The reference to compare with: a recorded run, a conformance file, or for several models a folder of
+        /// NAME.json files [default: a decision package's own conformance file]
         #[arg(long, value_name = "FILE")]
         pub reference: Option<PathBuf>,
-        /// Record a float32 reference on this host's CPU first. It cannot show a faulty export
+        /// First record a float32 reference on this host's CPU, then compare with it. Cannot detect a faulty export
         #[arg(long, action = SetTrue)]
         pub against_float32: Toggle,
-        /// Only this case (repeatable)
+        /// Run only the case with this id (repeatable)
         #[arg(long, value_name = "ID")]
         pub case: Option<Vec<String>>,
-        /// Only the cases with this tag (repeatable)
+        /// Run only the cases with this tag (repeatable)
         #[arg(long)]
         pub tag: Option<Vec<String>>,
     }
 
     pub struct DestinationArgs {
-        /// The run to write; - is stdout
+        /// Write the reference to this file, or - for stdout
         #[arg(long, short, value_name = "FILE")]
         pub output: Option<PathBuf>,
-        /// Write the package's conformance file. Only from a --command that states its provenance
+        /// Write the decision package's conformance file. Needs a --command that reports its provenance
         #[arg(long, action = SetTrue)]
         pub into_package: Toggle,
-        /// Replace a reference that is already there
+        /// Overwrite an existing reference
         #[arg(long, action = SetTrue)]
         pub force: Toggle,
     }
 
     pub struct RefusalArgs {
-        /// Keep a server's refusals as expected ones. It may refuse a request for its dialect alone
+        /// Record a server's refusals as expected. By default they are left out, since they may be specific to its API
         #[arg(long, action = SetTrue)]
         pub allow_refusals: Toggle,
     }
 
     pub struct KeepArgs {
-        /// Keep only the N cases that tell most: the closest calls, and a spread of lengths, labels and alphabets
+        /// Keep only the N most useful cases: the closest to a flip, and a mix of lengths, labels and writing systems
         #[arg(long, value_name = "N")]
         pub keep: Option<Count<1>>,
     }
 
     pub struct FleetArgs {
-        /// Fail unless there is a run for each label in this file, one a line
+        /// Fail unless there is a run for every host listed in this file, one label per line
         #[arg(long, value_name = "FILE")]
         pub expect_hosts: Option<PathBuf>,
-        /// Fail a run that is older than this, such as 90m, 24h or 7d
+        /// Fail any run that is older than this, such as 90m, 24h or 7d
         #[arg(long, value_name = "AGE")]
         pub max_age: Option<Age>,
-        /// Fail a report that failed its own check, even if it passes this one
+        /// Fail any report that failed its original check, even if it passes this comparison
         #[arg(long, action = SetTrue)]
         pub keep_failures: Toggle,
     }
 
-    #[command(next_help_heading = "Outputs (- is stdout)")]
+    #[command(next_help_heading = "Outputs (use - for stdout)")]
     pub struct Outputs {
-        /// JSON: the run with its verdict. A folder, for several packages or cards
+        /// Write the run and its verdict as JSON. For several models or GPUs, give a folder
         #[arg(long, value_name = "FILE")]
         pub report: Option<PathBuf>,
-        /// JUnit XML
+        /// Write a JUnit XML report
         #[arg(long, value_name = "FILE")]
         pub junit: Option<PathBuf>,
-        /// Markdown, for a pull request or a job summary
+        /// Write a Markdown report, for a pull request or a job summary
         #[arg(long, value_name = "FILE")]
         pub markdown: Option<PathBuf>,
-        /// One self-contained HTML page
+        /// Write a self-contained HTML report
         #[arg(long, value_name = "FILE")]
         pub html: Option<PathBuf>,
-        /// Leave the requests' text out of every output
+        /// Leave the text of the requests out of every output
         #[arg(long, action = SetTrue)]
         pub redact: Toggle,
     }
 
-    // What every command that runs a model takes.
+    // The flags of every command that runs a model.
     pub struct RunArgs {
         #[command(flatten)]
         pub traffic: TrafficArgs,
@@ -253,7 +255,7 @@ options! {
         pub files: ModelArgs,
     }
 
-    // One layer: a table of driftgate.toml, or a command line. No command takes all of it.
+    // One layer of options: a table in driftgate.toml, or a command line. No single command takes all of them.
     pub struct Options {
         pub model: Option<PathBuf>,
         #[command(flatten)]

@@ -1,4 +1,4 @@
-//! `check` and `explain`, which differ only in what they do once the gate is open.
+//! `check` and `explain`, which load the same inputs and differ only in what they then run.
 
 use std::path::{Path, PathBuf};
 
@@ -20,7 +20,8 @@ use crate::verdict::JudgedRun;
 
 #[derive(Args)]
 pub struct Check {
-    /// A model's folder, an .onnx or .gguf file, a package's manifest, or a folder of models [default: the gates of driftgate.toml]
+    /// The model: a Hugging Face folder, an .onnx or .gguf file, or a decision package. A folder of models checks them
+    /// all [default: the gates in driftgate.toml]
     #[arg(value_name = "MODEL")]
     models: Vec<PathBuf>,
     #[command(flatten)]
@@ -31,16 +32,16 @@ pub struct Check {
 
 #[derive(Args)]
 pub struct Explain {
-    /// A model's folder, an .onnx or .gguf file, or a package's manifest
+    /// The model: a Hugging Face folder, an .onnx or .gguf file, or a decision package
     #[arg(value_name = "MODEL")]
     model: Option<PathBuf>,
-    /// The report of the check that failed, which spares running it again
-    #[arg(long, value_name = "RUN")]
+    /// Start from the JSON report of the failed check instead of running the check again
+    #[arg(long, value_name = "REPORT")]
     from: Option<PathBuf>,
-    /// Trace the worst pass beside a float32 one, and name the node where the error starts
+    /// Compare the worst case with float32 node by node, and find the node where the error starts
     #[arg(long)]
     layers: bool,
-    /// The model that this one was made from: name the tensors that differ, and trace against it
+    /// The model that this one was derived from. Lists the tensors that differ, and is the baseline for --layers
     #[arg(long = "against", value_name = "ORIGINAL")]
     original: Option<PathBuf>,
     #[command(flatten)]
@@ -71,14 +72,14 @@ impl GateArgs {
 
 impl Check {
     pub fn run(&self) -> Result<Outcome> {
-        let mut works = Vec::new();
+        let mut plans = Vec::new();
         for merged in self.gate.merge(self.models.first(), self.check.clone(), Purpose::Check)? {
             let paths = if self.models.is_empty() { merged.options.model.as_slice() } else { &self.models };
             let Found { packages, left_out, several } = model::discover(paths);
-            notice_left_out(&left_out, "as holding no model");
-            works.push(Work::new(merged, packages, several, None));
+            notice_left_out(&left_out, "since no model was found there");
+            plans.push(Plan::new(merged, packages, several, None));
         }
-        run(&works)
+        run(&plans)
     }
 }
 
@@ -87,18 +88,18 @@ impl Explain {
         let merged = self.gate.merge(self.model.as_ref(), CheckArgs::default(), Purpose::Explain)?.remove(0);
         let Options { model, run: RunArgs { target, .. }, .. } = &merged.options;
         if target.device == Some(Device::CudaAll) {
-            return Err(Failure::usage("explain runs on one card", "name the one that failed, as --device cuda:N"));
+            return Err(Failure::usage("explain runs on one GPU", "select the one that failed with --device cuda:N"));
         }
         if target.is_remote() && (self.layers || self.original.is_some()) {
             return Err(Failure::usage("--layers and --against cannot be used with --url or --command", "see --help"));
         }
         let located = model.clone().map(|path| Located { name: model::model_name(&path), path });
-        run(&[Work::new(merged, Vec::from_iter(located), false, Some(self))])
+        run(&[Plan::new(merged, Vec::from_iter(located), false, Some(self))])
     }
 
     fn explain(&self, gate: &Gate, options: &OpenOptions) -> Result<(JudgedRun, Explanation)> {
         let original = self.original.as_ref().map(|path| Self::open_original(path, gate, options)).transpose()?;
-        let first = self.from.as_ref().map_or_else(|| Ok(gate.run()), |path| gate.recall(path))?;
+        let first = self.from.as_ref().map_or_else(|| Ok(gate.run()), |path| gate.load_run(path))?;
         let mut explanation = explain(gate, &first, original.as_ref());
         if self.layers {
             explanation.layers = trace(gate, &first, original.as_ref(), &explanation);
@@ -107,48 +108,46 @@ impl Explain {
     }
 
     fn open_original(path: &Path, gate: &Gate, options: &OpenOptions) -> Result<Model> {
-        let package = StoredModel::open(path, &OpenOptions { weights: None, ..options.clone() })?;
+        let stored = StoredModel::open(path, &OpenOptions { weights: None, ..options.clone() })?;
         let engine = gate.model.map(|model| model.weights.engine());
-        if Some(package.engine()) != engine || package.task() != gate.context.task {
-            return Err(Failure::invalid(
-                format!("--against {} is of another format or task, so its nodes match none of these", path.display()),
-                "name the package or the file that this one was made from, in the same format",
-            ));
+        if Some(stored.engine()) != engine || stored.task() != gate.context.task {
+            let message = format!("--against {} has a different format or task from this model", path.display());
+            return Err(Failure::invalid(message, "give the model that this one was derived from, in the same format"));
         }
-        package.model(Some(&gate.reference.run))
+        stored.model(Some(&gate.reference.run))
     }
 }
 
-/// Several gates have one result and one set of reports, as several models do.
-fn run(works: &[Work]) -> Result<Outcome> {
-    let outputs = &works[0].merged.options.outputs;
-    if works.iter().any(|work| work.merged.options.outputs.as_flags() != outputs.as_flags()) {
-        let next = "give them in a [host.CLASS] or on the command line, or check one --gate at a time";
-        return Err(Failure::usage("the gates differ in their reports or in redact, and are reported together", next));
+/// Several gates share one exit code and one set of reports, as several models do.
+fn run(plans: &[Plan]) -> Result<Outcome> {
+    let outputs = &plans[0].merged.options.outputs;
+    if plans.iter().any(|plan| plan.merged.options.outputs.as_flags() != outputs.as_flags()) {
+        let next = "set them in a [host.CLASS] table or on the command line, or check one --gate at a time";
+        return Err(Failure::usage("the gates are reported together, but their report or redact keys differ", next));
     }
-    // A gate may be given a folder, so that a script need not know how many gates there are.
-    let names_a_folder = works[0].merged.gate.is_some() && outputs.report.as_ref().is_some_and(|path| path.is_dir());
-    let kind = match works.iter().any(|work| work.merged.options.run.target.device == Some(Device::CudaAll)) {
+    // Even a single gate accepts a folder, so that a script need not know how many gates there are.
+    let has_folder = plans[0].merged.gate.is_some() && outputs.report.as_ref().is_some_and(|path| path.is_dir());
+    let kind = match plans.iter().any(|plan| plan.merged.options.run.target.device == Some(Device::CudaAll)) {
         true => ReportFiles::ByGpu,
-        false if works.len() > 1 || works[0].several || names_a_folder => ReportFiles::ByModel,
+        false if plans.len() > 1 || plans[0].several || has_folder => ReportFiles::ByModel,
         false => ReportFiles::OneRun,
     };
-    let pending: Vec<Comparison> = works.iter().flat_map(Work::pending).collect();
-    outputs.check(&pending, kind, &Vec::from_iter(works.iter().flat_map(Work::input_files)))?;
+    let pending: Vec<Comparison> = plans.iter().flat_map(Plan::pending).collect();
+    outputs.check(&pending, kind, &Vec::from_iter(plans.iter().flat_map(Plan::input_files)))?;
     let reserved = outputs.reserve(&pending, kind);
-    outputs.deliver(works.iter().flat_map(|work| work.compare(reserved.clone())).collect(), kind)
+    outputs.deliver(plans.iter().flat_map(|plan| plan.compare(reserved.clone())).collect(), kind)
 }
 
-/// The models of one command line, or of one gate, with their manifests read.
-struct Work<'a> {
+/// The models of one command line or one gate, and the options to check them with.
+struct Plan<'a> {
     merged: Merged,
     all: Vec<Sources>,
     several: bool,
     explain: Option<&'a Explain>,
 }
 
-impl<'a> Work<'a> {
-    /// With no model, one check of a server or a command against `--reference`.
+impl<'a> Plan<'a> {
+    /// With no model, this is a single check of a server or a command against `--reference`.
     fn new(merged: Merged, models: Vec<Located>, several: bool, explain: Option<&'a Explain>) -> Self {
         let Options { against, run, .. } = &merged.options;
         let sources = |name: String, path: Option<PathBuf>| {
@@ -182,26 +181,26 @@ impl<'a> Work<'a> {
     }
 
     fn input_files(&self) -> Vec<PathBuf> {
-        let of_explain = self.explain.iter().flat_map(|explain| explain.from.iter().chain(&explain.original));
-        self.all.iter().flat_map(Sources::files).chain(of_explain.flat_map(|it| model::files_of(it))).collect()
+        let explain_inputs = self.explain.iter().flat_map(|explain| explain.from.iter().chain(&explain.original));
+        self.all.iter().flat_map(Sources::files).chain(explain_inputs.flat_map(|it| model::files_of(it))).collect()
     }
 
     fn compare(&self, reserved: Result<()>) -> Vec<Comparison> {
         let Options { against, check, run, policy, .. } = &self.merged.options;
         let one_file = against.reference.as_ref().filter(|file| self.several && file.is_file()).map(|file| {
-            let message = format!("--reference {} is one file, and there are several packages", file.display());
-            Failure::invalid(message, "check one package, or name a folder that holds NAME.json for each")
+            let message = format!("--reference {} is a single file, but there are several models", file.display());
+            Failure::invalid(message, "check one model, or give a folder with a NAME.json for each model")
         });
         let target = run.target(Precision::Fast, &Vec::from_iter(self.all.iter().filter_map(Sources::engine)));
         let (target, policy) = (reserved.and(one_file.map_or(target, Err)), policy.policy());
-        let ask = |gate: &Gate| match self.explain {
+        let run_gate = |gate: &Gate| match self.explain {
             Some(explain) => explain.explain(gate, &run.files.options()).map(|(first, found)| (first, Some(found))),
             None => {
                 let host = if check.fail_fast.is_on() { gate.run_until_failure() } else { gate.run() };
                 Ok((if check.invariance.is_on() { check_invariance(gate, host) } else { host }, None))
             }
         };
-        let job = Job { target, policy, context: self.context(), ask: &ask };
+        let job = Job { target, policy, context: self.context(), run_gate: &run_gate };
         self.all.iter().map(|it| self.merged.with_suggestions(it, !self.several, job.compare(it))).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! `diff`.
+//! `diff`: compares saved runs with a reference, without running a model.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,7 @@ use super::arguments::{FleetArgs, Options, Outputs, PolicyArgs, RunArgs};
 use super::config::Config;
 use super::gates::ConfigArgs;
 use super::layers::{Layer, Toggle};
-use crate::gate::{Comparison, Demand, RunFiles, compare_classes, compare_fleet};
+use crate::gate::{Comparison, GateSpec, RunFiles, compare_classes, compare_fleet};
 use crate::model;
 use crate::report::ReportFiles;
 use crate::run::RunContext;
@@ -19,20 +19,21 @@ use crate::verdict::{MaxAge, Policy};
 
 #[derive(Args)]
 pub struct Diff {
-    /// A run, a conformance file, or a package for its own. With --config, which names those, it is one more RUN
+    /// The reference: a recorded run, a conformance file or a decision package. With --config, the references come from
+    /// that file, and this is the first RUN
     reference: PathBuf,
-    /// Reports of `check` or `noulxp check`, recorded runs, or folders of them
+    /// The runs to compare: reports from `check` or `noulxp check`, recorded runs, or folders of them
     #[arg(value_name = "RUN", required_unless_present = "config")]
     runs: Vec<PathBuf>,
     #[command(flatten)]
     fleet: FleetArgs,
-    /// Fail a run that was not made on this device; gpu is any real one, and cuda:all any NVIDIA card
-    #[arg(long, value_name = "D")]
+    /// Fail any run that was not made on this device. gpu matches any hardware GPU, and cuda:all any NVIDIA GPU
+    #[arg(long)]
     device: Option<Device>,
-    /// Fail a run that was not made at this precision
+    /// Fail any run that was not made at this precision
     #[arg(long)]
     precision: Option<Precision>,
-    /// Let a run on a software device satisfy --device
+    /// Let a run on a GPU that is emulated on the CPU satisfy --device
     #[arg(long, action = clap::ArgAction::SetTrue)]
     allow_software_device: Toggle,
     #[command(flatten)]
@@ -47,13 +48,13 @@ pub struct Diff {
 fn reference_of(gate: &str, Options { model, against, .. }: &Options) -> Result<PathBuf> {
     let reference = against.reference.clone().or(model.clone().filter(|path| model::is_package(path)));
     let problem = match reference.filter(|path| !path.is_dir() || model::is_package(path)) {
-        _ if against.case.is_some() || against.tag.is_some() => "asks only some of its reference's cases",
+        _ if against.case.is_some() || against.tag.is_some() => "runs only some of its reference's cases",
         Some(reference) if !against.against_float32.is_on() => return Ok(reference),
-        _ => "has no one reference file",
+        _ => "does not have a single reference file",
     };
     Err(Failure::usage(
         format!("the gate {gate} {problem}, so diff cannot judge its runs"),
-        "give it one model and a reference that it asks in full, or choose other gates with --gate",
+        "give it one model and one reference, without case or tag, or choose other gates with --gate",
     ))
 }
 
@@ -72,16 +73,16 @@ impl Diff {
         self.deliver(&typed, comparison.map(|comparison| vec![comparison]))
     }
 
-    /// Each run is held to what its own gate and class of host ask for.
+    /// Judges each run by the settings of its own gate and host class.
     fn run_gates(&self, typed: &Options, config: &Config) -> Result<Outcome> {
         config.check_not_replaced(typed)?;
-        let (gates, mut demands, mut all) = (config.gates(&self.config.gate)?, Vec::new(), Vec::new());
+        let (gates, mut specs, mut all) = (config.gates(&self.config.gate)?, Vec::new(), Vec::new());
         for &gate in &gates {
             for class in [None].into_iter().chain(config.classes().into_iter().map(Some)) {
                 let keys = config.options(gate, class.map(String::as_str))?;
-                // The gate's own reports are those of a host, which `diff` must not replace.
+                // The report paths in the config file belong to each host's check, so `diff` must not overwrite them.
                 let options = typed.clone().over(Options { outputs: keys.outputs.without_files(), ..keys });
-                demands.push(Demand {
+                specs.push(GateSpec {
                     gate: gate.clone(),
                     class: class.cloned(),
                     reference: reference_of(gate, &options)?,
@@ -91,39 +92,37 @@ impl Diff {
                 all.push(options);
             }
         }
-        // The gates share their reports, so one that is private makes them all so.
+        // The gates share their reports, so if one gate is redacted, they all are.
         let options = all.iter().max_by_key(|it| it.outputs.redact.is_on()).expect("there is a gate");
         if all.iter().any(|other| other.fleet.expect_hosts != options.fleet.expect_hosts) {
-            let next = "give the same in every gate and no class, or give --expect-hosts on the command line";
+            let next = "use the same value in every gate and none in a host class, or pass --expect-hosts";
             return Err(Failure::usage(format!("{}: its tables differ in expect-hosts", config.path.display()), next));
         }
         if self.config.host.is_some() {
-            return Err(Failure::usage(
-                "diff takes each run's class from the run",
-                "leave out --host; --expect-hosts takes LABEL = CLASS",
-            ));
+            let next = "leave out --host; to require a class, write LABEL = CLASS in the --expect-hosts file";
+            return Err(Failure::usage("diff reads the host class from each run", next));
         }
-        let references = Vec::from_iter(demands.iter().map(|it| it.reference.clone()).chain([config.path.clone()]));
+        let references = Vec::from_iter(specs.iter().map(|it| it.reference.clone()).chain([config.path.clone()]));
         let runs =
             self.find_runs(options, &[std::slice::from_ref(&self.reference), &self.runs].concat(), &references)?;
         let others: Vec<&String> = config.gates(&[])?.into_iter().filter(|gate| !gates.contains(gate)).collect();
-        self.deliver(options, compare_classes(&demands, &others, &runs, options.fleet.expect_hosts.as_deref()))
+        self.deliver(options, compare_classes(&specs, &others, &runs, options.fleet.expect_hosts.as_deref()))
     }
 
-    /// Also reserves the reports, once it is known that they replace no input.
+    /// Also reserves the report files, after checking that they do not overwrite an input.
     fn find_runs(&self, options: &Options, paths: &[PathBuf], references: &[PathBuf]) -> Result<RunFiles> {
         let not_runs: Vec<PathBuf> = references.iter().cloned().chain(options.fleet.expect_hosts.clone()).collect();
         let runs = RunFiles::find(paths, &not_runs);
-        notice_left_out(&runs.left_out, "as no run of a host");
+        notice_left_out(&runs.left_out, "since no host's run was found there");
         let title = self.reference.display().to_string();
         let pending = [Comparison::unfinished(title, RunContext::named("diff"), &policy_of(options))];
-        // The report too must stay out of a folder of runs, or the next diff would read it as one.
+        // The report must not be written into a folder of runs, or the next diff would read it as a run.
         let in_folders =
             paths.iter().filter_map(|folder| Some(folder.join(self.outputs.report.as_ref()?.file_name()?)));
         let named = references.iter().flat_map(|path| model::files_of(path)).chain(not_runs.clone());
         let inputs = Vec::from_iter(named.chain(runs.runs.clone()).chain(in_folders));
         self.outputs.check(&pending, ReportFiles::Diff, &inputs)?;
-        // A report that cannot be written shows again at the end.
+        // If a report cannot be written, `deliver` reports the error.
         let _ = self.outputs.reserve(&pending, ReportFiles::Diff);
         Ok(runs)
     }

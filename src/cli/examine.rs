@@ -15,13 +15,14 @@ use crate::util::{Failure, Outcome, Result, files, notice_left_out};
 
 #[derive(Args)]
 pub struct Validate {
-    /// A model's folder, an .onnx or .gguf file, a package's manifest, or a folder of models
+    /// The model: a Hugging Face folder, an .onnx or .gguf file, or a decision package. A folder of models validates
+    /// them all
     #[arg(value_name = "MODEL", required = true)]
-    packages: Vec<PathBuf>,
-    /// List the tensors whose type is narrower than in this package or weights file
+    models: Vec<PathBuf>,
+    /// List the tensors that are stored at a lower precision than in this original model or weights file
     #[arg(long, value_name = "ORIGINAL")]
     against: Option<PathBuf>,
-    /// What was found, as JSON; - is stdout
+    /// Write the findings as JSON to this file, or - for stdout
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     #[command(flatten)]
@@ -30,13 +31,13 @@ pub struct Validate {
 
 #[derive(Args)]
 pub struct Doctor {
-    /// Fail unless this device runs, and passes the probe of exact
-    #[arg(long, value_name = "D")]
+    /// Fail unless this device works and passes the float32 matmul self-test
+    #[arg(long)]
     device: Option<Device>,
-    /// The longest wait for a driver or a runtime
+    /// How long to wait for a driver or a runtime to respond
     #[arg(long, value_name = "SECONDS", default_value = "120")]
     timeout: Seconds,
-    /// What was found, as JSON; - is stdout
+    /// Write the findings as JSON to this file, or - for stdout
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     #[command(flatten)]
@@ -45,17 +46,15 @@ pub struct Doctor {
 
 impl Validate {
     pub fn run(&self) -> Result<Outcome> {
-        let found = model::discover(&self.packages);
-        notice_left_out(&found.left_out, "as holding no model");
+        let found = model::discover(&self.models);
+        notice_left_out(&found.left_out, "since no model was found there");
         let paths = found.packages.iter().map(|located| &located.path).chain(&self.against);
         let is_report = |input: &PathBuf| self.report.as_ref().is_some_and(|report| files::same_file(report, input));
         if let Some(input) = paths.flat_map(|path| model::files_of(path)).find(is_report) {
-            return Err(Failure::usage(
-                format!("--report would replace {}", input.display()),
-                "write it to a file of its own",
-            ));
+            let message = format!("--report would overwrite {}", input.display());
+            return Err(Failure::usage(message, "choose a different output file"));
         }
-        let examine = |package| validate::examine_package(package, &self.files.options(), self.against.as_deref());
+        let examine = |located| validate::examine_package(located, &self.files.options(), self.against.as_deref());
         deliver(&found.packages.iter().map(examine).collect::<Vec<_>>(), self.report.clone())
     }
 }

@@ -1,4 +1,4 @@
-//! Putting a command line over the gates of `driftgate.toml` that it chooses.
+//! Selects gates from `driftgate.toml`, and merges the command line's options over theirs.
 
 use std::path::{Path, PathBuf};
 
@@ -13,13 +13,13 @@ use crate::util::{Failure, Result, files, notice, some_of};
 #[derive(Clone, Default, Args)]
 #[command(next_help_heading = "Gates")]
 pub struct ConfigArgs {
-    /// The file of gates [default: driftgate.toml, when no model is named]
+    /// The config file that defines the gates [default: driftgate.toml, if no model is given]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// Use the settings of [host.CLASS] in that file
+    /// Apply the settings of [host.CLASS] in the config file
     #[arg(long, value_name = "CLASS")]
     pub host: Option<String>,
-    /// Only this gate of that file (repeatable)
+    /// Use only this gate from the config file (repeatable)
     #[arg(long, value_name = "NAME")]
     pub gate: Vec<String>,
 }
@@ -32,24 +32,24 @@ pub enum Purpose {
     Renew { accept: bool },
 }
 
-/// A command's options for one gate, or with no file of gates.
+/// A command's final options: for one gate, or from the command line alone.
 pub struct Merged {
     pub options: Options,
     pub gate: Option<String>,
     pub host_class: Option<String>,
-    /// The flags that choose that gate, and the other typed ones, if those alone run it again.
+    /// The flags that select the gate, then the user's other flags. `None` if these are not enough to rerun it.
     short_form: Option<[Vec<String>; 2]>,
 }
 
 impl ConfigArgs {
-    /// `is_complete` where the command line needs no gate to say what to run.
+    /// `is_complete` means that the command line itself says what to run, so the default file is not read.
     pub fn open(&self, is_complete: bool) -> Result<Option<Config>> {
         let here = Some(PathBuf::from(FILE_NAME)).filter(|path| !is_complete && path.symlink_metadata().is_ok());
         match self.config.clone().or(here) {
             Some(path) => Config::read(&path).map(Some),
             None if self.host.is_some() || !self.gate.is_empty() => Err(Failure::usage(
-                "--host and --gate choose from a driftgate.toml, and none is in use",
-                "name it with --config, or leave out the model and run this in its folder",
+                "--host and --gate need a config file, but none is in use",
+                "pass --config FILE, or run this in the folder of driftgate.toml without giving a model",
             )),
             None => Ok(None),
         }
@@ -59,13 +59,11 @@ impl ConfigArgs {
         let (is_remote, reference) = (typed.run.target.is_remote(), typed.reference_for(purpose).is_some());
         let Some(config) = self.open(typed.model.is_some() || (is_remote && reference))? else {
             if typed.model.is_none() && !is_remote {
-                let next = "name a model, or set up a gate with `driftgate init MODEL`";
-                return Err(Failure::usage("no model is named, and this folder has no driftgate.toml", next));
+                let next = "give a model, or set up a gate with `driftgate init MODEL`";
+                return Err(Failure::usage("no model was given, and this folder has no driftgate.toml", next));
             }
             if purpose == Purpose::Check && Path::new(FILE_NAME).symlink_metadata().is_ok() {
-                notice(
-                    "note: driftgate.toml is not used here; to check its gates, leave out the model or give --config",
-                );
+                notice("note: driftgate.toml is not used; to check its gates, leave out the model or pass --config");
             }
             typed.validate(purpose)?;
             return Ok(vec![Merged { options: typed, gate: None, host_class: None, short_form: None }]);
@@ -78,15 +76,15 @@ impl ConfigArgs {
         let overrides_gate = typed.model.is_some() || typed.reference_for(purpose).is_some();
         let is_for_one = overrides_gate || typed.run.target.is_remote() || typed.run.files.weights.is_some();
         if gates.len() > 1 && (is_for_one || purpose == Purpose::Explain) {
-            let message = format!("this command is for one gate, and {} has several", config.path.display());
+            let message = format!("this command takes one gate, but {} has several", config.path.display());
             return Err(Failure::usage(message, format!("choose with --gate: {}", some_of(gates, 20))));
         }
         let mut all: Vec<Merged> = Vec::new();
         for gate in gates {
-            let options = typed.clone().over(config.options(gate, self.host.as_deref())?.taken_by(purpose, &typed));
+            let options = typed.clone().over(config.options(gate, self.host.as_deref())?.used_by(purpose, &typed));
             options.validate(purpose).map_err(config.at_gate(gate))?;
             config.check_not_replaced(&options)?;
-            // Gates may share a reference, as a model and its quantized copy do. The last to write it would then win.
+            // Gates may share a reference, such as a model and its quantized copy. The last one would overwrite it.
             let writes = matches!(purpose, Purpose::Record | Purpose::Renew { accept: true });
             for earlier in all.iter().filter(|_| writes) {
                 if let Some(path) = options.reference_for(purpose)
@@ -94,16 +92,16 @@ impl ConfigArgs {
                     && let Some(other) = &earlier.gate
                 {
                     let message = format!("the gates {other} and {gate} would both write {}", path.display());
-                    return Err(Failure::usage(message, "choose the one whose model is the original, with --gate"));
+                    return Err(Failure::usage(message, "use --gate to choose the one with the original model"));
                 }
             }
-            let short_form = (!overrides_gate).then(|| [self.choosing(gate), typed.flags_to_repeat()]);
+            let short_form = (!overrides_gate).then(|| [self.selection_flags(gate), typed.flags_to_repeat()]);
             all.push(Merged { options, gate: Some(gate.clone()), host_class: self.host.clone(), short_form });
         }
         Ok(all)
     }
 
-    fn choosing(&self, gate: &str) -> Vec<String> {
+    fn selection_flags(&self, gate: &str) -> Vec<String> {
         let config = self.config.as_ref().map(|path| path.display().to_string());
         let pairs = [("--config", config), ("--gate", Some(gate.to_owned())), ("--host", self.host.clone())];
         pairs.into_iter().filter_map(|(flag, value)| Some([flag.to_owned(), value?])).flatten().collect()
@@ -115,14 +113,14 @@ impl Options {
         if purpose == Purpose::Record { self.destination.output.as_ref() } else { self.against.reference.as_ref() }
     }
 
-    /// What a command takes of a gate's keys.
-    fn taken_by(self, purpose: Purpose, typed: &Self) -> Self {
+    /// Keeps only those keys of a gate that apply to this command.
+    fn used_by(self, purpose: Purpose, typed: &Self) -> Self {
         let Self { model, mut against, check, mut run, policy, outputs, refusals, keep, .. } = self;
-        // A reference on the command line replaces the gate's, of either kind.
+        // A reference on the command line replaces both the gate's `reference` and its `against-float32`.
         if typed.against.reference.is_some() || typed.against.against_float32.is_on() {
             (against.reference, against.against_float32) = Default::default();
         }
-        // A reference holds its requests, so a host does not need the traffic.
+        // A reference contains its requests, so a host does not normally need the requests file.
         let needs_traffic =
             [against.against_float32, typed.against.against_float32, outputs.redact].iter().any(|it| it.is_on());
         if purpose != Purpose::Record && !needs_traffic && typed.run.traffic.requests.is_none() {
@@ -167,7 +165,7 @@ impl Options {
         Err(Failure::usage(problem, "see --help"))
     }
 
-    /// For a suggested command, which names its own model, reference and reports.
+    /// The flags to repeat in a suggested command, which supplies its own model, reference and reports.
     fn flags_to_repeat(&self) -> Vec<String> {
         let Self { against, run, policy, outputs, refusals, .. } = self.clone();
         let (against, outputs) = (ReferenceArgs { reference: None, ..against }, outputs.without_files());
@@ -176,7 +174,7 @@ impl Options {
 }
 
 impl Merged {
-    /// Adds the words of its suggested next commands. `is_alone` unless the gate's model is a folder of several.
+    /// Adds the arguments for suggested commands. `is_alone` is false if the gate's model is a folder of models.
     pub fn with_suggestions(&self, sources: &Sources, is_alone: bool, comparison: Comparison) -> Comparison {
         let short_form = self.short_form.clone().filter(|_| is_alone);
         let long_form = || [sources.arguments(), self.options.flags_to_repeat()];

@@ -1,4 +1,4 @@
-//! `init`: a gate in `driftgate.toml`, and its first reference. The file is written only once that is recorded.
+//! `init`: adds a gate to `driftgate.toml`. The file is written only after the gate's first reference is recorded.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,24 +17,24 @@ use crate::report::terminal::Screen;
 use crate::util::{Failure, Outcome, Result, files, limits, shell_line};
 
 const INTRODUCTION: &str = "\
-# `driftgate check` runs each gate below. The keys are its flags' names, and paths are relative to this file.
-# A class of hosts has its own table, which `driftgate check --host a40` chooses:
+# `driftgate check` runs each gate below. Keys are flag names, and paths are relative to this file.
+# Each host class can have its own table. `driftgate check --host a40` would apply this one:
 #
 #   [host.a40]
 #   device = \"cuda\"
 #   precision = \"exact\"
 ";
 
-/// Every flag but the first two becomes a key of the gate.
+/// Every flag except `--config` and `--gate` is saved as a key of the gate.
 #[derive(Clone, Args)]
 pub struct Init {
-    /// A model's folder, an .onnx or .gguf file, or a package's manifest
+    /// The model: a Hugging Face folder, an .onnx or .gguf file, or a decision package
     #[arg(value_name = "MODEL")]
-    package: PathBuf,
-    /// The file of gates to write, or to add to
+    model: PathBuf,
+    /// The config file to create, or to add the gate to
     #[arg(long, value_name = "FILE", default_value = FILE_NAME)]
     config: PathBuf,
-    /// The gate's name [default: the model's]
+    /// The name of the new gate [default: the model's name]
     #[arg(long, value_name = "NAME")]
     gate: Option<String>,
     #[command(flatten)]
@@ -52,8 +52,8 @@ impl Init {
         if let Some(text) = &earlier
             && Config::parse(text, path)?.gates(std::slice::from_ref(&name)).is_ok()
         {
-            let next = "choose another name with --gate; `driftgate renew` records its reference again";
-            return Err(Failure::usage(format!("{} has a gate {name} already", path.display()), next));
+            let next = "choose another name with --gate; to record its reference again, run `driftgate renew`";
+            return Err(Failure::usage(format!("{} already has a gate named {name}", path.display()), next));
         }
         let mut document: DocumentMut = earlier.as_deref().unwrap_or_default().parse().map_err(anyhow::Error::from)?;
         let gates = document.entry("gate").or_insert_with(toml_edit::table);
@@ -81,15 +81,15 @@ impl Init {
     }
 
     fn name(&self) -> Result<String> {
-        let of_model = || {
-            let name = model::model_name(&self.package);
+        let from_model = || {
+            let name = model::model_name(&self.model);
             let stem = name.trim_end_matches(".gguf").trim_end_matches(".onnx");
             stem.replace(|c: char| !c.is_alphanumeric() && c != '_', "-").trim_matches('-').to_owned()
         };
-        let name = self.gate.clone().unwrap_or_else(of_model);
+        let name = self.gate.clone().unwrap_or_else(from_model);
         if !is_name(&name) {
-            let next = "give --gate a name of letters, digits, '.', '_' and '-'";
-            return Err(Failure::usage(format!("\"{name}\" cannot name a gate"), next));
+            let next = "pass --gate with a name that has only letters, digits, '.', '_' and '-'";
+            return Err(Failure::usage(format!("invalid gate name \"{name}\""), next));
         }
         Ok(name)
     }
@@ -98,18 +98,18 @@ impl Init {
         let folder = std::path::absolute(&self.config).unwrap_or_default().with_file_name("");
         let value = |Written { text, is_path, .. }: Written| {
             if is_path && text != "-" {
-                let whole = std::path::absolute(&text).unwrap_or_default();
-                let below = whole.strip_prefix(&folder).unwrap_or(&whole).display().to_string();
-                return Value::from(if below.is_empty() { "." } else { &below });
+                let absolute = std::path::absolute(&text).unwrap_or_default();
+                let relative = absolute.strip_prefix(&folder).unwrap_or(&absolute).display().to_string();
+                return Value::from(if relative.is_empty() { "." } else { &relative });
             }
-            // A number or a boolean is written as one, if it reads back the same.
-            let reads_back = text.parse::<toml::Value>().is_ok_and(|it| !it.is_str() && it.to_string() == text);
-            text.parse().ok().filter(|_| reads_back).unwrap_or_else(|| Value::from(text))
+            // Write a number or a boolean without quotes, if it round-trips unchanged.
+            let round_trips = text.parse::<toml::Value>().is_ok_and(|it| !it.is_str() && it.to_string() == text);
+            text.parse().ok().filter(|_| round_trips).unwrap_or_else(|| Value::from(text))
         };
         let reference = Some(folder.join(format!("references/{name}.json")));
-        let Self { package, keep, run, policy, .. } = self.clone();
+        let Self { model, keep, run, policy, .. } = self.clone();
         let against = ReferenceArgs { reference, ..ReferenceArgs::default() };
-        let options = Options { model: Some(package), against, keep, run, policy, ..Options::default() };
+        let options = Options { model: Some(model), against, keep, run, policy, ..Options::default() };
         let mut table = Table::new();
         for Entry { key, shape, values, .. } in options.entries() {
             let mut values = values.into_iter().map(value);

@@ -1,4 +1,4 @@
-//! Options as layers. A group of flags is also a group of keys in `driftgate.toml`, and two layers merge as values.
+//! Layered options. Each group of flags is also a group of keys in `driftgate.toml`, and layers merge key by key.
 
 use std::path::Path;
 use std::str::FromStr;
@@ -9,7 +9,7 @@ use super::values::{Scalar, Written};
 use crate::util::{Failure, Result};
 
 pub trait Layer: Clone + Default {
-    /// Takes this option out of a table, or each option of a group.
+    /// Removes this option, or every option of this group, from the table and parses it.
     fn read(key: &str, table: &mut TableReader) -> Result<Self>;
 
     /// `self` wins wherever it has a value.
@@ -25,14 +25,14 @@ pub trait Layer: Clone + Default {
         entries
     }
 
-    /// For a suggested command, so with no secrets.
+    /// The options as command-line arguments. They are printed in suggested commands, so secrets are masked.
     fn as_flags(&self) -> Vec<String> {
         let mut words = Vec::new();
         for Entry { flag, values, shape, .. } in self.entries() {
             for value in values {
                 match value.shown {
                     _ if shape == Shape::Switch => words.push(format!("--{flag}")),
-                    // As a word of its own, it would be read as a flag.
+                    // As a separate argument, this value would be parsed as a flag.
                     text if text.starts_with('-') => words.push(format!("--{flag}={text}")),
                     text => words.extend([format!("--{flag}"), text]),
                 }
@@ -41,7 +41,7 @@ pub trait Layer: Clone + Default {
         words
     }
 
-    /// A usage error that names the first option given, unless `is_allowed`.
+    /// Unless `is_allowed`, fails with a usage error that names the first option given.
     fn only_if(&self, is_allowed: bool, problem: &str) -> Result<()> {
         match self.entries().first().filter(|_| !is_allowed) {
             Some(Entry { flag, .. }) => Err(Failure::usage(format!("--{flag} {problem}"), "see --help")),
@@ -52,7 +52,9 @@ pub trait Layer: Clone + Default {
 
 /// Declares groups of flags. Each field's name is its key.
 macro_rules! options {
-    ($($(#[$meta:meta])* pub struct $name:ident { $($(#[$attribute:meta])* $visibility:vis $field:ident: $kind:ty,)+ })+) => {$(
+    ($($(#[$meta:meta])* pub struct $name:ident {
+        $($(#[$attribute:meta])* $visibility:vis $field:ident: $kind:ty,)+
+    })+) => {$(
         #[derive(Clone, Default, clap::Args)]
         $(#[$meta])*
         pub struct $name { $($(#[$attribute])* $visibility $field: $kind),+ }
@@ -69,7 +71,10 @@ macro_rules! options {
             fn list(&self, _: &str, _: &str, entries: &mut Vec<$crate::cli::layers::Entry>) {
                 let command = <Self as clap::Args>::augment_args(clap::Command::new(""));
                 let flag = |id| command.get_arguments().find(|it| it.get_id() == id).and_then(clap::Arg::get_long);
-                $(self.$field.list(&stringify!($field).replace('_', "-"), flag(stringify!($field)).unwrap_or(""), entries);)+
+                $(
+                    let id = stringify!($field);
+                    self.$field.list(&id.replace('_', "-"), flag(id).unwrap_or(""), entries);
+                )+
             }
         }
     )+};
@@ -97,12 +102,12 @@ impl Entry {
 }
 
 pub struct TableReader<'a> {
-    /// The keys that nothing has taken yet.
+    /// The keys that no option has read yet.
     pub unread: toml::Table,
-    /// Paths are relative to it.
+    /// The folder that relative paths start from.
     pub folder: &'a Path,
     pub known_keys: Vec<String>,
-    /// It fails only the gates that use this table, so it does not stop the reading.
+    /// The first invalid value. It fails only the gates that use this table, so parsing continues.
     pub bad_value: Option<Failure>,
 }
 
@@ -119,11 +124,11 @@ impl TableReader<'_> {
         let values: std::result::Result<Vec<T>, _> = texts.iter().map(|text| T::parse(text, self.folder)).collect();
         if (shape != Shape::Many && texts.len() != 1) || (shape == Shape::Switch && values.is_err()) {
             let wanted = if shape == Shape::Switch { "true or false" } else { "one value" };
-            return Err(Failure::invalid(format!("\"{key}\" takes {wanted}"), "correct it"));
+            return Err(Failure::invalid(format!("\"{key}\" takes {wanted}"), "fix that key's value"));
         }
         if let Err(why) = &values {
             let message = format!("invalid value '{}' for \"{key}\": {why}", texts.join(", "));
-            self.bad_value.get_or_insert(Failure::usage(message, "correct that key"));
+            self.bad_value.get_or_insert(Failure::usage(message, "fix that key's value"));
         }
         Ok(values.ok())
     }
@@ -143,7 +148,7 @@ impl<T: Scalar> Layer for Option<T> {
     }
 }
 
-/// A repeatable flag. An empty list is a value too: with it, a class of hosts clears a gate's list.
+/// A repeatable flag. An empty list counts as a value, so that a host class can clear a gate's list.
 impl<T: Scalar> Layer for Option<Vec<T>> {
     fn read(key: &str, table: &mut TableReader) -> Result<Self> {
         table.take(key, Shape::Many)
@@ -151,7 +156,7 @@ impl<T: Scalar> Layer for Option<Vec<T>> {
 
     fn over(self, lower: Self) -> Self {
         match (self, lower) {
-            (Some(upper), Some(lower)) if T::ADDS_UP => Some([lower, upper].concat()),
+            (Some(upper), Some(lower)) if T::APPENDS => Some([lower, upper].concat()),
             (upper, lower) => upper.or(lower),
         }
     }

@@ -1,4 +1,4 @@
-//! The command line. Its commands, flags and exit codes only ever grow.
+//! The command line. Commands, flags and exit codes may be added, but are never changed or removed.
 
 mod arguments;
 mod check;
@@ -31,15 +31,18 @@ use crate::runner::{LocalOptions, worker};
 use crate::settings::{Baseline, Engine};
 use crate::util::{Failure, Outcome, Result, files, notice};
 
-const EXIT_CODES: &str = "Exit codes: 0 passed, 1 the answers differ, 2 wrong usage, 3 it did not run as asked, 4 an input is invalid, 5 it could not run.";
-/// For questions to a driver or a runtime that involve no model.
+const EXIT_CODES: &str = "Exit codes: 0 passed, 1 the answers differ, 2 wrong usage, \
+    3 it did not run as asked, 4 an input is invalid, 5 it could not run.";
+/// The timeout for driver and runtime queries that do not load a model.
 const QUICK: Duration = Duration::from_secs(60);
 
-/// A deploy gate for models: replays recorded answers, and fails on CPU fallback, a flipped decision or drift.
+/// A deploy gate for ONNX and GGUF models: compares their answers with a float32 reference, and fails on drift, flipped
+/// predictions or CPU fallback.
 #[derive(Parser)]
-#[command(name = "driftgate", after_help = EXIT_CODES, args_override_self = true, arg_required_else_help = true, max_term_width = 120)]
+#[command(name = "driftgate", after_help = EXIT_CODES, max_term_width = 120)]
+#[command(args_override_self = true, arg_required_else_help = true)]
 struct Cli {
-    /// Print the version, and those of both runtimes
+    /// Print the versions of driftgate, llama.cpp and ONNX Runtime
     #[arg(short = 'V', long)]
     version: bool,
     #[command(subcommand)]
@@ -48,31 +51,31 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Set up a gate: write driftgate.toml, and record a first reference
+    /// Set up a gate: add it to driftgate.toml and record its first reference
     Init(init::Init),
-    /// Ask the model its reference's requests on this host, and fail if the answers moved
+    /// Run the reference's requests on this host, and fail if the answers have drifted
     #[command(after_help = EXIT_CODES)]
     Check(check::Check),
     /// Record a reference: the model's answers, computed in float32
     Record(record::Record),
-    /// Show what a new version of the model changes, and with --accept replace its reference
+    /// Show how a new version of the model changes the answers, and with --accept replace its reference
     Renew(renew::Renew),
-    /// Judge saved runs against a reference, side by side
+    /// Compare saved runs with a reference, side by side
     Diff(diff::Diff),
-    /// Find why a check fails, and a setting that passes
+    /// Find out why a check fails, and look for a setting that passes
     Explain(check::Explain),
-    /// Compare files and precisions: drift, speed, memory and size. It never gates
+    /// Compare model variants and precisions by drift, speed, memory and size. Drift does not fail this command
     Sweep(sweep::Sweep),
-    /// Check a model's files with no inference
+    /// Check a model's files without running it
     Validate(examine::Validate),
-    /// Measure what this host can really run
+    /// Test which devices and runtimes work on this host
     Doctor(examine::Doctor),
-    /// Manage ONNX Runtime
+    /// Manage the ONNX Runtime library
     #[command(subcommand)]
     Runtime(RuntimeCommand),
     /// Print the JSON Schema of a run file
     Schema,
-    /// Print a shell's completion script
+    /// Print a shell completion script
     Completions { shell: clap_complete::Shell },
     /// Print the manual page
     Man,
@@ -82,19 +85,19 @@ enum Command {
 
 #[derive(Subcommand)]
 enum RuntimeCommand {
-    /// Fetch ONNX Runtime's official wheel with pip, and keep its libraries in your data folder
+    /// Download the official ONNX Runtime wheel with pip, and install its libraries in your data folder
     Install {
-        /// A GPU build that suits this host's driver
+        /// Install a CUDA build that is compatible with this host's driver
         #[arg(long)]
         cuda: bool,
-        /// This version, such as 1.23.2, and not the newest that suits
-        #[arg(long, value_name = "V")]
+        /// Install this version, such as 1.23.2 [default: the newest compatible version]
+        #[arg(long)]
         version: Option<String>,
     },
 }
 
 pub fn main() -> ExitCode {
-    let bug = || Err(Failure::could_not_run("driftgate itself failed", "please report this bug, with the lines above"));
+    let bug = || Err(Failure::could_not_run("driftgate itself failed", "please report this bug with the output above"));
     let outcome = std::panic::catch_unwind(run).unwrap_or_else(|_| bug()).unwrap_or_else(|failure| {
         let _ = Screen::show(true, |screen| screen.failure(&failure, None));
         failure.outcome
@@ -108,7 +111,7 @@ fn run() -> Result<Outcome> {
     let retract = |failure: &Failure| stale::retract_passes(&definition, &words, failure);
     let cli = Cli::try_parse_from(&words).unwrap_or_else(|error| {
         if error.use_stderr() {
-            retract(&Failure::usage("the command line was not understood", "correct it"));
+            retract(&Failure::usage("the command line is invalid", "fix its arguments; see --help"));
         }
         error.exit()
     });
@@ -116,14 +119,14 @@ fn run() -> Result<Outcome> {
     dispatch(cli).inspect_err(retract)
 }
 
-/// The last value of a flag wins, so that a suggested command can add to an earlier one.
+/// A repeated flag is only a warning: the last value wins, so that a suggested command can extend an earlier one.
 fn warn_of_overridden(command: &clap::Command, words: &[OsString]) {
     let given = stale::flag_values(words);
     let single = command.get_arguments().filter(|argument| matches!(argument.get_action(), clap::ArgAction::Set));
     for flag in single.filter_map(clap::Arg::get_long) {
         let values: HashSet<&String> = given.iter().filter(|(name, _)| name == flag).map(|(_, value)| value).collect();
         if values.len() > 1 {
-            notice(format_args!("warning: --{flag} was given {} values, and only the last one counts", values.len()));
+            notice(format_args!("warning: --{flag} was given {} values, and only the last is used", values.len()));
         }
     }
 }
@@ -131,7 +134,7 @@ fn warn_of_overridden(command: &clap::Command, words: &[OsString]) {
 fn dispatch(cli: Cli) -> Result<Outcome> {
     let stdout = Path::new("-");
     if cli.version && cli.command.is_some() {
-        return Err(Failure::usage("--version runs no command", "give one or the other"));
+        return Err(Failure::usage("--version cannot be used with a command", "give one or the other"));
     }
     if !matches!(cli.command, Some(Command::Worker { .. })) {
         engine::system::exit_on_abort(Outcome::CouldNotRun.exit_code());
@@ -174,12 +177,12 @@ fn install(cuda: bool, version: Option<&str>) -> Result<()> {
     let used = engine::library::OrtLibrary::find(None);
     if used.path != installed {
         let (path, source) = (used.path.display(), used.source);
-        notice(format_args!("warning: {path} comes first, from {source}; --ort-lib chooses another"));
+        notice(format_args!("warning: {path} (from {source}) takes precedence; use --ort-lib to override it"));
     }
     files::write_text(Path::new("-"), &format!("{}\n", installed.display()))
 }
 
-/// One page, with a part for each command.
+/// Writes one man page, with a section for each command.
 fn manual(out: &mut dyn std::io::Write) -> std::io::Result<()> {
     let mut command =
         Cli::command().version(env!("CARGO_PKG_VERSION")).disable_version_flag(true).disable_help_subcommand(true);

@@ -1,4 +1,4 @@
-//! Where the reports go, and keeping a stale pass from being left there.
+//! Writes the reports, without overwriting an input or leaving a stale pass behind.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use crate::report::{Format, ReportFiles, json};
 use crate::util::{Failure, Outcome, Result, files};
 use crate::{input, report, run};
 
-/// A reference or a file of requests, which a slip of `--report` for `--reference` would lose.
+/// Whether this is a reference or a requests file, which mistyping `--report` for `--reference` would destroy.
 fn holds_cases(path: &Path) -> bool {
     let is_report = files::start_of(path).starts_with("{\n  \"passed\"");
     let is_input = || match run::read_saved(path) {
@@ -25,7 +25,7 @@ impl Outputs {
         [&self.report, &self.junit, &self.markdown, &self.html].into_iter().flatten()
     }
 
-    /// Each JSON report's file, with the comparison and the host that it is of.
+    /// The path of each JSON report, with the indices of its comparison and its host.
     fn report_files(&self, comparisons: &[Comparison], kind: ReportFiles) -> Vec<(PathBuf, usize, usize)> {
         let Some(report) = &self.report else { return Vec::new() };
         if matches!(kind, ReportFiles::OneRun | ReportFiles::Diff) {
@@ -41,45 +41,39 @@ impl Outputs {
         paths
     }
 
-    /// No output may replace an input, or another output.
+    /// Fails if an output would overwrite an input or another output.
     pub fn check(&self, pending: &[Comparison], kind: ReportFiles, inputs: &[PathBuf]) -> Result<()> {
         let needs_folder = matches!(kind, ReportFiles::ByModel | ReportFiles::ByGpu);
         if needs_folder && self.report.as_deref().is_some_and(files::is_stdout) {
-            return Err(Failure::usage(
-                "with several packages or cards, --report names a folder",
-                "give a folder in place of -",
-            ));
+            let message = "with several models or GPUs, --report must be a folder";
+            return Err(Failure::usage(message, "give a folder instead of -"));
         }
         let reports = self.report_files(pending, kind).into_iter().map(|(path, ..)| path);
         let outputs: Vec<PathBuf> =
             reports.chain([&self.junit, &self.markdown, &self.html].into_iter().flatten().cloned()).collect();
         for (index, output) in outputs.iter().enumerate() {
             if holds_cases(output) {
-                return Err(Failure::usage(
-                    format!("{} is a reference or a file of requests, and would be replaced", output.display()),
-                    "to check against it, use --reference; write the report to a file of its own",
-                ));
+                let message = format!("{} is a reference or requests file, and would be overwritten", output.display());
+                return Err(Failure::usage(message, "use --reference to check against it, or write elsewhere"));
             }
             let inputs = inputs.iter().filter(|_| !files::is_stream(output));
             let is_taken = inputs.chain(&outputs[..index]).any(|other| files::same_file(output, other));
             if is_taken && output != Path::new("/dev/null") {
-                return Err(Failure::usage(
-                    format!("{} is an input or another output, and would be replaced", output.display()),
-                    "write each report to a file of its own",
-                ));
+                let message = format!("{} is an input or another output, and would be overwritten", output.display());
+                return Err(Failure::usage(message, "write each report to a separate file"));
             }
         }
         Ok(())
     }
 
-    /// Writes `pending`, which says that the run did not finish: that is what a killed gate leaves.
+    /// Writes placeholder reports that say the run did not finish, so that a killed process leaves no old pass behind.
     pub fn reserve(&self, pending: &[Comparison], kind: ReportFiles) -> Result<()> {
         if let (ReportFiles::ByModel | ReportFiles::ByGpu, Some(folder)) = (kind, &self.report) {
-            // A nested package's report is nested too.
+            // A model in a subfolder gets its report in a subfolder too.
             for (path, ..) in self.report_files(pending, kind) {
                 fs::create_dir_all(path.with_file_name("")).map_err(|error| files::unwritable(folder, &error))?;
             }
-            // A card that is gone must not keep its pass.
+            // A GPU that has disappeared must not keep its old passing report.
             for comparison in pending.iter().filter(|_| kind == ReportFiles::ByGpu) {
                 let later_gpus = (1..).map(|gpu| folder.join(format!("{}.cuda{gpu}.json", comparison.title)));
                 for path in later_gpus.take_while(|path| path.exists()) {
@@ -90,7 +84,7 @@ impl Outputs {
         self.write_where(pending, kind, |path| path.is_dir() || !files::is_stream(path))
     }
 
-    /// Tries every file, and gives the first failure.
+    /// Tries to write every `wanted` file, and returns the first failure.
     fn write_where(&self, comparisons: &[Comparison], kind: ReportFiles, wanted: fn(&Path) -> bool) -> Result<()> {
         let texts = [(&self.junit, Format::Junit), (&self.markdown, Format::Markdown), (&self.html, Format::Html)];
         let mut results = Vec::new();
@@ -121,7 +115,7 @@ impl Outputs {
         Self { report: None, junit: None, markdown: None, html: None, ..self }
     }
 
-    /// The last step of a command. A report that cannot be written fails it, and the other reports then say so.
+    /// Writes the reports and prints the result. If a report cannot be written, the command and the other reports fail.
     pub fn deliver(&self, mut comparisons: Vec<Comparison>, kind: ReportFiles) -> Result<Outcome> {
         if self.redact.is_on() {
             comparisons = comparisons.into_iter().map(Comparison::redacted).collect();

@@ -1,4 +1,4 @@
-//! `record`. It writes nothing unless the whole run is sound, so an old reference is never lost to a failure.
+//! `record`. It writes nothing unless the whole run is valid, so a failure never destroys an old reference.
 
 use std::path::PathBuf;
 
@@ -18,20 +18,20 @@ use crate::{input, model};
 
 #[derive(Args)]
 pub struct Record {
-    /// A model's folder, an .onnx or .gguf file, or a package's manifest
+    /// The model: a Hugging Face folder, an .onnx or .gguf file, or a decision package
     #[arg(value_name = "MODEL")]
     model: Option<PathBuf>,
     #[command(flatten)]
     destination: DestinationArgs,
     #[command(flatten)]
     refusals: RefusalArgs,
-    /// Leave the requests' text out. Checking against such a run needs --requests
+    /// Leave the text of the requests out of the reference. Checking against it then needs --requests
     #[arg(long, action = clap::ArgAction::SetTrue)]
     redact: Toggle,
     #[command(flatten)]
     keep: KeepArgs,
-    /// A probability that you act on: --keep keeps the cases nearest to it (repeatable)
-    #[arg(long, value_name = "[QUESTION=]P")]
+    /// A probability threshold that your application uses, so that --keep prefers cases near it (repeatable)
+    #[arg(long, value_name = "[NAME=]P")]
     threshold: Option<Vec<Threshold>>,
     #[command(flatten)]
     run: RunArgs,
@@ -56,21 +56,21 @@ impl Record {
 
 pub fn record(options: &Options) -> Result<()> {
     let (arguments, DestinationArgs { output, into_package, force }) = (&options.run, &options.destination);
-    let package = options.model.as_ref().map(|path| StoredModel::open(path, &arguments.files.options())).transpose()?;
-    let target = arguments.recording_target(package.as_ref().map(StoredModel::engine))?;
-    let task = package.as_ref().map(StoredModel::task).or(arguments.files.task).unwrap_or_default();
-    let mut cases = match (arguments.traffic(), &package) {
+    let stored = options.model.as_ref().map(|path| StoredModel::open(path, &arguments.files.options())).transpose()?;
+    let target = arguments.recording_target(stored.as_ref().map(StoredModel::engine))?;
+    let task = stored.as_ref().map(StoredModel::task).or(arguments.files.task).unwrap_or_default();
+    let mut cases = match (arguments.traffic(), &stored) {
         (Some(traffic), _) => traffic.cases(task)?,
-        (None, Some(package)) => package.usual_cases()?,
+        (None, Some(stored)) => stored.usual_cases()?,
         (None, None) => input::builtin_cases(task, false),
     };
-    let destination = destination(options, package.as_ref())?;
+    let destination = destination(options, stored.as_ref())?;
     let malformed = cases.extract_if(.., |case| into_package.is_on() && !case.request.is_well_formed());
     let ids = Vec::from_iter(malformed.map(|case| case.id));
     if !ids.is_empty() {
-        notice(format!("leaving out malformed requests, on which `noulxp check` would stop: {}", some_of(ids, 5)));
+        notice(format!("leaving out malformed requests that would stop `noulxp check`: {}", some_of(ids, 5)));
     }
-    let model = package.as_ref().filter(|_| target.uses_model(task)).map(|it| it.model(None)).transpose()?;
+    let model = stored.as_ref().filter(|_| target.uses_model(task)).map(|it| it.model(None)).transpose()?;
     let thresholds = options.policy.threshold.as_deref().unwrap_or_default();
     let recorder = Recorder {
         allow_refusals: options.refusals.allow_refusals.is_on(),
@@ -79,7 +79,7 @@ pub fn record(options: &Options) -> Result<()> {
         will_save: true,
         ..Recorder::new(&target, model.as_ref())
     };
-    let run = recorder.ask(package.as_ref(), &cases, RunContext { task, ..arguments.context() });
+    let run = recorder.run(stored.as_ref(), &cases, RunContext { task, ..arguments.context() });
     for line in run.runtime.log.iter().filter(|_| !recorder.redact).flat_map(|log| log.lines()) {
         notice(format_args!("the command said: {line}"));
     }
@@ -89,25 +89,26 @@ pub fn record(options: &Options) -> Result<()> {
     let run = reference?;
     if model.is_some_and(|model| model.weights.is_quantized()) && run.runtime.precision == Some(Precision::Float32) {
         notice(
-            "note: at `fast`, a quantized model often fails against its own float32 answers; `driftgate explain` then shows the choices",
+            "note: at --precision fast, a quantized model often fails against its own float32 answers; \
+             if it does, `driftgate explain` shows your options",
         );
     }
     for weakness in weakness(&run, &Policy::default()).map(|it| it.message).into_iter().chain(mostly_refusals(&run)) {
         notice(format_args!("warning: {weakness}"));
     }
-    match (output, &package) {
+    match (output, &stored) {
         (Some(path), _) if force.is_on() => files::write_json(path, &run)?,
         (Some(path), _) => files::create_json(path, &run)?,
-        (None, package) => package.iter().try_for_each(|package| package.store_conformance(&run))?,
+        (None, stored) => stored.iter().try_for_each(|stored| stored.store_conformance(&run))?,
     }
     Screen::show(on_stderr, |screen| screen.recording(&run, &destination.display().to_string()))
 }
 
-/// Finds out before the work starts that the result can be saved.
-fn destination(options: &Options, package: Option<&StoredModel>) -> Result<PathBuf> {
-    let path = match (&options.destination.output, package) {
+/// Returns the output path, after checking that it can be written, so that a bad path fails before the run.
+fn destination(options: &Options, stored: Option<&StoredModel>) -> Result<PathBuf> {
+    let path = match (&options.destination.output, stored) {
         (Some(path), _) => path.clone(),
-        (None, Some(package)) => package.path().join(package.conformance_name()?),
+        (None, Some(stored)) => stored.path().join(stored.conformance_name()?),
         (None, None) => unreachable!("--into-package needs a model"),
     };
     let traffic = options.run.traffic().into_iter().flat_map(|traffic| traffic.files());
@@ -115,10 +116,8 @@ fn destination(options: &Options, package: Option<&StoredModel>) -> Result<PathB
     let mut inputs = model_files.chain(traffic).chain(options.run.files.options().files());
     let is_file = !files::is_stream(&path);
     if is_file && options.destination.output.is_some() && inputs.any(|input| files::same_file(&input, &path)) {
-        return Err(Failure::usage(
-            format!("{} is an input, and would be replaced", path.display()),
-            "record to a file of its own",
-        ));
+        let message = format!("{} is an input, and would be overwritten", path.display());
+        return Err(Failure::usage(message, "choose a different output file"));
     }
     if is_file && path.exists() && !options.destination.force.is_on() {
         return Err(files::already_exists(&path));

@@ -1,4 +1,4 @@
-//! `renew`: what a new version of the model changes, and a new reference only when that is accepted.
+//! `renew`: shows what a new version of the model changes, and replaces the reference only if that is accepted.
 
 use std::path::{Path, PathBuf};
 
@@ -16,10 +16,10 @@ use crate::verdict::JudgedRun;
 
 #[derive(Args)]
 pub struct Renew {
-    /// The new version: a model's folder, an .onnx or .gguf file, or a package's manifest
+    /// The new version of the model: a Hugging Face folder, an .onnx or .gguf file, or a decision package
     #[arg(value_name = "MODEL")]
     model: Option<PathBuf>,
-    /// The old version's reference, whose requests are asked again
+    /// The old version's reference. Its requests are run again on the new version
     #[arg(long, value_name = "FILE")]
     reference: Option<PathBuf>,
     /// Replace the reference with the new answers
@@ -43,7 +43,7 @@ impl Renew {
         let against = ReferenceArgs { reference, ..ReferenceArgs::default() };
         let typed = Options { model, against, refusals, run, policy, outputs, ..Options::default() };
         let all = config.merge(typed, Purpose::Renew { accept })?;
-        // The gates share their reports, so one that is private makes them all so.
+        // The gates share their reports, so if one gate is redacted, they all are.
         let outputs =
             all.iter().map(|it| &it.options.outputs).max_by_key(|it| it.redact.is_on()).expect("there is a gate");
         let kind = if all.len() > 1 { ReportFiles::ByModel } else { ReportFiles::OneRun };
@@ -66,10 +66,10 @@ impl Renew {
         let (refusals, new): (Vec<Table>, Vec<_>) =
             recordings.into_iter().flatten().map(|it| (it.refusals, it.reference.ok())).unzip();
         Screen::show(outputs.takes_stdout(), |screen| refusals.iter().for_each(|table| screen.table(table)))?;
-        // All or none, so that a team's references are never of two versions.
+        // Replace all references or none, so that they never mix two versions.
         let Some(new) = new.into_iter().collect::<Option<Vec<Run>>>().filter(|_| outcome <= Outcome::Differs) else {
-            let message = "the new answers are not sound, so no reference was replaced";
-            return Err(Failure::new(outcome.max(Outcome::Differs), message, "mend what failed above"));
+            let message = "the new answers are not valid, so no reference was replaced";
+            return Err(Failure::new(outcome.max(Outcome::Differs), message, "fix the failures above"));
         };
         for (path, run) in sources.iter().flat_map(|sources| &sources.reference).zip(new) {
             files::write_json(path, &run)?;
@@ -95,7 +95,7 @@ fn compare(merged: &Merged, sources: &Sources, accept: bool) -> Result<(Comparis
         ..Recorder::new(&target, subject.model.as_ref())
     };
     let run =
-        recorder.ask(sources.opened(), &previous.cases()?, RunContext { task: previous.task, ..arguments.context() });
+        recorder.run(sources.opened(), &previous.cases()?, RunContext { task: previous.task, ..arguments.context() });
     let recording = accept.then(|| recorder.make_reference(run.clone()));
     let (title, hosts) = (sources.title.clone(), vec![JudgedRun::new(run, Some(&subject.reference), &policy)]);
     let comparison =
@@ -103,16 +103,17 @@ fn compare(merged: &Merged, sources: &Sources, accept: bool) -> Result<(Comparis
     Ok((merged.with_suggestions(sources, true, comparison), recording))
 }
 
-/// Only the model's own code shows a faulty export, so its answers must not give way to a weaker kind.
+/// Only answers from the model's original code can reveal a faulty export, so a reference must be renewed the same way
+/// that it was recorded.
 fn check_kind(path: &Path, old: &Run, new: TargetKind) -> Result<()> {
     if old.runtime.target == new && !model::is_package(path) {
         return files::check_writable(path);
     }
     let next = match old.runtime.target {
-        TargetKind::Command => "give the --command that recorded it",
-        TargetKind::Url => "give the --url that recorded it",
+        TargetKind::Command => "pass the --command that recorded it",
+        TargetKind::Url => "pass the --url that recorded it",
         TargetKind::Local => "leave out --url and --command",
-        TargetKind::Imported => "write it again with the tool that made it, or `driftgate record` a new file",
+        TargetKind::Imported => "regenerate it with the tool that made it, or use `driftgate record` for a new file",
     };
-    Err(Failure::usage(format!("{} was recorded in another way, so this run cannot replace it", path.display()), next))
+    Err(Failure::usage(format!("{} was recorded differently, so this run cannot replace it", path.display()), next))
 }

@@ -1,4 +1,4 @@
-//! From merged options to the values that the rest of the program takes. The defaults are here.
+//! Converts merged options into the values that the rest of the program uses, and applies the defaults.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -24,26 +24,22 @@ fn pairs(list: &Option<Vec<Assignment>>) -> impl Iterator<Item = (String, String
 }
 
 impl LibraryArgs {
-    /// `engines` are those of the packages at hand, if any. A flag that would change nothing is refused.
+    /// `engines` lists the engines of the given models, if any. A flag that would have no effect is rejected.
     pub fn options(&self, device: Device, engines: &[Engine]) -> Result<LocalOptions> {
-        let lacks = |engine| !engines.is_empty() && !engines.contains(&engine);
-        if self.cpu_variant.is_some() && lacks(Engine::Llama) {
-            return Err(Failure::usage(
-                "--cpu-variant is for GGUF packages: ONNX Runtime chooses its own kernels",
-                "leave it out",
-            ));
+        let missing = |engine| !engines.is_empty() && !engines.contains(&engine);
+        if self.cpu_variant.is_some() && missing(Engine::Llama) {
+            let message = "--cpu-variant applies only to GGUF models; ONNX Runtime chooses its own kernels";
+            return Err(Failure::usage(message, "leave it out"));
         }
         let provider_options: Assignments = pairs(&self.provider_option).collect();
         let on_cuda = device.is_cuda() || device == Device::CudaAll;
         let names_provider = on_cuda || (device != Device::Cpu && device.onnx_provider().is_some());
-        if (self.provider_lib.is_some() || !provider_options.is_empty()) && (lacks(Engine::Onnx) || !names_provider) {
-            return Err(Failure::usage(
-                "--provider-option and --provider-lib are for an ONNX package, on a provider that --device names",
-                "name it, as in --device webgpu, or leave them out",
-            ));
+        if (self.provider_lib.is_some() || !provider_options.is_empty()) && (missing(Engine::Onnx) || !names_provider) {
+            let message = "--provider-option and --provider-lib need an ONNX model and a provider set by --device";
+            return Err(Failure::usage(message, "select one, such as --device webgpu, or leave these flags out"));
         }
         if on_cuda && provider_options.contains_key("device_id") {
-            return Err(Failure::usage("--provider-option device_id would overrule --device", "use --device cuda:N"));
+            return Err(Failure::usage("--provider-option device_id conflicts with --device", "use --device cuda:N"));
         }
         Ok(LocalOptions {
             device,
@@ -59,7 +55,7 @@ impl LibraryArgs {
 }
 
 impl RunArgs {
-    /// The rules between flags hold for keys too, so they are checked once the layers are merged.
+    /// Checks which flags may be combined. This runs after merging, since the rules also apply to config keys.
     pub fn validate(&self) -> Result<()> {
         let TargetArgs { local, url, server, command, libraries, .. } = &self.target;
         self.traffic.only_if(self.traffic.requests.is_some(), "needs --requests")?;
@@ -67,7 +63,7 @@ impl RunArgs {
         if url.is_some() && command.is_some() {
             return Err(Failure::usage("--url cannot be used with --command", "give one or the other"));
         }
-        // A pass must not seem to cover what a server or a command never saw.
+        // A server or a command never sees the local settings, so a pass must not appear to cover them.
         let (is_local, problem) = (!self.target.is_remote(), "cannot be used with --url or --command");
         local.only_if(is_local, problem).and(libraries.only_if(is_local, problem))
     }
@@ -77,22 +73,22 @@ impl RunArgs {
         Some(Traffic { path: requests?, field, questions })
     }
 
-    /// A model against a reference, on all of its cases.
+    /// The inputs for checking a model against all of a reference's cases.
     pub fn sources(&self, title: String, model: Option<PathBuf>, reference: Option<PathBuf>) -> Sources {
         let (options, requests) = (self.files.options(), self.traffic());
-        let package = model.map(|path| (path.clone(), StoredModel::open(&path, &options)));
-        Sources { title, package, reference, float32: None, requests, options, selection: Selection::default() }
+        let stored = model.map(|path| (path.clone(), StoredModel::open(&path, &options)));
+        Sources { title, stored, reference, float32: None, requests, options, selection: Selection::default() }
     }
 
     pub fn context(&self) -> RunContext {
         RunContext::now(self.target.label.as_ref().map(|label| label.0.as_str()))
     }
 
-    /// `engines` are those of the models at hand: a key that none of them has would change nothing.
+    /// `engines` lists the engines of the given models, to catch settings that none of them has.
     pub fn target(&self, default: Precision, engines: &[Engine]) -> Result<Target> {
         let (arguments, device) = (&self.target, self.target.device.clone());
         if self.files.weights.is_some() && arguments.is_remote() {
-            return Err(Failure::usage("a server or a command would never see --weights", "leave it out"));
+            return Err(Failure::usage("--weights cannot be used with --url or --command", "leave it out"));
         }
         let place = match (&arguments.url, &arguments.command) {
             (Some(url), _) => Place::Url(arguments.server.server(url, &self.files.options())?, device),
@@ -102,15 +98,15 @@ impl RunArgs {
         Ok(Target { place, timeout: arguments.timeout.as_ref().map_or(TIMEOUT, |it| it.0) })
     }
 
-    /// For a reference, which is one run.
+    /// The target for recording a reference, which must be a single run.
     pub fn recording_target(&self, engine: Option<Engine>) -> Result<Target> {
         if self.target.device == Some(Device::CudaAll) {
-            return Err(Failure::usage("a reference is one run", "name one card, as --device cuda:N"));
+            return Err(Failure::usage("cannot record on cuda:all", "select one GPU with --device cuda:N"));
         }
         self.target(Precision::Float32, engine.as_slice())
     }
 
-    /// A reference is the model's own answers at float32 on a CPU, wherever its gate then runs.
+    /// A reference is recorded at float32 on the CPU with the model's own weights, wherever its gate runs later.
     pub fn for_recording(&self) -> Self {
         let TargetArgs { local, timeout, libraries: LibraryArgs { ort_lib, backends, .. }, .. } = self.target.clone();
         let local = LocalArgs { threads: local.threads, ..LocalArgs::default() };
@@ -120,7 +116,7 @@ impl RunArgs {
     }
 
     pub fn float32_on_cpu(&self) -> Target {
-        self.for_recording().recording_target(None).expect("none of the options that are left can be refused")
+        self.for_recording().recording_target(None).expect("the remaining options are always valid")
     }
 }
 
@@ -129,11 +125,9 @@ impl ServerArgs {
         let name = self.token_env.as_deref().unwrap_or(TOKEN_VARIABLE);
         let token = std::env::var(name).ok().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty());
         if token.is_none() && self.token_env.is_some() {
-            // The name is not repeated: it may be the token itself, given by mistake.
-            return Err(Failure::usage(
-                "the variable that --token-env names is not set",
-                "give the variable's name, not its value",
-            ));
+            // Do not print the name: it may be the token itself, passed by mistake.
+            let message = "the environment variable named by --token-env is not set";
+            return Err(Failure::usage(message, "give the variable's name, not its value"));
         }
         let mut server = Server::at(url, token)?;
         (server.api, server.model, server.wait) =
@@ -168,11 +162,11 @@ impl TargetArgs {
         for key in options.assignments.keys().filter(|key| Key::named(key).is_some_and(|key| !applies(key))) {
             let engine = engines[0];
             if pairs(set).any(|(set, _)| set == *key) {
-                let next = format!("its keys are {}", Key::list(engine.keys()));
-                return Err(Failure::usage(format!("--set {key} is no setting of {}", engine.name()), next));
+                let next = format!("its settings are {}", Key::list(engine.keys()));
+                return Err(Failure::usage(format!("--set {key} is not a setting of {}", engine.name()), next));
             }
             // Scripts written for `noulxp check` pass these flags whatever the model, so they are not an error.
-            notice(format_args!("warning: --{} does nothing in {}", key.replace('_', "-"), engine.name()));
+            notice(format_args!("warning: --{} has no effect in {}", key.replace('_', "-"), engine.name()));
         }
         Ok(options)
     }

@@ -1,4 +1,4 @@
-//! A command that ends before it has written its reports must not leave an earlier pass in their place.
+//! A command that exits before writing its reports must not leave an earlier passing report in their place.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -13,7 +13,8 @@ use crate::util::{Failure, files};
 use crate::verdict::Policy;
 use crate::{model, run};
 
-/// The command line may not have parsed, so this goes by its words alone, and touches nothing but a passing report.
+/// Overwrites earlier passing reports with `failure`, and touches no other file. It works from the raw arguments,
+/// because the command line may not have parsed.
 pub fn retract_passes(definition: &Command, words: &[OsString], failure: &Failure) {
     let kind = match words.get(1).and_then(|command| command.to_str()) {
         Some("check" | "explain" | "renew") => ReportFiles::OneRun,
@@ -22,11 +23,11 @@ pub fn retract_passes(definition: &Command, words: &[OsString], failure: &Failur
     };
     let flags = flag_values(words);
     let config = flags.iter().rfind(|(flag, _)| flag == "config").map_or(config::FILE_NAME, |(_, path)| path);
-    let is_of_gates = kind != ReportFiles::Diff && is_for_gates(definition, words);
-    let of_gates = if is_of_gates { config::strings_in(Path::new(config)) } else { Vec::new() };
+    let uses_gates = kind != ReportFiles::Diff && is_for_gates(definition, words);
+    let config_values = if uses_gates { config::strings_in(Path::new(config)) } else { Vec::new() };
     let as_output = |(flag, value): &(String, String)| Some((Format::of_flag(flag)?, PathBuf::from(value)));
-    let outputs = Vec::from_iter(flags.iter().chain(&of_gates).filter_map(as_output));
-    // Every other word may be an input.
+    let outputs = Vec::from_iter(flags.iter().chain(&config_values).filter_map(as_output));
+    // Any other argument may be an input.
     let mut others: Vec<PathBuf> = words[2..].iter().map(|word| without_flag(word).into()).collect();
     for (_, output) in &outputs {
         if let Some(index) = others.iter().position(|other| other == output) {
@@ -41,7 +42,7 @@ pub fn retract_passes(definition: &Command, words: &[OsString], failure: &Failur
     let chosen: Vec<&String> = flags.iter().filter(|(flag, _)| flag == "gate").map(|(_, name)| name).collect();
     let failed = [Comparison::failed("driftgate".into(), RunContext::now(None), failure.clone(), &Policy::default())];
     for (format, output) in &outputs {
-        let paths = match (output.is_dir(), is_of_gates) {
+        let paths = match (output.is_dir(), uses_gates) {
             (true, true) => [reports_of_gates(output, &chosen), reports_in(output, &others)].concat(),
             (true, false) => reports_in(output, &others),
             (false, _) => vec![output.clone()],
@@ -57,24 +58,24 @@ fn without_flag(word: &OsString) -> OsString {
     value.map_or(word.clone(), |(_, value)| value.into())
 }
 
-/// With the file of gates unread, their names are unknown.
+/// The config file may be invalid, so the gates' reports are found by their contents instead of by name.
 fn reports_of_gates(folder: &Path, chosen: &[&String]) -> Vec<PathBuf> {
     let is_chosen = |gate: String| chosen.is_empty() || chosen.contains(&&gate);
-    let is_of_a_gate = |path: &PathBuf| run::read_saved(path).is_ok_and(|run| run.gate.is_some_and(is_chosen));
-    files::entries(folder).unwrap_or_default().into_iter().filter(is_of_a_gate).collect()
+    let is_gate_report = |path: &PathBuf| run::read_saved(path).is_ok_and(|run| run.gate.is_some_and(is_chosen));
+    files::entries(folder).unwrap_or_default().into_iter().filter(is_gate_report).collect()
 }
 
 /// The files that a check of `paths` would have written in `folder`.
 fn reports_in(folder: &Path, paths: &[PathBuf]) -> Vec<PathBuf> {
     let mut reports = Vec::new();
-    for package in model::discover(paths).packages {
-        let cards = (0..).map(|card| folder.join(format!("{}.cuda{card}.json", package.name)));
-        reports.extend(cards.take_while(|path| path.exists()).chain([folder.join(format!("{}.json", package.name))]));
+    for found in model::discover(paths).packages {
+        let per_gpu = (0..).map(|gpu| folder.join(format!("{}.cuda{gpu}.json", found.name)));
+        reports.extend(per_gpu.take_while(|path| path.exists()).chain([folder.join(format!("{}.json", found.name))]));
     }
     reports
 }
 
-/// Whether its reports would have been those of gates, as far as it parses.
+/// Whether the command would have used the config file's gates, judging by as much of it as parses.
 fn is_for_gates(definition: &Command, words: &[OsString]) -> bool {
     let matches = definition.clone().ignore_errors(true).try_get_matches_from(words);
     let Some((_, matches)) = matches.ok().and_then(|mut matches| matches.remove_subcommand()) else { return false };
@@ -82,7 +83,7 @@ fn is_for_gates(definition: &Command, words: &[OsString]) -> bool {
     has("config") || !(has("model") || has("models") || (has("reference") && (has("url") || has("command"))))
 }
 
-/// Each flag among `words` with the value that follows it, written either way.
+/// Each flag in `words` with its value, from either `--flag value` or `--flag=value`.
 pub fn flag_values(words: &[OsString]) -> Vec<(String, String)> {
     let words =
         Vec::from_iter(words.iter().map(|word| word.to_string_lossy().into_owned()).take_while(|word| word != "--"));

@@ -1,4 +1,4 @@
-//! `sweep`.
+//! `sweep`: compares the variants of a model at each precision.
 
 use std::cmp::Reverse;
 use std::path::PathBuf;
@@ -18,19 +18,19 @@ use crate::{model, report};
 
 #[derive(Args)]
 pub struct Sweep {
-    /// The variants of one model: files, packages, or a folder of them
+    /// The variants of one model to compare: model files, model folders, or a folder of them
     #[arg(value_name = "MODEL", required = true)]
     models: Vec<PathBuf>,
-    /// A run or a conformance file [default: the largest model's own, else its answers at float32]
+    /// A recorded run or conformance file [default: the largest model's conformance file, or its float32 answers]
     #[arg(long, value_name = "FILE")]
     reference: Option<PathBuf>,
-    /// Write the table as JSON
+    /// Write the results as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
-    /// Write it as Markdown
+    /// Write the results as a Markdown table
     #[arg(long, value_name = "FILE")]
     markdown: Option<PathBuf>,
-    /// Write it as a page, with a plot
+    /// Write the results as an HTML page with a plot
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
     #[command(flatten)]
@@ -43,21 +43,21 @@ impl Sweep {
     pub fn run(&self) -> Result<Outcome> {
         self.run.validate()?;
         let found = model::variants(&self.models);
-        notice_left_out(&found.left_out, "as holding no model");
+        notice_left_out(&found.left_out, "since no model was found there");
         let open = |Located { path, name }| Ok((name, StoredModel::open(&path, &self.run.files.options())?));
-        let packages: Vec<(String, StoredModel)> = found.packages.into_iter().map(open).collect::<Result<_>>()?;
-        let outputs = self.outputs(&packages)?;
+        let variants: Vec<(String, StoredModel)> = found.packages.into_iter().map(open).collect::<Result<_>>()?;
+        let outputs = self.outputs(&variants)?;
 
-        let engines: Vec<_> = packages.iter().map(|(_, package)| package.engine()).collect();
+        let engines: Vec<_> = variants.iter().map(|(_, stored)| stored.engine()).collect();
         let target = self.run.target(Precision::Fast, &engines)?;
         let options = target.local().filter(|options| options.device != Device::CudaAll).ok_or_else(|| {
-            Failure::usage("sweep times the local runtime, on one device", "leave out --url, --command and cuda:all")
+            Failure::usage("sweep only runs locally, on one device", "leave out --url, --command and cuda:all")
         })?;
         let precisions =
             self.run.target.local.precision.as_ref().map_or(Precision::value_variants(), std::slice::from_ref);
         let policy = &self.policy.policy();
-        let reference = &self.reference(&packages, policy)?;
-        let sweep = Bench { target: &target, options, precisions, reference, policy }.sweep(&packages)?;
+        let reference = &self.reference(&variants, policy)?;
+        let sweep = Bench { target: &target, options, precisions, reference, policy }.sweep(&variants)?;
 
         self.report.iter().try_for_each(|path| files::write_json(path, &sweep))?;
         self.markdown.iter().try_for_each(|path| files::write_text(path, &report::sweep::as_markdown(&sweep)))?;
@@ -66,21 +66,21 @@ impl Sweep {
         Ok(sweep.outcome())
     }
 
-    /// Finds out before the work starts that they can be written, and replace no input.
-    fn outputs(&self, packages: &[(String, StoredModel)]) -> Result<Outputs> {
+    /// Checks before the run that the outputs can be written, and do not overwrite an input.
+    fn outputs(&self, variants: &[(String, StoredModel)]) -> Result<Outputs> {
         let (report, markdown, html) = (self.report.clone(), self.markdown.clone(), self.html.clone());
         let outputs = Outputs { report, markdown, html, ..Outputs::default() };
         let given = self.reference.iter().cloned().chain(self.run.traffic().into_iter().flat_map(|it| it.files()));
-        let inputs: Vec<PathBuf> = packages.iter().flat_map(|(_, package)| package.files()).chain(given).collect();
+        let inputs: Vec<PathBuf> = variants.iter().flat_map(|(_, stored)| stored.files()).chain(given).collect();
         outputs.check(&[], ReportFiles::Diff, &inputs)?;
         outputs.paths().try_for_each(|path| files::check_writable(path))?;
         Ok(outputs)
     }
 
-    fn reference(&self, packages: &[(String, StoredModel)], policy: &Policy) -> Result<Reference> {
+    fn reference(&self, variants: &[(String, StoredModel)], policy: &Policy) -> Result<Reference> {
         let size =
-            |package: &StoredModel| package.files().iter().flat_map(std::fs::metadata).map(|it| it.len()).sum::<u64>();
-        let (name, largest) = packages.iter().min_by_key(|(_, it)| Reverse(size(it))).expect("a model was named");
+            |stored: &StoredModel| stored.files().iter().flat_map(std::fs::metadata).map(|it| it.len()).sum::<u64>();
+        let (name, largest) = variants.iter().min_by_key(|(_, it)| Reverse(size(it))).expect("a model was named");
         let records = self.reference.is_none() && (self.run.traffic().is_some() || largest.conformance()?.is_none());
         let sources = self.run.sources(name.clone(), Some(largest.path().to_owned()), self.reference.clone());
         let sources = Sources { float32: records.then(|| self.run.float32_on_cpu()), ..sources };

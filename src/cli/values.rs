@@ -1,4 +1,4 @@
-//! The values of flags. Each is parsed by the same code from a command line and from `driftgate.toml`.
+//! The value types of flags. The same code parses them from the command line and from `driftgate.toml`.
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
@@ -17,8 +17,8 @@ use crate::verdict::Threshold;
 type Parsed<T> = std::result::Result<T, String>;
 
 pub trait Scalar: Clone {
-    /// Whether a higher layer's list adds to a lower one's, and does not replace it.
-    const ADDS_UP: bool = false;
+    /// Whether a higher layer's list is appended to a lower layer's instead of replacing it.
+    const APPENDS: bool = false;
 
     fn parse(text: &str, folder: &Path) -> Parsed<Self>;
 
@@ -27,7 +27,7 @@ pub trait Scalar: Clone {
 
 pub struct Written {
     pub text: String,
-    /// With no secrets.
+    /// The text with secrets masked.
     pub shown: String,
     pub is_path: bool,
 }
@@ -62,7 +62,8 @@ scalars!(parse_choice => Api, BatchCache, Optimization, Pooling, Precision, Task
 
 /// Declares a value that keeps the text that it was parsed from.
 macro_rules! checked_values {
-    ($($name:ident($kind:ty) = $parse:expr, $advice:literal $(, adds_up = $adds_up:literal)? $(, shown = $shown:expr)?;)+) => {$(
+    ($($name:ident($kind:ty) = $parse:expr, $advice:literal
+        $(, appends = $appends:literal)? $(, shown = $shown:expr)?;)+) => {$(
         #[derive(Clone)]
         pub struct $name(pub $kind, String);
 
@@ -76,7 +77,7 @@ macro_rules! checked_values {
         }
 
         impl Scalar for $name {
-            $(const ADDS_UP: bool = $adds_up;)?
+            $(const APPENDS: bool = $appends;)?
 
             fn parse(text: &str, _: &Path) -> Parsed<Self> { text.parse() }
 
@@ -92,13 +93,13 @@ checked_values! {
         "give a number from 0 to 1, such as 0.01 for 1%";
     Seconds(Duration) = |text| text.parse().ok().filter(|&it| it > 0.0 && it < 1e8).map(Duration::from_secs_f64),
         "give a number of seconds above 0";
-    Age(SignedDuration) = age, "give a length of time with its unit, such as 90m, 24h or 7d";
+    Age(SignedDuration) = age, "give a duration with a unit, such as 90m, 24h or 7d";
     Sha256(String) = |text| hex::decode(text).ok().filter(|bytes| bytes.len() == 32).map(hex::encode),
         "give 64 hexadecimal digits";
     Name(String) = |text| (!text.is_empty()).then(|| text.to_owned()), "give a name";
     ShellCommand(String) = |text| Some(text.to_owned()), "", shown = without_secrets;
     Assignment((String, String)) = |text| text.split_once('=').map(|(key, it)| (key.to_owned(), it.to_owned())),
-        "write it as KEY=VALUE", adds_up = true;
+        "write it as KEY=VALUE", appends = true;
 }
 
 fn age(text: &str) -> Option<SignedDuration> {
@@ -107,19 +108,19 @@ fn age(text: &str) -> Option<SignedDuration> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Count<const LEAST: usize, const MOST: usize = { usize::MAX }>(pub usize);
+pub struct Count<const MIN: usize, const MAX: usize = { usize::MAX }>(pub usize);
 
-impl<const LEAST: usize, const MOST: usize> FromStr for Count<LEAST, MOST> {
+impl<const MIN: usize, const MAX: usize> FromStr for Count<MIN, MAX> {
     type Err = String;
 
     fn from_str(text: &str) -> Parsed<Self> {
-        let limit = if MOST == usize::MAX { "up".to_owned() } else { format!("to {MOST}") };
-        let count = text.parse().ok().filter(|count| (LEAST..=MOST).contains(count));
-        count.map(Self).ok_or(format!("give a whole number from {LEAST} {limit}"))
+        let limit = if MAX == usize::MAX { "up".to_owned() } else { format!("to {MAX}") };
+        let count = text.parse().ok().filter(|count| (MIN..=MAX).contains(count));
+        count.map(Self).ok_or(format!("give a whole number from {MIN} {limit}"))
     }
 }
 
-impl<const LEAST: usize, const MOST: usize> Scalar for Count<LEAST, MOST> {
+impl<const MIN: usize, const MAX: usize> Scalar for Count<MIN, MAX> {
     fn parse(text: &str, _: &Path) -> Parsed<Self> {
         text.parse()
     }

@@ -1,4 +1,4 @@
-//! Asking a reference's cases of a target, and judging the answers.
+//! Runs a reference's cases on a target, and judges the answers.
 
 use std::cell::RefCell;
 use std::path::Path;
@@ -18,7 +18,7 @@ use crate::verdict::{Budget, JudgedRun, Policy, Reference, Rounding, Rules};
 pub struct Gate<'a> {
     pub target: &'a Target,
     pub model: Option<&'a Model>,
-    /// The package's own, even where a server answers.
+    /// The decision package's own calibration, even when a server answers.
     pub calibration: Option<&'a Calibration>,
     pub reference: &'a Reference,
     pub policy: &'a Policy,
@@ -27,33 +27,28 @@ pub struct Gate<'a> {
 
 impl Gate<'_> {
     pub fn run(&self) -> JudgedRun {
-        self.ask(self.reference.run.results.iter().collect(), None)
+        self.run_cases(self.reference.run.results.iter().collect(), None)
     }
 
-    /// A saved run in place of a new one. It must be of this package, at these settings.
-    pub fn recall(&self, path: &Path) -> Result<JudgedRun> {
+    /// Loads a saved run instead of making a new one. It must have the same model and settings.
+    pub fn load_run(&self, path: &Path) -> Result<JudgedRun> {
         let run = read_run(path)?;
         let local = self.target.local().zip(self.model);
         let same_settings = local.is_none_or(|(options, model)| was_made_with(&run, options, model));
         if !same_settings || run.redacted || run.package.manifest_sha256 != self.context.package.manifest_sha256 {
-            let message = format!(
-                "{} is redacted, or a run of another package, device or settings than those given",
-                path.display()
-            );
-            return Err(Failure::invalid(
-                message,
-                "give explain the arguments of the check that wrote it, or leave out --from",
-            ));
+            let message = format!("{} is redacted, or used a different model, device or settings", path.display());
+            let next = "pass explain the same arguments as the check that wrote it, or leave out --from";
+            return Err(Failure::invalid(message, next));
         }
         let host = JudgedRun::new(run, Some(self.reference), self.policy);
-        // Only a failure can be taken on trust: a pass must be measured on this host, now.
+        // Only a saved failure is trusted: a pass must be measured again on this host.
         Ok(if host.verdict().passed { self.run() } else { host })
     }
 
-    /// Riskiest cases first, and no more after one fails or a budget is spent.
+    /// Runs the riskiest cases first, and stops when one fails or a budget is spent.
     pub fn run_until_failure(&self) -> JudgedRun {
         let mut order: Vec<(f64, &CaseResult)> =
-            self.reference.run.results.iter().map(|result| (self.safety(result), result)).collect();
+            self.reference.run.results.iter().map(|result| (self.margin(result), result)).collect();
         order.sort_by(|a, b| a.0.total_cmp(&b.0));
         let expected = self.reference.run.by_id();
         let budget = RefCell::new(Budget::for_all(self.policy, &self.reference.run.results));
@@ -68,15 +63,15 @@ impl Gate<'_> {
             budget.spend(expected, &case);
             case.reason.is_some() || budget.is_spent()
         };
-        self.ask(order.into_iter().map(|(_, result)| result).collect(), Some(&fails))
+        self.run_cases(order.into_iter().map(|(_, result)| result).collect(), Some(&fails))
     }
 
-    /// How far a case is from changing a decision. Close calls are also where probabilities move most.
-    fn safety(&self, result: &CaseResult) -> f64 {
+    /// How far a case is from a flip or a threshold. Close calls are also where probabilities drift most.
+    fn margin(&self, result: &CaseResult) -> f64 {
         self.policy.room_in(result, &self.reference.neighbours).fold(1.0, f64::min)
     }
 
-    fn ask(&self, expected: Vec<&CaseResult>, stop_at: StopAt) -> JudgedRun {
+    fn run_cases(&self, expected: Vec<&CaseResult>, stop_at: StopAt) -> JudgedRun {
         let cases: Vec<_> = expected.into_iter().filter_map(CaseResult::case).collect();
         let run = self.target.ask(self.model, Some(&self.reference.run), &cases, stop_at, self.context.clone());
         JudgedRun::new(run, Some(self.reference), self.policy)
@@ -88,7 +83,7 @@ fn was_made_with(run: &Run, options: &LocalOptions, model: &Model) -> bool {
     let Some(device) = runtime.device() else { return false };
     let Ok(settings) = options.settings(model.weights.baseline(), &device) else { return false };
     let mut keys = model.weights.engine().keys().iter().filter(|&&key| device.uses(key));
-    // An older driftgate's run lacks the newer keys.
+    // A run from an older release does not have the newer settings.
     let is_unset = |key: Key| !options.assignments.contains_key(key.name());
     keys.all(|&key| runtime.setting(key).map_or(is_unset(key), |value: String| value == settings.get(key)))
         && options.device.is_claimed_by(&runtime.device)
@@ -98,12 +93,13 @@ fn was_made_with(run: &Run, options: &LocalOptions, model: &Model) -> bool {
 
 type Findings = (JudgedRun, Option<Explanation>);
 
+/// Checks a model against its reference on each requested GPU. Errors become failed results, so none is lost.
 pub struct Job<'a> {
-    /// Or what keeps any model from being run.
+    /// The target, or the error that prevents any model from running.
     pub target: Result<Target>,
     pub policy: Policy,
     pub context: RunContext,
-    pub ask: &'a dyn Fn(&Gate) -> Result<Findings>,
+    pub run_gate: &'a dyn Fn(&Gate) -> Result<Findings>,
 }
 
 impl Job<'_> {
@@ -116,17 +112,17 @@ impl Job<'_> {
         let Run { task, kept_from, .. } = reference.run;
         let context = RunContext { task, kept_from, caveats: context.caveats.and(selection), ..context };
         let (model, calibration, policy) = (model.as_ref(), calibration.as_ref(), &self.policy);
-        let ask = |(target, context): &_| {
-            (self.ask)(&Gate { target, model, calibration, reference: &reference, policy, context })
+        let run_on = |(target, context): &_| {
+            (self.run_gate)(&Gate { target, model, calibration, reference: &reference, policy, context })
         };
-        let findings = target.each_gpu(&context).and_then(|gpus| gpus.iter().map(ask).collect());
+        let findings = target.each_gpu(&context).and_then(|gpus| gpus.iter().map(run_on).collect());
         let failed = |failure| (vec![JudgedRun::new(context.failed(failure), Some(&reference), policy)], Vec::new());
         let (hosts, mut explanations): (_, Vec<_>) = findings.unwrap_or_else(failed);
         let explanation = explanations.pop().flatten();
         Comparison { title, reference: Some(reference), hosts, explanation, ..Comparison::default() }
     }
 
-    /// Where both the model and the target fail, the graver failure is reported, or else the command line's.
+    /// If both the model and the target fail, the more severe failure is reported. On a tie, the target's is.
     fn open(&self, sources: &Sources) -> Result<(Subject, &Target)> {
         if let (Err(failure), Some(_)) = (&self.target, &sources.float32) {
             return Err(failure.clone());

@@ -1,4 +1,4 @@
-//! The runs of one package against one reference: what a command learned, and what reports print.
+//! The runs of one model against one reference. This is a command's result, and what the reports print.
 
 use super::explanation::Explanation;
 use crate::run::{Run, RunContext};
@@ -12,11 +12,11 @@ pub struct Comparison {
     pub reference: Option<Reference>,
     pub hosts: Vec<JudgedRun>,
     pub explanation: Option<Explanation>,
-    /// What follows `driftgate check` to run this again. Empty for saved runs.
+    /// The arguments to `driftgate check` that rerun this. Empty for saved runs.
     pub arguments: Vec<String>,
-    /// What follows `driftgate record` to record the same requests at the same settings.
+    /// The arguments to `driftgate record` that record the same requests with the same settings.
     pub record_arguments: Vec<String>,
-    /// The flags that choose its gate in `driftgate.toml`, if it is one.
+    /// The flags that select this gate, if it came from `driftgate.toml`.
     pub gate_arguments: Option<Vec<String>>,
     /// For `renew`: whether the new answers are accepted.
     pub renewal: Option<bool>,
@@ -28,7 +28,7 @@ impl Comparison {
         Self { title, hosts: vec![JudgedRun::new(context.failed(failure), None, policy)], ..Self::default() }
     }
 
-    /// What the reports say until the work is done.
+    /// The placeholder that the reports hold until the run finishes.
     pub fn unfinished(title: String, context: RunContext, policy: &Policy) -> Self {
         let message = "driftgate did not finish: it is still running, or it was interrupted";
         let failure = Failure::could_not_run(message, "run it again").of_kind(ProblemKind::Unfinished);
@@ -43,7 +43,7 @@ impl Comparison {
         Outcome::worst(self.hosts.iter().map(|host| host.verdict().outcome))
     }
 
-    /// Judged again without the requests' text, so that no verdict quotes it.
+    /// Removes the text of the requests and judges the runs again, so that no verdict quotes it.
     pub fn redacted(mut self) -> Self {
         if let Some(reference) = &mut self.reference {
             reference.run.redact();
@@ -57,7 +57,7 @@ impl Comparison {
         self.judged_again(|run| _ = run.redact_like(legacy_tokens, &[]))
     }
 
-    /// Judged again, with a failure that came after the runs, such as a report that could not be written.
+    /// Judges the runs again with a failure that came after them, such as a report that could not be written.
     pub fn with_failure(self, failure: &Failure) -> Self {
         self.judged_again(|run| {
             run.error = [failure.clone()].into_iter().chain(run.error.take()).max_by_key(|error| error.outcome);

@@ -1,4 +1,4 @@
-//! What `explain` found: causes, experiments and a cure.
+//! What `explain` found: causes, experiments and a fix.
 
 use serde::Serialize;
 
@@ -6,7 +6,7 @@ use crate::util::Failure;
 
 #[derive(Clone, Serialize)]
 pub struct Fix {
-    /// To add to `check`.
+    /// The arguments to add to `check`.
     pub args: Vec<String>,
     pub server_settings: Vec<String>,
     pub max_abs_dp: f64,
@@ -20,11 +20,11 @@ pub struct Experiment {
     pub passed: bool,
     pub max_abs_dp: f64,
     pub flips: usize,
-    /// Against the run as it was, both warm and on the worst cases. Only a setting that passes is timed.
+    /// Speed relative to the original settings, both warmed up, on the worst cases. Only passing settings are timed.
     pub relative_speed: Option<f64>,
-    /// How much slower the third fastest pass was than the fastest.
+    /// How much slower the third fastest timing was than the fastest.
     pub speed_spread: Option<f64>,
-    /// Why some case has no numbers.
+    /// Why a case produced no output, if that happened.
     pub problem: Option<String>,
 }
 
@@ -37,9 +37,9 @@ pub struct Explanation {
     pub fix: Option<Fix>,
     pub shares: Option<Shares>,
     pub experiments: Vec<Experiment>,
-    /// Spent between the first check and the confirming one.
+    /// The time between the first check and the one that confirms the fix.
     pub experiment_seconds: f64,
-    /// From the original's, or else the reference's. Null where neither tells.
+    /// The tensors that differ from the original model's, or else from the reference's. Null if neither is known.
     pub changed_tensors: Option<Vec<ChangedTensor>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub layers: Option<Layers>,
@@ -63,7 +63,7 @@ pub enum CauseKind {
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Certainty {
-    /// An experiment changed this alone, and the failure went with it.
+    /// An experiment changed only this, and the failure went away.
     Confirmed,
     /// A difference was measured, and no experiment could undo it.
     Likely,
@@ -104,26 +104,26 @@ pub struct RuledOut {
 pub struct ChangedTensor {
     pub name: String,
     pub layer: Option<usize>,
-    /// Its type on each side, or null where that side lacks it.
+    /// The tensor's type before and after, or null on the side where it is missing.
     pub was: Option<String>,
     pub is: Option<String>,
 }
 
-/// One pass, node by node. Each error is ‖difference‖ / ‖reference‖.
+/// One forward pass, traced node by node. Each error is ‖difference‖ / ‖reference‖.
 #[derive(Clone, Default, Serialize)]
 pub struct Layers {
     pub case: String,
     pub against_original: bool,
     pub nodes: Vec<TracedNode>,
-    /// Where the error first leaves the noise.
+    /// The first node whose error is above the noise.
     pub first: Option<TracedNode>,
-    /// Whether that error is of the arithmetic or of the weights.
+    /// Whether that error comes from the arithmetic or from the weights.
     pub cause: Option<CauseKind>,
-    /// The nodes before `first` that hide the drift, and so are in the fusion at fault.
+    /// The nodes before `first` that hide the drift when exposed, and so are part of the faulty fusion.
     pub fused: Vec<String>,
     pub noise: f64,
     pub output_error: Option<f64>,
-    /// Why it could not be traced.
+    /// Why the trace failed.
     pub problem: Option<Failure>,
 }
 
@@ -133,22 +133,22 @@ pub struct TracedNode {
     pub op: String,
     pub layer: Option<usize>,
     pub weights: Vec<String>,
-    /// From float32: the original's if there is one, else that of the same weights.
+    /// The error against float32: on the original's weights if there is an original, or else on the same weights.
     pub error: Option<f64>,
-    /// From float32 on the same weights.
+    /// The error against float32 on the same weights.
     pub arithmetic_error: Option<f64>,
-    /// Between these weights and the original's, both at float32.
+    /// The error between these weights and the original's, both at float32.
     pub weights_error: Option<f64>,
-    /// Exposing it makes the drift go away.
+    /// Whether exposing this node's output makes the drift go away.
     pub hides_drift: bool,
 }
 
-/// The drift in two parts, as the largest |dp| over the questions that were tried at float32.
+/// The drift split into two parts, each the max drift over the answers that were rerun at float32.
 #[derive(Clone, Copy, Serialize)]
 pub struct Shares {
-    /// From the reference to float32 on these weights.
+    /// The drift from the reference to a float32 run on these weights.
     pub weights: f64,
-    /// From there to the run.
+    /// The drift from that float32 run to the run being explained.
     pub kernels: f64,
     pub questions: usize,
 }

@@ -1,4 +1,4 @@
-//! Saved runs side by side. A host that is unreadable, stale or missing gets a failing row, never no row.
+//! Compares saved runs side by side. An unreadable, stale or missing run gets a failing row, and is never dropped.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -14,26 +14,26 @@ use crate::util::{Failure, ProblemKind, Result, files, limits};
 use crate::verdict::{JudgedRun, Policy, Reference};
 use crate::{model, run};
 
-/// No host has more, so a damaged count cannot fill the memory with rows.
-const MOST_CARDS: usize = 1024;
+/// No real host has more GPUs. The cap keeps a corrupt count from filling memory with rows.
+const MAX_GPUS: usize = 1024;
 
 fn stem(path: &Path) -> String {
     path.file_stem().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
 }
 
-/// A run of `cuda:all` is labelled `HOST/cuda:N`, and answers to its host's name too.
+/// A run's label, and its host's. They differ for `cuda:all`, whose runs are labelled `HOST/cuda:N`.
 pub(super) fn names(label: &str) -> [String; 2] {
     [label, label.split("/cuda:").next().unwrap_or(label)].map(str::to_owned)
 }
 
-/// An expected host that ran `cuda:all` is expected once for each of its cards.
-fn expected_cards(run: &Run, expected: &IndexSet<String>) -> Vec<String> {
+/// An expected host that ran `cuda:all` must have a run for each of its GPUs.
+fn expected_gpus(run: &Run, expected: &IndexSet<String>) -> Vec<String> {
     let [_, host] = names(&run.label);
-    let cards = run.runtime.cards.filter(|_| expected.contains(&host)).unwrap_or(0);
-    (0..cards.min(MOST_CARDS)).map(|card| format!("{host}/cuda:{card}")).collect()
+    let gpus = run.runtime.cards.filter(|_| expected.contains(&host)).unwrap_or(0);
+    (0..gpus.min(MAX_GPUS)).map(|gpu| format!("{host}/cuda:{gpu}")).collect()
 }
 
-/// A run, and its file.
+/// A run, and the file that it came from.
 pub(super) struct Row {
     pub run: Run,
     pub path: PathBuf,
@@ -51,8 +51,8 @@ pub fn compare_fleet(path: &Path, runs: &RunFiles, hosts: Option<&Path>, policy:
     let missing = missing_hosts(&rows.iter().map(|row| &row.run).collect::<Vec<_>>(), expected.clone());
     rows.extend(empty.chain(missing).map(|run| Row { run, path: PathBuf::new() }));
     if reference.is_none() && rows.iter().any(|row| !row.run.results.is_empty()) {
-        let message = format!("{} holds no answers to compare with", path.display());
-        return Err(Failure::invalid(message, "name the package or its conformance file first"));
+        let message = format!("{} contains no answers to compare with", path.display());
+        return Err(Failure::invalid(message, "give the decision package or its conformance file first"));
     }
     let comparison = judge_rows(reference, rows.into_iter().map(|row| (row, policy)).collect())?;
     let title = if comparison.title.is_empty() { stem(path) } else { comparison.title };
@@ -63,17 +63,15 @@ pub(super) fn judge_rows(mut reference: Option<Reference>, rows: Vec<(Row, &Poli
     let (mut runs, (paths, policies)): (Vec<Run>, (Vec<PathBuf>, Vec<&Policy>)) =
         rows.into_iter().map(|(row, policy)| (row.run, (row.path, policy))).unzip();
     if runs.is_empty() {
-        return Err(Failure::invalid(
-            "there is no run to compare, besides the reference itself",
-            "name the runs' files, or a folder that holds some",
-        ));
+        let message = "there is no run to compare, besides the reference itself";
+        return Err(Failure::invalid(message, "give the run files, or a folder that contains them"));
     }
     if let Some(reference) = &mut reference {
         align(&mut reference.run, &mut runs);
-        runs.iter_mut().filter(|run| is_copy(run, &reference.run)).for_each(refuse_copy);
+        runs.iter_mut().filter(|run| is_copy(run, &reference.run)).for_each(reject_copy);
         policies.iter().try_for_each(|policy| policy.check_thresholds(&reference.run))?;
     }
-    tell_apart(&mut runs, &paths);
+    disambiguate_labels(&mut runs, &paths);
     let names = reference.iter().map(|reference| &reference.run).chain(&runs).map(|run| &run.package.name);
     let title = names.into_iter().find(|name| !name.is_empty()).cloned().unwrap_or_default();
     let judge = |(run, policy)| JudgedRun::new(run, reference.as_ref(), policy);
@@ -81,7 +79,7 @@ pub(super) fn judge_rows(mut reference: Option<Reference>, rows: Vec<(Row, &Poli
     Ok(Comparison { title, reference, hosts, ..Comparison::default() })
 }
 
-/// `None` where the file is a report that holds only a summary.
+/// Returns `None` if the file is a report with only a summary.
 pub(super) fn open_reference(path: &Path) -> Result<Option<Reference>> {
     let is_summary = || !model::is_package(path) && run::read_saved(path).is_ok_and(|run| run.summary.is_some());
     match read_reference(path, &OpenOptions::default()) {
@@ -90,7 +88,7 @@ pub(super) fn open_reference(path: &Path) -> Result<Option<Reference>> {
     }
 }
 
-/// A file that cannot be read is a run that failed.
+/// A file that cannot be read becomes a failed run.
 pub(super) fn read_rows(paths: &[PathBuf]) -> Vec<Row> {
     let read = |path: &PathBuf| {
         let run = run::read_saved(path).unwrap_or_else(|failure| RunContext::named("").failed(failure));
@@ -113,32 +111,30 @@ fn is_copy(run: &Run, reference: &Run) -> bool {
     run.label == reference.label && made(run) == made(reference)
 }
 
-fn refuse_copy(run: &mut Run) {
-    let failure = Failure::invalid(
-        "this is a copy of the reference, and no run of a host",
-        "remove it, and run `driftgate check --report` on that host",
-    );
+fn reject_copy(run: &mut Run) {
+    let next = "remove it, and run `driftgate check --report` on that host";
+    let failure = Failure::invalid("this is a copy of the reference, not a host's own run", next);
     *run = RunContext::named(&run.label).failed(failure);
 }
 
 pub(super) fn empty_row(folder: &Path) -> Run {
-    let failure =
-        Failure::invalid(format!("{} holds no run", folder.display()), "collect the runs into it, or leave it out");
+    let next = "copy the runs into it, or leave it out";
+    let failure = Failure::invalid(format!("{} contains no runs", folder.display()), next);
     RunContext::named(&stem(folder)).failed(failure)
 }
 
-/// A failed run for each host, or card of one, that was expected and has none.
+/// A failed run for each expected host or GPU that has no run.
 pub(super) fn missing_hosts(runs: &[&Run], mut expected: IndexSet<String>) -> Vec<Run> {
     let present: HashSet<String> = runs.iter().flat_map(|run| names(&run.label)).collect();
-    let cards: Vec<String> = runs.iter().flat_map(|run| expected_cards(run, &expected)).collect();
-    expected.extend(cards);
-    let next = "check that it is reachable, and that its run has this --label";
-    let failure = Failure::could_not_run("no run came from this host", next).of_kind(ProblemKind::MissingRun);
+    let gpus: Vec<String> = runs.iter().flat_map(|run| expected_gpus(run, &expected)).collect();
+    expected.extend(gpus);
+    let next = "check that the host is reachable, and that its run uses this --label";
+    let failure = Failure::could_not_run("no run was found for this host", next).of_kind(ProblemKind::MissingRun);
     expected.retain(|label| !present.contains(label));
     expected.iter().map(|label| RunContext::named(label).failed(failure.clone())).collect()
 }
 
-/// Lets files compare that were saved without requests, or redacted, beside ones that were not.
+/// Makes the runs comparable with the reference when some are redacted or were saved without their requests.
 fn align(reference: &mut Run, runs: &mut [Run]) {
     if reference.redacted || runs.iter().any(|run| run.redacted) {
         let all = || [&*reference].into_iter().chain(&*runs);
@@ -147,8 +143,7 @@ fn align(reference: &mut Run, runs: &mut [Run]) {
         reference.redact_like(legacy_tokens, &cases);
         for run in runs {
             if !run.redact_like(legacy_tokens, &cases) {
-                let message =
-                    "this run and the others were redacted by different releases, which encrypt token ids differently";
+                let message = "this run and the others were redacted by releases that encrypt token ids differently";
                 let next = "run the check again against this reference, or add one run that is not redacted";
                 *run = RunContext::named(&run.label).failed(Failure::invalid(message, next));
             }
@@ -163,26 +158,26 @@ fn align(reference: &mut Run, runs: &mut [Run]) {
     }
 }
 
-/// Runs of one host are told apart by their files' names.
-fn tell_apart(runs: &mut [Run], paths: &[PathBuf]) {
+/// Adds the file name to any label that several runs share.
+fn disambiguate_labels(runs: &mut [Run], paths: &[PathBuf]) {
     let labels: Vec<String> = runs.iter().map(|run| run.label.clone()).collect();
     for (run, path) in runs.iter_mut().zip(paths) {
-        let namesakes: Vec<&PathBuf> =
+        let same_label: Vec<&PathBuf> =
             labels.iter().zip(paths).filter(|(label, _)| **label == run.label).map(|(_, path)| path).collect();
-        if namesakes.len() > 1 {
-            let unique = namesakes.iter().filter(|other| stem(other) == stem(path)).count() == 1;
+        if same_label.len() > 1 {
+            let unique = same_label.iter().filter(|other| stem(other) == stem(path)).count() == 1;
             run.label = format!("{} ({})", run.label, if unique { stem(path) } else { path.display().to_string() });
         }
     }
 }
 
-/// One label a line; `#` starts a comment.
+/// Reads one label per line; `#` starts a comment.
 pub(super) fn read_hosts(path: &Path) -> Result<IndexSet<String>> {
     let text = files::read_text(path, &limits::SETTINGS_FILE)?;
     let lines = text.split(['\n', '\r']).filter_map(|line| line.split('#').next());
     let labels: IndexSet<String> = lines.map(str::trim).filter(|label| !label.is_empty()).map(str::to_owned).collect();
     if labels.is_empty() {
-        return Err(Failure::invalid(format!("{} names no host", path.display()), "write one label a line"));
+        return Err(Failure::invalid(format!("{} lists no hosts", path.display()), "write one label per line"));
     }
     Ok(labels)
 }

@@ -1,4 +1,4 @@
-//! `--invariance`: does an answer depend on anything but its question?
+//! `--invariance`: checks that an answer does not depend on batching, padding, order, caching or load.
 
 use indexmap::{IndexMap, IndexSet};
 
@@ -39,7 +39,7 @@ fn by_question(results: Vec<CaseResult>) -> ByQuestion {
 struct Invariance<'a> {
     gate: &'a Gate<'a>,
     first: &'a Run,
-    /// Those that the first run answered.
+    /// The cases that the first run answered.
     cases: Vec<Case>,
     recorded: ByQuestion,
 }
@@ -53,7 +53,7 @@ impl Invariance<'_> {
             (None, Some(model)) => {
                 let [alone, together] = Batching::alone_and_together(model.weights.engine(), &self.first.runtime);
                 effects.push(self.repeat(ALONE, &self.with_setting(alone), &self.cases)?);
-                let run = self.ask(TOGETHER, &self.with_setting(together), &self.cases)?;
+                let run = self.run(TOGETHER, &self.with_setting(together), &self.cases)?;
                 effects.push(self.batch_effect(&self.recorded, run));
             }
             (None, None) => {
@@ -67,7 +67,7 @@ impl Invariance<'_> {
         if let Some(warm) = self.with_server(|server| server.warm = true).filter(|_| self.first.task.is_causal()) {
             let effect = self.repeat("with a warm prompt cache", &warm, &self.cases)?;
             let never_cold = self.first.runtime.api == Some(Api::Ollama);
-            let not_measured = never_cold.then(|| "Ollama's cache was on in both runs".into());
+            let not_measured = never_cold.then(|| "Ollama's prompt cache was on in both runs".into());
             effects.push(Effect { not_measured, ..effect });
         }
         if let Some(loaded) = self.with_server(|server| server.jobs = server.jobs.max(LOAD_JOBS)) {
@@ -81,21 +81,21 @@ impl Invariance<'_> {
         let mut target = self.gate.target.clone();
         let engine = self.gate.model.map(|it| it.weights.engine());
         if let (Place::Local(options), Some(Engine::Onnx)) = (&mut target.place, engine) {
-            // As a server does, even where a plain check would spare the padding.
+            // Batch each request as a server does, even where a plain check would avoid the padding.
             options.assignments.entry(Key::Batch.name().into()).or_insert(Batch::Request.to_string());
         }
         let mut alone = self.in_parts(parts, &target)?;
-        let (first, run) = (self.effect(ALONE, &self.recorded, &alone), self.ask(TOGETHER, &target, crowded)?);
-        // A strict model may refuse a request that has grown. Any other lack of an answer counts against it.
+        let (first, run) = (self.effect(ALONE, &self.recorded, &alone), self.run(TOGETHER, &target, crowded)?);
+        // A strict model may refuse a request that has grown. Any other missing answer counts as a failure.
         let refused: IndexSet<&String> =
             run.results.iter().filter(|it| it.refusal.is_some()).map(|it| &it.id).collect();
         if !refused.is_empty() {
             let refused = some_of(&refused, 20);
-            notice(format_args!("warning: invariance: left out, as refused with one more question: {refused}"));
+            notice(format_args!("warning: invariance: left out cases refused with an extra question: {refused}"));
         }
         alone.retain(|(case, _), _| !refused.contains(case));
         if alone.is_empty() {
-            let message = format!("no question was answered when {TOGETHER}");
+            let message = "every request was refused once an extra question was added";
             return Err(Failure::could_not_run(message, "use requests with room for one more question"));
         }
         Ok([first, self.batch_effect(&alone, run)])
@@ -106,7 +106,7 @@ impl Invariance<'_> {
         for case in &self.cases {
             asked.extend(split(&case.request)?.into_iter().map(|request| Case { request, ..case.clone() }));
         }
-        let results = self.ask(how, target, &asked)?.results;
+        let results = self.run(how, target, &asked)?.results;
         let joined = |parts: &[CaseResult]| CaseResult {
             answers: join(parts.iter().map(|part| part.answers.clone()).collect()),
             ..parts[0].clone()
@@ -127,7 +127,7 @@ impl Invariance<'_> {
         Some(target)
     }
 
-    fn ask(&self, how: &str, target: &Target, cases: &[Case]) -> Result<Run> {
+    fn run(&self, how: &str, target: &Target, cases: &[Case]) -> Result<Run> {
         notice(format_args!("invariance: {how}"));
         let Gate { model, reference, context, policy, .. } = *self.gate;
         let run = target.ask(model, Some(&reference.run), cases, None, context.clone());
@@ -135,7 +135,7 @@ impl Invariance<'_> {
     }
 
     fn repeat(&self, name: &str, target: &Target, cases: &[Case]) -> Result<Effect> {
-        Ok(self.effect(name, &self.recorded, &by_question(self.ask(name, target, cases)?.results)))
+        Ok(self.effect(name, &self.recorded, &by_question(self.run(name, target, cases)?.results)))
     }
 
     /// If nothing was batched, the effect is 0 for any model, so it is reported as not measured.

@@ -1,4 +1,4 @@
-//! Opening a subject, asking it, and the result that reports print.
+//! Loads a model and its reference, runs the cases, and builds the result that the reports print.
 
 mod check;
 mod classes;
@@ -12,7 +12,7 @@ mod run_files;
 mod subject;
 
 pub use check::{Gate, Job};
-pub use classes::{Demand, compare_classes};
+pub use classes::{GateSpec, compare_classes};
 pub use comparison::Comparison;
 pub use explanation::{
     Cause, CauseKind, Certainty, ChangedTensor, Experiment, Explanation, Fix, Layers, RuledOut, Shares, TracedNode,

@@ -1,4 +1,4 @@
-//! Finding the runs that `diff` is given. Whatever may be a run is kept, so that it fails if it cannot be read.
+//! Finds the run files for `diff`. Anything that might be a run is kept, so that it fails if it cannot be read.
 
 use std::fs::File;
 use std::io::Read;
@@ -7,20 +7,20 @@ use std::path::{Path, PathBuf};
 use crate::util::files;
 use crate::util::files::Visited;
 
-/// Notes and reports that people keep beside runs.
+/// The extensions of notes and reports that people keep next to their runs.
 const DOCUMENTS: [&str; 7] = ["md", "txt", "html", "xml", "log", "png", "sha256"];
 
 #[derive(Default)]
 pub struct RunFiles {
-    /// Each once, however often it was named.
+    /// Each file appears once, even if it was given several times.
     pub runs: Vec<PathBuf>,
-    /// Folders that were named and hold no run.
+    /// The given folders that contain no runs.
     pub empty: Vec<PathBuf>,
     pub left_out: Vec<PathBuf>,
 }
 
 impl RunFiles {
-    /// `not_runs` are the command's other inputs, which a folder or a glob may hold too.
+    /// `not_runs` lists the command's other inputs, which are skipped if a folder or a glob includes them.
     pub fn find(paths: &[PathBuf], not_runs: &[PathBuf]) -> Self {
         let (mut found, mut visited) = (Self::default(), Visited::default());
         for path in paths {
@@ -57,7 +57,7 @@ impl RunFiles {
     }
 }
 
-/// By its name and by its start, since a run may be saved under any name.
+/// Checks both the extension and the first bytes, since a run may be saved under any name.
 fn is_document(path: &Path) -> bool {
     let mut start = Vec::new();
     let named = path.extension().is_some_and(|extension| DOCUMENTS.iter().any(|known| extension == *known));

@@ -134,7 +134,7 @@ fn an_expected_host_needs_a_run_for_each_of_its_cards() {
     };
     let diff = || gate!("diff", ENCODER, runs, "--expect-hosts", lists.write("hosts", "gpu-1"));
     save(0);
-    diff().exits(5).says("gpu-1/cuda:1: no run came");
+    diff().exits(5).says("gpu-1/cuda:1: no run was found");
     save(1);
     diff().exits(0);
 }

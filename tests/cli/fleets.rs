@@ -65,7 +65,7 @@ fn a_run_is_a_row_under_any_name_and_an_empty_folder_is_an_error() {
     let fleet = Fleet::new();
     fleet.folder.write("runs/README.md", "# Runs");
     fleet.diff().exits(0).says("left out").says("README.md");
-    fleet.diff().arg(&Folder::new()).exits(4).says("holds no run");
+    fleet.diff().arg(&Folder::new()).exits(4).says("contains no runs");
 }
 
 #[test]

@@ -86,7 +86,7 @@ fn a_wrong_kind_of_path_is_told_as_what_it_is() {
     gate!("check", format!("{ENCODER}/model.onnx")).exits(4).says("a weights file, not a package");
     gate!("check", format!("{CAUSAL}/model.gguf")).exits(4).says("has no reference");
     let reference = format!("{ENCODER}/conformance.jsonl");
-    gate!("check", ENCODER, CAUSAL, "--reference", reference).exits(4).says("is one file, and there are several");
+    gate!("check", ENCODER, CAUSAL, "--reference", reference).exits(4).says("is a single file, but there are several");
     let changed = Folder::copy_of(ENCODER);
     changed.write("model.onnx.data", "quantized");
     gate!("check", changed).exits(4).says("if you changed it on purpose");

@@ -86,14 +86,14 @@ fn a_mistake_in_the_file_is_named_and_leaves_no_pass() {
         folder.write("driftgate.toml", GATES.replace(from, to));
         folder.run("check --report runs --junit all.xml")
     };
-    with("device", "devcie").exits(4).says("[host.gpu]: \"devcie\" is no key").says("did you mean \"device\"");
+    with("device", "devcie").exits(4).says("[host.gpu]: unknown key \"devcie\"").says("did you mean \"device\"");
     assert_eq!(read_json(folder.join("runs/triage.json"))["passed"], false);
     assert!(read(folder.join("all.xml")).contains("devcie"));
     with("threshold =", "tie_margin =").exits(4).says("did you mean \"tie-margin\"");
     with("[host.gpu]", "[hosts.gpu]").exits(4).says("line 18").says("hosts");
     with("0.005", "5").exits(2).says("gate triage").says("from 0 to 1");
     with("0.005", "[0.1, 0.2]").exits(4).says("takes one value");
-    with("gate.search", "gate.\"../search\"").exits(4).says("a gate is named");
+    with("gate.search", "gate.\"../search\"").exits(4).says("invalid gate name");
     with("model = \"embed\"\n", "").exits(2).says("gate search");
 }
 
@@ -129,7 +129,7 @@ fn a_fleet_of_several_classes_gets_one_report_and_each_is_held_to_its_own() {
     diff().exits(5).says("no run of this gate");
     diff().args(&["--gate", "triage"]).exits(0);
     folder.run("check triage --report runs/plain.json").exits(0);
-    diff().args(&["--gate", "triage"]).exits(4).says("of no gate and class");
+    diff().args(&["--gate", "triage"]).exits(4).says("gate or host class is not in the config file");
 }
 
 #[test]
@@ -150,7 +150,7 @@ fn init_writes_a_gate_that_passes_and_loses_nothing() {
             && first.contains("tolerance = 0.005\n")
     );
 
-    folder.run("init embed").exits(2).says("has a gate embed already");
+    folder.run("init embed").exits(2).says("already has a gate named embed");
     folder.run("init triage --threshold refund=0.9 --no-hashes").exits(0);
     assert!(read(folder.join("driftgate.toml")).starts_with(&first));
     folder.run("record").exits(2).says("--force");
@@ -178,7 +178,7 @@ fn renew_shows_what_changed_and_replaces_the_reference_only_when_asked() {
     gate!("renew", broken, "--reference", folder.join("old.json"), "--accept")
         .exits(1)
         .says("no reference was replaced");
-    folder.run("renew new --reference embed.jsonl.gz --accept").exits(2).says("recorded in another way");
+    folder.run("renew new --reference embed.jsonl.gz --accept").exits(2).says("recorded differently");
     assert_eq!(read(folder.join("old.json")), old);
 
     folder.run("renew --accept").exits(0).says("RENEWED");
@@ -219,7 +219,7 @@ fn no_command_replaces_the_file_of_gates_or_writes_a_shared_reference_twice() {
     for command in
         ["check --report", "renew --markdown", "record --force -o", "diff a.json --config driftgate.toml --html"]
     {
-        folder.run(&format!("{command} driftgate.toml --gate a")).exits(2).says("is the file of gates");
+        folder.run(&format!("{command} driftgate.toml --gate a")).exits(2).says("is the config file");
     }
     assert_eq!(read(folder.join("driftgate.toml")), shared);
     for command in ["record --force", "renew --accept"] {
@@ -239,8 +239,8 @@ fn diff_heeds_or_refuses_what_any_gate_asks_for() {
     };
     with("expect-hosts = \"hosts.txt\"").exits(2).says("differ in expect-hosts");
     with("invariance = true").exits(3).says("did not measure it");
-    with("tag = [\"case\"]").exits(2).says("asks only some");
-    with("against-float32 = true").exits(2).says("no one reference file");
+    with("tag = [\"case\"]").exits(2).says("runs only some");
+    with("against-float32 = true").exits(2).says("not have a single reference file");
     let strict = ["--tolerance", "0", "--html", "drift.html"];
     for (key, is_shown) in [("", true), ("redact = true", false)] {
         with(key).args(&strict).exits(1).says("driftgate explain --gate triage");

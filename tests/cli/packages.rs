@@ -48,7 +48,7 @@ fn check_writes_nothing_into_a_package() {
     check.0.current_dir(&*package);
     check.exits(0);
     assert_eq!(modified(), before);
-    gate!("check", package, "--report", package.join("conformance.jsonl")).exits(2).says("would be replaced");
+    gate!("check", package, "--report", package.join("conformance.jsonl")).exits(2).says("would be overwritten");
     gate!("check", package).exits(0);
 }
 

@@ -60,7 +60,7 @@ fn a_sweep_that_measured_nothing_fails() {
     gate!("sweep", ENCODER, folder.join("missing")).exits(4);
     gate!("sweep", ENCODER, "--url", "http://127.0.0.1:1").exits(2).says("leave out --url");
     let recorded = folder.save("float32.json", 0, gate!("record", ENCODER));
-    gate!("sweep", ENCODER, "--report", recorded).exits(2).says("would be replaced");
+    gate!("sweep", ENCODER, "--report", recorded).exits(2).says("would be overwritten");
 }
 
 #[test]

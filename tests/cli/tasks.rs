@@ -162,8 +162,8 @@ fn redaction_hides_the_text_and_its_token_ids_and_still_compares() {
 
 #[test]
 fn a_reference_of_another_task_is_refused() {
-    check(&model("tag"), "embed").exits(4).says("is of the task embed");
-    check(ENCODER, "embed").exits(4).says("is of the task embed");
+    check(&model("tag"), "embed").exits(4).says("recorded for the task embed");
+    check(ENCODER, "embed").exits(4).says("recorded for the task embed");
     let folder = Folder::new();
     let run = folder.save("tag.json", 0, gate!("record", model("tag")));
     gate!("diff", reference("embed"), run).exits(4).says("the run is of the task tag");

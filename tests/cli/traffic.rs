@@ -160,7 +160,7 @@ fn a_decision_model_is_asked_the_same_questions_of_each_text_and_they_stay_text(
     .exits(1);
     assert!(read(&page).contains("=1+1 &#60;script&#62;"));
     assert!([page, markdown, junit].iter().all(|file| !read(file).contains("<script")));
-    gate!("check", ENCODER, "--report", csv).exits(2).says("would be replaced");
+    gate!("check", ENCODER, "--report", csv).exits(2).says("would be overwritten");
 }
 
 #[test]

@@ -206,7 +206,7 @@ fn the_package_that_was_meant_is_told_by_its_manifest() {
 
 #[test]
 fn the_version_flag_cannot_stand_in_for_a_check() {
-    gate!("--version", "check", "/missing").exits(2).says("runs no command");
+    gate!("--version", "check", "/missing").exits(2).says("cannot be used with a command");
 }
 
 #[test]
@@ -216,10 +216,10 @@ fn wrong_usage_is_exit_2() {
         (&["--device", "cdua"], "cuda:N"),
         (&["--set", "use_tf32=0"], "unknown --set key 'use_tf32'"),
         (&["--set", "optimization=some"], "expected one of"),
-        (&["--set", "kv_cache=f32"], "no setting of ONNX Runtime"),
+        (&["--set", "kv_cache=f32"], "not a setting of ONNX Runtime"),
         (&["--set", "temperature.choise=1"], "names no temperature"),
-        (&["--provider-option", "a=b"], "a provider that --device names"),
-        (&["--device", "gpu", "--provider-lib", "plugin.so"], "a provider that --device names"),
+        (&["--provider-option", "a=b"], "a provider set by --device"),
+        (&["--device", "gpu", "--provider-lib", "plugin.so"], "a provider set by --device"),
         (&["--device", "cuda", "--provider-option", "device_id=1"], "use --device cuda:N"),
         (&["--case", "nothing"], "matches no case"),
         (&["--tag", "nothing"], "matches no case"),
