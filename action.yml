@@ -1,36 +1,36 @@
 name: driftgate
-description: Replay a model's recorded answers on this runner, and fail if they moved
+description: Run a model's recorded requests on this runner, and fail if its answers drifted from the reference
 inputs:
   bundle:
     description: The URL or path of a driftgate bundle (.tar.gz)
     required: true
   sha256:
-    description: The bundle's SHA-256, verified before it is unpacked
+    description: The bundle's SHA-256, which is verified before the bundle is unpacked
     default: ""
   config:
-    description: The file of gates. With no package, driftgate.toml
+    description: The config file that defines the gates. Defaults to driftgate.toml unless package is set
     default: ""
   host:
-    description: The class of host in that file whose settings apply
+    description: The host class to use from the config file
     default: ""
   package:
-    description: A model, or a folder of models, to check with no file of gates
+    description: A model, or a folder of models, to check without a config file
     default: ""
   device:
-    description: The value of --device. If empty, the gate's, or else cpu
+    description: The value of --device. Defaults to the gate's setting, or else cpu
     default: ""
   precision:
-    description: The value of --precision. If empty, the gate's, or else fast
+    description: The value of --precision. Defaults to the gate's setting, or else fast
     default: ""
   args:
-    description: More arguments for `driftgate check`. Quotes group words; nothing is expanded
+    description: Extra arguments for `driftgate check`. Quotes group words, and there is no shell expansion
     default: ""
 outputs:
   exit-code:
-    description: 0 passed, 1 the answers differ, 2 wrong usage, 3 not as asked, 4 invalid input, 5 could not run
+    description: 0 passed, 1 the answers differ, 2 usage error, 3 did not run as requested, 4 invalid input, 5 could not run
     value: ${{ steps.check.outputs.exit-code }}
   report:
-    description: The path of the JSON report (a folder, for several gates, packages or cards), or empty if there is none
+    description: The path of the JSON report (a folder if there are several gates, models or GPUs), or empty if there is none
     value: ${{ steps.check.outputs.report }}
 runs:
   using: composite

@@ -20,8 +20,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # Old systems, since a bundle may need a C library as new as its builder's. Rocky's GCC 13 links what is
-        # newer than the system's libstdc++ statically.
+        # Build on old systems, because a bundle may need a C library as new as the one it was built with.
+        # Rocky's GCC 13 statically links the parts of libstdc++ that are newer than the system's.
         include:
           - platform: linux-x86_64
             runner: ubuntu-24.04
@@ -61,27 +61,27 @@ jobs:
         with:
           persist-credentials: false
       - uses: dtolnay/rust-toolchain@1.95.0
-      - name: Require the tag to be the crate's version
+      - name: Check that the tag matches the crate's version
         run: |
           version=$(cargo pkgid | sed 's/.*[#@]//')
           [ "$GITHUB_REF_NAME" = "v$version" ] || { echo "The tag is $GITHUB_REF_NAME, but the crate is $version." >&2; exit 1; }
-      - name: Make the bundle
+      - name: Build the bundle
         id: bundle
         env:
           PLATFORM: ${{ matrix.platform }}
         run: |
           scripts/bundle
-          # By its expected name, so that a CUDA job that found no nvcc fails here.
+          # Use the expected file name, so that a CUDA job that found no nvcc fails here.
           archive=dist/driftgate-${GITHUB_REF_NAME#v}-$PLATFORM.tar.gz
           sha256=$(cut -d ' ' -f 1 "$archive.sha256")
           printf 'archive=%s\nsha256=%s\n' "$archive" "$sha256" >>"$GITHUB_OUTPUT"
-      - name: Check the example packages on the CPU, since these runners have no CUDA card
+      - name: Check the example packages on the CPU, since these runners have no NVIDIA GPU
         uses: ./
         with:
           bundle: ${{ steps.bundle.outputs.archive }}
           sha256: ${{ steps.bundle.outputs.sha256 }}
           package: packages
-      - name: Make the wheel, and check the example packages with it
+      - name: Build the wheel, and check the example packages with it
         if: "!contains(matrix.platform, 'cuda')"
         run: |
           wheel=$(scripts/wheel)
@@ -111,7 +111,7 @@ jobs:
         with:
           pattern: linux-x86_64*
           merge-multiple: true
-      - name: Run doctor from each
+      - name: Run doctor from each bundle
         run: |
           for archive in ./*.tar.gz; do
             tar -xzf "$archive"

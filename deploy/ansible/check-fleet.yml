@@ -1,25 +1,25 @@
-# Checks the gates of a driftgate.toml, or one package, on every host of the inventory, and makes one drift report
+# Checks the gates of a driftgate.toml, or a single model, on every host in the inventory, and writes one drift report
 # on the controller. docs/fleets.md lists the variables.
 ---
-- name: Refuse an empty inventory, which Ansible would count as a success
+- name: Reject an empty inventory, which Ansible would count as a success
   hosts: localhost
   gather_facts: false
   tasks:
-    - name: Require a host
+    - name: Require at least one host
       ansible.builtin.assert:
         that: groups['all'] | length > 0
-        fail_msg: The inventory names no host. Check the path given to -i.
+        fail_msg: The inventory has no hosts. Check the path given to -i.
         quiet: true
 
-# The report is made in this play, because --limit would skip a later one on localhost.
-# So no host may drop out: failures are rescued and lost connections are ignored, until the verdict.
+# The report is written in this play, because --limit would skip a later play on localhost.
+# No host may drop out before then, so failures are rescued and lost connections are ignored until the verdict.
 - name: Check the fleet
   hosts: all
   strategy: linear
   gather_facts: false
   ignore_unreachable: true
   vars:
-    # Play variables outrank the inventory, so the defaults go under other names.
+    # Play variables override the inventory, so the values with defaults use different names.
     bundle_file: "{{ driftgate_bundle | expanduser | realpath }}"
     bundle_sha256: >-
       {{ driftgate_bundle_sha256 if driftgate_bundle_sha256 is defined
@@ -40,13 +40,13 @@
       run_once: true
       become: false
       block:
-        - name: Remove the runs and reports of the last play
+        - name: Remove the runs and reports of the previous play
           ansible.builtin.file:
             path: "{{ output_folder }}/{{ item }}"
             state: absent
           loop: [collected-runs, drift.html, drift.md, drift.xml, drift.json]
 
-        - name: Require one file of gates or one package, and one policy, for the whole play
+        - name: Require one config file or one model, and one policy, for the whole play
           ansible.builtin.assert:
             that:
               - not ansible_check_mode
@@ -58,7 +58,7 @@
               - play_hostvars | map(attribute='driftgate_policy_args', default=[]) | map('string') | unique | length == 1
             fail_msg: >-
               Give every host the same driftgate_config (a file) or driftgate_package (a folder), and the same
-              driftgate_policy_args. Leave out --check, which would measure nothing.
+              driftgate_policy_args. Do not use --check, which would measure nothing.
             quiet: true
 
         - name: Require driftgate on the controller
@@ -66,13 +66,13 @@
             argv: ["{{ controller_binary }}", --version]
           changed_when: false
 
-        - name: Make the folder of runs
+        - name: Create the folder for runs
           ansible.builtin.file:
             path: "{{ runs_folder }}"
             state: directory
             mode: "0755"
 
-        - name: List the hosts that must have a row, each with its class
+        - name: List the expected hosts and their classes
           ansible.builtin.copy:
             content: |
               {% for host in ansible_play_hosts_all %}
@@ -83,7 +83,7 @@
 
     - name: Check each host
       block:
-        - name: Make a new folder, which can hold nothing of an earlier play
+        - name: Create a new folder, so that nothing is left over from an earlier play
           ansible.builtin.tempfile:
             state: directory
             path: "{{ driftgate_work_dir | default('/var/tmp') }}"
@@ -94,7 +94,7 @@
           ansible.builtin.import_tasks: check-host.yml
           when: work.path is defined
       rescue:
-        - name: Go on to the report, where this host is a red row
+        - name: Continue to the report, where this host gets a failing row
           ansible.builtin.debug:
             msg: "No run from {{ inventory_hostname }}: {{ ansible_failed_result.msg | default('see above') }}"
       always:
@@ -114,7 +114,7 @@
         shared_reference: "{{ host_references[0] if host_references | length == 1 else '' }}"
         report_reference: "{{ driftgate_report_reference | default(shared_reference) or driftgate_package }}"
       block:
-        - name: Make the drift report
+        - name: Write the drift report
           ansible.builtin.command:
             argv: "{{ diff_command + policy_arguments }}"
           vars:

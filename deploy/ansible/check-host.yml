@@ -1,4 +1,4 @@
-# One host's part of check-fleet.yml, in the new folder `work.path`.
+# The tasks that check-fleet.yml runs on each host, in the new folder `work.path`.
 ---
 - name: Copy the bundle
   ansible.builtin.copy:
@@ -25,21 +25,21 @@
     dest: "{{ work.path }}"
     extra_opts: [--strip-components=1, --no-same-owner]
 
-- name: Copy the file of gates, and what it names
+- name: Copy the config file, the models and the references
   when: driftgate_config is defined
   vars:
     folder: "{{ config_file | dirname }}"
     usual: "{{ ['models', 'references'] | map('regex_replace', '^', folder ~ '/') | select('exists') | map('basename') }}"
     paths: "{{ [config_file | basename] + driftgate_files | default(usual) | list }}"
   block:
-    - name: Make the folders
+    - name: Create the folders
       ansible.builtin.file:
         path: "{{ work.path }}/gates/{{ item }}"
         state: directory
         mode: "0700"
       loop: "{{ paths | map('dirname') | unique | list }}"
 
-    - name: Copy each
+    - name: Copy each file or folder
       ansible.builtin.copy:
         src: "{{ folder }}/{{ item }}{{ '/' if (folder ~ '/' ~ item) is directory else '' }}"
         dest: "{{ work.path }}/gates/{{ item }}"
@@ -47,7 +47,7 @@
         directory_mode: "0700"
       loop: "{{ paths }}"
 
-- name: Copy the package
+- name: Copy the model
   ansible.builtin.copy:
     src: "{{ package_folder }}/"
     dest: "{{ work.path }}/{{ host_package }}/"
@@ -63,7 +63,7 @@
     directory_mode: "0700"
   when: driftgate_reference is defined
 
-- name: Make the folder of runs
+- name: Create the folder for runs
   ansible.builtin.file:
     path: "{{ work.path }}/runs"
     state: directory
@@ -90,7 +90,7 @@
            if driftgate_reference is defined else '' }}
   register: host_check
   changed_when: false
-  # With these codes driftgate has written its run, and the report says why it failed.
+  # With these exit codes, driftgate has written its run, and the report says why it failed.
   failed_when: host_check.rc not in [0, 1, 3, 4, 5]
 
 - name: List the runs

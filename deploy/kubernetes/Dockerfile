@@ -1,4 +1,4 @@
-# The context is the folder that holds the bundle and its .sha256 file:
+# The build context is the folder that holds the bundle and its .sha256 file:
 #   docker build -f deploy/kubernetes/Dockerfile -t driftgate:0.1.0 \
 #     --build-arg BUNDLE=driftgate-0.1.0-linux-x86_64.tar.gz dist
 # A CUDA bundle needs a runtime image of the same major version, with cuDNN for ONNX Runtime:
@@ -13,7 +13,7 @@ RUN sha256sum --check "${BUNDLE}.sha256" \
     && mkdir /opt/driftgate \
     && tar -xzf "${BUNDLE}" -C /opt/driftgate --strip-components=1 --no-same-owner
 
-# For --url with https. Slim images have no CA certificates.
+# Needed for an https --url. Slim images have no CA certificates.
 FROM debian:13-slim AS certificates
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates
 
@@ -21,7 +21,7 @@ FROM ${BASE}
 COPY --from=certificates /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/ca-certificates.crt
 COPY --from=unpacked /opt/driftgate /opt/driftgate
 ENV PATH=/opt/driftgate:${PATH}
-# Numeric, so that Kubernetes can verify runAsNonRoot.
+# The user is numeric so that Kubernetes can verify runAsNonRoot.
 USER 65532:65532
 # Fails the build if the base's C library is older than the bundle needs.
 RUN ["driftgate", "--version"]

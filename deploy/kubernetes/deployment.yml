@@ -1,5 +1,5 @@
-# The server starts only once driftgate has passed on the pod's own node.
-# Replace both images and the claim's name with yours.
+# The server starts only after driftgate has passed on the pod's own node.
+# Replace both images and the PersistentVolumeClaim's name with your own.
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -10,7 +10,7 @@ data:
     [gate.triage]
     model = "/models/triage-encoder"
 
-    # The server's own device and precision: a pass holds for no others.
+    # Use the server's own device and precision, because a pass applies only to those.
     [host.cpu]
     device = "cpu"
     precision = "fast"
