@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use crate::diagnose::Examination;
-use crate::engine::protocol::{Cuda, MatmulError, Setup, Started, VulkanDevice, WorkerRequest, WorkerResponse};
+use crate::engine::protocol::{Cuda, MatmulError, Setup, Started, VulkanDevice};
 use crate::run::{Hardware, Machine};
 use crate::runner::LocalOptions;
-use crate::runner::worker::{Worker, request, survey_cuda, survey_vulkan};
+use crate::runner::worker::{Worker, survey_cuda, survey_vulkan};
 use crate::settings;
 use crate::settings::{Baseline, Device, EXACT_ERROR, Engine, Precision};
 use crate::util::{Failure, ProblemKind, Result, Table, scientific, some_of};
 
 fn measure(mut worker: Worker) -> Result<Vec<MatmulError>> {
-    let (products, placement) = request!(worker, WorkerRequest::SelfTest, WorkerResponse::SelfTested(products, placement) => (products, placement))?;
+    let (products, placement) = worker.self_test()?;
     placement.judge(&[]).map_or(Ok(products), Err)
 }
 
@@ -75,15 +75,11 @@ fn survey_nvidia(found: &mut Examination, options: &LocalOptions, timeout: Durat
     let cuda =
         survey_cuda(timeout).unwrap_or_else(|failure| Cuda { problem: Some(failure.message), ..Cuda::default() });
     let cards = cuda.cards.iter().enumerate().map(|(index, card)| format!("cuda:{index} {}", card.name));
-    found.fact(
-        "NVIDIA GPUs",
-        cuda.problem.as_ref().map_or_else(|| some_of(cards, 16), |problem| format!("none: {problem}")),
-    );
+    let gpus = cuda.problem.as_ref().map_or_else(|| some_of(cards, 16), |problem| format!("none: {problem}"));
+    found.fact("NVIDIA GPUs", gpus);
     if let Some((major, minor)) = cuda.version {
-        found.fact(
-            "NVIDIA driver",
-            format!("{}, for CUDA up to {major}.{minor}", cuda.driver.as_deref().unwrap_or("version unknown")),
-        );
+        let driver = cuda.driver.as_deref().unwrap_or("version unknown");
+        found.fact("NVIDIA driver", format!("{driver}, for CUDA up to {major}.{minor}"));
     }
     let folders = options.ort_library().cuda_folders();
     if !folders.is_empty() && cuda.toolkits.is_empty() {
@@ -142,26 +138,18 @@ fn try_engine(
                 break;
             }
         };
-        let row = |product: &MatmulError| {
-            vec![
-                engine.name().into(),
-                device.to_string(),
-                precision.to_string(),
-                product.weights.clone(),
-                scientific(product.error),
-                reading(product).into(),
-            ]
-        };
-        rows.extend(products.iter().map(row));
+        for product in &products {
+            let (weights, error) = (product.weights.clone(), scientific(product.error));
+            let meaning = reading(product).into();
+            rows.push(vec![engine.name().into(), device.to_string(), precision.to_string(), weights, error, meaning]);
+        }
         if device == Device::Metal {
             break;
         }
         if precision == Precision::Exact && products.first().is_none_or(|float32| float32.error > EXACT_ERROR) {
             let next = "gate this device at --precision fast, and let the numbers decide";
-            found.problems.push(
-                Failure::not_as_asked(format!("{place} failed the probe of exact"), next)
-                    .of_kind(ProblemKind::SelfTest),
-            );
+            let failure = Failure::not_as_asked(format!("{place} failed the probe of exact"), next);
+            found.problems.push(failure.of_kind(ProblemKind::SelfTest));
         }
     }
     Ok(())
@@ -178,20 +166,12 @@ fn describe_hardware(started: &Started) -> String {
 }
 
 fn describe(engine: Engine, started: &Started, options: &LocalOptions) -> String {
-    let offers = started.offers.join(", ");
+    let (backend, offers) = (&started.backend, started.offers.join(", "));
     if engine == Engine::Llama {
-        return format!(
-            "{}; CPU variant {}; backends: {offers}",
-            started.backend,
-            started.libraries.get("CPU variant").map_or("", String::as_str)
-        );
+        let variant = started.libraries.get("CPU variant").map_or("", String::as_str);
+        return format!("{backend}; CPU variant {variant}; backends: {offers}");
     }
-    let library = options.ort_library();
+    let (library, path) = (options.ort_library(), started.library.as_deref().unwrap_or_default());
     let cuda = library.built_for_cuda().map_or(String::new(), |major| format!(", built for CUDA {major}"));
-    format!(
-        "{}{cuda}, from {}: {}; providers: {offers}",
-        started.backend,
-        library.source,
-        started.library.as_deref().unwrap_or_default()
-    )
+    format!("{backend}{cuda}, from {}: {path}; providers: {offers}", library.source)
 }

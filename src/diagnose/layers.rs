@@ -7,7 +7,7 @@ use crate::engine::trace::Sketch;
 use crate::gate::{CauseKind, Explanation, Gate, Layers, TracedNode};
 use crate::model::Model;
 use crate::model::weights::Node;
-use crate::runner::{LocalOptions, Traceable};
+use crate::runner::{Local, LocalOptions};
 use crate::settings::{EXACT_ERROR, Key};
 use crate::task::{Request, Sequence};
 use crate::util::{Failure, Result, notice};
@@ -28,7 +28,7 @@ struct Traced {
 }
 
 struct Search<'a> {
-    model: Traceable<'a>,
+    model: Local<'a>,
     pass: &'a [Sequence],
     traced: Traced,
     /// Float32's output, and the least error from it that still shows the drift.
@@ -57,7 +57,7 @@ impl Search<'_> {
     }
 }
 
-fn trace_all(model: Traceable, pass: &[Sequence], float32: Option<&Sketch>) -> Result<Traced> {
+fn trace_all(model: Local, pass: &[Sequence], float32: Option<&Sketch>) -> Result<Traced> {
     let plain = model.trace(pass, 0..0)?;
     let drift =
         float32.and_then(|float32| Some((float32, plain.output.error(float32).filter(|&it| it > EXACT_ERROR)?)));
@@ -86,14 +86,14 @@ fn worst<'a>(gate: &'a Gate, first: &'a JudgedRun) -> Option<(&'a str, &'a Reque
 pub fn trace(gate: &Gate, first: &JudgedRun, original: Option<&Model>, found: &Explanation) -> Option<Layers> {
     let ((options, model), (case, request, row)) = (gate.target.local().zip(gate.model)?, worst(gate, first)?);
     notice(format_args!("tracing case '{case}', node by node"));
-    let start = |options: &LocalOptions, model| Traceable::start(options, model, gate.target.timeout);
+    let start = |options: &LocalOptions, model| Local::load(options, model, gate.target.timeout);
     // Micro-batches of another size would give tensors of another shape.
     let shapes = [Key::Ubatch, Key::LogitRows].map(|key| first.run().runtime.settings.get_key_value(key.name()));
     let assignments = shapes.into_iter().flatten().map(|(key, value)| (key.clone(), value.clone())).collect();
     let float32 = LocalOptions { assignments, ..options.float32_on_cpu() };
     // One model is loaded at a time.
     let compare = || {
-        let pass = start(options, model)?.pass(request, row)?;
+        let pass = start(options, model)?.pass_to_trace(request, row)?;
         let own = trace_all(start(&float32, model)?, &pass, None)?;
         let run = trace_all(start(options, model)?, &pass, Some(&own.output))?;
         let original = original.map(|original| trace_all(start(&float32, original)?, &pass, None)).transpose()?;

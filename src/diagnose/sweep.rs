@@ -78,8 +78,12 @@ impl Bench<'_> {
             for &precision in self.precisions {
                 notice(format_args!("checking {name} at {precision}"));
                 let mut variant = Variant { model: name.clone(), precision, ..Variant::default() };
+                let options = LocalOptions { precision, ..self.options.clone() };
                 match model {
-                    Ok(model) => runnable.extend(self.check(package, model, &mut variant, variants.len())),
+                    Ok(model) if self.check(package, model, &options, &mut variant) => {
+                        runnable.push(Runnable { place: variants.len(), model, options, timing: Timing::default() });
+                    }
+                    Ok(_) => {}
                     Err(failure) => variant.problem = Some(failure.clone()),
                 }
                 variants.push(variant);
@@ -89,9 +93,8 @@ impl Bench<'_> {
         let timed = largest.map(|size| timed_cases(self.reference, size)).unwrap_or_default();
         self.time(&mut runnable, &timed, &mut variants)?;
         let passing = variants.iter_mut().filter(|variant| variant.passed);
-        if let Some(best) =
-            passing.reduce(|best, it| if it.cases_per_second > best.cases_per_second { it } else { best })
-        {
+        let best = passing.reduce(|best, it| if it.cases_per_second > best.cases_per_second { it } else { best });
+        if let Some(best) = best {
             best.fastest = true;
         }
         Ok(Sweep {
@@ -104,14 +107,8 @@ impl Bench<'_> {
         })
     }
 
-    fn check<'m>(
-        &self,
-        package: &StoredModel,
-        model: &'m Model,
-        variant: &mut Variant,
-        place: usize,
-    ) -> Option<Runnable<'m>> {
-        let options = LocalOptions { precision: variant.precision, ..self.options.clone() };
+    /// Fills in `variant`, and returns whether it ran and so can be timed.
+    fn check(&self, package: &StoredModel, model: &Model, options: &LocalOptions, variant: &mut Variant) -> bool {
         let (target, context) = (&self.target.with_options(options.clone()), &package.describe(RunContext::now(None)));
         let Self { reference, policy, .. } = *self;
         let host = Gate { target, model: Some(model), calibration: None, reference, policy, context }.run();
@@ -126,7 +123,7 @@ impl Bench<'_> {
             Some(Failure::new(Outcome::Differs, message, "run `driftgate explain` on it"))
         };
         variant.problem = verdict.problems.first().cloned().or_else(unmeasured);
-        verdict.problems.is_empty().then(|| Runnable { place, model, options, timing: Timing::default() })
+        verdict.problems.is_empty()
     }
 
     fn time(&self, runnable: &mut [Runnable], cases: &[Case], variants: &mut [Variant]) -> Result<()> {

@@ -60,23 +60,21 @@ fn examine(found: &mut Examination, path: &Path, options: &OpenOptions, original
 
 fn examine_weights(found: &mut Examination, model: &Model) {
     let tensors = model.weights.tensors();
-    found.fact(
-        "tensors",
-        some_of(weights::count_by_type(tensors).iter().map(|(kind, count)| format!("{count} {kind}")), 12),
-    );
-    let matrices = tensors.iter().filter(|tensor| tensor.dimensions.len() >= 2);
-    let rows = by_pattern(matrices.map(|tensor| (&tensor.name, tensor.element.clone())))
-        .map(|((name, kind), count)| vec![name, kind, count.to_string()]);
+    let types = some_of(weights::count_by_type(tensors).iter().map(|(kind, count)| format!("{count} {kind}")), 12);
+    found.fact("tensors", types);
+    let mut counts: IndexMap<_, usize> = IndexMap::new();
+    for matrix in tensors.iter().filter(|tensor| tensor.dimensions.len() >= 2) {
+        *counts.entry((name_pattern(&matrix.name), matrix.element.clone())).or_default() += 1;
+    }
+    let rows = counts.into_iter().map(|((name, kind), count)| vec![name, kind, count.to_string()]);
     found.tables.push(Table::new("Weight matrices", &["tensor", "type", "count"], rows));
     match &model.weights {
         Weights::Onnx { graph, signature, .. } => {
             let inputs = some_of(signature.inputs.iter().map(|(port, _)| &port.name), 5);
             found.fact("graph", format!("opset {}; {inputs} → {}", graph.opset, signature.output.name));
             if graph.opset < OLDEST_OPSET && model.profile().is_some() {
-                found.problems.push(Failure::invalid(
-                    format!("the graph is of opset {}", graph.opset),
-                    format!("export it at opset {OLDEST_OPSET} or later"),
-                ));
+                let message = format!("the graph is of opset {}", graph.opset);
+                found.problems.push(Failure::invalid(message, format!("export it at opset {OLDEST_OPSET} or later")));
             }
             if graph.quantizes_activations || graph.asks_for_int8 {
                 found.warnings.push("the graph quantizes activations (DynamicQuantizeLinear or the like), so an answer can depend on its batch: run `check --invariance`".into());
@@ -88,10 +86,8 @@ fn examine_weights(found: &mut Examination, model: &Model) {
             if labels.is_empty() {
                 found.fact("labels", "each is one token, and the same token in the GGUF's vocabulary");
             } else {
-                found.problems.push(Failure::invalid(
-                    format!("labels are other tokens in the GGUF: {}", some_of(labels, 3)),
-                    "use the tokenizer that belongs to these weights",
-                ));
+                let message = format!("labels are other tokens in the GGUF: {}", some_of(labels, 3));
+                found.problems.push(Failure::invalid(message, "use the tokenizer that belongs to these weights"));
             }
             let all = explain::mismatches(model, 0..header.vocabulary.len() as u32);
             found.warnings.extend((!all.is_empty()).then(|| {
@@ -117,25 +113,16 @@ fn examine_tokenizer(found: &mut Examination, package: &StoredModel, model: &Mod
 
 fn examine_reference(found: &mut Examination, reference: &Reference, profile: &Profile) -> Result<()> {
     let results = &reference.run.results;
-    let questions = results.iter().map(|result| result.answers.len()).sum();
+    let questions = count(results.iter().map(|result| result.answers.len()).sum(), "answered question");
     let coverage = if reference.coverage.ok { "above" } else { "under" };
-    found.fact(
-        "cases",
-        format!("{}, with {}: {coverage} the standard's minimum", results.len(), count(questions, "answered question")),
-    );
+    found.fact("cases", format!("{}, with {questions}: {coverage} the standard's minimum", results.len()));
     found.fact("reference", reference.origin.trust.clone());
-    let recorded = reference
-        .run
-        .runtime
-        .libraries
-        .iter()
-        .filter(|(name, _)| *name != "seconds")
-        .map(|(name, value)| format!("{name} {value}"));
-    match some_of(recorded, 10) {
-        recorded if recorded.is_empty() => {
-            found.warnings.push("the manifest does not say what recorded the conformance file".into())
-        }
-        recorded => found.fact("recorded by", recorded),
+    let libraries = reference.run.runtime.libraries.iter().filter(|(name, _)| *name != "seconds");
+    let recorded = some_of(libraries.map(|(name, value)| format!("{name} {value}")), 10);
+    if recorded.is_empty() {
+        found.warnings.push("the manifest does not say what recorded the conformance file".into());
+    } else {
+        found.fact("recorded by", recorded);
     }
     let mut mismatched = Vec::new();
     for result in results {
@@ -146,38 +133,26 @@ fn examine_reference(found: &mut Examination, reference: &Reference, profile: &P
         mismatched.extend((refused != result.refusal.is_some()).then_some(&result.id));
     }
     if !mismatched.is_empty() {
-        found.warnings.push(format!(
-            "`check` will fail: the package and its reference disagree on whether to refuse {}",
-            some_of(mismatched, 5)
-        ));
+        let ids = some_of(mismatched, 5);
+        found
+            .warnings
+            .push(format!("`check` will fail: the package and its reference disagree on whether to refuse {ids}"));
     }
     Ok(())
 }
 
-/// Counts `blk.0.ffn_up.weight` and `blk.1.ffn_up.weight` together, as `blk.N.ffn_up.weight`.
-fn by_pattern<'a>(
-    tensors: impl Iterator<Item = (&'a String, String)>,
-) -> impl Iterator<Item = ((String, String), usize)> {
-    let mut counts = IndexMap::new();
-    for (name, kind) in tensors {
-        let pattern = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
-        let pattern: String = pattern
-            .map(|part| if part[0].is_ascii_digit() { "N".into() } else { String::from_utf8_lossy(part) })
-            .collect();
-        *counts.entry((pattern, kind)).or_default() += 1;
-    }
-    counts.into_iter()
+/// Turns `blk.0.ffn_up.weight` into `blk.N.ffn_up.weight`, so that all layers are counted together.
+fn name_pattern(name: &str) -> String {
+    let parts = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    parts.map(|part| if part[0].is_ascii_digit() { "N".into() } else { String::from_utf8_lossy(part) }).collect()
 }
 
 fn original_tensors(path: &Path, options: &OpenOptions) -> Result<Vec<Tensor>> {
+    let options = OpenOptions { weights: None, ..options.clone() };
     Ok(match path.extension().and_then(|extension| extension.to_str()) {
         Some("gguf") => model::read_shards(path)?.tensors,
         Some("onnx") => Graph::read(path)?.tensors,
-        _ => StoredModel::open(path, &OpenOptions { weights: None, ..options.clone() })?
-            .model(None)?
-            .weights
-            .tensors()
-            .to_vec(),
+        _ => StoredModel::open(path, &options)?.model(None)?.weights.tensors().to_vec(),
     })
 }
 
@@ -196,9 +171,6 @@ fn narrowed(original: &[Tensor], derived: &[Tensor]) -> Table {
         None => (was.dimensions.len() >= 2).then(|| vec![was.name.clone(), was.element.clone(), "(not found)".into()]),
     };
     let rows: Vec<_> = original.iter().filter_map(row).collect();
-    Table::new(
-        format!("Narrowed from the original: {} of {}", rows.len(), count(original.len(), "tensor")),
-        &["tensor", "was", "is"],
-        rows,
-    )
+    let title = format!("Narrowed from the original: {} of {}", rows.len(), count(original.len(), "tensor"));
+    Table::new(title, &["tensor", "was", "is"], rows)
 }

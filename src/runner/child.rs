@@ -161,22 +161,20 @@ impl Child {
 
     fn ended(&mut self) -> Failure {
         let status = self.exit_status();
-        let (how, next) = match (status.and_then(|status| status.signal()), status.and_then(|status| status.code())) {
-            (Some(libc::SIGKILL), _) => {
-                ("was killed (signal 9)".to_owned(), "check whether the host ran out of memory")
-            }
-            (Some(signal), _) => (
-                format!("crashed (signal {signal})"),
-                "read its last words; `driftgate doctor` tests the device without this model",
-            ),
-            (_, Some(code)) => {
-                (format!("exited with status {code} before it had answered"), "read its last words, and run it by hand")
-            }
-            _ => ("closed its output before it had answered".to_owned(), "run it by hand"),
+        let how = match (status.and_then(|status| status.signal()), status.and_then(|status| status.code())) {
+            (Some(libc::SIGKILL), _) => "was killed (signal 9)".to_owned(),
+            (Some(signal), _) => format!("crashed (signal {signal})"),
+            (_, Some(code)) => format!("exited with status {code} before it had answered"),
+            _ => "closed its output before it had answered".to_owned(),
         };
-        Failure::could_not_run(format!("{} {how}", self.name), next)
-            .of_kind(ProblemKind::Crash)
-            .with_detail(&self.last_words())
+        let next = match status.map(|status| status.signal()) {
+            Some(Some(libc::SIGKILL)) => "check whether the host ran out of memory",
+            Some(Some(_)) => "read its last words; `driftgate doctor` tests the device without this model",
+            Some(None) => "read its last words, and run it by hand",
+            None => "run it by hand",
+        };
+        let failure = Failure::could_not_run(format!("{} {how}", self.name), next);
+        failure.of_kind(ProblemKind::Crash).with_detail(&self.last_words())
     }
 
     pub fn last_words(&self) -> String {

@@ -25,10 +25,8 @@ pub struct Piped {
 
 pub fn requested(line: &str) -> Observed {
     let (backend, address) = ("command".into(), Some(secrets::without_secrets(line)));
-    Observed {
-        runtime: Runtime { target: TargetKind::Command, backend, address, ..Runtime::default() },
-        ..Observed::default()
-    }
+    let runtime = Runtime { target: TargetKind::Command, backend, address, ..Runtime::default() };
+    Observed { runtime, ..Observed::default() }
 }
 
 impl Piped {
@@ -67,23 +65,20 @@ impl Piped {
         if self.observed.labels.is_empty() && !task.has_questions() {
             self.observed.labels = Labelling::order_in(&reply);
         }
-        let answer = task.read_answer(&case.request, &reply);
-        if has_error_and_answers(&reply) || (!task.has_questions() && !reply["error"].is_null() && answer.is_some()) {
+        let (answer, error) = (task.read_answer(&case.request, &reply), &reply["error"]);
+        if has_error_and_answers(&reply) || (!task.has_questions() && !error.is_null() && answer.is_some()) {
             return Err(garbage("a reply with both an error and answers", reply.to_string().as_bytes()));
         }
-        match reply.get("error").filter(|error| !error.is_null()) {
-            Some(error) if error["type"] == "request_refused" => {
-                Ok(Reply::Refusal(error["message"].as_str().unwrap_or_default().to_owned()))
-            }
-            Some(error) => {
-                Err(Failure::could_not_run("the command reported an error that is no refusal", "mend the command")
-                    .with_detail(&shorten(&error.to_string(), 500)))
-            }
-            None => answer.ok_or_else(|| {
-                let what = format!("a reply that is not {}", task.definition().answer);
-                garbage(&what, reply.to_string().as_bytes())
-            }),
+        if error["type"] == "request_refused" {
+            return Ok(Reply::Refusal(error["message"].as_str().unwrap_or_default().to_owned()));
         }
+        if !error.is_null() {
+            let failure =
+                Failure::could_not_run("the command reported an error that is no refusal", "mend the command");
+            return Err(failure.with_detail(&shorten(&error.to_string(), 500)));
+        }
+        let what = format!("a reply that is not {}", task.definition().answer);
+        answer.ok_or_else(|| garbage(&what, reply.to_string().as_bytes()))
     }
 }
 

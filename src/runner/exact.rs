@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 
 use super::LocalOptions;
-use super::worker::{Worker, request};
-use crate::engine::protocol::{ReducedPrecision, Setup, WorkerRequest, WorkerResponse};
+use super::worker::Worker;
+use crate::engine::protocol::{ReducedPrecision, Setup};
 use crate::model::{Model, Weights};
 use crate::settings::{Assignments, Decode, Decoding, Device, EXACT_ERROR, Precision, Settings, WeightWidth};
 use crate::util::{Failure, ProblemKind, Result, scientific};
 
 /// `exact` is measured, not assumed. Gives the relative error of a float32 matmul on the device.
 pub fn self_test(worker: &mut Worker) -> Result<f64> {
-    let (products, placement) = request!(worker, WorkerRequest::SelfTest, WorkerResponse::SelfTested(products, placement) => (products, placement))?;
+    let (products, placement) = worker.self_test()?;
     if !placement.all_work_is_on_device() {
         let message =
             format!("nothing ran on {} in the probe of exact, so it proves nothing of that device", placement.expected);
@@ -72,22 +72,26 @@ fn overruled(options: &LocalOptions, model: &Model, setup: &Setup) -> Option<Str
 pub fn describe_reduced_precision(seen: &BTreeSet<ReducedPrecision>, device: &str) -> Vec<String> {
     let (mut types, mut parts) = (Vec::new(), Vec::new());
     for reduced_precision in seen {
-        match reduced_precision {
-            ReducedPrecision::Weights(element) => types.push(element.as_str()),
+        let part = match reduced_precision {
+            ReducedPrecision::Weights(element) => {
+                types.push(element.as_str());
+                continue;
+            }
             ReducedPrecision::FlashAttention => {
-                parts.push("flash attention computes in 16 bits (flash_attention=disabled avoids it)")
+                "flash attention computes in 16 bits (flash_attention=disabled avoids it)"
             }
-            ReducedPrecision::Cache => parts.push("the KV cache keeps 16 bits (kv_cache=f32 avoids it)"),
+            ReducedPrecision::Cache => "the KV cache keeps 16 bits (kv_cache=f32 avoids it)",
             ReducedPrecision::VulkanAttention => {
-                parts.push("Vulkan rounds the operands of attention to 16 bits (ubatch=1 avoids it, slowly)");
+                "Vulkan rounds the operands of attention to 16 bits (ubatch=1 avoids it, slowly)"
             }
-            ReducedPrecision::GeluTable => parts.push("llama.cpp's CPU backend looks GELU up in a table of 16-bit values"),
-            ReducedPrecision::CudaFewTokens => parts.push("CUDA's own kernel for products of a few tokens uses TF32 or 16 bits"),
-            ReducedPrecision::CudaHalfSums => parts.push(
-                "CUDA's own kernel for a few tokens sums F16 products in 16 bits (logit_rows=32 avoids it in the last layer)",
-            ),
-        }
+            ReducedPrecision::GeluTable => "llama.cpp's CPU backend looks GELU up in a table of 16-bit values",
+            ReducedPrecision::CudaFewTokens => "CUDA's own kernel for products of a few tokens uses TF32 or 16 bits",
+            ReducedPrecision::CudaHalfSums => {
+                "CUDA's own kernel for a few tokens sums F16 products in 16 bits (logit_rows=32 avoids it in the last layer)"
+            }
+        };
+        parts.push(part.to_owned());
     }
     let weights = format!("products with {} weights round their activations on {device}", types.join(" and "));
-    (!types.is_empty()).then_some(weights).into_iter().chain(parts.into_iter().map(str::to_owned)).collect()
+    (!types.is_empty()).then_some(weights).into_iter().chain(parts).collect()
 }

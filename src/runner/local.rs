@@ -1,6 +1,7 @@
 //! The local runtime: cases become rows, a worker reads them, and their logits become answers.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -13,19 +14,20 @@ use super::session::{LARGEST_CHUNK, Progress, Session};
 use super::worker::{Worker, out_of_turn, request, with_vocabulary};
 use super::{exact, runtime};
 use crate::engine::protocol::{Evidence, Logits, ModelFile, Setup, WorkerRequest, WorkerResponse};
+use crate::engine::trace::Trace;
 use crate::model::Model;
 use crate::run::{CaseResult, Execution, Observed, PaddedAnswer, PrefixSharing, Runtime};
-use crate::settings::{Device, Precision};
+use crate::settings::{Device, Engine, Precision};
 use crate::task::decision::Profile;
-use crate::task::{Answer, Answers, Case, Plan, Planned, Reply, Request, Unplanned};
+use crate::task::{Answer, Answers, Case, Plan, Planned, Reply, Request, Sequence, Unplanned};
 use crate::util::{Failure, Result, notice};
 
 pub struct Local<'a> {
-    pub(super) model: &'a Model,
+    model: &'a Model,
     recalibrated: Option<Profile>,
     pub(super) worker: Mutex<Worker>,
     setup: Setup,
-    pub(super) batching: Batching,
+    batching: Batching,
     /// Why the run is not exact, as far as the settings and the graph tell.
     known_shortfall: Option<String>,
     /// How many more requests to run with padding too.
@@ -34,12 +36,9 @@ pub struct Local<'a> {
 }
 
 pub fn requested(options: &LocalOptions, model: &Model) -> Observed {
+    let (device, precision) = (options.device.to_string(), Some(options.precision));
     Observed {
-        runtime: Runtime {
-            device: options.device.to_string(),
-            precision: Some(options.precision),
-            ..Runtime::default()
-        },
+        runtime: Runtime { device, precision, ..Runtime::default() },
         package: Some(model.info.clone()),
         preprocessing: model.preprocessing.clone(),
         labels: model.planner().labelling().map(|it| it.names.clone()).unwrap_or_default(),
@@ -72,9 +71,31 @@ impl<'a> Local<'a> {
         local.prepare().map(|()| local)
     }
 
-    pub(super) fn plan(&self, request: &Request) -> Planned<Plan<'_>> {
+    fn plan(&self, request: &Request) -> Planned<Plan<'_>> {
         let planner = self.recalibrated.as_ref().map_or(self.model.planner(), |profile| profile);
         with_vocabulary(self.model, Some(&self.worker), |vocabulary| planner.plan(request, vocabulary))
+    }
+
+    /// The pass that holds the row with this hash, or else the request's first.
+    pub fn pass_to_trace(&self, request: &Request, token_hash: Option<&String>) -> Result<Vec<Sequence>> {
+        let plan = match self.plan(request) {
+            Ok(plan) => plan,
+            Err(Unplanned::Refused(why)) => return Err(Failure::invalid(why.0, "name another case with --case")),
+            Err(Unplanned::Failed(failure)) => return Err(failure),
+        };
+        let mut batches = self.batching.batches(&[&plan]);
+        let place = batches.iter().position(|rows| rows.iter().any(|row| Some(&row.token_hash()) == token_hash));
+        let mut pass = batches.swap_remove(place.unwrap_or(0));
+        // llama.cpp traces one sequence at a time.
+        if self.model.weights.engine() == Engine::Llama {
+            let place = pass.iter().position(|row| Some(&row.token_hash()) == token_hash);
+            pass = vec![pass.swap_remove(place.unwrap_or(0))];
+        }
+        Ok(pass)
+    }
+
+    pub fn trace(&self, pass: &[Sequence], nodes: Range<usize>) -> Result<Trace> {
+        request!(Worker::lock(&self.worker), WorkerRequest::Trace { pass: pass.to_vec(), nodes }, WorkerResponse::Traced(trace) => trace)
     }
 
     /// Each plan's reply. `None` where sharing prefixes changed a bit.
@@ -214,10 +235,9 @@ fn recalibrate(model: &Model, options: &LocalOptions) -> Result<Option<Profile>>
         let temperature = value.parse().ok().filter(|value: &f64| value.is_finite() && *value > 0.0);
         profile = profile.or_else(|| model.profile().cloned());
         if !temperature.zip(profile.as_mut()).is_some_and(|(temperature, it)| it.calibration.set(key, temperature)) {
-            return Err(Failure::usage(
-                format!("--set {key}={value} names no temperature of this package, or no number above 0"),
-                "use temperature.TYPE, or temperature.TYPE.MIN-MAX for an entry of by_option_count",
-            ));
+            let message = format!("--set {key}={value} names no temperature of this package, or no number above 0");
+            let next = "use temperature.TYPE, or temperature.TYPE.MIN-MAX for an entry of by_option_count";
+            return Err(Failure::usage(message, next));
         }
     }
     Ok(profile)

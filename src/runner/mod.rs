@@ -11,17 +11,17 @@ mod runtime;
 mod server;
 mod session;
 mod timing;
-mod tracing;
+
 pub mod worker;
 
 use std::time::{Duration, Instant};
 
 pub use batching::Batching;
+pub use local::Local;
 pub use options::LocalOptions;
 pub use server::Server;
 use session::{LARGEST_CHUNK, Progress, Session};
 pub use timing::Timing;
-pub use tracing::Traceable;
 
 use crate::model::Model;
 use crate::run::{CaseResult, CaveatKind, Latency, Observed, Run, RunContext, TargetKind};
@@ -136,10 +136,10 @@ impl Target {
     ) -> Result<Box<dyn Session + 'a>> {
         let no_model = || Failure::usage("a local run needs a package", "name one, or give --url or --command");
         Ok(match &self.place {
-            Place::Local(options) => Box::new(local::Local::open(options, model.ok_or_else(no_model)?, self.timeout)?),
+            Place::Local(options) => Box::new(Local::open(options, model.ok_or_else(no_model)?, self.timeout)?),
             Place::Command(line, device) => Box::new(command::Piped::open(line, task, device.clone(), self.timeout)?),
             Place::Url(server, device) => {
-                Box::new(server::Client::open(server, device.as_ref(), task, (reference, model), self.timeout)?)
+                server::open(server, device.as_ref(), task, (reference, model), self.timeout)?
             }
         })
     }
@@ -166,10 +166,10 @@ fn replay(mut session: Box<dyn Session + '_>, cases: &[Case], stop_at: StopAt, b
     Observed { results, stopped_early, error: error.err(), latency_ms, ..observed }
 }
 
-pub fn milliseconds(since: Instant) -> f64 {
+fn milliseconds(since: Instant) -> f64 {
     tenths(since.elapsed().as_secs_f64() * 1e3)
 }
 
-pub fn tenths(number: f64) -> f64 {
+fn tenths(number: f64) -> f64 {
     (number * 10.0).round() / 10.0
 }

@@ -14,29 +14,30 @@ use crate::util::{Failure, Result, notice};
 
 pub fn model_file(model: &Model, setup: &Setup, batching: Batching) -> Result<ModelFile> {
     let (path, settings) = (model.weights_path.clone(), &setup.settings);
-    check_room(model, setup)?;
+    let upcast_size = upcast_size(model, setup);
+    // A GPU's weights only pass through the host's memory.
+    if setup.device == Device::Cpu {
+        let stored = || model.weights_files().iter().flat_map(std::fs::metadata).map(|file| file.len()).sum();
+        check_memory(upcast_size.unwrap_or_else(stored), upcast_size.is_some())?;
+    }
+    upcast_size.map_or(Ok(()), check_disk)?;
     Ok(match &model.weights {
-        Weights::Onnx { graph, signature, padding } => {
-            let raise_accuracy = graph.asks_for_int8 && settings.weights == WeightWidth::F32;
-
-            ModelFile::Onnx(Box::new(OnnxFile {
-                path,
-                external: graph.external.keys().cloned().collect(),
-                signature: signature.clone(),
-                padding: *padding,
-                fixed_shapes: batching.fixed_shapes,
-                may_stack: batching.may_stack,
-                has_branches: graph.has_branches,
-                raise_accuracy,
-                roles: graph.roles.clone(),
-            }))
-        }
+        Weights::Onnx { graph, signature, padding } => ModelFile::Onnx(Box::new(OnnxFile {
+            path,
+            external: graph.external.keys().cloned().collect(),
+            signature: signature.clone(),
+            padding: *padding,
+            fixed_shapes: batching.fixed_shapes,
+            may_stack: batching.may_stack,
+            has_branches: graph.has_branches,
+            raise_accuracy: graph.asks_for_int8 && settings.weights == WeightWidth::F32,
+            roles: graph.roles.clone(),
+        })),
         Weights::Gguf { decoding, later_shards, .. } => {
-            if model.profile().is_none() && matches!(settings.reading, Reading::Guarded | Reading::Shared) {
-                let message = format!(
-                    "--set reading={} is for a decision model, whose rows are read at their end",
-                    settings.reading
-                );
+            let reading = settings.reading;
+            if model.profile().is_none() && matches!(reading, Reading::Guarded | Reading::Shared) {
+                let message =
+                    format!("--set reading={reading} is for a decision model, whose rows are read at their end");
                 return Err(Failure::usage(message, "leave it out"));
             }
             if let Decoding::WholeSequences(length) = decoding
@@ -45,8 +46,7 @@ pub fn model_file(model: &Model, setup: &Setup, batching: Batching) -> Result<Mo
                 let message = format!("this model reads a text of up to {length} tokens in one micro-batch");
                 return Err(Failure::usage(message, "leave out --set ubatch, or give a lower --max-length"));
             }
-            let upcast = upcast_size(model, setup).is_some();
-            ModelFile::Gguf(GgufFile { path, later_shards: later_shards.clone(), upcast })
+            ModelFile::Gguf(GgufFile { path, later_shards: later_shards.clone(), upcast: upcast_size.is_some() })
         }
     })
 }
@@ -58,27 +58,15 @@ fn upcast_size(model: &Model, setup: &Setup) -> Option<u64> {
     (setup.settings.weights == WeightWidth::F32 && is_low_precision).then(|| header.upcast_size())
 }
 
-fn check_room(model: &Model, setup: &Setup) -> Result<()> {
-    let widened = upcast_size(model, setup);
-    // A GPU's weights only pass through the host's memory.
-    if setup.device == Device::Cpu {
-        let stored = || model.weights_files().iter().flat_map(std::fs::metadata).map(|file| file.len()).sum();
-        check_memory(widened.unwrap_or_else(stored), widened.is_some())?;
-    }
-    widened.map_or(Ok(()), check_disk)
-}
-
 /// `weights` is their size as they will be loaded. The runtime needs some more, which cannot be told beforehand.
-pub fn check_memory(weights: u64, widened: bool) -> Result<()> {
+fn check_memory(weights: u64, widened: bool) -> Result<()> {
     let Some((free, limit)) = memory_limits().into_iter().flatten().min().filter(|(free, _)| *free < weights) else {
         return Ok(());
     };
-    let (what, next) = match widened {
-        true => (
-            "the weights, widened to F32,",
-            "give it more memory, or record on a larger host and copy the reference here",
-        ),
-        false => ("the weights", "give it more memory, or stop what else is using it"),
+    let what = if widened { "the weights, widened to F32," } else { "the weights" };
+    let next = match widened {
+        true => "give it more memory, or record on a larger host and copy the reference here",
+        false => "give it more memory, or stop what else is using it",
     };
     let message = format!("{what} need {} of memory, and {limit} leaves {}", HumanBytes(weights), HumanBytes(free));
     Err(Failure::could_not_run(message, next))
@@ -103,14 +91,12 @@ fn memory_limits() -> [Option<(u64, &'static str)>; 3] {
 }
 
 /// For the widened copy of a GGUF.
-pub fn check_disk(needed: u64) -> Result<()> {
+fn check_disk(needed: u64) -> Result<()> {
     let folder = std::env::temp_dir();
     let need = format!("widening the weights to F32 needs {} in {}", HumanBytes(needed), folder.display());
     if let Some(free) = fs4::available_space(&folder).ok().filter(|&free| free < needed) {
-        return Err(Failure::could_not_run(
-            format!("{need}, which has {}", HumanBytes(free)),
-            "set TMPDIR to a folder with more room",
-        ));
+        let message = format!("{need}, which has {}", HumanBytes(free));
+        return Err(Failure::could_not_run(message, "set TMPDIR to a folder with more room"));
     }
     // `sweep` and `explain` load a model many times.
     static TOLD: AtomicU64 = AtomicU64::new(0);

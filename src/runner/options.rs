@@ -13,6 +13,8 @@ use crate::run::Hardware;
 use crate::settings::{Assignments, Baseline, Device, Engine, Precision, Settings, is_temperature};
 use crate::util::{Failure, Outcome, ProblemKind, Result};
 
+type StartedWorker = (Worker, Setup, Started);
+
 #[derive(Clone, Default)]
 pub struct LocalOptions {
     pub device: Device,
@@ -50,7 +52,7 @@ impl LocalOptions {
     }
 
     /// Starts the runtime on the device asked for. Only `auto` may settle for another.
-    pub fn start(&self, engine: Engine, baseline: Baseline, timeout: Duration) -> Result<(Worker, Setup, Started)> {
+    pub fn start(&self, engine: Engine, baseline: Baseline, timeout: Duration) -> Result<StartedWorker> {
         let on = |device| self.start_on(device, engine, baseline, timeout);
         match &self.device {
             Device::Gpu => match self.accelerator(engine, timeout)? {
@@ -89,18 +91,10 @@ impl LocalOptions {
         Ok(Device::Vulkan(start(portable)?.discrete.iter().position(|&discrete| discrete).unwrap_or(0)))
     }
 
-    fn start_on(
-        &self,
-        device: Device,
-        engine: Engine,
-        baseline: Baseline,
-        timeout: Duration,
-    ) -> Result<(Worker, Setup, Started)> {
+    fn start_on(&self, device: Device, engine: Engine, baseline: Baseline, timeout: Duration) -> Result<StartedWorker> {
         if device == Device::Metal && self.precision > Precision::Fast {
-            return Err(Failure::not_as_asked(
-                "Metal has no exact mode: it narrows every product to 16 bits",
-                "use --precision fast, or --device cpu",
-            ));
+            let message = "Metal has no exact mode: it narrows every product to 16 bits";
+            return Err(Failure::not_as_asked(message, "use --precision fast, or --device cpu"));
         }
         // `explain` also tries the CPU, which takes no other provider's options.
         let has_provider = engine == Engine::Onnx && device != Device::Cpu;
@@ -126,10 +120,9 @@ impl LocalOptions {
             })?;
         if started.hardware == Hardware::Software && !self.allow_software_device {
             let name = started.device_name.unwrap_or_default();
-            return Err(Failure::not_as_asked(
-                format!("{} is a software device, a program on the CPU and no GPU: {name}", setup.device),
-                "install the GPU's Vulkan driver, and give a container /dev/dri; --allow-software-device accepts it knowingly",
-            ).of_kind(ProblemKind::WrongDevice));
+            let message = format!("{} is a software device, a program on the CPU and no GPU: {name}", setup.device);
+            let next = "install the GPU's Vulkan driver, and give a container /dev/dri; --allow-software-device accepts it knowingly";
+            return Err(Failure::not_as_asked(message, next).of_kind(ProblemKind::WrongDevice));
         }
         Ok((worker, setup, started))
     }

@@ -35,10 +35,9 @@ pub fn check_claim(asked: Option<&Device>, claim: Option<&str>, who: &str) -> Re
     let Some(asked) = asked.filter(|&asked| !asked.is_claimed_by(claim.unwrap_or_default())) else { return Ok(()) };
     let says =
         claim.map_or("does not say which device it uses".to_owned(), |claim| format!("says that it runs on '{claim}'"));
-    Err(Failure::not_as_asked(
-        format!("--device {asked} was asked for, and {who} {says}"),
-        "start it on that device and have it say so (`noulxp serve` does with --check), or leave out --device to gate its numbers alone",
-    ).of_kind(ProblemKind::WrongDevice))
+    let message = format!("--device {asked} was asked for, and {who} {says}");
+    let next = "start it on that device and have it say so (`noulxp serve` does with --check), or leave out --device to gate its numbers alone";
+    Err(Failure::not_as_asked(message, next).of_kind(ProblemKind::WrongDevice))
 }
 
 /// Python writes `NaN` and `Infinity` into JSON. They are read as null, so that the answer fails as an answer.
@@ -61,10 +60,9 @@ impl Progress {
     pub fn new(cases: usize) -> Self {
         let style =
             ProgressStyle::with_template("{msg} {wide_bar} {percent}%, {eta} left").expect("the template is valid");
-        let bar = ProgressBar::new((cases as f64 * STEPS_PER_CASE) as u64)
-            .with_style(style)
-            .with_finish(ProgressFinish::AndClear);
-        Self { bar: bar.with_message(format!("asking {cases} cases")), cases, logged: Cell::new(Instant::now()) }
+        let bar = ProgressBar::new((cases as f64 * STEPS_PER_CASE) as u64).with_finish(ProgressFinish::AndClear);
+        let bar = bar.with_style(style).with_message(format!("asking {cases} cases"));
+        Self { bar, cases, logged: Cell::new(Instant::now()) }
     }
 
     /// It draws and logs nothing.

@@ -1,12 +1,13 @@
 //! How long a model takes once it is warm.
 
+use std::time::Duration;
+
 use super::local::Local;
 use super::options::LocalOptions;
-use super::session::Progress;
+use super::session::{Progress, Session};
 use super::worker::{Worker, request};
 use crate::engine::protocol::{WorkerRequest, WorkerResponse};
 use crate::model::Model;
-use crate::runner::session::Session;
 use crate::task::Case;
 use crate::util::Result;
 
@@ -26,12 +27,7 @@ pub struct Timing {
 
 impl Timing {
     /// In a new worker, after one pass that is not timed.
-    pub fn measure(
-        options: &LocalOptions,
-        model: &Model,
-        cases: &[Case],
-        timeout: std::time::Duration,
-    ) -> Result<Self> {
+    pub fn measure(options: &LocalOptions, model: &Model, cases: &[Case], timeout: Duration) -> Result<Self> {
         let mut local = Local::load(options, model, timeout)?;
         let mut pass = || -> Result<f64> {
             local.answer(cases, &mut Vec::new(), &Progress::hidden())?;

@@ -8,8 +8,9 @@ use std::time::Duration;
 use std::{env, io};
 
 use super::child::Child;
-use crate::engine::protocol::{Cuda, Setup, Started, VulkanDevice, WorkerRequest, WorkerResponse};
+use crate::engine::protocol::{Cuda, MatmulError, Setup, Started, VulkanDevice, WorkerRequest, WorkerResponse};
 use crate::model::{Head, Model};
+use crate::run::Placement;
 use crate::task::{Encoded, Text, Vocabulary};
 use crate::util::{Failure, Result};
 
@@ -32,10 +33,8 @@ macro_rules! request {
 pub(crate) use request;
 
 pub fn out_of_turn() -> Failure {
-    Failure::could_not_run(
-        "the worker answered out of turn",
-        "check that the driftgate binary was not replaced while it ran",
-    )
+    let next = "check that the driftgate binary was not replaced while it ran";
+    Failure::could_not_run("the worker answered out of turn", next)
 }
 
 impl Worker {
@@ -59,13 +58,8 @@ impl Worker {
             let _ = scratch.keep();
             Ok(child)
         };
-        let failure = |error| {
-            Failure::could_not_run(
-                format!("cannot start the worker: {error}"),
-                "check that TMPDIR can be written, and that the driftgate binary was not just replaced",
-            )
-        };
-        spawn().map(Self).map_err(failure)
+        let next = "check that TMPDIR can be written, and that the driftgate binary was not just replaced";
+        spawn().map(Self).map_err(|error| Failure::could_not_run(format!("cannot start the worker: {error}"), next))
     }
 
     /// With the variables of a run's settings. `library_folders` go first on the loader's path, as Python's wheel loads
@@ -88,6 +82,11 @@ impl Worker {
         let started =
             request!(self, WorkerRequest::Start(Box::new(setup.clone())), WorkerResponse::Started(started) => started)?;
         Ok((self, started))
+    }
+
+    /// The error of each small matmul, the float32 one first, and where they ran.
+    pub fn self_test(&mut self) -> Result<(Vec<MatmulError>, Placement)> {
+        request!(self, WorkerRequest::SelfTest, WorkerResponse::SelfTested(matmuls, placement) => (matmuls, placement))
     }
 
     pub fn lock(shared: &Mutex<Self>) -> MutexGuard<'_, Self> {

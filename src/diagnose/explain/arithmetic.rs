@@ -16,12 +16,8 @@ pub fn cause(gate: &Gate, first: &Run, evidence: &Evidence, kernels: f64) -> Opt
     }
     let what = match culprit(evidence, kernels) {
         Some((key, Trial { change, host })) => {
-            format!(
-                "{} (max |dp| {} with {})",
-                meaning(key, change, gate, first),
-                scientific(host.verdict().scores.max_abs_dp),
-                change.args().join(" ")
-            )
+            let (drift, args) = (scientific(host.verdict().scores.max_abs_dp), change.args().join(" "));
+            format!("{} (max |dp| {drift} with {args})", meaning(key, change, gate, first))
         }
         None if passes_otherwise && !evidence.passes_on_its_device() && first.runtime.device() != Some(Device::Cpu) => {
             format!("the device itself: the same cases pass on the CPU, and at no setting on {}", first.runtime.device)
@@ -71,11 +67,8 @@ fn meaning(key: Key, change: &Change, gate: &Gate, first: &Run) -> String {
             "the graph's MatMulNBits nodes have accuracy_level=4, and so round activations to int8".into()
         }
         Key::DisabledPasses => {
-            format!(
-                "the optimizer pass {} of {} changes the answers",
-                change.assignments[key.name()],
-                first.runtime.backend
-            )
+            let passes = &change.assignments[key.name()];
+            format!("the optimizer pass {passes} of {} changes the answers", first.runtime.backend)
         }
         Key::Weights => format!("{device} rounds activations to suit the {types} weights"),
         Key::Optimization => "graph optimization fuses nodes into kernels with other arithmetic".into(),

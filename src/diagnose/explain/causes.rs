@@ -20,29 +20,20 @@ pub fn input(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
     let refused_once =
         |id: &&String| expected[id.as_str()].refusal.is_some() != observed[id.as_str()].refusal.is_some();
     let refused: Vec<&String> = failures.iter().map(|case| &case.id).filter(refused_once).collect();
-    let (ids, what, next) = match (retokenized.is_empty(), refused.is_empty()) {
-        (false, _) => (
-            retokenized,
-            "had other token ids than in the reference",
-            match first.run().task.has_questions() {
-                true => "restore the tokenizer and the template or prompt that the reference was recorded with",
-                false => {
-                    "restore the tokenizer that the reference was recorded with, and cut the text where it did (--max-length)"
-                }
-            },
-        ),
-        (_, false) => (
-            refused,
-            "got a refusal on one side only",
-            "compare the limits and the template with those that the reference was recorded with",
-        ),
-        _ => return None,
+    let (ids, what, next) = if !retokenized.is_empty() {
+        let next = match first.run().task.has_questions() {
+            true => "restore the tokenizer and the template or prompt that the reference was recorded with",
+            false => {
+                "restore the tokenizer that the reference was recorded with, and cut the text where it did (--max-length)"
+            }
+        };
+        (retokenized, "had other token ids than in the reference", next)
+    } else {
+        let next = "compare the limits and the template with those that the reference was recorded with";
+        (refused, "got a refusal on one side only", next)
     };
-    Some(Cause::new(
-        CauseKind::Tokens,
-        format!("{} {what} ({}){files}", count(ids.len(), "failing case"), some_of(&ids, 3)),
-        next,
-    ))
+    let evidence = format!("{} {what} ({}){files}", count(ids.len(), "failing case"), some_of(&ids, 3));
+    (!ids.is_empty()).then(|| Cause::new(CauseKind::Tokens, evidence, next))
 }
 
 /// The same tokens' vectors were made into one in another way.
@@ -53,26 +44,18 @@ pub fn pooling(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
         None if first.verdict().scores.differ_in_length_alone() => "only the vectors' lengths differ".to_owned(),
         None => return None,
     };
-    Some(Cause::new(
-        CauseKind::Pooling,
-        evidence,
-        "restore the model's own files, or give --pooling and --normalize as the reference had them",
-    ))
+    let next = "restore the model's own files, or give --pooling and --normalize as the reference had them";
+    Some(Cause::new(CauseKind::Pooling, evidence, next))
 }
 
 fn calibration(fits: &[Fit], at_float32: bool) -> Option<Cause> {
     let describe = |fit: &Fit| {
-        let value = fit
-            .current
-            .zip(fit.fitted())
-            .map_or(format!("times {:.3}", fit.ratio), |(current, fitted)| format!("at {fitted} instead of {current}"));
-        format!(
-            "{} {value} takes {} from {} to {}",
-            fit.key,
-            count(fit.questions, "question"),
-            scientific(fit.before),
-            scientific(fit.after)
-        )
+        let value = match fit.current.zip(fit.fitted()) {
+            Some((current, fitted)) => format!("at {fitted} instead of {current}"),
+            None => format!("times {:.3}", fit.ratio),
+        };
+        let (before, after) = (scientific(fit.before), scientific(fit.after));
+        format!("{} {value} takes {} from {before} to {after}", fit.key, count(fit.questions, "question"))
     };
     let evidence = fits.iter().map(describe).collect::<Vec<_>>().join("; ");
     let next = "restore the calibration that the reference was recorded with, or record again at this one";
@@ -84,20 +67,18 @@ fn calibration(fits: &[Fit], at_float32: bool) -> Option<Cause> {
 fn noise(gate: &Gate, first: &JudgedRun, again: &JudgedRun) -> Option<Cause> {
     let (dp, flips) = distance(first.run(), again.run(), &gate.reference.neighbours)?;
     let matters = flips > 0 || dp > gate.policy.max_abs_dp / 4.0 + Rounding::of(first.run(), again.run()).allowance();
+    if !matters {
+        return None;
+    }
     // With --from, the first run may be another host's.
-    matters.then(|| match changed(first.run(), again.run(), |_| true) {
-        Some(facts) => Cause::new(
-            CauseKind::Arithmetic,
-            format!("this host's answers are {} from the saved run's: {facts}", scientific(dp)),
-            "run explain on the host that failed",
-        ),
-        None => Cause::new(
-            CauseKind::Noise,
-            format!("the same cases, asked twice, differ by {}", scientific(dp)),
-            "look for sampling, dropout, a prompt cache or batching across requests; `check --invariance` tells which",
-        )
-        .confirmed(),
-    })
+    if let Some(facts) = changed(first.run(), again.run(), |_| true) {
+        let evidence = format!("this host's answers are {} from the saved run's: {facts}", scientific(dp));
+        return Some(Cause::new(CauseKind::Arithmetic, evidence, "run explain on the host that failed"));
+    }
+    let evidence = format!("the same cases, asked twice, differ by {}", scientific(dp));
+    let next =
+        "look for sampling, dropout, a prompt cache or batching across requests; `check --invariance` tells which";
+    Some(Cause::new(CauseKind::Noise, evidence, next).confirmed())
 }
 
 /// `tempered` is the first run at the fitted temperatures.
@@ -127,11 +108,9 @@ pub fn name(
         !matched || cause.kind == CauseKind::Reference || (cause.kind == CauseKind::Weights && is_mostly_weights)
     });
     let arithmetic = arithmetic::cause(gate, first.run(), evidence, kernels.unwrap_or(0.0));
+    let calibration = calibration(&evidence.fits, float32.is_some());
     // What no setting can cure comes before what one can.
-    let mut causes: Vec<Cause> = [input, noise, calibration(&evidence.fits, float32.is_some()), remainder, arithmetic]
-        .into_iter()
-        .flatten()
-        .collect();
+    let mut causes: Vec<Cause> = [input, noise, calibration, remainder, arithmetic].into_iter().flatten().collect();
     if causes.is_empty() {
         causes.push(remainder::cause(gate, first, evidence));
     }
@@ -140,15 +119,12 @@ pub fn name(
 
 pub fn list(gate: &Gate, first: &JudgedRun, evidence: &Evidence, causes: &[Cause]) -> Vec<RuledOut> {
     let has_questions = gate.reference.run.task.has_questions();
-    let float32 = evidence.float32.as_ref().map(|host| {
-        let how = if host.verdict().passed { "passes" } else { "fails too, on" };
+    let at_float32 = |passed: bool| {
+        let verdict = evidence.float32.as_ref().map(JudgedRun::verdict).filter(|verdict| verdict.passed == passed)?;
+        let how = if passed { "passes" } else { "fails too, on" };
         let temperature = if evidence.fits.is_empty() { "" } else { ", at the fitted temperature" };
-        (
-            host.verdict().passed,
-            format!("float32 on the CPU {how} {}{temperature}", count(host.verdict().scores.cases, "case")),
-        )
-    });
-    let at_float32 = |passed: bool| float32.clone().filter(|it| it.0 == passed).map(|(_, text)| text);
+        Some(format!("float32 on the CPU {how} {}{temperature}", count(verdict.scores.cases, "case")))
+    };
     let no_fit = || at_float32(false).map(|_| "no temperature makes float32 pass".to_owned());
     let reasons = [
         (CauseKind::Tokens, has_the_same_tokens(gate, first).then(|| "the token ids are the reference's".to_owned())),

@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 use super::lab::{Evidence, Experimenter, Trial};
 use super::temperature::Fit;
 use super::trials::{Change, Plan};
-use super::{arithmetic, causes, optimizer, remainder, sample, server, temperature, trials, vocabulary};
+use super::{arithmetic, causes, optimizer, remainder, sample, server, temperature, tokenizer, trials};
 use crate::gate::{Explanation, Gate};
 use crate::model::Model;
 use crate::runner::Timing;
@@ -27,7 +27,7 @@ pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>) -> Expl
     let input = server::cut(first)
         .or_else(|| causes::pooling(gate, first))
         .or_else(|| causes::input(gate, first))
-        .or_else(|| vocabulary::cause(gate, first));
+        .or_else(|| tokenizer::compare_with_gguf(gate, first));
     let local = gate.target.local().zip(gate.model).zip(first.run().runtime.device());
     let plan = local.map(|((options, model), device)| trials::plan(options, model, &device, &gate.reference.run));
     let experiments = plan.as_ref().map_or(1, |plan| plan.changes.len() + 2);

@@ -9,9 +9,8 @@ mod remainder;
 mod sample;
 mod server;
 mod temperature;
-mod texts;
+mod tokenizer;
 mod trials;
-mod vocabulary;
 
 pub use experiments::explain;
-pub use vocabulary::mismatches;
+pub use tokenizer::mismatches;

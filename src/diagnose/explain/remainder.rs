@@ -1,7 +1,7 @@
 //! What is still wrong when the arithmetic is float32: the weights, the reference, or something that we cannot tell.
 
 use super::lab::Evidence;
-use super::{server, texts};
+use super::{server, tokenizer};
 use crate::gate::{Cause, CauseKind, ChangedTensor, Gate};
 use crate::model::Model;
 use crate::run::{Digests, FactKind, Run};
@@ -16,7 +16,7 @@ pub fn cause(gate: &Gate, first: &JudgedRun, evidence: &Evidence) -> Cause {
         return Cause::new(CauseKind::Weights, format!("{fault}, even at float32"), next);
     }
     if let Some(cause) = server::remainder(first) {
-        return texts::cause(gate, first).unwrap_or(cause);
+        return tokenizer::suspect_from_drift(gate, first).unwrap_or(cause);
     }
     let left = match float32 {
         Some(host) => format!("even at float32 the answers are {} off", scientific(host.verdict().scores.max_abs_dp)),
@@ -25,7 +25,7 @@ pub fn cause(gate: &Gate, first: &JudgedRun, evidence: &Evidence) -> Cause {
     let (reference, run) = (gate.reference, first.run());
     let found = other_weights(reference, run, evidence.changed_tensors.as_deref())
         .or_else(|| narrow_reference(reference))
-        .or_else(|| texts::cause(gate, first))
+        .or_else(|| tokenizer::suspect_from_drift(gate, first))
         .or_else(|| quantized(gate))
         .or_else(|| other_libraries(reference, run));
     let cause = found.unwrap_or_else(|| {
@@ -51,10 +51,8 @@ fn other_weights(reference: &Reference, run: &Run, changed: Option<&[ChangedTens
 }
 
 fn narrow_reference(reference: &Reference) -> Option<Cause> {
-    let evidence = format!(
-        "the reference was recorded with {}, whose arithmetic depends on the machine",
-        reference.reduced_precision()?
-    );
+    let runtime = reference.reduced_precision()?;
+    let evidence = format!("the reference was recorded with {runtime}, whose arithmetic depends on the machine");
     let next = "record a float32 reference, or gate each class of host on an approved run of its own";
     Some(Cause::new(CauseKind::Reference, evidence, next))
 }

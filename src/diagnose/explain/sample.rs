@@ -18,35 +18,31 @@ pub fn choose(gate: &Gate, first: &Run, verdict: &Verdict, experiments: usize) -
         gate.model.is_some_and(|model| model.weights.engine() == Engine::Llama && model.profile().is_some())
             && first.runtime.setting(Key::BatchRows) == Some(1)
             && first.runtime.setting(Key::Reading).is_some_and(|reading: Reading| reading != Reading::Shared);
-    let comparable =
-        verdict.scores.failures.iter().filter(|case| {
-            !case.tokenized_differently && case.questions.values().all(|question| !question.tokens_differ)
-        });
+    let failures = verdict.scores.failures.iter();
+    let comparable = failures
+        .filter(|case| !case.tokenized_differently && case.questions.values().all(|question| !question.tokens_differ));
     let candidates = comparable.map(|case| {
         let (whole, worst) =
             (expected[case.id.as_str()], case.failing().max_by(|a, b| a.1.gravity().total_cmp(&b.1.gravity())));
         worst.filter(|_| separable).and_then(|(id, _)| only_question(whole, id)).unwrap_or_else(|| whole.clone())
     });
-    let candidates: Vec<CaseResult> = candidates.take(4 * MOST_CASES).collect();
 
     let cost = |results: &[CaseResult]| cost(gate, results, first.runtime.shares_prefixes);
     let all = &gate.reference.run.results;
     let measured = &all[..all.len().min(200)];
     let mut left = BUDGET * cost(measured) * (all.len() as f64 / measured.len() as f64) / experiments as f64;
-    let mut priced: Vec<(f64, CaseResult)> =
-        candidates.into_iter().map(|case| (cost(std::slice::from_ref(&case)), case)).collect();
-    let affordable = priced.extract_if(.., |(price, _)| {
-        *price <= left && {
-            left -= *price;
-            true
+    let (mut chosen, mut too_costly) = (Vec::new(), Vec::new());
+    for case in candidates.take(4 * MOST_CASES) {
+        let price = cost(std::slice::from_ref(&case));
+        if price <= left && chosen.len() < MOST_CASES {
+            left -= price;
+            chosen.push(case);
+        } else {
+            too_costly.push((price, case));
         }
-    });
-    let chosen: Vec<CaseResult> = affordable.take(MOST_CASES).map(|(_, case)| case).collect();
-    if chosen.is_empty() {
-        priced.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, case)| case).into_iter().collect()
-    } else {
-        chosen
     }
+    let cheapest = too_costly.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, case)| case);
+    if chosen.is_empty() { Vec::from_iter(cheapest) } else { chosen }
 }
 
 fn only_question(whole: &CaseResult, id: &str) -> Option<CaseResult> {

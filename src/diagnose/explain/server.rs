@@ -54,34 +54,22 @@ pub fn cut(first: &JudgedRun) -> Option<Cause> {
 pub fn remainder(first: &JudgedRun) -> Option<Cause> {
     let (runtime, scores) = (&first.run().runtime, &first.verdict().scores);
     let (flags, off) = (flags(runtime.api?), format!("the answers are {} off", scientific(scores.max_abs_dp)));
-    let claims = ["model type", "model"].into_iter().filter_map(|name| runtime.libraries.get(name));
-    Some(match (claims.clone().find(|claim| names_quantized(claim)), runtime.libraries.get("model type")) {
-        (Some(claim), _) => Cause::new(
-            CauseKind::Weights,
-            format!("{off}, and the server says that it has {claim}, which is quantized"),
-            flags.weights,
-        ),
-        _ if scores.mean_abs_dp > ANOTHER_MODEL => Cause::new(
-            CauseKind::Weights,
-            format!("{off}, too far for arithmetic: most likely these are other weights"),
-            flags.weights,
-        )
-        .suspected(),
-        (_, Some(kind)) if kind.contains("16") => Cause::new(
-            CauseKind::Arithmetic,
-            format!("{off}, and the server says that it computes with {kind}"),
-            flags.arithmetic,
-        )
-        .suspected(),
-        _ => {
-            let next = format!("to rule out arithmetic, {}; if it still fails, {}", flags.arithmetic, flags.weights);
-            Cause::new(
-                CauseKind::Unknown,
-                format!("{off}, and the server says nothing that tells its weights from its arithmetic"),
-                &next,
-            )
-        }
-    })
+    let mut claims = ["model type", "model"].into_iter().filter_map(|name| runtime.libraries.get(name));
+    if let Some(claim) = claims.find(|claim| names_quantized(claim)) {
+        let evidence = format!("{off}, and the server says that it has {claim}, which is quantized");
+        return Some(Cause::new(CauseKind::Weights, evidence, flags.weights));
+    }
+    if scores.mean_abs_dp > ANOTHER_MODEL {
+        let evidence = format!("{off}, too far for arithmetic: most likely these are other weights");
+        return Some(Cause::new(CauseKind::Weights, evidence, flags.weights).suspected());
+    }
+    if let Some(kind) = runtime.libraries.get("model type").filter(|kind| kind.contains("16")) {
+        let evidence = format!("{off}, and the server says that it computes with {kind}");
+        return Some(Cause::new(CauseKind::Arithmetic, evidence, flags.arithmetic).suspected());
+    }
+    let evidence = format!("{off}, and the server says nothing that tells its weights from its arithmetic");
+    let next = format!("to rule out arithmetic, {}; if it still fails, {}", flags.arithmetic, flags.weights);
+    Some(Cause::new(CauseKind::Unknown, evidence, &next))
 }
 
 /// `Q4_K_M`, `IQ2_XS`, `model-q8_0.gguf`, `AWQ` and the like.

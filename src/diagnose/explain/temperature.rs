@@ -56,17 +56,11 @@ pub fn fit(gate: &Gate, run: &Run) -> Vec<Fit> {
         for (id, expected) in &result.answers {
             let Some(key) = key(gate, expected) else { continue };
             let given = observed.get(result.id.as_str()).and_then(|result| result.answers.get(id));
-            let same_tokens = |given: &&Answer| {
-                expected.token_hashes.is_empty()
-                    || given.token_hashes.is_empty()
-                    || given.token_hashes == expected.token_hashes
-            };
-            groups.entry(key).or_default().extend(
-                given
-                    .filter(same_tokens)
-                    .filter(|given| distance(given, expected).is_some())
-                    .map(|given| (expected, given)),
-            );
+            let Some(given) = given.filter(|given| distance(given, expected).is_some()) else { continue };
+            let (ours, theirs) = (&given.token_hashes, &expected.token_hashes);
+            if ours.is_empty() || theirs.is_empty() || ours == theirs {
+                groups.entry(key).or_default().push((expected, given));
+            }
         }
     }
     groups.into_iter().filter_map(|(key, pairs)| fit_group(gate, run, key, &pairs[..pairs.len().min(2000)])).collect()
@@ -93,14 +87,8 @@ fn fit_group(gate: &Gate, run: &Run, key: String, pairs: &[(&Answer, &Answer)]) 
     let (kind, options) = pairs.first()?.0.distribution()?;
     let own = gate.model.and_then(Model::profile).map(|profile| profile.calibration.temperature(kind, options.len()));
     let current = run.runtime.settings.get(&key).and_then(|set| set.parse().ok()).or(own);
-    explains.then(|| Fit {
-        key,
-        ratio,
-        current,
-        questions: pairs.len(),
-        before: largest(&before),
-        after: largest(&after),
-    })
+    let (before, after) = (largest(&before), largest(&after));
+    explains.then_some(Fit { key, ratio, current, questions: pairs.len(), before, after })
 }
 
 /// The run as it would have been at the fitted temperatures.

@@ -92,11 +92,8 @@ pub fn plan(options: &LocalOptions, model: &Model, device: &Device, reference: &
     // Metal has no exact mode.
     let on_device = |wanted| (*device != Device::Metal).then(|| precision(wanted, None));
     changes.extend(on_device(Precision::Exact));
-    if device.is_cuda()
-        && model.profile().is_some()
-        && matches!(model.weights, Weights::Gguf { .. })
-        && model.info.weight_types.iter().any(|kind| kind == "F16")
-    {
+    let is_f16_gguf = matches!(model.weights, Weights::Gguf { .. }) && model.info.weight_types.contains(&"F16".into());
+    if device.is_cuda() && model.profile().is_some() && is_f16_gguf {
         let through_cublas = Change::set(Key::LogitRows, 2 * CUDA_OWN_KERNEL_TOKENS);
         changes.push(precision(Precision::Exact, None).and(&through_cublas.assignments));
     }
@@ -106,10 +103,9 @@ pub fn plan(options: &LocalOptions, model: &Model, device: &Device, reference: &
     }
     let mut seen = vec![None, outcome(&Change::default())];
     changes.retain(|change| {
-        !seen.contains(&outcome(change)) && {
-            seen.push(outcome(change));
-            true
-        }
+        let is_new = !seen.contains(&outcome(change));
+        seen.push(outcome(change));
+        is_new
     });
     let float32 = precision(Precision::Float32, (*device != Device::Cpu).then_some(Device::Cpu));
     let float32_on_cpu = Some(float32).filter(|change| outcome(change) != outcome(&Change::default()));

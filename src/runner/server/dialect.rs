@@ -10,10 +10,10 @@ use crate::task::{Case, Reply, Request, Task, truncate};
 use crate::util::{Failure, Result};
 
 pub trait Dialect: Sync {
-    fn http(&self) -> &Http<'_>;
-
     /// What the server says of itself: its version, weights, type and limits.
-    fn claims(&self) -> Vec<(&'static str, Value)>;
+    fn claims(&self) -> Vec<(&'static str, Value)> {
+        Vec::new()
+    }
 
     /// What this API could not show, now that it has been asked.
     fn caveats(&self) -> Vec<Caveat> {
@@ -21,11 +21,11 @@ pub trait Dialect: Sync {
     }
 
     /// Asked before the first case, and again as cases are answered. `None` where it has nothing new to say.
-    fn device_claim(&self, asked: Option<&Device>, has_answered: bool) -> Result<Option<DeviceClaim>> {
+    fn device_claim(&self, http: &Http, asked: Option<&Device>, has_answered: bool) -> Result<Option<DeviceClaim>> {
         if has_answered {
             return Ok(None);
         }
-        let claim = self.http().claimed_device(asked.is_some())?;
+        let claim = http.claimed_device(asked.is_some())?;
         let mismatch = check_claim(asked, claim.as_deref(), "the server").err();
         Ok(Some(DeviceClaim { device: claim.unwrap_or_default(), mismatch, context_length: None }))
     }
@@ -70,13 +70,13 @@ impl ServerAnswer {
     pub fn embedding(
         request: &Request,
         vector: &Value,
-        tokens: Option<&[u32]>,
+        ids: Option<&[u32]>,
         cut: Option<Truncation>,
     ) -> HttpResult<Self> {
         if vector.as_array().is_some_and(|all| !all.is_empty() && all.iter().all(|it| it.as_f64() == Some(0.0))) {
             return Err(Stop::Fault("the server gave a vector of zeros, as some do when an embedding fails".into()));
         }
-        Ok(Self::of(Task::Embed, request, &json!({"embedding": vector, "tokens": tokens}), cut))
+        Ok(Self::of(Task::Embed, request, &json!({"embedding": vector, "tokens": ids}), cut))
     }
 }
 
@@ -85,15 +85,11 @@ pub fn by_index(http: &Http, results: &Value, key: &str, count: usize) -> HttpRe
     let results = results.as_array().ok_or_else(|| http.garbled("has no list of results", results))?;
     let mut ordered = vec![None; count];
     for result in results {
-        match result["index"].as_u64().and_then(|index| ordered.get_mut(index as usize)) {
-            Some(place @ None) => *place = Some(result[key].clone()),
-            _ => {
-                return Err(Stop::Fault(format!(
-                    "a result's index, {}, is missing, repeated or of no input",
-                    result["index"]
-                )));
-            }
-        }
+        let index = &result["index"];
+        let Some(place @ None) = index.as_u64().and_then(|index| ordered.get_mut(index as usize)) else {
+            return Err(Stop::Fault(format!("a result's index, {index}, is missing, repeated or of no input")));
+        };
+        *place = Some(result[key].clone());
     }
     let missing = |index| Stop::Fault(format!("the server gave no result for the input of index {index}"));
     ordered.into_iter().enumerate().map(|(index, result)| result.ok_or_else(|| missing(index))).collect()

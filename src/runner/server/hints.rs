@@ -35,21 +35,17 @@ impl<'a> RequestHints<'a> {
             .or(Source::Default.gave(task.gives_vectors().then_some(true)));
         let of_reference = || {
             let answer = reference?.results.iter().find_map(|result| result.answers.values().next())?;
-            Some(Labelling {
-                names: reference?.labels.clone(),
-                multi_label: matches!(answer.values, Values::Independent(_)),
-            })
+            let multi_label = matches!(answer.values, Values::Independent(_));
+            Some(Labelling { names: reference?.labels.clone(), multi_label })
         };
+        let of_planner = model.and_then(|model| model.planner().labelling().cloned());
         Self {
             task,
             reference,
             model,
             expected: reference.map(Run::by_id).unwrap_or_default(),
             preprocessing: Preprocessing { max_length, normalize, ..Preprocessing::default() },
-            labelling: model
-                .and_then(|model| model.planner().labelling().cloned())
-                .or_else(of_reference)
-                .unwrap_or_default(),
+            labelling: of_planner.or_else(of_reference).unwrap_or_default(),
         }
     }
 

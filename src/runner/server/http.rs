@@ -39,6 +39,7 @@ impl From<Failure> for Stop {
 
 pub type HttpResult<T> = std::result::Result<T, Stop>;
 
+#[derive(Clone)]
 pub struct Http<'a> {
     pub server: &'a Server,
     agent: ureq::Agent,
@@ -50,10 +51,8 @@ impl<'a> Http<'a> {
         // ring builds in seconds; the provider that rustls prefers needs a second C library.
         #[allow(deprecated)]
         let crypto = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(crypto)
-            .build();
+        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
+        let tls = tls.unversioned_rustls_crypto_provider(crypto).build();
         // No redirect and no proxy: the token goes to the named host alone, and so do the questions.
         // No kept connection either, since one that the server has just closed would fail a sound run.
         let config = ureq::Agent::config_builder().max_redirects(0).proxy(None).max_idle_connections(0);
@@ -127,11 +126,8 @@ impl<'a> Http<'a> {
     /// Where the claim is not `needed`, a server that has no such routes, or hangs on them, is still asked its cases.
     pub fn claimed_device(&self, needed: bool) -> Result<Option<String>> {
         for route in ["/health", "/healthz", "/v1/models"] {
-            let response = if needed {
-                self.patiently(route, None)
-            } else {
-                self.exchange(route, None, self.timeout.min(Duration::from_secs(2)))
-            };
+            let short_timeout = self.timeout.min(Duration::from_secs(2));
+            let response = if needed { self.patiently(route, None) } else { self.exchange(route, None, short_timeout) };
             let page = match response {
                 Ok(response) if response.status == 200 => parse_reply(response.body.as_bytes()).unwrap_or_default(),
                 Ok(_) => continue,
@@ -162,34 +158,27 @@ impl<'a> Http<'a> {
             if let Some(token) = &self.server.token {
                 request = request.header("Authorization", format!("Bearer {token}"));
             }
-            let mut response = match body {
-                Some(body) => {
-                    self.agent.run(request.method("POST").header("Content-Type", "application/json").body(body)?)?
-                }
-                None => self
-                    .agent
-                    .run(self.agent.configure_request(request.body(())?).timeout_global(Some(timeout)).build())?,
+            let mut response = if let Some(body) = body {
+                self.agent.run(request.method("POST").header("Content-Type", "application/json").body(body)?)?
+            } else {
+                self.agent.run(self.agent.configure_request(request.body(())?).timeout_global(Some(timeout)).build())?
             };
             let retry_after = response.headers().get("Retry-After").and_then(|value| retry_after(value.to_str().ok()?));
             let body = response.body_mut().with_config().limit(limits::LINE.most as u64).read_to_vec()?;
-            Ok(Response {
-                status: response.status().as_u16(),
-                body: String::from_utf8_lossy(&body).into_owned(),
-                retry_after,
-            })
+            let body = String::from_utf8_lossy(&body).into_owned();
+            Ok(Response { status: response.status().as_u16(), body, retry_after })
         };
+        let failure = |what: String, next| Failure::could_not_run(format!("the server at {url} {what}"), next);
         send().map_err(|error| match error {
-            ureq::Error::Timeout(_) => Failure::could_not_run(
-                format!("the server at {url} timed out after {} s", timeout.as_secs_f64()),
-                "check the server; raise --timeout if it is only slow",
-            )
-            .of_kind(ProblemKind::Timeout),
-            ureq::Error::BodyExceedsLimit(most) => Failure::could_not_run(
-                format!("the server at {url} floods its reply: over {most} bytes"),
-                "check that the URL names the model's server",
-            ),
-            other => Failure::could_not_run(
-                format!("the server at {url} is unreachable or dropped the connection: {other}"),
+            ureq::Error::Timeout(_) => {
+                let next = "check the server; raise --timeout if it is only slow";
+                failure(format!("timed out after {} s", timeout.as_secs_f64()), next).of_kind(ProblemKind::Timeout)
+            }
+            ureq::Error::BodyExceedsLimit(most) => {
+                failure(format!("floods its reply: over {most} bytes"), "check that the URL names the model's server")
+            }
+            other => failure(
+                format!("is unreachable or dropped the connection: {other}"),
                 "check that it is running, and read its log",
             ),
         })
@@ -205,16 +194,12 @@ impl<'a> Http<'a> {
             }
             let pause = response.retry_after.unwrap_or(backoff).max(SHORTEST_PAUSE);
             if pause > self.timeout.saturating_sub(began.elapsed()) {
+                let (status, limit) = (response.status, self.timeout.as_secs_f64());
                 let message = format!(
-                    "the server still answers {}, and would not be ready within the time-out of {} s",
-                    response.status,
-                    self.timeout.as_secs_f64()
+                    "the server still answers {status}, and would not be ready within the time-out of {limit} s"
                 );
-                return Err(Failure::could_not_run(
-                    message,
-                    "wait until it is ready, lower --jobs, or raise --timeout",
-                )
-                .with_detail(&self.excerpt(&response.body)));
+                let next = "wait until it is ready, lower --jobs, or raise --timeout";
+                return Err(Failure::could_not_run(message, next).with_detail(&self.excerpt(&response.body)));
             }
             thread::sleep(pause);
             backoff = (backoff * 2).min(Duration::from_secs(5));
@@ -228,12 +213,9 @@ impl<'a> Http<'a> {
 
 /// Seconds, or a date.
 fn retry_after(value: &str) -> Option<Duration> {
-    let date = || {
-        jiff::fmt::rfc2822::parse(value)
-            .ok()
-            .map(|date| date.timestamp().duration_since(jiff::Timestamp::now()).as_secs_f64().max(0.0))
-    };
-    Duration::try_from_secs_f64(value.trim().parse().ok().or_else(date)?).ok()
+    let date = jiff::fmt::rfc2822::parse(value).ok();
+    let until_date = date.map(|date| date.timestamp().duration_since(jiff::Timestamp::now()).as_secs_f64().max(0.0));
+    Duration::try_from_secs_f64(value.trim().parse().ok().or(until_date)?).ok()
 }
 
 #[derive(Clone, Default)]
@@ -260,10 +242,8 @@ impl Server {
         // The URL is written into every report, so it must hold no secret.
         if uri.is_none_or(|uri| uri.query().is_some() || uri.authority().is_none_or(|host| host.as_str().contains('@')))
         {
-            return Err(Failure::usage(
-                "--url must be http(s)://HOST[:PORT][/PATH], with no password or query",
-                "put a token in DRIFTGATE_TOKEN",
-            ));
+            let message = "--url must be http(s)://HOST[:PORT][/PATH], with no password or query";
+            return Err(Failure::usage(message, "put a token in DRIFTGATE_TOKEN"));
         }
         let url = url.trim_end_matches('/');
         let base = ["/v1/systemone", "/v1/embeddings", "/v1"].iter().find_map(|route| url.strip_suffix(route));

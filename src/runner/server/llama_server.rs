@@ -46,10 +46,8 @@ impl<'a> LlamaServer<'a> {
     }
 
     fn tokenize(&self, text: impl Into<Value>, framed: bool) -> HttpResult<Vec<u32>> {
-        token_ids(
-            &self.http,
-            &self.post("/tokenize", json!({"content": text.into(), "add_special": framed}))?["tokens"],
-        )
+        let reply = self.post("/tokenize", json!({"content": text.into(), "add_special": framed}))?;
+        token_ids(&self.http, &reply["tokens"])
     }
 
     /// By the server's own template and vocabulary, so that the verdict compares those too.
@@ -76,14 +74,11 @@ impl<'a> LlamaServer<'a> {
 
     fn likeliest(&self, prompt: &[u32]) -> HttpResult<Probabilities> {
         // It gives no log-probabilities where it samples half a character. They are those from before any bias.
-        let plain = match self.plain_token.get() {
-            Some(token) => *token,
-            None => self
-                .tokenize("a", false)
-                .map(|ids| *self.plain_token.get_or_init(|| ids.last().copied().unwrap_or(0)))?,
-        };
+        if self.plain_token.get().is_none() {
+            let _ = self.plain_token.set(self.tokenize("a", false)?.last().copied().unwrap_or(0));
+        }
         let body = json!({"prompt": prompt, "n_predict": 1, "n_probs": TOP_K, "post_sampling_probs": false,
-            "cache_prompt": self.http.server.warm, "temperature": 0, "logit_bias": [[plain, 1000]]});
+            "cache_prompt": self.http.server.warm, "temperature": 0, "logit_bias": [[self.plain_token.get(), 1000]]});
         let reply = self.post("/completion", body)?;
         let entry = |token: &Value| Some((token["id"].as_u64()?.to_string(), token["logprob"].as_f64()?.exp()));
         let listed = reply["completion_probabilities"][0]["top_logprobs"].as_array().filter(|list| !list.is_empty());
@@ -92,10 +87,8 @@ impl<'a> LlamaServer<'a> {
 
     fn embed(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
         let (ids, cut) = self.tokens(request)?;
-        let reply = self.post(
-            "/embedding",
-            json!({"content": ids, "embd_normalize": if self.hints.normalizes() { 2 } else { -1 }}),
-        )?;
+        let norm = if self.hints.normalizes() { 2 } else { -1 };
+        let reply = self.post("/embedding", json!({"content": ids, "embd_normalize": norm}))?;
         match by_index(&self.http, &reply, "embedding", 1)?[0].as_array().map(Vec::as_slice) {
             Some([vector]) => ServerAnswer::embedding(request, vector, Some(&ids), cut),
             _ => Err(Stop::Fault("the server gave no one vector for the text: start it with --pooling".into())),
@@ -142,10 +135,6 @@ impl<'a> LlamaServer<'a> {
 }
 
 impl Dialect for LlamaServer<'_> {
-    fn http(&self) -> &Http<'_> {
-        &self.http
-    }
-
     fn claims(&self) -> Vec<(&'static str, Value)> {
         let Self { properties, model, .. } = self;
         vec![

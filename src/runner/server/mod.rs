@@ -16,7 +16,7 @@ use std::time::Duration;
 use dialect::{Dialect, Route, ServerAnswer, Truncation, as_claims};
 use hints::RequestHints;
 pub use http::Server;
-use http::{Http, HttpResult, Stop};
+use http::{Http, Stop};
 use llama_server::LlamaServer;
 use ollama::Ollama;
 use openai::OpenAi;
@@ -35,8 +35,10 @@ use crate::util::{Failure, Result, some_of};
 /// Requests between two updates of the progress bar, for each job.
 const STRIDE: usize = 4;
 
-pub struct Client<'a> {
-    api: Box<dyn Routed + 'a>,
+struct Client<'a, D> {
+    dialect: D,
+    route: Route<D>,
+    http: Http<'a>,
     device: Option<&'a Device>,
     jobs: rayon::ThreadPool,
     observed: Observed,
@@ -46,10 +48,8 @@ pub fn requested(server: &Server, task: Task, api: Option<Api>) -> Observed {
     let address = Some(format!("{}{}", server.base, if task.has_questions() { systemone::ROUTE } else { "" }));
     let api = api.filter(|&api| api != Api::Systemone);
     let backend = api.map_or("server".into(), |api| format!("server ({api})"));
-    Observed {
-        runtime: Runtime { target: TargetKind::Url, api, backend, address, ..Runtime::default() },
-        ..Observed::default()
-    }
+    let runtime = Runtime { target: TargetKind::Url, api, backend, address, ..Runtime::default() };
+    Observed { runtime, ..Observed::default() }
 }
 
 /// By a page that only that server has.
@@ -68,106 +68,95 @@ fn detect(http: &Http) -> Result<Api> {
     Ok(if is_vllm { Api::Vllm } else { Api::Openai })
 }
 
-/// A dialect, with its route for the task at hand.
-trait Routed: Sync {
-    fn dialect(&self) -> &dyn Dialect;
-
-    fn ask(&self, case: &Case) -> HttpResult<ServerAnswer>;
+pub fn open<'a>(
+    server: &'a Server,
+    device: Option<&'a Device>,
+    task: Task,
+    (reference, model): (Option<&'a Run>, Option<&'a Model>),
+    timeout: Duration,
+) -> Result<Box<dyn Session + 'a>> {
+    let http = Http::new(server, timeout);
+    server.wait.map_or(Ok(()), |longest| http.wait_until_ready(longest))?;
+    let api = match server.api {
+        // Both serve decision models at that route.
+        None | Some(Api::LlamaServer | Api::Vllm) if task.has_questions() => Api::Systemone,
+        given => given.map_or_else(|| detect(&http), Ok)?,
+    };
+    let hints = RequestHints::new(task, server, reference, model);
+    let observed = Observed { preprocessing: hints.preprocessing.clone(), ..requested(server, task, Some(api)) };
+    let connection = Connection { http, api, task, device, observed };
+    match api {
+        Api::Systemone => connection.start(&SystemOne::ROUTES, |http| Ok(SystemOne(http))),
+        Api::LlamaServer => connection.start(&LlamaServer::ROUTES, |http| LlamaServer::start(http, hints)),
+        Api::Ollama => connection.start(&Ollama::ROUTES, |http| Ollama::start(http, hints, timeout)),
+        Api::Vllm => connection.start(&Vllm::ROUTES, |http| Vllm::start(http, hints)),
+        Api::Tei => connection.start(&Tei::ROUTES, |http| Tei::start(http, hints)),
+        Api::Openai => connection.start(&OpenAi::ROUTES, OpenAi::start),
+    }
 }
 
-impl<D: Dialect> Routed for (D, Route<D>) {
-    fn dialect(&self) -> &dyn Dialect {
-        &self.0
-    }
-
-    fn ask(&self, case: &Case) -> HttpResult<ServerAnswer> {
-        (self.1.1)(&self.0, case)
-    }
+/// A server whose API is known.
+struct Connection<'a> {
+    http: Http<'a>,
+    api: Api,
+    task: Task,
+    device: Option<&'a Device>,
+    observed: Observed,
 }
 
-fn connect<'a>(api: Api, http: Http<'a>, hints: RequestHints<'a>, timeout: Duration) -> Result<Box<dyn Routed + 'a>> {
-    fn route<'a, D: Dialect + 'a>(
+impl<'a> Connection<'a> {
+    fn start<D: Dialect + 'a>(
+        self,
         routes: &[Route<D>],
-        (task, api): (Task, String),
-        start: impl FnOnce() -> Result<D>,
-    ) -> Result<Box<dyn Routed + 'a>> {
+        start: impl FnOnce(Http<'a>) -> Result<D>,
+    ) -> Result<Box<dyn Session + 'a>> {
+        let Self { http, api, task, device, mut observed } = self;
         let Some(&route) = routes.iter().find(|(offered, _)| *offered == task) else {
+            let how = if http.server.api.is_some() { "--api names" } else { "by its own answers, the server speaks" };
             let offered = some_of(routes.iter().map(|(task, _)| task), 6);
-            let message = format!("{api}, which has no task {task}; its tasks are {offered}");
+            let message = format!("{how} {api}, which has no task {task}; its tasks are {offered}");
             return Err(Failure::usage(message, "name its API with --api, or ask it through a --command"));
         };
-        Ok(Box::new((start()?, route)))
-    }
-    let how = if http.server.api.is_some() { "--api names" } else { "by its own answers, the server speaks" };
-    let wanted = (hints.task, format!("{how} {api}"));
-    match api {
-        Api::Systemone => route(&SystemOne::ROUTES, wanted, || Ok(SystemOne(http))),
-        Api::LlamaServer => route(&LlamaServer::ROUTES, wanted, || LlamaServer::start(http, hints)),
-        Api::Ollama => route(&Ollama::ROUTES, wanted, || Ollama::start(http, hints, timeout)),
-        Api::Vllm => route(&Vllm::ROUTES, wanted, || Vllm::start(http, hints)),
-        Api::Tei => route(&Tei::ROUTES, wanted, || Tei::start(http, hints)),
-        Api::Openai => route(&OpenAi::ROUTES, wanted, || OpenAi::start(http)),
+        let dialect = start(http.clone())?;
+        observed.runtime.libraries = as_claims(&http, dialect.claims());
+        let jobs =
+            rayon::ThreadPoolBuilder::new().num_threads(http.server.jobs).build().map_err(anyhow::Error::from)?;
+        Ok(Box::new(Client { dialect, route, http, device, jobs, observed }))
     }
 }
 
-impl<'a> Client<'a> {
-    pub fn open(
-        server: &'a Server,
-        device: Option<&'a Device>,
-        task: Task,
-        (reference, model): (Option<&'a Run>, Option<&'a Model>),
-        timeout: Duration,
-    ) -> Result<Self> {
-        let http = Http::new(server, timeout);
-        server.wait.map_or(Ok(()), |longest| http.wait_until_ready(longest))?;
-        let api = match server.api {
-            // Both serve decision models at that route.
-            None | Some(Api::LlamaServer | Api::Vllm) if task.has_questions() => Api::Systemone,
-            given => given.map_or_else(|| detect(&http), Ok)?,
-        };
-        let hints = RequestHints::new(task, server, reference, model);
-        let mut observed =
-            Observed { preprocessing: hints.preprocessing.clone(), ..requested(server, task, Some(api)) };
-        let api = connect(api, http, hints, timeout)?;
-        observed.runtime.libraries = as_claims(api.dialect().http(), api.dialect().claims());
-        let jobs = rayon::ThreadPoolBuilder::new().num_threads(server.jobs).build().map_err(anyhow::Error::from)?;
-        Ok(Self { api, device, jobs, observed })
-    }
-
+impl<D: Dialect> Client<'_, D> {
     fn check_device(&mut self, has_answered: bool) -> Result<()> {
-        let Some(claim) = self.api.dialect().device_claim(self.device, has_answered)? else { return Ok(()) };
-        self.observed.runtime.device = claim.device;
-        self.observed
-            .runtime
-            .libraries
-            .extend(claim.context_length.map(|it| ("context length".into(), it.to_string())));
+        let Some(claim) = self.dialect.device_claim(&self.http, self.device, has_answered)? else { return Ok(()) };
+        let runtime = &mut self.observed.runtime;
+        runtime.device = claim.device;
+        runtime.libraries.extend(claim.context_length.map(|it| ("context length".into(), it.to_string())));
         claim.mismatch.map_or(Ok(()), Err)
     }
 
     fn ask(&self, case: &Case) -> Result<(CaseResult, Option<Truncation>)> {
-        if self.api.dialect().http().server.warm {
-            let _ = self.api.ask(case);
+        let (_, send) = self.route;
+        if self.http.server.warm {
+            let _ = send(&self.dialect, case);
         }
-        let ServerAnswer { reply, cut } = match self.api.ask(case) {
+        let ServerAnswer { reply, cut } = match send(&self.dialect, case) {
             Ok(said) => said,
             Err(Stop::Refused(why)) => Reply::Refusal(why).into(),
             Err(Stop::Fault(why)) => Reply::Fault(why).into(),
             Err(Stop::Failed(failure)) => return Err(failure.at(format_args!("case '{}'", case.id))),
         };
-        Ok((
-            CaseResult { cut_by_server: matches!(cut, Some(Truncation::ByServer)), ..CaseResult::new(case, reply) },
-            cut,
-        ))
+        let cut_by_server = matches!(cut, Some(Truncation::ByServer));
+        Ok((CaseResult { cut_by_server, ..CaseResult::new(case, reply) }, cut))
     }
 }
 
-impl Session for Client<'_> {
+impl<D: Dialect> Session for Client<'_, D> {
     fn prepare(&mut self) -> Result<()> {
         self.check_device(false)
     }
 
     fn answer(&mut self, cases: &[Case], results: &mut Vec<CaseResult>, progress: &Progress) -> Result<()> {
-        for stride in cases.chunks(self.api.dialect().http().server.jobs * STRIDE) {
+        for stride in cases.chunks(self.http.server.jobs * STRIDE) {
             let ask_all = || stride.par_iter().with_max_len(1).map(|case| self.ask(case)).collect::<Result<Vec<_>>>();
             for (result, cut) in self.jobs.install(ask_all)? {
                 if let Some(Truncation::ByUs(length)) = cut {
@@ -186,6 +175,6 @@ impl Session for Client<'_> {
     }
 
     fn observed(self: Box<Self>) -> Observed {
-        Observed { caveats: self.api.dialect().caveats(), ..self.observed }
+        Observed { caveats: self.dialect.caveats(), ..self.observed }
     }
 }

@@ -9,7 +9,7 @@ use super::dialect::{
 };
 use super::hints::{RequestHints, member};
 use super::http::{Http, HttpResult, Stop};
-use super::openai::choose_model;
+use super::openai::{choose_model, find_model};
 use super::spelling::TokenTexts;
 use crate::run::{Caveat, CaveatKind};
 use crate::settings::Device;
@@ -75,18 +75,14 @@ impl<'a> Ollama<'a> {
             let (listed, counted) = self.likeliest(&prompt, position)?;
             match counted.filter(|&counted| counted != position + 1) {
                 None => {
-                    let hints =
-                        expected.and_then(|result| result.answers.get_index(position)).map(|(_, answer)| answer);
-                    lists[position] = spelling.identify(listed, hints);
+                    let expected = expected.and_then(|result| result.answers.values().nth(position));
+                    lists[position] = spelling.identify(listed, expected);
                 }
                 // It puts its own BOS before any prompt.
                 Some(2) if position == 0 && text.as_str().is_none_or(|text| !text.starts_with(&prompt)) => added = 1,
                 Some(counted) if text == prompt => {
-                    let fault = format!(
-                        "the server split the text otherwise, or cut it: {counted} tokens for the reference's {}",
-                        ids.len()
-                    );
-                    return Err(Stop::Fault(fault));
+                    let counts = format!("{counted} tokens for the reference's {}", ids.len());
+                    return Err(Stop::Fault(format!("the server split the text otherwise, or cut it: {counts}")));
                 }
                 // A text's start need not split as the whole does.
                 Some(_) => {}
@@ -109,27 +105,9 @@ impl<'a> Ollama<'a> {
         }
         Err(no_logprobs(position))
     }
-
-    /// Null until it has been asked.
-    fn loaded(&self) -> Result<Value> {
-        let name = self.model["name"].as_str().unwrap_or_default();
-        let ours =
-            |entry: &&Value| [name.to_owned(), format!("{name}:latest")].iter().any(|name| entry["name"] == *name);
-        Ok(self.http.page("/api/ps")?["models"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .find(ours)
-            .cloned()
-            .unwrap_or_default())
-    }
 }
 
 impl Dialect for Ollama<'_> {
-    fn http(&self) -> &Http<'_> {
-        &self.http
-    }
-
     fn claims(&self) -> Vec<(&'static str, Value)> {
         vec![
             ("server version", self.version.clone()),
@@ -140,42 +118,39 @@ impl Dialect for Ollama<'_> {
     }
 
     fn caveats(&self) -> Vec<Caveat> {
-        let of_decoder = [
-            top_k_cap(MOST_LOGPROBS),
-            CaveatKind::PromptCache.because("the server's prompt cache cannot be turned off"),
-        ];
-        [no_token_ids()].into_iter().chain(of_decoder.into_iter().filter(|_| self.spelling.is_some())).collect()
+        if self.spelling.is_none() {
+            return vec![no_token_ids()];
+        }
+        let prompt_cache = CaveatKind::PromptCache.because("the server's prompt cache cannot be turned off");
+        vec![no_token_ids(), top_k_cap(MOST_LOGPROBS), prompt_cache]
     }
 
     /// It loads a model when it is first asked, and may move it later.
-    fn device_claim(&self, asked: Option<&Device>, has_answered: bool) -> Result<Option<DeviceClaim>> {
+    fn device_claim(&self, http: &Http, asked: Option<&Device>, has_answered: bool) -> Result<Option<DeviceClaim>> {
         if !has_answered {
             return Ok(None);
         }
-        let loaded = self.loaded()?;
-        let sizes = loaded["size_vram"].as_u64().zip(loaded["size"].as_u64().filter(|&size| size > 0));
-
-        let (device, says) = match sizes {
-            Some((on_gpu, size)) => (
-                if on_gpu >= size {
-                    "gpu"
-                } else if on_gpu == 0 {
-                    "cpu"
-                } else {
-                    "gpu and cpu"
-                },
-                format!(
-                    "has {}% of the model on the GPU (size_vram {on_gpu} of size {size})",
-                    100 * u128::from(on_gpu) / u128::from(size)
-                ),
-            ),
+        let name = self.model["name"].as_str().unwrap_or_default();
+        let loaded = find_model(&http.page("/api/ps")?["models"], "name", name).unwrap_or_default();
+        let (device, says) = match loaded["size_vram"].as_u64().zip(loaded["size"].as_u64().filter(|&size| size > 0)) {
+            Some((on_gpu, size)) => {
+                let device = match on_gpu {
+                    0 => "cpu",
+                    _ if on_gpu < size => "gpu and cpu",
+                    _ => "gpu",
+                };
+                let percent = 100 * u128::from(on_gpu) / u128::from(size);
+                (device, format!("has {percent}% of the model on the GPU (size_vram {on_gpu} of size {size})"))
+            }
             None => ("", "does not say how much of the model is on the GPU (no size_vram in /api/ps)".to_owned()),
         };
         let wanted = |asked: &Device| if *asked == Device::Cpu { "cpu" } else { "gpu" };
-        let mismatch = asked.filter(|&asked| *asked != Device::Auto && device != wanted(asked)).map(|asked| Failure::not_as_asked(
-                format!("--device {asked} was asked for, and Ollama {says}"),
-                "read its log for the GPUs that it found; free their memory, or lower num_ctx; `ollama ps` shows the split",
-            ).of_kind(ProblemKind::WrongDevice));
+        let next =
+            "read its log for the GPUs that it found; free their memory, or lower num_ctx; `ollama ps` shows the split";
+        let mismatch = asked.filter(|&asked| *asked != Device::Auto && device != wanted(asked)).map(|asked| {
+            let message = format!("--device {asked} was asked for, and Ollama {says}");
+            Failure::not_as_asked(message, next).of_kind(ProblemKind::WrongDevice)
+        });
         Ok(Some(DeviceClaim { device: device.to_owned(), mismatch, context_length: loaded["context_length"].as_u64() }))
     }
 }

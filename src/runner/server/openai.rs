@@ -16,13 +16,8 @@ pub struct OpenAi<'a> {
 
 /// The entry of `list` whose `key` is `--model`, or else its only one. Null if nothing names a model.
 pub fn choose_model(http: &Http, list: &Value, key: &str) -> Result<Value> {
-    let all = list.as_array().map_or(&[][..], Vec::as_slice);
-    match (&http.server.model, all) {
-        (Some(name), _) => {
-            let named =
-                |entry: &&Value| [name.clone(), format!("{name}:latest")].iter().any(|name| entry[key] == *name);
-            Ok(all.iter().find(named).cloned().unwrap_or_else(|| json!({key: name})))
-        }
+    match (&http.server.model, list.as_array().map_or(&[][..], Vec::as_slice)) {
+        (Some(name), _) => Ok(find_model(list, key, name).unwrap_or_else(|| json!({key: name}))),
         (None, []) => Ok(Value::Null),
         (None, [only]) => Ok(only.clone()),
         (None, several) => Err(Failure::usage(
@@ -30,6 +25,11 @@ pub fn choose_model(http: &Http, list: &Value, key: &str) -> Result<Value> {
             "name one with --model",
         )),
     }
+}
+
+/// Ollama lists `NAME` as `NAME:latest`.
+pub fn find_model(list: &Value, key: &str, name: &str) -> Option<Value> {
+    list.as_array()?.iter().find(|entry| entry[key] == name || entry[key] == format!("{name}:latest")).cloned()
 }
 
 /// `body`, naming the model if there is one.
@@ -55,10 +55,6 @@ impl<'a> OpenAi<'a> {
 }
 
 impl Dialect for OpenAi<'_> {
-    fn http(&self) -> &Http<'_> {
-        &self.http
-    }
-
     fn claims(&self) -> Vec<(&'static str, Value)> {
         vec![("model", self.model["id"].clone())]
     }

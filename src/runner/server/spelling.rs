@@ -53,10 +53,14 @@ impl<'a> TokenTexts<'a> {
     /// The reference's, or for a recording the model's own.
     pub fn tokens(&self, case: &Case, expected: Option<&CaseResult>) -> HttpResult<Vec<u32>> {
         let (None, Some(model)) = (expected, self.model) else {
-            let refusal = expected.and_then(|result| result.refusal.clone());
-            let answers = expected.into_iter().flat_map(|result| result.answers.values());
-            return refusal
-                .map_or_else(|| Ok(answers.filter_map(|it| it.token).collect()), |why| Err(Stop::Refused(why)));
+            if let Some(why) = expected.and_then(|result| result.refusal.clone()) {
+                return Err(Stop::Refused(why));
+            }
+            return Ok(expected
+                .into_iter()
+                .flat_map(|result| result.answers.values())
+                .filter_map(|it| it.token)
+                .collect());
         };
         match with_vocabulary(model, self.worker.as_ref(), |vocabulary| model.planner().plan(&case.request, vocabulary))
         {

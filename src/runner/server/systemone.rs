@@ -1,7 +1,5 @@
 //! `POST /v1/systemone`: a decision model, in any server's dialect.
 
-use serde_json::Value;
-
 use super::dialect::{Dialect, Route, ServerAnswer};
 use super::http::{Http, HttpResult};
 use crate::task::decision::{has_error_and_answers, read_reply};
@@ -27,18 +25,9 @@ impl SystemOne<'_> {
         if has_error_and_answers(&reply) {
             return Err(self.0.garbled("has both an error and answers", &reply));
         }
-        read_reply(&case.request, &reply)
-            .map(ServerAnswer::from)
-            .ok_or_else(|| self.0.garbled("is not JSON with \"answers\"", &reply))
+        let answer = read_reply(&case.request, &reply).map(ServerAnswer::from);
+        answer.ok_or_else(|| self.0.garbled("is not JSON with \"answers\"", &reply))
     }
 }
 
-impl Dialect for SystemOne<'_> {
-    fn http(&self) -> &Http<'_> {
-        &self.0
-    }
-
-    fn claims(&self) -> Vec<(&'static str, Value)> {
-        Vec::new()
-    }
-}
+impl Dialect for SystemOne<'_> {}

@@ -48,9 +48,8 @@ impl<'a> Tei<'a> {
 
     fn rerank(&self, case: &Case) -> HttpResult<ServerAnswer> {
         let (Search { query, documents }, mut scores, mut any_cut) = (Search::of(&case.request)?, Vec::new(), None);
-        for texts in
-            documents.chunks(self.info["max_client_batch_size"].as_u64().unwrap_or(USUAL_BATCH).max(1) as usize)
-        {
+        let batch_size = self.info["max_client_batch_size"].as_u64().unwrap_or(USUAL_BATCH).max(1) as usize;
+        for texts in documents.chunks(batch_size) {
             let (reply, cut) = self.post("/rerank", json!({"query": query, "texts": texts, "raw_scores": true}))?;
             scores.extend(by_index(&self.http, &reply, "score", texts.len())?);
             any_cut = any_cut.or(cut);
@@ -88,10 +87,6 @@ impl<'a> Tei<'a> {
 }
 
 impl Dialect for Tei<'_> {
-    fn http(&self) -> &Http<'_> {
-        &self.http
-    }
-
     fn claims(&self) -> Vec<(&'static str, Value)> {
         let keys = [
             ("server version", "/version"),

@@ -17,6 +17,9 @@ use crate::util::Result;
 /// The default of `--max-logprobs`.
 const USUAL_CAP: usize = 20;
 
+/// A pooling model's output, and the token ids that it was sent.
+type Pooled = (Value, Vec<u32>, Option<Truncation>);
+
 pub struct Vllm<'a> {
     http: Http<'a>,
     hints: RequestHints<'a>,
@@ -93,13 +96,7 @@ impl<'a> Vllm<'a> {
     }
 
     /// For a pooling model: the `key` of its one result.
-    fn pool(
-        &self,
-        route: &str,
-        key: &str,
-        mut body: Value,
-        request: &Request,
-    ) -> HttpResult<(Value, Vec<u32>, Option<Truncation>)> {
+    fn pool(&self, route: &str, key: &str, mut body: Value, request: &Request) -> HttpResult<Pooled> {
         let (ids, cut) = self.tokens(request)?;
         (body["input"], body["add_special_tokens"]) = (json!(ids), false.into());
         let mut reply = self.post(route, body)?;
@@ -175,10 +172,6 @@ fn likeliest(listed: &Value, most: usize) -> Option<Probabilities> {
 }
 
 impl Dialect for Vllm<'_> {
-    fn http(&self) -> &Http<'_> {
-        &self.http
-    }
-
     fn claims(&self) -> Vec<(&'static str, Value)> {
         vec![
             ("server version", self.version.clone()),
