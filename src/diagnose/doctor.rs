@@ -1,4 +1,4 @@
-//! `doctor`: what this host can really run, and how exactly.
+//! `doctor`: which runtimes and devices work on this host, and how precise they are.
 
 use std::time::Duration;
 
@@ -12,14 +12,14 @@ use crate::settings::{Baseline, Device, EXACT_ERROR, Engine, Precision};
 use crate::util::{Failure, ProblemKind, Result, Table, scientific, some_of};
 
 fn measure(mut worker: Worker) -> Result<Vec<MatmulError>> {
-    let (products, placement) = worker.self_test()?;
-    placement.judge(&[]).map_or(Ok(products), Err)
+    let (matmuls, placement) = worker.self_test()?;
+    placement.judge(&[]).map_or(Ok(matmuls), Err)
 }
 
-fn reading(product: &MatmulError) -> &'static str {
-    match (product.error <= EXACT_ERROR, product.weights.as_str()) {
+fn interpret(matmul: &MatmulError) -> &'static str {
+    match (matmul.error <= EXACT_ERROR, matmul.weights.as_str()) {
         (true, _) => "exact",
-        (_, "F32") => "narrowed: TF32 or 16 bits",
+        (_, "F32") => "reduced precision: TF32 or 16 bits",
         (_, "F32 cache") => "attention in TF32 or 16 bits",
         (_, "INT8") => "activations rounded to int8",
         (_, "U8xS8") => "saturates",
@@ -27,23 +27,25 @@ fn reading(product: &MatmulError) -> &'static str {
     }
 }
 
-/// With `asked`, the host fails unless some runtime computes there, and every one that does passes the probe of exact.
-pub fn examine_host(options: &LocalOptions, asked: Option<&Device>, timeout: Duration) -> Examination {
+/// If a device is `requested`, at least one runtime must start on it, and all that do must pass the self-test.
+pub fn examine_host(options: &LocalOptions, requested: Option<&Device>, timeout: Duration) -> Examination {
     let machine = Machine::this();
     let mut found = Examination { subject: machine.host.clone(), ..Examination::default() };
     found.fact("system", format!("{}, {}", machine.platform, machine.machine));
     found.fact("CPU", format!("{}, {} cores; {}", machine.processor, machine.cpus, machine.cpu_flags.join(" ")));
-    let cards = survey_nvidia(&mut found, options, timeout);
+    let gpus = survey_nvidia(&mut found, options, timeout);
     let vulkan = survey_vulkan_devices(&mut found, options, timeout);
     let variables = settings::inherited_variables().into_iter().map(|(name, value)| format!("{name}={value}"));
-    found.warnings.extend(variables.map(|variable| format!("{variable} is inherited, and can change the numbers")));
+    found
+        .warnings
+        .extend(variables.map(|variable| format!("{variable} is set in the environment, and can change the results")));
     found.warnings.extend(options.ort_library().clashing_wheels());
 
-    let devices = match asked {
-        Some(Device::CudaAll) => (0..cards.max(1)).map(Device::Cuda).collect(),
+    let devices = match requested {
+        Some(Device::CudaAll) => (0..gpus.max(1)).map(Device::Cuda).collect(),
         Some(device) => vec![device.clone()],
         None if cfg!(target_os = "macos") => vec![Device::Cpu, Device::Gpu],
-        None => [vec![Device::Cpu], (0..cards).map(Device::Cuda).collect(), vulkan].concat(),
+        None => [vec![Device::Cpu], (0..gpus).map(Device::Cuda).collect(), vulkan].concat(),
     };
     let mut rows = Vec::new();
     for device in devices {
@@ -57,26 +59,26 @@ pub fn examine_host(options: &LocalOptions, asked: Option<&Device>, timeout: Dur
                 unable.push(failure.at(format_args!("{} on {device}", engine.name())));
             }
         }
-        if asked.is_some() && unable.len() == engines.len() {
+        if requested.is_some() && unable.len() == engines.len() {
             found.problems.append(&mut unable);
         }
         found.warnings.extend(unable.into_iter().map(|failure| format!("{}. Next: {}", failure.message, failure.next)));
     }
-    if asked.is_none() {
+    if requested.is_none() {
         found.warnings.extend(found.problems.drain(..).map(|failure| failure.message));
     }
-    let header = ["runtime", "device", "precision", "weights", "error", "so"];
-    found.tables.push(Table::new("A small product, measured against float64", &header, rows));
+    let header = ["runtime", "device", "precision", "weights", "error", "result"];
+    found.tables.push(Table::new("Matmul self-test: error against float64", &header, rows));
     found
 }
 
-/// Notes NVIDIA's GPUs and their libraries, and counts the cards.
+/// Records the NVIDIA GPUs and their libraries, and returns the number of GPUs.
 fn survey_nvidia(found: &mut Examination, options: &LocalOptions, timeout: Duration) -> usize {
     let cuda =
         survey_cuda(timeout).unwrap_or_else(|failure| Cuda { problem: Some(failure.message), ..Cuda::default() });
-    let cards = cuda.cards.iter().enumerate().map(|(index, card)| format!("cuda:{index} {}", card.name));
-    let gpus = cuda.problem.as_ref().map_or_else(|| some_of(cards, 16), |problem| format!("none: {problem}"));
-    found.fact("NVIDIA GPUs", gpus);
+    let gpus = cuda.cards.iter().enumerate().map(|(index, gpu)| format!("cuda:{index} {}", gpu.name));
+    let summary = cuda.problem.as_ref().map_or_else(|| some_of(gpus, 16), |problem| format!("none: {problem}"));
+    found.fact("NVIDIA GPUs", summary);
     if let Some((major, minor)) = cuda.version {
         let driver = cuda.driver.as_deref().unwrap_or("version unknown");
         found.fact("NVIDIA driver", format!("{driver}, for CUDA up to {major}.{minor}"));
@@ -92,7 +94,7 @@ fn survey_nvidia(found: &mut Examination, options: &LocalOptions, timeout: Durat
     cuda.cards.len()
 }
 
-/// Notes Vulkan's devices, and gives the values of `--device` that are worth trying on them.
+/// Records the Vulkan devices, and returns the `--device` values that are worth trying on them.
 fn survey_vulkan_devices(found: &mut Examination, options: &LocalOptions, timeout: Duration) -> Vec<Device> {
     let devices = match survey_vulkan(timeout) {
         Ok(devices) => devices,
@@ -109,13 +111,13 @@ fn survey_vulkan_devices(found: &mut Examination, options: &LocalOptions, timeou
         return Vec::new();
     }
     let first = LocalOptions { device: Device::Vulkan(0), ..options.clone() };
-    // If it does not start, trying it again will say why.
+    // If Vulkan does not start, still try one device, so that the error is reported.
     let count =
         first.start(Engine::Llama, Baseline::default(), timeout).map_or(1, |(.., started)| started.discrete.len());
     (0..count).map(Device::Vulkan).chain([Device::WebGpu]).collect()
 }
 
-/// An error is a runtime that does not start on the device. One that starts and then misbehaves is a problem.
+/// Returns an error if the runtime does not start on the device. Later failures are added to `found.problems`.
 fn try_engine(
     found: &mut Examination,
     rows: &mut Vec<Vec<String>>,
@@ -131,24 +133,24 @@ fn try_engine(
             found.fact(&device.to_string(), describe_hardware(&started));
         }
         let place = format!("{} on {device}", engine.name());
-        let products = match measure(worker) {
-            Ok(products) => products,
+        let matmuls = match measure(worker) {
+            Ok(matmuls) => matmuls,
             Err(failure) => {
                 found.problems.push(failure.at(place));
                 break;
             }
         };
-        for product in &products {
-            let (weights, error) = (product.weights.clone(), scientific(product.error));
-            let meaning = reading(product).into();
+        for matmul in &matmuls {
+            let (weights, error) = (matmul.weights.clone(), scientific(matmul.error));
+            let meaning = interpret(matmul).into();
             rows.push(vec![engine.name().into(), device.to_string(), precision.to_string(), weights, error, meaning]);
         }
         if device == Device::Metal {
             break;
         }
-        if precision == Precision::Exact && products.first().is_none_or(|float32| float32.error > EXACT_ERROR) {
-            let next = "gate this device at --precision fast, and let the numbers decide";
-            let failure = Failure::not_as_asked(format!("{place} failed the probe of exact"), next);
+        if precision == Precision::Exact && matmuls.first().is_none_or(|float32| float32.error > EXACT_ERROR) {
+            let next = "check this device with --precision fast, and see whether the drift is within tolerance";
+            let failure = Failure::not_as_asked(format!("{place} failed the float32 matmul self-test"), next);
             found.problems.push(failure.of_kind(ProblemKind::SelfTest));
         }
     }

@@ -1,4 +1,4 @@
-//! `explain --layers`: the worst pass beside a float32 one, and the first node whose error leaves the noise.
+//! `explain --layers`: compares the worst forward pass with float32, to find the first node whose error exceeds noise.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -13,17 +13,17 @@ use crate::task::{Request, Sequence};
 use crate::util::{Failure, Result, notice};
 use crate::verdict::{CaseVerdict, JudgedRun};
 
-/// An error grows on its way to the output, but hardly a hundredfold. Below that, it is another fault's or none.
+/// An error rarely grows a hundredfold on its way to the output, so a smaller one is noise or an unrelated fault.
 const GROWTH: f64 = 100.0;
-/// A traced run that keeps less of the drift than this has lost the fusion at fault.
+/// If a traced run keeps less than this fraction of the drift, tracing has disabled the fusion that causes it.
 const KEPT_DRIFT: f64 = 0.25;
 const MOST_HALVINGS: usize = 48;
 
-/// Every node of one run of the pass. Those that cannot be exposed with the drift still there have no sketch.
+/// Every node of one forward pass. A node has no sketch if exposing its output makes the drift disappear.
 #[derive(Default)]
 struct Traced {
     nodes: Vec<(Node, Option<Sketch>)>,
-    /// With nothing exposed.
+    /// The model's output when no node is exposed.
     output: Sketch,
 }
 
@@ -31,13 +31,13 @@ struct Search<'a> {
     model: Local<'a>,
     pass: &'a [Sequence],
     traced: Traced,
-    /// Float32's output, and the least error from it that still shows the drift.
+    /// The float32 output, and the smallest error against it that still counts as the drift.
     drift: Option<(&'a Sketch, f64)>,
     halvings: usize,
 }
 
 impl Search<'_> {
-    /// Exposing a tensor undoes any fusion around it. A group that loses the drift is halved, down to those nodes.
+    /// Exposing a tensor disables any fusion around it. If the drift then disappears, bisect to find the fused nodes.
     fn expose(&mut self, mut nodes: Range<usize>) -> Result<()> {
         while !nodes.is_empty() {
             let trace = self.model.trace(self.pass, nodes.clone())?;
@@ -68,32 +68,32 @@ fn trace_all(model: Local, pass: &[Sequence], float32: Option<&Sketch>) -> Resul
     Ok(search.traced)
 }
 
-/// The case that moved most, and the hash of the row that did.
+/// The case with the largest drift, and the hash of the sequence that drifted.
 fn worst<'a>(gate: &'a Gate, first: &'a JudgedRun) -> Option<(&'a str, &'a Request, Option<&'a String>)> {
     let (expected, observed) = (gate.reference.run.by_id(), first.run().by_id());
     let answered = first.verdict().scores.judged.iter().filter(|case| observed[case.id.as_str()].refusal.is_none());
     let size = |case: &&CaseVerdict| (!case.ok, case.max_dp, observed[case.id.as_str()].characters);
     let case = answered.max_by(|a, b| size(a).partial_cmp(&size(b)).unwrap_or(std::cmp::Ordering::Equal))?;
     let question = case.questions.iter().max_by(|a, b| a.1.dp.total_cmp(&b.1.dp));
-    let row = question.and_then(|(id, question)| {
+    let token_hash = question.and_then(|(id, question)| {
         let document = question.option.parse().ok().filter(|_| question.figures.ranks_changed.is_some());
         observed[case.id.as_str()].answers[id].token_hashes.get::<usize>(document.unwrap_or(0))
     });
-    Some((&case.id, expected[case.id.as_str()].request.as_ref()?, row))
+    Some((&case.id, expected[case.id.as_str()].request.as_ref()?, token_hash))
 }
 
-/// `found` is what the experiments showed. `None` where the run has no answers.
+/// `found` holds the results of the experiments. Returns `None` if the run has no answers.
 pub fn trace(gate: &Gate, first: &JudgedRun, original: Option<&Model>, found: &Explanation) -> Option<Layers> {
-    let ((options, model), (case, request, row)) = (gate.target.local().zip(gate.model)?, worst(gate, first)?);
+    let ((options, model), (case, request, token_hash)) = (gate.target.local().zip(gate.model)?, worst(gate, first)?);
     notice(format_args!("tracing case '{case}', node by node"));
     let start = |options: &LocalOptions, model| Local::load(options, model, gate.target.timeout);
-    // Micro-batches of another size would give tensors of another shape.
+    // A different micro-batch size would change the tensors' shapes.
     let shapes = [Key::Ubatch, Key::LogitRows].map(|key| first.run().runtime.settings.get_key_value(key.name()));
     let assignments = shapes.into_iter().flatten().map(|(key, value)| (key.clone(), value.clone())).collect();
     let float32 = LocalOptions { assignments, ..options.float32_on_cpu() };
-    // One model is loaded at a time.
+    // Only one model is in memory at a time.
     let compare = || {
-        let pass = start(options, model)?.pass_to_trace(request, row)?;
+        let pass = start(options, model)?.pass_to_trace(request, token_hash)?;
         let own = trace_all(start(&float32, model)?, &pass, None)?;
         let run = trace_all(start(options, model)?, &pass, Some(&own.output))?;
         let original = original.map(|original| trace_all(start(&float32, original)?, &pass, None)).transpose()?;
@@ -109,7 +109,7 @@ impl Traced {
     }
 }
 
-/// `own` is float32 on the run's weights.
+/// `own` is the float32 trace of the same weights as `run`.
 fn judge(run: &Traced, own: &Traced, original: Option<&Traced>, found: &Explanation) -> Layers {
     let (own_nodes, original_nodes) = (own.by_key(), original.map(Traced::by_key));
     let measure = |(node, sketch): &(Node, Option<Sketch>)| {
@@ -133,7 +133,7 @@ fn judge(run: &Traced, own: &Traced, original: Option<&Traced>, found: &Explanat
     } else {
         (has_other_tensors || by_weights > EXACT_ERROR).then_some(CauseKind::Weights)
     };
-    // Both sides of a comparison of weights are float32, so it has no noise but float32's own.
+    // Weights are compared in float32 on both sides, so the only noise is float32 rounding.
     let (noise, error): (f64, fn(&TracedNode) -> Option<f64>) = match cause {
         Some(CauseKind::Arithmetic) => (EXACT_ERROR.max(by_arithmetic / GROWTH), |node| node.arithmetic_error),
         _ => (EXACT_ERROR, |node| node.weights_error),

@@ -1,4 +1,4 @@
-//! Finding out why: `explain`, its trace of the layers, `sweep`, `doctor` and `validate`.
+//! Diagnostics: `explain` and its layer trace, `sweep`, `doctor` and `validate`.
 
 pub mod doctor;
 pub mod explain;

@@ -1,4 +1,4 @@
-//! `sweep`: what each file costs at each precision, and how far it drifts from one reference.
+//! `sweep`: the speed, size and memory of each model file at each precision, and its drift from one reference.
 
 use serde::Serialize;
 
@@ -11,10 +11,10 @@ use crate::task::Case;
 use crate::util::{Failure, Outcome, Result, notice};
 use crate::verdict::{Origin, Policy, Reference};
 
-/// Each round is a new process for each variant, until its three best times are this near.
+/// Each round times each variant in a new process, until its three best times are within this fraction.
 const STEADY: f64 = 0.08;
 const MOST_ROUNDS: usize = 8;
-/// The timed requests' bytes times the largest model's: about 0.2 s on two cores.
+/// The budget for timing, as request bytes times the largest model's bytes: about 0.2 s on two cores.
 const TIMED_WORK: f64 = 4e11;
 const MOST_TIMED_CASES: usize = 64;
 
@@ -34,20 +34,20 @@ pub struct Variant {
     pub model: String,
     pub precision: Precision,
     pub passed: bool,
-    /// Of those that pass.
+    /// Whether this is the fastest of the variants that pass.
     pub fastest: bool,
     pub questions: usize,
     pub max_abs_dp: f64,
     pub flips: usize,
     pub cases_per_second: Option<f64>,
-    /// How much slower its third fastest process was than its fastest, or a steady variant's if that is more.
+    /// How much slower its third fastest process was than its fastest, but at least the spread of any steady variant.
     pub speed_spread: Option<f64>,
-    /// The worker's peak, in the host's memory.
+    /// The worker's peak host memory.
     pub memory_bytes: Option<u64>,
     pub size_bytes: u64,
     #[serde(flatten)]
     pub caveats: Caveats,
-    /// Why it has no figures, or none that can be trusted.
+    /// Why its figures are missing or unreliable.
     pub problem: Option<Failure>,
 }
 
@@ -68,19 +68,19 @@ struct Runnable<'a> {
 }
 
 impl Bench<'_> {
-    pub fn sweep(&self, packages: &[(String, StoredModel)]) -> Result<Sweep> {
-        let open = |package: &StoredModel| {
-            check_task(self.reference, Some(package.task())).and_then(|()| package.model(Some(&self.reference.run)))
+    pub fn sweep(&self, files: &[(String, StoredModel)]) -> Result<Sweep> {
+        let open = |stored: &StoredModel| {
+            check_task(self.reference, Some(stored.task())).and_then(|()| stored.model(Some(&self.reference.run)))
         };
-        let models: Vec<Result<Model>> = packages.iter().map(|(_, package)| open(package)).collect();
+        let models: Vec<Result<Model>> = files.iter().map(|(_, stored)| open(stored)).collect();
         let (mut variants, mut runnable) = (Vec::new(), Vec::new());
-        for ((name, package), model) in packages.iter().zip(&models) {
+        for ((name, stored), model) in files.iter().zip(&models) {
             for &precision in self.precisions {
                 notice(format_args!("checking {name} at {precision}"));
                 let mut variant = Variant { model: name.clone(), precision, ..Variant::default() };
                 let options = LocalOptions { precision, ..self.options.clone() };
                 match model {
-                    Ok(model) if self.check(package, model, &options, &mut variant) => {
+                    Ok(model) if self.check(stored, model, &options, &mut variant) => {
                         runnable.push(Runnable { place: variants.len(), model, options, timing: Timing::default() });
                     }
                     Ok(_) => {}
@@ -108,8 +108,8 @@ impl Bench<'_> {
     }
 
     /// Fills in `variant`, and returns whether it ran and so can be timed.
-    fn check(&self, package: &StoredModel, model: &Model, options: &LocalOptions, variant: &mut Variant) -> bool {
-        let (target, context) = (&self.target.with_options(options.clone()), &package.describe(RunContext::now(None)));
+    fn check(&self, stored: &StoredModel, model: &Model, options: &LocalOptions, variant: &mut Variant) -> bool {
+        let (target, context) = (&self.target.with_options(options.clone()), &stored.describe(RunContext::now(None)));
         let Self { reference, policy, .. } = *self;
         let host = Gate { target, model: Some(model), calibration: None, reference, policy, context }.run();
         let (verdict, scores) = (host.verdict(), &host.verdict().scores);
@@ -136,7 +136,7 @@ impl Bench<'_> {
                 it.timing.add_round(&Timing::measure(&it.options, it.model, cases, self.target.timeout)?);
             }
         }
-        // Three processes can agree by chance, and all variants shared one machine's noise.
+        // Three processes can agree by chance, and all variants saw the same machine's noise, so use that as a floor.
         let spreads = runnable.iter().filter_map(|it| it.timing.spread());
         let noise = spreads.filter(|&spread| spread <= STEADY).fold(0.0, f64::max);
         for Runnable { place, timing, .. } in runnable {
@@ -149,7 +149,7 @@ impl Bench<'_> {
     }
 }
 
-/// Evenly spread over the lengths. They are chosen by size and not by the clock, so that two sweeps time the same cases.
+/// Picks cases evenly by length. The count depends on size, not on timing, so that two sweeps time the same cases.
 fn timed_cases(reference: &Reference, model_bytes: u64) -> Vec<Case> {
     let answered = reference.run.results.iter().filter(|result| !result.answers.is_empty());
     let mut cases: Vec<Case> = answered.filter_map(|result| result.case()).collect();
@@ -161,7 +161,7 @@ fn timed_cases(reference: &Reference, model_bytes: u64) -> Vec<Case> {
 }
 
 impl Sweep {
-    /// It gates nothing, so it fails only where nothing was measured.
+    /// A sweep is not a gate, so it fails only if nothing was measured.
     pub fn outcome(&self) -> Outcome {
         match self.variants.iter().any(|variant| variant.cases_per_second.is_some()) {
             true => Outcome::Passed,

@@ -1,4 +1,4 @@
-//! `validate`: everything that can be told of a package with no inference.
+//! `validate`: every check on a model that needs no inference.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -26,31 +26,31 @@ pub fn examine_package(package: &Located, options: &OpenOptions, original: Optio
 }
 
 fn examine(found: &mut Examination, path: &Path, options: &OpenOptions, original: Option<&Path>) -> Result<()> {
-    let package = StoredModel::open(path, options)?;
-    package.identify()?;
-    let (run, task) = (Run::new(package.describe(RunContext::default()), Observed::default()), package.task());
+    let stored = StoredModel::open(path, options)?;
+    stored.identify()?;
+    let (run, task) = (Run::new(stored.describe(RunContext::default()), Observed::default()), stored.task());
     let (what, hashed) = if task.has_questions() { ("package", "manifest") } else { ("model", "digest") };
     found.fact(what, format!("{}, {}", run.package.name, run.package.profile));
     found.fact(hashed, format!("sha256 {}", run.package.manifest_sha256.unwrap_or_default()));
     found.warnings.extend(run.caveats.iter().map(ToString::to_string));
-    let model = package.model(None)?;
+    let model = stored.model(None)?;
     found.fact("files", some_of(model.info.files.keys(), 8));
     found.tables.extend((!task.has_questions()).then(|| model.info.table_of_inferred()));
     examine_weights(found, &model);
     if let Some(original) = original {
-        found.tables.push(narrowed(&original_tensors(original, options)?, model.weights.tensors()));
+        found.tables.push(reduced_precision_table(&original_tensors(original, options)?, model.weights.tensors()));
     }
-    let Some(profile) = model.profile() else { return examine_tokenizer(found, &package, &model) };
-    let Some(conformance) = package.conformance()? else {
+    let Some(profile) = model.profile() else { return examine_tokenizer(found, &stored, &model) };
+    let Some(conformance) = stored.conformance()? else {
         found.fact("level", "0, listed: it has no conformance file");
-        found.warnings.push("it has no reference: `driftgate record` makes one".into());
+        found.warnings.push("the package has no reference; create one with `driftgate record`".into());
         return Ok(());
     };
     let name = conformance.label.clone();
     let reference = Reference::new(conformance, name, true)?;
     examine_reference(found, &reference, profile)?;
     let level = match (found.problems.is_empty() && !options.skip_hashes, reference.coverage.ok) {
-        (true, true) => "1, conformant package; passing `driftgate check` on a CPU shows what level 2 asks".to_owned(),
+        (true, true) => "1, conformant package; for level 2, pass `driftgate check` on a CPU".to_owned(),
         (true, false) => format!("0, listed: coverage is under the minimum ({})", reference.coverage.shortfalls()),
         (false, _) => "0, listed".to_owned(),
     };
@@ -73,20 +73,22 @@ fn examine_weights(found: &mut Examination, model: &Model) {
             let inputs = some_of(signature.inputs.iter().map(|(port, _)| &port.name), 5);
             found.fact("graph", format!("opset {}; {inputs} → {}", graph.opset, signature.output.name));
             if graph.opset < OLDEST_OPSET && model.profile().is_some() {
-                let message = format!("the graph is of opset {}", graph.opset);
+                let message = format!("the graph uses opset {}", graph.opset);
                 found.problems.push(Failure::invalid(message, format!("export it at opset {OLDEST_OPSET} or later")));
             }
             if graph.quantizes_activations || graph.asks_for_int8 {
-                found.warnings.push("the graph quantizes activations (DynamicQuantizeLinear or the like), so an answer can depend on its batch: run `check --invariance`".into());
+                let warning = "the graph quantizes activations (DynamicQuantizeLinear or similar), \
+                               so an answer can depend on its batch: run `check --invariance`";
+                found.warnings.push(warning.into());
             }
         }
         Weights::Gguf { header, .. } => {
             let Some(profile) = model.profile() else { return };
             let labels = explain::mismatches(model, profile.label_ids());
             if labels.is_empty() {
-                found.fact("labels", "each is one token, and the same token in the GGUF's vocabulary");
+                found.fact("labels", "each is a single token that matches the GGUF's vocabulary");
             } else {
-                let message = format!("labels are other tokens in the GGUF: {}", some_of(labels, 3));
+                let message = format!("labels map to different tokens in the GGUF: {}", some_of(labels, 3));
                 found.problems.push(Failure::invalid(message, "use the tokenizer that belongs to these weights"));
             }
             let all = explain::mismatches(model, 0..header.vocabulary.len() as u32);
@@ -97,17 +99,17 @@ fn examine_weights(found: &mut Examination, model: &Model) {
     }
 }
 
-/// A GGUF's own vocabulary is tried only by a run, in the worker.
-fn examine_tokenizer(found: &mut Examination, package: &StoredModel, model: &Model) -> Result<()> {
+/// A GGUF's embedded tokenizer runs in the worker, so only a real run tests it.
+fn examine_tokenizer(found: &mut Examination, stored: &StoredModel, model: &Model) -> Result<()> {
     let Head::Text { planner, tokenizer: Some(tokenizer), .. } = &model.head else { return Ok(()) };
-    let cases = package.usual_cases()?;
+    let cases = stored.usual_cases()?;
     for case in &cases {
         if let Err(Unplanned::Failed(failure)) = planner.plan(&case.request, &**tokenizer) {
             return Err(failure.at(format_args!("the built-in case '{}'", case.id)));
         }
     }
     let (tokens, cases) = (count(tokenizer.size(), "token"), count(cases.len(), "built-in request"));
-    found.fact("tokenizer", format!("{tokens}; it splits all {cases}"));
+    found.fact("tokenizer", format!("{tokens}; it tokenizes all {cases}"));
     Ok(())
 }
 
@@ -156,7 +158,7 @@ fn original_tensors(path: &Path, options: &OpenOptions) -> Result<Vec<Tensor>> {
     })
 }
 
-fn narrowed(original: &[Tensor], derived: &[Tensor]) -> Table {
+fn reduced_precision_table(original: &[Tensor], derived: &[Tensor]) -> Table {
     let by_name: HashMap<&str, &Tensor> = derived.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
     // ONNX quantizers add a suffix to a tensor's name.
     let renamed = |was: &Tensor| {
@@ -171,6 +173,6 @@ fn narrowed(original: &[Tensor], derived: &[Tensor]) -> Table {
         None => (was.dimensions.len() >= 2).then(|| vec![was.name.clone(), was.element.clone(), "(not found)".into()]),
     };
     let rows: Vec<_> = original.iter().filter_map(row).collect();
-    let title = format!("Narrowed from the original: {} of {}", rows.len(), count(original.len(), "tensor"));
-    Table::new(title, &["tensor", "was", "is"], rows)
+    let title = format!("Lower precision than the original: {} of {}", rows.len(), count(original.len(), "tensor"));
+    Table::new(title, &["tensor", "original", "now"], rows)
 }

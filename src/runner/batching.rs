@@ -1,4 +1,4 @@
-//! Which sequences share a forward pass. It is decided here alone, and the worker reports what it then ran.
+//! Decides which sequences share a forward pass. No other code does; the worker reports what it actually ran.
 
 use crate::engine::protocol::Setup;
 use crate::model::{Model, Weights};
@@ -6,12 +6,12 @@ use crate::run::Runtime;
 use crate::settings::{Batch, Device, Engine, Key, Shapes, Switch, WeightWidth};
 use crate::task::{Plan, Sequence};
 
-/// A graph that ignores its mask is wrong on any padded request, so a few short ones show it.
+/// A graph that ignores its attention mask is wrong on any padded request, so a few short ones are enough.
 const PADDED_REQUESTS: usize = 3;
 const MIXED_BATCH_SIZE: usize = 8;
 /// llama-server's default number of slots.
 const SERVER_SLOTS: u8 = 4;
-/// These compile a graph for each shape.
+/// These providers compile the graph once per input shape.
 const FIXED_SHAPE_PROVIDERS: [&str; 2] = ["CoreMLExecutionProvider", "QNNExecutionProvider"];
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -19,9 +19,9 @@ enum Grouping {
     #[default]
     Alone,
     WholeRequests,
-    /// Up to this many sequences of one request.
+    /// Up to this many sequences, all from the same request.
     WithinRequests(usize),
-    /// Up to this many sequences of any requests.
+    /// Up to this many sequences, from any requests.
     AcrossRequests(usize),
 }
 
@@ -31,7 +31,7 @@ pub struct Batching {
     takes_batches: bool,
     pub fixed_shapes: bool,
     pub may_stack: bool,
-    /// How many requests are run again with padding, where the main run has none.
+    /// How many requests to run again with padding, when the main run uses none.
     pub padded_sample: usize,
 }
 
@@ -49,7 +49,8 @@ impl Batching {
             Shapes::Auto => FIXED_SHAPE_PROVIDERS.iter().any(|provider| device.is_provider(provider)),
             shapes => shapes == Shapes::Fixed,
         };
-        // The scale of a quantized activation depends on the whole batch, so such a graph is run as a server runs it.
+        // A quantized activation's scale depends on the whole batch, so such a graph is batched as a server would do
+        // it.
         let quantizes = graph.quantizes_activations
             || (graph.asks_for_int8 && settings.weights != WeightWidth::F32)
             || (graph.dequantizes_weights && settings.int8_activations == Switch::On);
@@ -61,25 +62,25 @@ impl Batching {
             Batch::Request => Grouping::WholeRequests,
             Batch::Mixed => Grouping::AcrossRequests(MIXED_BATCH_SIZE),
         };
-        // Padding after a text cannot reach a causal model's earlier positions, and its logits are too large to stack.
-        let is_free = settings.batch == Batch::Auto && !quantizes && !model.task().is_causal();
+        // Right padding cannot affect a causal model's earlier positions, and its logits are too large to batch.
+        let may_regroup = settings.batch == Batch::Auto && !quantizes && !model.task().is_causal();
         let is_uniform = signature.fixed_tokens().is_none() && !graph.has_branches;
         Self {
             grouping,
             takes_batches,
             fixed_shapes,
-            may_stack: is_free && takes_batches && is_uniform && *device == Device::Cpu,
-            padded_sample: if is_free && can_pad { PADDED_REQUESTS } else { 0 },
+            may_stack: may_regroup && takes_batches && is_uniform && *device == Device::Cpu,
+            padded_sample: if may_regroup && can_pad { PADDED_REQUESTS } else { 0 },
         }
     }
 
     pub fn batches(&self, plans: &[&Plan]) -> Vec<Vec<Sequence>> {
         let requests = plans.iter().map(|plan| plan.sequences.clone());
-        let split = |rows: Vec<Sequence>, size: usize| Vec::from_iter(rows.chunks(size).map(<[Sequence]>::to_vec));
+        let split = |all: Vec<Sequence>, size: usize| Vec::from_iter(all.chunks(size).map(<[Sequence]>::to_vec));
         match self.grouping {
             Grouping::Alone => split(requests.flatten().collect(), 1),
             Grouping::WholeRequests => requests.collect(),
-            Grouping::WithinRequests(size) => requests.flat_map(|rows| split(rows, size)).collect(),
+            Grouping::WithinRequests(size) => requests.flat_map(|sequences| split(sequences, size)).collect(),
             Grouping::AcrossRequests(size) => split(requests.flatten().collect(), size),
         }
     }
@@ -88,7 +89,7 @@ impl Batching {
         Self { grouping: if self.takes_batches { Grouping::WholeRequests } else { Grouping::Alone }, ..self }
     }
 
-    /// The settings that run each sequence alone, and that batch the sequences of different requests.
+    /// Two settings: one runs each sequence alone, and the other batches sequences from different requests.
     pub fn alone_and_together(engine: Engine, runtime: &Runtime) -> [(Key, String); 2] {
         let size = runtime.setting(Key::BatchRows).filter(|&size: &u8| size > 1).unwrap_or(SERVER_SLOTS);
         match engine {

@@ -1,4 +1,4 @@
-//! A child process that talks in lines, and that can neither hang the gate nor outlive it.
+//! A child process that exchanges lines of text, and that can neither hang driftgate nor outlive it.
 
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -17,10 +17,10 @@ use crate::engine::system::kill_group;
 use crate::util::{Failure, ProblemKind, Result};
 
 const KEPT_STDERR: usize = 2000;
-/// For a process that has closed its output to end, and for its last words to arrive.
+/// How long to wait for a process to exit after it closes stdout, and for the rest of its stderr.
 const GRACE: Duration = Duration::from_secs(2);
 
-/// Each running child's process group, and the folder that goes with it.
+/// Each running child's process group and scratch directory.
 static RUNNING: Mutex<Vec<(u32, Option<PathBuf>)>> = Mutex::new(Vec::new());
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -51,7 +51,7 @@ pub struct Child {
     name: &'static str,
     timeout: Duration,
     input: Option<Sender<String>>,
-    /// `None` is a line past the limit.
+    /// `None` stands for a line that exceeds the length limit.
     output: Receiver<Option<Vec<u8>>>,
     stderr: Arc<Mutex<VecDeque<u8>>>,
     stderr_open: Receiver<()>,
@@ -70,7 +70,7 @@ impl Child {
         static HANDLER: Once = Once::new();
         HANDLER.call_once(end_children_on_signals);
         let mut running = lock(&RUNNING);
-        // A group of its own, so that whatever it starts is killed with it.
+        // The child gets its own process group, so that anything it starts is killed with it.
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
         let process = SharedChild::spawn(&mut command)?;
         running.push((process.id(), scratch));
@@ -106,25 +106,25 @@ impl Child {
         Ok(Self { process, name, timeout, input: Some(input), output, stderr: tail, stderr_open, watchdog: None })
     }
 
-    /// Ends the child's group even if the gate is killed outright: a shell in that group waits for our pipe to close.
-    pub fn end_with_the_gate(mut self) -> io::Result<Self> {
+    /// Kills the child's group even if driftgate gets SIGKILL: a shell in that group waits for our pipe to close.
+    pub fn kill_with_parent(mut self) -> io::Result<Self> {
         let mut shell = Command::new("/bin/sh");
         shell.args(["-c", "read _; kill -KILL 0"]).process_group(self.process.id() as i32);
         self.watchdog = Some(shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?);
         Ok(self)
     }
 
-    /// Never blocks. A child that has died shows at the next `receive`.
+    /// Never blocks. If the child has died, the next `receive` reports it.
     pub fn send(&self, line: String) {
         self.input.iter().for_each(|input| _ = input.send(line.clone() + "\n"));
     }
 
     /// The next line that is not blank.
     pub fn receive(&mut self) -> Result<Vec<u8>> {
-        self.next_line(self.timeout)?.ok_or_else(|| self.ended())
+        self.next_line(self.timeout)?.ok_or_else(|| self.exit_failure())
     }
 
-    /// Closes the child's input, and gives anything more that it had to say.
+    /// Closes the child's stdin, and returns its next line of output, if there is one.
     pub fn finish(&mut self) -> Option<Vec<u8>> {
         self.input = None;
         self.next_line(GRACE).ok().flatten()
@@ -139,8 +139,8 @@ impl Child {
                 Ok(Some(line)) => return Ok(Some(line)),
                 Err(RecvTimeoutError::Disconnected) => return Ok(None),
                 Ok(None) => Failure::could_not_run(
-                    format!("{name} floods its output: a line is over the limit"),
-                    "write one reply a line, and logs to stderr",
+                    format!("{name} wrote a line that exceeds the length limit"),
+                    "write one reply per line to stdout, and send logs to stderr",
                 ),
                 Err(RecvTimeoutError::Timeout) => Failure::could_not_run(
                     format!("{name} timed out: it made no progress for {} s, and was killed", timeout.as_secs_f64()),
@@ -148,7 +148,7 @@ impl Child {
                 )
                 .of_kind(ProblemKind::Timeout),
             };
-            return Err(failure.with_detail(&self.last_words()));
+            return Err(failure.with_detail(&self.stderr_tail()));
         }
     }
 
@@ -159,25 +159,25 @@ impl Child {
         self.process.wait_deadline(deadline).ok().flatten()
     }
 
-    fn ended(&mut self) -> Failure {
+    fn exit_failure(&mut self) -> Failure {
         let status = self.exit_status();
         let how = match (status.and_then(|status| status.signal()), status.and_then(|status| status.code())) {
             (Some(libc::SIGKILL), _) => "was killed (signal 9)".to_owned(),
             (Some(signal), _) => format!("crashed (signal {signal})"),
-            (_, Some(code)) => format!("exited with status {code} before it had answered"),
-            _ => "closed its output before it had answered".to_owned(),
+            (_, Some(code)) => format!("exited with status {code} before answering"),
+            _ => "closed its output before answering".to_owned(),
         };
         let next = match status.map(|status| status.signal()) {
             Some(Some(libc::SIGKILL)) => "check whether the host ran out of memory",
-            Some(Some(_)) => "read its last words; `driftgate doctor` tests the device without this model",
-            Some(None) => "read its last words, and run it by hand",
+            Some(Some(_)) => "see its stderr above; `driftgate doctor` tests the device without this model",
+            Some(None) => "see its stderr above, and run it by hand",
             None => "run it by hand",
         };
         let failure = Failure::could_not_run(format!("{} {how}", self.name), next);
-        failure.of_kind(ProblemKind::Crash).with_detail(&self.last_words())
+        failure.of_kind(ProblemKind::Crash).with_detail(&self.stderr_tail())
     }
 
-    pub fn last_words(&self) -> String {
+    pub fn stderr_tail(&self) -> String {
         String::from_utf8_lossy(lock(&self.stderr).make_contiguous()).into_owned()
     }
 }

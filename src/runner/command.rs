@@ -1,4 +1,4 @@
-//! `--command`: one process, with a request and a reply on each line.
+//! `--command`: one process that exchanges requests and replies as JSON lines.
 
 use std::process::Command;
 use std::time::Duration;
@@ -13,13 +13,13 @@ use crate::task::decision::has_error_and_answers;
 use crate::task::{Case, Labelling, Preprocessing, Reply, Task};
 use crate::util::{Failure, Result, limits, secrets, shorten};
 
-const PROTOCOL: &str = "write one JSON reply a line, and logs to stderr (docs/servers.md)";
+const PROTOCOL: &str = "write one JSON reply per line to stdout, and send logs to stderr (docs/servers.md)";
 
 pub struct Piped {
     child: Child,
     device: Option<Device>,
     task: Task,
-    greeted: bool,
+    seen_first_line: bool,
     observed: Observed,
 }
 
@@ -34,31 +34,31 @@ impl Piped {
         let mut shell = Command::new("/bin/sh");
         shell.arg("-c").arg(line);
         let child =
-            Child::spawn("the command", shell, None, timeout, limits::LINE.most).and_then(Child::end_with_the_gate);
+            Child::spawn("the command", shell, None, timeout, limits::LINE.most).and_then(Child::kill_with_parent);
         let child = child
             .map_err(|error| Failure::could_not_run(format!("cannot start the command: {error}"), "run it by hand"))?;
-        Ok(Self { child, device, task, greeted: false, observed: requested(line) })
+        Ok(Self { child, device, task, seen_first_line: false, observed: requested(line) })
     }
 
     fn receive(&mut self) -> Result<Value> {
         let line = self.child.receive()?;
-        parse_reply(&line).ok_or_else(|| garbage("a line that is not JSON", &line))
+        parse_reply(&line).ok_or_else(|| protocol_error("a line that is not JSON", &line))
     }
 
     fn ask(&mut self, case: &Case) -> Result<Reply> {
-        // A line break in JSON is never inside a string.
+        // JSON has no raw line breaks inside strings, so replacing them is safe.
         self.child.send(case.request.text().replace(['\r', '\n'], " "));
         let (task, mut reply) = (self.task, self.receive()?);
-        if !std::mem::replace(&mut self.greeted, true) {
+        if !std::mem::replace(&mut self.seen_first_line, true) {
             let answers = reply.get("answers").is_some() || task.read_answer(&case.request, &reply).is_some();
             let provenance = reply["provenance"].as_object().filter(|_| !answers).map(flatten_provenance);
-            let stated = provenance.is_some();
+            let has_provenance = provenance.is_some();
             self.observed.runtime.libraries = provenance.unwrap_or_default();
             self.observed.preprocessing = Preprocessing::claimed(&self.observed.runtime.libraries);
             let claim = self.observed.runtime.libraries.get("device").cloned();
             self.observed.runtime.device = claim.clone().unwrap_or_default();
             check_claim(self.device.as_ref(), claim.as_deref(), "the command")?;
-            if stated {
+            if has_provenance {
                 reply = self.receive()?;
             }
         }
@@ -67,22 +67,22 @@ impl Piped {
         }
         let (answer, error) = (task.read_answer(&case.request, &reply), &reply["error"]);
         if has_error_and_answers(&reply) || (!task.has_questions() && !error.is_null() && answer.is_some()) {
-            return Err(garbage("a reply with both an error and answers", reply.to_string().as_bytes()));
+            return Err(protocol_error("a reply with both an error and answers", reply.to_string().as_bytes()));
         }
         if error["type"] == "request_refused" {
             return Ok(Reply::Refusal(error["message"].as_str().unwrap_or_default().to_owned()));
         }
         if !error.is_null() {
             let failure =
-                Failure::could_not_run("the command reported an error that is no refusal", "mend the command");
+                Failure::could_not_run("the command reported an error that is not a refusal", "fix the command");
             return Err(failure.with_detail(&shorten(&error.to_string(), 500)));
         }
         let what = format!("a reply that is not {}", task.definition().answer);
-        answer.ok_or_else(|| garbage(&what, reply.to_string().as_bytes()))
+        answer.ok_or_else(|| protocol_error(&what, reply.to_string().as_bytes()))
     }
 }
 
-fn garbage(what: &str, line: &[u8]) -> Failure {
+fn protocol_error(what: &str, line: &[u8]) -> Failure {
     Failure::could_not_run(format!("the command wrote {what}"), PROTOCOL)
         .with_detail(&shorten(&String::from_utf8_lossy(line), 300))
 }
@@ -97,13 +97,15 @@ impl Session for Piped {
         Ok(())
     }
 
-    /// With a line too many, the replies may not belong to the requests that they were matched with.
+    /// If there is an extra line, replies may have been matched with the wrong requests.
     fn finish(&mut self, _: &[CaseResult]) -> Result<()> {
-        self.child.finish().map_or(Ok(()), |line| Err(garbage("more lines than it was sent requests", &line)))?;
-        let (status, log) = (self.child.exit_status(), self.child.last_words());
+        self.child
+            .finish()
+            .map_or(Ok(()), |line| Err(protocol_error("more lines than the number of requests", &line)))?;
+        let (status, log) = (self.child.exit_status(), self.child.stderr_tail());
         if let Some(status) = status.filter(|status| !status.success()) {
-            let message = format!("the command answered, and then failed ({status})");
-            return Err(Failure::could_not_run(message, "read its last words, and run it by hand").with_detail(&log));
+            let message = format!("the command answered, but then failed ({status})");
+            return Err(Failure::could_not_run(message, "see its stderr above, and run it by hand").with_detail(&log));
         }
         self.observed.runtime.log = Some(log.trim().to_owned()).filter(|log| !log.is_empty());
         Ok(())

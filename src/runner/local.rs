@@ -1,4 +1,4 @@
-//! The local runtime: cases become rows, a worker reads them, and their logits become answers.
+//! The local runtime: tokenizes cases, runs the sequences in a worker, and turns their logits into answers.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -11,7 +11,7 @@ use super::batching::Batching;
 use super::model_file::model_file;
 use super::options::LocalOptions;
 use super::session::{LARGEST_CHUNK, Progress, Session};
-use super::worker::{Worker, out_of_turn, request, with_vocabulary};
+use super::worker::{Worker, request, unexpected_response, with_vocabulary};
 use super::{exact, runtime};
 use crate::engine::protocol::{Evidence, Logits, ModelFile, Setup, WorkerRequest, WorkerResponse};
 use crate::engine::trace::Trace;
@@ -28,9 +28,9 @@ pub struct Local<'a> {
     pub(super) worker: Mutex<Worker>,
     setup: Setup,
     batching: Batching,
-    /// Why the run is not exact, as far as the settings and the graph tell.
-    known_shortfall: Option<String>,
-    /// How many more requests to run with padding too.
+    /// Why the run is not exact, judging only by the settings and the graph.
+    known_inexactness: Option<String>,
+    /// How many more requests should also be run with padding.
     to_pad: usize,
     pub(super) observed: Observed,
 }
@@ -52,18 +52,18 @@ impl<'a> Local<'a> {
         let recalibrated = recalibrate(model, options)?;
         let (worker, setup, started) = options.start(model.weights.engine(), model.weights.baseline(), timeout)?;
         if options.device == Device::Auto {
-            notice(format_args!("--device auto chose {}; name the device when this is a gate", setup.device));
+            notice(format_args!("--device auto chose {}; to gate a deploy, specify the device", setup.device));
         }
-        let known_shortfall =
-            exact::known_shortfall(options, model, &setup).filter(|_| options.precision > Precision::Fast);
+        let known_inexactness =
+            exact::known_inexactness(options, model, &setup).filter(|_| options.precision > Precision::Fast);
         let observed = Observed {
             caveats: runtime::caveats(options, &setup, started.hardware),
-            runtime: Runtime { partly_exact: known_shortfall.clone(), ..runtime::describe(options, &setup, started) },
+            runtime: Runtime { partly_exact: known_inexactness.clone(), ..runtime::describe(options, &setup, started) },
             ..requested(options, model)
         };
         let batching = Batching::of(model, &setup);
         let (worker, to_pad) = (worker.into(), batching.padded_sample);
-        Ok(Self { model, recalibrated, worker, setup, batching, known_shortfall, to_pad, observed })
+        Ok(Self { model, recalibrated, worker, setup, batching, known_inexactness, to_pad, observed })
     }
 
     pub fn load(options: &LocalOptions, model: &'a Model, timeout: Duration) -> Result<Self> {
@@ -76,40 +76,41 @@ impl<'a> Local<'a> {
         with_vocabulary(self.model, Some(&self.worker), |vocabulary| planner.plan(request, vocabulary))
     }
 
-    /// The pass that holds the row with this hash, or else the request's first.
+    /// The forward pass that contains the sequence with this hash, or else the request's first pass.
     pub fn pass_to_trace(&self, request: &Request, token_hash: Option<&String>) -> Result<Vec<Sequence>> {
         let plan = match self.plan(request) {
             Ok(plan) => plan,
-            Err(Unplanned::Refused(why)) => return Err(Failure::invalid(why.0, "name another case with --case")),
+            Err(Unplanned::Refused(why)) => return Err(Failure::invalid(why.0, "choose another case with --case")),
             Err(Unplanned::Failed(failure)) => return Err(failure),
         };
         let mut batches = self.batching.batches(&[&plan]);
-        let place = batches.iter().position(|rows| rows.iter().any(|row| Some(&row.token_hash()) == token_hash));
+        let place = batches.iter().position(|batch| batch.iter().any(|it| Some(&it.token_hash()) == token_hash));
         let mut pass = batches.swap_remove(place.unwrap_or(0));
         // llama.cpp traces one sequence at a time.
         if self.model.weights.engine() == Engine::Llama {
-            let place = pass.iter().position(|row| Some(&row.token_hash()) == token_hash);
+            let place = pass.iter().position(|it| Some(&it.token_hash()) == token_hash);
             pass = vec![pass.swap_remove(place.unwrap_or(0))];
         }
         Ok(pass)
     }
 
     pub fn trace(&self, pass: &[Sequence], nodes: Range<usize>) -> Result<Trace> {
-        request!(Worker::lock(&self.worker), WorkerRequest::Trace { pass: pass.to_vec(), nodes }, WorkerResponse::Traced(trace) => trace)
+        let request = WorkerRequest::Trace { pass: pass.to_vec(), nodes };
+        request!(Worker::lock(&self.worker), request, WorkerResponse::Traced(trace) => trace)
     }
 
-    /// Each plan's reply. `None` where sharing prefixes changed a bit.
+    /// One reply per plan, or `None` if prefix sharing changed any bit of the logits.
     fn forward(&self, plans: &[&Plan], extra_padding: bool, progress: &dyn Fn(f64)) -> Result<Option<Forwarded>> {
         let batching = if extra_padding { self.batching.for_padded_sample() } else { self.batching };
-        let order = WorkerRequest::Forward { batches: batching.batches(plans), extra_padding };
-        let rows = plans.iter().map(|plan| plan.sequences.len()).sum::<usize>();
+        let request = WorkerRequest::Forward { batches: batching.batches(plans), extra_padding };
+        let sequences = plans.iter().map(|plan| plan.sequences.len()).sum::<usize>();
         let (Logits { bits, compute_ms, execution }, evidence) =
-            match Worker::lock(&self.worker).ask(&order, progress)? {
-                WorkerResponse::Forwarded(logits, evidence) if logits.bits.len() == rows => (logits, evidence),
+            match Worker::lock(&self.worker).ask(&request, progress)? {
+                WorkerResponse::Forwarded(logits, evidence) if logits.bits.len() == sequences => (logits, evidence),
                 WorkerResponse::PrefixesDiffer => return Ok(None),
-                _ => return Err(out_of_turn()),
+                _ => return Err(unexpected_response()),
             };
-        let mut numbers = bits.into_iter().map(|row| row.into_iter().map(f32::from_bits).collect());
+        let mut numbers = bits.into_iter().map(|logits| logits.into_iter().map(f32::from_bits).collect());
         let reply = |plan: &&Plan| plan.reply(&numbers.by_ref().take(plan.sequences.len()).collect::<Vec<_>>());
         Ok(Some(Forwarded { replies: plans.iter().map(reply).collect(), compute_ms, execution, evidence }))
     }
@@ -122,10 +123,10 @@ impl<'a> Local<'a> {
         if plans.is_empty() {
             return Ok(());
         }
-        let padded = self.forward(&Vec::from_iter(&plans), true, &|_| ())?.ok_or_else(out_of_turn)?;
+        let padded = self.forward(&Vec::from_iter(&plans), true, &|_| ())?.ok_or_else(unexpected_response)?;
         drop(plans);
         self.to_pad -= answered.len();
-        self.note(padded.evidence);
+        self.record_evidence(padded.evidence);
         for ((_, result), reply) in answered.into_iter().zip(padded.replies) {
             let answers = if let Reply::Answers(answers) = reply { answers } else { Answers::new() };
             self.observed.padded.extend(result.answers.keys().map(|question| PaddedAnswer {
@@ -137,13 +138,13 @@ impl<'a> Local<'a> {
         Ok(())
     }
 
-    fn note(&mut self, evidence: Evidence) {
+    fn record_evidence(&mut self, evidence: Evidence) {
         let Observed { placement, runtime, .. } = &mut self.observed;
         *placement = Some(evidence.placement);
         if runtime.precision > Some(Precision::Fast) {
             let seen = exact::describe_reduced_precision(&evidence.reduced_precision, &runtime.device);
-            let shortfalls: Vec<String> = self.known_shortfall.iter().cloned().chain(seen).collect();
-            runtime.partly_exact = (!shortfalls.is_empty()).then(|| shortfalls.join("; "));
+            let reasons: Vec<String> = self.known_inexactness.iter().cloned().chain(seen).collect();
+            runtime.partly_exact = (!reasons.is_empty()).then(|| reasons.join("; "));
         }
     }
 }
@@ -183,13 +184,13 @@ impl Session for Local<'_> {
         let mut replies = match forwarded {
             None => Vec::new(),
             Some(None) => {
-                notice("sharing prefixes changed a logit here, so every row is read alone");
+                notice("prefix sharing changed a logit on this host, so each sequence is run separately");
                 let all: Vec<Case> =
                     results.drain(..).filter_map(|it| it.case()).chain(cases.iter().cloned()).collect();
                 return all.chunks(LARGEST_CHUNK).try_for_each(|chunk| self.answer(chunk, results, progress));
             }
             Some(Some(Forwarded { replies, compute_ms, execution, evidence })) => {
-                self.note(evidence);
+                self.record_evidence(evidence);
                 self.observed.latency_ms.compute += compute_ms;
                 self.observed.runtime.execution = Some(execution);
                 replies
@@ -198,7 +199,7 @@ impl Session for Local<'_> {
         .into_iter();
         for (case, length) in cases.iter().zip(&lengths) {
             let reply = match length {
-                Ok(_) => replies.next().ok_or_else(out_of_turn)?,
+                Ok(_) => replies.next().ok_or_else(unexpected_response)?,
                 Err(refusal) => Reply::Refusal(refusal.0.clone()),
             };
             results.push(CaseResult::new(case, reply));
@@ -208,7 +209,7 @@ impl Session for Local<'_> {
         self.run_padded_sample(answered.collect())
     }
 
-    /// Detokenizes the ids that the answers name, so that a report needs no model.
+    /// Detokenizes the ids in the answers, so that a report can be rendered without the model.
     fn finish(&mut self, results: &[CaseResult]) -> Result<()> {
         let answers = results.iter().flat_map(|result| result.answers.values());
         let ids: BTreeSet<u32> = answers.flat_map(|it| it.token.into_iter().chain(it.top_ids())).collect();
@@ -228,14 +229,16 @@ impl Session for Local<'_> {
     }
 }
 
-/// The model at the temperatures of `--set`, if it gives any.
+/// The model's profile with the temperatures from `--set`, if there are any.
 fn recalibrate(model: &Model, options: &LocalOptions) -> Result<Option<Profile>> {
     let mut profile: Option<Profile> = None;
     for (key, value) in options.temperatures() {
         let temperature = value.parse().ok().filter(|value: &f64| value.is_finite() && *value > 0.0);
         profile = profile.or_else(|| model.profile().cloned());
         if !temperature.zip(profile.as_mut()).is_some_and(|(temperature, it)| it.calibration.set(key, temperature)) {
-            let message = format!("--set {key}={value} names no temperature of this package, or no number above 0");
+            let message = format!(
+                "--set {key}={value}: the package has no such temperature, or the value is not a number above 0"
+            );
             let next = "use temperature.TYPE, or temperature.TYPE.MIN-MAX for an entry of by_option_count";
             return Err(Failure::usage(message, next));
         }

@@ -1,4 +1,4 @@
-//! What answers cases: the local runtime, a command, or a server.
+//! Runs cases on a target: the local runtime, a command, or a server.
 
 mod batching;
 mod child;
@@ -32,7 +32,7 @@ use crate::util::{Failure, Result, secrets};
 #[derive(Clone)]
 pub enum Place {
     Local(LocalOptions),
-    /// With the device that it must claim.
+    /// A command or a URL comes with the device that it must report using.
     Command(String, Option<Device>),
     Url(Server, Option<Device>),
 }
@@ -40,11 +40,11 @@ pub enum Place {
 #[derive(Clone)]
 pub struct Target {
     pub place: Place,
-    /// The longest wait with no progress.
+    /// How long to wait without any progress.
     pub timeout: Duration,
 }
 
-/// Says whether a result is reason to ask no more.
+/// Returns true for a result that should end the run early.
 pub type StopAt<'a> = Option<&'a dyn Fn(&CaseResult) -> bool>;
 
 impl Target {
@@ -60,7 +60,7 @@ impl Target {
         }
     }
 
-    /// A server of a model with no manifest may need its vocabulary, its labels or its length.
+    /// Unless it serves a decision model, a server may need the model's vocabulary, labels or max length.
     pub fn uses_model(&self, task: Task) -> bool {
         self.local().is_some() || (matches!(self.place, Place::Url(..)) && !task.has_questions())
     }
@@ -69,29 +69,29 @@ impl Target {
         Self { place: Place::Local(options), timeout: self.timeout }
     }
 
-    /// This target, or one for each card of `cuda:all`, each with its context.
+    /// This target, or for `cuda:all` one target per GPU, each with its own context.
     pub fn each_gpu(&self, context: &RunContext) -> Result<Vec<(Self, RunContext)>> {
         let Some(options) = self.local().filter(|options| options.device == Device::CudaAll) else {
             return Ok(vec![(self.clone(), context.clone())]);
         };
         let (cuda, mut context) = (worker::survey_cuda(self.timeout)?, context.clone());
-        // A run on a card that is missing says why.
-        let mut cards = cuda.cards.len().max(cuda.attached).max(1);
-        if std::env::var_os("CUDA_VISIBLE_DEVICES").is_some() && (1..cards).contains(&cuda.cards.len()) {
-            cards = cuda.cards.len();
-            let message = format!("CUDA_VISIBLE_DEVICES: {cards} of this host's {} cards", cuda.attached);
+        // Count the GPUs that CUDA cannot see too, so that their runs fail and report why.
+        let mut gpus = cuda.cards.len().max(cuda.attached).max(1);
+        if std::env::var_os("CUDA_VISIBLE_DEVICES").is_some() && (1..gpus).contains(&cuda.cards.len()) {
+            gpus = cuda.cards.len();
+            let message = format!("CUDA_VISIBLE_DEVICES: {gpus} of this host's {} GPUs", cuda.attached);
             context.caveats = context.caveats.and([CaveatKind::HiddenGpus.because(message)]);
         }
-        context.gpus = Some(cards);
+        context.gpus = Some(gpus);
         let on = |device: Device| {
             let context = RunContext { label: format!("{}/{device}", context.label), ..context.clone() };
             (self.with_options(LocalOptions { device, ..options.clone() }), context)
         };
-        Ok((0..cards).map(Device::Cuda).map(on).collect())
+        Ok((0..gpus).map(Device::Cuda).map(on).collect())
     }
 
-    /// A failure is recorded in the run, beside whatever was measured until then. The reference tells a server's client
-    /// how to ask, and never what to answer.
+    /// A failure is recorded in the run, along with whatever was measured before it. A server's client uses the
+    /// reference only to build requests, never to fill in answers.
     pub fn ask(
         &self,
         model: Option<&Model>,
@@ -106,20 +106,20 @@ impl Target {
             Err(failure) => Observed { error: Some(failure), ..self.requested(context.task, model) },
         };
         if let Place::Command(line, _) = &self.place {
-            let said = observed.error.iter_mut().flat_map(|error| &mut error.detail).chain(&mut observed.runtime.log);
-            said.for_each(|text| *text = secrets::scrub(text, line));
+            let logs = observed.error.iter_mut().flat_map(|error| &mut error.detail).chain(&mut observed.runtime.log);
+            logs.for_each(|text| *text = secrets::scrub(text, line));
         }
         if self.local().is_some() {
             return Run::new(context, observed);
         }
-        let message = "the package's hashes are unverified: nothing shows which weights answered";
+        let message = "the model's hashes are unverified: driftgate cannot check which weights produced the answers";
         observed
             .caveats
             .extend(context.package.manifest_sha256.iter().map(|_| CaveatKind::UnverifiedWeights.because(message)));
         Run::new(context, observed).with_rounding_settled()
     }
 
-    /// All that is known of a run that did not start.
+    /// What can be recorded about a run that did not start.
     fn requested(&self, task: Task, model: Option<&Model>) -> Observed {
         match &self.place {
             Place::Local(options) => model.map(|model| local::requested(options, model)).unwrap_or_default(),
@@ -134,7 +134,7 @@ impl Target {
         model: Option<&'a Model>,
         reference: Option<&'a Run>,
     ) -> Result<Box<dyn Session + 'a>> {
-        let no_model = || Failure::usage("a local run needs a package", "name one, or give --url or --command");
+        let no_model = || Failure::usage("a local run needs a model", "pass a model, or use --url or --command");
         Ok(match &self.place {
             Place::Local(options) => Box::new(Local::open(options, model.ok_or_else(no_model)?, self.timeout)?),
             Place::Command(line, device) => Box::new(command::Piped::open(line, task, device.clone(), self.timeout)?),

@@ -1,4 +1,4 @@
-//! How the worker is to load a model, and whether this host has the memory and the disk for that.
+//! Describes how the worker should load a model, and checks that this host has enough memory and disk space.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -15,7 +15,7 @@ use crate::util::{Failure, Result, notice};
 pub fn model_file(model: &Model, setup: &Setup, batching: Batching) -> Result<ModelFile> {
     let (path, settings) = (model.weights_path.clone(), &setup.settings);
     let upcast_size = upcast_size(model, setup);
-    // A GPU's weights only pass through the host's memory.
+    // Weights that go to a GPU do not stay in host memory.
     if setup.device == Device::Cpu {
         let stored = || model.weights_files().iter().flat_map(std::fs::metadata).map(|file| file.len()).sum();
         check_memory(upcast_size.unwrap_or_else(stored), upcast_size.is_some())?;
@@ -36,43 +36,45 @@ pub fn model_file(model: &Model, setup: &Setup, batching: Batching) -> Result<Mo
         Weights::Gguf { decoding, later_shards, .. } => {
             let reading = settings.reading;
             if model.profile().is_none() && matches!(reading, Reading::Guarded | Reading::Shared) {
-                let message =
-                    format!("--set reading={reading} is for a decision model, whose rows are read at their end");
-                return Err(Failure::usage(message, "leave it out"));
+                let message = format!(
+                    "--set reading={reading} works only for decision models, which need only a sequence's last logits"
+                );
+                return Err(Failure::usage(message, "remove that setting"));
             }
             if let Decoding::WholeSequences(length) = decoding
                 && settings.ubatch < *length
             {
-                let message = format!("this model reads a text of up to {length} tokens in one micro-batch");
-                return Err(Failure::usage(message, "leave out --set ubatch, or give a lower --max-length"));
+                let message = format!("this model needs each text, up to {length} tokens, in one micro-batch");
+                return Err(Failure::usage(message, "remove --set ubatch, or lower --max-length"));
             }
             ModelFile::Gguf(GgufFile { path, later_shards: later_shards.clone(), upcast: upcast_size.is_some() })
         }
     })
 }
 
-/// The size of a GGUF's widened copy, if these settings call for one.
+/// The size of the GGUF's F32 copy, if these settings need one.
 fn upcast_size(model: &Model, setup: &Setup) -> Option<u64> {
     let Weights::Gguf { header, .. } = &model.weights else { return None };
     let is_low_precision = header.tensors.iter().any(|tensor| tensor.is_low_precision());
     (setup.settings.weights == WeightWidth::F32 && is_low_precision).then(|| header.upcast_size())
 }
 
-/// `weights` is their size as they will be loaded. The runtime needs some more, which cannot be told beforehand.
-fn check_memory(weights: u64, widened: bool) -> Result<()> {
+/// `weights` is their size once loaded. The runtime needs some more memory, but how much is not known in advance.
+fn check_memory(weights: u64, upcast: bool) -> Result<()> {
     let Some((free, limit)) = memory_limits().into_iter().flatten().min().filter(|(free, _)| *free < weights) else {
         return Ok(());
     };
-    let what = if widened { "the weights, widened to F32," } else { "the weights" };
-    let next = match widened {
-        true => "give it more memory, or record on a larger host and copy the reference here",
-        false => "give it more memory, or stop what else is using it",
+    let what = if upcast { "the weights, converted to F32," } else { "the weights" };
+    let next = match upcast {
+        true => "add memory, or record on a larger host and copy the reference here",
+        false => "add memory, or stop other processes that use it",
     };
-    let message = format!("{what} need {} of memory, and {limit} leaves {}", HumanBytes(weights), HumanBytes(free));
+    let message =
+        format!("{what} need {} of memory, but {limit} leaves only {}", HumanBytes(weights), HumanBytes(free));
     Err(Failure::could_not_run(message, next))
 }
 
-/// The bytes that each limit leaves. Cached files count as free, since the system gives them up.
+/// The bytes available under each limit. The page cache counts as free, since the kernel can reclaim it.
 fn memory_limits() -> [Option<(u64, &'static str)>; 3] {
     let system = System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()));
     let mut system = system.ok();
@@ -90,17 +92,17 @@ fn memory_limits() -> [Option<(u64, &'static str)>; 3] {
     ]
 }
 
-/// For the widened copy of a GGUF.
+/// Checks that there is room for the F32 copy of a GGUF.
 fn check_disk(needed: u64) -> Result<()> {
     let folder = std::env::temp_dir();
-    let need = format!("widening the weights to F32 needs {} in {}", HumanBytes(needed), folder.display());
+    let need = format!("converting the weights to F32 needs {} in {}", HumanBytes(needed), folder.display());
     if let Some(free) = fs4::available_space(&folder).ok().filter(|&free| free < needed) {
-        let message = format!("{need}, which has {}", HumanBytes(free));
-        return Err(Failure::could_not_run(message, "set TMPDIR to a folder with more room"));
+        let message = format!("{need}, which has only {} free", HumanBytes(free));
+        return Err(Failure::could_not_run(message, "set TMPDIR to a folder with more free space"));
     }
-    // `sweep` and `explain` load a model many times.
-    static TOLD: AtomicU64 = AtomicU64::new(0);
-    if TOLD.swap(needed, Ordering::Relaxed) != needed {
+    // Print the notice only once, because `sweep` and `explain` load a model many times.
+    static ANNOUNCED: AtomicU64 = AtomicU64::new(0);
+    if ANNOUNCED.swap(needed, Ordering::Relaxed) != needed {
         notice(need);
     }
     Ok(())

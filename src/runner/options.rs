@@ -1,4 +1,4 @@
-//! What the caller asked of the local runtime, and starting a worker that provides it.
+//! The options for the local runtime, and how to start a worker with them.
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
@@ -27,7 +27,7 @@ pub struct LocalOptions {
     pub provider_options: Assignments,
     pub provider_lib: Option<PathBuf>,
     pub allow_software_device: bool,
-    /// Looking may start Python, so it is done once.
+    /// Cached, because the search may have to start Python.
     pub found_library: Arc<OnceLock<OrtLibrary>>,
 }
 
@@ -36,7 +36,7 @@ impl LocalOptions {
         self.found_library.get_or_init(|| OrtLibrary::find(self.ort_lib.as_deref()))
     }
 
-    /// The same libraries, with none of the settings that are being checked.
+    /// Keeps the same libraries, but drops the settings under test.
     pub fn float32_on_cpu(&self) -> Self {
         let Self { threads, ort_lib, backends, found_library, .. } = self.clone();
         Self { precision: Precision::Float32, threads, ort_lib, backends, found_library, ..Self::default() }
@@ -46,20 +46,20 @@ impl LocalOptions {
         Settings::new(self.precision, baseline, device).with(&self.assignments)
     }
 
-    /// The folders of pip's CUDA libraries, which the run puts on the loader's path.
+    /// The folders of the CUDA libraries that pip installed. The run adds them to the loader's path.
     pub fn cuda_folders(&self, setup: &Setup) -> Vec<PathBuf> {
         setup.nvidia_gpu().map(|_| self.ort_library().cuda_folders()).unwrap_or_default()
     }
 
-    /// Starts the runtime on the device asked for. Only `auto` may settle for another.
+    /// Starts the runtime on the requested device. Only `auto` may fall back to another one.
     pub fn start(&self, engine: Engine, baseline: Baseline, timeout: Duration) -> Result<StartedWorker> {
         let on = |device| self.start_on(device, engine, baseline, timeout);
         match &self.device {
             Device::Gpu => match self.accelerator(engine, timeout)? {
-                Device::Cuda(card) => on(Device::Cuda(card)).map_err(|failure| with_other_vendors(failure, engine)),
+                Device::Cuda(index) => on(Device::Cuda(index)).map_err(|failure| with_other_vendors(failure, engine)),
                 device => on(device),
             },
-            // Core ML compiles a graph for each shape, which takes minutes: it must be asked for.
+            // Core ML compiles the graph once per shape, which takes minutes, so `auto` never picks it.
             Device::Auto if cfg!(target_os = "macos") && engine == Engine::Onnx => on(Device::Cpu),
             Device::Auto => self.accelerator(engine, timeout).and_then(on).or_else(|failure| match failure.outcome {
                 Outcome::NotAsAsked => on(Device::Cpu),
@@ -69,8 +69,8 @@ impl LocalOptions {
         }
     }
 
-    /// What `gpu` means on this host. With NVIDIA's driver and a CUDA backend it is CUDA, even where CUDA is broken:
-    /// a server would then run on the CPU, and a pass through Vulkan would hide that.
+    /// Resolves `gpu` on this host. Given an NVIDIA driver and a CUDA backend, it means CUDA even if CUDA is broken: a
+    /// server would then fall back to the CPU, and passing on Vulkan would hide that.
     fn accelerator(&self, engine: Engine, timeout: Duration) -> Result<Device> {
         let portable = match (cfg!(target_os = "macos"), engine) {
             (true, Engine::Onnx) => return Ok(Device::CoreMl),
@@ -87,16 +87,16 @@ impl LocalOptions {
         if !portable.is_vulkan() {
             return Ok(portable);
         }
-        // A card of its own comes before the graphics in the CPU.
+        // Prefer a discrete GPU to an integrated one.
         Ok(Device::Vulkan(start(portable)?.discrete.iter().position(|&discrete| discrete).unwrap_or(0)))
     }
 
     fn start_on(&self, device: Device, engine: Engine, baseline: Baseline, timeout: Duration) -> Result<StartedWorker> {
         if device == Device::Metal && self.precision > Precision::Fast {
-            let message = "Metal has no exact mode: it narrows every product to 16 bits";
+            let message = "Metal has no exact mode: it computes every matmul in 16 bits";
             return Err(Failure::not_as_asked(message, "use --precision fast, or --device cpu"));
         }
-        // `explain` also tries the CPU, which takes no other provider's options.
+        // `explain` also tries the CPU, which must not get another provider's options.
         let has_provider = engine == Engine::Onnx && device != Device::Cpu;
         let setup = Setup {
             engine,
@@ -120,8 +120,9 @@ impl LocalOptions {
             })?;
         if started.hardware == Hardware::Software && !self.allow_software_device {
             let name = started.device_name.unwrap_or_default();
-            let message = format!("{} is a software device, a program on the CPU and no GPU: {name}", setup.device);
-            let next = "install the GPU's Vulkan driver, and give a container /dev/dri; --allow-software-device accepts it knowingly";
+            let message = format!("{} is a software device that runs on the CPU, not a GPU: {name}", setup.device);
+            let next = "install the GPU's Vulkan driver, and in a container mount /dev/dri; \
+                        to accept a software device, use --allow-software-device";
             return Err(Failure::not_as_asked(message, next).of_kind(ProblemKind::WrongDevice));
         }
         Ok((worker, setup, started))
@@ -131,7 +132,7 @@ impl LocalOptions {
         self.assignments.iter().filter(|(key, _)| is_temperature(key))
     }
 
-    /// A worker that has a GGUF's vocabulary, and none of its weights.
+    /// Starts a worker that loads only a GGUF's vocabulary, without the weights.
     pub fn load_vocabulary(&self, model: &Model, timeout: Duration) -> Result<Worker> {
         let (mut worker, ..) = self.start_on(Device::Cpu, Engine::Llama, model.weights.baseline(), timeout)?;
         request!(worker, WorkerRequest::LoadVocabulary(model.weights_path.clone()), WorkerResponse::Loaded => ())
@@ -139,8 +140,8 @@ impl LocalOptions {
     }
 }
 
-/// `gpu` comes to CUDA also where the runtime has no other GPU backend, and the host's card may not be NVIDIA's.
+/// `gpu` also resolves to CUDA when the runtime has no other GPU backend, so the host's GPU may not be NVIDIA's.
 fn with_other_vendors(failure: Failure, engine: Engine) -> Failure {
     let device = if engine == Engine::Onnx { "webgpu" } else { "vulkan" };
-    Failure { next: format!("{}. For an AMD or Intel GPU, see what --device {device} needs", failure.next), ..failure }
+    Failure { next: format!("{}. For an AMD or Intel GPU, try --device {device}", failure.next), ..failure }
 }

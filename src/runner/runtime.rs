@@ -1,4 +1,4 @@
-//! Describing a local runtime that has started: its settings, and how a server would match them.
+//! Describes a started local runtime: its settings, and how to match them on a server.
 
 use indexmap::IndexSet;
 
@@ -11,9 +11,11 @@ use crate::settings::Device;
 fn hardware_caveat(device: &Device, hardware: Hardware) -> Option<Caveat> {
     match hardware {
         Hardware::Cpu | Hardware::Gpu => None,
-        Hardware::Software => Some(CaveatKind::SoftwareDevice.because(format!(
-            "--allow-software-device: {device} is a software device, so this shows nothing of a real GPU"
-        ))),
+        Hardware::Software => {
+            Some(CaveatKind::SoftwareDevice.because(format!(
+                "--allow-software-device: {device} is a software device, so a real GPU was not tested"
+            )))
+        }
         Hardware::Unobserved => Some(
             CaveatKind::UnobservedHardware
                 .because(format!("the hardware behind {device} cannot be observed, and may be the CPU")),
@@ -23,25 +25,25 @@ fn hardware_caveat(device: &Device, hardware: Hardware) -> Option<Caveat> {
 
 pub fn caveats(options: &LocalOptions, setup: &Setup, hardware: Hardware) -> Vec<Caveat> {
     let temperatures = options.temperatures().map(|(key, value)| {
-        CaveatKind::Temperature.because(format!("--set {key}={value}: not the package's own calibration"))
+        CaveatKind::Temperature.because(format!("--set {key}={value}: this overrides the package's calibration"))
     });
-    let auto = format!("--device auto: any device would have passed, and this was {}", setup.device);
+    let auto = format!("--device auto: any device would have passed, and {} was used", setup.device);
     let auto = (options.device == Device::Auto).then(|| CaveatKind::AutoDevice.because(auto));
     temperatures.chain(auto).chain(hardware_caveat(&setup.device, hardware)).collect()
 }
 
 pub fn describe(options: &LocalOptions, setup: &Setup, started: Started) -> Runtime {
     let Setup { engine, device, settings, .. } = setup;
-    // A set, since the worker may have set a variable that the settings set too.
+    // A set, because the worker and the settings may both set the same variable.
     let mut serve_with: IndexSet<String> =
         options.temperatures().map(|(key, value)| format!("calibration: {key} = {value}")).collect();
     serve_with.extend(settings::library_path_line(&options.cuda_folders(setup)));
     serve_with.extend(started.variables.iter().map(|(name, value)| settings::variable_line(name, Some(value))));
     serve_with.extend(setup.plugin.iter().map(|file| format!("register the plugin {}", file.display())));
     serve_with.extend(settings.server_lines(*engine, device, &setup.provider_options));
-    let (overruled, mut inherited) = (settings.environment(*engine, device), settings::inherited_variables());
+    let (overridden, mut inherited) = (settings.environment(*engine, device), settings::inherited_variables());
     inherited.retain(|name, _| {
-        overruled.iter().all(|(set, _)| set != name)
+        overridden.iter().all(|(set, _)| set != name)
             && !started.variables.contains_key(name)
             && device.reads_variable(name)
     });

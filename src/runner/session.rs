@@ -1,4 +1,4 @@
-//! What every kind of runner does, and its progress bar.
+//! The interface that every runner implements, and the progress bar.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -10,17 +10,17 @@ use crate::settings::Device;
 use crate::task::Case;
 use crate::util::{Failure, ProblemKind, Result, notice};
 
-/// Bounds the memory that rows take, however many cases there are.
+/// Bounds the memory used by tokenized sequences, however many cases there are.
 pub const LARGEST_CHUNK: usize = 256;
 
-/// A target that has been reached. It keeps what it observes, so that a run which fails halfway still shows that.
+/// An open connection to a target. It keeps its observations, so that a run that fails halfway still reports them.
 pub trait Session {
-    /// What must hold before the first case: the self-test, the loaded model, or the device that a server claims.
+    /// The steps before the first case: running the self-test, loading the model, or checking a server's device.
     fn prepare(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// Adds a result for each case, or for those before a failure.
+    /// Adds a result for each case, stopping at the first failure.
     fn answer(&mut self, cases: &[Case], results: &mut Vec<CaseResult>, progress: &Progress) -> Result<()>;
 
     fn finish(&mut self, _results: &[CaseResult]) -> Result<()> {
@@ -30,17 +30,21 @@ pub trait Session {
     fn observed(self: Box<Self>) -> Observed;
 }
 
-/// Where the nodes of a server or a command ran cannot be observed, so its own word must match.
-pub fn check_claim(asked: Option<&Device>, claim: Option<&str>, who: &str) -> Result<()> {
-    let Some(asked) = asked.filter(|&asked| !asked.is_claimed_by(claim.unwrap_or_default())) else { return Ok(()) };
-    let says =
-        claim.map_or("does not say which device it uses".to_owned(), |claim| format!("says that it runs on '{claim}'"));
-    let message = format!("--device {asked} was asked for, and {who} {says}");
-    let next = "start it on that device and have it say so (`noulxp serve` does with --check), or leave out --device to gate its numbers alone";
+/// Placement cannot be observed for a server or a command, so the device that it reports must match.
+pub fn check_claim(requested: Option<&Device>, claim: Option<&str>, who: &str) -> Result<()> {
+    let Some(requested) = requested.filter(|&requested| !requested.is_claimed_by(claim.unwrap_or_default())) else {
+        return Ok(());
+    };
+    let reported = claim.map_or("does not report which device it uses".to_owned(), |claim| {
+        format!("reports that it runs on '{claim}'")
+    });
+    let message = format!("--device {requested} was requested, but {who} {reported}");
+    let next = "start it on that device and make it report the device (`noulxp serve` does with --check), \
+                or omit --device to check only its answers";
     Err(Failure::not_as_asked(message, next).of_kind(ProblemKind::WrongDevice))
 }
 
-/// Python writes `NaN` and `Infinity` into JSON. They are read as null, so that the answer fails as an answer.
+/// Python writes `NaN` and `Infinity` in JSON. They become null, so the answer fails rather than the whole reply.
 pub fn parse_reply(bytes: &[u8]) -> Option<serde_json::Value> {
     let (text, _, _) = encoding_rs::UTF_8.decode(bytes);
     let finite = || text.replace("-Infinity", "null").replace("Infinity", "null").replace("NaN", "null");
@@ -61,17 +65,17 @@ impl Progress {
         let style =
             ProgressStyle::with_template("{msg} {wide_bar} {percent}%, {eta} left").expect("the template is valid");
         let bar = ProgressBar::new((cases as f64 * STEPS_PER_CASE) as u64).with_finish(ProgressFinish::AndClear);
-        let bar = bar.with_style(style).with_message(format!("asking {cases} cases"));
+        let bar = bar.with_style(style).with_message(format!("running {cases} cases"));
         Self { bar, cases, logged: Cell::new(Instant::now()) }
     }
 
-    /// It draws and logs nothing.
+    /// A bar that draws and logs nothing.
     pub fn hidden() -> Self {
         Self { bar: ProgressBar::hidden(), cases: 0, logged: Cell::new(Instant::now()) }
     }
 
     pub fn reach(&self, cases_done: f64) {
-        // Loading says nothing of the time left.
+        // Load time would distort the estimate of the time left.
         if self.bar.position() == 0 {
             self.bar.reset_eta();
             self.logged.set(Instant::now());

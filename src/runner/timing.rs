@@ -1,4 +1,4 @@
-//! How long a model takes once it is warm.
+//! Measures a model's latency after warm-up.
 
 use std::time::Duration;
 
@@ -12,21 +12,21 @@ use crate::task::Case;
 use crate::util::Result;
 
 const REPEATS: usize = 5;
-/// A shorter time is mostly the scheduler's, so a quick pass is made several times and averaged.
+/// Below this, scheduler noise dominates, so a fast pass is repeated and averaged.
 const SHORTEST_MS: f64 = 30.0;
 const MOST_PASSES: f64 = 50.0;
 
-/// Several times of the same cases, inside the runtime's compute calls. Other work on the machine only ever adds
-/// to a time, so the shortest is the one that can be repeated.
+/// Repeated timings of the same cases, counting only the runtime's compute calls. Other load on the machine can only
+/// add time, so the minimum is the most reproducible figure.
 #[derive(Clone, Default)]
 pub struct Timing {
-    /// In rising order.
+    /// Sorted in ascending order.
     milliseconds: Vec<f64>,
     pub peak_memory: Option<u64>,
 }
 
 impl Timing {
-    /// In a new worker, after one pass that is not timed.
+    /// Measures in a new worker, after one untimed warm-up pass.
     pub fn measure(options: &LocalOptions, model: &Model, cases: &[Case], timeout: Duration) -> Result<Self> {
         let mut local = Local::load(options, model, timeout)?;
         let mut pass = || -> Result<f64> {
@@ -39,11 +39,12 @@ impl Timing {
             timing.milliseconds.push((0..passes as usize).map(|_| pass()).sum::<Result<f64>>()? / passes);
         }
         timing.milliseconds.sort_by(f64::total_cmp);
-        timing.peak_memory = request!(Worker::lock(&local.worker), WorkerRequest::PeakMemory, WorkerResponse::PeakMemory(bytes) => bytes)?;
+        let mut worker = Worker::lock(&local.worker);
+        timing.peak_memory = request!(worker, WorkerRequest::PeakMemory, WorkerResponse::PeakMemory(bytes) => bytes)?;
         Ok(timing)
     }
 
-    /// Adds another process's shortest time, so that the spread is that between processes.
+    /// Adds the best time of another process, so that the spread measures variation between processes.
     pub fn add_round(&mut self, round: &Self) {
         self.milliseconds.push(round.shortest());
         self.milliseconds.sort_by(f64::total_cmp);
@@ -54,7 +55,7 @@ impl Timing {
         self.milliseconds[0]
     }
 
-    /// How much longer the third shortest is. `None` with fewer than three.
+    /// How much slower the third best time is than the best, as a fraction. `None` with fewer than three times.
     pub fn spread(&self) -> Option<f64> {
         Some(self.milliseconds.get(2)? / self.shortest() - 1.0)
     }

@@ -1,4 +1,4 @@
-//! The gate's end of the worker process.
+//! The parent process's side of the worker protocol.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -15,26 +15,26 @@ use crate::task::{Encoded, Text, Vocabulary};
 use crate::util::{Failure, Result};
 
 pub const SUBCOMMAND: &str = "worker";
-const LONGEST_REPORT: usize = 1 << 30;
-/// Loading a model is mostly page faults, which huge pages cut; and what a load frees should go back to the system.
+const LONGEST_RESPONSE: usize = 1 << 30;
+/// Load time is mostly page faults, which huge pages reduce. Memory freed after loading should go back to the OS.
 const ALLOCATOR: &str = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=1000000";
 
 pub struct Worker(Child);
 
-/// Sends an order, and takes apart the one report that answers it.
+/// Sends a request to the worker, and destructures the expected response.
 macro_rules! request {
-    ($worker:expr, $order:expr, $answer:pat => $value:expr) => {
-        $worker.ask(&$order, &|_| ()).and_then(|report| match report {
-            $answer => Ok($value),
-            _ => Err($crate::runner::worker::out_of_turn()),
+    ($worker:expr, $request:expr, $response:pat => $value:expr) => {
+        $worker.ask(&$request, &|_| ()).and_then(|response| match response {
+            $response => Ok($value),
+            _ => Err($crate::runner::worker::unexpected_response()),
         })
     };
 }
 pub(crate) use request;
 
-pub fn out_of_turn() -> Failure {
+pub fn unexpected_response() -> Failure {
     let next = "check that the driftgate binary was not replaced while it ran";
-    Failure::could_not_run("the worker answered out of turn", next)
+    Failure::could_not_run("the worker sent an unexpected response", next)
 }
 
 impl Worker {
@@ -54,16 +54,17 @@ impl Worker {
                     None => command.env_remove(name),
                 };
             }
-            let child = Child::spawn("the worker", command, Some(scratch.path().to_owned()), timeout, LONGEST_REPORT)?;
+            let child =
+                Child::spawn("the worker", command, Some(scratch.path().to_owned()), timeout, LONGEST_RESPONSE)?;
             let _ = scratch.keep();
             Ok(child)
         };
-        let next = "check that TMPDIR can be written, and that the driftgate binary was not just replaced";
+        let next = "check that TMPDIR is writable, and that the driftgate binary was not just replaced";
         spawn().map(Self).map_err(|error| Failure::could_not_run(format!("cannot start the worker: {error}"), next))
     }
 
-    /// With the variables of a run's settings. `library_folders` go first on the loader's path, as Python's wheel loads
-    /// them first.
+    /// Spawns a worker with the environment variables of a run's settings. `library_folders` go first on the loader's
+    /// path, because the Python wheel also loads them first.
     pub fn for_run(
         variables: Vec<(&str, Option<String>)>,
         library_folders: Vec<PathBuf>,
@@ -90,41 +91,45 @@ impl Worker {
     }
 
     pub fn lock(shared: &Mutex<Self>) -> MutexGuard<'_, Self> {
-        shared.lock().expect("no thread panics while it asks the worker")
+        shared.lock().expect("no thread panics while it holds the worker's lock")
     }
 
-    /// `progress` gets the share of the order that is done.
-    pub fn ask(&mut self, order: &WorkerRequest, progress: &dyn Fn(f64)) -> Result<WorkerResponse> {
+    /// `progress` receives the fraction of the request that is done.
+    pub fn ask(&mut self, request: &WorkerRequest, progress: &dyn Fn(f64)) -> Result<WorkerResponse> {
         let unsendable = |error| {
-            Failure::invalid(format!("cannot pass a path to the worker: {error}"), "rename it so that it is UTF-8")
+            Failure::invalid(
+                format!("cannot pass a path to the worker: {error}"),
+                "rename the file so that its path is valid UTF-8",
+            )
         };
-        self.0.send(serde_json::to_string(order).map_err(unsendable)?);
+        self.0.send(serde_json::to_string(request).map_err(unsendable)?);
         loop {
-            match serde_json::from_slice(&self.0.receive()?).map_err(|_| out_of_turn())? {
+            match serde_json::from_slice(&self.0.receive()?).map_err(|_| unexpected_response())? {
                 WorkerResponse::Progress { done, total } => progress((done as f64 / total.max(1) as f64).min(1.0)),
                 WorkerResponse::Failed(failure) if failure.detail.is_none() => {
-                    // Lets its log catch up with its report.
+                    // Wait for the worker's stderr, which may arrive after its response.
                     self.0.finish();
-                    return Err(failure.with_detail(&self.0.last_words()));
+                    return Err(failure.with_detail(&self.0.stderr_tail()));
                 }
                 WorkerResponse::Failed(failure) => return Err(failure),
-                report => return Ok(report),
+                response => return Ok(response),
             }
         }
     }
 }
 
-/// What NVIDIA's driver shows. It is asked in a worker, since a driver can hang.
+/// Queries the NVIDIA driver. This runs in a worker, because a driver can hang.
 pub fn survey_cuda(timeout: Duration) -> Result<Cuda> {
     request!(Worker::spawn(Vec::new(), timeout)?, WorkerRequest::SurveyCuda, WorkerResponse::SurveyedCuda(cuda) => cuda)
 }
 
-/// What the Vulkan loader shows: at least one device.
+/// Lists the Vulkan loader's devices. On success there is at least one.
 pub fn survey_vulkan(timeout: Duration) -> Result<Vec<VulkanDevice>> {
-    request!(Worker::spawn(Vec::new(), timeout)?, WorkerRequest::SurveyVulkan, WorkerResponse::SurveyedVulkan(devices) => devices)
+    let mut worker = Worker::spawn(Vec::new(), timeout)?;
+    request!(worker, WorkerRequest::SurveyVulkan, WorkerResponse::SurveyedVulkan(devices) => devices)
 }
 
-/// A GGUF's own vocabulary, which only the worker has.
+/// The tokenizer embedded in a GGUF, which only the worker can run.
 struct GgufVocabulary<'a> {
     worker: &'a Mutex<Worker>,
     max_length: usize,
@@ -132,16 +137,18 @@ struct GgufVocabulary<'a> {
 
 impl Vocabulary for GgufVocabulary<'_> {
     fn encode(&self, text: Text) -> Result<Encoded> {
-        let order = WorkerRequest::Tokenize { text, max_length: self.max_length };
-        request!(Worker::lock(self.worker), order, WorkerResponse::Tokenized(ids) => Encoded { ids, type_ids: Vec::new() })
+        let tokenize = WorkerRequest::Tokenize { text, max_length: self.max_length };
+        let ids = request!(Worker::lock(self.worker), tokenize, WorkerResponse::Tokenized(ids) => ids)?;
+        Ok(Encoded { ids, type_ids: Vec::new() })
     }
 
     fn pieces(&self, ids: &[u32]) -> Result<Vec<String>> {
-        request!(Worker::lock(self.worker), WorkerRequest::Detokenize(ids.to_vec()), WorkerResponse::Detokenized(pieces) => pieces)
+        let detokenize = WorkerRequest::Detokenize(ids.to_vec());
+        request!(Worker::lock(self.worker), detokenize, WorkerResponse::Detokenized(pieces) => pieces)
     }
 }
 
-/// The model's tokenizer.json, or else the vocabulary that `worker` has loaded.
+/// Calls `work` with the model's tokenizer.json, or else with the vocabulary that `worker` has loaded.
 pub fn with_vocabulary<T>(model: &Model, worker: Option<&Mutex<Worker>>, work: impl FnOnce(&dyn Vocabulary) -> T) -> T {
     match &model.head {
         Head::Text { tokenizer: Some(tokenizer), .. } => work(&**tokenizer),

@@ -50,7 +50,7 @@ fn a_graph_that_the_optimizer_breaks_is_explained_though_it_does_not_load() {
     let printed =
         run("explain").exits(5).says("loading: onnxruntime 1.23.2's optimizer pass SimplifiedLayerNormFusion");
     assert_eq!(paste_next(&printed, &half), Some(0));
-    run("explain").args(&["--tolerance", "1e-6"]).exits(5).says("its answers then differ too");
+    run("explain").args(&["--tolerance", "1e-6"]).exits(5).says("but its answers differ");
 }
 
 #[test]
@@ -122,6 +122,6 @@ fn the_advice_to_approve_quantized_weights_works_when_pasted() {
     let recorded = folder.save("float32.json", 0, gate!("record", CAUSAL));
     for reference in [&[][..], &["--reference", recorded.to_str().unwrap()]] {
         let printed = gate!("explain", q8, "--tolerance", "2e-3", "--threads", "1").args(reference).exits(1);
-        assert_eq!(paste_next(&printed.says("approve these with the next step"), &Folder::new()), Some(0));
+        assert_eq!(paste_next(&printed.says("approve these"), &Folder::new()), Some(0));
     }
 }

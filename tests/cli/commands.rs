@@ -20,10 +20,10 @@ fn a_faulty_command_never_passes_and_is_named() {
         ("dies", 5, "out of memory"),
         ("hangs", 5, "the command timed out"),
         ("blank-lines", 5, "the command timed out"),
-        ("floods", 5, "the command floods its output"),
+        ("floods", 5, "the command wrote a line that exceeds"),
         ("garbage", 5, "the command wrote a line that is not JSON"),
-        ("extra", 5, "more lines than it was sent"),
-        ("crash-for-refusal", 5, "no refusal"),
+        ("extra", 5, "more lines than the number of requests"),
+        ("crash-for-refusal", 5, "not a refusal"),
         ("error-too", 5, "both an error and answers"),
         ("fails-at-the-end", 5, "CUDA error at exit"),
         ("worst-choice", 1, "not its top option"),
@@ -52,7 +52,7 @@ fn narrow_or_partly_rounded_replies_are_compared_and_warnings_are_shown() {
 fn a_device_must_be_claimed() {
     gate!("check", ENCODER, "--command", replay("faithful"), "--device", "cpu").exits(0).says("by its own claim");
     gate!("check", ENCODER, "--command", replay("faithful"), "--device", "cuda").exits(3).says("runs on 'cpu'");
-    gate!("check", ENCODER, "--command", replay("anonymous"), "--device", "cpu").exits(3).says("does not say");
+    gate!("check", ENCODER, "--command", replay("anonymous"), "--device", "cpu").exits(3).says("does not report");
 }
 
 #[test]

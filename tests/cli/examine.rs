@@ -18,7 +18,7 @@ fn validate_holds_labels_to_the_vocabulary_and_a_graph_to_its_signature() {
         let vocabulary = &mut tokenizer["model"]["vocab"];
         (vocabulary["A"], vocabulary["B"]) = (vocabulary["B"].clone(), vocabulary["A"].clone());
     });
-    gate!("validate", package).exits(4).says("labels are other tokens in the GGUF");
+    gate!("validate", package).exits(4).says("labels map to different tokens in the GGUF");
     let (package, other) = (Folder::copy_of(ENCODER), Folder::derived("openjevx", ENCODER));
     package.replace("model.onnx", std::fs::read(other.join("openjevx.w8.onnx")).unwrap());
     gate!("validate", package).exits(4).says("marker_pos (INT64)");
@@ -43,7 +43,7 @@ fn doctor_measures_products_and_gates_a_device() {
     doctor
         .says("activations rounded to int8")
         .says("activations rounded to 16 bits")
-        .says("NVIDIA_TF32_OVERRIDE=1 is inherited");
+        .says("NVIDIA_TF32_OVERRIDE=1 is set in the environment");
     gate!("doctor", "--device", "cuda").exits(3).says("no CUDAExecutionProvider").says("no CUDA backend");
     gate!("doctor", "--device", "AzureExecutionProvider").exits(3).says("nothing ran on Azure");
 }

@@ -137,7 +137,7 @@ fn a_gguf_that_tokenizes_otherwise_is_named_with_the_first_position() {
     package.edit_hashed("tokenizer.json", |tokenizer| tokenizer["normalizer"] = json!({"type": "NFC"}));
     gate!("explain", package, "--tolerance", "1e-4")
         .exits(1)
-        .says("tokens: the GGUF's own tokenizer")
+        .says("tokens: the GGUF tokenizes every failing state differently")
         .says("from token");
 }
 

@@ -137,7 +137,7 @@ fn a_card_that_cuda_lost_fails_cuda_all_and_a_hidden_one_narrows_it() {
             "CUDA did not load: libcublasLt.so.13, libcublas.so.13, libcurand.so.10, libcudart.so.13 are missing",
         );
     }
-    all().env("CUDA_VISIBLE_DEVICES", "0").exits(3).says("1 of this host's 2 cards").never_says("cuda:1");
+    all().env("CUDA_VISIBLE_DEVICES", "0").exits(3).says("1 of this host's 2 GPUs").never_says("cuda:1");
 }
 
 #[test]

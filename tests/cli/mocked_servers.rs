@@ -46,15 +46,15 @@ fn tei_gives_pytorchs_answers_though_it_sorts_them_by_score() {
     }
     let reranker = served("tei", "rerank", "");
     reranker.check(&reference("rerank")).args(&TIGHT).args(&NOT_EMPTY).exits(0);
-    reranker.check(&reference("embed")).exits(2).says("of the type reranker, which has no task embed");
-    reranker.check(&reference("next-token")).exits(2).says("tei, which has no task next-token");
+    reranker.check(&reference("embed")).exits(2).says("model type is reranker, which does not support the task embed");
+    reranker.check(&reference("next-token")).exits(2).says("tei, which does not support the task next-token");
 }
 
 #[test]
 fn any_other_server_is_asked_for_embeddings_as_text() {
     let server = served("openai", "embed", "");
     server.check(&reference("embed")).args(&TIGHT).exits(0).says("a server (openai)").says("no token ids");
-    server.check(&reference("rerank")).exits(2).says("openai, which has no task rerank");
+    server.check(&reference("rerank")).exits(2).says("openai, which does not support the task rerank");
 }
 
 #[test]
@@ -71,8 +71,10 @@ fn a_server_that_dies_midway_or_hangs_could_not_run() {
 fn a_vector_of_zeros_fails_and_is_never_recorded() {
     let (folder, server) =
         (Folder::new(), served("openai", "embed", "if count % 9 == 0: reply['data'][0]['embedding'] = [0] * 32"));
-    server.check(&reference("embed")).exits(1).says("a vector of zeros").says("cases 40/45");
-    gate!("record", "--url", server.url, "--task", "embed", "--output", folder.join("new.json")).exits(1).says("zeros");
+    server.check(&reference("embed")).exits(1).says("an all-zero vector").says("cases 40/45");
+    gate!("record", "--url", server.url, "--task", "embed", "--output", folder.join("new.json"))
+        .exits(1)
+        .says("all-zero");
     assert!(!folder.join("new.json").exists());
 }
 
@@ -93,13 +95,11 @@ fn results_are_matched_by_their_index_alone() {
     let with = |fault: &str, code: i32| against(&served("vllm", "rerank", fault), "rerank").args(&TIGHT).exits(code);
     with("reply['results'].reverse()", 0);
     with("for index, it in enumerate(reply['results']): it['index'] = index", 1).says("in another order");
-    with("for it in reply['results']: del it['index']", 1).says("index, null, is missing, repeated or of no input");
-    with("reply['results'].pop()", 1).says("no result for the input of index");
+    with("for it in reply['results']: del it['index']", 1).says("index, null, is missing, repeated or out of range");
+    with("reply['results'].pop()", 1).says("no result for input");
     with("reply['results'][0]['relevance_score'] += 1", 1).never_says("in another order");
     let swapped = "if route == '/classify': reply['data'][0]['probs'].reverse()";
-    against(&served("vllm", "classify", swapped), "classify")
-        .exits(1)
-        .says("is in another place among the model's labels");
+    against(&served("vllm", "classify", swapped), "classify").exits(1).says("does not match the model's label order");
 }
 
 #[test]

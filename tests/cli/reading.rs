@@ -151,7 +151,7 @@ fn a_setting_that_overrules_the_precision_is_said() {
     let folder = Folder::new();
     let narrowed = folder.save("run.json", 0, gate!("record", CAUSAL, "--set", "kv_cache=f16"));
     let said = read_json(&narrowed)["runtime"]["partly_exact"].to_string();
-    assert!(said.contains("kv_cache=f16 overrules float32"), "{said}");
+    assert!(said.contains("kv_cache=f16 overrides float32"), "{said}");
     assert_eq!(gate!("check", CAUSAL, "--reference", narrowed).report(0)["reference"]["kind"], "run");
 }
 
@@ -198,7 +198,7 @@ fn exact_names_flash_attention_and_a_16_bit_cache_where_they_ran() {
 #[test]
 fn a_probe_that_ran_on_the_cpu_proves_nothing_of_the_device() {
     let report = gate!("check", ENCODER, "--device", "AzureExecutionProvider", "--precision", "exact").report(3);
-    assert!(report["error"]["message"].as_str().unwrap().contains("in the probe of exact"));
+    assert!(report["error"]["message"].as_str().unwrap().contains("in the float32 matmul self-test"));
     assert!(report["runtime"]["probe_error"].is_null());
 }
 

@@ -38,7 +38,7 @@ fn llama_server_gives_pytorchs_next_tokens_and_other_weights_fail() {
     wrong.check(&reference("next-token")).args(&["--positions", "4"]).exits(1).says("over tolerance");
     gate!("explain", "--reference", reference("next-token"), "--url", wrong.url, "--positions", "4")
         .exits(1)
-        .says("give --model the reference's own weights");
+        .says("point --model at the reference's weights");
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn llama_server_embeds_and_reranks_and_other_weights_fail() {
         let (folder, other) = other_weights(name);
         let (right, reference) = (llama_server(&model(&format!("{name}.gguf")), &[flag]), recorded(&folder, name));
         let flags = ["--tag", "short", "--tag", "long", "--jobs", "3"];
-        right.check(&reference).args(&flags).exits(0).says("texts cut to 64 tokens before they are sent");
+        right.check(&reference).args(&flags).exits(0).says("texts truncated to 64 tokens before sending");
         llama_server(&other, &[flag]).check(&reference).args(&flags).exits(1).says("over tolerance");
     }
 }
@@ -69,8 +69,12 @@ fn a_text_that_llama_server_has_no_room_for_fails_its_case_and_names_the_limit()
 #[test]
 fn a_task_that_a_server_lacks_is_refused_by_name() {
     let server = llama_server(&model("next-token.gguf"), &[]);
-    server.check(&reference("tag")).exits(2).says("llama-server, which has no task tag");
-    server.check(&reference("rerank")).args(&["--api", "ollama"]).exits(2).says("ollama, which has no task rerank");
+    server.check(&reference("tag")).exits(2).says("llama-server, which does not support the task tag");
+    server
+        .check(&reference("rerank"))
+        .args(&["--api", "ollama"])
+        .exits(2)
+        .says("ollama, which does not support the task rerank");
     server.check(&reference("embed")).exits(5).says("--embeddings");
 }
 
@@ -127,7 +131,7 @@ fn ollama_gives_the_references_next_tokens_and_other_weights_fail() {
     server.check(&recorded).args(&["--model", "other", "--positions", "4"]).exits(1).says("over tolerance");
 
     let pytorchs = || server.check(&reference("next-token")).args(&["--model", "right", "--positions", "4"]);
-    pytorchs().exits(4).says("name the model's GGUF or folder too");
+    pytorchs().exits(4).says("also pass the model's GGUF file or folder");
     pytorchs().arg(&model("next-token.gguf")).exits(0);
     pytorchs().arg(&model("next-token")).exits(0);
 }

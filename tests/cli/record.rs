@@ -30,7 +30,7 @@ fn a_recording_is_true_float32() {
 fn narrow_weights_are_widened_before_they_are_read() {
     let (bf16, folder) = (Folder::derived("bf16", CAUSAL), Folder::new());
     let (widened, reference) = (Folder::derived("f32", bf16.to_str().unwrap()), folder.join("reference.json"));
-    gate!("record", bf16, "--output", reference).exits(0).says("widening the weights to F32 needs");
+    gate!("record", bf16, "--output", reference).exits(0).says("converting the weights to F32 needs");
     gate!("check", widened, "--reference", reference, "--tolerance", "0").exits(0).says("the weights are not those");
     gate!("check", bf16, "--reference", reference, "--tolerance", "1e-4").exits(1);
 }

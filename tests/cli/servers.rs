@@ -125,7 +125,7 @@ fn a_faulty_server_never_passes_and_is_named() {
         (|_| respond("404 Missing", ""), 5, "/v1/systemone"),
         (hangs, 5, "timed out"),
         (|_| String::new(), 5, "dropped the connection"),
-        (|_| respond("200 OK", "x".repeat(17 << 20)), 5, "floods"),
+        (|_| respond("200 OK", "x".repeat(17 << 20)), 5, "sent a reply of over"),
         (|_| respond("200 OK", "<html>"), 5, "not JSON"),
         (|_| respond("500 Error", "boom"), 5, "HTTP 500"),
         (|_| respond("503 Loading\r\nRetry-After: 3600", ""), 5, "would not be ready"),
@@ -154,7 +154,7 @@ fn a_busy_server_is_waited_for() {
 fn a_device_is_only_the_server_s_claim() {
     gate!("check", ENCODER, "--url", OPENJEVX.url(), "--device", "cpu").exits(0).says("on cpu by its own claim");
     gate!("check", ENCODER, "--url", OPENJEVX.url(), "--device", "cuda").exits(3).says("runs on 'cpu'");
-    gate!("check", ENCODER, "--url", REAX.url(), "--device", "cpu").exits(3).says("does not say");
+    gate!("check", ENCODER, "--url", REAX.url(), "--device", "cpu").exits(3).says("does not report");
 }
 
 #[test]

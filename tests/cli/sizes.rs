@@ -22,7 +22,7 @@ fn weights_that_do_not_fit_in_memory_are_refused_with_their_size() {
     let check = || within(GIB / 4, gate!("check", file, "--reference", reference, "--threads", "1"));
     check().exits(0);
     File::options().write(true).open(&file).unwrap().set_len(GIB / 2).unwrap();
-    check().exits(5).says("the weights need 512.00 MiB of memory, and `ulimit -v` leaves 256.00 MiB");
+    check().exits(5).says("the weights need 512.00 MiB of memory, but `ulimit -v` leaves only 256.00 MiB");
 }
 
 #[test]

@@ -68,5 +68,5 @@ fn the_timed_cases_do_not_depend_on_the_clock_and_widening_is_told_once() {
     let folder = changed_gguf("f16");
     let texts = folder.write("texts.txt", (0..200).map(|number| format!("ticket {number}\n")).collect::<String>());
     let printed = gate!("sweep", folder, "--requests", texts, "--precision", "float32").exits(0);
-    assert_eq!(printed.says("50 of 200 cases").stderr.matches("widening").count(), 1);
+    assert_eq!(printed.says("50 of 200 cases").stderr.matches("converting the weights").count(), 1);
 }

@@ -21,7 +21,7 @@ fn a_gguf_gives_pytorchs_answers_with_its_own_vocabulary_and_template() {
     check(&model("next-token.gguf"), "next-token").args(&exact).exits(0).says("cases 18/18").never_says("partly exact");
     check(&model("next-token.gguf"), "next-token").args(&exact).args(&["--batch-rows", "3"]).exits(0);
     let some = ["--tag", "long", "--tag", "case", "--tag", "short", "--max-length", "48", "--precision", "exact"];
-    check(&model("embed.gguf"), "embed").args(&some).exits(0).says("looks GELU up in a table");
+    check(&model("embed.gguf"), "embed").args(&some).exits(0).says("computes GELU with a 16-bit lookup table");
 }
 
 /// Field report 29: the converter drops BERT's pooler and its token types.

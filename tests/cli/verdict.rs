@@ -217,7 +217,7 @@ fn wrong_usage_is_exit_2() {
         (&["--set", "use_tf32=0"], "unknown --set key 'use_tf32'"),
         (&["--set", "optimization=some"], "expected one of"),
         (&["--set", "kv_cache=f32"], "not a setting of ONNX Runtime"),
-        (&["--set", "temperature.choise=1"], "names no temperature"),
+        (&["--set", "temperature.choise=1"], "has no such temperature"),
         (&["--provider-option", "a=b"], "a provider set by --device"),
         (&["--device", "gpu", "--provider-lib", "plugin.so"], "a provider set by --device"),
         (&["--device", "cuda", "--provider-option", "device_id=1"], "use --device cuda:N"),

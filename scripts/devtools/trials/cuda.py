@@ -45,7 +45,7 @@ class CudaChecks:
 
     def host(self) -> None:
         doctor = self.harness.run("doctor", "doctor", "--device", "cuda")
-        self.expect(doctor.text.count("narrowed: TF32") >= 2, "doctor sees TF32 in both runtimes")
+        self.expect(doctor.text.count("reduced precision: TF32") >= 2, "doctor sees TF32 in both runtimes")
         absent = self.harness.run("absent", "check", CAUSAL, "--device", "cuda:999")
         self.refused(absent, "a GPU that is not there", "cuda:999")
         every = self.harness.run("all-gpus", "check", CAUSAL, ENCODER, "--device", "cuda:all")
@@ -63,7 +63,7 @@ class CudaChecks:
         further = fast.code in (0, 1) and 10 * exact.drift < fast.drift < 1
         self.expect(further, f"{name}: fast is further off, {fast.drift:.1e}")
         forced = self.on_gpu(f"{name}/self-test", package, "exact", "--set", "tf32=on")
-        self.refused(forced, f"{name}: exact with TF32 forced on", "probe")
+        self.refused(forced, f"{name}: exact with TF32 forced on", "self-test")
         why = self.on_gpu(
             f"{name}/explain", package, "fast", "--tolerance", "5e-5", "--layers", command="explain"
         )

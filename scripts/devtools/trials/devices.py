@@ -192,7 +192,7 @@ def vulkan_absences(work: Path) -> list[Absence]:
 
 def on_vulkan(hardware: Literal["gpu", "software"], work: Path, few: Sequence[str] = ()) -> Subject:
     absences = vulkan_absences(work)
-    shortfall = "operands of attention"
+    shortfall = "attention's operands"
     return Subject(
         "vulkan", CAUSAL, "vulkan", "Vulkan0", hardware, (), absences, None, shortfall, few
     )

@@ -105,7 +105,7 @@ def single_faults(shop: Workshop) -> Iterator[Fault]:
     )
     composed = shop.edit(CAUSAL, "tokenizer", lambda t: t.update(normalizer={"type": "NFC"}))
     yield Fault(
-        "a tokenizer that composes accents", [composed, *TIGHT], ["tokens"], False, "splits"
+        "a tokenizer that composes accents", [composed, *TIGHT], ["tokens"], False, "tokenizes"
     )
 
     noisy = shop.with_fault("noisy-weights", ENCODER)

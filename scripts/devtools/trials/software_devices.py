@@ -36,7 +36,7 @@ class SoftwareChecks:
         checks.all()
         checks.refused(checks.run("second", "--device", "vulkan:1"), "a second GPU", "vulkan:1")
         reduced = checks.run("self-test", "--precision", "exact", "--set", "half_precision=auto")
-        checks.refused(reduced, "exact with 16-bit kernels allowed", "probe")
+        checks.refused(reduced, "exact with 16-bit kernels allowed", "self-test")
         why = checks.run("explain", "--tolerance", "2e-5", command="explain")
         fixed = bool(why.fix) and checks.run("fix", "--tolerance", "2e-5", *why.fix or []).code == 0
         checks.expect(why.causes == ["arithmetic"] and fixed, f"explain fixes it: {why.fix}", why)

@@ -1,6 +1,6 @@
-//! Naming the causes that the evidence shows, and those that it rules out.
+//! Decides which causes the evidence supports, and which it rules out.
 
-use super::lab::Evidence;
+use super::experimenter::Evidence;
 use super::temperature::Fit;
 use super::{arithmetic, remainder};
 use crate::gate::{Cause, CauseKind, Gate, RuledOut, Shares};
@@ -8,13 +8,13 @@ use crate::run::FactKind;
 use crate::util::{count, scientific, some_of};
 use crate::verdict::{JudgedRun, Rounding, changed, distance};
 
-/// The model was given something else to read than the reference's was.
+/// The model's input differs from the reference's.
 pub fn input(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
     let (failures, expected, observed) =
         (&first.verdict().scores.failures, gate.reference.run.by_id(), first.run().by_id());
     let files =
         changed(&gate.reference.run, first.run(), |kind| matches!(kind, FactKind::InputFile | FactKind::MaxLength));
-    let files = files.map_or(String::new(), |files| format!("; changed since: {files}"));
+    let files = files.map_or(String::new(), |files| format!("; changed since the reference: {files}"));
     let retokenized: Vec<&String> =
         failures.iter().filter(|case| case.fails_with_other_tokens()).map(|case| &case.id).collect();
     let refused_once =
@@ -24,27 +24,27 @@ pub fn input(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
         let next = match first.run().task.has_questions() {
             true => "restore the tokenizer and the template or prompt that the reference was recorded with",
             false => {
-                "restore the tokenizer that the reference was recorded with, and cut the text where it did (--max-length)"
+                "restore the tokenizer that the reference was recorded with, and truncate to the same --max-length"
             }
         };
-        (retokenized, "had other token ids than in the reference", next)
+        (retokenized, "had different token ids from the reference", next)
     } else {
         let next = "compare the limits and the template with those that the reference was recorded with";
-        (refused, "got a refusal on one side only", next)
+        (refused, "had a refusal in only one of the run and the reference", next)
     };
     let evidence = format!("{} {what} ({}){files}", count(ids.len(), "failing case"), some_of(&ids, 3));
     (!ids.is_empty()).then(|| Cause::new(CauseKind::Tokens, evidence, next))
 }
 
-/// The same tokens' vectors were made into one in another way.
+/// The token embeddings were pooled or normalized differently.
 pub fn pooling(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
     let stated = changed(&gate.reference.run, first.run(), |kind| kind == FactKind::Pooling);
     let evidence = match stated {
-        Some(facts) => format!("the reference was made otherwise: {facts}"),
-        None if first.verdict().scores.differ_in_length_alone() => "only the vectors' lengths differ".to_owned(),
+        Some(facts) => format!("the reference was recorded differently: {facts}"),
+        None if first.verdict().scores.differ_in_length_alone() => "only the vectors' norms differ".to_owned(),
         None => return None,
     };
-    let next = "restore the model's own files, or give --pooling and --normalize as the reference had them";
+    let next = "restore the model's own files, or set --pooling and --normalize to match the reference";
     Some(Cause::new(CauseKind::Pooling, evidence, next))
 }
 
@@ -55,12 +55,16 @@ fn calibration(fits: &[Fit], at_float32: bool) -> Option<Cause> {
             None => format!("times {:.3}", fit.ratio),
         };
         let (before, after) = (scientific(fit.before), scientific(fit.after));
-        format!("{} {value} takes {} from {before} to {after}", fit.key, count(fit.questions, "question"))
+        format!(
+            "{} {value} reduces the drift of {} from {before} to {after}",
+            fit.key,
+            count(fit.questions, "question")
+        )
     };
     let evidence = fits.iter().map(describe).collect::<Vec<_>>().join("; ");
-    let next = "restore the calibration that the reference was recorded with, or record again at this one";
+    let next = "restore the calibration that the reference was recorded with, or record a new reference with this one";
     let cause = Cause::new(CauseKind::Calibration, evidence, next);
-    // A server's wrong arithmetic can look the same, and we cannot ask it for float32.
+    // On a server, reduced precision can look the same, and we cannot switch it to float32 to find out.
     (!fits.is_empty()).then(|| if at_float32 { cause.confirmed() } else { cause.suspected() })
 }
 
@@ -70,19 +74,19 @@ fn noise(gate: &Gate, first: &JudgedRun, again: &JudgedRun) -> Option<Cause> {
     if !matters {
         return None;
     }
-    // With --from, the first run may be another host's.
+    // With --from, the first run may come from another host.
     if let Some(facts) = changed(first.run(), again.run(), |_| true) {
-        let evidence = format!("this host's answers are {} from the saved run's: {facts}", scientific(dp));
+        let evidence = format!("this host's answers differ from the saved run's by {}: {facts}", scientific(dp));
         return Some(Cause::new(CauseKind::Arithmetic, evidence, "run explain on the host that failed"));
     }
-    let evidence = format!("the same cases, asked twice, differ by {}", scientific(dp));
+    let evidence = format!("two runs of the same cases differ by {}", scientific(dp));
     let next =
-        "look for sampling, dropout, a prompt cache or batching across requests; `check --invariance` tells which";
+        "look for sampling, dropout, a prompt cache or batching across requests; `check --invariance` shows which";
     Some(Cause::new(CauseKind::Noise, evidence, next).confirmed())
 }
 
-/// `tempered` is the first run at the fitted temperatures.
-pub fn name(
+/// `tempered` is the first run, rescaled to the fitted temperatures.
+pub fn identify(
     gate: &Gate,
     first: &JudgedRun,
     tempered: &JudgedRun,
@@ -100,16 +104,16 @@ pub fn name(
     let experimented = evidence.again.is_some() && input.is_none() && noise.is_none();
     let unexplained = experimented && !evidence.passes_at_float32();
     let remainder = unexplained.then(|| remainder::cause(gate, tempered, evidence));
-    // A setting that passes where float32 does not has only matched the reference's own rounding.
+    // If a setting passes where float32 fails, it has only matched the reference's own rounding.
     let matched = evidence.fixed.is_some() || evidence.passes_on_cpu();
-    // Or it has nudged other weights' answers back over the line, and they are still most of the drift.
+    // Or the weights differ and cause most of the drift, and the setting just happened to bring it within tolerance.
     let is_mostly_weights = shares.is_some_and(|shares| shares.weights > shares.kernels);
     let remainder = remainder.filter(|cause| {
         !matched || cause.kind == CauseKind::Reference || (cause.kind == CauseKind::Weights && is_mostly_weights)
     });
     let arithmetic = arithmetic::cause(gate, first.run(), evidence, kernels.unwrap_or(0.0));
     let calibration = calibration(&evidence.fits, float32.is_some());
-    // What no setting can cure comes before what one can.
+    // List the causes that no setting can fix first.
     let mut causes: Vec<Cause> = [input, noise, calibration, remainder, arithmetic].into_iter().flatten().collect();
     if causes.is_empty() {
         causes.push(remainder::cause(gate, first, evidence));
@@ -117,18 +121,18 @@ pub fn name(
     (causes, shares.filter(|_| experimented))
 }
 
-pub fn list(gate: &Gate, first: &JudgedRun, evidence: &Evidence, causes: &[Cause]) -> Vec<RuledOut> {
+pub fn ruled_out(gate: &Gate, first: &JudgedRun, evidence: &Evidence, causes: &[Cause]) -> Vec<RuledOut> {
     let has_questions = gate.reference.run.task.has_questions();
     let at_float32 = |passed: bool| {
         let verdict = evidence.float32.as_ref().map(JudgedRun::verdict).filter(|verdict| verdict.passed == passed)?;
-        let how = if passed { "passes" } else { "fails too, on" };
+        let how = if passed { "passes" } else { "also fails on" };
         let temperature = if evidence.fits.is_empty() { "" } else { ", at the fitted temperature" };
         Some(format!("float32 on the CPU {how} {}{temperature}", count(verdict.scores.cases, "case")))
     };
     let no_fit = || at_float32(false).map(|_| "no temperature makes float32 pass".to_owned());
     let reasons = [
-        (CauseKind::Tokens, has_the_same_tokens(gate, first).then(|| "the token ids are the reference's".to_owned())),
-        (CauseKind::Noise, evidence.again.as_ref().map(|_| "asked twice, the answers agree".to_owned())),
+        (CauseKind::Tokens, has_the_same_tokens(gate, first).then(|| "the token ids match the reference".to_owned())),
+        (CauseKind::Noise, evidence.again.as_ref().map(|_| "two runs of the same cases agree".to_owned())),
         (CauseKind::Weights, at_float32(true)),
         (CauseKind::Calibration, at_float32(true).or_else(no_fit).filter(|_| has_questions)),
         (CauseKind::Arithmetic, at_float32(false).filter(|_| evidence.again.is_some())),

@@ -1,10 +1,10 @@
-//! `explain`: float32 first, then one setting at a time on the worst cases, then a cure that is confirmed on all.
+//! `explain`: tries float32, then one setting at a time on the worst cases, then confirms a fix on all cases.
 
 use std::time::Instant;
 
 use indexmap::IndexSet;
 
-use super::lab::{Evidence, Experimenter, Trial};
+use super::experimenter::{Evidence, Experimenter, Trial};
 use super::temperature::Fit;
 use super::trials::{Change, Plan};
 use super::{arithmetic, causes, optimizer, remainder, sample, server, temperature, tokenizer, trials};
@@ -15,7 +15,7 @@ use crate::settings::{Assignments, Key, Precision};
 use crate::util::Outcome;
 use crate::verdict::{JudgedRun, Reference};
 
-/// `original` is the model that `--against` names.
+/// `original` is the model given with `--against`.
 pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>) -> Explanation {
     let (mut lab, began) = (Experimenter::new(gate), Instant::now());
     let differs = first.verdict().outcome == Outcome::Differs;
@@ -24,7 +24,7 @@ pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>) -> Expl
         let found = optimizer::explain_loading(&mut lab, first).unwrap_or_default();
         return Explanation { experiments: lab.experiments(), changed_tensors, ..found };
     }
-    let input = server::cut(first)
+    let input = server::truncation(first)
         .or_else(|| causes::pooling(gate, first))
         .or_else(|| causes::input(gate, first))
         .or_else(|| tokenizer::compare_with_gguf(gate, first));
@@ -37,7 +37,7 @@ pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>) -> Expl
 
     let mut evidence = Evidence { changed_tensors, ..Evidence::default() };
     match &plan {
-        Some(plan) => ask_float32(&mut lab, first, &worst_of(first), plan, &mut evidence),
+        Some(plan) => try_float32(&mut lab, first, &worst_of(first), plan, &mut evidence),
         None => evidence.fits = fits_that_pass(gate, first).map(|(fits, _)| fits).unwrap_or_default(),
     }
     let tempered = judged_at(gate, first, &evidence.fits);
@@ -50,9 +50,9 @@ pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>) -> Expl
         find_fix(&mut lab, &sample, &plan, &mut evidence);
     }
 
-    let (causes, shares) = causes::name(gate, first, &tempered, input, &evidence);
+    let (causes, shares) = causes::identify(gate, first, &tempered, input, &evidence);
     Explanation {
-        ruled_out: causes::list(gate, first, &evidence, &causes),
+        ruled_out: causes::ruled_out(gate, first, &evidence, &causes),
         causes,
         fix: evidence.fixed.as_ref().map(Trial::as_fix),
         shares,
@@ -67,15 +67,15 @@ fn judged_at(gate: &Gate, judged: &JudgedRun, fits: &[Fit]) -> JudgedRun {
     JudgedRun::new(temperature::apply(gate, judged.run(), fits), Some(gate.reference), gate.policy)
 }
 
-/// With the run as it is at those temperatures.
+/// The fitted temperatures and the run rescaled to them, if they turn a failure into a pass.
 fn fits_that_pass(gate: &Gate, judged: &JudgedRun) -> Option<(Vec<Fit>, JudgedRun)> {
     let fits = temperature::fit(gate, judged.run());
     let tempered = judged_at(gate, judged, &fits);
     (!judged.verdict().passed && tempered.verdict().passed).then_some((fits, tempered))
 }
 
-/// Wrong arithmetic can shrink every logit just as a temperature does, so only float32's own answers are fitted.
-fn ask_float32(lab: &mut Experimenter, first: &JudgedRun, sample: &Reference, plan: &Plan, evidence: &mut Evidence) {
+/// Reduced precision can shrink every logit just as a temperature does, so only the float32 answers are fitted.
+fn try_float32(lab: &mut Experimenter, first: &JudgedRun, sample: &Reference, plan: &Plan, evidence: &mut Evidence) {
     if sample.run.results.is_empty() {
         return;
     }
@@ -116,8 +116,8 @@ fn try_each_setting(
     }
 }
 
-/// The first of these to pass every case: a named pass, the fastest setting that passed the sample, the closest,
-/// and float32. Moving to the CPU is evidence, and no cure.
+/// The fix is the first of these that passes every case: disabling specific optimizer passes, the fastest setting that
+/// passed the sample, the one with the least drift, and float32. Moving to the CPU is evidence, not a fix.
 fn find_fix(lab: &mut Experimenter, sample: &Reference, plan: &Plan, evidence: &mut Evidence) {
     let temperatures = temperatures(&evidence.fits);
     let passing: Vec<&Trial> =
@@ -133,7 +133,7 @@ fn find_fix(lab: &mut Experimenter, sample: &Reference, plan: &Plan, evidence: &
     let mut candidates = candidates.into_iter().chain(order.into_iter().map(|place| passing[place].change.clone()));
     evidence.fixed = candidates.find_map(|change| Some(lab.try_on_all(change)).filter(|it| it.host.verdict().passed));
 
-    // Float32 may pass the worst cases and fail others, which no setting can then cure.
+    // Float32 may pass the worst cases but fail others, in which case no setting can fix them.
     let is_unconfirmed = |host: &JudgedRun| host.verdict().passed && !lab.covers_all(host);
     if let (None, Some(change)) = (&evidence.fixed, &plan.float32_on_cpu)
         && evidence.float32.as_ref().is_some_and(is_unconfirmed)
@@ -142,7 +142,7 @@ fn find_fix(lab: &mut Experimenter, sample: &Reference, plan: &Plan, evidence: &
     }
 }
 
-/// Of those that the times cannot tell apart, the earliest, since single settings come first.
+/// Among trials that are equally fast within noise, picks the earliest, because single settings come first.
 fn fastest(lab: &mut Experimenter, sample: &Reference, passing: &[&Trial]) -> Option<usize> {
     passing.first().and_then(|_| lab.time(sample, &Change::default()))?;
     let timings: Vec<_> = passing.iter().map(|trial| lab.time(sample, &trial.change)).collect();

@@ -1,9 +1,9 @@
-//! Finding out why a run fails: experiments, the causes that they show, and a fix.
+//! Finds out why a run fails: runs experiments, infers the causes, and looks for a fix.
 
 mod arithmetic;
 mod causes;
+mod experimenter;
 mod experiments;
-mod lab;
 mod optimizer;
 mod remainder;
 mod sample;

@@ -1,16 +1,16 @@
-//! Finding which of ONNX Runtime's optimizer passes is at fault, by turning them off.
+//! Finds the ONNX Runtime optimizer passes that are at fault, by disabling them.
 
-use super::lab::{Experimenter, Trial};
+use super::experimenter::{Experimenter, Trial};
 use super::trials::Change;
 use crate::gate::{Cause, CauseKind, Explanation};
 use crate::settings::{Engine, Key, Optimization, Passes};
 use crate::util::{Outcome, notice};
 use crate::verdict::{JudgedRun, Reference};
 
-/// With more at fault, a lower level of optimization is the better advice.
+/// If more passes than this are at fault, a lower optimization level is better advice.
 const MOST_PASSES: usize = 3;
 
-/// The fewest passes to turn off, on top of `base`, for a run of `sample` to be `good`.
+/// The fewest passes to disable, on top of `base`, so that a run of `sample` is `good`.
 pub fn find_passes(
     lab: &mut Experimenter,
     sample: &Reference,
@@ -24,7 +24,7 @@ pub fn find_passes(
     notice(format_args!("bisecting the optimizer's {} passes", suspects.len()));
     for _ in 0..MOST_PASSES {
         let is_enough = |count: usize| good(&lab.try_quietly(sample, &without([&found, &suspects[..count]].concat())));
-        // The shortest start of the list that is enough ends with a pass that matters.
+        // The shortest prefix of the list that is enough must end with a pass that is at fault.
         let last = Vec::from_iter(1..=suspects.len()).partition_point(|&count| !is_enough(count));
         found.push(suspects.get(last)?.clone());
         suspects.truncate(last);
@@ -35,7 +35,7 @@ pub fn find_passes(
     None
 }
 
-/// For a graph that does not load, and does with the optimizer off.
+/// Explains a graph that loads only with the optimizer disabled.
 pub fn explain_loading(lab: &mut Experimenter, first: &JudgedRun) -> Option<Explanation> {
     let (gate, run) = (lab.gate, first.run());
     let broke =
@@ -58,8 +58,8 @@ pub fn explain_loading(lab: &mut Experimenter, first: &JudgedRun) -> Option<Expl
     let culprit = culprit.map_or("optimizer".to_owned(), |passes| format!("optimizer pass {passes}"));
     let fix = trial.host.verdict().passed.then(|| trial.as_fix());
     let next = match fix {
-        Some(_) => "serve with the cure's settings, or with another version of ONNX Runtime".to_owned(),
-        None => format!("its answers then differ too: add {args}, and explain again"),
+        Some(_) => "serve with the settings of the fix, or with another version of ONNX Runtime".to_owned(),
+        None => format!("the graph then loads, but its answers differ: add {args}, and run explain again"),
     };
     let evidence = format!("{}'s {culprit} breaks this graph, which runs with {args}", run.runtime.backend);
     let causes = vec![Cause::new(CauseKind::Loading, evidence, &next).confirmed()];

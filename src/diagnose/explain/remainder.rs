@@ -1,6 +1,6 @@
-//! What is still wrong when the arithmetic is float32: the weights, the reference, or something that we cannot tell.
+//! Explains the drift that remains at float32: the weights, the reference, or an unknown cause.
 
-use super::lab::Evidence;
+use super::experimenter::Evidence;
 use super::{server, tokenizer};
 use crate::gate::{Cause, CauseKind, ChangedTensor, Gate};
 use crate::model::Model;
@@ -9,28 +9,29 @@ use crate::util::{count, scientific, some_of};
 use crate::verdict::{JudgedRun, Reference, ReferenceKind, changed};
 
 pub fn cause(gate: &Gate, first: &JudgedRun, evidence: &Evidence) -> Cause {
-    // A server or a command has none, since we cannot choose its arithmetic.
+    // Servers and commands have no float32 run, since we cannot set their precision.
     let float32 = evidence.float32.as_ref().filter(|host| !host.verdict().passed);
     if let Some(fault) = float32.and_then(|host| host.run().results.iter().find_map(|result| result.fault.as_ref())) {
-        let next = "convert the weights again: they hold a NaN or an infinity, or overflow";
+        let next = "convert the weights again: they contain a NaN or an infinity, or overflow";
         return Cause::new(CauseKind::Weights, format!("{fault}, even at float32"), next);
     }
     if let Some(cause) = server::remainder(first) {
         return tokenizer::suspect_from_drift(gate, first).unwrap_or(cause);
     }
     let left = match float32 {
-        Some(host) => format!("even at float32 the answers are {} off", scientific(host.verdict().scores.max_abs_dp)),
-        None => format!("the answers are {} off", scientific(first.verdict().scores.max_abs_dp)),
+        Some(host) => format!("even at float32 the max drift is {}", scientific(host.verdict().scores.max_abs_dp)),
+        None => format!("the max drift is {}", scientific(first.verdict().scores.max_abs_dp)),
     };
     let (reference, run) = (gate.reference, first.run());
     let found = other_weights(reference, run, evidence.changed_tensors.as_deref())
-        .or_else(|| narrow_reference(reference))
+        .or_else(|| reduced_precision_reference(reference))
         .or_else(|| tokenizer::suspect_from_drift(gate, first))
         .or_else(|| quantized(gate))
         .or_else(|| other_libraries(reference, run));
     let cause = found.unwrap_or_else(|| {
-        let evidence = "no setting or temperature accounts for it; nothing here tells other weights from other tokens";
-        let next = "`driftgate record` a package that is known to be good, and explain against that run; or name it with --against";
+        let evidence = "no setting or temperature explains it; either the weights or the tokens may differ";
+        let next = "run `driftgate record` on a known-good model and explain against that run, \
+                    or pass that model with --against";
         Cause::new(CauseKind::Unknown, evidence.into(), next)
     });
     Cause { evidence: format!("{left}, and {}", cause.evidence), ..cause }
@@ -41,30 +42,29 @@ fn other_weights(reference: &Reference, run: &Run, changed: Option<&[ChangedTens
     let has_other_hash = reference.has_other_weights(run);
     let evidence = [
         has_other_hash.then(|| "the weights' hash differs".to_owned()),
-        (has_other_hash && was != is).then(|| format!("the reference is of {was} weights, and these are {is}")),
+        (has_other_hash && was != is).then(|| format!("the reference has {was} weights, but these are {is}")),
         changed.map(describe_tensors),
     ];
     let evidence = evidence.into_iter().flatten().collect::<Vec<_>>().join("; ");
-    let next = "other weights are another model: deploy the reference's, or approve these with the next step";
+    let next = "deploy the reference's weights, or approve these as a new model (see the next step)";
     let has_other_tensors = changed.is_some_and(|changed| !changed.is_empty());
     (has_other_hash || has_other_tensors).then(|| Cause::new(CauseKind::Weights, evidence, next))
 }
 
-fn narrow_reference(reference: &Reference) -> Option<Cause> {
+fn reduced_precision_reference(reference: &Reference) -> Option<Cause> {
     let runtime = reference.reduced_precision()?;
     let evidence = format!("the reference was recorded with {runtime}, whose arithmetic depends on the machine");
-    let next = "record a float32 reference, or gate each class of host on an approved run of its own";
+    let next = "record a float32 reference, or approve a separate reference for each host class";
     Some(Cause::new(CauseKind::Reference, evidence, next))
 }
 
-/// For a reference that does not say which weights it is of.
+/// For a reference that does not identify its weights.
 fn quantized(gate: &Gate) -> Option<Cause> {
     let model = gate.model?;
     let unhashed =
         gate.reference.run.package.files.is_empty() || gate.reference.origin.kind == ReferenceKind::PackageConformance;
-    let evidence =
-        format!("these {} weights are another model than the reference's", model.info.weight_types.join(" and "));
-    let next = "deploy wider weights, or approve these with the next step";
+    let evidence = format!("these {} weights differ from the reference's", model.info.weight_types.join(" and "));
+    let next = "deploy higher-precision weights, or approve these (see the next step)";
     (unhashed && model.weights.is_quantized()).then(|| Cause::new(CauseKind::Weights, evidence, next))
 }
 
@@ -72,11 +72,11 @@ fn other_libraries(reference: &Reference, run: &Run) -> Option<Cause> {
     let recorded = &reference.run;
     let versions = changed(recorded, run, |kind| kind == FactKind::Software)?;
     let next = "pin the reference's versions, or approve these and record again";
-    let evidence = format!("the reference was recorded with other libraries: {versions}");
+    let evidence = format!("the reference was recorded with different libraries: {versions}");
     (recorded.runtime.target == run.runtime.target).then(|| Cause::new(CauseKind::Reference, evidence, next))
 }
 
-/// `None` where there is nothing to compare them with.
+/// The tensors that differ from the original or the reference. `None` if there is nothing to compare with.
 pub fn changed_tensors(gate: &Gate, original: Option<&Model>) -> Option<Vec<ChangedTensor>> {
     let model = gate.model.filter(|_| gate.target.local().is_some())?;
     let before: Digests = match original {
@@ -84,7 +84,7 @@ pub fn changed_tensors(gate: &Gate, original: Option<&Model>) -> Option<Vec<Chan
         None => Some(gate.reference.run.tensors.clone()).filter(|tensors| !tensors.is_empty())?,
     };
     let now = model.digests().ok()?;
-    // Two formats name their tensors differently.
+    // Different formats name their tensors differently, so they cannot be compared.
     now.keys().find(|name| before.contains_key(*name))?;
     let names = now.keys().chain(before.keys().filter(|name| !now.contains_key(*name)));
     let change = |name: &String| {

@@ -1,4 +1,4 @@
-//! Choosing the worst questions to experiment on, so that all the experiments cost less than one check.
+//! Chooses the worst cases to experiment on, so that all the experiments together cost less than one check.
 
 use crate::gate::Gate;
 use crate::run::{CaseResult, Run};
@@ -6,14 +6,14 @@ use crate::settings::{Engine, Key, Reading};
 use crate::task::{Sequence, prefixes};
 use crate::verdict::Verdict;
 
-/// Of a plain check's tokens. The rest is left for loading the model each time.
+/// The fraction of a plain check's tokens to spend. The rest is left for reloading the model for each experiment.
 const BUDGET: f64 = 0.5;
 const MOST_CASES: usize = 24;
 
-/// Failing cases that were asked as the reference was, the worst first.
+/// The failing cases whose tokens match the reference, worst first.
 pub fn choose(gate: &Gate, first: &Run, verdict: &Verdict, experiments: usize) -> Vec<CaseResult> {
     let expected = gate.reference.run.by_id();
-    // Only where questions never share a pass can one be taken from its request.
+    // A question can be run without the rest of its request only if questions never share a forward pass.
     let separable =
         gate.model.is_some_and(|model| model.weights.engine() == Engine::Llama && model.profile().is_some())
             && first.runtime.setting(Key::BatchRows) == Some(1)
@@ -52,13 +52,13 @@ fn only_question(whole: &CaseResult, id: &str) -> Option<CaseResult> {
     Some(CaseResult { request_sha256: request.sha256().to_owned(), request: Some(request), answers, ..whole.clone() })
 }
 
-/// In tokens for a local package, in characters for another local model, else in requests.
+/// The cost in tokens for a local decision package, in characters for other local models, or else in requests.
 fn cost(gate: &Gate, results: &[CaseResult], shares_prefixes: bool) -> f64 {
     let Some(model) = gate.model else { return results.len() as f64 };
     let Some(profile) = model.profile() else { return results.iter().map(|it| 1.0 + it.characters as f64).sum() };
     let plans = results.iter().filter_map(|result| profile.plan(result.request.as_ref()?).ok());
-    let rows: Vec<Sequence> = plans.flat_map(|plan| plan.sequences).collect();
-    let mut sorted: Vec<&Sequence> = rows.iter().collect();
+    let sequences: Vec<Sequence> = plans.flat_map(|plan| plan.sequences).collect();
+    let mut sorted: Vec<&Sequence> = sequences.iter().collect();
     sorted.sort();
-    (if shares_prefixes { prefixes::cost(&sorted) } else { rows.iter().map(|row| row.ids.len()).sum() }) as f64
+    (if shares_prefixes { prefixes::cost(&sorted) } else { sorted.iter().map(|it| it.ids.len()).sum() }) as f64
 }

@@ -1,14 +1,14 @@
-//! What to change in a server's own flags. We cannot try them, so the evidence is its answers and its claims.
+//! Suggests changes to a server's flags. We cannot try them, so the only evidence is its answers and its metadata.
 
 use crate::gate::{Cause, CauseKind};
 use crate::settings::Api;
 use crate::util::scientific;
 use crate::verdict::{JudgedRun, truncated_texts};
 
-/// Further than 16-bit arithmetic or 8-bit weights take a model, in the mean.
+/// A mean drift above this is more than 16-bit arithmetic or 8-bit weights can cause.
 const ANOTHER_MODEL: f64 = 0.05;
 
-/// How to make a server read longer texts, serve the right weights, and compute in float32.
+/// How to make a server accept longer texts, serve the right weights, and compute in float32.
 struct Flags {
     length: &'static str,
     weights: &'static str,
@@ -18,56 +18,57 @@ struct Flags {
 fn flags(api: Api) -> Flags {
     match api {
         Api::LlamaServer => Flags {
-            length: "start it with a greater --ctx-size, and for an embedder or a reranker --batch-size and --ubatch-size too",
-            weights: "give --model the reference's own weights, in F16 or wider",
+            length: "start it with a larger --ctx-size; \
+                     for embedding or reranking, raise --batch-size and --ubatch-size too",
+            weights: "point --model at the reference's weights, in F16 or higher precision",
             arithmetic: "start it with --flash-attn off -ctk f32 -ctv f32, and on CUDA with NVIDIA_TF32_OVERRIDE=0",
         },
         Api::Ollama => Flags {
             length: "set num_ctx in its Modelfile, or OLLAMA_CONTEXT_LENGTH, to the reference's length",
-            weights: "pull a tag with wider weights, such as fp16, or `ollama create` one from the reference's own GGUF",
+            weights: "pull a tag with higher precision, such as fp16, or `ollama create` one from the reference's GGUF",
             arithmetic: "start it with OLLAMA_FLASH_ATTENTION=0 and OLLAMA_KV_CACHE_TYPE=f16",
         },
         Api::Vllm => Flags {
-            length: "start it with --max-model-len at the reference's length",
-            weights: "serve the reference's own checkpoint and --revision, with no --quantization",
-            arithmetic: "start it with --dtype float32 (auto takes 16 bits) and --kv-cache-dtype auto",
+            length: "start it with --max-model-len set to the reference's length",
+            weights: "serve the reference's checkpoint and --revision, without --quantization",
+            arithmetic: "start it with --dtype float32 (auto uses 16 bits) and --kv-cache-dtype auto",
         },
         Api::Tei => Flags {
-            length: "give the model the reference's max_seq_length, and start it with --max-batch-tokens no lower",
-            weights: "give --model-id and --revision the reference's own checkpoint",
-            arithmetic: "start it with --dtype float32; its tanh GELU leaves a small gap even then",
+            length: "set the model's max_seq_length to the reference's, and --max-batch-tokens at least as high",
+            weights: "point --model-id and --revision at the reference's checkpoint",
+            arithmetic: "start it with --dtype float32; its tanh GELU still causes a small drift",
         },
         Api::Openai | Api::Systemone => Flags {
-            length: "raise the server's limit on tokens to the reference's, or cut texts before they are sent",
-            weights: "serve the reference's own weights, unquantized",
+            length: "raise the server's token limit to the reference's, or truncate texts before sending them",
+            weights: "serve the reference's weights, unquantized",
             arithmetic: "start the server in float32",
         },
     }
 }
 
-pub fn cut(first: &JudgedRun) -> Option<Cause> {
+pub fn truncation(first: &JudgedRun) -> Option<Cause> {
     let (api, evidence) = first.run().runtime.api.zip(truncated_texts(first.run(), &first.verdict().scores))?;
     Some(Cause::new(CauseKind::Tokens, evidence, flags(api).length))
 }
 
-/// What is left when the tokens agree, and the answers stay the same when they are asked again.
+/// The cause when the tokens match and repeated runs agree.
 pub fn remainder(first: &JudgedRun) -> Option<Cause> {
     let (runtime, scores) = (&first.run().runtime, &first.verdict().scores);
-    let (flags, off) = (flags(runtime.api?), format!("the answers are {} off", scientific(scores.max_abs_dp)));
+    let (flags, off) = (flags(runtime.api?), format!("the max drift is {}", scientific(scores.max_abs_dp)));
     let mut claims = ["model type", "model"].into_iter().filter_map(|name| runtime.libraries.get(name));
     if let Some(claim) = claims.find(|claim| names_quantized(claim)) {
-        let evidence = format!("{off}, and the server says that it has {claim}, which is quantized");
+        let evidence = format!("{off}, and the server reports {claim}, which is quantized");
         return Some(Cause::new(CauseKind::Weights, evidence, flags.weights));
     }
     if scores.mean_abs_dp > ANOTHER_MODEL {
-        let evidence = format!("{off}, too far for arithmetic: most likely these are other weights");
+        let evidence = format!("{off}, too large for rounding error: the weights are probably different");
         return Some(Cause::new(CauseKind::Weights, evidence, flags.weights).suspected());
     }
     if let Some(kind) = runtime.libraries.get("model type").filter(|kind| kind.contains("16")) {
-        let evidence = format!("{off}, and the server says that it computes with {kind}");
+        let evidence = format!("{off}, and the server reports that it computes in {kind}");
         return Some(Cause::new(CauseKind::Arithmetic, evidence, flags.arithmetic).suspected());
     }
-    let evidence = format!("{off}, and the server says nothing that tells its weights from its arithmetic");
+    let evidence = format!("{off}, and the server reports too little to tell whether weights or arithmetic cause it");
     let next = format!("to rule out arithmetic, {}; if it still fails, {}", flags.arithmetic, flags.weights);
     Some(Cause::new(CauseKind::Unknown, evidence, &next))
 }

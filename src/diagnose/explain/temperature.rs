@@ -1,4 +1,4 @@
-//! Would another temperature account for the difference? Dividing logits by r·T raises each probability to 1/r.
+//! Checks whether a different temperature explains the drift. Dividing logits by r·T raises each probability to 1/r.
 
 use std::collections::BTreeMap;
 
@@ -7,17 +7,17 @@ use crate::model::Model;
 use crate::run::Run;
 use crate::task::{Answer, Neighbours, normalised, rounded};
 
-/// With fewer, almost any drift can be fitted.
+/// With fewer questions, almost any drift can be fitted.
 const FEWEST_QUESTIONS: usize = 3;
-/// A fit must leave no more than this share of the error.
+/// A fit may leave at most this fraction of the error.
 const MOST_LEFT: f64 = 0.4;
 
 pub struct Fit {
     /// The `--set` key of this temperature.
     pub key: String,
-    /// The reference's temperature over the run's.
+    /// The reference's temperature divided by the run's.
     pub ratio: f64,
-    /// The run's own, where its package is at hand.
+    /// The run's temperature, if its package is available.
     pub current: Option<f64>,
     pub questions: usize,
     pub before: f64,
@@ -31,7 +31,7 @@ impl Fit {
     }
 }
 
-/// Rounded to `decimals`, as the server that gave `answer` would round it.
+/// Rescales `answer` by a temperature ratio, and rounds it to `decimals` as its server would.
 fn tempered(answer: &Answer, ratio: f64, decimals: Option<u8>) -> Answer {
     let top = answer.probabilities().fold(0.0, f64::max);
     let weights = answer.probabilities().map(|p| (p.max(0.0) / top).powf(1.0 / ratio)).collect();
@@ -48,7 +48,7 @@ fn key(gate: &Gate, answer: &Answer) -> Option<String> {
     Some(gate.calibration.map_or_else(|| format!("temperature.{kind}"), |it| it.key(kind, options.len())))
 }
 
-/// One for each of the run's temperatures that is wrong.
+/// Returns one fit for each temperature that is wrong in the run.
 pub fn fit(gate: &Gate, run: &Run) -> Vec<Fit> {
     let mut groups: BTreeMap<String, Vec<(&Answer, &Answer)>> = BTreeMap::new();
     let observed = run.by_id();
@@ -70,7 +70,7 @@ fn fit_group(gate: &Gate, run: &Run, key: String, pairs: &[(&Answer, &Answer)]) 
     let errors = |ratio: f64| -> Vec<f64> {
         pairs.iter().filter_map(|(expected, given)| distance(&tempered(given, ratio, None), expected)).collect()
     };
-    // The sum and not the squares, so that a few questions with a fault of their own do not steer it.
+    // Minimize absolute rather than squared error, so that a few questions with another fault do not skew the fit.
     let total = |errors: &[f64]| errors.iter().sum::<f64>();
     let (mut low, mut high) = (-3.0_f64, 3.0_f64);
     for _ in 0..40 {
@@ -94,7 +94,7 @@ fn fit_group(gate: &Gate, run: &Run, key: String, pairs: &[(&Answer, &Answer)]) 
 /// The run as it would have been at the fitted temperatures.
 pub fn apply(gate: &Gate, run: &Run, fits: &[Fit]) -> Run {
     let mut run = run.clone();
-    // These are at the old temperatures. A cure is run again, with padded answers of its own.
+    // The padded answers used the old temperatures. Any fix is run again and gets padded answers of its own.
     run.padded.retain(|_| fits.is_empty());
     for answer in run.results.iter_mut().flat_map(|result| result.answers.values_mut()) {
         let key = key(gate, answer);

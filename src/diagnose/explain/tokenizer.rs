@@ -14,14 +14,15 @@ use crate::verdict::{CaseVerdict, JudgedRun, Rounding};
 
 const MOST_CASES: usize = 200;
 
-/// The ids that mean one token to the tokenizer and another to the weights.
+/// Describes the ids that map to different tokens in the tokenizer and in the GGUF.
 pub fn mismatches(model: &Model, ids: impl IntoIterator<Item = u32>) -> Vec<String> {
     let (Weights::Gguf { header, .. }, Some(profile)) = (&model.weights, model.profile()) else { return Vec::new() };
-    // The converter spells SentencePiece's space both ways.
-    let spelt = |token: &str| token.replace('▁', " ");
+    // The GGUF converter writes SentencePiece's space as either `▁` or a plain space.
+    let normalized = |token: &str| token.replace('▁', " ");
     let mismatch = |id: u32| {
         let (ours, theirs) = (profile.tokens.token(id)?, header.vocabulary.get(id as usize)?);
-        (spelt(&ours) != spelt(theirs)).then(|| format!("{id} is '{ours}' in the tokenizer and '{theirs}' in the GGUF"))
+        (normalized(&ours) != normalized(theirs))
+            .then(|| format!("{id} is '{ours}' in the tokenizer and '{theirs}' in the GGUF"))
     };
     ids.into_iter().collect::<BTreeSet<_>>().into_iter().filter_map(mismatch).collect()
 }
@@ -32,18 +33,19 @@ pub fn compare_with_gguf(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
     let (profile, expected) = (model.profile()?, gate.reference.run.by_id());
     let failures = first.verdict().scores.failures.iter().take(MOST_CASES);
     let failing = failures.filter_map(|case| expected[case.id.as_str()].request.as_ref());
-    let rows = failing.filter_map(|request| profile.plan(request).ok()).flat_map(|plan| plan.sequences);
-    let mismatches = mismatches(model, rows.flat_map(|row| [&row.ids, row.labels()].concat()));
+    let sequences = failing.filter_map(|request| profile.plan(request).ok()).flat_map(|plan| plan.sequences);
+    let mismatches = mismatches(model, sequences.flat_map(|it| [&it.ids, it.labels()].concat()));
     if mismatches.is_empty() {
-        return splits_differently(gate, model, first);
+        return tokenizes_differently(gate, model, first);
     }
     let (tokens, examples) = (count(mismatches.len(), "token"), some_of(&mismatches, 2));
-    let evidence = format!("the tokenizer is not the GGUF's: the failing cases use {tokens} that differ ({examples})");
+    let evidence = format!("the tokenizer does not match the GGUF on {tokens} in the failing cases ({examples})");
     Some(Cause::new(CauseKind::Tokens, evidence, "use the tokenizer.json that these weights were converted with"))
 }
 
-/// llama.cpp's tokenizer is a separate implementation. It is the cause only if just the cases that it splits otherwise fail.
-fn splits_differently(gate: &Gate, model: &Model, first: &JudgedRun) -> Option<Cause> {
+/// llama.cpp has its own tokenizer implementation. It is the cause only if it tokenizes every failing case differently,
+/// and at most half of the passing ones.
+fn tokenizes_differently(gate: &Gate, model: &Model, first: &JudgedRun) -> Option<Cause> {
     if gate.reference.run.runtime.target == TargetKind::Local {
         return None;
     }
@@ -64,22 +66,22 @@ fn splits_differently(gate: &Gate, model: &Model, first: &JudgedRun) -> Option<C
     let only_they_fail = failing.iter().all(Option::is_some) && 2 * passing.iter().flatten().count() <= passing.len();
     let position = (*failing.first()?).filter(|_| only_they_fail)?;
     let evidence = format!(
-        "the GGUF's own tokenizer splits every failing state otherwise than tokenizer.json does (case '{}' from token {position})",
+        "the GGUF tokenizes every failing state differently from tokenizer.json (case '{}' from token {position})",
         cases[0].id
     );
     let next = "tokenize with tokenizer.json wherever the model is served or recorded, or convert the GGUF again";
     Some(Cause::new(CauseKind::Tokens, evidence, next))
 }
 
-/// A case has not moved if the failing ones have moved this many times further.
+/// A case counts as unchanged if the failing cases drift this many times more.
 const GAP: f64 = 2000.0;
-/// A smaller gap will do where most of the passing cases keep it.
+/// A smaller ratio is enough if it holds for most of the passing cases.
 const COMMON_GAP: f64 = 300.0;
 const FEWEST_UNMOVED: usize = 3;
-/// A decision with a greater lead hardly moves, whatever the fault.
+/// An answer with a larger margin than this hardly drifts, whatever the fault.
 const SATURATED: f64 = 0.9;
 
-/// What a tokenizer's normalizer may treat otherwise.
+/// Kinds of character that tokenizers' normalizers may treat differently.
 type Trait = (&'static str, fn(char) -> bool);
 const TRAITS: [Trait; 3] = [
     ("upper-case letters", char::is_uppercase),
@@ -110,16 +112,17 @@ pub fn suspect_from_drift(gate: &Gate, judged: &JudgedRun) -> Option<Cause> {
         cases.iter().filter(|case| text(case).is_some_and(|it| it.chars().any(test))).count() as f64
             / cases.len() as f64
     };
-    let is_telling = |(_, test): &&Trait| share_with(&failing, *test) == 1.0 && share_with(&unmoved, *test) < 0.7;
-    let common = TRAITS.iter().find(is_telling).map_or(String::new(), |(name, _)| format!(", each with {name}"));
+    let separates = |(_, test): &&Trait| share_with(&failing, *test) == 1.0 && share_with(&unmoved, *test) < 0.7;
+    let common = TRAITS.iter().find(separates).map_or(String::new(), |(name, _)| format!(", each with {name}"));
     let evidence = format!(
-        "{} moved ({}){common}, while {} are within {}, as no other weights would leave them",
+        "{} drifted ({}){common}, while {} are within {}; different weights would affect them all",
         count(failing.len(), "case"),
         some_of(failing.iter().map(|case| &case.id), 3),
         unmoved.len(),
         scientific(drift_at(&unmoved, 1.0))
     );
-    let next = "compare the tokenizer's normalizer (lower-casing, accents) with the original's; a reference from `driftgate record` holds token hashes, which settle it";
+    let next = "compare the tokenizer's normalizer (lower-casing, accents) with the original's; \
+                a reference from `driftgate record` has token hashes, which would confirm this";
     Some(Cause::new(CauseKind::Tokens, evidence, next).suspected())
 }
 

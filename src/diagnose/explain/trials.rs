@@ -1,4 +1,4 @@
-//! The settings worth trying on a failing run. Each is one that `check` accepts.
+//! The settings worth trying on a failing run. `check` accepts all of them.
 
 use crate::model::{Model, Weights};
 use crate::run::Run;
@@ -25,7 +25,7 @@ impl Change {
         self
     }
 
-    /// The one setting that this changes, temperatures aside.
+    /// The setting that this changes, if there is exactly one apart from temperatures.
     pub fn only_key(&self) -> Option<Key> {
         let mut keys = self.assignments.keys().filter(|key| !is_temperature(key));
         keys.next().filter(|_| keys.next().is_none() && self.precision.is_none()).and_then(|name| Key::named(name))
@@ -49,11 +49,11 @@ impl Change {
 
 pub struct Plan {
     pub changes: Vec<Change>,
-    /// `None` if that is how the run was made.
+    /// `None` if the run was already float32 on the CPU.
     pub float32_on_cpu: Option<Change>,
 }
 
-/// The settings that can move this model's numbers on this device.
+/// The settings that can affect this model's output on this device.
 fn effective_keys(model: &Model, device: &Device) -> Vec<Key> {
     let is_effective = |key: &Key| match (key, &model.weights) {
         (Key::GpuLayers | Key::DisabledPasses, _) => false,
@@ -74,7 +74,7 @@ pub fn plan(options: &LocalOptions, model: &Model, device: &Device, reference: &
         let settings = change.apply(options).settings(baseline, device).ok()?;
         Some((change.device.clone(), settings.assignments(&keys)))
     };
-    // An earlier --set outranks --precision, so it must be undone by name.
+    // The user's --set overrides --precision, so it has to be reset explicitly.
     let precision = |precision: Precision, moved_to: Option<Device>| {
         let device = moved_to.as_ref().unwrap_or(device);
         let mut assignments = Settings::new(precision, baseline, device).assignments(model.weights.engine().keys());

@@ -1,4 +1,4 @@
-//! What the reference and the model's files tell of how a server is to be asked.
+//! Settings for a server's requests, taken from the flags, the reference and the model's files.
 
 use std::collections::HashMap;
 
@@ -61,27 +61,27 @@ impl<'a> RequestHints<'a> {
         self.expected.get(case.id.as_str()).copied()
     }
 
-    /// For a server that gives logits in the model's own order, with no names.
+    /// Names the logits of a server that returns them unlabelled, in the model's order.
     pub fn name_logits(&self, logits: &Value) -> HttpResult<Value> {
         let (names, count) = (&self.labelling.names, logits.as_array().map_or(0, Vec::len));
         if names.is_empty() {
-            let message = "this server gives its labels by number, and nothing here names them";
-            return Err(Failure::invalid(message, "name the model's folder too, for its config.json").into());
+            let message = "this server returns labels by index, and their names are unknown";
+            return Err(Failure::invalid(message, "also pass the model's folder, whose config.json lists them").into());
         }
         if names.len() != count {
-            return Err(Stop::Fault(format!("the server gave {count} logits for {} labels", names.len())));
+            return Err(Stop::Fault(format!("the server returned {count} logits for {} labels", names.len())));
         }
         Ok(self.activate(names.iter().cloned().zip(logits.as_array().into_iter().flatten().cloned()).collect()))
     }
 
-    /// A logit that is no number stays one, so that the answer fails.
+    /// Turns logits into probabilities. If any is not a number, all are left as they are, so that the answer fails.
     pub fn activate(&self, named: Map<String, Value>) -> Value {
         let Some(logits) = named.values().map(Value::as_f64).collect::<Option<Vec<_>>>() else { return named.into() };
         named.into_iter().map(|(name, _)| name).zip(self.labelling.probabilities(logits)).collect()
     }
 }
 
-/// A member of a request that has been checked against its task.
+/// A field of a request that has already been validated for its task.
 pub fn member(request: &Request, key: &str) -> Value {
     request.members().get(key).and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default()
 }

@@ -1,4 +1,4 @@
-//! Talking to a server: JSON over HTTP, with its token, its time-out, and patience while it is busy.
+//! A JSON-over-HTTP client, with a bearer token, a timeout, and retries while the server is busy.
 
 use std::sync::Arc;
 use std::thread;
@@ -26,7 +26,7 @@ struct Response {
 /// Why a request got no answer.
 pub enum Stop {
     Refused(String),
-    /// The server replied, and its reply is no answer.
+    /// The server replied, but not with a valid answer.
     Fault(String),
     Failed(Failure),
 }
@@ -53,14 +53,14 @@ impl<'a> Http<'a> {
         let crypto = Arc::new(rustls::crypto::ring::default_provider());
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let tls = tls.unversioned_rustls_crypto_provider(crypto).build();
-        // No redirect and no proxy: the token goes to the named host alone, and so do the questions.
-        // No kept connection either, since one that the server has just closed would fail a sound run.
+        // No redirects and no proxy, so that the token and the requests go only to the given host. No keep-alive
+        // either, because reusing a connection that the server has just closed would fail a healthy run.
         let config = ureq::Agent::config_builder().max_redirects(0).proxy(None).max_idle_connections(0);
         let agent = config.http_status_as_error(false).timeout_global(Some(timeout)).tls_config(tls).build().into();
         Self { server, agent, timeout }
     }
 
-    /// Until the server takes connections, and no longer says that it is loading.
+    /// Waits until the server accepts connections and no longer reports that it is loading.
     pub fn wait_until_ready(&self, longest: Duration) -> Result<()> {
         let began = Instant::now();
         loop {
@@ -72,15 +72,15 @@ impl<'a> Http<'a> {
             };
             if began.elapsed() >= longest {
                 let message = format!("the server was not ready after {} s", longest.as_secs_f64());
-                return Err(Failure::could_not_run(message, "read its log, or raise --wait").with_detail(&why));
+                return Err(Failure::could_not_run(message, "check its log, or raise --wait").with_detail(&why));
             }
             thread::sleep(SHORTEST_PAUSE);
         }
     }
 
-    /// Null where the server has no such page.
+    /// GETs `route`. Returns null if the server has no such endpoint.
     pub fn page(&self, route: &str) -> Result<Value> {
-        let response = self.patiently(route, None)?;
+        let response = self.with_retries(route, None)?;
         match response.status {
             200 => Ok(parse_reply(response.body.as_bytes()).unwrap_or_default()),
             401 => Err(self.unexpected(&response, "GET", route)),
@@ -93,7 +93,7 @@ impl<'a> Http<'a> {
     }
 
     pub fn post_text(&self, route: &str, body: &str) -> HttpResult<Value> {
-        let response = self.patiently(route, Some(body))?;
+        let response = self.with_retries(route, Some(body))?;
         match response.status {
             200 => Ok(parse_reply(response.body.as_bytes()).unwrap_or(Value::String(response.body))),
             status if REFUSALS.contains(&status) => {
@@ -103,31 +103,32 @@ impl<'a> Http<'a> {
         }
     }
 
-    /// For a reply that has not the shape of its API's.
-    pub fn garbled(&self, message: &str, reply: &Value) -> Stop {
+    /// The error for a reply that does not match the API's schema.
+    pub fn malformed(&self, message: &str, reply: &Value) -> Stop {
         let text = reply.as_str().map_or_else(|| reply.to_string(), str::to_owned);
-        let next = "check that the URL names a server of this API, and read its log";
+        let next = "check that the URL points to a server with this API, and see its log";
         Failure::could_not_run(format!("the server's reply {message}"), next).with_detail(&self.excerpt(&text)).into()
     }
 
     fn unexpected(&self, Response { status, body, .. }: &Response, method: &str, route: &str) -> Failure {
         let next = match status {
-            401 | 403 if self.server.token.is_some() => "it did not accept the token: check its value",
+            401 | 403 if self.server.token.is_some() => "the server rejected the token: check its value",
             401 | 403 => "put its token in DRIFTGATE_TOKEN, or name the variable with --token-env",
             404 => "check the URL and --model",
             300..=399 => "redirects are not followed: give the final URL",
-            501 => "start it with the flag for this task",
-            _ => "read the server's log",
+            501 => "start the server with the flag that enables this task",
+            _ => "see the server's log",
         };
-        let message = format!("the server answered HTTP {status} to {method} {}{route}", self.server.base);
+        let message = format!("the server returned HTTP {status} for {method} {}{route}", self.server.base);
         Failure::could_not_run(message, next).with_detail(&self.excerpt(body))
     }
 
-    /// Where the claim is not `needed`, a server that has no such routes, or hangs on them, is still asked its cases.
+    /// The device that the server reports. Unless it is `needed`, missing or hanging endpoints do not stop the run.
     pub fn claimed_device(&self, needed: bool) -> Result<Option<String>> {
         for route in ["/health", "/healthz", "/v1/models"] {
             let short_timeout = self.timeout.min(Duration::from_secs(2));
-            let response = if needed { self.patiently(route, None) } else { self.exchange(route, None, short_timeout) };
+            let response =
+                if needed { self.with_retries(route, None) } else { self.exchange(route, None, short_timeout) };
             let page = match response {
                 Ok(response) if response.status == 200 => parse_reply(response.body.as_bytes()).unwrap_or_default(),
                 Ok(_) => continue,
@@ -175,17 +176,17 @@ impl<'a> Http<'a> {
                 failure(format!("timed out after {} s", timeout.as_secs_f64()), next).of_kind(ProblemKind::Timeout)
             }
             ureq::Error::BodyExceedsLimit(most) => {
-                failure(format!("floods its reply: over {most} bytes"), "check that the URL names the model's server")
+                failure(format!("sent a reply of over {most} bytes"), "check that the URL is the model's server")
             }
             other => failure(
                 format!("is unreachable or dropped the connection: {other}"),
-                "check that it is running, and read its log",
+                "check that it is running, and see its log",
             ),
         })
     }
 
-    /// Waits out a server that is loading or busy, for as long as the time-out allows.
-    fn patiently(&self, route: &str, body: Option<&str>) -> Result<Response> {
+    /// Retries while the server is loading or busy, until the timeout.
+    fn with_retries(&self, route: &str, body: Option<&str>) -> Result<Response> {
         let (began, mut backoff) = (Instant::now(), SHORTEST_PAUSE);
         loop {
             let response = self.exchange(route, body, self.timeout)?;
@@ -196,7 +197,7 @@ impl<'a> Http<'a> {
             if pause > self.timeout.saturating_sub(began.elapsed()) {
                 let (status, limit) = (response.status, self.timeout.as_secs_f64());
                 let message = format!(
-                    "the server still answers {status}, and would not be ready within the time-out of {limit} s"
+                    "the server still returns HTTP {status} and would not be ready within the {limit} s timeout"
                 );
                 let next = "wait until it is ready, lower --jobs, or raise --timeout";
                 return Err(Failure::could_not_run(message, next).with_detail(&self.excerpt(&response.body)));
@@ -211,7 +212,7 @@ impl<'a> Http<'a> {
     }
 }
 
-/// Seconds, or a date.
+/// A `Retry-After` header holds either seconds or a date.
 fn retry_after(value: &str) -> Option<Duration> {
     let date = jiff::fmt::rfc2822::parse(value).ok();
     let until_date = date.map(|date| date.timestamp().duration_since(jiff::Timestamp::now()).as_secs_f64().max(0.0));
@@ -220,26 +221,26 @@ fn retry_after(value: &str) -> Option<Duration> {
 
 #[derive(Clone, Default)]
 pub struct Server {
-    /// Without any route.
+    /// The URL without an API route.
     pub(super) base: String,
     pub(super) token: Option<String>,
-    /// Told from the server's own answers, unless it is given.
+    /// Detected from the server's replies if `None`.
     pub api: Option<Api>,
     pub model: Option<String>,
     pub jobs: usize,
     pub wait: Option<Duration>,
-    /// The most positions of one text to ask, where each takes a request.
+    /// The maximum number of token positions to check per text, for APIs that need one request per position.
     pub positions: usize,
     pub max_length: Option<usize>,
     pub normalize: Option<bool>,
-    /// For `--invariance`: let it use its prompt cache, and fill that first.
+    /// For `--invariance`: enable the server's prompt cache, and warm it first.
     pub warm: bool,
 }
 
 impl Server {
     pub fn at(url: &str, token: Option<String>) -> Result<Self> {
         let uri = url.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-        // The URL is written into every report, so it must hold no secret.
+        // The URL appears in every report, so it must not contain a secret.
         if uri.is_none_or(|uri| uri.query().is_some() || uri.authority().is_none_or(|host| host.as_str().contains('@')))
         {
             let message = "--url must be http(s)://HOST[:PORT][/PATH], with no password or query";

@@ -1,17 +1,17 @@
-//! llama.cpp's `llama-server`. It has no log-probabilities for a prompt, so each position takes a request.
+//! llama.cpp's `llama-server`. It returns no log-probabilities for a prompt, so each token position needs a request.
 
 use std::sync::OnceLock;
 
 use serde_json::{Value, json};
 
-use super::dialect::{Dialect, Route, ServerAnswer, Truncation, by_index, cut_to, no_logprobs, sample, token_ids};
+use super::dialect::{Dialect, Route, ServerAnswer, Truncation, by_index, no_logprobs, sample, token_ids, truncate_to};
 use super::hints::{RequestHints, member};
 use super::http::{Http, HttpResult, Stop};
 use super::openai::{choose_model, for_model};
 use crate::task::{Case, Probabilities, Request, Search, TOP_K, Task, kept_lengths, top_lists};
 use crate::util::{Failure, Result};
 
-/// The score of a document that it failed on.
+/// The score that llama-server gives a document when reranking it fails.
 const FAILED_SCORE: f64 = -1e6;
 
 pub struct LlamaServer<'a> {
@@ -33,7 +33,7 @@ impl<'a> LlamaServer<'a> {
 
     fn post(&self, route: &str, body: Value) -> HttpResult<Value> {
         match self.http.post(route, &for_model(&self.model["id"], body)) {
-            // It refuses a long text with a 500.
+            // llama-server rejects an overlong text with HTTP 500.
             Err(Stop::Failed(Failure { detail: Some(said), .. })) if said.contains("too large to process") => {
                 Err(Stop::Refused(said))
             }
@@ -45,35 +45,36 @@ impl<'a> LlamaServer<'a> {
         Some(self.properties["default_generation_settings"]["n_ctx"].as_u64()? as usize)
     }
 
-    fn tokenize(&self, text: impl Into<Value>, framed: bool) -> HttpResult<Vec<u32>> {
-        let reply = self.post("/tokenize", json!({"content": text.into(), "add_special": framed}))?;
+    fn tokenize(&self, text: impl Into<Value>, special: bool) -> HttpResult<Vec<u32>> {
+        let reply = self.post("/tokenize", json!({"content": text.into(), "add_special": special}))?;
         token_ids(&self.http, &reply["tokens"])
     }
 
-    /// By the server's own template and vocabulary, so that the verdict compares those too.
+    /// Uses the server's own chat template and tokenizer, so that the verdict covers those too.
     fn tokens(&self, request: &Request) -> HttpResult<(Vec<u32>, Option<Truncation>)> {
         let ids = match member(request, "messages") {
             Value::Null => self.tokenize(member(request, "text"), true)?,
-            // The server takes a leading BOS out of a template where its vocabulary adds one.
+            // The server strips the template's leading BOS if the tokenizer adds one, so special tokens stay on.
             messages => {
                 self.tokenize(self.post("/apply-template", json!({"messages": messages}))?["prompt"].take(), true)?
             }
         };
-        cut_to(self.hints.max_length(), ids, |text, framed| self.tokenize(text, framed))
+        truncate_to(self.hints.max_length(), ids, |text, special| self.tokenize(text, special))
     }
 
     fn next_token(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
-        let (ids, cut) = self.tokens(request)?;
-        // It needs room for one token more, which a text that fills its context does not leave.
-        let askable = ids.len() - usize::from(Some(ids.len()) == self.context_length());
-        let chosen = sample(askable, self.http.server.positions);
+        let (ids, truncation) = self.tokens(request)?;
+        // The server needs room to generate one token, so skip the last position of a text that fills the context.
+        let usable = ids.len() - usize::from(Some(ids.len()) == self.context_length());
+        let chosen = sample(usable, self.http.server.positions);
         let list =
-            |position| (position < askable && chosen(position)).then(|| self.likeliest(&ids[..=position])).transpose();
-        Ok(ServerAnswer { reply: top_lists(&ids, (0..ids.len()).map(list).collect::<HttpResult<_>>()?), cut })
+            |position| (position < usable && chosen(position)).then(|| self.top_k(&ids[..=position])).transpose();
+        Ok(ServerAnswer { reply: top_lists(&ids, (0..ids.len()).map(list).collect::<HttpResult<_>>()?), truncation })
     }
 
-    fn likeliest(&self, prompt: &[u32]) -> HttpResult<Probabilities> {
-        // It gives no log-probabilities where it samples half a character. They are those from before any bias.
+    fn top_k(&self, prompt: &[u32]) -> HttpResult<Probabilities> {
+        // The server returns no log-probabilities if it samples part of a character, so force a plain token. The
+        // log-probabilities are computed before the bias is applied.
         if self.plain_token.get().is_none() {
             let _ = self.plain_token.set(self.tokenize("a", false)?.last().copied().unwrap_or(0));
         }
@@ -86,30 +87,33 @@ impl<'a> LlamaServer<'a> {
     }
 
     fn embed(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
-        let (ids, cut) = self.tokens(request)?;
+        let (ids, truncation) = self.tokens(request)?;
         let norm = if self.hints.normalizes() { 2 } else { -1 };
         let reply = self.post("/embedding", json!({"content": ids, "embd_normalize": norm}))?;
         match by_index(&self.http, &reply, "embedding", 1)?[0].as_array().map(Vec::as_slice) {
-            Some([vector]) => ServerAnswer::embedding(request, vector, Some(&ids), cut),
-            _ => Err(Stop::Fault("the server gave no one vector for the text: start it with --pooling".into())),
+            Some([vector]) => ServerAnswer::embedding(request, vector, Some(&ids), truncation),
+            _ => Err(Stop::Fault("the server did not return a single vector: start it with --pooling".into())),
         }
     }
 
     fn rerank(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
         let Search { query, documents } = Search::of(request)?;
-        let mut cut = None;
+        let mut truncation = None;
         let scores = match (self.scores(&query, &documents), self.hints.max_length()) {
-            // This route takes no token ids, and refuses a pair that is too long.
+            // This route does not accept token ids, and rejects a pair that is too long.
             (Err(Stop::Refused(_)), Some(most)) => {
-                cut = Some(Truncation::ByUs(most));
-                documents.iter().map(|document| self.score_cut(&query, document, most)).collect::<HttpResult<_>>()?
+                truncation = Some(Truncation::ByUs(most));
+                documents
+                    .iter()
+                    .map(|document| self.score_truncated(&query, document, most))
+                    .collect::<HttpResult<_>>()?
             }
             (scores, _) => scores?,
         };
         if scores.iter().any(|score| score.as_f64() == Some(FAILED_SCORE)) {
-            return Err(Stop::Fault("the server scored a document -1e6, which means that it failed on it".into()));
+            return Err(Stop::Fault("the server scored a document -1e6, which signals a failure".into()));
         }
-        Ok(ServerAnswer::of(Task::Rerank, request, &json!({"scores": scores}), cut))
+        Ok(ServerAnswer::of(Task::Rerank, request, &json!({"scores": scores}), truncation))
     }
 
     fn scores(&self, query: &str, documents: &[String]) -> HttpResult<Vec<Value>> {
@@ -117,7 +121,7 @@ impl<'a> LlamaServer<'a> {
         by_index(&self.http, &reply["results"], "relevance_score", documents.len())
     }
 
-    fn score_cut(&self, query: &str, document: &str, most: usize) -> HttpResult<Value> {
+    fn score_truncated(&self, query: &str, document: &str, most: usize) -> HttpResult<Value> {
         let smallest =
             self.post("/rerank", json!({"query": "a", "documents": ["a"]}))?["usage"]["prompt_tokens"].as_u64();
         let special = (smallest.unwrap_or(0) as usize).saturating_sub(2 * self.tokenize("a", false)?.len());
@@ -128,7 +132,7 @@ impl<'a> LlamaServer<'a> {
                 return Ok(text.to_owned());
             }
             let reply = self.post("/detokenize", json!({"tokens": ids[..kept]}))?;
-            reply["content"].as_str().map(str::to_owned).ok_or_else(|| self.http.garbled("has no text", &reply))
+            reply["content"].as_str().map(str::to_owned).ok_or_else(|| self.http.malformed("has no text", &reply))
         };
         Ok(self.scores(&start(query, &whole[0], first)?, &[start(document, &whole[1], second)?])?.remove(0))
     }

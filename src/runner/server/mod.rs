@@ -1,4 +1,4 @@
-//! `--url`: telling a server's API, and asking it. One file for each API.
+//! `--url`: detects a server's API and sends it the cases. Each API has its own file.
 
 mod dialect;
 mod hints;
@@ -6,9 +6,9 @@ mod http;
 mod llama_server;
 mod ollama;
 mod openai;
-mod spelling;
 mod systemone;
 mod tei;
+mod token_texts;
 mod vllm;
 
 use std::time::Duration;
@@ -32,7 +32,7 @@ use crate::settings::{Api, Device};
 use crate::task::{Answer, Case, Reply, Task};
 use crate::util::{Failure, Result, some_of};
 
-/// Requests between two updates of the progress bar, for each job.
+/// The number of requests per job between updates of the progress bar.
 const STRIDE: usize = 4;
 
 struct Client<'a, D> {
@@ -52,7 +52,7 @@ pub fn requested(server: &Server, task: Task, api: Option<Api>) -> Observed {
     Observed { runtime, ..Observed::default() }
 }
 
-/// By a page that only that server has.
+/// Detects the API by endpoints that only one kind of server has.
 fn detect(http: &Http) -> Result<Api> {
     let has = |route: &str, key: &str| http.page(route).map(|page| page.pointer(key).is_some());
     if has("/props", "/default_generation_settings")? || has("/props", "/build_info")? {
@@ -78,7 +78,7 @@ pub fn open<'a>(
     let http = Http::new(server, timeout);
     server.wait.map_or(Ok(()), |longest| http.wait_until_ready(longest))?;
     let api = match server.api {
-        // Both serve decision models at that route.
+        // Both serve decision models at `/v1/systemone`.
         None | Some(Api::LlamaServer | Api::Vllm) if task.has_questions() => Api::Systemone,
         given => given.map_or_else(|| detect(&http), Ok)?,
     };
@@ -112,10 +112,10 @@ impl<'a> Connection<'a> {
     ) -> Result<Box<dyn Session + 'a>> {
         let Self { http, api, task, device, mut observed } = self;
         let Some(&route) = routes.iter().find(|(offered, _)| *offered == task) else {
-            let how = if http.server.api.is_some() { "--api names" } else { "by its own answers, the server speaks" };
+            let how = if http.server.api.is_some() { "--api is" } else { "the server was detected as" };
             let offered = some_of(routes.iter().map(|(task, _)| task), 6);
-            let message = format!("{how} {api}, which has no task {task}; its tasks are {offered}");
-            return Err(Failure::usage(message, "name its API with --api, or ask it through a --command"));
+            let message = format!("{how} {api}, which does not support the task {task}; it supports {offered}");
+            return Err(Failure::usage(message, "set the API with --api, or call the server from a --command"));
         };
         let dialect = start(http.clone())?;
         observed.runtime.libraries = as_claims(&http, dialect.claims());
@@ -139,14 +139,14 @@ impl<D: Dialect> Client<'_, D> {
         if self.http.server.warm {
             let _ = send(&self.dialect, case);
         }
-        let ServerAnswer { reply, cut } = match send(&self.dialect, case) {
-            Ok(said) => said,
+        let ServerAnswer { reply, truncation } = match send(&self.dialect, case) {
+            Ok(answer) => answer,
             Err(Stop::Refused(why)) => Reply::Refusal(why).into(),
             Err(Stop::Fault(why)) => Reply::Fault(why).into(),
             Err(Stop::Failed(failure)) => return Err(failure.at(format_args!("case '{}'", case.id))),
         };
-        let cut_by_server = matches!(cut, Some(Truncation::ByServer));
-        Ok((CaseResult { cut_by_server, ..CaseResult::new(case, reply) }, cut))
+        let cut_by_server = matches!(truncation, Some(Truncation::ByServer));
+        Ok((CaseResult { cut_by_server, ..CaseResult::new(case, reply) }, truncation))
     }
 }
 
@@ -158,10 +158,10 @@ impl<D: Dialect> Session for Client<'_, D> {
     fn answer(&mut self, cases: &[Case], results: &mut Vec<CaseResult>, progress: &Progress) -> Result<()> {
         for stride in cases.chunks(self.http.server.jobs * STRIDE) {
             let ask_all = || stride.par_iter().with_max_len(1).map(|case| self.ask(case)).collect::<Result<Vec<_>>>();
-            for (result, cut) in self.jobs.install(ask_all)? {
-                if let Some(Truncation::ByUs(length)) = cut {
+            for (result, truncation) in self.jobs.install(ask_all)? {
+                if let Some(Truncation::ByUs(length)) = truncation {
                     self.observed.runtime.server_settings =
-                        vec![format!("texts cut to {length} tokens before they are sent, as the reference's were")];
+                        vec![format!("texts truncated to {length} tokens before sending, as in the reference")];
                 }
                 results.push(result);
             }

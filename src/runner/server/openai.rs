@@ -1,4 +1,4 @@
-//! Plain `POST /v1/embeddings`, which most servers have. It takes text, and says little of itself.
+//! Plain `POST /v1/embeddings`, which most servers support. It accepts only text, and reports little about the server.
 
 use serde_json::{Value, json};
 
@@ -14,7 +14,7 @@ pub struct OpenAi<'a> {
     model: Value,
 }
 
-/// The entry of `list` whose `key` is `--model`, or else its only one. Null if nothing names a model.
+/// The entry of `list` whose `key` equals `--model`, or else the only entry. Null if there is neither.
 pub fn choose_model(http: &Http, list: &Value, key: &str) -> Result<Value> {
     match (&http.server.model, list.as_array().map_or(&[][..], Vec::as_slice)) {
         (Some(name), _) => Ok(find_model(list, key, name).unwrap_or_else(|| json!({key: name}))),
@@ -22,7 +22,7 @@ pub fn choose_model(http: &Http, list: &Value, key: &str) -> Result<Value> {
         (None, [only]) => Ok(only.clone()),
         (None, several) => Err(Failure::usage(
             format!("the server has several models: {}", some_of(several.iter().map(|entry| &entry[key]), 10)),
-            "name one with --model",
+            "choose one with --model",
         )),
     }
 }
@@ -32,7 +32,7 @@ pub fn find_model(list: &Value, key: &str, name: &str) -> Option<Value> {
     list.as_array()?.iter().find(|entry| entry[key] == name || entry[key] == format!("{name}:latest")).cloned()
 }
 
-/// `body`, naming the model if there is one.
+/// Adds the model's name to `body`, if there is one.
 pub fn for_model(model: &Value, mut body: Value) -> Value {
     if !model.is_null() {
         body["model"] = model.clone();

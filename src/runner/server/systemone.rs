@@ -1,4 +1,4 @@
-//! `POST /v1/systemone`: a decision model, in any server's dialect.
+//! `POST /v1/systemone`: the decision model API, on any server that offers it.
 
 use super::dialect::{Dialect, Route, ServerAnswer};
 use super::http::{Http, HttpResult};
@@ -23,10 +23,10 @@ impl SystemOne<'_> {
     fn ask(&self, case: &Case) -> HttpResult<ServerAnswer> {
         let reply = self.0.post_text(ROUTE, &self.body(&case.request))?;
         if has_error_and_answers(&reply) {
-            return Err(self.0.garbled("has both an error and answers", &reply));
+            return Err(self.0.malformed("has both an error and answers", &reply));
         }
         let answer = read_reply(&case.request, &reply).map(ServerAnswer::from);
-        answer.ok_or_else(|| self.0.garbled("is not JSON with \"answers\"", &reply))
+        answer.ok_or_else(|| self.0.malformed("is not JSON with \"answers\"", &reply))
     }
 }
 

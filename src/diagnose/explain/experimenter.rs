@@ -1,4 +1,4 @@
-//! Running experiments, and the evidence that they leave.
+//! Runs experiments and collects their evidence.
 
 use super::temperature::Fit;
 use super::trials::Change;
@@ -11,7 +11,7 @@ use crate::verdict::{JudgedRun, Reference, distance};
 
 pub struct Experimenter<'a> {
     pub gate: &'a Gate<'a>,
-    /// With the ids of the cases that each was tried on.
+    /// Each trial, with the ids of the cases that it ran on.
     done: Vec<(Vec<String>, Trial)>,
     timings: Vec<(Vec<String>, Timing)>,
 }
@@ -26,7 +26,7 @@ impl<'a> Experimenter<'a> {
         target.local().map_or(target.clone(), |options| target.with_options(change.apply(options)))
     }
 
-    /// One step of a search, which is not worth a row of the report.
+    /// Runs one step of a search, without adding a row to the report.
     pub fn try_quietly(&self, cases: &Reference, change: &Change) -> JudgedRun {
         Gate { target: &self.target(change), reference: cases, ..*self.gate }.run()
     }
@@ -42,7 +42,8 @@ impl<'a> Experimenter<'a> {
         if let Some((_, trial)) = self.done.iter().find(is_the_same) {
             return trial.clone();
         }
-        let what = Some(change.args().join(" ")).filter(|args| !args.is_empty()).unwrap_or("the same again".into());
+        let what =
+            Some(change.args().join(" ")).filter(|args| !args.is_empty()).unwrap_or("the same settings again".into());
         notice(format_args!("trying {what} on {}", count(ids.len(), "case")));
         let trial = Trial { host: self.try_quietly(cases, &change), change };
         self.done.push((ids, trial.clone()));
@@ -107,12 +108,12 @@ impl Trial {
 
 #[derive(Default)]
 pub struct Evidence {
-    /// Only those at which every case passes.
+    /// Empty unless these temperatures make every case pass.
     pub fits: Vec<Fit>,
-    /// The sample again, with nothing changed.
+    /// A second run of the sample, with nothing changed.
     pub again: Option<JudgedRun>,
     pub trials: Vec<Trial>,
-    /// At float32 on the CPU, and at the fitted temperatures: on all cases if that was tried, else on the sample.
+    /// The float32 CPU run at the fitted temperatures: on all cases if that was tried, or else on the sample.
     pub float32: Option<JudgedRun>,
     pub fixed: Option<Trial>,
     pub changed_tensors: Option<Vec<ChangedTensor>>,
@@ -131,7 +132,7 @@ impl Evidence {
         self.trials.iter().any(|trial| trial.change.device.is_none() && trial.host.verdict().passed)
     }
 
-    /// How far a run is from float32 on the same weights.
+    /// The drift that is due to kernels: the distance between a run and float32 on the same weights.
     pub fn kernels(&self, host: &JudgedRun) -> Option<f64> {
         distance(host.run(), self.float32.as_ref()?.run(), Neighbours::NONE).map(|(dp, _)| dp)
     }
