@@ -243,6 +243,9 @@ options! {
         /// Leave the text of the requests out of every output
         #[arg(long, action = SetTrue)]
         pub redact: Toggle,
+        /// Print the statistics, libraries, placement and timing of a pass too
+        #[arg(long, short, action = SetTrue)]
+        pub verbose: Toggle,
     }
 
     // The flags of every command that runs a model.

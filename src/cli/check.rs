@@ -123,7 +123,7 @@ fn run(plans: &[Plan]) -> Result<Outcome> {
     let outputs = &plans[0].merged.options.outputs;
     if plans.iter().any(|plan| plan.merged.options.outputs.as_flags() != outputs.as_flags()) {
         let next = "set them in a [host.CLASS] table or on the command line, or check one --gate at a time";
-        return Err(Failure::usage("the gates are reported together, but their report or redact keys differ", next));
+        return Err(Failure::usage("the gates are reported together, but their output keys differ", next));
     }
     // Even a single gate accepts a folder, so that a script need not know how many gates there are.
     let has_folder = plans[0].merged.gate.is_some() && outputs.report.as_ref().is_some_and(|path| path.is_dir());

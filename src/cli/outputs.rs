@@ -124,7 +124,7 @@ impl Outputs {
             comparisons = comparisons.into_iter().map(|comparison| comparison.with_failure(&failure)).collect();
             let _ = self.reserve(&comparisons, kind);
         }
-        let shown = Screen::show(self.takes_stdout(), |screen| screen.comparisons(&comparisons, false));
+        let shown = Screen::show(self.takes_stdout(), |screen| screen.comparisons(&comparisons, self.verbose.is_on()));
         let outcome = report::outcome(&comparisons);
         shown.map(|()| outcome).or_else(|failure| if outcome > failure.outcome { Ok(outcome) } else { Err(failure) })
     }

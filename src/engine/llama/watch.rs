@@ -91,7 +91,7 @@ fn operation(node: Tensor) -> Operation {
         || node.inputs().next().and_then(Tensor::as_weights).is_some_and(|(name, _)| name.contains("_embd"));
     match node.op() {
         sys::GGML_OP_GET_ROWS if reads_embeddings() => Operation::EmbeddingLookup,
-        op if MATMULS.contains(&op) => Operation::MatmulError,
+        op if MATMULS.contains(&op) => Operation::Matmul,
         op if VIEWS.contains(&op) || ADJUSTMENTS.contains(&op) => Operation::Adjusts,
         _ => Operation::Other,
     }

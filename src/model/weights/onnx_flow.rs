@@ -69,7 +69,7 @@ impl<'a> Walk<'a> {
 fn operation(op: &str) -> Operation {
     match op {
         "Shape" | "Size" => Operation::ReadsShape,
-        _ if is_matmul(op) => Operation::MatmulError,
+        _ if is_matmul(op) => Operation::Matmul,
         _ => Operation::Other,
     }
 }

@@ -15,7 +15,7 @@ pub enum Source {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Operation {
     /// A matmul, a convolution or attention.
-    MatmulError,
+    Matmul,
     /// `Shape` or `Size`, which pass on none of their input's values.
     ReadsShape,
     /// llama.cpp keeps the embedding table on the CPU by design. The table is not counted among the inputs.
@@ -29,7 +29,7 @@ pub enum Operation {
 pub fn classify(operation: Operation, inputs: impl IntoIterator<Item = Source>) -> (Role, Source) {
     match (operation, inputs.into_iter().max().unwrap_or(Source::Inputs)) {
         // Rotary embeddings multiply positions by frequencies, and the result still depends only on positions.
-        (Operation::MatmulError, Source::Inputs) => (Role::Work, Source::Inputs),
+        (Operation::Matmul, Source::Inputs) => (Role::Work, Source::Inputs),
         (Operation::EmbeddingLookup, Source::Inputs) | (Operation::Adjusts, Source::Embeddings) => {
             (Role::Lookup, Source::Embeddings)
         }
@@ -46,8 +46,8 @@ mod tests {
 
     #[test]
     fn a_matmul_is_work_even_with_no_weights() {
-        assert_eq!(classify(MatmulError, [Inputs, Inputs]), (Role::Work, Inputs));
-        assert_eq!(classify(MatmulError, [Embeddings, Inputs]), (Role::Work, Weights));
+        assert_eq!(classify(Matmul, [Inputs, Inputs]), (Role::Work, Inputs));
+        assert_eq!(classify(Matmul, [Embeddings, Inputs]), (Role::Work, Weights));
     }
 
     #[test]
