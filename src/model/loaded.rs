@@ -120,6 +120,12 @@ impl Weights {
         self.tensors().iter().any(|tensor| tensor.is_low_precision() && tensor.bits() < 16)
     }
 
+    pub fn may_compute_in_int8(&self) -> bool {
+        let Self::Onnx { graph, .. } = self else { return false };
+        let has_bytes = graph.tensors.iter().any(|tensor| tensor.element.contains("INT") && tensor.bits() <= 8);
+        has_bytes || graph.quantizes_activations || graph.dequantizes_weights || graph.asks_for_int8
+    }
+
     pub fn baseline(&self) -> Baseline {
         match self {
             Self::Onnx { graph, .. } => Baseline {

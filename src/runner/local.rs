@@ -58,7 +58,10 @@ impl<'a> Local<'a> {
             exact::known_inexactness(options, model, &setup).filter(|_| options.precision > Precision::Fast);
         let observed = Observed {
             caveats: runtime::caveats(options, &setup, started.hardware),
-            runtime: Runtime { partly_exact: known_inexactness.clone(), ..runtime::describe(options, &setup, started) },
+            runtime: Runtime {
+                partly_exact: known_inexactness.clone(),
+                ..runtime::describe(options, model, &setup, started)
+            },
             ..requested(options, model)
         };
         let batching = Batching::of(model, &setup);

@@ -4,9 +4,10 @@ use indexmap::IndexSet;
 
 use super::options::LocalOptions;
 use crate::engine::protocol::{Setup, Started};
+use crate::model::Model;
 use crate::run::{Caveat, CaveatKind, Hardware, Runtime};
 use crate::settings;
-use crate::settings::Device;
+use crate::settings::{Device, Switch};
 
 fn hardware_caveat(device: &Device, hardware: Hardware) -> Option<Caveat> {
     match hardware {
@@ -32,7 +33,7 @@ pub fn caveats(options: &LocalOptions, setup: &Setup, hardware: Hardware) -> Vec
     temperatures.chain(auto).chain(hardware_caveat(&setup.device, hardware)).collect()
 }
 
-pub fn describe(options: &LocalOptions, setup: &Setup, started: Started) -> Runtime {
+pub fn describe(options: &LocalOptions, model: &Model, setup: &Setup, started: Started) -> Runtime {
     let Setup { engine, device, settings, .. } = setup;
     // A set, because the worker and the settings may both set the same variable.
     let mut serve_with: IndexSet<String> =
@@ -40,7 +41,11 @@ pub fn describe(options: &LocalOptions, setup: &Setup, started: Started) -> Runt
     serve_with.extend(settings::library_path_line(&options.cuda_folders(setup)));
     serve_with.extend(started.variables.iter().map(|(name, value)| settings::variable_line(name, Some(value))));
     serve_with.extend(setup.plugin.iter().map(|file| format!("register the plugin {}", file.display())));
-    serve_with.extend(settings.server_lines(*engine, device, &setup.provider_options));
+    let mut relevant = settings.clone();
+    if !model.weights.may_compute_in_int8() {
+        (relevant.int8_activations, relevant.int8_saturation) = (Switch::On, Switch::On);
+    }
+    serve_with.extend(relevant.server_lines(*engine, device, &setup.provider_options));
     let (overridden, mut inherited) = (settings.environment(*engine, device), settings::inherited_variables());
     inherited.retain(|name, _| {
         overridden.iter().all(|(set, _)| set != name)

@@ -111,6 +111,8 @@ fn reports_keep_its_keys_and_their_types() {
     for (name, invocation) in runs {
         let mut old = read_json(released(&format!("runs/{name}.json")));
         drop_miscounted_flips(&mut old);
+        // The release also listed int8 options for a float32 model.
+        old["runtime"]["server_settings"].as_array_mut().unwrap().retain(|line| !line.to_string().contains("session."));
         // This CPU may have fewer than the one that the release ran on.
         old["machine"]["cpu_flags"].as_array_mut().unwrap().truncate(1);
         let mut new =
