@@ -151,6 +151,10 @@ impl Screen {
             }
         }
         self.facts(facts::of_comparison(comparison).into_iter().filter(|(label, _)| in_full || !label.is_detail()));
+        // A folder may hold other weights files, and nobody should take those for checked.
+        let weights = comparison.hosts.iter().filter_map(|host| host.run().package.inferred.get("weights"));
+        let weights = weights.map(|it| (Label::Plain("weights"), format!("{} ({})", it.value, it.from)));
+        self.facts(weights.filter(|_| alone && !in_full));
         for (_, warning) in facts::warnings(comparison) {
             notice(format_args!("warning: {}: {warning}", comparison.title));
         }

@@ -84,7 +84,7 @@ impl Comparison {
             Some(explanation) => self.approval(host, explanation),
             None if self.arguments.is_empty() => Some(explain_elsewhere(host.run())),
             None if host.verdict().scores.failures.is_empty() && host.run().runtime.api.is_some() => Some(
-                "turn off the prompt cache and serve one request at a time, or use a float32 KV cache and higher-precision weights"
+                "serve one request at a time with no prompt cache, or use a float32 KV cache and larger weight types"
                     .into(),
             ),
             None if host.verdict().scores.failures.is_empty() => {

@@ -228,7 +228,7 @@ pub struct Effect {
 impl ModelInfo {
     pub fn table_of_inferred(&self) -> Table {
         let rows = self.inferred.iter().map(|(name, it)| vec![name.clone(), it.value.clone(), it.from.clone()]);
-        Table::new("What was inferred", &["what", "value", "from"], rows)
+        Table::new("Detected configuration", &["setting", "value", "source"], rows)
     }
 }
 

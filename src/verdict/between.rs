@@ -19,7 +19,7 @@ fn differences_of_kind(runs: &[&Run], wanted: impl Fn(FactKind) -> bool) -> Inde
     let mut differences = IndexMap::new();
     for (name, kind) in kinds.into_iter().filter(|(_, kind)| wanted(*kind)) {
         let stated = || facts.iter().map(|facts| facts.get(name));
-        // A run that does not state a fact does not contradict it; but a GPU or a variable is stated wherever there is one.
+        // A missing fact is not a difference, except for a GPU or a variable: those are always stated when present.
         let counts = |fact: &Option<&Fact>| fact.is_some() || matches!(kind, FactKind::Gpu | FactKind::Variable);
         if stated().filter(counts).map(|fact| Some(&fact?.value)).collect::<HashSet<_>>().len() > 1 {
             differences.insert(name.clone(), stated().map(|it| it.map(Fact::to_string).unwrap_or_default()).collect());

@@ -82,6 +82,7 @@ impl JudgedRun {
         let (Words { unit, drift, .. }, most) = (self.run.task.words(), scientific(max_abs_dp));
         let (figures, refusals) = match self.run.task.has_questions() {
             true => (format!("questions {questions}, max {drift} {most}, argmax {agree}/{total}"), "errors"),
+            false if questions == 0 => ("no answers could be compared".to_owned(), "refusals"),
             false => (format!("{}, max {drift} {most}", count(questions, unit)), "refusals"),
         };
         let refusals = if expected > 0 { format!(", {refusals} matched {matched}/{expected}") } else { String::new() };
@@ -185,7 +186,7 @@ fn caveats(run: &Run, reference: Option<&Reference>, policy: &Policy, scores: &S
     if let unasked @ 1.. = scores.judged.iter().map(|case| case.unasked).sum::<usize>() {
         let (asked, total) = (scores.questions, scores.questions + unasked);
         all.push(CaveatKind::Unasked.because(format!(
-            "only {asked} of {total} answers were checked: the rest exceed --positions, or this server cannot return them"
+            "only {asked} of {total} answers were checked: --positions or the server's API limits the rest"
         )));
     }
     run.caveats.and(all)

@@ -77,7 +77,7 @@ pub fn describe_placement(placement: &Placement) -> String {
     let elsewhere = [
         (Role::Shape, "on the CPU for shapes, masks and positions"),
         (Role::Lookup, "on the CPU for the embedding lookup"),
-        (Role::Work, "on another device"),
+        (Role::Work, "doing the model's work elsewhere"),
     ];
     for (role, what) in elsewhere {
         if let (total @ 1.., ops) = tally(placement.with_role(role, false), 5) {
@@ -143,11 +143,11 @@ mod tests {
         }
         let partial: Placement = fixture("run-vulkan-layer-on-cpu");
         let every_op: Vec<String> = partial.nodes.iter().map(|group| group.op.clone()).collect();
-        assert!(partial.judge(&every_op).unwrap().message.starts_with("layers were left off Vulkan0"));
+        assert!(partial.judge(&every_op).unwrap().message.starts_with("some layers were not offloaded to Vulkan0"));
     }
 
     #[test]
-    fn a_sound_cuda_run_keeps_its_shape_nodes_on_the_cpu() {
+    fn a_healthy_cuda_run_keeps_its_shape_nodes_on_the_cpu() {
         let placement = from_profile("ort-cuda-sound", "CUDA");
         assert_eq!(placement.judge(&[]), None);
         assert!(

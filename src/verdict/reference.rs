@@ -140,16 +140,16 @@ impl Reference {
     pub fn reduced_precision(&self) -> Option<String> {
         let Run { runtime, package, .. } = &self.run;
         if runtime.target == TargetKind::Local {
-            let narrow = package.weight_types.iter().any(|kind| kind != "F32")
+            let is_reduced = package.weight_types.iter().any(|kind| kind != "F32")
                 || runtime.setting(Key::KvCache) == Some(CacheType::F16);
             let rounds =
-                runtime.precision == Some(Precision::Fast) && (narrow || runtime.device() != Some(Device::Cpu));
+                runtime.precision == Some(Precision::Fast) && (is_reduced || runtime.device() != Some(Device::Cpu));
             return (rounds || runtime.partly_exact.is_some())
                 .then(|| format!("{} on {} weights", runtime.backend, package.weight_types.join(", ")));
         }
         let telling = runtime.libraries.iter().filter(|(name, value)| {
-            let narrow_type = name.contains("dtype") && !["32", "64"].iter().any(|bits| value.contains(bits));
-            narrow_type || name.starts_with("llama_cpp") || name.starts_with("llama.cpp") || name.contains("quantiz")
+            let is_reduced = name.contains("dtype") && !["32", "64"].iter().any(|bits| value.contains(bits));
+            is_reduced || name.starts_with("llama_cpp") || name.starts_with("llama.cpp") || name.contains("quantiz")
         });
         Some(some_of(telling.map(|(name, value)| format!("{name} {value}")), 3)).filter(|text| !text.is_empty())
     }

@@ -112,7 +112,7 @@ fn fault_when_padded(expected: &CaseResult, padded: &PaddedAnswer, rules: &Rules
         None => "is not finite".to_owned(),
     };
     Some(format!(
-        "in a padded batch, '{}' {fault}: the graph may ignore its attention mask (use --set batch=row if you never pad)",
+        "in a padded batch, '{}' {fault}: the graph may ignore its attention mask (if you never pad: --set batch=row)",
         padded.question
     ))
 }

@@ -19,7 +19,7 @@ fn causes(faulty: &Folder, name: &str) -> (String, String) {
 fn other_pooling() {
     let folder = Folder::copy_of(model("embed"));
     folder.write("1_Pooling/config.json", r#"{"pooling_mode": "cls"}"#);
-    check(&folder, "embed").exits(1).says("Nearest neighbours that changed").says("cosine least 0.");
+    check(&folder, "embed").exits(1).says("Nearest neighbours that changed").says("cosine similarity min 0.");
     let (kind, evidence) = causes(&folder, "embed");
     assert!(kind == "pooling" && evidence.contains("pooling mean → cls"), "{evidence}");
     check(&folder, "embed").args(&["--pooling", "mean"]).exits(0);
@@ -29,7 +29,7 @@ fn other_pooling() {
 fn lost_normalizing() {
     let folder = Folder::copy_of(model("embed"));
     folder.edit("modules.json", |modules| _ = modules.as_array_mut().unwrap().pop());
-    check(&folder, "embed").exits(1).says("only their lengths differ");
+    check(&folder, "embed").exits(1).says("only in length");
 }
 
 #[test]
@@ -52,7 +52,7 @@ fn another_truncation_length() {
     assert!(causes(&folder, "embed").1.contains("max length 48 → 64"));
     for name in ["tag", "next-token", "next-token.gguf"] {
         let shorter = check(&model(name), name.trim_end_matches(".gguf")).args(&["--max-length", "60"]);
-        shorter.exits(1).says("has 60 tokens here, and 64 in the reference");
+        shorter.exits(1).says("60 tokens, expected 64");
     }
     check(&model("tag"), "tag").args(&["--max-length", "65"]).exits(4).says("exceeds the model's 64 positions");
     check(&model("tag"), "tag").args(&["--max-length", "2"]).exits(4).says("leaves no room");
@@ -71,13 +71,17 @@ fn a_changed_tensor_or_a_nan() {
     check(&changed_gguf("changed-tensor"), "next-token")
         .exits(1)
         .says("KL divergence mean")
-        .says("the worst token is in");
+        .says("the largest drift is in");
 }
 
 #[test]
 fn a_vocabulary_that_splits_otherwise() {
     let folder = changed_gguf("other-merges");
-    check(&folder, "next-token").exits(1).says("the text is split otherwise: token ").says("in the reference");
+    check(&folder, "next-token")
+        .exits(1)
+        .says("tokenized differently: token ")
+        .says("; got \"")
+        .says("; the reference has \"");
     assert_eq!(
         gate!("explain", folder, "--reference", reference("next-token")).report(1)["causes"][0]["kind"],
         "tokens"
@@ -91,7 +95,7 @@ fn a_split_gguf_is_read_whole_and_a_missing_shard_is_named() {
     let recorded = whole.save("recorded.json", 0, gate!("record", whole.join("model.gguf")));
     let widened = gate!("check", shard(1), "--reference", recorded, "--precision", "float32", "--tolerance", "0");
     assert_eq!(widened.report(0)["package"]["files"].as_object().unwrap().len(), 3);
-    check(&folder, "next-token").exits(0).says("of 3 files");
+    check(&folder, "next-token").arg("--verbose").exits(0).says("over 3 files");
 
     check(&shard(2), "next-token").exits(4).says("is not the first shard").says("model-00001-of-00003.gguf");
     check(&folder.write("blob.gguf", fs::read(shard(1)).unwrap()), "next-token")
@@ -131,11 +135,11 @@ fn any_changed_file_changes_the_digest() {
     let report = check(&folder, "embed").report(0);
     let digest = report["package"]["manifest_sha256"].as_str().unwrap();
     let pinned = |folder: &Folder| check(folder, "embed").args(&["--expect-sha256", digest]);
-    pinned(&Folder::copy_of(&*folder)).exits(0).says(digest);
+    pinned(&Folder::copy_of(&*folder)).arg("--verbose").exits(0).says(digest);
     let files = ["onnx/model.onnx_data", "config.json", "tokenizer.json", "tokenizer_config.json", "modules.json"];
     for name in files.into_iter().chain(["1_Pooling/config.json", "sentence_bert_config.json"]) {
         let copy = Folder::copy_of(&*folder);
         copy.write(name, [fs::read(copy.join(name)).unwrap(), b" ".into()].concat());
-        pinned(&copy).exits(4).says("not the package that was meant");
+        pinned(&copy).exits(4).says("not the expected model");
     }
 }

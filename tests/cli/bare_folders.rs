@@ -19,7 +19,11 @@ fn a_graph_is_fed_by_its_own_names_and_types() {
     ] {
         check(&changed_folder(kind, name), name).args(&["--tolerance", "1e-5", "--invariance"]).exits(0);
     }
-    check(&changed_folder("half-output", "embed"), "embed").args(&["--tolerance", "1e-3"]).exits(0).says("half (F16)");
+    check(&changed_folder("half-output", "embed"), "embed")
+        .args(&["--tolerance", "1e-3"])
+        .arg("-v")
+        .exits(0)
+        .says("half (F16)");
     check(&changed_folder("unknown-input", "tag"), "tag").exits(4).says("pixel_values");
     check(&model("embed"), "classify")
         .args(&["--task", "classify"])
@@ -80,7 +84,7 @@ fn what_the_files_do_not_say_is_asked_for_by_its_flag() {
     folder.edit("config.json", |config| config["max_position_embeddings"] = json!(null));
     let flags = ["--task", "embed", "--pooling", "mean", "--max-length", "48"];
     for given in [0, 2, 4] {
-        check(&folder, "embed").args(&flags[..given]).exits(4).says(&format!("give {}", flags[given]));
+        check(&folder, "embed").args(&flags[..given]).exits(4).says(&format!("pass {}", flags[given]));
     }
     check(&folder, "embed").args(&flags).exits(0).says("the lengths of the reference's vectors");
     check(&folder, "embed").args(&flags).args(&["--normalize", "false"]).exits(1);
@@ -99,7 +103,7 @@ fn a_module_or_a_pooling_that_only_the_graph_can_apply_is_not_skipped() {
     folder.edit("modules.json", |modules| modules.as_array_mut().unwrap().insert(2, json!({"type": "models.Dense"})));
     check(&folder, "embed").exits(4).says("a Dense module");
     change("pools-itself", folder.join("onnx/model.onnx"));
-    gate!("check", folder, "--reference", by_cls, "--tolerance", "1e-5").exits(0).says("by the graph");
+    gate!("check", folder, "--reference", by_cls, "--tolerance", "1e-5").arg("-v").exits(0).says("by the graph");
 }
 
 #[test]
@@ -120,7 +124,7 @@ fn in_a_folder_of_models_each_is_checked_or_named() {
     }
     symlink(ENCODER, models.join("router")).unwrap();
     models.write("notes.txt", "");
-    gate!("check", models, "--against-float32").exits(0).says("5 of 5 packages passed").says("notes.txt");
+    gate!("check", models, "--against-float32").exits(0).says("5 of 5 models passed").says("notes.txt");
     models.write("cut.gguf", "GGUF");
     gate!("check", models, "--against-float32").exits(4).says("failed: cut.gguf");
 

@@ -36,7 +36,7 @@ fn a_budget_narrows_and_binds_at_its_edge() {
     let report = moved(2).report(0);
     assert_eq!(report["budget"]["over_tolerance"], json!({"spent": 2, "allowed": 2}));
     assert!(report["narrowed"].to_string().contains("--quantile 0.9") && report["compatible"] == false);
-    moved(3).exits(1).says("3 past the tolerance, of 2 allowed");
+    moved(3).exits(1).says("3 past the tolerance (2 allowed)");
 
     let flipped = |count: usize| answering(&reference, &format!("same - 0.2 * (n < {count})"));
     let both = ["--quantile", "0.5", "--max-flip-rate", "0.05"];
@@ -82,7 +82,7 @@ fn a_threshold_holds_for_its_own_question_or_label_even_when_redacted() {
     let at = |threshold: &str| answering(&reference, "same + 0.008").args(&["--threshold", threshold]);
     at("yes=0.604").exits(1).says("yes crossed 0.604");
     at("no=0.604").exits(0);
-    at("Yes=0.604").exits(2).says("names no question and no label").says("no, yes");
+    at("Yes=0.604").exits(2).says("matches no question or label").says("no, yes");
 
     let flatter = ["--set", "temperature.choice=3", "--set", "temperature.noul=3"];
     let crossings = |threshold: &str, more: &[&str]| -> Value {

@@ -33,7 +33,7 @@ fn a_reference_s_narrowing_is_inherited_once_and_passed_on() {
     assert_eq!(read_json(&second)["narrowed"], inherited);
     assert_eq!(gate!("diff", first, second).report(0)["hosts"][0]["narrowed"], inherited);
     assert_eq!(gate!("check", ENCODER, "--reference", second).report(0)["narrowed"], inherited);
-    gate!("check", ENCODER, "--reference", first).exits(0).never_says("every recorded question");
+    gate!("check", ENCODER, "--reference", first).exits(0).never_says("the answers match");
 }
 
 #[test]
@@ -48,7 +48,7 @@ fn auto_rounding_and_unverified_weights_are_narrowings() {
 
     let (url, requests) = (noul_server(|_| 0.25), runs.write("requests.jsonl", noul_request("a")));
     let reference = runs.save("reference.json", 0, gate!("record", "--url", url, "--requests", requests));
-    assert!(narrowed(gate!("check", "--url", url, "--reference", reference)).contains("rounded answers"));
+    assert!(narrowed(gate!("check", "--url", url, "--reference", reference)).contains("answers are rounded"));
 }
 
 #[test]
@@ -56,7 +56,9 @@ fn a_reference_that_a_constant_would_pass_or_that_mostly_refuses_is_called_weak(
     let (folder, url) = (Folder::new(), noul_server(|_| 0.712_345_678));
     let requests = folder.write("requests.jsonl", ["a", "b", "c"].map(noul_request).concat());
     let reference = folder.join("reference.json");
-    gate!("record", "--url", url, "--requests", requests, "-o", reference).exits(0).says("warning: a weak reference");
+    gate!("record", "--url", url, "--requests", requests, "-o", reference)
+        .exits(0)
+        .says("warning: the reference is weak");
     assert!(narrowed(gate!("check", "--url", url, "--reference", reference)).contains("a weak reference"));
     assert_eq!(narrowed(gate!("check", ENCODER, "--tolerance", "0.001")), "[]");
 
@@ -88,7 +90,7 @@ fn copies_of_a_request_count_once_and_a_forgiven_flip_still_counts() {
     let requests = folder.write("requests.jsonl", noul_request("same").repeat(200));
     let url = noul_server(|_| 0.501_234_567);
     let reference = folder.save("reference.json", 0, gate!("record", "--url", url, "--requests", requests));
-    gate!("check", "--url", url, "--reference", reference).exits(0).says("0 of 1 flipped");
+    gate!("check", "--url", url, "--reference", reference).arg("-v").exits(0).says("0 of 1 decision changed");
     let flipped = noul_server(|_| 0.498_765_432);
     gate!("check", "--url", flipped, "--reference", reference, "--tie-margin", "0.05").exits(0).says("1 of 1 flipped");
 }

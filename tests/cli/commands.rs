@@ -44,13 +44,13 @@ fn narrow_or_partly_rounded_replies_are_compared_and_warnings_are_shown() {
         let runs = Folder::new();
         gate!("diff", ENCODER, runs.save("run.json", 0, check(mode))).exits(0);
     }
-    check("warns").exits(0).says("the command said: Some weights were newly initialized");
+    check("warns").exits(0).says("the command's stderr: Some weights were newly initialized");
     check("warns").arg("--redact").exits(0).never_says("newly initialized");
 }
 
 #[test]
 fn a_device_must_be_claimed() {
-    gate!("check", ENCODER, "--command", replay("faithful"), "--device", "cpu").exits(0).says("by its own claim");
+    gate!("check", ENCODER, "--command", replay("faithful"), "--device", "cpu").exits(0).says("claims to run on cpu");
     gate!("check", ENCODER, "--command", replay("faithful"), "--device", "cuda").exits(3).says("runs on 'cpu'");
     gate!("check", ENCODER, "--command", replay("anonymous"), "--device", "cpu").exits(3).says("does not report");
 }

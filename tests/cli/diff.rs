@@ -10,7 +10,7 @@ fn saved_runs_are_judged_again_with_no_runtime() {
     runs.save("b.json", 1, gate!("check", quantized, "--label", "quantized", "--tolerance", "1e-3"));
     let diff =
         |tolerance: &str| gate!("diff", reference, runs, "--tolerance", tolerance).env("ORT_DYLIB_PATH", "/missing.so");
-    diff("0.1").exits(0).says("quantized: the weights are not those");
+    diff("0.1").exits(0).says("quantized: the weights differ");
     let report = diff("1e-3").report(1);
     assert_eq!([&report["hosts"][0]["passed"], &report["hosts"][1]["passed"]], [true, false]);
     assert_eq!(report["differences"]["weight types"], json!(["F32", "Q8_0"]));
@@ -35,7 +35,7 @@ fn token_hashes_tell_asked_differently_from_computed_differently() {
         folder.save("before.json", 0, gate!("record", ENCODER)),
         folder.save("after.json", 0, gate!("record", reworded)),
     );
-    gate!("diff", before, after).exits(1).says("83 questions had other token ids").says("template");
+    gate!("diff", before, after).exits(1).says("83 questions had different token ids").says("template");
 }
 
 #[test]
@@ -90,7 +90,7 @@ fn a_report_of_noulxp_gets_a_row_with_its_own_verdict() {
     let folder = Folder::new();
     let (ours, theirs) = (folder.save("ours.json", 0, gate!("check", ENCODER)), folder.join("theirs.json"));
     succeed(tool("noulxp").args(["check", ENCODER, "--threads", "1", "--report"]).arg(&theirs));
-    gate!("diff", ENCODER, ours, theirs).exits(0).says("all 2 runs passed").says("the verdict of noulxp 0.5.0");
+    gate!("diff", ENCODER, ours, theirs).exits(0).says("all 2 runs passed").says("noulxp 0.5.0's own verdict");
     gate!("diff", theirs, theirs).exits(0);
     gate!("diff", ENCODER, theirs, "--tolerance", "1e-9").exits(1);
     gate!("diff", ENCODER, theirs, "--threshold", "0.9").exits(5).says("cannot be judged");

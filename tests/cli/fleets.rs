@@ -131,9 +131,9 @@ fn only_diff_s_own_flags_excuse_a_fallback() {
 fn an_edited_run_does_not_pass_on_its_word() {
     type Edit = fn(&mut Value);
     let edits: [(Edit, i32, &str); 5] = [
-        (|run| run["runtime"]["device"] = "cuda:0".into(), 3, "its evidence is of CPU"),
-        (|run| run["runtime"]["probe_error"] = 0.5.into(), 3, "probe of exact was off"),
-        (|run| run["runtime"]["decimals"] = 2.into(), 4, "a local run is not rounded"),
+        (|run| run["runtime"]["device"] = "cuda:0".into(), 3, "evidence shows CPU"),
+        (|run| run["runtime"]["probe_error"] = 0.5.into(), 3, "failed the float32 matmul self-test"),
+        (|run| run["runtime"]["decimals"] = 2.into(), 4, "never rounded"),
         (|run| (run["runtime"]["decimals"], run["runtime"]["target"]) = (2.into(), "url".into()), 4, "they have more"),
         (
             |run| {
@@ -141,7 +141,7 @@ fn an_edited_run_does_not_pass_on_its_word() {
                 run["runtime"]["precision"] = "exact".into();
             },
             3,
-            "has no probe",
+            "has no self-test result",
         ),
     ];
     for (edit, code, words) in edits {
@@ -156,7 +156,7 @@ fn a_host_that_failed_only_its_own_policy_stays_red_on_request() {
     let runs = Folder::new();
     runs.save("strict.json", 1, gate!("check", ENCODER, "--tolerance", "0"));
     gate!("diff", ENCODER, runs).exits(0);
-    gate!("diff", ENCODER, runs, "--keep-failures").exits(1).says("failed its own check");
+    gate!("diff", ENCODER, runs, "--keep-failures").exits(1).says("failed its original check");
 }
 
 #[test]

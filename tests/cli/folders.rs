@@ -20,7 +20,7 @@ fn a_nested_package_is_checked_and_a_failing_one_is_named() {
     fs::create_dir(models.join("team")).unwrap();
     symlink(&*noisy, models.join("team/router")).unwrap();
     symlink(&*models, models.join("team/loop")).unwrap();
-    gate!("check", models, "--report", reports).exits(1).says("1 of 2 packages passed; failed: team/router");
+    gate!("check", models, "--report", reports).exits(1).says("1 of 2 models passed; failed: team/router");
     assert_eq!(read_json(reports.join("team/router.json"))["passed"], false);
     gate!("validate", models).exits(0).says("team/router");
 }

@@ -61,7 +61,7 @@ fn the_command_line_outranks_a_gates_host_then_the_host_then_the_gate() {
 
     let elsewhere =
         gate!("check", "--config", folder.join("driftgate.toml"), "--report", folder.join("runs"), "--host", "strict");
-    elsewhere.exits(0).says("PASS  triage").says("PASS  search").says("threshold refund=0.9");
+    elsewhere.arg("--verbose").exits(0).says("PASS  triage").says("PASS  search").says("threshold refund=0.9");
     let run = read_json(folder.join("runs/search.json"));
     assert_eq!([&run["gate"], &run["host_class"], &run["runtime"]["precision"]], ["search", "strict", "exact"]);
     for saved in ways_to_save(GATES) {
@@ -123,7 +123,7 @@ fn a_fleet_of_several_classes_gets_one_report_and_each_is_held_to_its_own() {
 
     let diff = || folder.run("diff --config driftgate.toml runs");
     folder.run("check --gate search --label b --host strict --precision fast --report runs/b").exits(0);
-    diff().exits(3).says("--precision exact was asked for");
+    diff().exits(3).says("--precision exact was requested");
     fs::remove_dir_all(folder.join("runs/b")).unwrap();
     fs::remove_file(folder.join("runs/a/search.json")).unwrap();
     diff().exits(5).says("no run of this gate");
@@ -182,7 +182,7 @@ fn renew_shows_what_changed_and_replaces_the_reference_only_when_asked() {
     assert_eq!(read(folder.join("old.json")), old);
 
     folder.run("renew --accept").exits(0).says("RENEWED");
-    folder.run("check --device cpu").exits(0).says("cases 20/20").says("no rate for the traffic");
+    folder.run("check --device cpu -v").exits(0).says("cases 20/20").says("not the flip rate of your traffic");
     folder.run("explain embed --reference old.json").exits(1).says("1 tensor changed");
 }
 

@@ -83,9 +83,9 @@ fn a_fusion_that_exposing_undoes_is_found_by_halving_and_drawn() {
 fn other_weights_are_traced_only_against_an_original_of_their_format() {
     let noisy = Folder::derived("noisy-weights", ENCODER);
     gate!("explain", noisy, "--layers").exits(1).says("To compare weights, add --against ORIGINAL");
-    gate!("explain", noisy, "--layers", "--against", ENCODER).exits(1).says("in layer 0, which reads blocks.0.attn_");
+    gate!("explain", noisy, "--layers", "--against", ENCODER).exits(1).says("in layer 0, which uses blocks.0.attn_");
     gate!("explain", noisy, "--against", CAUSAL).exits(4).says("a different format or task");
     gate!("explain", noisy, "--against", noisy.join("missing")).exits(4);
     let nan = Folder::derived("nan-weight", CAUSAL);
-    gate!("explain", nan, "--layers", "--against", CAUSAL).exits(1).says("which reads output_norm.weight");
+    gate!("explain", nan, "--layers", "--against", CAUSAL).exits(1).says("which uses output_norm.weight");
 }

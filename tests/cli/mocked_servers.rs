@@ -41,7 +41,7 @@ fn vllm_gives_pytorchs_answers_for_every_task() {
 fn tei_gives_pytorchs_answers_though_it_sorts_them_by_score() {
     for name in ["classify", "multi-label", "embed"] {
         let server = served("tei", name, "");
-        server.check(&reference(name)).args(&TIGHT).args(&NOT_EMPTY).exits(0).says("model type float16");
+        server.check(&reference(name)).args(&TIGHT).args(&NOT_EMPTY).arg("-v").exits(0).says("model type float16");
         server.check(&reference(name)).exits(1).says("cannot be empty");
     }
     let reranker = served("tei", "rerank", "");
@@ -81,7 +81,7 @@ fn a_vector_of_zeros_fails_and_is_never_recorded() {
 #[test]
 fn a_server_that_cuts_texts_short_is_told_by_which_texts_fail() {
     let silent = mock("openai", "embed", 40, "");
-    silent.check(&reference("embed")).args(&NOT_EMPTY).exits(1).says("most likely cut at another length");
+    silent.check(&reference("embed")).args(&NOT_EMPTY).exits(1).says("silently truncated at a different length");
     let tei = mock("tei", "embed", 40, "");
     tei.check(&reference("embed")).args(&NOT_EMPTY).exits(1).says("as too long, and just those fail");
     gate!("explain", "--reference", reference("embed"), "--url", tei.url)
@@ -94,10 +94,10 @@ fn a_server_that_cuts_texts_short_is_told_by_which_texts_fail() {
 fn results_are_matched_by_their_index_alone() {
     let with = |fault: &str, code: i32| against(&served("vllm", "rerank", fault), "rerank").args(&TIGHT).exits(code);
     with("reply['results'].reverse()", 0);
-    with("for index, it in enumerate(reply['results']): it['index'] = index", 1).says("in another order");
+    with("for index, it in enumerate(reply['results']): it['index'] = index", 1).says("in a different order");
     with("for it in reply['results']: del it['index']", 1).says("index, null, is missing, repeated or out of range");
     with("reply['results'].pop()", 1).says("no result for input");
-    with("reply['results'][0]['relevance_score'] += 1", 1).never_says("in another order");
+    with("reply['results'][0]['relevance_score'] += 1", 1).never_says("in a different order");
     let swapped = "if route == '/classify': reply['data'][0]['probs'].reverse()";
     against(&served("vllm", "classify", swapped), "classify").exits(1).says("does not match the model's label order");
 }

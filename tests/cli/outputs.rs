@@ -154,6 +154,15 @@ fn every_report_opens_in_plain_words_and_shows_a_flipped_case_with_its_text() {
         assert!(place(&changed).max(place("percentage points")).max(place("Do not deploy")) < place("max |dp|"));
         assert!(place("Decisions that changed") > 0 && place(&words) > 0);
     }
-    gate!("check", ENCODER).exits(0).says("None of 83 decisions changed.").says("There is nothing to do.");
+    gate!("check", ENCODER).exits(0).says("None of 83 decisions changed.").never_says("Do not deploy");
     gate!("check", ENCODER, "--device", "cuda").exits(3).says("none of its answers counts");
+}
+
+#[test]
+fn a_pass_is_short_but_shows_its_caveats_and_how_it_ran() {
+    let check = || gate!("check", ENCODER, "--precision", "exact", "--tolerance", "0.05");
+    let short = check().exits(0).says("caveat      --tolerance 0.05").says("ran on      cpu").says("serve with");
+    let short = short.says("one sequence at a time").never_says("placement").never_says("session.");
+    assert!(short.stdout.lines().count() <= 10, "{}", short.stdout);
+    check().arg("--verbose").exits(0).says("placement").says("policy").says("p99");
 }

@@ -97,7 +97,7 @@ fn a_folder_of_packages_passes_over_none() {
     std::os::unix::fs::symlink(ENCODER, all.join("sound")).unwrap();
     fs::create_dir(all.join("manifest-lost")).unwrap();
     all.write("manifest-lost/model.gguf", "");
-    gate!("check", all, "--report", reports).exits(4).says("1 of 2 packages passed");
+    gate!("check", all, "--report", reports).exits(4).says("1 of 2 models passed");
     assert_eq!(
         ["sound.json", "manifest-lost.json"].map(|name| read_json(reports.join(name))["passed"] == true),
         [true, false]

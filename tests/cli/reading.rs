@@ -105,8 +105,8 @@ fn the_guard_fires_with_flash_attention_and_every_row_is_then_read_alone() {
 #[test]
 fn serving_settings_run_and_are_recorded() {
     let ways: [(&str, &[&str], &str); 6] = [
-        (CAUSAL, &["--batch-rows", "4"], "up to 4 rows"),
-        (CAUSAL, &["--batch-rows", "4", "--batch-cache", "per-row"], "up to 4 rows"),
+        (CAUSAL, &["--batch-rows", "4"], "up to 4 sequences"),
+        (CAUSAL, &["--batch-rows", "4", "--batch-cache", "per-row"], "up to 4 sequences"),
         (CAUSAL, &["--set", "logit_rows=32"], "last 32 tokens"),
         (ENCODER, &["--set", "batch=request"], "padded batches of up to"),
         (ENCODER, &["--set", "shapes=fixed"], "fixed shape"),

@@ -31,7 +31,7 @@ fn llama_server_gives_pytorchs_next_tokens_and_other_weights_fail() {
     // Every position but the last of each text that fills the context.
     assert_eq!(report["questions"], 806);
     assert!(report["runtime"]["libraries"]["model"].as_str().unwrap().ends_with("next-token.gguf"));
-    right.check(&reference("next-token")).args(&["--positions", "4"]).exits(0).says("a sample: ");
+    right.check(&reference("next-token")).args(&["--positions", "4"]).exits(0).says("answers were checked");
     right.check(&reference("next-token")).args(&["--device", "cuda"]).exits(3);
 
     let wrong = llama_server(&other, &[]);
@@ -45,7 +45,7 @@ fn llama_server_gives_pytorchs_next_tokens_and_other_weights_fail() {
 fn a_servers_own_vocabulary_is_compared() {
     let folder = changed_gguf("other-merges");
     let server = llama_server(&folder.join("model.gguf"), &[]);
-    server.check(&reference("next-token")).args(&["--positions", "2"]).exits(1).says("split");
+    server.check(&reference("next-token")).args(&["--positions", "2"]).exits(1).says("tokenized");
 }
 
 #[test]
@@ -171,7 +171,7 @@ fn only_a_model_that_ollama_has_wholly_on_the_gpu_passes_as_on_it() {
         gate!("check", "--reference", reference("embed"), "--url", with_share_on_gpu(&server, share))
             .args(&["--tag", "short", "--device", device])
     };
-    check(1.0, "cuda").exits(0).says("on gpu by its own claim");
+    check(1.0, "cuda").exits(0).says("claims to run on gpu");
     check(0.999, "cuda").exits(3).says("has 99% of the model on the GPU");
     check(1.0, "cpu").exits(3).says("has 100% of the model on the GPU");
 }

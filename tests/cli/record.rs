@@ -31,7 +31,7 @@ fn narrow_weights_are_widened_before_they_are_read() {
     let (bf16, folder) = (Folder::derived("bf16", CAUSAL), Folder::new());
     let (widened, reference) = (Folder::derived("f32", bf16.to_str().unwrap()), folder.join("reference.json"));
     gate!("record", bf16, "--output", reference).exits(0).says("converting the weights to F32 needs");
-    gate!("check", widened, "--reference", reference, "--tolerance", "0").exits(0).says("the weights are not those");
+    gate!("check", widened, "--reference", reference, "--tolerance", "0").exits(0).says("the weights differ");
     gate!("check", bf16, "--reference", reference, "--tolerance", "1e-4").exits(1);
 }
 
@@ -97,7 +97,7 @@ fn an_old_reference_is_lost_only_to_force_and_a_sound_run() {
     gate!("record", ENCODER, "--output", old, "--force").exits(0);
     gate!("record", ENCODER, "--output", old, "--force", "--requests", old).exits(2).says("is an input");
     gate!("check", ENCODER, "--reference", old, "--report", old).exits(2);
-    gate!("check", ENCODER, "--reference", old).exits(0).says("cannot reveal a faulty export");
+    gate!("check", ENCODER, "--reference", old).arg("-v").exits(0).says("cannot reveal a faulty export");
 }
 
 #[test]

@@ -49,7 +49,7 @@ fn a_file_with_no_answered_question_is_invalid() {
         .collect();
     gate!("check", ENCODER, "--reference", package.write("refusals.jsonl", refusals.join("\n")))
         .exits(4)
-        .says("no answered question");
+        .says("has no answers");
     gate!("check", ENCODER, "--case", "refuse-score-of-11").exits(2).says("the model would not run");
     package.replace("conformance.jsonl", "");
     gate!("check", package).exits(4).says("no cases");

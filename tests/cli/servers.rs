@@ -96,7 +96,7 @@ fn every_dialect_passes_and_rounding_is_said() {
     for dialect in [NOULXP, OPENJEVX, REAX, LLAMA_CPP, TWO_DECIMALS] {
         let report = gate!("check", ENCODER, "--url", dialect.url(), "--jobs", "3", "--tolerance", "1e-6").report(0);
         assert_eq!(report["runtime"]["decimals"], json!(dialect.decimals));
-        assert_eq!(report["notes"].to_string().contains("rounded"), dialect.decimals.is_some());
+        assert_eq!(report["caveats"].to_string().contains("rounded_answers"), dialect.decimals.is_some());
     }
 }
 
@@ -129,7 +129,7 @@ fn a_faulty_server_never_passes_and_is_named() {
         (|_| respond("200 OK", "<html>"), 5, "not JSON"),
         (|_| respond("500 Error", "boom"), 5, "HTTP 500"),
         (|_| respond("503 Loading\r\nRetry-After: 3600", ""), 5, "would not be ready"),
-        (|_| respond("200 OK", r#"{"answers": {}}"#), 1, "left out"),
+        (|_| respond("200 OK", r#"{"answers": {}}"#), 1, "missing from the reply"),
         (zeros, 1, "NaN as 0"),
     ];
     for (fault, code, words) in faults {
@@ -152,7 +152,7 @@ fn a_busy_server_is_waited_for() {
 
 #[test]
 fn a_device_is_only_the_server_s_claim() {
-    gate!("check", ENCODER, "--url", OPENJEVX.url(), "--device", "cpu").exits(0).says("on cpu by its own claim");
+    gate!("check", ENCODER, "--url", OPENJEVX.url(), "--device", "cpu").exits(0).says("claims to run on cpu");
     gate!("check", ENCODER, "--url", OPENJEVX.url(), "--device", "cuda").exits(3).says("runs on 'cpu'");
     gate!("check", ENCODER, "--url", REAX.url(), "--device", "cpu").exits(3).says("does not report");
 }

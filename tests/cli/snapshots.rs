@@ -12,11 +12,11 @@ const OF_THE_HOST: [(&str, &str); 8] = [
     (r"\d\.\d+e[-+]\d+", "[drift]"),
     (r"\d+(\.\d+)? percentage points?", "[size]"),
     (r"-?\d+\.\d{4,}", "[number]"),
-    (r"(is|up to|at most) \d+(\.\d+)?%([.,])", "$1 [size]$3"),
+    (r"(drift is|by up to) \d+(\.\d+)?%([.,;])", "$1 [size]$3"),
     (r"\d+\.\d+ s\b", "[time]"),
     (r"cpu \([^\n]*\),", "cpu ([processor]),"),
     (r"/\S*libonnxruntime\S*", "[library]"),
-    (r"(?m)(worst token is) .*$", "$1 [by chance, in a pass]"),
+    (r"(?m)(largest drift is in) .*$", "$1 [by chance, in a pass]"),
 ];
 
 /// A report with the first item of each long list, so that a snapshot shows every key and stays short.

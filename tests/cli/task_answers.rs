@@ -75,7 +75,7 @@ fn an_embeddings_drift_is_relative_and_its_decision_is_its_nearest_neighbour() {
         of_text(json!({"embedding": [1, 0]}), json!({"embedding": [1, 0, 0]}), 1)["failures"][0]["reason"]
             .as_str()
             .unwrap()
-            .contains("3 values here")
+            .contains("3 values, expected 2")
     );
 }
 
@@ -97,7 +97,7 @@ fn a_token_that_one_list_lacks_is_taken_at_its_least_probability() {
     assert_eq!(of_text(reference(), top(json!({"1": 0.6, "2": 0.395, "4": 0.0041})), 0)["narrowed"], json!([]));
     assert_close(&of_text(reference(), top(json!({"1": 0.6, "3": 0.004, "4": 0.003})), 1)["max_abs_dp"], 0.392);
     let capped = of_text(reference(), top(json!({"1": 0.6})), 0);
-    assert!(capped["narrowed"][0].as_str().unwrap().contains("may have moved 4.00e-01"), "{capped}");
+    assert!(capped["narrowed"][0].as_str().unwrap().contains("may have drifted 4.00e-01"), "{capped}");
     of_text(top(json!({"1": 0.9})), top(json!({"2": 0.9})), 1);
     // 0.5 ln(0.5 / 0.25) + 0.5 ln(0.5 / 0.75), with the rest as one.
     assert_close(
@@ -114,15 +114,15 @@ fn no_damaged_reply_passes() {
         ("embed", "answer['embedding'] = []", "missing"),
         ("classify", "answer['probabilities'] = {}", "outside 0 to 1"),
         ("classify", "answer['probabilities'] = dict.fromkeys(answer['probabilities'], 0)", "over tolerance"),
-        ("multi-label", "answer['probabilities'].popitem()", "other options"),
-        ("tag", "answer['probabilities'].pop()", "was not answered"),
-        ("tag", "answer['probabilities'] += answer['probabilities'][:1]", "cut or split otherwise"),
+        ("multi-label", "answer['probabilities'].popitem()", "option order"),
+        ("tag", "answer['probabilities'].pop()", "there is no answer for"),
+        ("tag", "answer['probabilities'] += answer['probabilities'][:1]", "truncated or tokenized differently"),
         ("tag", "answer['probabilities'] = []", "refused"),
         ("rerank", "answer['scores'].pop()", "scores for"),
         ("rerank", "answer['scores'][0] = float('inf')", "not a finite number"),
         ("next-token", "answer['top'].pop()", "needs one after each"),
         ("next-token", "answer['top'][0] = {}", "are missing"),
-        ("next-token", "answer['tokens'][-1] += 1", "split otherwise"),
+        ("next-token", "answer['tokens'][-1] += 1", "tokenized differently"),
         ("next-token", "answer['top'] = [dict.fromkeys(it, 0.5) for it in answer['top']]", "sum to over 1"),
     ] {
         gate!("check", "--reference", reference(name), "--command", answering(name, statement)).exits(1).says(words);
@@ -148,5 +148,5 @@ fn a_damaged_reference_is_refused_with_its_line() {
     changed(|case| case["request"] = json!({"input": "a"})).says("missing field `text`");
     let constant = changed_reference(&folder, "embed", |case| case["expected"]["embedding"] = json!([1, 0]));
     let command = answering("embed", "answer['embedding'] = [1, 0]");
-    gate!("check", "--reference", constant, "--command", command).exits(0).says("a weak reference");
+    gate!("check", "--reference", constant, "--command", command).exits(0).says("the reference is weak");
 }

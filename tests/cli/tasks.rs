@@ -12,7 +12,7 @@ fn each_task_gives_pytorchs_answers() {
         assert_eq!((&report["task"], &report["format_version"]), (&task.into(), &2.into()));
         assert!(report["results"][0]["request"].is_object() && report["compatible"] == false, "{name}");
     }
-    check(&model("classify"), "classify").exits(0).says("logits moved by up to").never_says("narrowed");
+    check(&model("classify"), "classify").arg("-v").exits(0).says("logits moved by up to").never_says("caveat");
 }
 
 #[test]
@@ -43,7 +43,7 @@ fn each_task_is_recorded_compared_explained_and_validated() {
         assert_eq!(read_json(&run)["invariance"].as_array().unwrap().len(), 3, "{name}");
         gate!("diff", reference(name), recorded, run, "--markdown", markdown).exits(0).says("all 2 runs passed");
         gate!("explain", model, "--reference", recorded).exits(0).says("nothing to explain");
-        gate!("validate", model).exits(0).says("What was inferred").says(task);
+        gate!("validate", model).exits(0).says("Detected configuration").says(task);
         let schema = format!("{ROOT}/docs/run.schema.json");
         succeed(tool("jsonschema").arg("--instance").arg(&recorded).arg(schema));
     }
@@ -89,7 +89,7 @@ fn a_model_with_no_reference_names_the_flag_that_records_one() {
     gate!("check", model("embed")).exits(4).says("--against-float32");
     for path in [model("embed"), model("next-token.gguf"), ENCODER.into()] {
         let report = gate!("check", path, "--against-float32").report(0);
-        assert!(report["narrowed"][0].as_str().unwrap().contains("cannot show a faulty export"));
+        assert!(report["narrowed"][0].as_str().unwrap().contains("cannot detect a faulty export"));
         assert_eq!((&report["compatible"], &report["reference"]["kind"]), (&false.into(), &"float32_run".into()));
     }
     check(&model("embed"), "embed").arg("--against-float32").exits(2);
@@ -135,7 +135,7 @@ fn requests_may_be_bare_and_a_key_that_would_be_lost_is_named() {
         against(name, request.to_string().as_bytes()).exits(4).says("line 1").says(words);
     }
     let refused = "{\"text\": \"a b\"}\n{\"messages\": [{\"role\": \"system\", \"content\": \"a\"}]}";
-    against("next-token.gguf", refused.as_bytes()).exits(0).says("errors matched 1/1");
+    against("next-token.gguf", refused.as_bytes()).exits(0).says("refusals matched 1/1");
     gate!("record", "--command", "true", "-o", "-", "--requests", folder.write("texts", lines)).exits(4).says("--task");
 }
 
@@ -166,7 +166,7 @@ fn a_reference_of_another_task_is_refused() {
     check(ENCODER, "embed").exits(4).says("recorded for the task embed");
     let folder = Folder::new();
     let run = folder.save("tag.json", 0, gate!("record", model("tag")));
-    gate!("diff", reference("embed"), run).exits(4).says("the run is of the task tag");
+    gate!("diff", reference("embed"), run).exits(4).says("the run's task is tag");
     let as_format_1 = folder.edit("tag.json", |run| run["format_version"] = 1.into());
     gate!("diff", reference("tag"), as_format_1).exits(4).says("format version 1");
     gate!("check", ENCODER, "--task", "embed").exits(2).says("is a decision package");

@@ -187,5 +187,9 @@ fn keep_takes_the_closest_calls_and_a_spread_with_no_repeats_and_no_rate() {
     let report = folder.save("run.json", 0, gate!("check", ENCODER, "--reference", file));
     let drift = &read_json(&report)["drift"];
     assert_eq!((&drift["flip_rate"], &drift["flip_rate_upper_bound"]), (&Value::Null, &Value::Null));
-    gate!("check", ENCODER, "--reference", report).exits(0).says("no rate for the traffic").never_says("true rate");
+    gate!("check", ENCODER, "--reference", report)
+        .arg("-v")
+        .exits(0)
+        .says("not the flip rate of")
+        .never_says("rate may be");
 }

@@ -91,12 +91,12 @@ fn options_in_another_order_fail() {
             &mut case["expected"].as_object_mut().unwrap().values_mut().next().unwrap()["probabilities"];
         *probabilities = probabilities.as_object().unwrap().clone().into_iter().rev().collect();
     });
-    gate!("check", package).exits(1).says("another order");
+    gate!("check", package).exits(1).says("option order");
 }
 
 #[test]
 fn refusals_must_match_both_ways() {
-    for (most, words) in [(20, "the reference refused this request"), (10, "refused, and the reference has an answer")]
+    for (most, words) in [(20, "the reference refused this request"), (10, "refused, but the reference has an answer")]
     {
         let package = Folder::copy_of(ENCODER);
         package.edit("noulxp.json", |manifest| manifest["limits"]["max_options"] = most.into());
@@ -194,14 +194,14 @@ fn the_graver_exit_code_wins() {
     gate!("check", noisy, "--device", "AzureExecutionProvider").exits(3);
     gate!("check", broken, "--device", "cuda", "--ort-lib", "/missing.so", "--html", "/missing/report.html").exits(4);
     gate!("check", noisy, CAUSAL, "--ort-lib", "/missing.so").exits(5);
-    gate!("check", noisy, CAUSAL).exits(1).says("1 of 2 packages passed");
+    gate!("check", noisy, CAUSAL).exits(1).says("1 of 2 models passed");
 }
 
 #[test]
 fn the_package_that_was_meant_is_told_by_its_manifest() {
     let hash = sha256(read(format!("{ENCODER}/noulxp.json")));
     gate!("check", ENCODER, "--expect-sha256", hash).exits(0);
-    gate!("check", CAUSAL, "--expect-sha256", hash).exits(4).says("not the package that was meant");
+    gate!("check", CAUSAL, "--expect-sha256", hash).exits(4).says("not the expected model");
 }
 
 #[test]
@@ -235,6 +235,6 @@ fn fail_fast_stops_early_and_its_run_can_never_pass() {
     let (noisy, folder) = (Folder::derived("noisy-weights", CAUSAL), Folder::new());
     let run = folder.save("run.json", 1, gate!("check", noisy, "--fail-fast"));
     assert!(number(&read_json(&run)["cases_not_asked"]) > 40.0);
-    gate!("diff", CAUSAL, run, "--tolerance", "1", "--tie-margin", "1").exits(5).says("were not asked");
+    gate!("diff", CAUSAL, run, "--tolerance", "1", "--tie-margin", "1").exits(5).says("were not run");
     assert_eq!(gate!("check", CAUSAL, "--fail-fast").report(0)["cases_passed"], 51);
 }

@@ -143,7 +143,7 @@ class DeviceChecks:
 
     def layer_on_cpu(self) -> None:
         run = self.run("layer-on-cpu", "--set", "gpu_layers=3")
-        self.refused(run, "a layer left on the CPU", "layers were left")
+        self.refused(run, "a layer left on the CPU", "layers were not offloaded")
 
     def scaled_lookup(self) -> None:
         run = self.run("scaled-lookup", package=with_fault("scaled-lookup", CAUSAL, self.work))

@@ -125,8 +125,8 @@ fn a_case_passes_only_with_every_answer_or_the_same_refusal() {
         (refused("x"), answer(), "the reference refused"),
         (answer(), refused("x"), "the reference has an answer: too long"),
         (answer(), CaseResult { fault: Some("NaN".into()), ..CaseResult::default() }, "NaN"),
-        (answer(), answered("x", &[0.75, 0.25, 0.0]), "other options"),
-        (answer(), elsewhere, "'q' was not answered"),
+        (answer(), answered("x", &[0.75, 0.25, 0.0]), "option order"),
+        (answer(), elsewhere, "no answer for 'q'"),
     ] {
         let verdict = judge(expected, observed);
         assert_eq!((verdict.ok, verdict.gravity()), (false, f64::MAX));

@@ -43,12 +43,12 @@ pub fn on_cpu(results: Vec<CaseResult>) -> Run {
 }
 
 /// Two cases, each with a clear decision.
-pub fn sound() -> Run {
+pub fn healthy() -> Run {
     on_cpu(vec![answered("x", &[0.75, 0.25]), answered("y", &[0.125, 0.875])])
 }
 
 pub fn changed(change: impl FnOnce(&mut Run)) -> Run {
-    let mut run = sound();
+    let mut run = healthy();
     change(&mut run);
     run
 }
@@ -89,9 +89,9 @@ pub fn verdict(run: Run, reference: &Reference, policy: &Policy) -> Verdict {
     JudgedRun::new(run, Some(reference), policy).verdict().clone()
 }
 
-/// Against `sound`, under the standard's policy.
+/// Against `healthy`, under the standard's policy.
 pub fn plain_verdict(run: Run) -> Verdict {
-    verdict(run, &reference(sound()), &Policy::default())
+    verdict(run, &reference(healthy()), &Policy::default())
 }
 
 pub fn no_hashes() -> Caveat {

@@ -25,17 +25,17 @@ fn the_totals_count_each_case_once_and_the_worst_failure_is_first() {
 #[test]
 fn what_was_not_asked_does_not_pass() {
     let stopped = |first: &[f64]| Run { stopped_early: true, ..on_cpu(vec![answered("x", first)]) };
-    assert_eq!(plain_verdict(sound()).exit_code, 0);
-    assert_eq!(plain_verdict(stopped(&[0.75, 0.25])).problems[0].message, "1 of 2 cases were not asked");
+    assert_eq!(plain_verdict(healthy()).exit_code, 0);
+    assert_eq!(plain_verdict(stopped(&[0.75, 0.25])).problems[0].message, "1 of 2 cases were not run");
     assert_eq!(plain_verdict(stopped(&[0.25, 0.75])).exit_code, 1);
-    assert_eq!(JudgedRun::new(sound(), None, &Policy::default()).verdict().exit_code, 5);
+    assert_eq!(JudgedRun::new(healthy(), None, &Policy::default()).verdict().exit_code, 5);
 }
 
 #[test]
 fn a_later_fact_gives_a_new_verdict_under_the_same_policy() {
-    let (reference, loose) = (reference(sound()), Policy { max_abs_dp: 0.2, ..Policy::default() });
+    let (reference, loose) = (reference(healthy()), Policy { max_abs_dp: 0.2, ..Policy::default() });
     let with = |first: &[f64]| {
-        JudgedRun::new(sound(), Some(&reference), &loose)
+        JudgedRun::new(healthy(), Some(&reference), &loose)
             .again(Some(&reference), |run| run.results[0] = answered("x", first))
     };
     assert!(with(&[0.875, 0.125]).verdict().passed && !with(&[1.0, 0.0]).verdict().passed);
@@ -52,7 +52,7 @@ fn a_run_of_other_requests_is_invalid() {
     for change in changes {
         let verdict = plain_verdict(changed(change));
         assert_eq!((verdict.exit_code, verdict.scores.cases, verdict.scores.questions), (4, 2, 0));
-        assert!(verdict.package_problems[0].contains("different requests, in 1 case ("));
+        assert!(verdict.package_problems[0].contains("different requests in 1 case ("));
     }
 }
 
@@ -66,10 +66,10 @@ fn a_saved_error_fails_the_run_whatever_it_claims() {
 
 #[test]
 fn a_hosts_own_failure_is_told_only_where_nothing_else_is() {
-    let (reference, policy) = (reference(sound()), Policy { keep_failures: true, ..Policy::default() });
+    let (reference, policy) = (reference(healthy()), Policy { keep_failures: true, ..Policy::default() });
     let problems =
         |run: Run| verdict(Run { own_outcome: Some(Outcome::Differs), ..run }, &reference, &policy).problems.len();
-    assert_eq!(problems(sound()), 1);
+    assert_eq!(problems(healthy()), 1);
     assert_eq!(problems(changed(|run| run.results[0] = answered("x", &[0.25, 0.75]))), 0);
 }
 
@@ -87,11 +87,11 @@ fn each_effect_of_invariance_can_fail_a_run_whose_answers_pass() {
 fn an_answer_that_padding_moves_fails_its_own_case() {
     let reasons = |probabilities: &[f64]| {
         let padded = vec![PaddedAnswer { case: "x".into(), question: "q".into(), probabilities: probabilities.into() }];
-        let failures = plain_verdict(Run { padded, ..sound() }).scores.failures;
+        let failures = plain_verdict(Run { padded, ..healthy() }).scores.failures;
         failures.into_iter().map(|case| format!("{}: {}", case.id, case.reason.unwrap())).collect::<String>()
     };
     assert_eq!(reasons(&[0.75, 0.25]), "");
-    assert!(reasons(&[0.875, 0.125]).starts_with("x: in a padded batch, question 'q' is off by 1.25e-01"));
+    assert!(reasons(&[0.875, 0.125]).starts_with("x: in a padded batch, 'q' drifts by 1.25e-01"));
     assert!(reasons(&[]).contains("is not finite"));
 }
 
@@ -116,7 +116,10 @@ fn rounding_is_a_caveat_once_and_is_noted() {
     let caveats = plain_verdict(served(Some(3))).caveats;
     let verdict = plain_verdict(Run { caveats: caveats.clone(), ..served(Some(3)) });
     assert_eq!(verdict.caveats.len(), 1);
-    assert_eq!(verdict.notes, ["answers were rounded to 3 decimals, so 5.00e-04 is allowed on top of the tolerance"]);
+    assert_eq!(
+        verdict.caveats[0].message,
+        "answers are rounded to 3 decimals, so the tolerance is widened by 5.00e-04"
+    );
     assert_eq!(caveats[0].kind, CaveatKind::RoundedAnswers);
     assert!(caveats[0].message.contains("3 decimals, 5.00e-04"));
 }
@@ -132,7 +135,7 @@ fn other_weights_other_tokens_and_a_commands_warnings_are_told() {
     };
     let verdict = verdict(with("1"), &reference(with("2")), &Policy::default());
     assert!(
-        verdict.notes[0].starts_with("the weights are not") && verdict.notes[1].starts_with("1 question had other")
+        verdict.notes[0].starts_with("the weights differ") && verdict.notes[1].starts_with("1 question had different")
     );
     assert_eq!(verdict.warnings, ["the command said: slow"]);
     assert!(plain_verdict(with("1")).notes.is_empty());

@@ -27,7 +27,7 @@ fn an_operator_is_excused_only_on_the_cpu_and_only_beside_work_on_the_device() {
         complaint(&[ON_CARD, ("CPU", Work, "Sin", 1), erf], &[]),
         "work fell back from CUDA: 3 nodes ran on the CPU: Erf ×2, Sin"
     );
-    assert_eq!(complaint(&[erf], &["Erf"]), "nothing ran on CUDA: all 2 nodes of work ran on the CPU: Erf ×2");
+    assert_eq!(complaint(&[erf], &["Erf"]), "nothing ran on CUDA: all 2 nodes ran on the CPU: Erf ×2");
     assert!(complaint(&[ON_CARD, ("ROCM", Work, "Erf", 1)], &["Erf"]).contains("ran on the ROCM"));
     assert!(complaint(&[ON_CARD, ("ROCM", Shape, "Shape", 1)], &[]).contains("ran on the ROCM"));
     assert!(complaint(&[ON_CARD, ("CPU", Weights, "blk", 9)], &["blk"]).starts_with("layers were left off CUDA: 9 "));

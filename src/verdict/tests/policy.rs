@@ -1,6 +1,6 @@
 use jiff::SignedDuration;
 
-use super::examples::{changed, sound};
+use super::examples::{changed, healthy};
 use crate::run::placement::Hardware::{Cpu, Gpu, Software};
 use crate::run::{Hardware, Run};
 use crate::settings::Precision;
@@ -20,14 +20,14 @@ fn only_a_looser_policy_is_a_caveat() {
 
 #[test]
 fn a_saved_run_is_held_to_the_device_that_was_asked_for() {
-    let said = |asked: &str, device: &str, hardware: Hardware, cards, allow_software_device| {
+    let said = |asked: &str, device: &str, hardware: Hardware, gpus, allow_software_device| {
         let policy = Policy { device: asked.parse().ok(), allow_software_device, ..Policy::default() };
         let run = changed(|run| {
-            (run.runtime.device, run.runtime.hardware, run.runtime.cards) = (device.into(), Some(hardware), cards)
+            (run.runtime.device, run.runtime.hardware, run.runtime.cards) = (device.into(), Some(hardware), gpus)
         });
-        unmet(&policy, &run).split_once("and the run ").map_or(String::new(), |(_, how)| how.to_owned())
+        unmet(&policy, &run).split_once("but the run ").map_or(String::new(), |(_, how)| how.to_owned())
     };
-    for (asked, device, hardware, cards, how) in [
+    for (asked, device, hardware, gpus, how) in [
         ("cuda", "cuda:0", Gpu, None, ""),
         ("cuda", "cuda:1", Gpu, None, "was made on cuda:1"),
         ("cuda", "cuda:1", Gpu, Some(2), ""),
@@ -39,7 +39,7 @@ fn a_saved_run_is_held_to_the_device_that_was_asked_for() {
         ("gpu", "openvino", Cpu, None, "was made on openvino"),
         ("vulkan", "vulkan:0", Software, None, "was made on a software device"),
     ] {
-        assert_eq!(said(asked, device, hardware, cards, false), how, "{asked} and {device}");
+        assert_eq!(said(asked, device, hardware, gpus, false), how, "{asked} and {device}");
     }
     assert_eq!(said("vulkan", "vulkan:0", Software, None, true), "");
 }
@@ -53,14 +53,14 @@ fn a_saved_run_is_held_to_the_precision_and_the_package() {
     assert_eq!(unmet(&policy, &run(Some(Precision::Exact), "ab")), "");
     assert!(unmet(&policy, &run(Some(Precision::Fast), "ab")).ends_with("was made at fast"));
     assert!(unmet(&policy, &run(None, "ab")).ends_with("does not state its precision"));
-    assert!(unmet(&policy, &run(Some(Precision::Exact), "cd")).ends_with("is cd, not AB"));
+    assert!(unmet(&policy, &run(Some(Precision::Exact), "cd")).ends_with("is cd, expected AB"));
 }
 
 #[test]
 fn a_run_may_be_as_old_as_the_limit_and_ten_minutes_ahead() {
     let max_age = MaxAge { most: SignedDuration::from_hours(1), now: "2026-01-01T12:00:00Z".parse().unwrap() };
     let policy = Policy { max_age: Some(max_age), ..Policy::default() };
-    let at = |time: &str| unmet(&policy, &Run { checked_at: format!("2026-01-01T{time}Z"), ..sound() });
+    let at = |time: &str| unmet(&policy, &Run { checked_at: format!("2026-01-01T{time}Z"), ..healthy() });
     assert_eq!([at("11:00:00"), at("12:00:00"), at("12:10:00")], ["", "", ""]);
     assert!(at("10:59:59").contains("stale") && at("12:10:01").contains("future") && at("noon").contains("no date"));
 }
@@ -69,7 +69,7 @@ fn a_run_may_be_as_old_as_the_limit_and_ten_minutes_ahead() {
 fn a_hosts_own_failure_counts_only_when_asked_to() {
     let counts = |keep_failures, outcome| {
         Policy { keep_failures, ..Policy::default() }
-            .own_failure(&Run { own_outcome: Some(outcome), ..sound() })
+            .own_failure(&Run { own_outcome: Some(outcome), ..healthy() })
             .is_some()
     };
     assert!(counts(true, Outcome::Differs) && !counts(true, Outcome::Passed) && !counts(false, Outcome::Differs));

@@ -13,10 +13,10 @@ fn at(precision: Precision, mut run: Run) -> Run {
 fn a_run_that_broke_stopped_or_answered_nothing_is_no_reference() {
     for (run, why) in [
         (changed(|run| run.placement = None), "no evidence"),
-        (changed(|run| run.runtime.decimals = Some(3)), "not rounded"),
+        (changed(|run| run.runtime.decimals = Some(3)), "never rounded"),
         (changed(|run| run.results[1].fault = Some("NaN".into())), "case 'y': NaN"),
         (changed(|run| run.stopped_early = true), "stopped it early"),
-        (on_cpu(vec![refused("x")]), "no answered question"),
+        (on_cpu(vec![refused("x")]), "has no answers"),
     ] {
         assert!(Reference::new(run, String::new(), false).err().unwrap().message.contains(why), "{why}");
     }
@@ -27,15 +27,15 @@ fn each_kind_says_what_a_pass_against_it_shows() {
     let partly = changed(|run| run.runtime.partly_exact = Some("the cache".into()));
     for (run, kind, trust) in [
         (changed(|run| run.runtime.target = TargetKind::Imported), ReferenceKind::File, "a file of answers"),
-        (at(Float32, sound()), ReferenceKind::Float32Run, "a float32 run"),
-        (at(Float32, partly), ReferenceKind::Run, "the run 'web-1', at float32 on cpu; it carries the arithmetic of"),
-        (served(None), ReferenceKind::Run, "the run 'web-1', of a"),
+        (at(Float32, healthy()), ReferenceKind::Float32Run, "a float32 run"),
+        (at(Float32, partly), ReferenceKind::Run, "the run 'web-1', at float32 on cpu; recorded with"),
+        (served(None), ReferenceKind::Run, "the run 'web-1', answered by a"),
     ] {
         let origin = reference(run).origin;
         assert!(origin.kind == kind && origin.trust.starts_with(trust), "{}", origin.trust);
     }
     assert_eq!(
-        Reference::new(sound(), String::new(), true).unwrap().origin.trust,
+        Reference::new(healthy(), String::new(), true).unwrap().origin.trust,
         "the package's own conformance file"
     );
 }
@@ -51,7 +51,7 @@ fn narrow_arithmetic_shows_in_the_settings_or_the_provenance() {
             .into_iter()
             .any(is_low_precision)
     );
-    for (name, value, narrow) in [
+    for (name, value, is_reduced) in [
         ("dtype", "bfloat16", true),
         ("dtype", "float32", false),
         ("torch", "2.9", false),
@@ -61,7 +61,7 @@ fn narrow_arithmetic_shows_in_the_settings_or_the_provenance() {
     ] {
         let mut run = served(None);
         run.runtime.libraries.insert(name.into(), value.into());
-        assert_eq!(reference(run).reduced_precision(), narrow.then(|| format!("{name} {value}")));
+        assert_eq!(reference(run).reduced_precision(), is_reduced.then(|| format!("{name} {value}")));
     }
 }
 
@@ -69,23 +69,23 @@ fn narrow_arithmetic_shows_in_the_settings_or_the_provenance() {
 fn weights_differ_only_where_both_runs_name_theirs() {
     let with = |hash: &str| changed(|run| _ = run.package.files.insert("weights".into(), hash.into()));
     assert!(reference(with("1")).has_other_weights(&with("2")));
-    assert!(!reference(with("1")).has_other_weights(&with("1")) && !reference(sound()).has_other_weights(&with("1")));
+    assert!(!reference(with("1")).has_other_weights(&with("1")) && !reference(healthy()).has_other_weights(&with("1")));
 }
 
 #[test]
 fn thin_coverage_of_a_package_and_mostly_refusals_are_warnings() {
     let warnings =
         |cases, of_package| Reference::new(on_cpu(cases), String::new(), of_package).unwrap().warnings().concat();
-    assert_eq!(warnings(covering(), true) + &warnings(sound().results, false), "");
-    assert!(warnings(sound().results, true).starts_with("coverage is under"));
-    let refusals = |count| [sound().results, vec![refused("r"); count]].concat();
+    assert_eq!(warnings(covering(), true) + &warnings(healthy().results, false), "");
+    assert!(warnings(healthy().results, true).starts_with("coverage is below"));
+    let refusals = |count| [healthy().results, vec![refused("r"); count]].concat();
     assert_eq!(warnings(refusals(1), false) + &warnings(refusals(2), false), "");
     assert!(warnings(refusals(3), false).starts_with("3 of the reference's 5 requests"));
 }
 
 #[test]
 fn a_references_caveats_are_inherited() {
-    let run = Run { caveats: [no_hashes()].into_iter().collect(), allowed_cpu_ops: vec!["Erf".into()], ..sound() };
+    let run = Run { caveats: [no_hashes()].into_iter().collect(), allowed_cpu_ops: vec!["Erf".into()], ..healthy() };
     let caveats = reference(run).caveats(&Policy::default());
     let kinds: Vec<_> = caveats.iter().map(|caveat| (caveat.kind, caveat.inherited)).collect();
     assert_eq!(kinds, [(CaveatKind::NoHashes, true), (CaveatKind::CpuOperators, true)]);
