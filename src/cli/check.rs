@@ -6,7 +6,6 @@ use clap::Args;
 
 use super::arguments::{CheckArgs, Options, Outputs, PolicyArgs, ReferenceArgs, RunArgs};
 use super::gates::{ConfigArgs, Merged, Purpose};
-use super::layers::Layer;
 use crate::diagnose::explain::explain;
 use crate::diagnose::trace;
 use crate::gate::{Comparison, Explanation, Gate, Job, Selection, Sources, check_invariance};
@@ -120,10 +119,12 @@ impl Explain {
 
 /// Several gates share one exit code and one set of reports, as several models do.
 fn run(plans: &[Plan]) -> Result<Outcome> {
-    let outputs = &plans[0].merged.options.outputs;
-    if plans.iter().any(|plan| plan.merged.options.outputs.as_flags() != outputs.as_flags()) {
+    let all = plans.iter().map(|plan| &plan.merged.options.outputs);
+    let outputs = all.max_by_key(|outputs| outputs.verbose.is_on()).expect("there is a gate");
+    let shared = |it: &Outputs| ([&it.report, &it.junit, &it.markdown, &it.html].map(Option::clone), it.redact.is_on());
+    if plans.iter().any(|plan| shared(&plan.merged.options.outputs) != shared(outputs)) {
         let next = "set them in a [host.CLASS] table or on the command line, or check one --gate at a time";
-        return Err(Failure::usage("the gates are reported together, but their output keys differ", next));
+        return Err(Failure::usage("the gates are reported together, but their report or redact keys differ", next));
     }
     // Even a single gate accepts a folder, so that a script need not know how many gates there are.
     let has_folder = plans[0].merged.gate.is_some() && outputs.report.as_ref().is_some_and(|path| path.is_dir());

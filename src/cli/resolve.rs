@@ -59,7 +59,13 @@ impl RunArgs {
     pub fn validate(&self) -> Result<()> {
         let TargetArgs { local, url, server, command, libraries, .. } = &self.target;
         self.traffic.only_if(self.traffic.requests.is_some(), "needs --requests")?;
-        server.only_if(url.is_some(), "needs --url")?;
+        if let Err(unused) = server.only_if(url.is_some(), "needs --url") {
+            // Released command lines and gates may have these beside a local flag or --command.
+            if command.is_none() && local.entries().is_empty() && libraries.entries().is_empty() {
+                return Err(unused);
+            }
+            notice(format_args!("warning: {unused}, and has no effect here"));
+        }
         if url.is_some() && command.is_some() {
             return Err(Failure::usage("--url cannot be used with --command", "give one or the other"));
         }

@@ -294,3 +294,11 @@ fn init_keeps_the_comments_and_the_tables_of_a_file() {
     let added = "\n[gate.embed]\nmodel = \"embed\"\nreference = \"references/embed.json\"\nset = [\"batch=row\"]\n";
     assert_eq!(read(folder.join("driftgate.toml")), format!("{start}{added}label = \"007\"\nkeep = 3\n{end}"));
 }
+
+#[test]
+fn gates_that_an_earlier_release_accepted_still_run() {
+    let gate = |name, report| format!("[gate.{name}]\nmodel = \"triage\"\nreport = \"{report}\"\nwait = 30\n");
+    let folder = team(&(gate("a", "out") + &gate("b", "out/") + "[host.cpu]\nthreads = 1\n"));
+    folder.run("check --host cpu").exits(0).says("warning: --wait needs --url").says("2 of 2 gates passed");
+    folder.run("check").exits(2).says("--wait needs --url");
+}
