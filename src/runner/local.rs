@@ -40,6 +40,7 @@ pub fn requested(options: &LocalOptions, model: &Model) -> Observed {
     Observed {
         runtime: Runtime { device, precision, ..Runtime::default() },
         package: Some(model.info.clone()),
+        caveats: runtime::temperature_caveats(options),
         preprocessing: model.preprocessing.clone(),
         labels: model.planner().labelling().map(|it| it.names.clone()).unwrap_or_default(),
         ..Observed::default()

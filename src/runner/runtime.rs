@@ -24,13 +24,15 @@ fn hardware_caveat(device: &Device, hardware: Hardware) -> Option<Caveat> {
     }
 }
 
+pub fn temperature_caveats(options: &LocalOptions) -> Vec<Caveat> {
+    let message = |(key, value)| format!("--set {key}={value}: this overrides the package's calibration");
+    options.temperatures().map(|it| CaveatKind::Temperature.because(message(it))).collect()
+}
+
 pub fn caveats(options: &LocalOptions, setup: &Setup, hardware: Hardware) -> Vec<Caveat> {
-    let temperatures = options.temperatures().map(|(key, value)| {
-        CaveatKind::Temperature.because(format!("--set {key}={value}: this overrides the package's calibration"))
-    });
     let auto = format!("--device auto: any device would have passed, and {} was used", setup.device);
     let auto = (options.device == Device::Auto).then(|| CaveatKind::AutoDevice.because(auto));
-    temperatures.chain(auto).chain(hardware_caveat(&setup.device, hardware)).collect()
+    temperature_caveats(options).into_iter().chain(auto).chain(hardware_caveat(&setup.device, hardware)).collect()
 }
 
 pub fn describe(options: &LocalOptions, model: &Model, setup: &Setup, started: Started) -> Runtime {

@@ -128,3 +128,9 @@ fn a_saved_caveat_counts_by_its_kind_and_none_is_lost_by_an_edit() {
     assert_eq!(kinds_after("\"caveats\"", "\"unread\""), ["no_hashes"]);
     assert_eq!(kinds_after("\"no_hashes\"", "\"of_a_later_release\""), ["no_hashes"]);
 }
+
+#[test]
+fn a_run_that_cannot_start_keeps_the_caveats_of_its_flags() {
+    let report = gate!("check", ENCODER, "--device", "metal", "--set", "temperature.choice=2").report(3);
+    assert_eq!(report["caveats"][0]["kind"], "temperature");
+}
