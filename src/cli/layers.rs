@@ -42,9 +42,9 @@ pub trait Layer: Clone + Default {
     }
 
     /// Unless `is_allowed`, fails with a usage error that names the first option given.
-    fn only_if(&self, is_allowed: bool, problem: &str) -> Result<()> {
+    fn only_if(&self, is_allowed: bool, problem: &str, next: &str) -> Result<()> {
         match self.entries().first().filter(|_| !is_allowed) {
-            Some(Entry { flag, .. }) => Err(Failure::usage(format!("--{flag} {problem}"), "see --help")),
+            Some(Entry { flag, .. }) => Err(Failure::usage(format!("--{flag} {problem}"), next)),
             None => Ok(()),
         }
     }

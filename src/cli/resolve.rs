@@ -58,8 +58,12 @@ impl RunArgs {
     /// Checks which flags may be combined. This runs after merging, since the rules also apply to config keys.
     pub fn validate(&self) -> Result<()> {
         let TargetArgs { local, url, server, command, libraries, .. } = &self.target;
-        self.traffic.only_if(self.traffic.requests.is_some(), "needs --requests")?;
-        if let Err(unused) = server.only_if(url.is_some(), "needs --url") {
+        self.traffic.only_if(
+            self.traffic.requests.is_some(),
+            "needs --requests",
+            "name the file of requests, or remove it",
+        )?;
+        if let Err(unused) = server.only_if(url.is_some(), "needs --url", "name the server, or remove it") {
             // Released command lines and gates may have these beside a local flag or --command.
             if command.is_none() && local.entries().is_empty() && libraries.entries().is_empty() {
                 return Err(unused);
@@ -71,7 +75,8 @@ impl RunArgs {
         }
         // A server or a command never sees the local settings, so a pass must not appear to cover them.
         let (is_local, problem) = (!self.target.is_remote(), "cannot be used with --url or --command");
-        local.only_if(is_local, problem).and(libraries.only_if(is_local, problem))
+        let next = "remove it: a server or a command runs with its own settings";
+        local.only_if(is_local, problem, next).and(libraries.only_if(is_local, problem, next))
     }
 
     pub fn traffic(&self) -> Option<Traffic> {

@@ -153,8 +153,8 @@ fn own_reference(stored: &StoredModel) -> Result<Reference> {
         let record = shell_line(["driftgate", "record", &path, "--output", "reference.json"]);
         let missing = if stored.task().has_questions() { "conformance file" } else { "reference" };
         let next = format!(
-            "add --against-float32 to record one here first; \
-             or run `{record}`, then check with --reference reference.json"
+            "for a one-off comparison with a float32 run on this CPU, add --against-float32; \
+             to save a reference, run `{record}` and then pass --reference reference.json"
         );
         return Err(Failure::invalid(format!("{path} has no {missing} to check against"), next));
     };

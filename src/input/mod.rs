@@ -91,7 +91,7 @@ impl Traffic {
             Some(field) => table::column(text, field).map(texts::of_strings),
             None if self.has_extension(&TABLE_FILES) || table::looks_like_a_table(text) => Err(Failure::invalid(
                 format!("this is a table, but no text column was chosen from {}", table::columns(text)),
-                "choose one with --field; if each whole line is a text, save the lines as a JSON array",
+                "choose one with --field (if the file is not really a table, save its lines as a JSON array)",
             )),
             None => Ok(texts::of_strings(text.lines().map(|line| (!line.trim().is_empty()).then(|| line.to_owned())))),
         }

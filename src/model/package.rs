@@ -59,6 +59,7 @@ fn not_a_manifest(file: &Path) -> Option<Failure> {
     let (what, next) = match file.extension().and_then(|extension| extension.to_str()) {
         Some("onnx") => ("a weights file, not a package", "pass the package folder, which contains the manifest"),
         Some("safetensors") => ("a PyTorch weights file", "pass its folder to see the ONNX export command"),
+        Some("csv" | "tsv" | "jsonl") => ("not a model", "pass a model folder or file; requests go after --requests"),
         _ if is_archive(file) => ("an archive, which may contain a model", "unpack it, or move it out of the folder"),
         _ => return None,
     };

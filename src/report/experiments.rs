@@ -34,8 +34,8 @@ fn invariance(comparison: &Comparison) -> Table {
 fn experiments(explanation: &Explanation, task: Task) -> Table {
     let rows = explanation.experiments.iter().map(|experiment| {
         vec![
-            if experiment.args.is_empty() { "(no change)".into() } else { experiment.args.join(" ") },
-            format!("{} {}", if experiment.all_cases { "all" } else { "worst" }, experiment.questions),
+            if experiment.args.is_empty() { "(the same settings again)".into() } else { experiment.args.join(" ") },
+            format!("{} {}", if experiment.all_cases { "all" } else { "the worst" }, experiment.questions),
             scientific(experiment.max_abs_dp),
             experiment.flips.to_string(),
             experiment
@@ -49,7 +49,7 @@ fn experiments(explanation: &Explanation, task: Task) -> Table {
             },
         ]
     });
-    Table::new("Experiments", &["setting", "answers", &drift_columns(task)[0], "flips", "speed", "result"], rows)
+    Table::new("Experiments", &["setting", "answers tried", &drift_columns(task)[0], "flips", "speed", "result"], rows)
 }
 
 pub fn tables(comparison: &Comparison) -> Vec<Table> {
@@ -92,7 +92,7 @@ pub fn findings(comparison: &Comparison) -> Facts {
             ([shares.weights, shares.kernels].map(scientific), count(shares.questions, unit));
         (
             Label::Plain("breakdown"),
-            format!("on {sample}, {weights} comes from the weights and {kernels} from the kernels"),
+            format!("on {sample}, the weights alone drift by {weights}, and the kernels alone by {kernels}"),
         )
     });
     let fix = explanation.fix.as_ref().map_or("none: no setting that was tried passes every case".to_owned(), |fix| {

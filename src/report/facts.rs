@@ -84,14 +84,14 @@ pub fn of_run(run: &Run) -> Facts {
         Vec::from_iter(map.iter().map(|(name, it)| format!("{name}{glue}{it}"))).join("; ")
     };
     let padded = run.padded.chunk_by(|a, b| a.case == b.case).count();
-    let padded = (padded > 0).then(|| format!("{} again with padding", count(padded, "case")));
+    let padded = (padded > 0).then(|| format!("{} also ran in a padded batch", count(padded, "case")));
     let loading = is_local.then(|| format!("after {:.2} s to load", latency.load / 1e3));
     let threads = runtime.threads.map(|threads| format!("on {}", count(threads, "thread")));
     let took = [Some(format!("{:.2} s", latency.replay / 1e3)), loading, threads].into_iter().flatten();
     let digest = |digest| format!("sha256 {digest}, over {}", count(run.package.files.len(), "file"));
     let facts = [
         (Label::Plain(if runtime.backend.is_empty() { "requested" } else { "ran on" }), Some(ran_on(run))),
-        (Label::Plain("ran"), Some(Vec::from_iter(runtime.reading.clone().into_iter().chain(padded)).join("; "))),
+        (Label::Plain("batching"), Some(Vec::from_iter(runtime.reading.clone().into_iter().chain(padded)).join("; "))),
         (if is_local { Label::Library } else { Label::Plain("address") }, runtime.address.clone()),
         (Label::Model, run.package.manifest_sha256.as_ref().filter(|_| run.standard.is_empty()).map(digest)),
         (if is_local { Label::Versions } else { Label::Claims }, Some(pairs(&runtime.libraries, " "))),

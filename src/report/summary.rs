@@ -33,12 +33,16 @@ fn measured(host: &JudgedRun, task: Task) -> String {
         }
         over => format!("{} drifted by up to {largest}; the tolerance is {allowed}.", count(over, words.unit)),
     };
-    let mut sentences = if scores.questions > 0 { vec![changed, moved] } else { Vec::new() };
+    let failed = scores.failures.iter().filter(|case| case.reason.is_some()).count();
+    // Figures that are all within the limits would read as a pass.
+    let shows_figures = scores.questions > 0 && (failed == 0 || those(|it| !it.ok) > 0);
+    let mut sentences = if shows_figures { vec![changed, moved] } else { Vec::new() };
     if let crossed @ 1.. = those(|it| !it.crossed.is_empty()) {
         sentences.push(format!("{} crossed a threshold.", count(crossed, words.unit)));
     }
-    if let failed @ 1.. = scores.failures.iter().filter(|case| case.reason.is_some()).count() {
-        sentences.push(format!("{} failed outright: the table says why.", count(failed, "case")));
+    if failed > 0 {
+        sentences
+            .push(format!("{failed} of {} failed for the reasons in the table below.", count(scores.cases, "case")));
     }
     let effects = Vec::from_iter(invariance.iter().filter(|it| !it.passed).map(|it| &it.effect.name));
     sentences.extend(
@@ -54,7 +58,9 @@ fn happened(host: &JudgedRun, task: Task) -> String {
         Outcome::Passed | Outcome::Differs => "The run failed for a reason other than its answers.".to_owned(),
         Outcome::NotAsAsked => "The model did not run on the device, or in the way, that you asked for.".to_owned(),
         Outcome::CouldNotRun => "The check did not finish.".to_owned(),
-        Outcome::Invalid => "A file is missing, damaged or the wrong one.".to_owned(),
+        Outcome::Invalid => {
+            "The model, the reference or another input is missing, damaged or does not match.".to_owned()
+        }
         Outcome::Usage => "The options are not valid, so nothing was checked.".to_owned(),
     }
 }

@@ -34,8 +34,11 @@ pub fn drift_line(host: &JudgedRun, names: &Names) -> Option<String> {
 }
 
 pub fn flip_sentence(drift: &Drift, task: Task) -> String {
-    let chosen = "--keep chose these cases as close calls, so this is not the flip rate of your traffic".to_owned();
-    let rate = drift.flip_bound().map_or(chosen, |bound| format!("the flip rate may be {bound} (95% confidence)"));
+    let chosen =
+        "the reference keeps only close calls (record --keep), so this is not the flip rate of your traffic".to_owned();
+    let rate = drift
+        .flip_bound()
+        .map_or(chosen, |bound| format!("with this many, the true flip rate may be {bound} (95% confidence)"));
     format!("{} of {} changed: {rate}", drift.flips, count(drift.questions, task.words().prediction))
 }
 

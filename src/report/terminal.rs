@@ -201,13 +201,15 @@ impl Screen {
             Outcome::Passed,
             &format!("{}, {questions}, in {destination}", count(run.results.len(), "case")),
         );
+        let of_recording =
+            |(label, text)| (if label == Label::ServeWith { Label::Plain("settings") } else { label }, text);
         let kept = |all| {
             (
                 Label::Plain("kept"),
                 format!("from {all} requests: the closest calls, and a spread of lengths, labels and scripts"),
             )
         };
-        self.facts(run.kept_from.map(kept).into_iter().chain(facts::of_run(run)));
+        self.facts(run.kept_from.map(kept).into_iter().chain(facts::of_run(run).into_iter().map(of_recording)));
         self.facts(run.caveats.iter().map(|caveat| (Label::Caveat, caveat.to_string())));
         self.table(&run.package.table_of_inferred());
     }

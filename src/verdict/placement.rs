@@ -77,7 +77,7 @@ pub fn describe_placement(placement: &Placement) -> String {
     let elsewhere = [
         (Role::Shape, "on the CPU for shapes, masks and positions"),
         (Role::Lookup, "on the CPU for the embedding lookup"),
-        (Role::Work, "doing the model's work elsewhere"),
+        (Role::Work, "compute nodes off that device"),
     ];
     for (role, what) in elsewhere {
         if let (total @ 1.., ops) = tally(placement.with_role(role, false), 5) {

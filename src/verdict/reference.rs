@@ -124,7 +124,7 @@ impl Reference {
             (ReferenceKind::PackageConformance, _) => "the package's own conformance file".to_owned(),
             (ReferenceKind::File, _) => "a file of answers, not verified by a manifest".to_owned(),
             (ReferenceKind::Float32Run, _) => {
-                "a float32 run of an exported model, so it cannot reveal a faulty export".to_owned()
+                "a float32 run of the ONNX or GGUF file, not of the model that it was exported from".to_owned()
             }
             (_, TargetKind::Local) => {
                 format!("the run '{label}', at {} on {}", runtime.precision.unwrap_or_default(), runtime.device)

@@ -75,11 +75,12 @@ fn a_changed_tensor_or_a_nan() {
 }
 
 #[test]
-fn a_vocabulary_that_splits_otherwise() {
+fn a_vocabulary_that_tokenizes_differently() {
     let folder = changed_gguf("other-merges");
-    check(&folder, "next-token")
+    check(&folder, "next-token").exits(1).says("tokenized differently: token ");
+    let recorded = folder.save("reference.json", 0, gate!("record", model("next-token.gguf")));
+    gate!("check", folder.join("model.gguf"), "--reference", recorded)
         .exits(1)
-        .says("tokenized differently: token ")
         .says("; got \"")
         .says("; the reference has \"");
     assert_eq!(

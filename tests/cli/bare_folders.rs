@@ -86,7 +86,7 @@ fn what_the_files_do_not_say_is_asked_for_by_its_flag() {
     for given in [0, 2, 4] {
         check(&folder, "embed").args(&flags[..given]).exits(4).says(&format!("pass {}", flags[given]));
     }
-    check(&folder, "embed").args(&flags).exits(0).says("the lengths of the reference's vectors");
+    check(&folder, "embed").args(&flags).arg("-v").exits(0).says("the lengths of the reference's vectors");
     check(&folder, "embed").args(&flags).args(&["--normalize", "false"]).exits(1);
     fs::remove_file(folder.join("tokenizer.json")).unwrap();
     check(&folder, "embed").args(&flags).exits(4).says("--tokenizer");

@@ -122,6 +122,6 @@ fn the_advice_to_approve_quantized_weights_works_when_pasted() {
     let recorded = folder.save("float32.json", 0, gate!("record", CAUSAL));
     for reference in [&[][..], &["--reference", recorded.to_str().unwrap()]] {
         let printed = gate!("explain", q8, "--tolerance", "2e-3", "--threads", "1").args(reference).exits(1);
-        assert_eq!(paste_next(&printed.says("approve these"), &Folder::new()), Some(0));
+        assert_eq!(paste_next(&printed.says("recording a new reference"), &Folder::new()), Some(0));
     }
 }

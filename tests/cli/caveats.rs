@@ -59,7 +59,7 @@ fn a_reference_that_a_constant_would_pass_or_that_mostly_refuses_is_called_weak(
     gate!("record", "--url", url, "--requests", requests, "-o", reference)
         .exits(0)
         .says("warning: the reference is weak");
-    assert!(narrowed(gate!("check", "--url", url, "--reference", reference)).contains("a weak reference"));
+    assert!(narrowed(gate!("check", "--url", url, "--reference", reference)).contains("the reference is weak"));
     assert_eq!(narrowed(gate!("check", ENCODER, "--tolerance", "0.001")), "[]");
 
     let refused = folder.write("refused.jsonl", noul_request("a") + &"{\"questions\": {}}\n".repeat(99));
@@ -92,7 +92,10 @@ fn copies_of_a_request_count_once_and_a_forgiven_flip_still_counts() {
     let reference = folder.save("reference.json", 0, gate!("record", "--url", url, "--requests", requests));
     gate!("check", "--url", url, "--reference", reference).arg("-v").exits(0).says("0 of 1 decision changed");
     let flipped = noul_server(|_| 0.498_765_432);
-    gate!("check", "--url", flipped, "--reference", reference, "--tie-margin", "0.05").exits(0).says("1 of 1 flipped");
+    gate!("check", "--url", flipped, "--reference", reference, "--tie-margin", "0.05")
+        .arg("-v")
+        .exits(0)
+        .says("1 of 1 decision changed");
 }
 
 #[test]

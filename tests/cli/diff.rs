@@ -93,8 +93,8 @@ fn a_report_of_noulxp_gets_a_row_with_its_own_verdict() {
     gate!("diff", ENCODER, ours, theirs).exits(0).says("all 2 runs passed").says("noulxp 0.5.0's own verdict");
     gate!("diff", theirs, theirs).exits(0);
     gate!("diff", ENCODER, theirs, "--tolerance", "1e-9").exits(1);
-    gate!("diff", ENCODER, theirs, "--threshold", "0.9").exits(5).says("cannot be judged");
-    gate!("diff", CAUSAL, theirs).exits(4).says("another conformance file");
+    gate!("diff", ENCODER, theirs, "--threshold", "0.9").exits(5).says("cannot be checked");
+    gate!("diff", CAUSAL, theirs).exits(4).says("a different conformance file");
     gate!("diff", ENCODER, folder.edit("theirs.json", |report| report["passed"] = false.into())).exits(1);
 }
 

@@ -83,7 +83,7 @@ fn a_server_that_cuts_texts_short_is_told_by_which_texts_fail() {
     let silent = mock("openai", "embed", 40, "");
     silent.check(&reference("embed")).args(&NOT_EMPTY).exits(1).says("silently truncated at a different length");
     let tei = mock("tei", "embed", 40, "");
-    tei.check(&reference("embed")).args(&NOT_EMPTY).exits(1).says("as too long, and just those fail");
+    tei.check(&reference("embed")).args(&NOT_EMPTY).exits(1).says("and only those fail");
     gate!("explain", "--reference", reference("embed"), "--url", tei.url)
         .args(&NOT_EMPTY)
         .exits(1)

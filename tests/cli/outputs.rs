@@ -155,7 +155,7 @@ fn every_report_opens_in_plain_words_and_shows_a_flipped_case_with_its_text() {
         assert!(place("Decisions that changed") > 0 && place(&words) > 0);
     }
     gate!("check", ENCODER).exits(0).says("None of 83 decisions changed.").never_says("Do not deploy");
-    gate!("check", ENCODER, "--device", "cuda").exits(3).says("none of its answers counts");
+    gate!("check", ENCODER, "--device", "cuda").exits(3).says("did not run on the device");
 }
 
 #[test]

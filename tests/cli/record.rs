@@ -97,7 +97,7 @@ fn an_old_reference_is_lost_only_to_force_and_a_sound_run() {
     gate!("record", ENCODER, "--output", old, "--force").exits(0);
     gate!("record", ENCODER, "--output", old, "--force", "--requests", old).exits(2).says("is an input");
     gate!("check", ENCODER, "--reference", old, "--report", old).exits(2);
-    gate!("check", ENCODER, "--reference", old).arg("-v").exits(0).says("cannot reveal a faulty export");
+    gate!("check", ENCODER, "--reference", old).arg("-v").exits(0).says("not of the model that it was exported from");
 }
 
 #[test]

@@ -11,8 +11,8 @@ use crate::support::*;
 const OF_THE_HOST: [(&str, &str); 8] = [
     (r"\d\.\d+e[-+]\d+", "[drift]"),
     (r"\d+(\.\d+)? percentage points?", "[size]"),
-    (r"-?\d+\.\d{4,}", "[number]"),
     (r"(drift is|by up to) \d+(\.\d+)?%([.,;])", "$1 [size]$3"),
+    (r"-?\d+\.\d{4,}", "[number]"),
     (r"\d+\.\d+ s\b", "[time]"),
     (r"cpu \([^\n]*\),", "cpu ([processor]),"),
     (r"/\S*libonnxruntime\S*", "[library]"),

@@ -29,9 +29,9 @@ pub fn cause(gate: &Gate, first: &Run, evidence: &Evidence, kernels: f64) -> Opt
     };
     let next = match evidence.fixed {
         Some(_) => "serve with the settings of the fix",
-        None => "no setting passes: fix any other cause, or serve on another device. --layers finds the node",
+        None => "no setting is enough: fix any cause above first, or use another device (--layers finds the node)",
     };
-    let evidence = format!("{what}; the run differs by {} from float32 on the same weights", scientific(kernels));
+    let evidence = format!("{what}; in all, the kernels move answers by up to {} from float32", scientific(kernels));
     let cause = Cause::new(CauseKind::Arithmetic, evidence, next);
     Some(if can_pass { cause.confirmed() } else { cause })
 }

@@ -23,9 +23,7 @@ pub fn input(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
     let (ids, what, next) = if !retokenized.is_empty() {
         let next = match first.run().task.has_questions() {
             true => "restore the tokenizer and the template or prompt that the reference was recorded with",
-            false => {
-                "restore the tokenizer that the reference was recorded with, and truncate to the same --max-length"
-            }
+            false => "use the same --max-length and the same tokenizer as when the reference was recorded",
         };
         (retokenized, "had different token ids from the reference", next)
     } else {

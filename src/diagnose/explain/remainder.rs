@@ -46,7 +46,7 @@ fn other_weights(reference: &Reference, run: &Run, changed: Option<&[ChangedTens
         changed.map(describe_tensors),
     ];
     let evidence = evidence.into_iter().flatten().collect::<Vec<_>>().join("; ");
-    let next = "deploy the reference's weights, or approve these as a new model (see the next step)";
+    let next = "deploy the reference's weights, or accept these ones by recording a new reference (see 'next')";
     let has_other_tensors = changed.is_some_and(|changed| !changed.is_empty());
     (has_other_hash || has_other_tensors).then(|| Cause::new(CauseKind::Weights, evidence, next))
 }
@@ -64,7 +64,7 @@ fn quantized(gate: &Gate) -> Option<Cause> {
     let unhashed =
         gate.reference.run.package.files.is_empty() || gate.reference.origin.kind == ReferenceKind::PackageConformance;
     let evidence = format!("these {} weights differ from the reference's", model.info.weight_types.join(" and "));
-    let next = "deploy higher-precision weights, or approve these (see the next step)";
+    let next = "deploy higher-precision weights, or accept this drift by recording a new reference (see 'next')";
     (unhashed && model.weights.is_quantized()).then(|| Cause::new(CauseKind::Weights, evidence, next))
 }
 

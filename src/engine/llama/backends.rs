@@ -70,7 +70,7 @@ pub fn load(setup: &Setup) -> anyhow::Result<String> {
     if !DYNAMIC {
         let next = "use the bundle (scripts/bundle) for --cpu-variant";
         ensure!(setup.cpu_variant.is_none(), Failure::not_as_asked("this build has only one CPU variant", next));
-        return Ok(format!("linked ({})", linked_features()));
+        return Ok(format!("built in ({})", linked_features()));
     }
     let (variant, file) = choose_cpu_variant(&setup.library, setup.cpu_variant.as_deref())?;
     register(&file)?;

@@ -121,7 +121,7 @@ fn rounding_is_a_caveat_once_and_is_noted() {
         "answers are rounded to 3 decimals, so the tolerance is widened by 5.00e-04"
     );
     assert_eq!(caveats[0].kind, CaveatKind::RoundedAnswers);
-    assert!(caveats[0].message.contains("3 decimals, 5.00e-04"));
+    assert!(caveats[0].message.contains("3 decimals"));
 }
 
 #[test]
@@ -137,6 +137,6 @@ fn other_weights_other_tokens_and_a_commands_warnings_are_told() {
     assert!(
         verdict.notes[0].starts_with("the weights differ") && verdict.notes[1].starts_with("1 question had different")
     );
-    assert_eq!(verdict.warnings, ["the command said: slow"]);
+    assert_eq!(verdict.warnings, ["the command's stderr: slow"]);
     assert!(plain_verdict(with("1")).notes.is_empty());
 }
