@@ -45,7 +45,9 @@ class CudaChecks:
 
     def host(self) -> None:
         doctor = self.harness.run("doctor", "doctor", "--device", "cuda")
-        self.expect(doctor.text.count("reduced precision: TF32") >= 2, "doctor sees TF32 in both runtimes")
+        self.expect(
+            doctor.text.count("reduced precision: TF32") >= 2, "doctor sees TF32 in both runtimes"
+        )
         absent = self.harness.run("absent", "check", CAUSAL, "--device", "cuda:999")
         self.refused(absent, "a GPU that is not there", "cuda:999")
         every = self.harness.run("all-gpus", "check", CAUSAL, ENCODER, "--device", "cuda:all")
