@@ -10,14 +10,14 @@ use crate::verdict::{CaseVerdict, JudgedRun, Policy, Reference};
 /// The side of the square plot, and half the height of the difference plot under it.
 const SIDE: f64 = 200.0;
 const HALF: f64 = 45.0;
-/// The spread's axis runs from 1e-8 to 1, in quarters of a decade.
+/// The histogram's axis runs from 1e-8 to 1, in quarters of a decade.
 const DECADES: f64 = 8.0;
 const BINS: usize = 32;
 const SPREAD_WIDTH: f64 = 640.0;
 const SPREAD_HEIGHT: f64 = 30.0;
 const HEAT_CASES: usize = 64;
 
-/// Marks as one path, with those that would overlap drawn once.
+/// Plot markers as one SVG path. Overlapping markers are drawn once.
 #[derive(Default)]
 struct Marks(BTreeSet<(i32, i32)>);
 
@@ -36,7 +36,7 @@ pub struct Plot {
     pub crosses: String,
 }
 
-/// Reference against observed for one host, and the difference on a scale that shows it.
+/// One host's observed values against the reference, and their difference on a magnified scale.
 pub struct Scatter {
     pub label: String,
     pub passed: bool,
@@ -49,7 +49,7 @@ pub struct Scatter {
     pub thresholds: Vec<f64>,
 }
 
-/// A round number that holds every host's largest move, so that all panels share a scale.
+/// A round axis limit that covers every host's max drift, so that all panels share a scale.
 pub fn reach(hosts: &[&JudgedRun], policy: &Policy) -> f64 {
     let needed =
         hosts.iter().map(|host| host.verdict().scores.max_abs_dp).fold((1.2 * policy.max_abs_dp).max(1e-9), f64::max);
@@ -74,7 +74,7 @@ pub fn scatter(host: &JudgedRun, reference: &Reference, reach: f64) -> Scatter {
                 let [square, difference] = &mut marks[usize::from(
                     moved || flipped || question.crossed.iter().any(|crossing| crossing.option == *option),
                 )];
-                // A cosine may be a little under 0.
+                // A cosine similarity can be slightly negative.
                 square.add(was.max(0.0) * SIDE, (1.0 - now.max(0.0)) * SIDE);
                 difference.add(was.max(0.0) * SIDE, (was - now) / reach * HALF);
             }
@@ -118,7 +118,7 @@ pub fn spread(host: &JudgedRun) -> Spread {
         bins[bin][usize::from(question.over_tolerance)] += 1;
     }
     let tallest = bins.iter().map(|[within, over]| within + over).fold(1, usize::max) as f64;
-    // One answer among thousands must still show.
+    // A bin with one answer among thousands must still be visible.
     let height = |count: usize| if count == 0 { 0.0 } else { (count as f64 / tallest * SPREAD_HEIGHT).max(2.0) };
     let bars = |over: bool| -> String {
         let bar = |(index, bin): (usize, &[usize; 2])| {
@@ -137,7 +137,7 @@ pub fn spread(host: &JudgedRun) -> Spread {
     }
 }
 
-/// A shade for the size of the move, and a glyph for a failure, so that colour is never the only sign.
+/// A shade for the size of the drift, and a glyph for a failure, so that colour is never the only cue.
 pub struct Cell {
     pub class: &'static str,
     pub glyph: &'static str,

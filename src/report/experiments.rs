@@ -103,7 +103,7 @@ pub fn findings(comparison: &Comparison) -> Facts {
     causes.chain(traced).chain(ruled_out).chain(shares).chain([(Label::Fix, fix)]).chain(keys).collect()
 }
 
-/// Flags with their values, as keys of a gate.
+/// Formats flags and their values as driftgate.toml keys.
 fn as_keys(arguments: &[String]) -> String {
     let (sets, others): (Vec<_>, Vec<_>) = arguments.chunks_exact(2).partition(|pair| pair[0] == "--set");
     let key = |pair: &[String]| format!("{} = {:?}", pair[0].trim_start_matches('-'), pair[1]);

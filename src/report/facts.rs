@@ -1,4 +1,4 @@
-//! The labelled lines of a result: where it ran, what it was held to, and its caveats.
+//! The labelled lines of a result: where it ran, what it was checked against, and its caveats.
 
 use indexmap::IndexMap;
 
@@ -113,7 +113,7 @@ pub fn problems(comparison: &Comparison) -> Facts {
 
 pub fn of_comparison(comparison: &Comparison) -> Facts {
     let mut facts = if let [host] = &comparison.hosts[..] { of_run(host.run()) } else { Vec::new() };
-    // These settings failed, and the fix has its own.
+    // Leave out the settings that failed, since the fix lists its own.
     let has_fix = comparison.explanation.as_ref().is_some_and(|explanation| explanation.fix.is_some());
     facts.retain(|(name, _)| !has_fix || *name != Label::ServeWith);
     facts.extend(
@@ -149,7 +149,7 @@ fn describe_policy(policy: &Policy) -> String {
     format!("tolerance {}, tie margin {}{thresholds}", policy.max_abs_dp, policy.tie_margin)
 }
 
-/// Caveats, notes and warnings, each once, with the hosts that it is about.
+/// Caveats, notes and warnings, each listed once with the hosts that it applies to.
 pub fn notes(comparison: &Comparison) -> Facts {
     once_for_all_hosts(comparison, |host| {
         let (run, verdict) = (host.run(), host.verdict());
@@ -166,7 +166,7 @@ pub fn warnings(comparison: &Comparison) -> Facts {
     })
 }
 
-/// Each remark once, with its hosts unless it holds for all.
+/// Lists each remark once, naming its hosts unless it applies to all of them.
 fn once_for_all_hosts(comparison: &Comparison, remarks: impl Fn(&JudgedRun) -> Facts) -> Facts {
     let mut notes: IndexMap<(Label, String), Vec<&str>> = IndexMap::new();
     for host in &comparison.hosts {

@@ -94,7 +94,7 @@ pub fn question<'a>(
     }
 }
 
-/// `pairings` hold the reference's answer beside each host's. Gives how many options are left out too.
+/// `pairings` pair the reference's answer with each host's. Also returns how many options were left out.
 fn option_rows(pairings: &[Pairing], task: Task) -> (Vec<OptionRow>, usize) {
     let Some(first) = pairings.first() else { return (Vec::new(), 0) };
     let row = |option: &Move| {

@@ -15,7 +15,7 @@ use crate::task::Words;
 use crate::util::{Outcome, Table, plain, plain_lines, scientific};
 use crate::verdict::JudgedRun;
 
-/// These keep the page small enough to open at once, however large the fleet.
+/// These limits keep the page small enough to open quickly, however large the fleet.
 const MOST_PLOTTED: usize = 12;
 const MOST_DETAILED: usize = 8;
 const MOST_QUESTIONS: usize = 150;

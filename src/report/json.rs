@@ -1,4 +1,4 @@
-//! The JSON reports. Their keys only ever grow.
+//! The JSON reports. Keys may be added, but never removed or renamed.
 
 use indexmap::IndexMap;
 use serde::Serialize;
@@ -18,7 +18,7 @@ struct CheckReport<'a> {
     verdict: &'a Verdict,
     #[serde(flatten)]
     explanation: Option<&'a Explanation>,
-    /// All but the two members below, which it leaves out when they are empty.
+    /// The run without the two fields below, which `Run` itself omits when they are empty.
     #[serde(flatten)]
     run: Run,
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
@@ -26,7 +26,7 @@ struct CheckReport<'a> {
     results: &'a [CaseResult],
 }
 
-/// Its error, caveats and invariance include the verdict's. Reading the file removes those again.
+/// The report's error, caveats and invariance include the verdict's. Loading the file removes those again.
 pub fn check<'a>(comparison: &'a Comparison, host: &'a JudgedRun) -> impl Serialize {
     let (run, verdict) = (host.run(), host.verdict());
     let fallback = verdict.problems.iter().find(|problem| problem.outcome == Outcome::NotAsAsked);

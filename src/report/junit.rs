@@ -9,7 +9,7 @@ use crate::gate::Comparison;
 use crate::util::{Failure, count, plain, plain_lines, scientific};
 use crate::verdict::{CaseVerdict, JudgedEffect, JudgedRun};
 
-/// Each token of a long text may fail.
+/// Limits the output, since every token of a long text can fail.
 const MOST_REASONS: usize = 100;
 
 pub fn render(comparisons: &[Comparison]) -> String {

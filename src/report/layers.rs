@@ -20,7 +20,7 @@ fn place_of(node: &TracedNode) -> String {
     format!("{} ({}), {layer}", node.name, node.op)
 }
 
-/// The kind of error in which `first` was found.
+/// The node's error, of the same kind that was used to find `first`.
 fn error_of(layers: &Layers, node: &TracedNode) -> Option<f64> {
     match layers.cause {
         Some(CauseKind::Weights) => node.weights_error,
@@ -120,11 +120,11 @@ pub fn changed_tensors(changed: &[ChangedTensor]) -> Table {
 
 pub struct DepthChart {
     pub caption: String,
-    /// As paths of dots.
+    /// SVG paths of dots.
     pub quiet: String,
     pub loud: String,
     pub noise: f64,
-    /// Where each starts, with a label if there is room.
+    /// Where each layer starts, with a label if there is room.
     pub depths: Vec<(f64, String)>,
     pub first: Option<(f64, f64, String)>,
 }

@@ -7,7 +7,7 @@ use crate::gate::Comparison;
 use crate::util::{Table, plain};
 
 const WORST_SHOWN: usize = 20;
-/// A job summary holds 1 MiB.
+/// A GitHub job summary is limited to 1 MiB.
 const MOST_DETAILED: usize = 8;
 
 fn escape_html(text: &str) -> String {

@@ -13,7 +13,7 @@ pub fn cosine(value: f64) -> String {
     format!("{value:.7}")
 }
 
-/// The task's own figures.
+/// The task's own metrics, as lines of text.
 pub fn lines(host: &JudgedRun, names: &Names) -> Vec<String> {
     let scores = &host.verdict().scores;
     let worst = questions(host).max_by(|a, b| a.2.dp.total_cmp(&b.2.dp)).filter(|_| names.task.is_per_token());

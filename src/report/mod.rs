@@ -65,7 +65,7 @@ impl Format {
         }
     }
 
-    /// As JSON, a check's file holds only the first run.
+    /// For a check, the JSON file holds only the first run.
     pub fn write(self, path: &Path, comparisons: &[Comparison], kind: ReportFiles) -> Result<()> {
         match self {
             Self::Json if kind == ReportFiles::Diff => files::write_json(path, &json::diff(comparisons)),

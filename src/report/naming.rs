@@ -69,7 +69,7 @@ impl<'a> Names<'a> {
                 marks = [length, bytes.len()];
             }
         }
-        // A token may be part of a character, which is then marked whole.
+        // A token may be only part of a character, in which case the whole character is marked.
         let is_boundary = |at: &usize| bytes.get(*at).is_none_or(|byte| byte & 0xc0 != 0x80);
         let (open, close) = ((0..=marks[0]).rfind(is_boundary).unwrap_or(0), (marks[1]..).find(is_boundary)?);
         let text = |part: &[u8]| part.utf8_chunks().map(|chunk| chunk.valid()).collect::<String>();

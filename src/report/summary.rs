@@ -34,7 +34,7 @@ fn measured(host: &JudgedRun, task: Task) -> String {
         over => format!("{} drifted by up to {largest}; the tolerance is {allowed}.", count(over, words.unit)),
     };
     let failed = scores.failures.iter().filter(|case| case.reason.is_some()).count();
-    // Figures that are all within the limits would read as a pass.
+    // Showing only figures that are within the limits would make a failure look like a pass.
     let shows_figures = scores.questions > 0 && (failed == 0 || those(|it| !it.ok) > 0);
     let mut sentences = if shows_figures { vec![changed, moved] } else { Vec::new() };
     if let crossed @ 1.. = those(|it| !it.crossed.is_empty()) {
@@ -102,9 +102,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_drift_is_told_in_percentage_points() {
-        let told = [0.0864, 0.01, 0.000_25, 3e-7, 1.0].map(|drift| size(drift, Task::Decision));
-        let figures = told.each_ref().map(|it| it.split(" percentage").next().unwrap());
+    fn drift_is_shown_in_percentage_points() {
+        let sizes = [0.0864, 0.01, 0.000_25, 3e-7, 1.0].map(|drift| size(drift, Task::Decision));
+        let figures = sizes.each_ref().map(|it| it.split(" percentage").next().unwrap());
         assert_eq!(figures, ["8.6", "1", "0.025", "0.00003", "100"]);
     }
 }

@@ -15,7 +15,7 @@ const LEAST_LINES: usize = 8;
 /// A drift of 0 is drawn here.
 const LEAST_DRIFT: f64 = 1e-8;
 
-/// What stands for a variant in the plot.
+/// The letter that marks a variant in the plot.
 fn mark(place: usize) -> char {
     ('a'..='z').chain('A'..='Z').nth(place).unwrap_or('+')
 }
@@ -107,7 +107,7 @@ struct Point {
     name: String,
     x: f64,
     y: f64,
-    /// The spread, which is all towards slower.
+    /// The spread of the timings, which only extends towards slower times.
     reach: f64,
     label_y: i32,
     passed: bool,

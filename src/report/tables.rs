@@ -42,7 +42,7 @@ pub fn flip_sentence(drift: &Drift, task: Task) -> String {
     format!("{} of {} changed: {rate}", drift.flips, count(drift.questions, task.words().prediction))
 }
 
-/// For a single run. With several, `differences` shows where they disagree.
+/// Only for a single run. With several, `differences` shows where they disagree.
 pub fn inferred(comparison: &Comparison) -> Option<Table> {
     comparison.hosts.first().filter(|_| comparison.hosts.len() == 1).map(|host| host.run().package.table_of_inferred())
 }

@@ -19,7 +19,7 @@ use crate::util::{Failure, Outcome, Result, Table, count, files, notice, plain, 
 const WORST_SHOWN: usize = 8;
 const LABEL_WIDTH: usize = 11;
 
-/// Every piece of text passes through `plain` on its way in.
+/// All text is sanitized by `plain` as it is added.
 pub struct Screen {
     text: String,
     colour: bool,
@@ -40,7 +40,7 @@ impl Screen {
         }
     }
 
-    /// On stdout, unless a report is going there. A closed pipe does not change the outcome.
+    /// Prints to stdout, unless a report is being written there. A closed pipe does not change the outcome.
     pub fn show(on_stderr: bool, draw: impl FnOnce(&mut Self)) -> Result<()> {
         let mut screen = Self::new(on_stderr);
         draw(&mut screen);
@@ -151,7 +151,7 @@ impl Screen {
             }
         }
         self.facts(facts::of_comparison(comparison).into_iter().filter(|(label, _)| in_full || !label.is_detail()));
-        // A folder may hold other weights files, and nobody should take those for checked.
+        // A folder may hold other weights files, so name the one that was checked.
         let weights = comparison.hosts.iter().filter_map(|host| host.run().package.inferred.get("weights"));
         let weights = weights.map(|it| (Label::Plain("weights"), format!("{} ({})", it.value, it.from)));
         self.facts(weights.filter(|_| alone && !in_full));

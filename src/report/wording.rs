@@ -13,7 +13,7 @@ const APPROVED: &str = "approved.json";
 type FailedAnswer<'a> = (&'a JudgedRun, &'a CaseVerdict, Option<(&'a String, &'a QuestionVerdict)>);
 
 impl Comparison {
-    /// The hosts that have numbers: failing ones first, then by their largest move.
+    /// The hosts that have drift statistics: failing ones first, then by max drift.
     pub(super) fn hosts_by_drift(&self) -> Vec<&JudgedRun> {
         let mut hosts: Vec<&JudgedRun> =
             self.hosts.iter().filter(|host| host.verdict().scores.drift.is_some()).collect();
@@ -102,11 +102,11 @@ impl Comparison {
         runs.map(|run| run.task).next().unwrap_or_default()
     }
 
-    /// Each failing answer, or case that failed with no numbers, the worst first.
+    /// Each failing answer, and each case that failed without numbers, worst first.
     pub(super) fn failures(&self) -> Vec<FailedAnswer<'_>> {
         let mut found = Vec::new();
         for host in &self.hosts {
-            // Another tool's report gives a reason for every failure, which then says nothing of its gravity.
+            // Another tool's report gives a reason for every failure, so there a reason does not imply severity.
             let outright = 1.0 + f64::from(u8::from(!host.verdict().scores.judged.is_empty()));
             for case in &host.verdict().scores.failures {
                 found.extend(case.reason.iter().map(|_| (outright + case.max_dp, (host, case, None))));
@@ -118,7 +118,7 @@ impl Comparison {
     }
 }
 
-/// For a saved run, which does not know its model's path.
+/// The `explain` command for a saved run, which does not record its model's path.
 fn explain_elsewhere(run: &Run) -> String {
     let Some(gate) = &run.gate else {
         return "driftgate explain MODEL --reference REFERENCE  # on a host that failed, with its settings".into();

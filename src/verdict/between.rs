@@ -8,7 +8,7 @@ use crate::run::{Fact, FactKind, Run};
 use crate::task::Neighbours;
 use crate::util::some_of;
 
-/// The facts on which these runs do not all agree: for each, every run's value.
+/// The facts on which these runs disagree, each with every run's value.
 pub fn differences(runs: &[&Run]) -> IndexMap<String, Vec<String>> {
     differences_of_kind(runs, |_| true)
 }
@@ -44,7 +44,7 @@ pub fn distance(a: &Run, b: &Run, neighbours: &Neighbours) -> Option<(f64, usize
     moves.reduce(|a, b| (a.0.max(b.0), a.1 + b.1))
 }
 
-/// How the facts of two runs differ, for the kinds that `wanted` picks.
+/// How the facts of two runs differ, for the kinds of fact that `wanted` selects.
 pub fn changed(from: &Run, to: &Run, wanted: impl Fn(FactKind) -> bool) -> Option<String> {
     let differences = differences_of_kind(&[from, to], wanted).into_iter();
     Some(some_of(differences.map(|(name, values)| format!("{name} {} → {}", values[0], values[1])), 6))

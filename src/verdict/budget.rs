@@ -1,4 +1,4 @@
-//! `--quantile` and `--max-flip-rate`: how many answers may be past the tolerance, and how many may flip.
+//! `--quantile` and `--max-flip-rate`: how many answers may exceed the tolerance, and how many may flip.
 
 use std::collections::HashSet;
 
@@ -26,7 +26,7 @@ impl Allowance {
 #[derive(Clone, Default, Serialize)]
 pub struct Budget {
     pub over_tolerance: Allowance,
-    /// With the crossings of a threshold, and without the ties that were forgiven.
+    /// Includes threshold crossings, and excludes forgiven ties.
     pub flips: Allowance,
     #[serde(skip)]
     counted: [HashSet<Question>; 2],
@@ -38,7 +38,7 @@ pub fn distinct_questions<'a>(questions: impl Iterator<Item = (&'a CaseResult, &
 
 impl Budget {
     pub fn new(policy: &Policy, questions: usize) -> Self {
-        // 1 - 0.9 is a hair under 0.1.
+        // The epsilon is needed because 1 - 0.9 is slightly less than 0.1 in floating point.
         let allowance = |share: f64| Allowance { spent: 0, allowed: (share * questions as f64 + 1e-9) as usize };
         Self {
             over_tolerance: allowance(1.0 - policy.quantile),
@@ -47,7 +47,7 @@ impl Budget {
         }
     }
 
-    /// For every answer of a reference, before any case has run.
+    /// The budget for all of a reference's answers, before any case has run.
     pub fn for_all(policy: &Policy, results: &[CaseResult]) -> Self {
         Self::new(policy, distinct_questions(results.iter().flat_map(|it| it.answers.keys().map(move |id| (it, id)))))
     }
@@ -66,7 +66,7 @@ impl Budget {
         !(self.over_tolerance.holds() && self.flips.holds())
     }
 
-    /// A case that failed with no numbers, as by a NaN or a wrong refusal, is never covered.
+    /// A budget never covers a case that failed without numbers, such as on a NaN or a wrong refusal.
     pub fn cover(&self, case: &mut CaseVerdict) {
         for question in case.questions.values_mut().filter(|question| !question.ok) {
             question.within_budget = (!question.over_tolerance || self.over_tolerance.holds())

@@ -39,7 +39,7 @@ pub struct QuestionVerdict {
     pub over_tolerance: bool,
     pub argmax_ok: bool,
     pub tie_forgiven: bool,
-    /// It would fail, but for `--quantile` or `--max-flip-rate`.
+    /// The answer passes only because of `--quantile` or `--max-flip-rate`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub within_budget: bool,
     pub expected_argmax: String,
@@ -48,7 +48,7 @@ pub struct QuestionVerdict {
     pub option: String,
     pub expected: f64,
     pub observed: f64,
-    /// That option competes for the prediction (a softmax), and does not stand alone (a sigmoid).
+    /// Whether that option competes for the prediction (a softmax) rather than standing alone (a sigmoid).
     #[serde(skip)]
     pub moved_rival: bool,
     /// The observed prediction's lead over the next option.
@@ -57,13 +57,13 @@ pub struct QuestionVerdict {
     pub tokens_differ: bool,
     #[serde(flatten)]
     pub figures: Figures,
-    /// How much further a token may have moved, if one of the top-k lists lacks it.
+    /// How much more a token may have drifted, if it is missing from one of the top-k lists.
     #[serde(skip)]
     pub hidden: f64,
 }
 
 impl QuestionVerdict {
-    /// Whether or not it was forgiven as a tie.
+    /// Whether the prediction changed, even if that was forgiven as a tie.
     pub fn flipped(&self) -> bool {
         self.expected_argmax != self.observed_argmax
     }
@@ -73,7 +73,7 @@ impl QuestionVerdict {
         !self.argmax_ok || !self.crossed.is_empty()
     }
 
-    /// `flipped` is the task's word for that, and `name` gives an option's name for a reader.
+    /// `flipped` is the task's word for a flip, and `name` gives an option's readable name.
     pub fn why(&self, flipped: &str, name: impl Fn(&str) -> String) -> String {
         let flip = (!self.argmax_ok)
             .then(|| format!("{flipped} from {} to {}", name(&self.expected_argmax), name(&self.observed_argmax)));
@@ -84,7 +84,7 @@ impl QuestionVerdict {
         flip.into_iter().chain(crossings).chain(others).collect::<Vec<_>>().join("; ")
     }
 
-    /// Changed predictions first, then by drift.
+    /// Severity, for sorting: changed predictions first, then by drift.
     pub fn gravity(&self) -> f64 {
         self.dp + f64::from(u8::from(self.changed_decision()))
     }
@@ -95,7 +95,7 @@ pub struct CaseVerdict {
     pub id: String,
     pub ok: bool,
     pub max_dp: f64,
-    /// A failure that has no numbers.
+    /// Why the case failed, if there were no numbers to compare.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
     pub questions: IndexMap<String, QuestionVerdict>,
@@ -124,13 +124,13 @@ impl CaseVerdict {
     }
 }
 
-/// All that two answers are judged by.
+/// Everything that is needed to compare two answers.
 #[derive(Clone, Copy)]
 pub struct Rules<'a> {
     pub policy: &'a Policy,
     pub rounding: Rounding,
     pub neighbours: &'a Neighbours,
-    /// The reference's and the run's, for showing a token that differs.
+    /// The reference's vocabulary and the run's, for showing a token that differs.
     pub vocabularies: [&'a Pieces; 2],
 }
 
@@ -155,7 +155,7 @@ impl<'a> Rules<'a> {
         if verdict.reason.is_some() {
             return verdict;
         }
-        // Left to grow, the map would keep spare room in every case of a long run.
+        // Reserve exactly, or every case of a long run would hold unused capacity.
         verdict.questions.reserve_exact(expected.answers.len());
         for (id, wanted) in &expected.answers {
             if observed.answers.get(id).is_some_and(|given| !(given.is_asked() && wanted.is_asked())) {
@@ -184,9 +184,14 @@ impl<'a> Rules<'a> {
         verdict
     }
 
-    /// `None` where the two do not have the same options.
-    pub fn judge_question(&self, asked: QuestionRef, expected: &Answer, observed: &Answer) -> Option<QuestionVerdict> {
-        let pairing = self.neighbours.pair(asked.case, expected, observed)?;
+    /// Returns `None` if the two answers have different options.
+    pub fn judge_question(
+        &self,
+        question_ref: QuestionRef,
+        expected: &Answer,
+        observed: &Answer,
+    ) -> Option<QuestionVerdict> {
+        let pairing = self.neighbours.pair(question_ref.case, expected, observed)?;
         let size = |option: &Move| (option.was - option.now).abs();
         let moves = pairing.moves().enumerate();
         let (place, moved) =
@@ -195,7 +200,8 @@ impl<'a> Rules<'a> {
         let argmax_ok = pairing.winners().is_none_or(|(was, now)| was.name == now.name || self.is_a_tie(was, now))
             && !pairing.sides().iter().any(|level| self.crosses(level, 0.5));
         let crossed = pairing.gauged().iter().flat_map(|option| {
-            let thresholds = self.policy.thresholds_for(asked, &option.name).filter(|&at| self.crosses(option, at));
+            let thresholds =
+                self.policy.thresholds_for(question_ref, &option.name).filter(|&at| self.crosses(option, at));
             thresholds.map(|threshold| Crossing { option: option.name.to_string(), threshold })
         });
         let crossed: Vec<Crossing> = crossed.collect();
@@ -222,7 +228,7 @@ impl<'a> Rules<'a> {
         })
     }
 
-    /// `decided` won in the reference, and `decides` in the run.
+    /// `decided` is the top option in the reference, and `decides` is the top option in the run.
     fn is_a_tie(&self, decided: &Move, decides: &Move) -> bool {
         // Rounding keeps order, so it can hide a flip only by making two options equal.
         let rounding = if decided.now == decides.now { self.rounding.observed } else { 0.0 };

@@ -1,4 +1,4 @@
-//! What the drift means: its spread, where it is largest, and how often predictions may flip.
+//! Drift statistics: its distribution, where it is largest, and how often predictions may flip.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -37,9 +37,9 @@ pub struct Drift {
     pub p50: f64,
     pub p90: f64,
     pub p99: f64,
-    /// Forgiven ones too.
+    /// Includes forgiven ties.
     pub flips: usize,
-    /// Null where the cases were chosen by `record --keep`, and so are not a random sample.
+    /// Null if the cases were chosen by `record --keep`, since those are not a random sample.
     pub flip_rate: Option<f64>,
     /// One-sided, at 95% (Clopper-Pearson).
     pub flip_rate_upper_bound: Option<f64>,
@@ -50,13 +50,13 @@ pub struct Drift {
     pub by_length: Vec<Group>,
     pub by_tag: Vec<Group>,
     pub nearest_to_flipping: Vec<NearFlip>,
-    /// The distinct ones, which the flips are counted among.
+    /// The number of distinct answers, which is the denominator of the flip rate.
     pub questions: usize,
     #[serde(flatten)]
     pub metrics: Metrics,
 }
 
-/// Groups in the order of a rank, then of their names.
+/// Groups, sorted by rank and then by name.
 #[derive(Default)]
 struct Groups<'a>(BTreeMap<(usize, &'a str), Group>);
 
@@ -138,14 +138,14 @@ impl Drift {
     }
 }
 
-/// By nearest rank.
+/// Uses the nearest-rank method.
 pub fn percentile(sorted: &[f64], share: f64) -> Option<f64> {
     sorted.get(((share * sorted.len() as f64).ceil() as usize).saturating_sub(1)).copied()
 }
 
-/// The rate at which so few flips would be seen one time in twenty.
+/// The flip rate at which this few flips would be seen only 5% of the time.
 fn upper_bound(flips: usize, questions: usize) -> f64 {
-    // With every answer flipped there is no such distribution, and the bound is 1.
+    // If every answer flipped, the beta distribution is undefined and the bound is 1.
     Beta::new((flips + 1) as f64, (questions - flips) as f64).map_or(1.0, |beta| beta.inverse_cdf(0.95))
 }
 

@@ -1,4 +1,4 @@
-//! The verdict. One function makes it, from a run, a reference and the caller's policy, and nothing changes it.
+//! The verdict. One function computes it from a run, a reference and the caller's policy, and it is then immutable.
 
 use std::cmp::Reverse;
 
@@ -29,13 +29,13 @@ pub struct Verdict {
     pub package_problems: Vec<String>,
     pub outcome: Outcome,
     pub exit_code: u8,
-    /// Why the run fails as a whole, the gravest first.
+    /// Why the run fails as a whole, most severe first.
     pub problems: Vec<Failure>,
     pub warnings: Vec<String>,
-    /// What a reader must know to weigh the numbers.
+    /// What a reader needs to know to interpret the numbers.
     pub notes: Vec<String>,
     pub reference: Option<Origin>,
-    /// The run's own, the reference's and the policy's.
+    /// The caveats of the run, the reference and the policy.
     #[serde(skip)]
     pub caveats: Caveats,
     #[serde(skip)]
@@ -49,7 +49,7 @@ pub struct JudgedEffect {
     pub passed: bool,
 }
 
-/// A run and its verdict. Both can only be read, so the verdict is always the one that this run gets.
+/// A run and its verdict. Both are read-only, so the verdict always matches the run.
 #[derive(Clone)]
 pub struct JudgedRun {
     run: Run,
@@ -69,7 +69,7 @@ impl JudgedRun {
         &self.verdict
     }
 
-    /// A new verdict under the same policy, on the run as `change` leaves it.
+    /// Applies `change` to the run, and judges it again under the same policy.
     pub fn again(mut self, reference: Option<&Reference>, change: impl FnOnce(&mut Run)) -> Self {
         change(&mut self.run);
         Self::new(self.run, reference, &self.verdict.policy)
@@ -132,7 +132,7 @@ fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
     }
 }
 
-/// The scores, and whatever makes the run unfit to be compared with this reference.
+/// The scores, and any problems that prevent comparing the run with this reference.
 fn score(run: &Run, reference: Option<&Reference>, policy: &Policy) -> (Scores, Vec<Failure>) {
     match (&run.summary, reference) {
         (Some(own), _) => {
@@ -155,7 +155,7 @@ fn judge_effects(run: &Run, policy: &Policy) -> Vec<JudgedEffect> {
     run.invariance.iter().map(judge).collect()
 }
 
-/// What fails the run whatever its numbers are.
+/// The problems that fail the run regardless of its numbers.
 fn problems_of_the_run(run: &Run, policy: &Policy) -> Vec<Failure> {
     let fallback = judge_placement(run, &policy.allowed_cpu_ops);
     let others = match &run.error {

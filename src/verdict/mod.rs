@@ -1,4 +1,4 @@
-//! The one comparison: a run against a reference, under a policy. Free of I/O.
+//! Compares a run with a reference, under a policy. Does no I/O.
 
 mod between;
 mod budget;

@@ -1,4 +1,4 @@
-//! What a reader must know to weigh the numbers. None of it changes the outcome.
+//! What a reader needs to know to interpret the numbers. None of it changes the outcome.
 
 use super::case::CaseVerdict;
 use super::policy::Policy;
@@ -47,11 +47,11 @@ pub fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores, policy: 
 
 /// No model truncates a text that is shorter than this.
 const LONG_TEXT: usize = 200;
-/// Fewer cases may be the shortest by chance.
+/// With fewer passing cases than this, they could be the shortest ones by chance.
 const FEWEST_PASSING: usize = 4;
 
 pub fn truncated_texts(run: &Run, scores: &Scores) -> Option<String> {
-    // An answer for each token shows truncation for certain.
+    // Per-token answers already show truncation directly.
     if run.runtime.target == TargetKind::Local || run.task.definition().unit != Unit::Request {
         return None;
     }

@@ -3,7 +3,7 @@
 use crate::run::{CPU, NodeGroup, Placement, Role, Run, TargetKind};
 use crate::util::{Failure, ProblemKind, count, some_of};
 
-/// `Sinh ×2, Asinh`, the commonest first, and their total.
+/// The total node count, and a list such as `Sinh ×2, Asinh` with the most common operator first.
 pub fn tally<'a>(groups: impl IntoIterator<Item = &'a NodeGroup>, most: usize) -> (usize, String) {
     let mut groups: Vec<&NodeGroup> = groups.into_iter().collect();
     groups.sort_by_key(|group| std::cmp::Reverse(group.count));
@@ -13,7 +13,7 @@ pub fn tally<'a>(groups: impl IntoIterator<Item = &'a NodeGroup>, most: usize) -
     (groups.iter().map(|group| group.count).sum(), some_of(names, most))
 }
 
-/// ` (node_a, node_b, ...)`, where the run has the names.
+/// ` (node_a, node_b, ...)`, if the run recorded node names.
 fn some_names(groups: &[&NodeGroup]) -> String {
     let names: Vec<&str> = groups.iter().flat_map(|group| &group.names).take(5).map(String::as_str).collect();
     let more = if names.len() < groups.iter().map(|group| group.count).sum() { ", ..." } else { "" };
@@ -110,7 +110,7 @@ mod tests {
         Placement::new(expected, &events.iter().filter_map(|event| event.sighting(roles)).collect::<Vec<_>>())
     }
 
-    /// With no graph, every node is judged as one that the runtime made.
+    /// Without a graph, every node is treated as one that the runtime inserted.
     fn from_profile(name: &str, expected: &str) -> Placement {
         from_profile_and_roles(name, expected, &NodeRoles::default())
     }
@@ -121,16 +121,16 @@ mod tests {
     }
 
     #[test]
-    fn masks_and_positions_on_the_cpu_are_listed_and_no_alarm() {
+    fn masks_and_positions_on_the_cpu_are_listed_and_pass() {
         let placement = on_webgpu("ort-webgpu-sound");
         assert_eq!(placement.judge(&[]), None);
         assert!(describe_placement(&placement).contains("on the CPU for shapes, masks and positions ("));
-        // Their types alone would not excuse them.
+        // Their operator types alone would not allow these nodes on the CPU.
         assert!(from_profile("ort-webgpu-sound", "WebGpu").judge(&[]).is_some());
     }
 
     #[test]
-    fn one_product_or_a_test_of_attention_weights_on_the_cpu_fails_by_name() {
+    fn one_matmul_or_a_test_of_attention_weights_on_the_cpu_fails_by_name() {
         let message = |name| on_webgpu(name).judge(&[]).unwrap().message;
         assert!(message("ort-webgpu-matmul-on-cpu").ends_with("1 node ran on the CPU: MatMul (node_matmul_3)"));
         assert!(message("ort-webgpu-isnan-on-cpu").ends_with("1 node ran on the CPU: IsNaN (nan_guard_test)"));

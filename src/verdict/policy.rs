@@ -12,7 +12,7 @@ use crate::util::{Failure, Outcome, ProblemKind};
 pub const STANDARD_TOLERANCE: f64 = 0.01;
 pub const STANDARD_TIE_MARGIN: f64 = 0.001;
 const NEXT: &str = "run the check on that host again, with that flag";
-/// Clocks differ a little; a run from further ahead would never grow stale.
+/// Allows for clock skew. A run dated further in the future would never become stale.
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
 
 /// Set by the caller alone: nothing in a model or a run can loosen it.
@@ -20,11 +20,11 @@ const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
 pub struct Policy {
     pub max_abs_dp: f64,
     pub tie_margin: f64,
-    /// For every option.
+    /// Thresholds that apply to every option.
     pub thresholds: Vec<f64>,
-    /// Each for one question or label.
+    /// Thresholds that each apply to one question or label.
     pub named_thresholds: Vec<Threshold>,
-    /// The share of the answers that must be within the tolerance.
+    /// The fraction of answers that must be within the tolerance.
     pub quantile: f64,
     pub max_flip_rate: f64,
     #[serde(skip)]
@@ -96,8 +96,8 @@ impl Policy {
         self.quantile < 1.0 || self.max_flip_rate > 0.0
     }
 
-    pub fn thresholds_for(&self, asked: QuestionRef, option: &str) -> impl Iterator<Item = f64> {
-        let named = self.named_thresholds.iter().filter(move |threshold| threshold.holds_for(asked, option));
+    pub fn thresholds_for(&self, question_ref: QuestionRef, option: &str) -> impl Iterator<Item = f64> {
+        let named = self.named_thresholds.iter().filter(move |threshold| threshold.holds_for(question_ref, option));
         self.thresholds.iter().copied().chain(named.map(|threshold| threshold.at))
     }
 
@@ -158,7 +158,7 @@ impl Policy {
         Some(Failure::not_as_asked(message, NEXT).of_kind(ProblemKind::WrongPrecision))
     }
 
-    /// For a report that this policy alone would pass.
+    /// The failure that a saved report recorded for itself, in case this policy alone would pass it.
     pub fn own_failure(&self, run: &Run) -> Option<Failure> {
         let outcome = run.own_outcome.filter(|&outcome| self.keep_failures && outcome != Outcome::Passed)?;
         let message = format!(

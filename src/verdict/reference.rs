@@ -1,4 +1,4 @@
-//! A run that is fit to be compared with, and how far it can be trusted.
+//! A run that is valid as a reference, and how far it can be trusted.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -30,9 +30,9 @@ pub enum ReferenceKind {
 pub struct Origin {
     pub kind: ReferenceKind,
     pub name: String,
-    /// What a pass against it shows.
+    /// What passing against this reference proves.
     pub trust: String,
-    /// It was recorded just now, from the very files that are checked.
+    /// The reference was recorded just now, from the same files that are being checked.
     #[serde(skip)]
     pub of_own_files: bool,
 }
@@ -42,7 +42,7 @@ pub struct Reference {
     pub run: Run,
     pub origin: Origin,
     pub coverage: Coverage,
-    /// Of the whole reference, whichever cases are asked.
+    /// Computed over the whole reference, even if only some cases are run.
     pub neighbours: Arc<Neighbours>,
 }
 
@@ -82,7 +82,7 @@ impl Reference {
         Ok(reference)
     }
 
-    /// What `run` is judged by.
+    /// The rules for judging `run`.
     pub fn rules<'a>(&'a self, run: &'a Run, policy: &'a Policy) -> Rules<'a> {
         let vocabularies = [&self.run.vocabulary, &run.vocabulary];
         Rules { vocabularies, ..Rules::new(policy, Rounding::of(&self.run, run), &self.neighbours) }
@@ -94,7 +94,7 @@ impl Reference {
         thin.into_iter().chain(mostly_refusals(&self.run)).collect()
     }
 
-    /// Its own caveats and weaknesses carry over to every run that is compared with it.
+    /// The reference's caveats and weaknesses carry over to every run that is compared with it.
     pub fn caveats(&self, policy: &Policy) -> Vec<Caveat> {
         let own = self.run.caveats.and(allowed_on_cpu(&self.run.allowed_cpu_ops));
         let mut caveats: Vec<Caveat> = own.iter().map(Caveat::inherit).collect();
@@ -108,7 +108,7 @@ impl Reference {
                 CaveatKind::ReferenceNotFloat32.because(message)
             }));
         }
-        // A looser policy is a caveat of its own.
+        // A looser policy already has its own caveat.
         let at_most_standard = Policy {
             max_abs_dp: policy.max_abs_dp.min(STANDARD_TOLERANCE),
             tie_margin: policy.tie_margin.min(STANDARD_TIE_MARGIN),
@@ -136,7 +136,7 @@ impl Reference {
         })
     }
 
-    /// What shows that the reference was not computed in float32, and so is tied to the machine that recorded it.
+    /// Evidence that the reference was not computed in float32, which ties it to the machine that recorded it.
     pub fn reduced_precision(&self) -> Option<String> {
         let Run { runtime, package, .. } = &self.run;
         if runtime.target == TargetKind::Local {
@@ -163,21 +163,21 @@ impl Reference {
         !ours.is_empty() && !theirs.is_empty() && ours != theirs
     }
 
-    /// The same reference, for some of its cases.
+    /// The same reference, restricted to some of its cases.
     pub fn with_results(&self, results: Vec<CaseResult>) -> Self {
         let (origin, coverage, neighbours) = (self.origin.clone(), self.coverage.clone(), self.neighbours.clone());
         Self { run: self.run.with_results(results), origin, coverage, neighbours }
     }
 }
 
-/// Where a model that ignores the request would pass, with one answer for each type and number of options.
+/// A caveat if a model could pass by ignoring the request, with one fixed answer per type and number of options.
 pub fn weakness(reference: &Run, policy: &Policy) -> Option<Caveat> {
     let mut groups: HashMap<_, Vec<&Answer>> = HashMap::new();
     for answer in reference.results.iter().flat_map(|result| result.answers.values()).filter(|it| it.is_asked()) {
         let kind = answer.distribution().map(|(kind, _)| kind);
         groups.entry((kind, answer.numbers().len())).or_default().push(answer);
     }
-    // A lone answer can always be matched, which says nothing against it.
+    // A single answer can always be matched by a constant, so it is not evidence of weakness.
     let some_are_compared = groups.values().any(|answers| answers.len() > 1);
     let rules = Rules::new(policy, Rounding::default(), Neighbours::NONE);
     let is_weak = some_are_compared && groups.values().all(|answers| midpoint_passes(answers, &rules));
@@ -185,7 +185,7 @@ pub fn weakness(reference: &Run, policy: &Policy) -> Option<Caveat> {
         .then(|| CaveatKind::WeakReference.because("the reference is weak: a model that ignores its input would pass"))
 }
 
-/// The middle of each option's range is as near to all of them as one answer can be.
+/// The midpoint of each option's range is the closest that one answer can be to all of them.
 fn midpoint_passes(answers: &[&Answer], rules: &Rules) -> bool {
     let mut ranges = vec![(f64::MAX, f64::MIN); answers[0].numbers().len()];
     for answer in answers {

@@ -24,7 +24,7 @@ pub struct Scores {
     pub mean_abs_dp: f64,
     pub argmax_agreement: Agreement,
     pub errors: Refusals,
-    /// The worst first.
+    /// Sorted worst first.
     pub failures: Vec<CaseVerdict>,
     pub cases_not_asked: usize,
     pub ties_forgiven: usize,
@@ -37,7 +37,7 @@ pub struct Scores {
 }
 
 impl Scores {
-    /// For a run that cannot be compared.
+    /// Empty scores, for a run that cannot be compared.
     pub fn none(reference: &Run) -> Self {
         let expected = reference.results.iter().filter(|result| result.refusal.is_some()).count();
         Self { cases: reference.results.len(), errors: Refusals { expected, matched: 0 }, ..Self::default() }
@@ -84,7 +84,7 @@ impl Scores {
         self.judged.iter().flat_map(|case| case.questions.values())
     }
 
-    /// Vectors that are far off, and yet nearly all point the right way.
+    /// Whether most vectors are far from the reference yet point the same way, so that only their norm differs.
     pub fn differ_in_length_alone(&self) -> bool {
         let scaled = |it: &&QuestionVerdict| it.over_tolerance && it.dp > 0.1 && it.figures.cosine > Some(0.9999);
         2 * self.questions().filter(scaled).count() > self.questions
@@ -128,8 +128,8 @@ pub fn different_requests(run: &Run, reference: &Run) -> Option<Failure> {
     });
     let mut ids: Vec<&str> = differing.map(|result| result.id.as_str()).collect();
     if run.error.is_none() && !run.stopped_early {
-        let asked: HashSet<&str> = run.results.iter().map(|result| result.id.as_str()).collect();
-        ids.extend(reference.results.iter().map(|result| result.id.as_str()).filter(|id| !asked.contains(id)));
+        let ran: HashSet<&str> = run.results.iter().map(|result| result.id.as_str()).collect();
+        ids.extend(reference.results.iter().map(|result| result.id.as_str()).filter(|id| !ran.contains(id)));
     }
     let (cases, some) = (count(ids.len(), "case"), some_of(&ids, 5));
     let message = format!("the run and the reference have different requests in {cases} ({some})");

@@ -1,4 +1,4 @@
-//! Scoring a run that holds only another tool's summary, as a report of `noulxp check` does.
+//! Scoring a run that holds only another tool's summary, such as a report from `noulxp check`.
 
 use serde_json::Value;
 

@@ -16,7 +16,7 @@ pub struct Threshold {
     pub at: f64,
 }
 
-/// A question of a case.
+/// Identifies one question within a case.
 #[derive(Clone, Copy, Default)]
 pub struct QuestionRef<'a> {
     pub case: &'a str,
@@ -32,12 +32,13 @@ impl<'a> QuestionRef<'a> {
 }
 
 impl Threshold {
-    pub fn holds_for(&self, asked: QuestionRef, option: &str) -> bool {
-        let is_hidden = |name: &str| option.starts_with('#') && option == hidden_name(asked.request_sha256, name);
-        self.name.as_deref().is_none_or(|name| name == asked.question || name == option || is_hidden(name))
+    pub fn holds_for(&self, question_ref: QuestionRef, option: &str) -> bool {
+        let is_hidden =
+            |name: &str| option.starts_with('#') && option == hidden_name(question_ref.request_sha256, name);
+        self.name.as_deref().is_none_or(|name| name == question_ref.question || name == option || is_hidden(name))
     }
 
-    /// A misspelt name would check nothing, and pass.
+    /// Rejects an unknown name, because a misspelt one would check nothing and pass.
     pub fn check_name(&self, reference: &Run) -> Result<()> {
         let all =
             || reference.results.iter().flat_map(|it| it.answers.iter().map(move |(id, answer)| (it, id, answer)));

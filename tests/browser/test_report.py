@@ -53,7 +53,7 @@ class Report(unittest.TestCase):
         self.assertEqual(page.locator(".heat td[title]").count(), 4 * 52)
         self.assertGreater(page.locator(".question .options .decided").count(), 20)
 
-    def test_a_failure_is_never_told_by_colour_alone(self):
+    def test_a_failure_is_never_shown_by_colour_alone(self):
         cells = self.open(self.drift).locator(".heat td.over, .heat td.flip").all_inner_texts()
         self.assertTrue(cells and all(cells))
 

@@ -1,4 +1,4 @@
-//! Faults planted in models with no manifest. Each must be caught, and named.
+//! Faults planted in Hugging Face folders and GGUF files. Each must be caught and named.
 
 use std::fs;
 
@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::small_models::*;
 use crate::support::*;
 
-/// Against a run of the sound model, which holds its hashes and what was inferred.
+/// Compares with a run of the healthy model, which holds its hashes and its detected config.
 fn causes(faulty: &Folder, name: &str) -> (String, String) {
     let folder = Folder::new();
     let recorded = folder.save("recorded.json", 0, gate!("record", model(name)));
@@ -90,12 +90,12 @@ fn a_vocabulary_that_tokenizes_differently() {
 }
 
 #[test]
-fn a_split_gguf_is_read_whole_and_a_missing_shard_is_named() {
+fn a_sharded_gguf_is_loaded_whole_and_a_missing_shard_is_named() {
     let (folder, whole) = (changed_gguf("split"), changed_gguf("f16"));
     let shard = |number: u32| folder.join(format!("model-{number:05}-of-00003.gguf"));
     let recorded = whole.save("recorded.json", 0, gate!("record", whole.join("model.gguf")));
-    let widened = gate!("check", shard(1), "--reference", recorded, "--precision", "float32", "--tolerance", "0");
-    assert_eq!(widened.report(0)["package"]["files"].as_object().unwrap().len(), 3);
+    let upcast = gate!("check", shard(1), "--reference", recorded, "--precision", "float32", "--tolerance", "0");
+    assert_eq!(upcast.report(0)["package"]["files"].as_object().unwrap().len(), 3);
     check(&folder, "next-token").arg("--verbose").exits(0).says("over 3 files");
 
     check(&shard(2), "next-token").exits(4).says("is not the first shard").says("model-00001-of-00003.gguf");

@@ -1,4 +1,4 @@
-//! Folders as the hub really has them, and what is asked for where their files do not tell.
+//! Folders as they appear on the Hugging Face Hub, and the flags that are required when their files are ambiguous.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -76,7 +76,7 @@ fn padding_and_truncation_in_the_tokenizers_file_are_not_the_models() {
 }
 
 #[test]
-fn what_the_files_do_not_say_is_asked_for_by_its_flag() {
+fn a_setting_that_cannot_be_detected_names_its_flag() {
     let folder = Folder::copy_of(model("embed"));
     for name in ["modules.json", "1_Pooling/config.json", "sentence_bert_config.json", "tokenizer_config.json"] {
         fs::remove_file(folder.join(name)).unwrap();

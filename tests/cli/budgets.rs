@@ -29,7 +29,7 @@ fn answering(reference: &std::path::Path, yes: &str) -> Invocation {
 }
 
 #[test]
-fn a_budget_narrows_and_binds_at_its_edge() {
+fn a_budget_is_a_caveat_and_its_limit_is_exact() {
     let (_folder, reference) = reference_of(0);
     let moved =
         |count: usize| answering(&reference, &format!("same + 0.1 * (n < {count})")).args(&["--quantile", "0.9"]);

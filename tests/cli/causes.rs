@@ -1,4 +1,4 @@
-//! What `explain` says of the faults of public reports, where a fitted temperature or "unknown" would mislead.
+//! What `explain` reports for publicly reported faults, where a fitted temperature or "unknown" would mislead.
 
 use std::process::Command;
 
@@ -61,7 +61,7 @@ fn no_temperature_is_offered_unless_float32_passes_at_it() {
     assert_eq!((kinds(&report["causes"]), &report["cure"]), (vec!["unknown"], &Value::Null));
 }
 
-/// Valgrind hides VNNI, so that the products saturate on any x86 host.
+/// Valgrind hides VNNI, so that int8 matmuls saturate on any x86 host.
 #[test]
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 fn int8_saturation_is_named_and_not_the_weights() {
@@ -78,7 +78,7 @@ fn int8_saturation_is_named_and_not_the_weights() {
 
 /// microsoft/onnxruntime#29849
 #[test]
-fn nodes_that_ask_for_int8_activations_are_named() {
+fn nodes_that_request_int8_activations_are_named() {
     let package = Folder::derived("int8-blocks-level-4", ENCODER);
     let printed = gate!("explain", package, "--against-float32", "--tolerance", "1e-3").exits(1);
     assert_eq!(

@@ -1,4 +1,4 @@
-//! A pass that proves less than it seems to says so.
+//! A pass that proves less than it seems to must carry a caveat.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::mock_server::{respond, serve};
 use crate::support::*;
 
-fn narrowed(invocation: Invocation) -> String {
+fn caveats_of(invocation: Invocation) -> String {
     invocation.report(0)["narrowed"].to_string()
 }
 
@@ -25,7 +25,7 @@ fn noul_request(state: &str) -> String {
 }
 
 #[test]
-fn a_reference_s_narrowing_is_inherited_once_and_passed_on() {
+fn a_references_caveat_is_inherited_once_and_passed_on() {
     let folder = Folder::new();
     let first = folder.save("first.json", 0, gate!("check", ENCODER, "--case", "forum-spam", "--tolerance", "0.5"));
     let second = folder.save("second.json", 0, gate!("check", ENCODER, "--reference", first));
@@ -37,8 +37,8 @@ fn a_reference_s_narrowing_is_inherited_once_and_passed_on() {
 }
 
 #[test]
-fn auto_rounding_and_unverified_weights_are_narrowings() {
-    assert!(narrowed(gate!("check", ENCODER, "--device", "auto")).contains("--device auto"));
+fn auto_rounding_and_unverified_weights_are_caveats() {
+    assert!(caveats_of(gate!("check", ENCODER, "--device", "auto")).contains("--device auto"));
     let (junk, runs) = (Folder::copy_of(ENCODER), Folder::new());
     junk.write("model.onnx", "junk");
     let run = runs.save("run.json", 0, gate!("check", junk, "--command", replay("faithful")));
@@ -48,7 +48,7 @@ fn auto_rounding_and_unverified_weights_are_narrowings() {
 
     let (url, requests) = (noul_server(|_| 0.25), runs.write("requests.jsonl", noul_request("a")));
     let reference = runs.save("reference.json", 0, gate!("record", "--url", url, "--requests", requests));
-    assert!(narrowed(gate!("check", "--url", url, "--reference", reference)).contains("answers are rounded"));
+    assert!(caveats_of(gate!("check", "--url", url, "--reference", reference)).contains("answers are rounded"));
 }
 
 #[test]
@@ -59,8 +59,8 @@ fn a_reference_that_a_constant_would_pass_or_that_mostly_refuses_is_called_weak(
     gate!("record", "--url", url, "--requests", requests, "-o", reference)
         .exits(0)
         .says("warning: the reference is weak");
-    assert!(narrowed(gate!("check", "--url", url, "--reference", reference)).contains("the reference is weak"));
-    assert_eq!(narrowed(gate!("check", ENCODER, "--tolerance", "0.001")), "[]");
+    assert!(caveats_of(gate!("check", "--url", url, "--reference", reference)).contains("the reference is weak"));
+    assert_eq!(caveats_of(gate!("check", ENCODER, "--tolerance", "0.001")), "[]");
 
     let refused = folder.write("refused.jsonl", noul_request("a") + &"{\"questions\": {}}\n".repeat(99));
     let reference = folder.join("refusals.json");

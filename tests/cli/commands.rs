@@ -38,7 +38,7 @@ fn a_faulty_command_never_passes_and_is_named() {
 }
 
 #[test]
-fn narrow_or_partly_rounded_replies_are_compared_and_warnings_are_shown() {
+fn reduced_precision_or_partly_rounded_replies_are_compared_and_warnings_are_shown() {
     let check = |mode| gate!("check", ENCODER, "--command", replay(mode));
     for mode in ["bfloat16", "rounded-noul"] {
         let runs = Folder::new();

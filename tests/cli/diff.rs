@@ -28,7 +28,7 @@ fn saved_runs_are_judged_again_with_no_runtime() {
 }
 
 #[test]
-fn token_hashes_tell_asked_differently_from_computed_differently() {
+fn token_hashes_distinguish_different_tokenization_from_different_arithmetic() {
     let (folder, reworded) = (Folder::new(), Folder::copy_of(ENCODER));
     reworded.edit_hashed("template.json", |template| template["head"] = "{instructions}".into());
     let (before, after) = (
@@ -125,7 +125,7 @@ fn decision_index_rows_are_requests_and_its_results_are_runs() {
 }
 
 #[test]
-fn an_expected_host_needs_a_run_for_each_of_its_cards() {
+fn an_expected_host_needs_a_run_for_each_of_its_gpus() {
     let (runs, lists) = (Folder::new(), Folder::new());
     let save = |card: usize| {
         let (name, label) = (format!("{card}.json"), format!("gpu-1/cuda:{card}"));

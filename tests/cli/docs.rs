@@ -36,8 +36,8 @@ fn first_not_printed<'a>(shown: &[&'a str], printed: &str) -> Option<&'a str> {
     })
 }
 
-/// A `console` block's commands run in order, in a folder of the page's own. `# exits N` states another code than 0.
-/// An earlier release's pages are held to their exit codes alone, since messages may be reworded.
+/// A `console` block's commands run in order, in one folder per page. `# exits N` states a nonzero exit code.
+/// For an earlier release's pages only the exit codes are checked, since messages may be reworded.
 pub fn run_console_blocks(pages: &[String], checks_output: bool) {
     let binary = Path::new(env!("CARGO_BIN_EXE_driftgate")).parent().unwrap();
     let path = format!("{}:{}:{}", binary.display(), tools().join("bin").display(), std::env::var("PATH").unwrap());

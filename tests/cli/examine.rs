@@ -3,7 +3,7 @@
 use crate::support::*;
 
 #[test]
-fn validate_needs_no_runtime_and_tells_the_level() {
+fn validate_needs_no_runtime_and_reports_the_level() {
     let validate = gate!("validate", format!("{ROOT}/packages")).env("ORT_DYLIB_PATH", "/missing.so");
     validate.exits(0).says("1, conformant package").says("→ option_logits").says("blk.N.ffn_up.weight");
     let package = Folder::copy_of(CAUSAL);
@@ -12,7 +12,7 @@ fn validate_needs_no_runtime_and_tells_the_level() {
 }
 
 #[test]
-fn validate_holds_labels_to_the_vocabulary_and_a_graph_to_its_signature() {
+fn validate_checks_labels_against_the_vocabulary_and_a_graph_against_its_signature() {
     let package = Folder::copy_of(CAUSAL);
     package.edit_hashed("tokenizer.json", |tokenizer| {
         let vocabulary = &mut tokenizer["model"]["vocab"];
@@ -25,7 +25,7 @@ fn validate_holds_labels_to_the_vocabulary_and_a_graph_to_its_signature() {
 }
 
 #[test]
-fn validate_against_lists_narrowed_tensors() {
+fn validate_against_lists_reduced_precision_tensors() {
     gate!("validate", Folder::derived("q8_0", CAUSAL), "--against", CAUSAL)
         .exits(0)
         .says("22 of 29 tensors")
@@ -38,7 +38,7 @@ fn validate_against_lists_narrowed_tensors() {
 }
 
 #[test]
-fn doctor_measures_products_and_gates_a_device() {
+fn doctor_measures_matmuls_and_gates_a_device() {
     let doctor = gate!("doctor").env("NVIDIA_TF32_OVERRIDE", "1").exits(0);
     doctor
         .says("activations rounded to int8")
@@ -51,10 +51,10 @@ fn doctor_measures_products_and_gates_a_device() {
 #[test]
 fn explain_from_a_saved_run_needs_the_same_settings() {
     let folder = Folder::new();
-    let narrow = ["--set", "kv_cache=f16", "--tolerance", "1e-4"];
-    let run = folder.save("run.json", 1, gate!("check", CAUSAL).args(&narrow));
+    let f16_kv_cache = ["--set", "kv_cache=f16", "--tolerance", "1e-4"];
+    let run = folder.save("run.json", 1, gate!("check", CAUSAL).args(&f16_kv_cache));
     gate!("explain", CAUSAL, "--from", run)
-        .args(&narrow)
+        .args(&f16_kv_cache)
         .exits(1)
         .says("--set kv_cache=f32 passes every case")
         .says("-ctk f32");

@@ -13,7 +13,7 @@ fn first_cause(report: &Value) -> String {
 
 /// CreativeMayhemLtd/provcheck#32
 #[test]
-fn a_cpu_library_asked_for_cuda_does_not_run_on_the_cpu() {
+fn a_cpu_only_library_does_not_fall_back_when_cuda_is_requested() {
     gate!("check", ENCODER, "--device", "cuda")
         .exits(3)
         .says("has no CUDAExecutionProvider")
@@ -132,7 +132,7 @@ fn padding_and_truncation_saved_in_a_tokenizer_are_cleared() {
 
 /// ggml-org/llama.cpp#7476
 #[test]
-fn a_gguf_that_tokenizes_otherwise_is_named_with_the_first_position() {
+fn a_gguf_that_tokenizes_differently_is_named_with_the_first_position() {
     let package = Folder::copy_of(CAUSAL);
     package.edit_hashed("tokenizer.json", |tokenizer| tokenizer["normalizer"] = json!({"type": "NFC"}));
     gate!("explain", package, "--tolerance", "1e-4")
@@ -143,7 +143,7 @@ fn a_gguf_that_tokenizes_otherwise_is_named_with_the_first_position() {
 
 /// commaai/commavq#12
 #[test]
-fn a_git_lfs_pointer_is_named_with_its_cure() {
+fn a_git_lfs_pointer_is_named_with_its_fix() {
     for (source, name) in
         [(ENCODER, "model.onnx"), (CAUSAL, "model.gguf"), (CAUSAL, "tokenizer.json"), (CAUSAL, "noulxp.json")]
     {

@@ -10,16 +10,16 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// The texts of a reference of a few cases, of a run that passes it, and of one that fails.
+/// The file contents of a small reference, a run that passes against it, and a run that fails.
 static SAVED: LazyLock<[String; 3]> = LazyLock::new(|| {
     let reference = format!("{ROOT}/fixtures/release-0.1.0/reference.json");
     let (folder, noisy) = (Folder::new(), Folder::derived("noisy-weights", ENCODER));
-    let sound = folder.save("sound.json", 0, gate!("check", ENCODER, "--reference", reference, "--label", "web-1"));
+    let healthy = folder.save("sound.json", 0, gate!("check", ENCODER, "--reference", reference, "--label", "web-1"));
     let failing = folder.save("failing.json", 1, gate!("check", noisy, "--reference", reference, "--label", "web-3"));
-    [read(reference), read(sound), read(failing)]
+    [read(reference), read(healthy), read(failing)]
 });
 
-/// A reference, and beside it a folder with the sound run.
+/// A reference, and beside it a folder with the healthy run.
 struct Fleet {
     folder: Folder,
     reference: PathBuf,
@@ -69,7 +69,7 @@ fn a_run_is_a_row_under_any_name_and_an_empty_folder_is_an_error() {
 }
 
 #[test]
-fn the_reference_is_no_run_and_no_host() {
+fn the_reference_is_not_counted_as_a_run_or_a_host() {
     let fleet = Fleet::new();
     let (reference, run) = (&fleet.reference, fleet.runs.join("web-1.json"));
     gate!("diff", run, run).exits(4).says("besides the reference itself");
@@ -83,7 +83,7 @@ fn the_reference_is_no_run_and_no_host() {
 }
 
 #[test]
-fn a_fleet_is_held_to_its_device_and_precision() {
+fn a_fleet_must_match_the_requested_device_and_precision() {
     let fleet = Fleet::new();
     fleet.diff().args(&["--device", "cpu", "--precision", "fast"]).exits(0);
     for device in ["cuda", "cuda:all", "gpu"] {
@@ -92,7 +92,7 @@ fn a_fleet_is_held_to_its_device_and_precision() {
     fleet.diff().args(&["--precision", "exact"]).exits(3).says("the run was made at fast");
 }
 
-/// The sound run, as if it had been made on `device`, whose evidence names it `name`.
+/// The healthy run, as if it had been made on `device`, which its evidence calls `name`.
 fn moved_to(run: &mut Value, device: &str, name: &str) {
     (run["runtime"]["device"], run["placement"]["expected"]) = (device.into(), name.into());
     run["placement"]["nodes"].as_array_mut().unwrap().iter_mut().for_each(|group| group["device"] = name.into());

@@ -1,4 +1,4 @@
-//! Folders of packages as teams really keep them. Nothing in one is skipped in silence.
+//! Folders of packages as teams really keep them. Nothing in one is skipped silently.
 
 use std::fs;
 use std::os::unix::fs::{DirBuilderExt, symlink};
@@ -7,7 +7,7 @@ use proptest::prelude::*;
 
 use crate::support::*;
 
-/// A folder that holds a sound package.
+/// A folder that holds a valid package.
 fn models() -> Folder {
     let models = Folder::new();
     symlink(ENCODER, models.join("sound")).unwrap();
@@ -82,7 +82,7 @@ fn a_backup_does_not_stand_in_for_a_package_that_lost_its_manifest() {
 }
 
 #[test]
-fn a_wrong_kind_of_path_is_told_as_what_it_is() {
+fn a_wrong_kind_of_path_is_reported_as_what_it_is() {
     gate!("check", format!("{ENCODER}/model.onnx")).exits(4).says("a weights file, not a package");
     gate!("check", format!("{CAUSAL}/model.gguf")).exits(4).says("has no reference");
     let reference = format!("{ENCODER}/conformance.jsonl");

@@ -98,7 +98,7 @@ fn a_mistake_in_the_file_is_named_and_leaves_no_pass() {
 }
 
 #[test]
-fn a_fleet_of_several_classes_gets_one_report_and_each_is_held_to_its_own() {
+fn several_host_classes_get_one_report_and_each_keeps_its_own_requirements() {
     let folder = team(GATES);
     folder.run("check --label a --report runs/a").exits(0);
     folder.run("check --label b --host strict --report runs/b").exits(0);
@@ -160,7 +160,7 @@ fn init_writes_a_gate_that_passes_and_loses_nothing() {
 }
 
 #[test]
-fn renew_shows_what_changed_and_replaces_the_reference_only_when_asked() {
+fn renew_shows_what_changed_and_replaces_the_reference_only_on_request() {
     let (folder, new) = (
         team("[gate.search]\nmodel = \"new\"\nreference = \"old.json\"\ndevice = \"cuda\"\n"),
         changed_folder("changed-tensor", "embed"),
@@ -212,7 +212,7 @@ fn a_check_that_cannot_start_leaves_no_pass_of_a_gate() {
 }
 
 #[test]
-fn no_command_replaces_the_file_of_gates_or_writes_a_shared_reference_twice() {
+fn no_command_replaces_the_config_file_or_writes_a_shared_reference_twice() {
     let shared = "[gate.a]\nmodel = \"triage\"\nreference = \"a.json\"\n[gate.b]\nmodel = \"triage\"\nreference = \"./a.json\"\n";
     let folder = team(shared);
     folder.run("record --gate a").exits(0);
@@ -230,7 +230,7 @@ fn no_command_replaces_the_file_of_gates_or_writes_a_shared_reference_twice() {
 }
 
 #[test]
-fn diff_heeds_or_refuses_what_any_gate_asks_for() {
+fn diff_applies_or_rejects_every_gate_setting() {
     let folder = team(GATES);
     folder.run("check --label a --report runs").exits(0);
     let with = |key: &str| {
@@ -265,8 +265,8 @@ fn a_gates_next_steps_turn_the_gate_itself_green() {
     folder.run(&command).exits(0);
     folder.run("check").exits(0);
 
-    let narrow = format!("[gate.a]\nmodel = {CAUSAL:?}\ntolerance = 1e-4\nset = {{ kv_cache = \"f16\" }}\n");
-    folder.write("driftgate.toml", narrow);
+    let f16_kv_cache = format!("[gate.a]\nmodel = {CAUSAL:?}\ntolerance = 1e-4\nset = {{ kv_cache = \"f16\" }}\n");
+    folder.write("driftgate.toml", f16_kv_cache);
     folder.run("explain").exits(1).says("add to driftgate.toml: ");
 }
 

@@ -39,7 +39,7 @@ fn the_layer_of_one_changed_tensor_is_named_in_both_formats() {
 }
 
 #[test]
-fn a_sound_model_has_no_first_node() {
+fn a_healthy_model_has_no_diverging_node() {
     let bare = ["embed", "next-token.gguf"].map(model);
     for path in [Path::new(ENCODER), Path::new(CAUSAL), &bare[0], &bare[1]] {
         for against in [&[][..], &["--against", path.to_str().unwrap()]] {
@@ -69,7 +69,7 @@ fn rounding_starts_at_the_first_node_that_rounds() {
 }
 
 #[test]
-fn a_fusion_that_exposing_undoes_is_found_by_halving_and_drawn() {
+fn a_fusion_that_exposing_undoes_is_found_by_bisection_and_drawn() {
     let (package, folder) = (Folder::derived("identity-transpose", ENCODER), Folder::new());
     let explain =
         gate!("explain", package, "--ort-lib", older_runtime(), "--layers", "--html", folder.join("page.html"));

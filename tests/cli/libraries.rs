@@ -38,7 +38,7 @@ fn gpu_site() -> (Folder, PathBuf) {
 }
 
 #[test]
-fn a_missing_library_gives_the_command_that_mends_it_and_1_23_works() {
+fn a_missing_library_gives_the_command_that_fixes_it_and_1_23_works() {
     let data = Folder::new();
     without_python(gate!("check", ENCODER), &data).exits(5).says("driftgate runtime install");
     let library = install(&data, &["--version", "1.23.2"]);
@@ -87,7 +87,7 @@ fn cuda_libraries_that_pip_installed_are_used_and_pointed_out() {
     let (site, library) = gpu_site();
     fs::create_dir_all(site.join("nvidia/cu13/lib")).unwrap();
     site.write("nvidia/cu13/lib/libcublasLt.so.13", "");
-    // The loader's complaint about this empty file shows that it looked there.
+    // The loader's error about this empty file shows that it looked there.
     gate!("check", ENCODER, "--device", "cuda", "--ort-lib", library)
         .exits(3)
         .says("nvidia/cu13/lib/libcublasLt.so.13");
@@ -126,7 +126,7 @@ fn stand_in_driver() -> Folder {
 }
 
 #[test]
-fn a_card_that_cuda_lost_fails_cuda_all_and_a_hidden_one_narrows_it() {
+fn a_gpu_that_cuda_lost_fails_cuda_all_and_a_hidden_one_is_a_caveat() {
     let driver = stand_in_driver();
     let all =
         || gate!("check", ENCODER, "--device", "cuda:all", "--ort-lib", *GPU_WHEEL).env("LD_LIBRARY_PATH", &driver);

@@ -1,4 +1,4 @@
-//! A loopback HTTP server that answers as a test tells it to.
+//! A loopback HTTP server whose responses each test supplies.
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -37,7 +37,7 @@ pub fn respond(status: &str, body: impl ToString) -> String {
     format!("HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}", body.len())
 }
 
-/// Gives the server's URL. `answer` returns the raw response.
+/// Returns the server's URL. `answer` returns the raw response.
 pub fn serve(answer: impl Fn(&Incoming) -> String + Send + Sync + 'static) -> String {
     let (listener, answer) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(answer));
     let url = format!("http://{}", listener.local_addr().unwrap());

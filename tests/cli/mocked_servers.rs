@@ -10,7 +10,7 @@ const TIGHT: [&str; 2] = ["--tolerance", "1e-4"];
 /// All but the empty text, which TEI refuses.
 const NOT_EMPTY: [&str; 8] = ["--tag", "short", "--tag", "long", "--tag", "case", "--tag", "accents"];
 
-/// Where the model's own library cuts a text.
+/// The length at which the model's own library truncates a text.
 fn limit(name: &str) -> usize {
     match name {
         "embed" => 48,
@@ -51,7 +51,7 @@ fn tei_gives_pytorchs_answers_though_it_sorts_them_by_score() {
 }
 
 #[test]
-fn any_other_server_is_asked_for_embeddings_as_text() {
+fn any_other_server_gets_embedding_requests_as_text() {
     let server = served("openai", "embed", "");
     server.check(&reference("embed")).args(&TIGHT).exits(0).says("a server (openai)").says("no token ids");
     server.check(&reference("rerank")).exits(2).says("openai, which does not support the task rerank");
@@ -79,7 +79,7 @@ fn a_vector_of_zeros_fails_and_is_never_recorded() {
 }
 
 #[test]
-fn a_server_that_cuts_texts_short_is_told_by_which_texts_fail() {
+fn a_server_that_truncates_texts_is_detected_by_which_texts_fail() {
     let silent = mock("openai", "embed", 40, "");
     silent.check(&reference("embed")).args(&NOT_EMPTY).exits(1).says("silently truncated at a different length");
     let tei = mock("tei", "embed", 40, "");
@@ -113,7 +113,7 @@ fn a_position_with_no_log_probabilities_fails() {
 }
 
 #[test]
-fn a_likely_token_that_a_capped_list_lacks_is_drift() {
+fn a_token_missing_from_a_capped_top_k_is_drift() {
     let fault = "if route == '/v1/completions': top = reply['choices'][0]['logprobs']['top_logprobs'][0]; del top[sorted(top, key=top.get)[-2]]";
     served("vllm", "next-token", fault).check(&reference("next-token")).exits(1).says("over tolerance");
 }

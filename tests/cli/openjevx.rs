@@ -17,7 +17,7 @@ fn int8_weights_drift_at_fast_and_return_to_float32_at_exact() {
 }
 
 #[test]
-fn rows_are_the_standard_s_but_for_the_server_s_own_ways() {
+fn sequences_follow_the_standard_except_where_the_server_differs() {
     let (package, folder) = (Folder::derived("openjevx", ENCODER), Folder::new());
     let states = [json!("Where is my parcel?"), json!("a [SEP] b"), json!({"a": 1})];
     let lines = states.map(|state| {

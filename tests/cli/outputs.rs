@@ -115,7 +115,7 @@ fn redact_leaves_request_text_out_and_runs_still_compare() {
 }
 
 #[test]
-fn an_output_that_cannot_be_written_is_exit_5_and_the_others_say_so() {
+fn an_output_that_cannot_be_written_is_exit_5_and_the_others_report_it() {
     let folder = Folder::new();
     gate!("check", ENCODER, "--html", "/missing/report.html").exits(5).says("cannot write").never_says("cases 51");
     gate!("check", ENCODER, "--html", "/dev/full", "--report", folder.join("out.json")).exits(5).says("No space left");

@@ -53,7 +53,7 @@ fn check_writes_nothing_into_a_package() {
 }
 
 #[test]
-fn a_faulty_manifest_names_the_place_and_the_cure() {
+fn a_faulty_manifest_names_the_place_and_the_fix() {
     let faults = [
         ("/standard", json!("noulxp/0.3"), "upgrade driftgate"),
         ("/tokenizer/path", json!("../tokenizer.json"), "not a path inside the package"),
@@ -81,7 +81,7 @@ fn a_misspelt_setting_in_a_prompt_is_not_ignored() {
 }
 
 #[test]
-fn a_half_downloaded_file_is_told_with_or_without_hashes() {
+fn a_half_downloaded_file_is_reported_with_or_without_hashes() {
     for (source, name) in [(ENCODER, "model.onnx"), (ENCODER, "model.onnx.data"), (CAUSAL, "model.gguf")] {
         let package = Folder::copy_of(source);
         let bytes = fs::read(package.join(name)).unwrap();
@@ -92,7 +92,7 @@ fn a_half_downloaded_file_is_told_with_or_without_hashes() {
 }
 
 #[test]
-fn a_folder_of_packages_passes_over_none() {
+fn no_package_in_a_folder_is_skipped() {
     let (all, reports) = (Folder::new(), Folder::new());
     std::os::unix::fs::symlink(ENCODER, all.join("sound")).unwrap();
     fs::create_dir(all.join("manifest-lost")).unwrap();
@@ -106,7 +106,7 @@ fn a_folder_of_packages_passes_over_none() {
     gate!("check", ENCODER, ENCODER, "--report", reports).exits(2);
 }
 
-/// Even with the hash put right, so that the parsers and the runtimes meet the damage.
+/// The hash is updated too, so that the damage reaches the parsers and the runtimes.
 #[test]
 fn damaged_files_end_in_a_message() {
     let files = [

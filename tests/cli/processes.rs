@@ -1,4 +1,4 @@
-//! Workers that die or hang, and gates that are interrupted.
+//! Workers that die or hang, and interrupting the parent process.
 
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
@@ -36,7 +36,7 @@ fn has_ended(process: u32) -> Option<()> {
     fs::read_to_string(format!("/proc/{process}/status")).map_or(true, |status| status.contains("zombie")).then_some(())
 }
 
-/// A gate whose worker has loaded its model, and will be busy for seconds.
+/// A driftgate process whose worker has loaded its model, and will be busy for seconds.
 fn busy(invocation: Invocation, temporary: &Path) -> (Child, u32) {
     let mut invocation =
         invocation.args(&["--set", "ubatch=1", "--set", "reading=alone", "--threads", "1"]).env("TMPDIR", temporary);
@@ -63,12 +63,11 @@ fn a_killed_or_hung_worker_is_exit_5() {
 }
 
 #[test]
-fn an_interrupted_gate_leaves_no_process_no_file_and_no_stale_pass() {
-    let (widened, reports) = (Folder::derived("bf16", CAUSAL), Folder::new());
+fn an_interrupted_check_leaves_no_process_no_file_and_no_stale_pass() {
+    let (upcast, reports) = (Folder::derived("bf16", CAUSAL), Folder::new());
     for (name, number) in [("INT", 2), ("TERM", 15), ("KILL", 9)] {
         let (temporary, report) = (Folder::new(), reports.save("report.json", 0, gate!("check", ENCODER)));
-        let (mut gate, worker) =
-            busy(gate!("check", widened, "--precision", "float32", "--report", report), &temporary);
+        let (mut gate, worker) = busy(gate!("check", upcast, "--precision", "float32", "--report", report), &temporary);
         signal(name, gate.id());
         assert_eq!(gate.wait().unwrap().signal(), Some(number));
         eventually(|| has_ended(worker));

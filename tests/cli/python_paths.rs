@@ -14,7 +14,7 @@ fn put_older_wheel_in(site: &Path) {
     symlink(older_runtime().parent().unwrap(), site.join("onnxruntime/capi")).unwrap();
 }
 
-/// The files of an interpreter that cannot be started, so that only its layout can tell. Gives its `bin`.
+/// An interpreter that cannot be started, so that only its file layout can be used. Returns its `bin`.
 fn interpreter_in(prefix: &Path) -> PathBuf {
     let bin = prefix.join("bin");
     fs::create_dir_all(&bin).unwrap();
@@ -85,7 +85,7 @@ fn pyenvs_choice_of_version_is_followed() {
 }
 
 #[test]
-fn any_other_wrapper_is_asked() {
+fn any_other_wrapper_is_queried() {
     let home = Folder::new();
     put_older_wheel_in(&home.join("elsewhere"));
     write_script(&home.join("bin/python3"), "echo \"$HOME/elsewhere\"");

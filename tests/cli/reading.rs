@@ -1,4 +1,4 @@
-//! Faster ways of reading rows must give the same answers.
+//! Faster ways of running sequences must give the same answers.
 
 use std::path::Path;
 
@@ -31,7 +31,7 @@ fn parallel_and_serial_runs_give_the_same_answers_in_every_task() {
     }
 }
 
-/// A recording of 300 short texts: its answers, and how they were read.
+/// A recording of 300 short texts: its answers, and how they were run.
 fn many_short_texts(model: &Path, flags: &[&str]) -> (Value, String) {
     let folder = Folder::new();
     let words = ["my", "order", "is", "late", "and", "broken", "refund"];
@@ -42,7 +42,7 @@ fn many_short_texts(model: &Path, flags: &[&str]) -> (Value, String) {
 }
 
 #[test]
-fn stacked_rows_get_the_answers_of_rows_read_alone() {
+fn batched_sequences_get_the_same_answers_as_unbatched_ones() {
     for name in ["classify", "tag", "embed"] {
         let (alone, how) = many_short_texts(&model(name), &["--set", "batch=row"]);
         assert_eq!(how, "one sequence at a time");
@@ -54,7 +54,7 @@ fn stacked_rows_get_the_answers_of_rows_read_alone() {
 }
 
 #[test]
-fn a_graph_that_is_wrong_for_a_stack_has_every_row_read_alone() {
+fn a_graph_that_is_wrong_for_a_batch_runs_every_sequence_alone() {
     let (alone, _) = many_short_texts(&model("classify"), &["--set", "batch=row"]);
     for kind in ["mixes-rows", "one-row-only"] {
         let (answers, how) = many_short_texts(&changed_folder(kind, "classify"), &[]);
@@ -81,7 +81,7 @@ fn a_large_vocabularys_logits_come_in_slices_with_the_same_bits() {
 }
 
 #[test]
-fn shared_prefixes_give_the_same_probabilities_as_rows_read_alone() {
+fn shared_prefixes_give_the_same_probabilities_as_sequences_run_alone() {
     for kind in ["f32", "bf16", "q8_0"] {
         let package = Folder::derived(kind, CAUSAL);
         let ((shared, how), (alone, _)) = (answers(&package, &[]), answers(&package, &["--set", "reading=alone"]));
@@ -90,7 +90,7 @@ fn shared_prefixes_give_the_same_probabilities_as_rows_read_alone() {
 }
 
 #[test]
-fn the_guard_fires_with_flash_attention_and_every_row_is_then_read_alone() {
+fn the_guard_fires_with_flash_attention_and_every_sequence_then_runs_alone() {
     let flash = |reading: &str| {
         answers(CAUSAL, &["--set", "flash_attention=enabled", "--set", "kv_cache=f16", "--set", reading])
     };
@@ -147,12 +147,12 @@ fn float32_models_are_invariant() {
 }
 
 #[test]
-fn a_setting_that_overrules_the_precision_is_said() {
+fn a_setting_that_overrides_the_precision_is_reported() {
     let folder = Folder::new();
-    let narrowed = folder.save("run.json", 0, gate!("record", CAUSAL, "--set", "kv_cache=f16"));
-    let said = read_json(&narrowed)["runtime"]["partly_exact"].to_string();
+    let f16_run = folder.save("run.json", 0, gate!("record", CAUSAL, "--set", "kv_cache=f16"));
+    let said = read_json(&f16_run)["runtime"]["partly_exact"].to_string();
     assert!(said.contains("kv_cache=f16 overrides float32"), "{said}");
-    assert_eq!(gate!("check", CAUSAL, "--reference", narrowed).report(0)["reference"]["kind"], "run");
+    assert_eq!(gate!("check", CAUSAL, "--reference", f16_run).report(0)["reference"]["kind"], "run");
 }
 
 #[test]
@@ -179,7 +179,7 @@ fn fixed_shapes_reach_the_graph_whatever_it_calls_its_dimensions() {
 }
 
 #[test]
-fn exact_names_flash_attention_and_a_16_bit_cache_where_they_ran() {
+fn exact_names_flash_attention_and_a_16_bit_kv_cache_where_they_ran() {
     let shortfall = |flash: &str, cache: &str| {
         let package = Folder::copy_of(CAUSAL);
         package.edit_hashed("prompt.json", |prompt| {
@@ -196,7 +196,7 @@ fn exact_names_flash_attention_and_a_16_bit_cache_where_they_ran() {
 }
 
 #[test]
-fn a_probe_that_ran_on_the_cpu_proves_nothing_of_the_device() {
+fn a_self_test_that_ran_on_the_cpu_proves_nothing_about_the_device() {
     let report = gate!("check", ENCODER, "--device", "AzureExecutionProvider", "--precision", "exact").report(3);
     assert!(report["error"]["message"].as_str().unwrap().contains("in the float32 matmul self-test"));
     assert!(report["runtime"]["probe_error"].is_null());
@@ -209,7 +209,7 @@ fn nameless_nodes_get_the_roles_of_named_ones() {
 }
 
 #[test]
-fn float32_widens_the_tensors_that_llama_quantize_would_skip() {
+fn float32_upcasts_the_tensors_that_llama_quantize_would_skip() {
     let experts = Folder::derived("experts", CAUSAL);
     let at = |precision| gate!("check", experts, "--tag", "lang:de", "--tolerance", "2e-5", "--precision", precision);
     at("exact").exits(0).says("BF16 weights round");
@@ -226,7 +226,7 @@ fn a_graph_that_ignores_its_mask_fails_a_plain_check_unless_its_server_never_pad
 }
 
 #[test]
-fn a_run_reports_the_batches_that_ran_and_not_those_that_were_asked_for() {
+fn a_run_reports_the_batches_that_ran_and_not_those_that_were_requested() {
     let execution = |flags: &[&str]| {
         let mixed = check(&model("classify"), "classify").args(&["--set", "batch=mixed"]).args(flags);
         let execution = mixed.report(0)["runtime"]["execution"].take();

@@ -1,4 +1,4 @@
-//! The real llama-server and Ollama, held to references of the weights that they serve.
+//! The real llama-server and Ollama, checked against references for the weights that they serve.
 
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -10,7 +10,7 @@ use crate::model_servers::*;
 use crate::small_models::*;
 use crate::support::*;
 
-/// Each server has a WordPiece of its own, and they differ on accents and other scripts.
+/// Each server has its own WordPiece tokenizer, and they differ on accents and other scripts.
 const PLAIN_TEXTS: [&str; 2] = ["--tag", "short"];
 
 fn recorded(folder: &Folder, name: &str) -> PathBuf {
@@ -90,7 +90,7 @@ fn a_recording_of_one_server_gates_another_and_diff_shows_what_they_claim() {
 }
 
 #[test]
-fn invariance_asks_with_a_warm_cache_and_under_load() {
+fn invariance_runs_with_a_warm_cache_and_under_load() {
     let server = llama_server(&model("next-token.gguf"), &[]);
     let report = server.check(&reference("next-token")).args(&["--invariance", "--positions", "4"]).report(0);
     for name in ["with a warm prompt cache", "under concurrent load"] {
@@ -148,7 +148,7 @@ fn ollama_embeds_and_says_that_it_is_on_the_cpu() {
     check("right").args(&["--api", "openai"]).exits(0).says("no token ids");
 }
 
-/// The same server, but for the share of the model that `/api/ps` puts on the GPU.
+/// The same server, except for the fraction of the model that `/api/ps` reports on the GPU.
 fn with_share_on_gpu(server: &Running, share: f64) -> String {
     let url = server.url.clone();
     serve(move |incoming| {

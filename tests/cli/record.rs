@@ -27,11 +27,11 @@ fn a_recording_is_true_float32() {
 }
 
 #[test]
-fn narrow_weights_are_widened_before_they_are_read() {
+fn reduced_precision_weights_are_upcast_before_they_run() {
     let (bf16, folder) = (Folder::derived("bf16", CAUSAL), Folder::new());
-    let (widened, reference) = (Folder::derived("f32", bf16.to_str().unwrap()), folder.join("reference.json"));
+    let (upcast, reference) = (Folder::derived("f32", bf16.to_str().unwrap()), folder.join("reference.json"));
     gate!("record", bf16, "--output", reference).exits(0).says("converting the weights to F32 needs");
-    gate!("check", widened, "--reference", reference, "--tolerance", "0").exits(0).says("the weights differ");
+    gate!("check", upcast, "--reference", reference, "--tolerance", "0").exits(0).says("the weights differ");
     gate!("check", bf16, "--reference", reference, "--tolerance", "1e-4").exits(1);
 }
 
@@ -87,7 +87,7 @@ fn refusals_are_listed_and_all_refused_is_a_failure() {
 }
 
 #[test]
-fn an_old_reference_is_lost_only_to_force_and_a_sound_run() {
+fn an_old_reference_is_replaced_only_with_force_and_a_valid_run() {
     let (folder, nan) = (Folder::new(), Folder::derived("nan-weight", ENCODER));
     let old = folder.write("reference.json", "old");
     gate!("record", ENCODER, "--output", old).exits(2).says("--force");
@@ -162,7 +162,7 @@ fn a_number_past_the_range_of_a_float_is_read_as_python_reads_it() {
 }
 
 #[test]
-fn a_reference_is_float32_even_where_the_graph_asks_for_int8_activations() {
+fn a_reference_is_float32_even_where_the_graph_requests_int8_activations() {
     let (folder, level_4) = (Folder::new(), Folder::derived("int8-blocks-level-4", ENCODER));
     let float = folder.save("float.json", 0, gate!("record", Folder::derived("int8-blocks", ENCODER)));
     let recorded = folder.save("recorded.json", 0, gate!("record", level_4));

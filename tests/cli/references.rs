@@ -1,4 +1,4 @@
-//! A reference must be sound.
+//! A reference must be valid.
 
 use serde_json::{Value, json};
 
@@ -13,7 +13,7 @@ fn first_probability(case: &mut Value) -> &mut Value {
 }
 
 #[test]
-fn an_unsound_case_is_named() {
+fn an_invalid_case_is_named() {
     type Plant = fn(&mut Value);
     let faults: [(Plant, &str); 7] = [
         (|case| *first_probability(case) = (number(first_probability(case)) + 0.001).into(), "not 1"),
@@ -65,7 +65,7 @@ fn the_counts_must_be_those_of_the_manifest() {
 }
 
 #[test]
-fn a_run_that_broke_or_fell_back_is_no_reference() {
+fn a_run_that_broke_or_fell_back_is_not_a_reference() {
     let (folder, nan) = (Folder::new(), Folder::derived("nan-weight", ENCODER));
     let runs = [
         folder.save("fallback.json", 3, gate!("check", ENCODER, "--device", "AzureExecutionProvider")),
@@ -78,7 +78,7 @@ fn a_run_that_broke_or_fell_back_is_no_reference() {
 }
 
 #[test]
-fn a_sound_report_is_a_reference_even_if_it_failed_its_own() {
+fn a_valid_report_is_a_reference_even_if_it_failed_its_own_check() {
     let (folder, quantized) = (Folder::new(), Folder::derived("q8_0", CAUSAL));
     let approved = folder.save("approved.json", 1, gate!("check", quantized, "--tolerance", "1e-3"));
     let report = gate!("check", quantized, "--reference", approved).report(0);
@@ -108,7 +108,7 @@ fn a_run_of_format_version_1_opens_whole() {
 }
 
 #[test]
-fn a_reference_that_a_formatter_changed_is_told_so() {
+fn a_reference_that_a_formatter_changed_is_reported_as_reformatted() {
     let folder = Folder::new();
     let requests = folder.write("requests.jsonl", r#"{"state": {"n": 1.0}, "questions": {"q": {"type": "noul"}}}"#);
     let text = read(folder.save("reference.json", 0, gate!("record", ENCODER, "--requests", requests)));

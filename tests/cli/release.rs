@@ -61,7 +61,7 @@ fn pair_experiments(old: &mut Value, new: &mut Value) {
     experiments.iter_mut().for_each(|experiment| experiment["relative_speed"] = Value::Null);
 }
 
-/// Messages may be reworded, and a hash that nothing verified is now called so.
+/// Messages may be reworded, and a hash that nothing verified is now labelled as unverified.
 fn same_figure(old: &Value, new: &Value) -> bool {
     match (old, new) {
         (Value::Number(_), Value::Number(_)) => (number(old) - number(new)).abs() < 1e-9,
@@ -113,7 +113,7 @@ fn reports_keep_its_keys_and_their_types() {
         drop_miscounted_flips(&mut old);
         // The release also listed int8 options for a float32 model.
         old["runtime"]["server_settings"].as_array_mut().unwrap().retain(|line| !line.to_string().contains("session."));
-        // This CPU may have fewer than the one that the release ran on.
+        // This CPU may have fewer flags than the one that the release ran on.
         old["machine"]["cpu_flags"].as_array_mut().unwrap().truncate(1);
         let mut new =
             invocation.args(&["--reference", &released("reference.json")]).report(number(&old["exit_code"]) as i32);
@@ -207,7 +207,7 @@ fn caveats_and_problems_of_1f3c0be_get_their_kinds() {
     let report = gate!("diff", "reference.json", "runs/loose.json", "runs/fallback.json").inside(stored("decision"));
     let report = report.report(3);
     let kinds = |list: &Value| list.as_array().unwrap().iter().map(|it| it["kind"].clone()).collect::<Vec<_>>();
-    // The policy's own caveats are gone, since this verdict has another.
+    // The policy's own caveats are gone, since this verdict uses a different policy.
     assert_eq!(kinds(&report["hosts"][0]["caveats"]), ["no_hashes", "temperature", "auto_device"]);
     assert_eq!(kinds(&report["hosts"][1]["problems"]), ["placement"]);
 }

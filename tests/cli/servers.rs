@@ -92,7 +92,7 @@ fn faulty(fault: fn(Value) -> String) -> String {
 }
 
 #[test]
-fn every_dialect_passes_and_rounding_is_said() {
+fn every_dialect_passes_and_rounding_is_reported() {
     for dialect in [NOULXP, OPENJEVX, REAX, LLAMA_CPP, TWO_DECIMALS] {
         let report = gate!("check", ENCODER, "--url", dialect.url(), "--jobs", "3", "--tolerance", "1e-6").report(0);
         assert_eq!(report["runtime"]["decimals"], json!(dialect.decimals));

@@ -8,7 +8,7 @@ use crate::support::*;
 
 const GIB: u64 = 1 << 30;
 
-/// With this much address space, in the gate and in its worker.
+/// Limits the address space of the parent process and of its worker.
 fn within(bytes: u64, invocation: Invocation) -> Invocation {
     // Each thread reserves an arena of its own, which would tie the outcome to the number of cores.
     invocation.under(&["prlimit", &format!("--as={bytes}")]).env("RAYON_NUM_THREADS", "1").env("MALLOC_ARENA_MAX", "1")

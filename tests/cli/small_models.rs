@@ -1,4 +1,4 @@
-//! The models in fixtures/models, which have no manifest, and PyTorch's answers for them.
+//! The Hugging Face folders and GGUF files in fixtures/models, and PyTorch's answers for them.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -68,7 +68,7 @@ pub fn changed_gguf_of(kind: &str, name: &str) -> Folder {
     folder
 }
 
-/// A `--command` that gives PyTorch's answers, as a Python statement changes them.
+/// A `--command` that returns PyTorch's answers, modified by a Python statement.
 pub fn answering(name: &str, statement: &str) -> String {
     let (script, reference) = (format!("{ROOT}/tests/tools/replay_answers.py"), reference(name));
     shlex::try_join(["python3", &script, reference.to_str().unwrap(), statement]).unwrap()

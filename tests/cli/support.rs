@@ -33,7 +33,7 @@ pub fn tool(name: &str) -> Command {
     command
 }
 
-/// ONNX Runtime 1.23.2, whose optimizer has faults that later ones have not.
+/// ONNX Runtime 1.23.2, whose optimizer has bugs that later versions fixed.
 pub fn older_runtime() -> &'static Path {
     static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
         let install = gate!("runtime", "install", "--version", "1.23.2");
@@ -247,7 +247,7 @@ impl Folder {
         self.replace("conformance.jsonl", format!("{case}\n{rest}"));
     }
 
-    /// Runs a command that ends in `--output` or `--report`, and gives that file.
+    /// Runs a command that ends in `--output` or `--report`, and returns that file.
     #[track_caller]
     pub fn save(&self, name: &str, code: i32, invocation: Invocation) -> PathBuf {
         let flag =

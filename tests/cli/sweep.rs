@@ -1,4 +1,4 @@
-//! `sweep`. Its times are only seen to be there: tests measure no speed.
+//! `sweep`. These tests check only that timings are present, and do not measure speed.
 
 use std::fs;
 
@@ -13,7 +13,7 @@ fn variants(invocation: Invocation) -> Vec<Value> {
 }
 
 #[test]
-fn each_file_is_priced_at_each_precision_and_drift_does_not_gate() {
+fn each_file_is_measured_at_each_precision_and_drift_does_not_gate() {
     let (folder, other) = (changed_gguf("f16"), changed_gguf("changed-tensor"));
     fs::copy(other.join("model.gguf"), folder.join("other.gguf")).unwrap();
     let all = variants(gate!("sweep", folder, "--reference", reference("next-token")));
@@ -47,7 +47,7 @@ fn a_folders_graphs_are_its_variants_and_a_broken_one_is_a_row() {
 }
 
 #[test]
-fn packages_are_held_to_the_largest_ones_own_answers() {
+fn packages_are_compared_with_the_largest_ones_own_answers() {
     let all =
         variants(gate!("sweep", Folder::derived("q8_0", CAUSAL), CAUSAL, "--precision", "fast", "--tolerance", "1e-3"));
     assert_eq!([&all[0]["passed"], &all[1]["passed"], &all[1]["fastest"]], [false, true, true]);
@@ -64,7 +64,7 @@ fn a_sweep_that_measured_nothing_fails() {
 }
 
 #[test]
-fn the_timed_cases_do_not_depend_on_the_clock_and_widening_is_told_once() {
+fn the_timed_cases_do_not_depend_on_the_clock_and_upcasting_is_reported_once() {
     let folder = changed_gguf("f16");
     let texts = folder.write("texts.txt", (0..200).map(|number| format!("ticket {number}\n")).collect::<String>());
     let printed = gate!("sweep", folder, "--requests", texts, "--precision", "float32").exits(0);

@@ -1,4 +1,4 @@
-//! Each task's drift and decision, and answers that must never pass.
+//! Each task's drift and prediction, and answers that must never pass.
 
 use serde_json::{Value, json};
 
@@ -24,7 +24,7 @@ fn assert_close(value: &Value, expected: f64) {
 }
 
 #[test]
-fn labels_are_matched_by_name_and_a_sigmoids_decision_is_its_side_of_one_half() {
+fn labels_are_matched_by_name_and_a_sigmoids_prediction_is_its_side_of_one_half() {
     let labels = |a: f64, b: f64| json!({"probabilities": {"a": a, "b": b}});
     of_text(labels(0.7001, 0.2999), json!({"probabilities": {"b": 0.2999, "a": 0.7001}}), 0);
     of_text(labels(0.7001, 0.2999), json!({"probabilities": {"a": 0.7001, "c": 0.2999}}), 1);
@@ -35,7 +35,7 @@ fn labels_are_matched_by_name_and_a_sigmoids_decision_is_its_side_of_one_half() 
 }
 
 #[test]
-fn a_rerankers_drift_is_of_each_sigmoid_and_of_the_softmax() {
+fn a_rerankers_drift_covers_each_sigmoid_and_the_softmax() {
     let scores = |was: [f64; 2], now: [f64; 2], code| {
         compare(
             json!({"query": "q", "documents": ["a", "b"]}),
@@ -54,7 +54,7 @@ fn a_rerankers_drift_is_of_each_sigmoid_and_of_the_softmax() {
 }
 
 #[test]
-fn an_embeddings_drift_is_relative_and_its_decision_is_its_nearest_neighbour() {
+fn an_embeddings_drift_is_relative_and_its_prediction_is_its_nearest_neighbour() {
     let vectors = |all: &[[f64; 2]]| all.iter().map(|it| json!({"embedding": it})).collect::<Vec<_>>();
     let judge = |was: &[[f64; 2]], now: &[[f64; 2]], flags: &[&str], code| {
         compare(json!({"text": "a"}), &vectors(was), &vectors(now), flags, code)
@@ -80,7 +80,7 @@ fn an_embeddings_drift_is_relative_and_its_decision_is_its_nearest_neighbour() {
 }
 
 #[test]
-fn a_neighbour_is_one_of_the_whole_reference_whichever_cases_are_asked() {
+fn neighbours_come_from_the_whole_reference_whichever_cases_are_run() {
     let nearest = |report: Value| {
         let all = report["drift"]["nearest_to_flipping"].as_array().unwrap().clone();
         (all[0]["case"].clone(), all[0]["decision"].clone())
@@ -91,7 +91,7 @@ fn a_neighbour_is_one_of_the_whole_reference_whichever_cases_are_asked() {
 }
 
 #[test]
-fn a_token_that_one_list_lacks_is_taken_at_its_least_probability() {
+fn a_token_missing_from_one_top_k_is_taken_at_that_lists_lowest_probability() {
     let top = |list: Value| json!({"tokens": [5], "top": [list]});
     let reference = || top(json!({"1": 0.6, "2": 0.395, "3": 0.004}));
     assert_eq!(of_text(reference(), top(json!({"1": 0.6, "2": 0.395, "4": 0.0041})), 0)["narrowed"], json!([]));

@@ -1,4 +1,4 @@
-//! Every command, for every task of a model with no manifest.
+//! Every command, for every task of a Hugging Face folder or GGUF file.
 
 use serde_json::json;
 
@@ -50,7 +50,7 @@ fn each_task_is_recorded_compared_explained_and_validated() {
 }
 
 #[test]
-fn each_task_is_asked_of_a_command() {
+fn each_task_runs_through_a_command() {
     for (name, task) in ALL {
         let (folder, command) = (Folder::new(), answering(name, ""));
         gate!("check", "--reference", reference(name), "--command", command).exits(0);
@@ -69,7 +69,7 @@ fn each_task_is_asked_of_a_command() {
 }
 
 #[test]
-fn a_rerankers_documents_are_asked_alone_too() {
+fn a_rerankers_documents_are_run_alone_too() {
     let scoring = |score: &str| {
         let program = format!(
             "import json, sys\nfor line in sys.stdin:\n  all = json.loads(line)['documents']\n  \
@@ -161,7 +161,7 @@ fn redaction_hides_the_text_and_its_token_ids_and_still_compares() {
 }
 
 #[test]
-fn a_reference_of_another_task_is_refused() {
+fn a_reference_for_another_task_is_refused() {
     check(&model("tag"), "embed").exits(4).says("recorded for the task embed");
     check(ENCODER, "embed").exits(4).says("recorded for the task embed");
     let folder = Folder::new();

@@ -126,7 +126,7 @@ fn an_ambiguous_file_gets_a_message_that_names_the_cause() {
 }
 
 #[test]
-fn a_decision_model_is_asked_the_same_questions_of_each_text_and_they_stay_text() {
+fn a_decision_model_gets_the_same_questions_for_each_text_and_they_stay_text() {
     let folder = Folder::new();
     let (csv, questions) = (folder.write("a.csv", table(",", "text")), folder.write("q.json", QUESTIONS));
     let record = || gate!("record", ENCODER, "--requests", csv, "--field", "text");

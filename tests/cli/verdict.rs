@@ -128,7 +128,7 @@ fn a_package_cannot_loosen_the_tolerance() {
 }
 
 #[test]
-fn whatever_narrows_a_pass_is_said_and_clears_compatible() {
+fn every_caveat_is_reported_and_clears_compatible() {
     let first = read(format!("{ENCODER}/conformance.jsonl"))
         .lines()
         .next()
@@ -181,14 +181,14 @@ fn a_provider_that_takes_no_node_fails_on_the_evidence_alone() {
 }
 
 #[test]
-fn hardware_that_cannot_be_observed_is_a_narrowing() {
+fn hardware_that_cannot_be_observed_is_a_caveat() {
     let report = gate!("check", ENCODER, "--device", "AzureExecutionProvider").report(3);
     assert_eq!(report["runtime"]["hardware"], "unobserved");
     assert!(report["narrowed"][0].as_str().unwrap().contains("cannot be observed"));
 }
 
 #[test]
-fn the_graver_exit_code_wins() {
+fn the_more_severe_exit_code_wins() {
     let (noisy, broken) = (Folder::derived("noisy-weights", ENCODER), Folder::copy_of(ENCODER));
     broken.write("template.json", "{}");
     gate!("check", noisy, "--device", "AzureExecutionProvider").exits(3);
@@ -198,7 +198,7 @@ fn the_graver_exit_code_wins() {
 }
 
 #[test]
-fn the_package_that_was_meant_is_told_by_its_manifest() {
+fn the_intended_package_is_identified_by_its_manifest() {
     let hash = sha256(read(format!("{ENCODER}/noulxp.json")));
     gate!("check", ENCODER, "--expect-sha256", hash).exits(0);
     gate!("check", CAUSAL, "--expect-sha256", hash).exits(4).says("not the expected model");

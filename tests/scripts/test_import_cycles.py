@@ -29,7 +29,7 @@ def complaint(planted):
 
 
 class ImportCycles(unittest.TestCase):
-    def test_a_name_reached_through_the_folder_is_no_cycle(self):
+    def test_a_name_reached_through_the_folder_is_not_a_cycle(self):
         self.assertIsNone(complaint({}))
 
     def test_two_files_of_a_folder(self):
@@ -40,7 +40,7 @@ class ImportCycles(unittest.TestCase):
         read = "pub fn load() { crate::verdict::judge() }"
         self.assertRegex(complaint({"run/read.rs": read}), "run → verdict")
 
-    def test_a_library_beside_its_binary_is_no_cycle(self):
+    def test_a_library_beside_its_binary_is_not_a_cycle(self):
         self.assertIsNone(complaint(LIBRARY))
 
     def test_a_name_reached_through_the_root_of_a_library(self):

@@ -111,7 +111,7 @@ class PlantFault(unittest.TestCase):
                 self.assertIn(reason, self.plant(*words, code=1))
                 self.assertEqual(list(self.folder.iterdir()), [])
 
-    def test_nothing_is_overwritten_unasked(self):
+    def test_nothing_is_overwritten_by_default(self):
         shutil.copytree(CAUSAL, self.copy)
         self.assertIn("--in-place", self.plant("f16", "copy", code=2))
         self.assertIn("not empty", self.plant("f16", CAUSAL, "copy", code=1))

@@ -1,4 +1,4 @@
-/* A stand-in for libcuda.so.1 and libnvidia-ml.so.1 that only lists cards: CUDA sees one, of the two attached. */
+/* A stand-in for libcuda.so.1 and libnvidia-ml.so.1 that only lists GPUs: CUDA sees one, of the two attached. */
 #include <string.h>
 
 int cuInit(unsigned flags) { return 0; }

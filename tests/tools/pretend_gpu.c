@@ -1,5 +1,5 @@
 /* A Vulkan driver that is Mesa's software one (the file DRIVER), but calls its device a discrete GPU. It lets tests
-   reach the code for real cards, and for hosts that have both kinds. */
+   reach the code for real GPUs, and for hosts that have both kinds. */
 #include <dlfcn.h>
 #include <string.h>
 #include <vulkan/vk_icd.h>

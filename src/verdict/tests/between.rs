@@ -28,7 +28,7 @@ fn a_hash_that_is_only_claimed_is_still_the_same_hash() {
 }
 
 #[test]
-fn the_distance_is_the_largest_move_and_every_flip() {
+fn the_distance_is_the_max_drift_and_every_flip() {
     let run =
         |ps: [f64; 3]| on_cpu(["x", "y", "z"].iter().zip(ps).map(|(id, p)| answered(id, &[p, 1.0 - p])).collect());
     assert_eq!(distance(&run([0.75; 3]), &run([0.25, 0.125, 0.75]), Neighbours::NONE), Some((0.625, 2)));

@@ -18,7 +18,7 @@ fn judge_case(was: &CaseResult, now: &CaseResult, policy: &Policy, rounding: Rou
     Rules::new(policy, rounding, Neighbours::NONE).judge_case(was, now)
 }
 
-/// Of two options, by the first one's probability.
+/// Judges an answer with two options, given the first option's probability.
 fn judge(was: f64, now: f64, policy: &Policy, rounding: Rounding) -> QuestionVerdict {
     judge_question(&choice(&[was, 1.0 - was]), &choice(&[now, 1.0 - now]), policy, rounding).unwrap()
 }
@@ -46,8 +46,8 @@ fn a_flip_is_forgiven_only_within_the_tie_margin_and_is_still_a_flip() {
     let policy = policy(1.0, 0.125, &[]);
     let [kept, tie, flip] =
         [(0.5625, 0.75), (0.5625, 0.25), (0.563, 0.25)].map(|(was, now)| judge(was, now, &policy, EXACT));
-    let told = |verdict: QuestionVerdict| (verdict.ok, verdict.flipped(), verdict.tie_forgiven);
-    assert_eq!([kept, tie, flip].map(told), [(true, false, false), (true, true, true), (false, true, false)]);
+    let describe = |verdict: QuestionVerdict| (verdict.ok, verdict.flipped(), verdict.tie_forgiven);
+    assert_eq!([kept, tie, flip].map(describe), [(true, false, false), (true, true, true), (false, true, false)]);
 }
 
 #[test]
@@ -81,7 +81,7 @@ fn the_option_that_is_shown_is_the_first_that_moved_most() {
     };
     assert_eq!(shown(&[0.625, 0.125, 0.25], &[0.5625, 0.25, 0.1875]), "b");
     assert_eq!(shown(&[0.125, 0.625, 0.25], &[0.25, 0.5625, 0.1875]), "a");
-    // The second of two options moves as far as the first, but for the last bit.
+    // The second of two options moves as far as the first, apart from floating-point rounding.
     assert_eq!(shown(&[0.1, 0.9], &[0.3, 0.7]), "a");
 }
 
@@ -100,15 +100,15 @@ fn tokens_differ_only_where_both_sides_hashed_them() {
 }
 
 #[test]
-fn a_changed_decision_is_graver_than_any_move_and_says_why() {
+fn a_changed_prediction_is_more_severe_than_any_drift_and_has_a_reason() {
     let policy = policy(0.01, 0.0, &[0.875]);
-    let told = |now| {
+    let describe = |now| {
         let verdict = judge(0.625, now, &policy, EXACT);
         (verdict.gravity(), verdict.why("flipped", str::to_owned))
     };
-    assert_eq!(told(0.75), (0.125, "over tolerance".into()));
-    assert_eq!(told(0.875), (1.25, "a crossed 0.875; over tolerance".into()));
-    assert_eq!(told(0.25), (1.375, "flipped from a to b; over tolerance".into()));
+    assert_eq!(describe(0.75), (0.125, "over tolerance".into()));
+    assert_eq!(describe(0.875), (1.25, "a crossed 0.875; over tolerance".into()));
+    assert_eq!(describe(0.25), (1.375, "flipped from a to b; over tolerance".into()));
 }
 
 #[test]

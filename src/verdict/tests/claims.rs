@@ -25,7 +25,7 @@ fn the_device_must_be_the_one_in_the_evidence_by_either_runtimes_name() {
 }
 
 #[test]
-fn exact_on_an_accelerator_needs_a_good_probe() {
+fn exact_on_an_accelerator_needs_a_passing_self_test() {
     let with = |precision, probe_error| {
         let mut run = on_cuda();
         (run.runtime.precision, run.runtime.probe_error) = (Some(precision), probe_error);

@@ -4,7 +4,7 @@ use super::examples::{answered, on_cpu, reference, verdict};
 use crate::run::{CaseResult, Run};
 use crate::verdict::{Drift, Policy};
 
-/// Cases of 98 characters and up. `v` and `w` are one request.
+/// Cases of 98 characters or more. `v` and `w` are the same request.
 fn run(first_options: [f64; 5]) -> Run {
     let case = |((id, p), characters): ((&str, f64), usize)| CaseResult {
         characters,

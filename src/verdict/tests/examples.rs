@@ -64,7 +64,7 @@ pub fn served(decimals: Option<u8>) -> Run {
     changed(|run| (run.runtime.target, run.runtime.decimals) = (TargetKind::Url, decimals))
 }
 
-/// The least that meets the standard's minimum coverage.
+/// The smallest run that meets the standard's minimum coverage.
 pub fn covering() -> Vec<CaseResult> {
     let case = |index: usize| {
         let (kind, options) = match index {
@@ -89,7 +89,7 @@ pub fn verdict(run: Run, reference: &Reference, policy: &Policy) -> Verdict {
     JudgedRun::new(run, Some(reference), policy).verdict().clone()
 }
 
-/// Against `healthy`, under the standard's policy.
+/// Judges against `healthy`, under the standard's policy.
 pub fn plain_verdict(run: Run) -> Verdict {
     verdict(run, &reference(healthy()), &Policy::default())
 }

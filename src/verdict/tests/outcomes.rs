@@ -23,7 +23,7 @@ fn the_totals_count_each_case_once_and_the_worst_failure_is_first() {
 }
 
 #[test]
-fn what_was_not_asked_does_not_pass() {
+fn cases_that_were_not_run_do_not_pass() {
     let stopped = |first: &[f64]| Run { stopped_early: true, ..on_cpu(vec![answered("x", first)]) };
     assert_eq!(plain_verdict(healthy()).exit_code, 0);
     assert_eq!(plain_verdict(stopped(&[0.75, 0.25])).problems[0].message, "1 of 2 cases were not run");
@@ -43,7 +43,7 @@ fn a_later_fact_gives_a_new_verdict_under_the_same_policy() {
 }
 
 #[test]
-fn a_run_of_other_requests_is_invalid() {
+fn a_run_with_different_requests_is_invalid() {
     let changes: [fn(&mut Run); 3] = [
         |run| _ = run.results.pop(),
         |run| run.results[1].request_sha256 = "other".into(),
@@ -65,7 +65,7 @@ fn a_saved_error_fails_the_run_whatever_it_claims() {
 }
 
 #[test]
-fn a_hosts_own_failure_is_told_only_where_nothing_else_is() {
+fn a_hosts_own_failure_is_reported_only_if_nothing_else_fails() {
     let (reference, policy) = (reference(healthy()), Policy { keep_failures: true, ..Policy::default() });
     let problems =
         |run: Run| verdict(Run { own_outcome: Some(Outcome::Differs), ..run }, &reference, &policy).problems.len();
@@ -125,7 +125,7 @@ fn rounding_is_a_caveat_once_and_is_noted() {
 }
 
 #[test]
-fn other_weights_other_tokens_and_a_commands_warnings_are_told() {
+fn different_weights_different_tokens_and_a_commands_warnings_are_reported() {
     let with = |hash: &str| {
         changed(|run| {
             run.package.files.insert("weights".into(), hash.into());

@@ -19,7 +19,7 @@ fn only_a_looser_policy_is_a_caveat() {
 }
 
 #[test]
-fn a_saved_run_is_held_to_the_device_that_was_asked_for() {
+fn a_saved_run_must_match_the_requested_device() {
     let said = |asked: &str, device: &str, hardware: Hardware, gpus, allow_software_device| {
         let policy = Policy { device: asked.parse().ok(), allow_software_device, ..Policy::default() };
         let run = changed(|run| {
@@ -45,7 +45,7 @@ fn a_saved_run_is_held_to_the_device_that_was_asked_for() {
 }
 
 #[test]
-fn a_saved_run_is_held_to_the_precision_and_the_package() {
+fn a_saved_run_must_match_the_requested_precision_and_model() {
     let policy = Policy { precision: Some(Precision::Exact), expected_sha256: Some("AB".into()), ..Policy::default() };
     let run = |precision, hash: &str| {
         changed(|run| (run.runtime.precision, run.package.manifest_sha256) = (precision, Some(hash.into())))
@@ -66,7 +66,7 @@ fn a_run_may_be_as_old_as_the_limit_and_ten_minutes_ahead() {
 }
 
 #[test]
-fn a_hosts_own_failure_counts_only_when_asked_to() {
+fn a_hosts_own_failure_counts_only_on_request() {
     let counts = |keep_failures, outcome| {
         Policy { keep_failures, ..Policy::default() }
             .own_failure(&Run { own_outcome: Some(outcome), ..healthy() })

@@ -10,7 +10,7 @@ fn at(precision: Precision, mut run: Run) -> Run {
 }
 
 #[test]
-fn a_run_that_broke_stopped_or_answered_nothing_is_no_reference() {
+fn a_run_that_broke_stopped_or_answered_nothing_is_not_a_reference() {
     for (run, why) in [
         (changed(|run| run.placement = None), "no evidence"),
         (changed(|run| run.runtime.decimals = Some(3)), "never rounded"),
@@ -41,7 +41,7 @@ fn each_kind_says_what_a_pass_against_it_shows() {
 }
 
 #[test]
-fn narrow_arithmetic_shows_in_the_settings_or_the_provenance() {
+fn reduced_precision_shows_in_the_settings_or_the_provenance() {
     let is_low_precision = |run| reference(run).reduced_precision().is_some();
     let weights = |kind: &str| changed(|run| run.package.weight_types = vec![kind.into()]);
     let cache = |kind: &str| changed(|run| _ = run.runtime.settings.insert("kv_cache".into(), kind.into()));

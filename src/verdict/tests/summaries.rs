@@ -58,16 +58,16 @@ fn a_report_passes_only_if_every_member_agrees() {
 
 #[test]
 fn a_reports_failures_keep_their_names() {
-    let told = |failures: Value| {
+    let describe = |failures: Value| {
         let failures = judged(json!({"passed": false, "failures": failures})).scores.failures;
         failures
             .into_iter()
             .map(|case| format!("{} {} {}", case.id, case.max_dp, case.reason.unwrap()))
             .collect::<String>()
     };
-    assert_eq!(told(json!([])), "(not named) 0 it failed its own check");
+    assert_eq!(describe(json!([])), "(not named) 0 it failed its own check");
     assert_eq!(
-        told(json!([{"id": "x", "max_dp": 0.5, "questions": {"q": {"argmax_ok": false}}}])),
+        describe(json!([{"id": "x", "max_dp": 0.5, "questions": {"q": {"argmax_ok": false}}}])),
         "x 0.5 question 'q': |dp| 5.00e-01, flipped"
     );
 }
