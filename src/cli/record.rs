@@ -81,7 +81,7 @@ pub fn record(options: &Options) -> Result<()> {
     };
     let run = recorder.run(stored.as_ref(), &cases, RunContext { task, ..arguments.context() });
     for line in run.runtime.log.iter().filter(|_| !recorder.redact).flat_map(|log| log.lines()) {
-        notice(format_args!("the command said: {line}"));
+        notice(format_args!("the command's stderr: {line}"));
     }
     let Recording { refusals, reference } = recorder.make_reference(run);
     let on_stderr = output.as_deref().is_some_and(files::is_stdout);

@@ -121,7 +121,7 @@ fn section(comparison: &Comparison) -> Section {
         summary: figures.iter().map(|line| plain(line)).collect(),
         alerts: inert_facts(alerts.concat()),
         facts: inert_facts(facts.concat()),
-        next_step: comparison.next_step().filter(|_| !comparison.arguments.is_empty()).map(|step| plain(&step)),
+        next_step: comparison.next_step().map(|step| plain(&step)),
         hosts: inert(tables::hosts(comparison)),
         tables: shown(tables),
         depth_chart: comparison.explanation.as_ref().and_then(|it| layers::chart(it.layers.as_ref()?)),

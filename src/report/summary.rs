@@ -23,7 +23,8 @@ fn measured(host: &JudgedRun, task: Task) -> String {
     let changed = match (scores.argmax_agreement.total - scores.argmax_agreement.agree, scores.ties_forgiven) {
         (0, 0) => format!("None of {all} changed."),
         (0, ties) => format!("None of {all} changed, apart from {}.", count(ties, "near tie")),
-        (flips, _) => format!("{flips} of {all} changed."),
+        (flips, 0) => format!("{flips} of {all} changed."),
+        (flips, ties) => format!("{flips} of {all} changed, not counting {}.", count(ties, "near tie")),
     };
     let (largest, allowed) = (size(scores.max_abs_dp, task), size(policy.max_abs_dp, task));
     let moved = match those(|it| it.over_tolerance) {
