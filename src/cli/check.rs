@@ -78,7 +78,7 @@ impl Check {
             notice_left_out(&left_out, "since no model was found there");
             plans.push(Plan::new(merged, packages, several, None));
         }
-        run(&plans)
+        run(&plans, &self.gate.config)
     }
 }
 
@@ -93,7 +93,7 @@ impl Explain {
             return Err(Failure::usage("--layers and --against cannot be used with --url or --command", "see --help"));
         }
         let located = model.clone().map(|path| Located { name: model::model_name(&path), path });
-        run(&[Plan::new(merged, Vec::from_iter(located), false, Some(self))])
+        run(&[Plan::new(merged, Vec::from_iter(located), false, Some(self))], &self.gate.config)
     }
 
     fn explain(&self, gate: &Gate, options: &OpenOptions) -> Result<(JudgedRun, Explanation)> {
@@ -118,7 +118,7 @@ impl Explain {
 }
 
 /// Several gates share one exit code and one set of reports, as several models do.
-fn run(plans: &[Plan]) -> Result<Outcome> {
+fn run(plans: &[Plan], config: &ConfigArgs) -> Result<Outcome> {
     let all = plans.iter().map(|plan| &plan.merged.options.outputs);
     let outputs = all.max_by_key(|outputs| outputs.verbose.is_on()).expect("there is a gate");
     let shared = |it: &Outputs| ([&it.report, &it.junit, &it.markdown, &it.html].map(Option::clone), it.redact.is_on());
@@ -127,14 +127,16 @@ fn run(plans: &[Plan]) -> Result<Outcome> {
         return Err(Failure::usage("the gates are reported together, but their report or redact keys differ", next));
     }
     // Even a single gate accepts a folder, so that a script need not know how many gates there are.
-    let has_folder = plans[0].merged.gate.is_some() && outputs.report.as_ref().is_some_and(|path| path.is_dir());
+    let is_folder = |path: &PathBuf| path.is_dir() || path.to_string_lossy().ends_with('/');
+    let has_folder = plans[0].merged.gate.is_some() && outputs.report.as_ref().is_some_and(is_folder);
     let kind = match plans.iter().any(|plan| plan.merged.options.run.target.device == Some(Device::CudaAll)) {
         true => ReportFiles::ByGpu,
         false if plans.len() > 1 || plans[0].several || has_folder => ReportFiles::ByModel,
         false => ReportFiles::OneRun,
     };
     let pending: Vec<Comparison> = plans.iter().flat_map(Plan::pending).collect();
-    outputs.check(&pending, kind, &Vec::from_iter(plans.iter().flat_map(Plan::input_files)))?;
+    let protected = config.protected(&Vec::from_iter(plans.iter().map(|plan| &plan.merged)));
+    outputs.check(&pending, kind, &protected.and_paths(plans.iter().flat_map(Plan::input_files)))?;
     let reserved = outputs.reserve(&pending, kind);
     outputs.deliver(plans.iter().flat_map(|plan| plan.compare(reserved.clone())).collect(), kind)
 }
@@ -183,7 +185,7 @@ impl<'a> Plan<'a> {
 
     fn input_files(&self) -> Vec<PathBuf> {
         let explain_inputs = self.explain.iter().flat_map(|explain| explain.from.iter().chain(&explain.original));
-        self.all.iter().flat_map(Sources::files).chain(explain_inputs.flat_map(|it| model::files_of(it))).collect()
+        self.all.iter().flat_map(Sources::files).chain(explain_inputs.cloned()).collect()
     }
 
     fn compare(&self, reserved: Result<()>) -> Vec<Comparison> {

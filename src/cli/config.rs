@@ -8,7 +8,7 @@ use toml::{Table, Value};
 
 use super::arguments::Options;
 use super::layers::{Layer, TableReader};
-use crate::util::{Failure, Result, files, limits, some_of};
+use crate::util::{Failure, Result, files, limits, shell_line, some_of};
 
 pub const FILE_NAME: &str = "driftgate.toml";
 
@@ -82,9 +82,7 @@ impl Config {
             let by_class = read_classes(by_class.unwrap_or_default(), &format!("gate.{name}."))?;
             gates.insert(name.clone(), GateTables { own: read(table, format!("gate.{name}"))?, by_class });
         }
-        if gates.is_empty() {
-            return Err(Failure::invalid("no gate is defined", "add a [gate.NAME], or run `driftgate init MODEL`"));
-        }
+
         Ok(Self { path: path.to_owned(), gates, classes: read_classes(document.host, "")? })
     }
 
@@ -92,12 +90,10 @@ impl Config {
         move |failure| failure.at(format_args!("{}, gate {gate}", self.path.display()))
     }
 
-    pub fn check_not_replaced(&self, options: &Options) -> Result<()> {
-        if options.outputs.paths().chain(&options.destination.output).any(|path| files::same_file(path, &self.path)) {
-            let message = format!("{} is the config file, and would be overwritten", self.path.display());
-            return Err(Failure::usage(message, "choose a different output file"));
-        }
-        Ok(())
+    /// The options of every table whose values are valid.
+    pub fn tables(&self) -> impl Iterator<Item = &Options> {
+        let of_gates = self.gates.values().flat_map(|gate| [&gate.own].into_iter().chain(gate.by_class.values()));
+        of_gates.chain(self.classes.values()).flatten()
     }
 
     pub fn classes(&self) -> indexmap::IndexSet<&String> {
@@ -106,6 +102,11 @@ impl Config {
 
     /// The names of the `chosen` gates, or of all gates if `chosen` is empty.
     pub fn gates(&self, chosen: &[String]) -> Result<Vec<&String>> {
+        if self.gates.is_empty() {
+            let init = shell_line(["driftgate", "init", "MODEL", "--config", &self.path.to_string_lossy()]);
+            let message = format!("{}: no gate is defined", self.path.display());
+            return Err(Failure::invalid(message, format!("add a [gate.NAME], or run `{init}`")));
+        }
         if let Some(name) = chosen.iter().find(|name| !self.gates.contains_key(*name)) {
             let message = format!("{} has no [gate.{name}]", self.path.display());
             return Err(Failure::usage(message, format!("its gates are {}", some_of(self.gates.keys(), 20))));

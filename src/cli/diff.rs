@@ -9,6 +9,7 @@ use super::arguments::{FleetArgs, Options, Outputs, PolicyArgs, RunArgs};
 use super::config::Config;
 use super::gates::ConfigArgs;
 use super::layers::{Layer, Toggle};
+use super::protected::Protected;
 use crate::gate::{Comparison, GateSpec, RunFiles, compare_classes, compare_fleet};
 use crate::model;
 use crate::report::ReportFiles;
@@ -75,7 +76,6 @@ impl Diff {
 
     /// Judges each run by the settings of its own gate and host class.
     fn run_gates(&self, typed: &Options, config: &Config) -> Result<Outcome> {
-        config.check_not_replaced(typed)?;
         let (gates, mut specs, mut all) = (config.gates(&self.config.gate)?, Vec::new(), Vec::new());
         for &gate in &gates {
             for class in [None].into_iter().chain(config.classes().into_iter().map(Some)) {
@@ -119,9 +119,13 @@ impl Diff {
         // The report must not be written into a folder of runs, or the next diff would read it as a run.
         let in_folders =
             paths.iter().filter_map(|folder| Some(folder.join(self.outputs.report.as_ref()?.file_name()?)));
-        let named = references.iter().flat_map(|path| model::files_of(path)).chain(not_runs.clone());
-        let inputs = Vec::from_iter(named.chain(runs.runs.clone()).chain(in_folders));
-        self.outputs.check(&pending, ReportFiles::Diff, &inputs)?;
+
+        let inputs = not_runs.into_iter().chain(runs.runs.clone()).chain(in_folders);
+        self.outputs.check(
+            &pending,
+            ReportFiles::Diff,
+            &Protected::of_gates(self.config.config.as_deref()).and_paths(inputs),
+        )?;
         // If a report cannot be written, `deliver` reports the error.
         let _ = self.outputs.reserve(&pending, ReportFiles::Diff);
         Ok(runs)

@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use clap::Args;
 use serde_json::json;
 
-use super::arguments::{LibraryArgs, ModelArgs};
+use super::arguments::{LibraryArgs, ModelArgs, Options};
+use super::protected::Protected;
 use super::values::Seconds;
 use crate::diagnose::{Examination, doctor, validate};
 use crate::model;
 use crate::report::terminal::Screen;
 use crate::settings::Device;
-use crate::util::{Failure, Outcome, Result, files, notice_left_out};
+use crate::util::{Outcome, Result, files, notice_left_out};
 
 #[derive(Args)]
 pub struct Validate {
@@ -49,11 +50,9 @@ impl Validate {
         let found = model::discover(&self.models);
         notice_left_out(&found.left_out, "since no model was found there");
         let paths = found.packages.iter().map(|located| &located.path).chain(&self.against);
-        let is_report = |input: &PathBuf| self.report.as_ref().is_some_and(|report| files::same_file(report, input));
-        if let Some(input) = paths.flat_map(|path| model::files_of(path)).find(is_report) {
-            let message = format!("--report would overwrite {}", input.display());
-            return Err(Failure::usage(message, "choose a different output file"));
-        }
+        let protected =
+            Protected::of_gates(None).and_paths(paths.chain(&self.files.tokenizer).chain(&self.files.weights).cloned());
+        self.report.iter().try_for_each(|report| protected.check_report(report))?;
         let examine = |located| validate::examine_package(located, &self.files.options(), self.against.as_deref());
         deliver(&found.packages.iter().map(examine).collect::<Vec<_>>(), self.report.clone())
     }
@@ -61,6 +60,9 @@ impl Validate {
 
 impl Doctor {
     pub fn run(&self) -> Result<Outcome> {
+        let mut given = Options::default();
+        given.run.target.libraries = self.libraries.clone();
+        self.report.iter().try_for_each(|report| Protected::of_gates(None).and(&given).check_report(report))?;
         let options = self.libraries.options(self.device.clone().unwrap_or_default(), &[])?;
         deliver(&[doctor::examine_host(&options, self.device.as_ref(), self.timeout.0)], self.report.clone())
     }

@@ -7,6 +7,7 @@ use clap::Args;
 use super::arguments::{DestinationArgs, Options, Outputs, PolicyArgs, ReferenceArgs, TrafficArgs};
 use super::config::{Config, FILE_NAME};
 use super::layers::Layer;
+use super::protected::Protected;
 use crate::gate::{Comparison, Sources};
 use crate::util::{Failure, Result, files, notice, some_of};
 
@@ -83,7 +84,7 @@ impl ConfigArgs {
         for gate in gates {
             let options = typed.clone().over(config.options(gate, self.host.as_deref())?.used_by(purpose, &typed));
             options.validate(purpose).map_err(config.at_gate(gate))?;
-            config.check_not_replaced(&options)?;
+
             // Gates may share a reference, such as a model and its quantized copy. The last one would overwrite it.
             let writes = matches!(purpose, Purpose::Record | Purpose::Renew { accept: true });
             for earlier in all.iter().filter(|_| writes) {
@@ -99,6 +100,10 @@ impl ConfigArgs {
             all.push(Merged { options, gate: Some(gate.clone()), host_class: self.host.clone(), short_form });
         }
         Ok(all)
+    }
+
+    pub fn protected(&self, all: &[&Merged]) -> Protected {
+        all.iter().fold(Protected::of_gates(self.config.as_deref()), |protected, merged| protected.and(&merged.options))
     }
 
     fn selection_flags(&self, gate: &str) -> Vec<String> {

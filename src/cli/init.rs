@@ -1,19 +1,19 @@
 //! `init`: adds a gate to `driftgate.toml`. The file is written only after the gate's first reference is recorded.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use toml_edit::{DocumentMut, Table, Value};
 
-use super::arguments::{KeepArgs, Options, PolicyArgs, ReferenceArgs, RunArgs};
+use super::arguments::{DestinationArgs, KeepArgs, Options, PolicyArgs, ReferenceArgs, RunArgs};
 use super::config::{Config, FILE_NAME, is_name};
 use super::gates::{ConfigArgs, Purpose};
-use super::layers::{Entry, Layer, Shape};
-use super::record::record;
+use super::layers::{Entry, Layer, Shape, Toggle};
+use super::record::{record, save};
 use super::values::Written;
 use crate::model;
 use crate::report::terminal::Screen;
+use crate::util::drafts::Draft;
 use crate::util::{Failure, Outcome, Result, files, limits, shell_line};
 
 const INTRODUCTION: &str = "\
@@ -25,7 +25,7 @@ const INTRODUCTION: &str = "\
 #   precision = \"exact\"
 ";
 
-/// Every flag except `--config` and `--gate` is saved as a key of the gate.
+/// Every flag except `--config`, `--gate` and `--force` is saved as a key of the gate.
 #[derive(Clone, Args)]
 pub struct Init {
     /// The model: a Hugging Face folder, an .onnx or .gguf file, or a decision package
@@ -37,6 +37,9 @@ pub struct Init {
     /// The name of the new gate [default: the model's name]
     #[arg(long, value_name = "NAME")]
     gate: Option<String>,
+    /// Overwrite a file that is already at references/NAME.json
+    #[arg(long, action = clap::ArgAction::SetTrue)]
+    force: Toggle,
     #[command(flatten)]
     keep: KeepArgs,
     #[command(flatten)]
@@ -48,28 +51,20 @@ pub struct Init {
 impl Init {
     pub fn run(&self) -> Result<Outcome> {
         let (name, path) = (self.name()?, &self.config);
-        let earlier = path.exists().then(|| files::read_text(path, &limits::SETTINGS_FILE)).transpose()?;
-        if let Some(text) = &earlier
-            && Config::parse(text, path)?.gates(std::slice::from_ref(&name)).is_ok()
-        {
-            let next = "choose another name with --gate; to record its reference again, run `driftgate renew`";
-            return Err(Failure::usage(format!("{} already has a gate named {name}", path.display()), next));
-        }
-        let mut document: DocumentMut = earlier.as_deref().unwrap_or_default().parse().map_err(anyhow::Error::from)?;
-        let gates = document.entry("gate").or_insert_with(toml_edit::table);
-        gates.as_table_mut().into_iter().for_each(|gates| gates.set_implicit(true));
-        gates[&name] = self.table(&name).into();
-        let text = if earlier.is_some() { document.to_string() } else { format!("{INTRODUCTION}\n{document}") };
-        let config = Config::parse(&text, path)?;
+        let config = Config::parse(&self.text_with_gate(&name)?, path)?;
         files::check_writable(path)?;
+        let chosen = ConfigArgs { gate: vec![name.clone()], config: Some(path.clone()), host: None };
+        let for_check = chosen.merge_with(&config, Options::default(), Purpose::Check)?.remove(0);
+        let typed =
+            Options { destination: DestinationArgs { force: self.force, ..Default::default() }, ..Options::default() };
+        let merged = chosen.merge_with(&config, typed, Purpose::Record)?.remove(0);
+        let protected = chosen.protected(&[&merged]).and_paths(for_check.options.run.files.weights);
+        let recorded = record(&merged.options, &protected)?;
 
-        let chosen = ConfigArgs { gate: vec![name.clone()], ..ConfigArgs::default() };
-        chosen.merge_with(&config, Options::default(), Purpose::Check)?;
-        let options = chosen.merge_with(&config, Options::default(), Purpose::Record)?.remove(0).options;
-        let folder = path.with_file_name("references");
-        fs::create_dir_all(&folder).map_err(|error| files::unwritable(&folder, &error))?;
-        record(&options).inspect_err(|_| _ = fs::remove_dir(&folder))?;
-        files::write_text(path, &text)?;
+        // Read the file again, since another `init` may have added its gate during the recording.
+        let lock = files::lock(path);
+        save(&[recorded], Some(Draft::new(path, true, files::text(&self.text_with_gate(&name)?))?))?;
+        drop(lock);
 
         let mut next = "driftgate check".to_owned();
         if path != Path::new(FILE_NAME) {
@@ -78,6 +73,23 @@ impl Init {
         let what = format!("the gate {name}, in {}", path.display());
         Screen::show(false, |screen| screen.done("WROTE", &what, &next))?;
         Ok(Outcome::Passed)
+    }
+
+    /// The config file as it is now, with the new gate added and its comments kept.
+    fn text_with_gate(&self, name: &str) -> Result<String> {
+        let path = &self.config;
+        let earlier = path.exists().then(|| files::read_text(path, &limits::SETTINGS_FILE)).transpose()?;
+        if let Some(text) = &earlier
+            && Config::parse(text, path)?.gates(&[name.to_owned()]).is_ok()
+        {
+            let next = "choose another name with --gate; to record its reference again, run `driftgate renew`";
+            return Err(Failure::usage(format!("{} already has a gate named {name}", path.display()), next));
+        }
+        let mut document: DocumentMut = earlier.as_deref().unwrap_or_default().parse().map_err(anyhow::Error::from)?;
+        let gates = document.entry("gate").or_insert_with(toml_edit::table);
+        gates.as_table_mut().into_iter().for_each(|gates| gates.set_implicit(true));
+        gates[name] = self.table(name).into();
+        Ok(if earlier.is_some() { document.to_string() } else { format!("{INTRODUCTION}\n{document}") })
     }
 
     fn name(&self) -> Result<String> {

@@ -9,6 +9,7 @@ mod gates;
 mod init;
 mod layers;
 mod outputs;
+mod protected;
 mod record;
 mod renew;
 mod resolve;

@@ -4,21 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::arguments::Outputs;
+use super::protected::{Protected, would_overwrite};
 use crate::gate::Comparison;
+use crate::report;
 use crate::report::terminal::Screen;
 use crate::report::{Format, ReportFiles, json};
 use crate::util::{Failure, Outcome, Result, files};
-use crate::{input, report, run};
-
-/// Whether this is a reference or a requests file, which mistyping `--report` for `--reference` would destroy.
-fn holds_cases(path: &Path) -> bool {
-    let is_report = files::start_of(path).starts_with("{\n  \"passed\"");
-    let is_input = || match run::read_saved(path) {
-        Ok(run) => run.summary.is_none() && run.own_outcome.is_none(),
-        Err(_) => input::holds_requests(path),
-    };
-    !files::is_stream(path) && !is_report && is_input()
-}
 
 impl Outputs {
     pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
@@ -42,7 +33,7 @@ impl Outputs {
     }
 
     /// Fails if an output would overwrite an input or another output.
-    pub fn check(&self, pending: &[Comparison], kind: ReportFiles, inputs: &[PathBuf]) -> Result<()> {
+    pub fn check(&self, pending: &[Comparison], kind: ReportFiles, protected: &Protected) -> Result<()> {
         let needs_folder = matches!(kind, ReportFiles::ByModel | ReportFiles::ByGpu);
         if needs_folder && self.report.as_deref().is_some_and(files::is_stdout) {
             let message = "with several models or GPUs, --report must be a folder";
@@ -52,15 +43,10 @@ impl Outputs {
         let outputs: Vec<PathBuf> =
             reports.chain([&self.junit, &self.markdown, &self.html].into_iter().flatten().cloned()).collect();
         for (index, output) in outputs.iter().enumerate() {
-            if holds_cases(output) {
-                let message = format!("{} is a reference or requests file, and would be overwritten", output.display());
-                return Err(Failure::usage(message, "use --reference to check against it, or write elsewhere"));
-            }
-            let inputs = inputs.iter().filter(|_| !files::is_stream(output));
-            let is_taken = inputs.chain(&outputs[..index]).any(|other| files::same_file(output, other));
-            if is_taken && output != Path::new("/dev/null") {
-                let message = format!("{} is an input or another output, and would be overwritten", output.display());
-                return Err(Failure::usage(message, "write each report to a separate file"));
+            protected.check_report(output)?;
+            if outputs[..index].iter().any(|other| files::same_file(output, other)) && output != Path::new("/dev/null")
+            {
+                return Err(would_overwrite(output, "another output", "write each report to a separate file"));
             }
         }
         Ok(())
@@ -68,13 +54,9 @@ impl Outputs {
 
     /// Writes placeholder reports that say the run did not finish, so that a killed process leaves no old pass behind.
     pub fn reserve(&self, pending: &[Comparison], kind: ReportFiles) -> Result<()> {
-        if let (ReportFiles::ByModel | ReportFiles::ByGpu, Some(folder)) = (kind, &self.report) {
-            // A model in a subfolder gets its report in a subfolder too.
-            for (path, ..) in self.report_files(pending, kind) {
-                fs::create_dir_all(path.with_file_name("")).map_err(|error| files::unwritable(folder, &error))?;
-            }
+        if let (ReportFiles::ByGpu, Some(folder)) = (kind, &self.report) {
             // A GPU that has disappeared must not keep its old passing report.
-            for comparison in pending.iter().filter(|_| kind == ReportFiles::ByGpu) {
+            for comparison in pending {
                 let later_gpus = (1..).map(|gpu| folder.join(format!("{}.cuda{gpu}.json", comparison.title)));
                 for path in later_gpus.take_while(|path| path.exists()) {
                     files::write_json(&path, &json::check(comparison, &comparison.hosts[0]))?;

@@ -7,14 +7,16 @@ use clap::Args;
 use super::arguments::{DestinationArgs, KeepArgs, Options, Outputs, PolicyArgs, RefusalArgs, RunArgs};
 use super::gates::{ConfigArgs, Merged, Purpose};
 use super::layers::Toggle;
+use super::protected::Protected;
 use crate::gate::{Recorder, Recording};
+use crate::input;
 use crate::model::StoredModel;
 use crate::report::terminal::Screen;
-use crate::run::RunContext;
+use crate::run::{Run, RunContext};
 use crate::settings::Precision;
-use crate::util::{Failure, Outcome, Result, files, notice, some_of};
+use crate::util::drafts::Draft;
+use crate::util::{Failure, Outcome, Result, drafts, files, notice, some_of};
 use crate::verdict::{Policy, Threshold, mostly_refusals, weakness};
-use crate::{input, model};
 
 #[derive(Args)]
 pub struct Record {
@@ -45,16 +47,42 @@ impl Record {
         let (policy, outputs) =
             (PolicyArgs { threshold, ..Default::default() }, Outputs { redact, ..Default::default() });
         let typed = Options { model, destination, refusals, keep, run, policy, outputs, ..Options::default() };
-        for Merged { options, .. } in config.merge(typed, Purpose::Record)? {
+        let all = config.merge(typed, Purpose::Record)?;
+        let protected = config.protected(&Vec::from_iter(&all));
+        let recorded = all.iter().map(|Merged { options, .. }| {
             let keeps_detail = !options.outputs.redact.is_on();
-            record(&options)
-                .map_err(|failure| Failure { detail: failure.detail.filter(|_| keeps_detail), ..failure })?;
-        }
-        Ok(Outcome::Passed)
+            record(options, &protected)
+                .map_err(|failure| Failure { detail: failure.detail.filter(|_| keeps_detail), ..failure })
+        });
+        save(&recorded.collect::<Result<Vec<_>>>()?, None).map(|()| Outcome::Passed)
     }
 }
 
-pub fn record(options: &Options) -> Result<()> {
+/// A valid reference that is not saved yet.
+pub struct Recorded {
+    run: Run,
+    path: PathBuf,
+    may_replace: bool,
+    /// For `--into-package`.
+    package: Option<StoredModel>,
+}
+
+/// Saves the references, and `config` if there is one, together or not at all.
+pub fn save(all: &[Recorded], config: Option<Draft>) -> Result<()> {
+    let mut drafts = Vec::new();
+    for Recorded { run, path, may_replace, package } in all {
+        match package {
+            Some(package) => package.store_conformance(run)?,
+            None => drafts.push(Draft::new(path, *may_replace, files::json(run))?),
+        }
+    }
+    drafts::install_all(drafts.into_iter().chain(config).collect())?;
+    all.iter().try_for_each(|Recorded { run, path, .. }| {
+        Screen::show(files::is_stdout(path), |screen| screen.recording(run, &path.display().to_string()))
+    })
+}
+
+pub fn record(options: &Options, protected: &Protected) -> Result<Recorded> {
     let (arguments, DestinationArgs { output, into_package, force }) = (&options.run, &options.destination);
     let stored = options.model.as_ref().map(|path| StoredModel::open(path, &arguments.files.options())).transpose()?;
     let target = arguments.recording_target(stored.as_ref().map(StoredModel::engine))?;
@@ -64,7 +92,7 @@ pub fn record(options: &Options) -> Result<()> {
         (None, Some(stored)) => stored.usual_cases()?,
         (None, None) => input::builtin_cases(task, false),
     };
-    let destination = destination(options, stored.as_ref())?;
+    let destination = destination(options, stored.as_ref(), protected)?;
     let malformed = cases.extract_if(.., |case| into_package.is_on() && !case.request.is_well_formed());
     let ids = Vec::from_iter(malformed.map(|case| case.id));
     if !ids.is_empty() {
@@ -87,7 +115,9 @@ pub fn record(options: &Options) -> Result<()> {
     let on_stderr = output.as_deref().is_some_and(files::is_stdout);
     Screen::show(on_stderr, |screen| screen.table(&refusals))?;
     let run = reference?;
-    if model.is_some_and(|model| model.weights.is_quantized()) && run.runtime.precision == Some(Precision::Float32) {
+    if model.as_ref().is_some_and(|model| model.weights.is_quantized())
+        && run.runtime.precision == Some(Precision::Float32)
+    {
         notice(
             "note: at --precision fast, a quantized model often fails against its own float32 answers; \
              if it does, `driftgate explain` shows your options",
@@ -96,31 +126,23 @@ pub fn record(options: &Options) -> Result<()> {
     for weakness in weakness(&run, &Policy::default()).map(|it| it.message).into_iter().chain(mostly_refusals(&run)) {
         notice(format_args!("warning: {weakness}"));
     }
-    match (output, &stored) {
-        (Some(path), _) if force.is_on() => files::write_json(path, &run)?,
-        (Some(path), _) => files::create_json(path, &run)?,
-        (None, stored) => stored.iter().try_for_each(|stored| stored.store_conformance(&run))?,
-    }
-    Screen::show(on_stderr, |screen| screen.recording(&run, &destination.display().to_string()))
+    Ok(Recorded {
+        run,
+        path: destination,
+        may_replace: force.is_on(),
+        package: stored.filter(|_| into_package.is_on()),
+    })
 }
 
 /// Returns the output path, after checking that it can be written, so that a bad path fails before the run.
-fn destination(options: &Options, stored: Option<&StoredModel>) -> Result<PathBuf> {
+fn destination(options: &Options, stored: Option<&StoredModel>, protected: &Protected) -> Result<PathBuf> {
     let path = match (&options.destination.output, stored) {
-        (Some(path), _) => path.clone(),
+        (Some(path), _) => protected.check_reference(path).map(|()| path.clone())?,
         (None, Some(stored)) => stored.path().join(stored.conformance_name()?),
         (None, None) => unreachable!("--into-package needs a model"),
     };
-    let traffic = options.run.traffic().into_iter().flat_map(|traffic| traffic.files());
-    let model_files = options.model.iter().flat_map(|it| model::files_of(it));
-    let mut inputs = model_files.chain(traffic).chain(options.run.files.options().files());
-    let is_file = !files::is_stream(&path);
-    if is_file && options.destination.output.is_some() && inputs.any(|input| files::same_file(&input, &path)) {
-        let message = format!("{} is an input, and would be overwritten", path.display());
-        return Err(Failure::usage(message, "choose a different output file"));
-    }
-    if is_file && path.exists() && !options.destination.force.is_on() {
-        return Err(files::already_exists(&path));
+    if !files::is_stream(&path) && path.exists() && !options.destination.force.is_on() {
+        return Err(drafts::already_exists(&path));
     }
     files::check_writable(&path).map(|()| path)
 }

@@ -11,7 +11,8 @@ use crate::model;
 use crate::report::ReportFiles;
 use crate::report::terminal::Screen;
 use crate::run::{Run, RunContext, TargetKind};
-use crate::util::{Failure, Outcome, Result, Table, files};
+use crate::util::drafts::Draft;
+use crate::util::{Failure, Outcome, Result, Table, drafts, files};
 use crate::verdict::JudgedRun;
 
 #[derive(Args)]
@@ -55,7 +56,8 @@ impl Renew {
         let pending =
             |it: &Sources| Comparison::unfinished(it.title.clone(), RunContext::now(None), &Default::default());
         let pending: Vec<Comparison> = sources.iter().map(pending).collect();
-        outputs.check(&pending, kind, &Vec::from_iter(sources.iter().flat_map(Sources::files)))?;
+        let protected = config.protected(&Vec::from_iter(&all));
+        outputs.check(&pending, kind, &protected)?;
         outputs.reserve(&pending, kind)?;
         let each = all.iter().zip(&sources).map(|(merged, sources)| compare(merged, sources, accept));
         let (comparisons, recordings): (Vec<Comparison>, Vec<Option<Recording>>) = each.collect::<Result<_>>()?;
@@ -71,8 +73,10 @@ impl Renew {
             let message = "the new answers are not valid, so no reference was replaced";
             return Err(Failure::new(outcome.max(Outcome::Differs), message, "fix the failures above"));
         };
-        for (path, run) in sources.iter().flat_map(|sources| &sources.reference).zip(new) {
-            files::write_json(path, &run)?;
+        let paths = || sources.iter().flat_map(|sources| &sources.reference);
+        let drafts = paths().zip(&new).map(|(path, run)| Draft::new(path, true, files::json(run)));
+        drafts::install_all(drafts.collect::<Result<_>>()?)?;
+        for path in paths() {
             let what = format!("{} now holds the new version's answers", path.display());
             let next = "keep it with the model, and check each host against it";
             Screen::show(outputs.takes_stdout(), |screen| screen.done("RENEWED", &what, next))?;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::Command;
 
 use super::config;
+use super::protected::Protected;
 use crate::gate::Comparison;
 use crate::report::{Format, ReportFiles};
 use crate::run::RunContext;
@@ -34,10 +35,12 @@ pub fn retract_passes(definition: &Command, words: &[OsString], failure: &Failur
             others.swap_remove(index);
         }
     }
+    let protected = Protected::of_gates(Some(Path::new(config)));
     let is_input = |path: &Path| {
         let reads_folders = kind == ReportFiles::Diff || flags.iter().any(|(flag, _)| flag == "reference");
         let mut places = path.ancestors().take(if reads_folders { usize::MAX } else { 1 });
         places.any(|place| others.iter().any(|other| files::same_file(place, other)))
+            || protected.check_report(path).is_err()
     };
     let chosen: Vec<&String> = flags.iter().filter(|(flag, _)| flag == "gate").map(|(_, name)| name).collect();
     let failed = [Comparison::failed("driftgate".into(), RunContext::now(None), failure.clone(), &Policy::default())];
@@ -47,7 +50,7 @@ pub fn retract_passes(definition: &Command, words: &[OsString], failure: &Failur
             (true, false) => reports_in(output, &others),
             (false, _) => vec![output.clone()],
         };
-        for path in paths.iter().filter(|path| !is_input(path) && format.holds_a_pass(path)) {
+        for path in paths.iter().filter(|path| format.holds_a_pass(path) && !is_input(path)) {
             let _ = format.write(path, &failed, kind);
         }
     }

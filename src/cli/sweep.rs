@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 
-use super::arguments::{Outputs, PolicyArgs, RunArgs};
+use super::arguments::{Options, Outputs, PolicyArgs, RunArgs};
+use super::protected::Protected;
 use crate::diagnose::Bench;
 use crate::gate::Sources;
 use crate::model::{Located, StoredModel};
@@ -70,9 +71,9 @@ impl Sweep {
     fn outputs(&self, variants: &[(String, StoredModel)]) -> Result<Outputs> {
         let (report, markdown, html) = (self.report.clone(), self.markdown.clone(), self.html.clone());
         let outputs = Outputs { report, markdown, html, ..Outputs::default() };
-        let given = self.reference.iter().cloned().chain(self.run.traffic().into_iter().flat_map(|it| it.files()));
-        let inputs: Vec<PathBuf> = variants.iter().flat_map(|(_, stored)| stored.files()).chain(given).collect();
-        outputs.check(&[], ReportFiles::Diff, &inputs)?;
+        let paths = variants.iter().map(|(_, stored)| stored.path().to_owned()).chain(self.reference.clone());
+        let given = Options { run: self.run.clone(), ..Options::default() };
+        outputs.check(&[], ReportFiles::Diff, &Protected::of_gates(None).and(&given).and_paths(paths))?;
         outputs.paths().try_for_each(|path| files::check_writable(path))?;
         Ok(outputs)
     }

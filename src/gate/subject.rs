@@ -74,15 +74,9 @@ impl Sources {
         self.stored.iter().map(|(path, _)| word(path)).chain(flagged).collect()
     }
 
+    /// The model and its reference, which for a folder of models are not on the command line.
     pub fn files(&self) -> Vec<PathBuf> {
-        let own = match &self.stored {
-            Some((_, Ok(stored))) => stored.files(),
-            Some((path, Err(_))) => model::files_of(path),
-            None => Vec::new(),
-        };
-        let reference = self.reference.iter().flat_map(|path| model::files_of(path));
-        let requests = self.requests.iter().flat_map(Traffic::files);
-        own.into_iter().chain(reference).chain(requests).chain(self.options.files()).collect()
+        self.stored.iter().map(|(path, _)| path).chain(&self.reference).cloned().collect()
     }
 
     /// Adds the model's details, so that even a check that fails to start identifies its model.

@@ -26,10 +26,6 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub fn files(&self) -> Vec<PathBuf> {
-        [self.path.clone()].into_iter().chain(self.questions.clone()).collect()
-    }
-
     pub fn cases(&self, task: Task) -> Result<Vec<Case>> {
         if self.questions.is_some() && !task.has_questions() {
             let message = format!("--questions is only for decision models, but the task is {task}");

@@ -118,10 +118,6 @@ pub struct OpenOptions {
 }
 
 impl OpenOptions {
-    pub fn files(&self) -> Vec<PathBuf> {
-        self.tokenizer.iter().chain(&self.weights).cloned().collect()
-    }
-
     /// The first flag passed that applies only to embedding models.
     pub(super) fn embedding_flag(&self) -> Option<&'static str> {
         self.pooling.map(|_| "--pooling").or(self.normalize.map(|_| "--normalize"))

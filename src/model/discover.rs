@@ -107,6 +107,15 @@ impl Search<'_> {
     }
 }
 
+/// Whether a file with this name, inside a model's folder, may be read by a runtime or a server.
+pub fn may_belong_to_a_model(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let is_metadata = ["config", "token", "vocab", "merges", "modules", "template"].iter().any(|it| name.contains(it));
+    let has_extension = |all: &[&str]| path.extension().is_some_and(|extension| all.iter().any(|it| extension == *it));
+    has_extension(&["onnx", "gguf", "safetensors", "bin", "model", "jinja", "data", "onnx_data"])
+        || (is_metadata && has_extension(&["json", "txt"]))
+}
+
 fn is_model_file(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     !path.is_dir() && WEIGHTS_FILES.iter().chain(&COMPANION_FILES).any(|part| name.contains(part))

@@ -16,7 +16,7 @@ mod store;
 pub mod weights;
 
 pub use detection::OpenOptions;
-pub use discover::{Found, Located, discover, variants};
+pub use discover::{Found, Located, discover, may_belong_to_a_model, variants};
 pub use loaded::{Head, Model, Weights};
 pub use package::{StoredModel, files_of};
 pub use paths::{is_package, model_name};

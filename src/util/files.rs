@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, io};
@@ -159,31 +159,59 @@ pub fn is_stream(path: &Path) -> bool {
 
 pub fn unwritable(path: &Path, error: &io::Error) -> Failure {
     let message = format!("cannot write {}: {error}", path.display());
-    Failure::could_not_run(message, "check that its folder exists, is writable and has free space")
+    Failure::could_not_run(message, "check that its folder is writable and has free space")
 }
 
+/// Creates nothing. A missing folder is writable if its nearest existing ancestor is.
 pub fn check_writable(path: &Path) -> Result<()> {
+    let target = link_target(path);
+    let is_missing = |path: &&Path| !path.as_os_str().is_empty() && path.symlink_metadata().is_err();
+    let first_missing = target.ancestors().take_while(is_missing).last().unwrap_or(&target);
     let opened = match is_stream(path) {
         true if path.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
         true => Ok(()),
-        false => AtomicWriteFile::open(link_target(path)).and_then(AtomicWriteFile::discard),
+        false => AtomicWriteFile::open(first_missing).and_then(AtomicWriteFile::discard),
     };
     opened.map_err(|error| unwritable(path, &error))
 }
 
+/// Returns the folder of `file`, which is created if it is missing.
+pub(super) fn make_folder_for(file: &Path) -> io::Result<PathBuf> {
+    let folder = std::path::absolute(file)?.with_file_name("");
+    fs::create_dir_all(&folder).map(|()| folder)
+}
+
+/// Writes a file's contents.
+pub trait Fill: FnOnce(&mut dyn Write) -> io::Result<()> {}
+impl<F: FnOnce(&mut dyn Write) -> io::Result<()>> Fill for F {}
+
+pub fn text(text: &str) -> impl Fill {
+    |sink: &mut dyn Write| sink.write_all(text.as_bytes())
+}
+
+pub fn json(value: &impl Serialize) -> impl Fill {
+    move |sink: &mut dyn Write| {
+        serde_json::to_writer_pretty(&mut *sink, value)?;
+        sink.write_all(b"\n")
+    }
+}
+
+pub(super) fn buffered(sink: &mut dyn Write, fill: impl Fill) -> io::Result<()> {
+    let mut sink = BufWriter::new(sink);
+    fill(&mut sink)?;
+    sink.flush()
+}
+
 /// Writes a regular file atomically: readers see either the old contents or the new.
 pub fn write_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    let buffered = |sink: &mut dyn Write| {
-        let mut sink = BufWriter::new(sink);
-        fill(&mut sink)?;
-        sink.flush()
-    };
     let written = if is_stdout(path) {
-        buffered(&mut io::stdout().lock())
+        buffered(&mut io::stdout().lock(), fill)
     } else if is_stream(path) {
-        open_stream(path).and_then(|mut file| buffered(&mut file))
+        open_stream(path).and_then(|mut file| buffered(&mut file, fill))
     } else {
-        AtomicWriteFile::open(link_target(path)).and_then(|mut file| buffered(&mut file).and_then(|()| file.commit()))
+        let target = link_target(path);
+        let file = make_folder_for(&target).and_then(|_| AtomicWriteFile::open(&target));
+        file.and_then(|mut file| buffered(&mut file, fill).and_then(|()| file.commit()))
     };
     written.map_err(|error| unwritable(path, &error))
 }
@@ -203,35 +231,12 @@ fn open_stream(path: &Path) -> io::Result<File> {
     }
 }
 
-pub fn already_exists(path: &Path) -> Failure {
-    Failure::usage(format!("{} already exists", path.display()), "pass --force to replace it")
-}
-
-/// Like `write_json`, but fails if the file exists, even when two processes race to create it.
-pub fn create_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    if is_stream(path) {
-        return write_json(path, value);
-    }
-    let target = std::path::absolute(link_target(path)).map_err(|error| unwritable(path, &error))?;
-    let draft =
-        tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(target.with_file_name(""));
-    let draft = draft.map_err(|error| unwritable(path, &error))?.into_temp_path();
-    write_json(&draft, value)?;
-    draft.persist_noclobber(&target).map_err(|failed| match failed.error.kind() {
-        io::ErrorKind::AlreadyExists => already_exists(path),
-        _ => unwritable(path, &failed.error),
-    })
-}
-
-pub fn write_text(path: &Path, text: &str) -> Result<()> {
-    write_with(path, |sink| sink.write_all(text.as_bytes()))
+pub fn write_text(path: &Path, contents: &str) -> Result<()> {
+    write_with(path, text(contents))
 }
 
 pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    write_with(path, |sink| {
-        serde_json::to_writer_pretty(&mut *sink, value)?;
-        sink.write_all(b"\n")
-    })
+    write_with(path, json(value))
 }
 
 /// Entries that tools create, which are never a model or a run.
@@ -253,4 +258,11 @@ impl Visited {
     pub fn is_new(&mut self, path: &Path) -> bool {
         self.0.insert(fs::canonicalize(path).unwrap_or_else(|_| path.to_owned()))
     }
+}
+
+/// Waits for any other driftgate that is editing `path`, and holds it off until the result is dropped. The lock is on
+/// the folder, since writing replaces the file. Some network filesystems have no such locks.
+pub fn lock(path: &Path) -> Option<File> {
+    let folder = File::open(make_folder_for(&link_target(path)).ok()?).ok()?;
+    folder.lock().ok().map(|()| folder)
 }

@@ -1,5 +1,6 @@
 //! Shared utilities: errors, files, limits, secrets and text.
 
+pub mod drafts;
 mod failure;
 pub mod files;
 pub mod limits;

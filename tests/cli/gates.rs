@@ -40,14 +40,6 @@ fn team(text: &str) -> Folder {
     folder
 }
 
-impl Folder {
-    fn run(&self, words: &str) -> Invocation {
-        let mut invocation = gate!().args(&words.split(' ').collect::<Vec<_>>());
-        invocation.0.current_dir(&**self);
-        invocation
-    }
-}
-
 #[test]
 fn the_command_line_outranks_a_gates_host_then_the_host_then_the_gate() {
     let folder = team(GATES);

@@ -39,3 +39,4 @@ mod task_answers;
 mod tasks;
 mod traffic;
 mod verdict;
+mod writing;

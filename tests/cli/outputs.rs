@@ -117,7 +117,7 @@ fn redact_leaves_request_text_out_and_runs_still_compare() {
 #[test]
 fn an_output_that_cannot_be_written_is_exit_5_and_the_others_report_it() {
     let folder = Folder::new();
-    gate!("check", ENCODER, "--html", "/missing/report.html").exits(5).says("cannot write").never_says("cases 51");
+    gate!("check", ENCODER, "--html", "/dev/null/report.html").exits(5).says("cannot write").never_says("cases 51");
     gate!("check", ENCODER, "--html", "/dev/full", "--report", folder.join("out.json")).exits(5).says("No space left");
     assert_eq!(read_json(folder.join("out.json"))["passed"], false);
     gate!("record", ENCODER, "--output", "/dev/full").exits(5).says("No space left");
@@ -145,7 +145,7 @@ fn every_report_opens_in_plain_words_and_shows_a_flipped_case_with_its_text() {
     let printed =
         gate!("check", noisy, "--html", page, "--markdown", markdown, "--report", folder.join("a.json")).exits(1);
     let report = read_json(folder.join("a.json"));
-    let changed = format!("{} of 83 decisions changed.", 83.0 - number(&report["argmax_agreement"]["agree"]));
+    let changed = format!("{} of 83 decisions changed", 83.0 - number(&report["argmax_agreement"]["agree"]));
     let flipped = report["results"].as_array().unwrap().iter().find(|it| it["id"] == report["failures"][0]["id"]);
     let words: String = flipped.unwrap()["request"]["state"].as_str().unwrap().chars().take(8).collect();
     assert!(printed.stdout.lines().nth(1).unwrap().contains(&changed));

@@ -255,6 +255,20 @@ impl Folder {
         invocation.arg(flag).arg(&self.join(name)).exits(code);
         self.join(name)
     }
+
+    /// A command line without quotes, run in this folder.
+    pub fn run(&self, words: &str) -> Invocation {
+        gate!().args(&words.split(' ').collect::<Vec<_>>()).inside(&**self)
+    }
+
+    /// Adds copies of small models, each under its own name.
+    pub fn with_models(names: &[&str]) -> Self {
+        let folder = Self::new();
+        succeed(
+            Command::new("cp").arg("-R").args(names.iter().map(|name| crate::small_models::model(name))).arg(&folder),
+        );
+        folder
+    }
 }
 
 /// A `--command` that answers from the encoder's conformance file: see tests/tools/replay.py.

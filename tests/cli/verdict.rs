@@ -192,7 +192,7 @@ fn the_more_severe_exit_code_wins() {
     let (noisy, broken) = (Folder::derived("noisy-weights", ENCODER), Folder::copy_of(ENCODER));
     broken.write("template.json", "{}");
     gate!("check", noisy, "--device", "AzureExecutionProvider").exits(3);
-    gate!("check", broken, "--device", "cuda", "--ort-lib", "/missing.so", "--html", "/missing/report.html").exits(4);
+    gate!("check", broken, "--device", "cuda", "--ort-lib", "/missing.so", "--html", "/dev/null/report.html").exits(4);
     gate!("check", noisy, CAUSAL, "--ort-lib", "/missing.so").exits(5);
     gate!("check", noisy, CAUSAL).exits(1).says("1 of 2 models passed");
 }
