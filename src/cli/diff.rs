@@ -111,6 +111,7 @@ impl Diff {
 
     /// Also reserves the report files, after checking that they do not overwrite an input.
     fn find_runs(&self, options: &Options, paths: &[PathBuf], references: &[PathBuf]) -> Result<RunFiles> {
+        options.outputs.honour_redact();
         let not_runs: Vec<PathBuf> = references.iter().cloned().chain(options.fleet.expect_hosts.clone()).collect();
         let runs = RunFiles::find(paths, &not_runs);
         notice_left_out(&runs.left_out, "since no host's run was found there");

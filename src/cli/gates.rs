@@ -67,6 +67,7 @@ impl ConfigArgs {
                 notice("note: driftgate.toml is not used; to check its gates, leave out the model or pass --config");
             }
             typed.validate(purpose)?;
+            typed.outputs.honour_redact();
             return Ok(vec![Merged { options: typed, gate: None, host_class: None, short_form: None }]);
         };
         self.merge_with(&config, typed, purpose)
@@ -84,6 +85,7 @@ impl ConfigArgs {
         for gate in gates {
             let options = typed.clone().over(config.options(gate, self.host.as_deref())?.used_by(purpose, &typed));
             options.validate(purpose).map_err(config.at_gate(gate))?;
+            options.outputs.honour_redact();
 
             // Gates may share a reference, such as a model and its quantized copy. The last one would overwrite it.
             let writes = matches!(purpose, Purpose::Record | Purpose::Renew { accept: true });

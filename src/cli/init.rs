@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use toml_edit::{DocumentMut, Table, Value};
 
-use super::arguments::{DestinationArgs, KeepArgs, Options, PolicyArgs, ReferenceArgs, RunArgs};
+use super::arguments::{DestinationArgs, KeepArgs, Options, Outputs, PolicyArgs, ReferenceArgs, RunArgs};
 use super::config::{Config, FILE_NAME, is_name};
 use super::gates::{ConfigArgs, Purpose};
 use super::layers::{Entry, Layer, Shape, Toggle};
@@ -40,6 +40,9 @@ pub struct Init {
     /// Overwrite a file that is already at references/NAME.json
     #[arg(long, action = clap::ArgAction::SetTrue)]
     force: Toggle,
+    /// Leave the text of the requests out of the reference and of every report. Each host then needs the requests file
+    #[arg(long, action = clap::ArgAction::SetTrue)]
+    redact: Toggle,
     #[command(flatten)]
     keep: KeepArgs,
     #[command(flatten)]
@@ -51,6 +54,7 @@ pub struct Init {
 impl Init {
     pub fn run(&self) -> Result<Outcome> {
         let (name, path) = (self.name()?, &self.config);
+        self.refuse_secrets()?;
         let config = Config::parse(&self.text_with_gate(&name)?, path)?;
         files::check_writable(path)?;
         let chosen = ConfigArgs { gate: vec![name.clone()], config: Some(path.clone()), host: None };
@@ -92,6 +96,18 @@ impl Init {
         Ok(if earlier.is_some() { document.to_string() } else { format!("{INTRODUCTION}\n{document}") })
     }
 
+    /// The config file is meant to be committed.
+    fn refuse_secrets(&self) -> Result<()> {
+        let has_secret = |entry: &Entry| entry.values.iter().any(|value| value.shown != value.text);
+        let Some(Entry { flag, .. }) = self.run.entries().into_iter().find(has_secret) else { return Ok(()) };
+        let next = "export the secret, and write its variable in single quotes, as in 'API_KEY=$API_KEY ...'; \
+                if it is not a secret, add that key to the file by hand";
+        Err(Failure::usage(
+            format!("--{flag} seems to hold a secret, which would be saved in {}", self.config.display()),
+            next,
+        ))
+    }
+
     fn name(&self) -> Result<String> {
         let from_model = || {
             let name = model::model_name(&self.model);
@@ -119,9 +135,10 @@ impl Init {
             text.parse().ok().filter(|_| round_trips).unwrap_or_else(|| Value::from(text))
         };
         let reference = Some(folder.join(format!("references/{name}.json")));
-        let Self { model, keep, run, policy, .. } = self.clone();
+        let Self { model, redact, keep, run, policy, .. } = self.clone();
         let against = ReferenceArgs { reference, ..ReferenceArgs::default() };
-        let options = Options { model: Some(model), against, keep, run, policy, ..Options::default() };
+        let outputs = Outputs { redact, ..Outputs::default() };
+        let options = Options { model: Some(model), against, keep, run, policy, outputs, ..Options::default() };
         let mut table = Table::new();
         for Entry { key, shape, values, .. } in options.entries() {
             let mut values = values.into_iter().map(value);

@@ -9,7 +9,7 @@ use crate::gate::Comparison;
 use crate::report;
 use crate::report::terminal::Screen;
 use crate::report::{Format, ReportFiles, json};
-use crate::util::{Failure, Outcome, Result, files};
+use crate::util::{Failure, Outcome, Result, files, start_redacting};
 
 impl Outputs {
     pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
@@ -87,6 +87,13 @@ impl Outputs {
             let _ = fs::remove_file(files::link_target(path));
         }
         results.into_iter().try_for_each(|(written, _)| written)
+    }
+
+    /// Call this before any request is read.
+    pub fn honour_redact(&self) {
+        if self.redact.is_on() {
+            start_redacting();
+        }
     }
 
     pub fn takes_stdout(&self) -> bool {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::arguments::{DestinationArgs, KeepArgs, Options, Outputs, PolicyArgs, RefusalArgs, RunArgs};
-use super::gates::{ConfigArgs, Merged, Purpose};
+use super::gates::{ConfigArgs, Purpose};
 use super::layers::Toggle;
 use super::protected::Protected;
 use crate::gate::{Recorder, Recording};
@@ -15,7 +15,7 @@ use crate::report::terminal::Screen;
 use crate::run::{Run, RunContext};
 use crate::settings::Precision;
 use crate::util::drafts::Draft;
-use crate::util::{Failure, Outcome, Result, drafts, files, notice, some_of};
+use crate::util::{Outcome, Result, drafts, files, is_redacting, notice, some_of};
 use crate::verdict::{Policy, Threshold, mostly_refusals, weakness};
 
 #[derive(Args)]
@@ -49,11 +49,7 @@ impl Record {
         let typed = Options { model, destination, refusals, keep, run, policy, outputs, ..Options::default() };
         let all = config.merge(typed, Purpose::Record)?;
         let protected = config.protected(&Vec::from_iter(&all));
-        let recorded = all.iter().map(|Merged { options, .. }| {
-            let keeps_detail = !options.outputs.redact.is_on();
-            record(options, &protected)
-                .map_err(|failure| Failure { detail: failure.detail.filter(|_| keeps_detail), ..failure })
-        });
+        let recorded = all.iter().map(|merged| record(&merged.options, &protected));
         save(&recorded.collect::<Result<Vec<_>>>()?, None).map(|()| Outcome::Passed)
     }
 }
@@ -108,7 +104,7 @@ pub fn record(options: &Options, protected: &Protected) -> Result<Recorded> {
         ..Recorder::new(&target, model.as_ref())
     };
     let run = recorder.run(stored.as_ref(), &cases, RunContext { task, ..arguments.context() });
-    for line in run.runtime.log.iter().filter(|_| !recorder.redact).flat_map(|log| log.lines()) {
+    for line in run.runtime.log.iter().filter(|_| !is_redacting()).flat_map(|log| log.lines()) {
         notice(format_args!("the command's stderr: {line}"));
     }
     let Recording { refusals, reference } = recorder.make_reference(run);

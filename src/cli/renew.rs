@@ -86,7 +86,7 @@ impl Renew {
 }
 
 fn compare(merged: &Merged, sources: &Sources, accept: bool) -> Result<(Comparison, Option<Recording>)> {
-    let Options { run: arguments, policy, refusals, .. } = &merged.options;
+    let Options { run: arguments, policy, refusals, outputs, .. } = &merged.options;
     let (target, policy) = (arguments.recording_target(sources.engine())?, policy.policy());
     let subject = sources.open(&policy, Some(&target))?;
     let previous = &subject.reference.run;
@@ -94,7 +94,7 @@ fn compare(merged: &Merged, sources: &Sources, accept: bool) -> Result<(Comparis
     let recorder = Recorder {
         previous: Some(previous),
         allow_refusals: refusals.allow_refusals.is_on(),
-        redact: subject.was_redacted,
+        redact: subject.was_redacted || outputs.redact.is_on(),
         will_save: true,
         ..Recorder::new(&target, subject.model.as_ref())
     };

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 
 use super::arguments::{Options, Outputs, PolicyArgs, RunArgs};
+use super::layers::Toggle;
 use super::protected::Protected;
 use crate::diagnose::Bench;
 use crate::gate::Sources;
@@ -34,6 +35,9 @@ pub struct Sweep {
     /// Write the results as an HTML page with a plot
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    /// Leave the text of the requests out of every output
+    #[arg(long, action = clap::ArgAction::SetTrue)]
+    redact: Toggle,
     #[command(flatten)]
     run: RunArgs,
     #[command(flatten)]
@@ -58,7 +62,10 @@ impl Sweep {
             self.run.target.local.precision.as_ref().map_or(Precision::value_variants(), std::slice::from_ref);
         let policy = &self.policy.policy();
         let reference = &self.reference(&variants, policy)?;
-        let sweep = Bench { target: &target, options, precisions, reference, policy }.sweep(&variants)?;
+        let mut sweep = Bench { target: &target, options, precisions, reference, policy }.sweep(&variants)?;
+        for problem in sweep.variants.iter_mut().flat_map(|variant| &mut variant.problem) {
+            problem.detail.take_if(|_| self.redact.is_on());
+        }
 
         self.report.iter().try_for_each(|path| files::write_json(path, &sweep))?;
         self.markdown.iter().try_for_each(|path| files::write_text(path, &report::sweep::as_markdown(&sweep)))?;
@@ -70,7 +77,8 @@ impl Sweep {
     /// Checks before the run that the outputs can be written, and do not overwrite an input.
     fn outputs(&self, variants: &[(String, StoredModel)]) -> Result<Outputs> {
         let (report, markdown, html) = (self.report.clone(), self.markdown.clone(), self.html.clone());
-        let outputs = Outputs { report, markdown, html, ..Outputs::default() };
+        let outputs = Outputs { report, markdown, html, redact: self.redact, ..Outputs::default() };
+        outputs.honour_redact();
         let paths = variants.iter().map(|(_, stored)| stored.path().to_owned()).chain(self.reference.clone());
         let given = Options { run: self.run.clone(), ..Options::default() };
         outputs.check(&[], ReportFiles::Diff, &Protected::of_gates(None).and(&given).and_paths(paths))?;

@@ -54,18 +54,21 @@ impl Comparison {
         let traces = self.explanation.iter_mut().flat_map(|explanation| &mut explanation.layers);
         traces.flat_map(|layers| &mut layers.problem).for_each(|problem| problem.detail = None);
         let legacy_tokens = self.reference.as_ref().is_some_and(|reference| reference.run.legacy_tokens);
-        self.judged_again(|run| _ = run.redact_like(legacy_tokens, &[]))
+        let reference = self.reference.as_ref();
+        let redact = |run: &mut Run| {
+            run.redact_like(legacy_tokens, &[]);
+            reference.inspect(|reference| run.redact_labels_unknown_to(&reference.run));
+        };
+        let hosts = self.hosts.into_iter().map(|host| host.again(reference, redact)).collect();
+        Self { hosts, ..self }
     }
 
     /// Judges the runs again with a failure that came after them, such as a report that could not be written.
     pub fn with_failure(self, failure: &Failure) -> Self {
-        self.judged_again(|run| {
+        let fail = |run: &mut Run| {
             run.error = [failure.clone()].into_iter().chain(run.error.take()).max_by_key(|error| error.outcome);
-        })
-    }
-
-    fn judged_again(self, change: impl Fn(&mut Run)) -> Self {
-        let hosts = self.hosts.into_iter().map(|host| host.again(self.reference.as_ref(), &change)).collect();
+        };
+        let hosts = self.hosts.into_iter().map(|host| host.again(self.reference.as_ref(), fail)).collect();
         Self { hosts, ..self }
     }
 }

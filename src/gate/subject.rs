@@ -12,7 +12,7 @@ use crate::task::Task;
 use crate::task::decision::Calibration;
 use crate::util::{Failure, Result, count, notice, shell_line, some_of};
 use crate::verdict::{Policy, Reference};
-use crate::{model, run};
+use crate::{input, model, run};
 
 /// The cases selected by `--case` and `--tag`. If both are empty, every case is selected.
 #[derive(Clone, Default)]
@@ -99,6 +99,8 @@ impl Sources {
                 if let Some(requests) = self.requests.as_ref().filter(|_| !model::is_package(path)) {
                     reference.run.adopt_requests(requests.cases(reference.run.task)?);
                     reference = Reference::new(reference.run, reference.origin.name, false)?;
+                } else if was_redacted {
+                    reference.run.adopt_requests(input::builtin_cases(reference.run.task, true));
                 }
                 reference
             }

@@ -5,7 +5,7 @@ use serde_json::value::RawValue;
 
 use crate::task::case::lines::Line;
 use crate::task::{Case, Task};
-use crate::util::{Failure, Result};
+use crate::util::{Failure, Result, private};
 
 type Members<'a> = IndexMap<String, &'a RawValue>;
 
@@ -37,6 +37,7 @@ pub fn check_keys(line: &Line) -> Result<()> {
             request.keys().filter(|key| !REQUEST_KEYS.contains(&key.as_str()) && !LINE_KEYS.contains(&key.as_str()));
         if let Some(key) = beside.chain(unknown).next().filter(|_| !request.contains_key("state")) {
             let place = if key == "state" { " outside the request" } else { "" };
+            let key = private(key);
             return Err(misnamed(&format!("the request has no \"state\", and \"{key}\"{place}"), "state"));
         }
         let questions = request.get("questions").map(|questions| members(questions.get())).unwrap_or_default();
@@ -56,7 +57,9 @@ fn check_question(id: &str, question: &Members) -> Result<()> {
     let is_noul = question.get("type").is_some_and(|kind| kind.get() == "\"noul\"");
     let matters = |wanted: &&str| *wanted != "criteria" || !is_noul || key.to_lowercase().starts_with("criteri");
     match QUESTION_KEYS.into_iter().filter(matters).find(|wanted| !question.contains_key(*wanted)) {
-        Some(wanted) => Err(misnamed(&format!("question '{id}' has no \"{wanted}\", and \"{key}\""), wanted)),
+        Some(wanted) => {
+            Err(misnamed(&format!("question '{id}' has no \"{wanted}\", and \"{}\"", private(key)), wanted))
+        }
         None => Ok(()),
     }
 }

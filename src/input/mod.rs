@@ -10,7 +10,7 @@ use crate::run;
 use crate::run::{Contents, distinct_ids};
 use crate::task::case::lines::{Line, each_line, items, read_case, split};
 use crate::task::{CHATS, Case, Task};
-use crate::util::{Failure, ProblemKind, Result, files, limits, notice, some_of};
+use crate::util::{Failure, ProblemKind, Result, files, limits, notice, private, some_of};
 
 const JSON_FILES: [&str; 3] = ["json", "jsonl", "ndjson"];
 const TABLE_FILES: [&str; 3] = ["csv", "tsv", "tab"];
@@ -39,7 +39,7 @@ impl Traffic {
         };
         let ignored = keys::ignored(&cases, task);
         if !ignored.is_empty() {
-            notice(format_args!("warning: {name}: the task {task} ignores {}", some_of(ignored, 8)));
+            notice(format_args!("warning: {name}: the task {task} ignores {}", private(some_of(ignored, 8))));
         }
         Ok(cases)
     }
@@ -106,7 +106,7 @@ pub fn holds_requests(path: &Path) -> bool {
 }
 
 pub fn builtin_cases(task: Task, with_chats: bool) -> Vec<Case> {
-    let text = task.definition().builtin_requests.concat() + if with_chats { CHATS } else { "" };
+    let text = task.definition().builtin_requests.concat() + if with_chats && task.is_causal() { CHATS } else { "" };
     parse_cases(&text, task).expect("the built-in requests are well formed")
 }
 

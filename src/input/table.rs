@@ -1,6 +1,6 @@
 //! Reads one column of a CSV or TSV file, as exported by a spreadsheet.
 
-use crate::util::{Failure, Result, count, shorten, some_of};
+use crate::util::{Failure, Result, count, private, shorten, some_of};
 
 /// Each separator, and whether cells may be quoted. Programs that write TSV often use no quoting.
 const DIALECTS: [(u8, bool); 5] = [(b',', true), (b';', true), (b'\t', true), (b'\t', false), (b'|', true)];
@@ -21,7 +21,7 @@ impl Row {
 
     fn names(&self) -> String {
         let names = self.cells.iter().map(|cell| cell.trim()).filter(|name| !name.is_empty());
-        some_of(names.map(|name| format!("\"{}\"", shorten(name, 40))), 20)
+        private(some_of(names.map(|name| format!("\"{}\"", shorten(name, 40))), 20))
     }
 }
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::keys::{check_keys, members};
 use crate::task::case::lines::Line;
 use crate::task::{Case, Json, Request, Task};
-use crate::util::{Failure, Result, count, files, some_of};
+use crate::util::{Failure, Result, count, files, private, some_of};
 
 /// Kept as JSON, since a decision request's state can be any value. `None` is an empty row.
 pub type Texts = Vec<Option<Box<RawValue>>>;
@@ -26,7 +26,7 @@ fn member<'a>(object: &'a str, field: &str) -> Option<&'a RawValue> {
 }
 
 pub fn keys_of(line: &Line) -> String {
-    some_of(members(line.text).keys().map(|key| format!("\"{key}\"")), 20)
+    private(some_of(members(line.text).keys().map(|key| format!("\"{key}\"")), 20))
 }
 
 /// Each value is a string, or an object that has `field`.

@@ -14,7 +14,7 @@ use super::{experiments, facts, metrics, summary, sweep, tables};
 use crate::diagnose::{Examination, Sweep};
 use crate::gate::Comparison;
 use crate::run::Run;
-use crate::util::{Failure, Outcome, Result, Table, count, files, notice, plain, plain_lines, some_of};
+use crate::util::{Failure, Outcome, Result, Table, count, files, is_redacting, notice, plain, plain_lines, some_of};
 
 const WORST_SHOWN: usize = 8;
 const LABEL_WIDTH: usize = 11;
@@ -93,7 +93,11 @@ impl Screen {
     pub fn failure(&mut self, failure: &Failure, host: Option<&str>) {
         let place = host.map_or(String::new(), |host| format!("{host}: "));
         self.labelled(Label::Error, &plain(&format!("{place}{}", failure.message)));
-        failure.detail.iter().for_each(|detail| self.labelled(Label::Plain("details"), &plain_lines(detail)));
+        failure
+            .detail
+            .iter()
+            .filter(|_| !is_redacting())
+            .for_each(|detail| self.labelled(Label::Plain("details"), &plain_lines(detail)));
         self.labelled(Label::Next, &plain(&failure.next));
     }
 

@@ -1,6 +1,7 @@
 //! Reading files of answers: runs, conformance files, and other tools' results.
 
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
 
@@ -13,7 +14,7 @@ use super::redact::ENCRYPTED_TOKENS_FORMAT;
 use super::{CaseResult, ModelInfo, NEWEST_FORMAT, Observed, Run, RunContext, Runtime, TargetKind, imports};
 use crate::task::case::lines::{Line, each_line, read_case, split};
 use crate::task::{Answers, Labelling, Reply, Task};
-use crate::util::{Failure, ProblemKind, Result, files, limits};
+use crate::util::{Failure, ProblemKind, Result, files, is_redacting, limits};
 
 /// The keys in a file's first JSON value that identify its format.
 #[derive(Deserialize)]
@@ -73,7 +74,10 @@ fn has_valid_format_version(run: &Run) -> bool {
 
 /// A report is a run plus a verdict. This removes the verdict, so that the run can be judged again.
 fn without_verdict(run: Run) -> Run {
-    let run = migrate(run);
+    let mut run = migrate(run);
+    if is_redacting() && !run.redacted {
+        run.redact_messages();
+    }
     let error = run.error.filter(|error| error.kind != ProblemKind::Placement || run.results.is_empty());
     Run { error, caveats: run.caveats.iter().filter(|it| !it.is_from_verdict()).cloned().collect(), ..run }
 }

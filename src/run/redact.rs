@@ -10,8 +10,8 @@ use speck_cipher::cipher::{BlockCipherDecrypt, BlockCipherEncrypt};
 use super::imports::payload_sha256;
 use super::migrate::permute_as_format_2;
 use super::{CaseResult, Run};
-use crate::task::{Case, Kind, Outline, Request, Values};
-use crate::util::files;
+use crate::task::{Answer, Case, Kind, Outline, Probabilities, Request, Values};
+use crate::util::{Outcome, REDACTED, files};
 
 /// The placeholder for the name of a choice's option, which is part of the request's text.
 pub fn hidden_name(request_sha256: &str, name: &str) -> String {
@@ -62,6 +62,33 @@ impl Run {
         true
     }
 
+    /// For a run that was saved without `--redact`: its messages may quote anything.
+    pub(super) fn redact_messages(&mut self) {
+        let faults = self.results.iter_mut().filter_map(|result| result.fault.as_mut());
+        faults.for_each(|fault| *fault = format!("the reply was invalid: {REDACTED}"));
+        if let Some(error) = self.error.as_mut().filter(|error| error.outcome == Outcome::Invalid) {
+            (error.message, error.next) =
+                (format!("an input was invalid: {REDACTED}"), "read that host's own report".into());
+        }
+    }
+
+    /// A server may return anything as a label, so one that the reference lacks may be the request's text.
+    pub fn redact_labels_unknown_to(&mut self, reference: &Run) {
+        fn labels(answer: &mut Answer) -> Option<&mut Probabilities> {
+            match &mut answer.values {
+                Values::Distribution(_, labels) | Values::Independent(labels) => Some(labels),
+                _ => None,
+            }
+        }
+        let mut first = reference.answers().find(|answer| answer.is_asked() && !self.task.has_questions()).cloned();
+        let Some(known) = first.as_mut().and_then(labels) else { return };
+        let hide = |(place, name): (usize, String)| if known.contains_key(&name) { name } else { format!("#{place}") };
+        self.labels = std::mem::take(&mut self.labels).into_iter().enumerate().map(hide).collect();
+        for labels in self.results.iter_mut().flat_map(|result| result.answers.values_mut()).filter_map(labels) {
+            *labels = labels.drain(..).enumerate().map(|(place, (name, p))| (hide((place, name)), p)).collect();
+        }
+    }
+
     pub fn redact(&mut self) {
         if let Some(error) = &mut self.error {
             error.detail = None;
@@ -77,7 +104,7 @@ impl Run {
         for result in &mut self.results {
             let request = result.request.take();
             // Another program's refusal may quote the request.
-            result.refusal = result.refusal.take().map(|_| "(redacted)".to_owned());
+            result.refusal = result.refusal.take().map(|_| REDACTED.to_owned());
             // In other tasks, the labels come from the model and reveal nothing about the request.
             if !self.task.has_questions() {
                 request.iter().for_each(|request| convert_token_ids(result, request, self.legacy_tokens, true));

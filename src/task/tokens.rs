@@ -5,14 +5,14 @@ use std::str::FromStr;
 use tokenizers::{Encoding, PostProcessor, Tokenizer, TruncationDirection};
 
 use super::{Encoded, Text, Vocabulary, kept_lengths};
-use crate::util::{Failure, Result};
+use crate::util::{Failure, Result, private};
 
 fn malformed(message: String) -> Failure {
     Failure::invalid(message, "use this model's own tokenizer.json, and update its sha256 in the manifest, if any")
 }
 
 fn failed(error: tokenizers::Error) -> Failure {
-    malformed(format!("the tokenizer failed: {error}"))
+    malformed(format!("the tokenizer failed: {}", private(error)))
 }
 
 /// Applies no padding, truncation or special tokens (section 5.1 of the NoulXP specification).

@@ -12,6 +12,7 @@ use atomic_write_file::AtomicWriteFile;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::private::private;
 use crate::util::limits::Limit;
 use crate::util::{Failure, Result};
 
@@ -113,11 +114,20 @@ fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
 pub fn parse_json<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
     let invalid = |message: String| Failure::invalid(message, "correct the file, or download it again");
     let mut json = serde_json::Deserializer::from_str(text);
-    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
-        invalid(if error.inner().is_data() { error.to_string() } else { format!("not JSON: {error}") })
-    })?;
+    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| invalid(describe_json_error(&error)))?;
     json.end().map_err(|error| invalid(format!("not JSON: {error}")))?;
     Ok(value)
+}
+
+/// serde quotes the value that it did not expect, and a path may hold the keys of a map.
+fn describe_json_error(error: &serde_path_to_error::Error<serde_json::Error>) -> String {
+    let (inner, text) = (error.inner(), error.inner().to_string());
+    let place = error.path().iter().next().map_or(String::new(), |_| format!("{}: ", private(error.path())));
+    match (inner.is_data(), text.rsplit_once(", expected ")) {
+        (false, _) => format!("not JSON: {place}{text}"),
+        (true, Some((found, expected))) => format!("{place}{}, expected {expected}", private(found)),
+        (true, None) => format!("{place}{text}"),
+    }
 }
 
 pub fn read_json<T: for<'a> Deserialize<'a>>(path: &Path, limit: &Limit) -> Result<T> {

@@ -1,11 +1,13 @@
-//! Shared utilities: errors, files, limits, secrets and text.
+//! Shared utilities: errors, files, limits, private text, secrets and text.
 
 pub mod drafts;
 mod failure;
 pub mod files;
 pub mod limits;
+mod private;
 pub mod secrets;
 mod text;
 
 pub use failure::{Failure, Outcome, ProblemKind, Result};
+pub use private::{REDACTED, is_redacting, private, start_redacting};
 pub use text::{Table, count, notice, notice_left_out, plain, plain_lines, scientific, shell_line, shorten, some_of};

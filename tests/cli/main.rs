@@ -22,6 +22,7 @@ mod model_servers;
 mod openjevx;
 mod outputs;
 mod packages;
+mod privacy;
 mod processes;
 mod python_paths;
 mod reading;

@@ -7,7 +7,7 @@ use crate::run::{Caveat, CaveatKind};
 use crate::runner::session::check_claim;
 use crate::settings::{Assignments, Device};
 use crate::task::{Case, Reply, Request, Task, truncate};
-use crate::util::{Failure, Result};
+use crate::util::{Failure, Result, private};
 
 pub trait Dialect: Sync {
     /// What the server reports about itself: its version, weights, data type and limits.
@@ -87,7 +87,10 @@ pub fn by_index(http: &Http, results: &Value, key: &str, count: usize) -> HttpRe
     for result in results {
         let index = &result["index"];
         let Some(place @ None) = index.as_u64().and_then(|index| ordered.get_mut(index as usize)) else {
-            return Err(Stop::Fault(format!("a result's index, {index}, is missing, repeated or out of range")));
+            return Err(Stop::Fault(format!(
+                "a result's index, {}, is missing, repeated or out of range",
+                private(index)
+            )));
         };
         *place = Some(result[key].clone());
     }

@@ -14,7 +14,7 @@ use super::http::{Http, HttpResult, Stop};
 use super::openai::{choose_model, for_model};
 use crate::run::Caveat;
 use crate::task::{Case, Probabilities, Reply, Request, Search, TOP_K, Task, Values, top_lists};
-use crate::util::Result;
+use crate::util::{Result, private};
 
 /// The default of `--max-logprobs`.
 const USUAL_CAP: usize = 20;
@@ -115,7 +115,10 @@ impl<'a> Vllm<'a> {
         match names.iter().position(|name| name == label) {
             Some(place) if logits[place].as_f64().is_none_or(|logit| logit == top) => Ok(()),
             None if names.is_empty() => Ok(()),
-            _ => Err(Stop::Fault(format!("the server's top label, {label}, does not match the model's label order"))),
+            _ => Err(Stop::Fault(format!(
+                "the server's top label, {}, does not match the model's label order",
+                private(label)
+            ))),
         }
     }
 
