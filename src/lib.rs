@@ -14,7 +14,7 @@ mod task;
 mod util;
 mod verdict;
 
-pub use cli::main;
+pub use cli::{command, main};
 
 /// The parsers that `scripts/fuzz` drives.
 #[cfg(feature = "fuzz")]

@@ -6,6 +6,7 @@ use clap::Args;
 
 use super::arguments::{CheckArgs, Options, Outputs, PolicyArgs, ReferenceArgs, RunArgs};
 use super::gates::{ConfigArgs, Merged, Purpose};
+use super::resolve::Subjects;
 use crate::diagnose::explain::explain;
 use crate::diagnose::trace;
 use crate::gate::{Comparison, Explanation, Gate, Job, Selection, Sources, check_invariance};
@@ -14,7 +15,7 @@ use crate::model::{Found, Located, Model, OpenOptions, StoredModel};
 use crate::report::ReportFiles;
 use crate::run::RunContext;
 use crate::settings::{Device, Precision};
-use crate::util::{Failure, Outcome, Result, notice_left_out};
+use crate::util::{Failure, Outcome, Result, notice_left_out, warn};
 use crate::verdict::JudgedRun;
 
 #[derive(Args)]
@@ -91,6 +92,9 @@ impl Explain {
         }
         if target.is_remote() && (self.layers || self.original.is_some()) {
             return Err(Failure::usage("--layers and --against cannot be used with --url or --command", "see --help"));
+        }
+        if self.gate.outputs.verbose.is_on() {
+            warn("--verbose has no effect, since explain always prints everything");
         }
         let located = model.clone().map(|path| Located { name: model::model_name(&path), path });
         run(&[Plan::new(merged, Vec::from_iter(located), false, Some(self))], &self.gate.config)
@@ -194,7 +198,7 @@ impl<'a> Plan<'a> {
             let message = format!("--reference {} is a single file, but there are several models", file.display());
             Failure::invalid(message, "check one model, or give a folder with a NAME.json for each model")
         });
-        let target = run.target(Precision::Fast, &Vec::from_iter(self.all.iter().filter_map(Sources::engine)));
+        let target = run.target(Precision::Fast, &Subjects::of_sources(&self.all));
         let (target, policy) = (reserved.and(one_file.map_or(target, Err)), policy.policy());
         let run_gate = |gate: &Gate| match self.explain {
             Some(explain) => explain.explain(gate, &run.files.options()).map(|(first, found)| (first, Some(found))),

@@ -6,9 +6,9 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use toml::{Table, Value};
 
-use super::arguments::Options;
+use super::arguments::{Options, ServerArgs};
 use super::layers::{Layer, TableReader};
-use crate::util::{Failure, Result, files, limits, shell_line, some_of};
+use crate::util::{Failure, Result, files, limits, shell_line, some_of, warn};
 
 pub const FILE_NAME: &str = "driftgate.toml";
 
@@ -83,7 +83,30 @@ impl Config {
             gates.insert(name.clone(), GateTables { own: read(table, format!("gate.{name}"))?, by_class });
         }
 
-        Ok(Self { path: path.to_owned(), gates, classes: read_classes(document.host, "")? })
+        let config = Self { path: path.to_owned(), gates, classes: read_classes(document.host, "")? };
+        config.check_class_names().map(|()| config)
+    }
+
+    /// A misspelt class in `[gate.NAME.host.CLASS]` would be a class of its own, which no host selects.
+    fn check_class_names(&self) -> Result<()> {
+        let classes = self.classes();
+        for (&class, &other) in
+            classes.iter().flat_map(|class| classes.iter().map(move |other| (class, other))).filter(|(a, b)| a != b)
+        {
+            let [first, second] = [class, other].map(|name| name.to_lowercase());
+            if first == second {
+                let message = format!("the host classes {class} and {other} differ only in case");
+                return Err(Failure::invalid(message, "spell them the same, or rename one of them"));
+            }
+            let is_near = strsim::damerau_levenshtein(&first, &second) <= 1 + usize::from(first.len() > 5);
+            if is_near && !self.classes.contains_key(class) && self.classes.contains_key(other) {
+                warn(format_args!(
+                    "{}: there is no [host.{class}], and --host {other} does not apply its keys. Correct the spelling, or add an empty [host.{class}]",
+                    self.path.display()
+                ));
+            }
+        }
+        Ok(())
     }
 
     pub fn at_gate(&self, gate: &str) -> impl Fn(Failure) -> Failure {
@@ -124,7 +147,13 @@ impl Config {
         let overrides = [&self.classes, by_class].into_iter().filter_map(|tables| tables.get(class?));
         let merged =
             [own].into_iter().chain(overrides).try_fold(Options::default(), |lower, it| Ok(it.clone()?.over(lower)));
-        merged.map_err(self.at_gate(gate))
+        let mut options = merged.map_err(self.at_gate(gate))?;
+        // The gate's server keys are for its classes that name a server.
+        let has_server = self.classes.values().chain(by_class.values()).flatten().any(|it| it.run.target.url.is_some());
+        if has_server && class.is_some() && options.run.target.url.is_none() {
+            options.run.target.server = ServerArgs::default();
+        }
+        Ok(options)
     }
 }
 

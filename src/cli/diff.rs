@@ -69,6 +69,7 @@ impl Diff {
         if let Some(config) = self.config.open(true)? {
             return self.run_gates(&typed, &config);
         }
+        typed.run.target.libraries.warn_unless(self.device.is_some(), "has no effect without --device");
         let runs = self.find_runs(&typed, &self.runs, std::slice::from_ref(&self.reference))?;
         let comparison = compare_fleet(&self.reference, &runs, self.fleet.expect_hosts.as_deref(), &policy_of(&typed));
         self.deliver(&typed, comparison.map(|comparison| vec![comparison]))

@@ -63,7 +63,7 @@ impl Doctor {
         let mut given = Options::default();
         given.run.target.libraries = self.libraries.clone();
         self.report.iter().try_for_each(|report| Protected::of_gates(None).and(&given).check_report(report))?;
-        let options = self.libraries.options(self.device.clone().unwrap_or_default(), &[])?;
+        let options = self.libraries.options(self.device.clone().unwrap_or_default())?;
         deliver(&[doctor::examine_host(&options, self.device.as_ref(), self.timeout.0)], self.report.clone())
     }
 }

@@ -83,7 +83,9 @@ impl ConfigArgs {
         }
         let mut all: Vec<Merged> = Vec::new();
         for gate in gates {
-            let options = typed.clone().over(config.options(gate, self.host.as_deref())?.used_by(purpose, &typed));
+            let keys = config.options(gate, self.host.as_deref())?;
+            keys.destination.warn_unless(false, &format!("has no effect as a key in {}", config.path.display()));
+            let options = typed.clone().over(keys.used_by(purpose, &typed));
             options.validate(purpose).map_err(config.at_gate(gate))?;
             options.outputs.honour_redact();
 

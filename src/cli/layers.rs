@@ -6,7 +6,7 @@ use std::str::FromStr;
 use toml::Value;
 
 use super::values::{Scalar, Written};
-use crate::util::{Failure, Result};
+use crate::util::{Failure, Result, warn};
 
 pub trait Layer: Clone + Default {
     /// Removes this option, or every option of this group, from the table and parses it.
@@ -39,6 +39,12 @@ pub trait Layer: Clone + Default {
             }
         }
         words
+    }
+
+    fn warn_unless(&self, has_effect: bool, problem: &str) {
+        for Entry { flag, .. } in self.entries().iter().filter(|_| !has_effect) {
+            warn(format_args!("--{flag} {problem}"));
+        }
     }
 
     /// Unless `is_allowed`, fails with a usage error that names the first option given.

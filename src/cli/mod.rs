@@ -30,7 +30,7 @@ use crate::report::terminal::Screen;
 use crate::run::Run;
 use crate::runner::{LocalOptions, worker};
 use crate::settings::{Baseline, Engine};
-use crate::util::{Failure, Outcome, Result, files, notice};
+use crate::util::{Failure, Outcome, Result, files, warn};
 
 const EXIT_CODES: &str = "Exit codes: 0 passed, 1 the answers differ, 2 wrong usage, \
     3 it did not run as asked, 4 an input is invalid, 5 it could not run.";
@@ -97,6 +97,11 @@ enum RuntimeCommand {
     },
 }
 
+/// The definition of every command and flag.
+pub fn command() -> clap::Command {
+    Cli::command()
+}
+
 pub fn main() -> ExitCode {
     let bug = || Err(Failure::could_not_run("driftgate itself failed", "please report this bug with the output above"));
     let outcome = std::panic::catch_unwind(run).unwrap_or_else(|_| bug()).unwrap_or_else(|failure| {
@@ -127,7 +132,7 @@ fn warn_of_overridden(command: &clap::Command, words: &[OsString]) {
     for flag in single.filter_map(clap::Arg::get_long) {
         let values: HashSet<&String> = given.iter().filter(|(name, _)| name == flag).map(|(_, value)| value).collect();
         if values.len() > 1 {
-            notice(format_args!("warning: --{flag} was given {} values, and only the last is used", values.len()));
+            warn(format_args!("--{flag} was given {} values, and only the last is used", values.len()));
         }
     }
 }
@@ -178,7 +183,7 @@ fn install(cuda: bool, version: Option<&str>) -> Result<()> {
     let used = engine::library::OrtLibrary::find(None);
     if used.path != installed {
         let (path, source) = (used.path.display(), used.source);
-        notice(format_args!("warning: {path} (from {source}) takes precedence; use --ort-lib to override it"));
+        warn(format_args!("{path} (from {source}) takes precedence; use --ort-lib to override it"));
     }
     files::write_text(Path::new("-"), &format!("{}\n", installed.display()))
 }

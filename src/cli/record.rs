@@ -8,14 +8,16 @@ use super::arguments::{DestinationArgs, KeepArgs, Options, Outputs, PolicyArgs, 
 use super::gates::{ConfigArgs, Purpose};
 use super::layers::Toggle;
 use super::protected::Protected;
+use super::resolve::Subjects;
+use crate::cli::layers::Layer;
 use crate::gate::{Recorder, Recording};
 use crate::input;
 use crate::model::StoredModel;
 use crate::report::terminal::Screen;
-use crate::run::{Run, RunContext};
+use crate::run::{Run, RunContext, TargetKind};
 use crate::settings::Precision;
 use crate::util::drafts::Draft;
-use crate::util::{Outcome, Result, drafts, files, is_redacting, notice, some_of};
+use crate::util::{Outcome, Result, drafts, files, is_redacting, notice, some_of, warn};
 use crate::verdict::{Policy, Threshold, mostly_refusals, weakness};
 
 #[derive(Args)]
@@ -47,7 +49,8 @@ impl Record {
         let (policy, outputs) =
             (PolicyArgs { threshold, ..Default::default() }, Outputs { redact, ..Default::default() });
         let typed = Options { model, destination, refusals, keep, run, policy, outputs, ..Options::default() };
-        let all = config.merge(typed, Purpose::Record)?;
+        let all = config.merge(typed.clone(), Purpose::Record)?;
+        typed.policy.warn_unless(all.iter().any(|it| it.options.keep.keep.is_some()), "has no effect without --keep");
         let protected = config.protected(&Vec::from_iter(&all));
         let recorded = all.iter().map(|merged| record(&merged.options, &protected));
         save(&recorded.collect::<Result<Vec<_>>>()?, None).map(|()| Outcome::Passed)
@@ -81,7 +84,8 @@ pub fn save(all: &[Recorded], config: Option<Draft>) -> Result<()> {
 pub fn record(options: &Options, protected: &Protected) -> Result<Recorded> {
     let (arguments, DestinationArgs { output, into_package, force }) = (&options.run, &options.destination);
     let stored = options.model.as_ref().map(|path| StoredModel::open(path, &arguments.files.options())).transpose()?;
-    let target = arguments.recording_target(stored.as_ref().map(StoredModel::engine))?;
+    let target = arguments.recording_target(&Subjects::of(stored.iter().map(Some), None))?;
+    options.refusals.warn_unless(target.kind() == TargetKind::Url, "has no effect without --url");
     let task = stored.as_ref().map(StoredModel::task).or(arguments.files.task).unwrap_or_default();
     let mut cases = match (arguments.traffic(), &stored) {
         (Some(traffic), _) => traffic.cases(task)?,
@@ -120,7 +124,7 @@ pub fn record(options: &Options, protected: &Protected) -> Result<Recorded> {
         );
     }
     for weakness in weakness(&run, &Policy::default()).map(|it| it.message).into_iter().chain(mostly_refusals(&run)) {
-        notice(format_args!("warning: {weakness}"));
+        warn(format_args!("{weakness}"));
     }
     Ok(Recorded {
         run,

@@ -6,6 +6,8 @@ use clap::Args;
 
 use super::arguments::{Options, Outputs, PolicyArgs, ReferenceArgs, RefusalArgs, RunArgs};
 use super::gates::{ConfigArgs, Merged, Purpose};
+use super::resolve::Subjects;
+use crate::cli::layers::Layer;
 use crate::gate::{Comparison, Recorder, Recording, Sources};
 use crate::model;
 use crate::report::ReportFiles;
@@ -87,7 +89,9 @@ impl Renew {
 
 fn compare(merged: &Merged, sources: &Sources, accept: bool) -> Result<(Comparison, Option<Recording>)> {
     let Options { run: arguments, policy, refusals, outputs, .. } = &merged.options;
-    let (target, policy) = (arguments.recording_target(sources.engine())?, policy.policy());
+    let (target, policy) =
+        (arguments.recording_target(&Subjects::of_sources(std::slice::from_ref(sources)))?, policy.policy());
+    refusals.warn_unless(accept && target.kind() == TargetKind::Url, "has no effect without --url and --accept");
     let subject = sources.open(&policy, Some(&target))?;
     let previous = &subject.reference.run;
     sources.reference.iter().filter(|_| accept).try_for_each(|path| check_kind(path, previous, target.kind()))?;

@@ -1,54 +1,88 @@
 //! Converts merged options into the values that the rest of the program uses, and applies the defaults.
+//!
+//! The code that acts on an option takes it out of a copy. Whatever is left would have no effect, and is refused.
 
+use std::mem::{replace, take};
 use std::path::PathBuf;
 use std::time::Duration;
+
+use indexmap::IndexSet;
 
 use super::arguments::{LibraryArgs, LocalArgs, ModelArgs, PolicyArgs, RunArgs, ServerArgs, TargetArgs, TrafficArgs};
 use super::layers::Layer;
 use super::values::{Assignment, Share};
 use crate::gate::{Selection, Sources};
 use crate::input::Traffic;
+use crate::model;
 use crate::model::{OpenOptions, StoredModel};
 use crate::run::RunContext;
-use crate::runner::{LocalOptions, Place, Server, Target};
+use crate::runner::{LocalOptions, Place, Server, Target, Tracked};
 use crate::settings::{Assignments, Baseline, Device, Engine, Key, Precision};
-use crate::util::{Failure, Result, notice};
+use crate::util::{Failure, Result, some_of, warn};
 use crate::verdict::Policy;
 
 const TOKEN_VARIABLE: &str = "DRIFTGATE_TOKEN";
-const POSITIONS: usize = 64;
 const TIMEOUT: Duration = Duration::from_secs(600);
 
 fn pairs(list: &Option<Vec<Assignment>>) -> impl Iterator<Item = (String, String)> {
     list.iter().flatten().map(|assignment| assignment.0.clone())
 }
 
+/// What decides which options can have an effect.
+#[derive(Default)]
+pub struct Subjects {
+    /// Empty if no model could be opened. Every option then counts as read, and the model's own error is reported.
+    engines: Vec<Engine>,
+    has_model: bool,
+    has_no_manifest: bool,
+}
+
+impl Subjects {
+    /// `models` has `None` for one that could not be opened.
+    pub fn of<'a>(models: impl IntoIterator<Item = Option<&'a StoredModel>>, reference: Option<&PathBuf>) -> Self {
+        let models = Vec::from_iter(models);
+        let is_bare = |model: &Option<&StoredModel>| model.is_some_and(|it| !it.task().has_questions());
+        Self {
+            engines: models.iter().flatten().map(|model| model.engine()).collect(),
+            has_model: !models.is_empty(),
+            has_no_manifest: models.iter().all(is_bare) && !reference.is_some_and(|path| model::is_package(path)),
+        }
+    }
+
+    pub fn of_sources(all: &[Sources]) -> Self {
+        Self::of(all.iter().filter(|it| it.stored.is_some()).map(Sources::opened), all[0].reference.as_ref())
+    }
+
+    fn use_engine(&self, engine: Engine) -> bool {
+        self.engines.is_empty() || self.engines.contains(&engine)
+    }
+}
+
 impl LibraryArgs {
-    /// `engines` lists the engines of the given models, if any. A flag that would have no effect is rejected.
-    pub fn options(&self, device: Device, engines: &[Engine]) -> Result<LocalOptions> {
-        let missing = |engine| !engines.is_empty() && !engines.contains(&engine);
-        if self.cpu_variant.is_some() && missing(Engine::Llama) {
-            let message = "--cpu-variant applies only to GGUF models; ONNX Runtime chooses its own kernels";
-            return Err(Failure::usage(message, "leave it out"));
-        }
-        let provider_options: Assignments = pairs(&self.provider_option).collect();
+    /// For `doctor`, which tries every engine.
+    pub fn options(&self, device: Device) -> Result<LocalOptions> {
+        let mut unread = RunArgs::default();
+        unread.target.libraries = self.clone();
+        let options = unread.target.libraries.take(device, &Subjects::default())?;
+        unread.refuse(&format!("on {}", options.device), false).map(|()| options)
+    }
+
+    fn take(&mut self, device: Device, subjects: &Subjects) -> Result<LocalOptions> {
+        let (onnx, llama) = (subjects.use_engine(Engine::Onnx), subjects.use_engine(Engine::Llama));
         let on_cuda = device.is_cuda() || device == Device::CudaAll;
-        let names_provider = on_cuda || (device != Device::Cpu && device.onnx_provider().is_some());
-        if (self.provider_lib.is_some() || !provider_options.is_empty()) && (missing(Engine::Onnx) || !names_provider) {
-            let message = "--provider-option and --provider-lib need an ONNX model and a provider set by --device";
-            return Err(Failure::usage(message, "select one, such as --device webgpu, or leave these flags out"));
-        }
+        let has_provider = onnx && (on_cuda || (device != Device::Cpu && device.onnx_provider().is_some()));
+        let provider_options: Assignments = pairs(&self.provider_option.take_if(|_| has_provider)).collect();
         if on_cuda && provider_options.contains_key("device_id") {
             return Err(Failure::usage("--provider-option device_id conflicts with --device", "use --device cuda:N"));
         }
         Ok(LocalOptions {
-            device,
-            ort_lib: self.ort_lib.clone(),
-            backends: self.backends.clone(),
-            cpu_variant: self.cpu_variant.clone(),
+            ort_lib: self.ort_lib.take_if(|_| onnx),
+            backends: self.backends.take_if(|_| llama && cfg!(feature = "dynamic-backends")),
+            cpu_variant: self.cpu_variant.take_if(|_| llama),
             provider_options,
-            provider_lib: self.provider_lib.clone(),
-            allow_software_device: self.allow_software_device.is_on(),
+            provider_lib: self.provider_lib.take_if(|_| has_provider),
+            allow_software_device: device != Device::Cpu && take(&mut self.allow_software_device).is_on(),
+            device,
             ..LocalOptions::default()
         })
     }
@@ -63,13 +97,7 @@ impl RunArgs {
             "needs --requests",
             "name the file of requests, or remove it",
         )?;
-        if let Err(unused) = server.only_if(url.is_some(), "needs --url", "name the server, or remove it") {
-            // Released command lines and gates may have these beside a local flag or --command.
-            if command.is_none() && local.entries().is_empty() && libraries.entries().is_empty() {
-                return Err(unused);
-            }
-            notice(format_args!("warning: {unused}, and has no effect here"));
-        }
+        server.only_if(self.target.is_remote(), "needs --url", "name the server, or remove it")?;
         if url.is_some() && command.is_some() {
             return Err(Failure::usage("--url cannot be used with --command", "give one or the other"));
         }
@@ -95,26 +123,59 @@ impl RunArgs {
         RunContext::now(self.target.label.as_ref().map(|label| label.0.as_str()))
     }
 
-    /// `engines` lists the engines of the given models, to catch settings that none of them has.
-    pub fn target(&self, default: Precision, engines: &[Engine]) -> Result<Target> {
-        let (arguments, device) = (&self.target, self.target.device.clone());
-        if self.files.weights.is_some() && arguments.is_remote() {
-            return Err(Failure::usage("--weights cannot be used with --url or --command", "leave it out"));
+    pub fn target(&self, default: Precision, subjects: &Subjects) -> Result<Target> {
+        // `sources` reads the requests, and `context` the label.
+        let mut unread = Self { traffic: TrafficArgs::default(), ..self.clone() };
+        unread.target.label = None;
+        let Self { target, files, .. } = &mut unread;
+        let (device, timeout) = (target.device.take(), target.timeout.take().map_or(TIMEOUT, |it| it.0));
+        files.task.take();
+        if !subjects.has_no_manifest {
+            take(&mut files.no_hashes);
         }
-        let place = match (&arguments.url, &arguments.command) {
-            (Some(url), _) => Place::Url(arguments.server.server(url, &self.files.options())?, device),
-            (_, Some(command)) => Place::Command(command.0.clone(), device),
-            _ => Place::Local(arguments.local(default, engines)?),
+        let (place, situation) = match (target.url.take(), target.command.take()) {
+            (Some(url), _) => (Place::Url(target.server.take(&url, files, subjects)?, device), "on a server".into()),
+            (_, Some(command)) => (Place::Command(command.0, device), "on a command".into()),
+            (None, None) => {
+                // A local run opens the model with these, and its format refuses those that do not fit it.
+                *files = ModelArgs { no_hashes: files.no_hashes, ..ModelArgs::default() };
+                let options = target.take_local(device.unwrap_or_default(), default, subjects)?;
+                let engines = some_of(IndexSet::<_>::from_iter(subjects.engines.iter().map(|it| it.name())), 2);
+                let situation =
+                    format!("on {} with {}", options.device, if engines.is_empty() { "this model" } else { &engines });
+                (Place::Local(options), situation)
+            }
         };
-        Ok(Target { place, timeout: arguments.timeout.as_ref().map_or(TIMEOUT, |it| it.0) })
+        unread.refuse(&situation, subjects.has_model).map(|()| Target { place, timeout })
+    }
+
+    /// `self` holds the options that nothing read. One that cannot change what is checked only gets a warning.
+    fn refuse(mut self, situation: &str, has_model: bool) -> Result<()> {
+        let mut harmless = Self::default();
+        let (from, to) = (&mut self.target, &mut harmless.target);
+        let (api, server_model) = (from.server.api.take(), from.server.server_model.take());
+        to.server = replace(&mut from.server, ServerArgs { api, server_model, ..ServerArgs::default() });
+        (to.libraries.ort_lib, to.libraries.backends) = (from.libraries.ort_lib.take(), from.libraries.backends.take());
+        to.libraries.allow_software_device = take(&mut from.libraries.allow_software_device);
+        harmless.files.no_hashes = take(&mut self.files.no_hashes);
+        // These describe the model's files, and a gate may run those on one class of host and a server on another.
+        if has_model {
+            let weights = self.files.weights.take();
+            harmless.files =
+                harmless.files.over(replace(&mut self.files, ModelArgs { weights, ..ModelArgs::default() }));
+        }
+        let problem = format!("has no effect {situation}");
+        self.only_if(false, &problem, "remove it; --help says what it applies to")?;
+        harmless.warn_unless(false, &problem);
+        Ok(())
     }
 
     /// The target for recording a reference, which must be a single run.
-    pub fn recording_target(&self, engine: Option<Engine>) -> Result<Target> {
+    pub fn recording_target(&self, subjects: &Subjects) -> Result<Target> {
         if self.target.device == Some(Device::CudaAll) {
             return Err(Failure::usage("cannot record on cuda:all", "select one GPU with --device cuda:N"));
         }
-        self.target(Precision::Float32, engine.as_slice())
+        self.target(Precision::Float32, subjects)
     }
 
     /// A reference is recorded at float32 on the CPU with the model's own weights, wherever its gate runs later.
@@ -127,24 +188,29 @@ impl RunArgs {
     }
 
     pub fn float32_on_cpu(&self) -> Target {
-        self.for_recording().recording_target(None).expect("the remaining options are always valid")
+        let target =
+            Self { files: ModelArgs::default(), ..self.for_recording() }.recording_target(&Subjects::default());
+        target.expect("the remaining options are always valid")
     }
 }
 
 impl ServerArgs {
-    fn server(&self, url: &str, model: &OpenOptions) -> Result<Server> {
-        let name = self.token_env.as_deref().unwrap_or(TOKEN_VARIABLE);
+    fn take(&mut self, url: &str, files: &mut ModelArgs, subjects: &Subjects) -> Result<Server> {
+        let variable = self.token_env.take();
+        let name = variable.as_deref().unwrap_or(TOKEN_VARIABLE);
         let token = std::env::var(name).ok().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty());
-        if token.is_none() && self.token_env.is_some() {
+        if token.is_none() && variable.is_some() {
             // Do not print the name: it may be the token itself, passed by mistake.
             let message = "the environment variable named by --token-env is not set";
             return Err(Failure::usage(message, "give the variable's name, not its value"));
         }
         let mut server = Server::at(url, token)?;
-        (server.api, server.model, server.wait) =
-            (self.api, self.server_model.clone(), self.wait.as_ref().map(|it| it.0));
-        (server.jobs, server.positions) = (self.jobs.map_or(1, |it| it.0), self.positions.map_or(POSITIONS, |it| it.0));
-        (server.max_length, server.normalize) = (model.max_length, model.normalize);
+        (server.api, server.model) = (self.api.take(), self.server_model.take());
+        (server.wait, server.jobs) = (self.wait.take().map(|it| it.0), self.jobs.take().map_or(1, |it| it.0));
+        // Whether these are read depends on the API, which is not known yet.
+        server.positions = Tracked::new("--positions", self.positions.take().map(|it| it.0), true);
+        server.max_length = Tracked::new("--max-length", files.max_length.take().map(|it| it.0), subjects.has_model);
+        server.normalize = Tracked::new("--normalize", files.normalize.take(), subjects.has_model);
         Ok(server)
     }
 }
@@ -154,8 +220,9 @@ impl TargetArgs {
         self.url.is_some() || self.command.is_some()
     }
 
-    fn local(&self, default: Precision, engines: &[Engine]) -> Result<LocalOptions> {
-        let LocalArgs { precision, set, threads, optimization, batch_rows, batch_cache } = &self.local;
+    fn take_local(&mut self, device: Device, default: Precision, subjects: &Subjects) -> Result<LocalOptions> {
+        let LocalArgs { precision, set, threads, optimization, batch_rows, batch_cache } = &take(&mut self.local);
+        let engines = &subjects.engines;
         let shorthands = [
             (Key::Optimization, optimization.map(|level| level.to_string())),
             (Key::BatchRows, batch_rows.map(|rows| rows.0.to_string())),
@@ -166,7 +233,7 @@ impl TargetArgs {
             precision: precision.unwrap_or(default),
             assignments: shorthands.chain(pairs(set)).collect(),
             threads: threads.map(|it| it.0),
-            ..self.libraries.options(self.device.clone().unwrap_or_default(), engines)?
+            ..self.libraries.take(device, subjects)?
         };
         options.settings(Baseline::default(), &options.device)?;
         let applies = |key: Key| engines.is_empty() || engines.iter().any(|engine| engine.keys().contains(&key));
@@ -177,7 +244,7 @@ impl TargetArgs {
                 return Err(Failure::usage(format!("--set {key} is not a setting of {}", engine.name()), next));
             }
             // Scripts written for `noulxp check` pass these flags whatever the model, so they are not an error.
-            notice(format_args!("warning: --{} has no effect in {}", key.replace('_', "-"), engine.name()));
+            warn(format_args!("--{} has no effect in {}", key.replace('_', "-"), engine.name()));
         }
         Ok(options)
     }

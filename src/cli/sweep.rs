@@ -8,13 +8,14 @@ use clap::{Args, ValueEnum};
 use super::arguments::{Options, Outputs, PolicyArgs, RunArgs};
 use super::layers::Toggle;
 use super::protected::Protected;
+use super::resolve::Subjects;
 use crate::diagnose::Bench;
 use crate::gate::Sources;
 use crate::model::{Located, StoredModel};
 use crate::report::ReportFiles;
 use crate::report::terminal::Screen;
 use crate::settings::{Device, Precision};
-use crate::util::{Failure, Outcome, Result, files, notice_left_out};
+use crate::util::{Failure, Outcome, Result, files, notice_left_out, warn};
 use crate::verdict::{Policy, Reference};
 use crate::{model, report};
 
@@ -53,8 +54,11 @@ impl Sweep {
         let variants: Vec<(String, StoredModel)> = found.packages.into_iter().map(open).collect::<Result<_>>()?;
         let outputs = self.outputs(&variants)?;
 
-        let engines: Vec<_> = variants.iter().map(|(_, stored)| stored.engine()).collect();
-        let target = self.run.target(Precision::Fast, &engines)?;
+        let subjects = Subjects::of(variants.iter().map(|(_, stored)| Some(stored)), self.reference.as_ref());
+        let target = self.run.target(Precision::Fast, &subjects)?;
+        if self.run.target.label.is_some() {
+            warn("--label has no effect, since sweep saves no run");
+        }
         let options = target.local().filter(|options| options.device != Device::CudaAll).ok_or_else(|| {
             Failure::usage("sweep only runs locally, on one device", "leave out --url, --command and cuda:all")
         })?;

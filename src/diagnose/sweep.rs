@@ -6,7 +6,7 @@ use crate::gate::{Gate, check_task};
 use crate::model::{Model, StoredModel};
 use crate::run::{Caveats, RunContext};
 use crate::runner::{LocalOptions, Target, Timing};
-use crate::settings::Precision;
+use crate::settings::{Assignments, Precision};
 use crate::task::Case;
 use crate::util::{Failure, Outcome, Result, notice};
 use crate::verdict::{Origin, Policy, Reference};
@@ -33,6 +33,9 @@ pub struct Sweep {
 pub struct Variant {
     pub model: String,
     pub precision: Precision,
+    /// As the run reported them. Both affect the speed.
+    pub threads: Option<usize>,
+    pub settings: Assignments,
     pub passed: bool,
     /// Whether this is the fastest of the variants that pass.
     pub fastest: bool,
@@ -112,6 +115,7 @@ impl Bench<'_> {
         let (target, context) = (&self.target.with_options(options.clone()), &stored.describe(RunContext::now(None)));
         let Self { reference, policy, .. } = *self;
         let host = Gate { target, model: Some(model), calibration: None, reference, policy, context }.run();
+        (variant.threads, variant.settings) = (host.run().runtime.threads, host.run().runtime.settings.clone());
         let (verdict, scores) = (host.verdict(), &host.verdict().scores);
         (variant.passed, variant.questions, variant.max_abs_dp) = (verdict.passed, scores.questions, scores.max_abs_dp);
         variant.flips = scores.argmax_agreement.total - scores.argmax_agreement.agree;

@@ -33,6 +33,9 @@ fn examine(found: &mut Examination, path: &Path, options: &OpenOptions, original
     found.fact(what, format!("{}, {}", run.package.name, run.package.profile));
     found.fact(hashed, format!("sha256 {}", run.package.manifest_sha256.unwrap_or_default()));
     found.warnings.extend(run.caveats.iter().map(ToString::to_string));
+    if options.skip_hashes && !task.has_questions() {
+        found.warnings.push("--no-hashes has no effect without a manifest".into());
+    }
     let model = stored.model(None)?;
     found.fact("files", some_of(model.info.files.keys(), 8));
     found.tables.extend((!task.has_questions()).then(|| model.info.table_of_inferred()));

@@ -7,7 +7,7 @@ use crate::run::{CaseResult, Effect, Run};
 use crate::runner::{Batching, Place, Server, Target};
 use crate::settings::{Api, Batch, Engine, Key};
 use crate::task::{Answer, Case, Definition, Parts};
-use crate::util::{Failure, ProblemKind, Result, notice, some_of};
+use crate::util::{Failure, ProblemKind, Result, notice, some_of, warn};
 use crate::verdict::{JudgedRun, QuestionRef, Rounding, Rules, judge_placement};
 
 const ALONE: &str = "asked alone";
@@ -91,7 +91,7 @@ impl Invariance<'_> {
             run.results.iter().filter(|it| it.refusal.is_some()).map(|it| &it.id).collect();
         if !refused.is_empty() {
             let refused = some_of(&refused, 20);
-            notice(format_args!("warning: invariance: left out cases refused with an extra question: {refused}"));
+            warn(format_args!("invariance: left out cases refused with an extra question: {refused}"));
         }
         alone.retain(|(case, _), _| !refused.contains(case));
         if alone.is_empty() {

@@ -7,7 +7,6 @@ use crate::input::Traffic;
 use crate::model::{Model, OpenOptions, StoredModel};
 use crate::run::{CaseResult, Caveat, CaveatKind, RunContext};
 use crate::runner::Target;
-use crate::settings::Engine;
 use crate::task::Task;
 use crate::task::decision::Calibration;
 use crate::util::{Failure, Result, count, notice, shell_line, some_of};
@@ -48,10 +47,6 @@ pub struct Subject {
 impl Sources {
     pub fn opened(&self) -> Option<&StoredModel> {
         self.stored.as_ref()?.1.as_ref().ok()
-    }
-
-    pub fn engine(&self) -> Option<Engine> {
-        self.opened().map(StoredModel::engine)
     }
 
     /// The model and the reference, as command-line arguments.

@@ -10,7 +10,7 @@ use crate::run;
 use crate::run::{Contents, distinct_ids};
 use crate::task::case::lines::{Line, each_line, items, read_case, split};
 use crate::task::{CHATS, Case, Task};
-use crate::util::{Failure, ProblemKind, Result, files, limits, notice, private, some_of};
+use crate::util::{Failure, ProblemKind, Result, files, limits, notice, private, some_of, warn};
 
 const JSON_FILES: [&str; 3] = ["json", "jsonl", "ndjson"];
 const TABLE_FILES: [&str; 3] = ["csv", "tsv", "tab"];
@@ -39,7 +39,7 @@ impl Traffic {
         };
         let ignored = keys::ignored(&cases, task);
         if !ignored.is_empty() {
-            notice(format_args!("warning: {name}: the task {task} ignores {}", private(some_of(ignored, 8))));
+            warn(format_args!("{name}: the task {task} ignores {}", private(some_of(ignored, 8))));
         }
         Ok(cases)
     }

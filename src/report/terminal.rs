@@ -14,7 +14,7 @@ use super::{experiments, facts, metrics, summary, sweep, tables};
 use crate::diagnose::{Examination, Sweep};
 use crate::gate::Comparison;
 use crate::run::Run;
-use crate::util::{Failure, Outcome, Result, Table, count, files, is_redacting, notice, plain, plain_lines, some_of};
+use crate::util::{Failure, Outcome, Result, Table, count, files, is_redacting, plain, plain_lines, some_of, warn};
 
 const WORST_SHOWN: usize = 8;
 const LABEL_WIDTH: usize = 11;
@@ -160,7 +160,7 @@ impl Screen {
         let weights = weights.map(|it| (Label::Plain("weights"), format!("{} ({})", it.value, it.from)));
         self.facts(weights.filter(|_| alone && !in_full));
         for (_, warning) in facts::warnings(comparison) {
-            notice(format_args!("warning: {}: {warning}", comparison.title));
+            warn(format_args!("{}: {warning}", comparison.title));
         }
         self.facts(facts::notes(comparison));
         let shown = [

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 pub use batching::Batching;
 pub use local::Local;
 pub use options::LocalOptions;
-pub use server::Server;
+pub use server::{Server, Tracked};
 use session::{LARGEST_CHUNK, Progress, Session};
 pub use timing::Timing;
 

@@ -10,4 +10,6 @@ mod text;
 
 pub use failure::{Failure, Outcome, ProblemKind, Result};
 pub use private::{REDACTED, is_redacting, private, start_redacting};
-pub use text::{Table, count, notice, notice_left_out, plain, plain_lines, scientific, shell_line, shorten, some_of};
+pub use text::{
+    Table, count, notice, notice_left_out, plain, plain_lines, scientific, shell_line, shorten, some_of, warn,
+};

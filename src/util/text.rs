@@ -1,9 +1,11 @@
 //! Text output: escaping untrusted text, formatting numbers, and notices on stderr.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io;
 use std::io::Write;
 use std::path::PathBuf;
+use std::sync::Mutex;
 
 use serde::Serialize;
 
@@ -88,6 +90,14 @@ pub fn shell_line(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
 /// Prints a line on stderr. Write errors are ignored, so that they cannot change the exit code.
 pub fn notice(message: impl Display) {
     let _ = writeln!(io::stderr(), "{}", plain(&message.to_string()));
+}
+
+/// Prints a warning once, however many gates or runs it applies to.
+pub fn warn(message: impl Display) {
+    static PRINTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if PRINTED.lock().is_ok_and(|mut printed| printed.insert(message.to_string())) {
+        notice(format_args!("warning: {message}"));
+    }
 }
 
 /// Lists the paths that a command skipped, so that nothing is dropped silently.

@@ -294,3 +294,32 @@ fn gates_that_an_earlier_release_accepted_still_run() {
     folder.run("check --host cpu").exits(0).says("warning: --wait needs --url").says("2 of 2 gates passed");
     folder.run("check").exits(2).says("--wait needs --url");
 }
+
+#[test]
+fn a_server_s_flag_without_a_server_is_refused_beside_any_other_key() {
+    let folder = team(GATES);
+    folder.run("check --gate search --host strict --model v2").exits(2).says("--model needs --url");
+    folder.run("check triage --api vllm --threads 1").exits(2).says("--api needs --url");
+    folder.run("check triage --command false --model v2").exits(2).says("--model has no effect on a command");
+    let server = "check --reference embed.jsonl.gz --url http://127.0.0.1:9";
+    folder.run(&format!("{server} --pooling cls")).exits(2).says("--pooling has no effect on a server");
+
+    folder.write(
+        "driftgate.toml",
+        "[gate.a]\nmodel = 'triage'\njobs = 4\n[host.local]\nthreads = 1\n[host.web]\nurl = 'http://127.0.0.1:9'",
+    );
+    folder.run("check --host local").exits(0);
+    folder.run("check").exits(2).says("--jobs needs --url");
+    folder.write("driftgate.toml", "[gate.a]\nmodel = 'triage'\noutput = 'a.json'");
+    folder.run("check").exits(0).says("--output has no effect as a key");
+}
+
+#[test]
+fn a_misspelt_host_class_is_named() {
+    let folder = team(&GATES.replace("triage.host.strict", "triage.host.Strict"));
+    folder.run("check --host strict").exits(4).says("strict and Strict differ only in case");
+    folder.write("driftgate.toml", GATES.replace("triage.host.strict", "triage.host.strcit"));
+    folder.run("check --host strict").exits(0).says("there is no [host.strcit], and --host strict does not apply");
+    folder.write("driftgate.toml", format!("{GATES}[host.cpu]\n[gate.search.host.cpu]\nthreads = 1"));
+    folder.run("check --host cpu").exits(0).never_says("warning");
+}

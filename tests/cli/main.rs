@@ -8,6 +8,7 @@ mod caveats;
 mod commands;
 mod diff;
 mod docs;
+mod every_flag;
 mod examine;
 mod field_reports;
 mod fleets;

@@ -1,6 +1,8 @@
 //! Settings for a server's requests, taken from the flags, the reference and the model's files.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::{Map, Value};
 
@@ -8,9 +10,44 @@ use super::http::{HttpResult, Server, Stop};
 use crate::model::Model;
 use crate::run::{CaseResult, Run};
 use crate::task::{Case, Labelling, Preprocessing, Request, Source, Task, Values, value_of};
-use crate::util::Failure;
+use crate::util::{Failure, Result, warn};
+
+const POSITIONS: usize = 64;
+
+/// A flag that only some APIs act on. It remembers whether one did.
+#[derive(Clone, Default)]
+pub struct Tracked<T> {
+    flag: &'static str,
+    value: Option<T>,
+    is_harmless: bool,
+    was_read: Arc<AtomicBool>,
+}
+
+impl<T: Copy> Tracked<T> {
+    pub fn new(flag: &'static str, value: Option<T>, is_harmless: bool) -> Self {
+        Self { flag, value, is_harmless, was_read: Arc::default() }
+    }
+
+    fn read(&self) -> Option<T> {
+        self.was_read.store(true, Ordering::Relaxed);
+        self.value
+    }
+
+    pub(super) fn check_was_read(&self, situation: &str) -> Result<()> {
+        if self.value.is_none() || self.was_read.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        let message = format!("{} has no effect {situation}", self.flag);
+        if !self.is_harmless {
+            return Err(Failure::usage(message, "remove it, and set this where the server is started"));
+        }
+        warn(message);
+        Ok(())
+    }
+}
 
 pub struct RequestHints<'a> {
+    server: &'a Server,
     pub task: Task,
     pub reference: Option<&'a Run>,
     pub model: Option<&'a Model>,
@@ -20,16 +57,16 @@ pub struct RequestHints<'a> {
 }
 
 impl<'a> RequestHints<'a> {
-    pub fn new(task: Task, server: &Server, reference: Option<&'a Run>, model: Option<&'a Model>) -> Self {
+    pub fn new(task: Task, server: &'a Server, reference: Option<&'a Run>, model: Option<&'a Model>) -> Self {
         let of_model = model.map(|model| model.preprocessing.clone()).unwrap_or_default();
         let longest = || reference?.results.iter().map(|it| it.answers.len()).max().filter(|_| task.is_per_token());
         let max_length = Source::Flag
-            .gave(server.max_length)
+            .gave(server.max_length.value)
             .or(Source::Reference.gave(reference.and_then(|run| value_of(&run.preprocessing.max_length))))
             .or(of_model.max_length)
             .or(Source::Reference.gave(longest()));
         let normalize = Source::Flag
-            .gave(server.normalize)
+            .gave(server.normalize.value)
             .or(Source::Reference.gave(reference.and_then(Run::is_normalized)))
             .or(of_model.normalize)
             .or(Source::Default.gave(task.gives_vectors().then_some(true)));
@@ -40,6 +77,7 @@ impl<'a> RequestHints<'a> {
         };
         let of_planner = model.and_then(|model| model.planner().labelling().cloned());
         Self {
+            server,
             task,
             reference,
             model,
@@ -50,15 +88,19 @@ impl<'a> RequestHints<'a> {
     }
 
     pub fn max_length(&self) -> Option<usize> {
-        value_of(&self.preprocessing.max_length)
+        self.server.max_length.read().or(value_of(&self.preprocessing.max_length))
+    }
+
+    pub fn positions(&self) -> usize {
+        self.server.positions.read().unwrap_or(POSITIONS)
     }
 
     pub fn normalizes(&self) -> bool {
-        value_of(&self.preprocessing.normalize) == Some(true)
+        self.server.normalize.read().or(value_of(&self.preprocessing.normalize)) == Some(true)
     }
 
     pub fn expected(&self, case: &Case) -> Option<&'a CaseResult> {
-        self.expected.get(case.id.as_str()).copied()
+        self.expected.get(case.id.as_str()).copied().filter(|result| result.request_sha256 == case.request.sha256())
     }
 
     /// Names the logits of a server that returns them unlabelled, in the model's order.

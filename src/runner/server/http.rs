@@ -9,6 +9,7 @@ use ureq::http;
 use ureq::http::Uri;
 use ureq::tls::{RootCerts, TlsConfig};
 
+use super::hints::Tracked;
 use crate::runner::session::parse_reply;
 use crate::settings::Api;
 use crate::util::{Failure, ProblemKind, Result, limits, shorten};
@@ -230,9 +231,9 @@ pub struct Server {
     pub jobs: usize,
     pub wait: Option<Duration>,
     /// The maximum number of token positions to check per text, for APIs that need one request per position.
-    pub positions: usize,
-    pub max_length: Option<usize>,
-    pub normalize: Option<bool>,
+    pub positions: Tracked<usize>,
+    pub max_length: Tracked<usize>,
+    pub normalize: Tracked<bool>,
     /// For `--invariance`: enable the server's prompt cache, and warm it first.
     pub warm: bool,
 }

@@ -66,7 +66,7 @@ impl<'a> LlamaServer<'a> {
         let (ids, truncation) = self.tokens(request)?;
         // The server needs room to generate one token, so skip the last position of a text that fills the context.
         let usable = ids.len() - usize::from(Some(ids.len()) == self.context_length());
-        let chosen = sample(usable, self.http.server.positions);
+        let chosen = sample(usable, self.hints.positions());
         let list =
             |position| (position < usable && chosen(position)).then(|| self.top_k(&ids[..=position])).transpose();
         Ok(ServerAnswer { reply: top_lists(&ids, (0..ids.len()).map(list).collect::<HttpResult<_>>()?), truncation })

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use dialect::{Dialect, Route, ServerAnswer, Truncation, as_claims};
 use hints::RequestHints;
+pub use hints::Tracked;
 pub use http::Server;
 use http::{Http, Stop};
 use llama_server::LlamaServer;
@@ -134,6 +135,15 @@ impl<D: Dialect> Client<'_, D> {
         claim.mismatch.map_or(Ok(()), Err)
     }
 
+    fn check_flags_were_read(&self) -> Result<()> {
+        let Server { positions, max_length, normalize, .. } = self.http.server;
+        let situation = format!("for the task {} on this {}", self.route.0, self.observed.runtime.backend);
+        positions
+            .check_was_read(&situation)
+            .and(max_length.check_was_read(&situation))
+            .and(normalize.check_was_read(&situation))
+    }
+
     fn ask(&self, case: &Case) -> Result<(CaseResult, Option<Truncation>)> {
         let (_, send) = self.route;
         if self.http.server.warm {
@@ -168,6 +178,7 @@ impl<D: Dialect> Session for Client<'_, D> {
             // Until a case is answered, the server may not have loaded the model.
             if results.iter().flat_map(|result| result.answers.values()).any(Answer::is_asked) {
                 self.check_device(true)?;
+                self.check_flags_were_read()?;
             }
             progress.reach(results.len() as f64);
         }

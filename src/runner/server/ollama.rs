@@ -69,7 +69,7 @@ impl<'a> Ollama<'a> {
         let text = member(&case.request, "text");
         // The server needs room to generate one token, so skip the last position of a text that fills the context.
         let usable = ids.len() - usize::from(Some(ids.len()) == self.hints.max_length() && ids.len() > 1);
-        let (chosen, mut lists, mut added) = (sample(usable, self.http.server.positions), vec![None; ids.len()], 0);
+        let (chosen, mut lists, mut added) = (sample(usable, self.hints.positions()), vec![None; ids.len()], 0);
         for position in (0..usable).filter(|&position| chosen(position)) {
             let Some(prompt) = token_texts.text(&ids[added.min(position + 1)..=position], text.as_str()) else {
                 continue;
