@@ -154,3 +154,11 @@ fn a_binary_that_pip_installed_uses_its_own_environments_runtime_with_no_python(
     version().exits(0).says("onnxruntime 1.23.2");
     version().env("VIRTUAL_ENV", tools()).exits(0).says("onnxruntime 1.23.2");
 }
+
+#[test]
+fn ort_lib_takes_a_wheel_s_folder_at_any_level() {
+    for folder in older_runtime().ancestors().skip(1).take(3) {
+        let report = gate!("check", ENCODER, "--ort-lib", folder).report(0);
+        assert_eq!(report["runtime"]["backend"], "onnxruntime 1.23.2", "{folder:?}");
+    }
+}

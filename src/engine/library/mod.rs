@@ -69,7 +69,11 @@ pub fn backends_folder(named: Option<&Path>) -> PathBuf {
 
 impl OrtLibrary {
     pub fn find(named: Option<&Path>) -> Self {
-        let given = |path: PathBuf| std::path::absolute(library_in(&path).unwrap_or(path)).ok();
+        let given = |path: PathBuf| {
+            let inside =
+                ["", "capi", LIBRARY_FOLDER, "lib"].into_iter().find_map(|folder| library_in(&path.join(folder)));
+            std::path::absolute(inside.or_else(|| wheel_under(&path)).unwrap_or(path)).ok()
+        };
         let places: [(&str, &dyn Fn() -> Option<PathBuf>); 7] = [
             ("--ort-lib", &|| given(named?.to_owned())),
             ("ORT_DYLIB_PATH", &|| given(variable("ORT_DYLIB_PATH")?)),
