@@ -28,6 +28,8 @@ pub enum CaveatKind {
     Quantile,
     FlipRate,
     CpuOperators,
+    /// Every case with some tag passes only because of a budget.
+    FailedTag,
     RoundedAnswers,
     /// A model that ignores the request would pass.
     WeakReference,
@@ -67,7 +69,7 @@ impl Caveat {
     pub fn is_from_verdict(&self) -> bool {
         use CaveatKind::*;
         match self.kind {
-            Tolerance | TieMargin | Quantile | FlipRate | CpuOperators | RoundedAnswers | WeakReference
+            Tolerance | TieMargin | Quantile | FlipRate | CpuOperators | FailedTag | RoundedAnswers | WeakReference
             | UnlistedTokens | Unasked | OwnReference | ReferenceNotFloat32 => !self.inherited,
             SomeCases | NoHashes | Temperature | OtherWeights | UnverifiedWeights | AutoDevice | SoftwareDevice
             | UnobservedHardware | HiddenGpus | TopKCap | NoTokenIds | PromptCache | Unknown => false,

@@ -2,11 +2,12 @@
 
 use std::collections::HashSet;
 
+use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::case::CaseVerdict;
 use super::policy::Policy;
-use crate::run::CaseResult;
+use crate::run::{CaseResult, Caveat, CaveatKind, Run};
 
 /// A request's hash and an answer's id. Duplicate requests count once, so they neither spend a budget nor grow it.
 pub type Question = (String, String);
@@ -75,4 +76,18 @@ impl Budget {
         }
         case.ok = case.reason.is_none() && case.failing().next().is_none();
     }
+}
+
+/// A budget is meant for scattered noise, and can be large enough to hide a whole language or product.
+pub fn failed_tags(judged: &[CaseVerdict], reference: &Run) -> Vec<Caveat> {
+    let (expected, mut tags) = (reference.by_id(), IndexMap::<&String, Vec<bool>>::new());
+    for case in judged.iter().filter(|case| !case.questions.is_empty()) {
+        let is_covered = case.questions.values().any(|question| question.within_budget);
+        expected[case.id.as_str()].tags.iter().for_each(|tag| tags.entry(tag).or_default().push(is_covered));
+    }
+    tags.retain(|_, covered| covered.len() > 1 && covered.iter().all(|&it| it));
+    let message = |(tag, cases): (_, Vec<bool>)| {
+        format!("all {} cases tagged {tag} fail, and only the budget covers them", cases.len())
+    };
+    tags.into_iter().map(|tag| CaveatKind::FailedTag.because(message(tag))).collect()
 }

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 
+use super::budget::failed_tags;
 use super::case::Rounding;
 use super::claims::contradiction;
 use super::coverage::Coverage;
@@ -174,6 +175,7 @@ fn caveats(run: &Run, reference: Option<&Reference>, policy: &Policy, scores: &S
                 "answers are rounded to {decimals} decimals, so the tolerance is widened by {allowance}"
             )));
         }
+        all.extend(failed_tags(&scores.judged, &reference.run));
         all.extend(reference.caveats(policy));
     }
     let hidden = scores.questions().map(|question| question.hidden).fold(0.0, f64::max);

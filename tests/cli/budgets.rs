@@ -108,3 +108,16 @@ fn other_weights_are_tried_with_no_manifest_to_edit() {
     check(&model("embed"), "embed").arg("--weights").arg(&int8.join("model.onnx")).exits(2).says("has no manifest");
     gate!("check", ENCODER, "--weights", int8.join("model.onnx"), "--command", "true").exits(2);
 }
+
+#[test]
+fn a_tag_that_fails_whole_inside_the_budget_is_named() {
+    let (folder, reference) = reference_of(0);
+    let tagged = |(id, line): (usize, &str)| {
+        line.replacen('{', &format!("{{\"tags\": [\"lang:{}\"], ", if id < 2 { "de" } else { "en" }), 1) + "\n"
+    };
+    let reference = folder.write("tagged.jsonl", read(reference).lines().enumerate().map(tagged).collect::<String>());
+    let moved =
+        |which: &str| answering(&reference, &format!("same + 0.1 * (n in {which})")).args(&["--quantile", "0.9"]);
+    moved("(0, 1)").exits(0).says("all 2 cases tagged lang:de fail");
+    moved("(1, 2)").exits(0).never_says("tagged");
+}
