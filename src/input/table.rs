@@ -56,6 +56,23 @@ fn header(text: &str, dialect: (u8, bool), test: impl Fn(&Row) -> bool) -> Optio
     first.reduce(|best, row| if is_title(&best) && row.filled() > 1 { row } else { best })
 }
 
+/// The row that may be the real header, if `found` is only a data row with the column's name as a value. A title or a
+/// note is narrower than the header, or set apart from it by a blank line.
+fn header_above(text: &str, dialect: (u8, bool), found: &Row) -> Option<Row> {
+    let last_filled = |row: &Row| row.cells.iter().rposition(|cell| !cell.trim().is_empty());
+    let nearby = Vec::from_iter(rows(text, dialect).take_while(|row| row.line <= found.line + 1));
+    let is_blank = |line: usize| nearby.iter().any(|row| row.line == line && row.filled() == 0);
+    let is_set_apart = is_blank(found.line - 1) && !is_blank(found.line + 1);
+    // pandas leaves the index column without a name.
+    let is_as_wide = |row: &Row| {
+        row.cells.len() == found.cells.len()
+            && last_filled(row) >= last_filled(found).max(Some(1))
+            && row.filled() + 1 >= found.filled()
+    };
+    let above = nearby.into_iter().filter(|row| row.line < found.line && row.filled() > 0 && !is_set_apart);
+    above.rev().take_while(is_as_wide).last()
+}
+
 /// Guesses the header without a column name. Needs at least two columns, and rows below it with the same width.
 fn guess_header(text: &str) -> Option<(u8, Row)> {
     let with_rows = |dialect: (u8, bool)| {
@@ -90,7 +107,15 @@ pub fn column(text: &str, name: &str) -> Result<Vec<Option<String>>> {
     };
     candidates.retain(|(_, header)| header.cells.len() == widest);
 
-    let Row { cells, .. } = &candidates[0].1;
+    let (dialect, found @ Row { cells, line, .. }) = &candidates[0];
+    if let Some(above) = header_above(text, *dialect, found) {
+        let message =
+            format!("there is no column \"{name}\", only that value on line {line}; the columns are {}", above.names());
+        return Err(Failure::invalid(
+            message,
+            "choose one with --field; if that line is the header, remove the lines above it",
+        ));
+    }
     let mut indices: Vec<usize> = (0..cells.len()).filter(|&index| is_named(&cells[index])).collect();
     if indices.len() > 1 {
         indices.retain(|&index| cells[index].trim() == name);

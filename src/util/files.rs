@@ -17,6 +17,16 @@ use crate::util::limits::Limit;
 use crate::util::{Failure, Result};
 
 pub const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
+/// The first bytes of files that people keep requests in, each format's name, and what to do with it.
+const BINARY_FORMATS: [(&[u8], &str, &str); 7] = [
+    (b"PAR1", "a Parquet file", "export it as CSV or JSON Lines, as pandas' `read_parquet(FILE).to_csv(OUT)` does"),
+    (b"ARROW1", "an Arrow file", "export it as CSV or JSON Lines"),
+    (b"PK\x03\x04", "an xlsx workbook or another zip archive", "save the sheet as CSV, or unpack the archive"),
+    (b"\xd0\xcf\x11\xe0", "an xls workbook", "save the sheet as CSV"),
+    (b"\x28\xb5\x2f\xfd", "compressed with zstd", "decompress it with `zstd -d`, or compress it with gzip"),
+    (b"\xfd7zXZ", "compressed with xz", "decompress it with `xz -d`, or compress it with gzip"),
+    (b"BZh", "compressed with bzip2", "decompress it with `bzip2 -d`, or compress it with gzip"),
+];
 const LFS_MAGIC: &[u8] = b"version https://git-lfs";
 
 /// `-` means stdin or stdout.
@@ -91,6 +101,12 @@ pub fn read_text(path: &Path, limit: &Limit) -> Result<String> {
     let bytes = read_bytes(path, limit)?;
     let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed || text.contains('\0') {
+        if let Some((_, format, next)) = BINARY_FORMATS.iter().find(|(magic, ..)| bytes.starts_with(magic)) {
+            return Err(Failure::invalid(
+                format!("{} is {format}, which driftgate does not read", path.display()),
+                *next,
+            ));
+        }
         let line = text.split(['\u{fffd}', '\0']).next().map_or(0, |valid| valid.matches('\n').count()) + 1;
         let message = format!("{} line {line}: not {} text", path.display(), encoding.name());
         return Err(Failure::invalid(message, "save the file as UTF-8"));
