@@ -15,7 +15,7 @@ use crate::verdict::Threshold;
 options! {
     #[command(next_help_heading = "Libraries and providers")]
     pub struct LibraryArgs {
-        /// Load this ONNX Runtime library instead of searching for one
+        /// Load this ONNX Runtime library, or the one in this wheel's folder, instead of searching for one
         #[arg(long, value_name = "FILE")]
         pub ort_lib: Option<PathBuf>,
         /// Load llama.cpp's backends from this folder instead of the bundled ones
@@ -135,7 +135,9 @@ options! {
         /// The column or JSON key of --requests that holds the text
         #[arg(long, value_name = "NAME")]
         pub field: Option<String>,
-        /// Decision models: a JSON file of the questions to ask about each text
+        /// The column or JSON key of --requests that names each case [default: request-1, request-2 and so on]
+#[arg(long, value_name = "NAME")] pub id_field: Option<String>,
+/// Decision models: a JSON file of the questions to ask about each text
         #[arg(long, value_name = "FILE")]
         pub questions: Option<PathBuf>,
     }

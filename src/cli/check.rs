@@ -9,7 +9,7 @@ use super::gates::{ConfigArgs, Merged, Purpose};
 use super::resolve::Subjects;
 use crate::diagnose::explain::explain;
 use crate::diagnose::trace;
-use crate::gate::{Comparison, Explanation, Gate, Job, Selection, Sources, check_invariance};
+use crate::gate::{Comparison, Explanation, Gate, Job, NewRequests, Selection, Sources, check_invariance};
 use crate::model;
 use crate::model::{Found, Located, Model, OpenOptions, StoredModel};
 use crate::report::ReportFiles;
@@ -166,7 +166,12 @@ impl<'a> Plan<'a> {
             };
             let [cases, tags] = [&against.case, &against.tag].map(|list| list.clone().unwrap_or_default());
             let float32 = against.against_float32.is_on().then(|| run.float32_on_cpu());
-            Sources { float32, selection: Selection { cases, tags }, ..run.sources(title, path, reference) }
+            Sources {
+                float32,
+                new_requests: merged.new_requests(NewRequests::Refuse),
+                selection: Selection { cases, tags },
+                ..run.sources(title, path, reference)
+            }
         };
         let mut all = Vec::from_iter(models.into_iter().map(|Located { path, name }| sources(name, Some(path))));
         if all.is_empty() {
@@ -177,9 +182,15 @@ impl<'a> Plan<'a> {
     }
 
     fn context(&self) -> RunContext {
-        let Merged { options, gate, host_class, .. } = &self.merged;
+        let Merged { options, gate, host_class, gate_keys, .. } = &self.merged;
         let allowed_cpu_ops = options.policy.policy().allowed_cpu_ops;
-        RunContext { allowed_cpu_ops, gate: gate.clone(), host_class: host_class.clone(), ..options.run.context() }
+        RunContext {
+            allowed_cpu_ops,
+            gate: gate.clone(),
+            host_class: host_class.clone(),
+            gate_keys: gate_keys.clone(),
+            ..options.run.context()
+        }
     }
 
     fn pending(&self) -> Vec<Comparison> {

@@ -6,8 +6,11 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use toml::{Table, Value};
 
-use super::arguments::{Options, ServerArgs};
-use super::layers::{Layer, TableReader};
+use super::arguments::{Options, RunArgs, ServerArgs, TrafficArgs};
+use super::layers::{Entry, Layer, Shape, TableReader};
+use super::values::Written;
+use crate::gate::GateKeys;
+use crate::settings::Assignments;
 use crate::util::{Failure, Result, files, limits, shell_line, some_of, warn};
 
 pub const FILE_NAME: &str = "driftgate.toml";
@@ -155,6 +158,35 @@ impl Config {
         }
         Ok(options)
     }
+
+    pub fn folder(&self) -> PathBuf {
+        std::path::absolute(&self.path).unwrap_or_default().with_file_name("")
+    }
+
+    /// The keys that decide what runs. The policy is not among them, since `diff` applies its own.
+    pub fn effective_keys(&self, options: &Options) -> Assignments {
+        let mut run = RunArgs { traffic: TrafficArgs::default(), ..options.run.clone() };
+        let target = &mut run.target;
+        // A run states these itself.
+        (target.device, target.local.precision, target.libraries.allow_software_device) = Default::default();
+        // These say how to reach a host, and differ from one to the next.
+        (target.label, target.timeout, target.server.wait, target.server.token_env) = Default::default();
+        target.url = target.url.as_ref().map(|_| GateKeys::ANY_SERVER.into());
+        let mut keys = Assignments::new();
+        for Entry { key, shape, values, .. } in
+            (Options { model: options.model.clone(), run, ..Options::default() }).entries()
+        {
+            for Written { shown, is_path, .. } in values {
+                let (key, value) = match shown.split_once('=').filter(|_| shape == Shape::Many) {
+                    Some((name, value)) => (format!("{key}.{name}"), value.to_owned()),
+                    None if is_path => (key.clone(), relative_to(&self.folder(), Path::new(&shown))),
+                    None => (key.clone(), shown),
+                };
+                keys.insert(key, value);
+            }
+        }
+        keys
+    }
 }
 
 fn read_table(unread: Table, folder: &Path) -> Result<Parsed> {
@@ -167,4 +199,11 @@ fn read_table(unread: Table, folder: &Path) -> Result<Parsed> {
         return Err(Failure::invalid(format!("unknown key \"{key}\""), next));
     }
     Ok(reader.bad_value.map_or(Ok(options), Err))
+}
+
+/// Absolute if `path` is outside `folder`.
+pub fn relative_to(folder: &Path, path: &Path) -> String {
+    let absolute: PathBuf = std::path::absolute(path).unwrap_or_default().components().collect();
+    let relative = absolute.strip_prefix(folder).unwrap_or(&absolute).display().to_string();
+    if relative.is_empty() { ".".into() } else { relative }
 }

@@ -10,7 +10,7 @@ use super::config::Config;
 use super::gates::ConfigArgs;
 use super::layers::{Layer, Toggle};
 use super::protected::Protected;
-use crate::gate::{Comparison, GateSpec, RunFiles, compare_classes, compare_fleet};
+use crate::gate::{Comparison, GateKeys, GateSpec, RunFiles, compare_classes, compare_fleet};
 use crate::model;
 use crate::report::ReportFiles;
 use crate::run::RunContext;
@@ -82,13 +82,24 @@ impl Diff {
             for class in [None].into_iter().chain(config.classes().into_iter().map(Some)) {
                 let keys = config.options(gate, class.map(String::as_str))?;
                 // The report paths in the config file belong to each host's check, so `diff` must not overwrite them.
-                let options = typed.clone().over(Options { outputs: keys.outputs.without_files(), ..keys });
+                let mut options = typed.clone().over(Options { outputs: keys.outputs.without_files(), ..keys });
+                let target = &mut options.run.target;
+                if !target.is_remote() {
+                    target.device.get_or_insert_default();
+                    target.local.precision.get_or_insert(Precision::Fast);
+                }
                 specs.push(GateSpec {
                     gate: gate.clone(),
                     class: class.cloned(),
                     reference: reference_of(gate, &options)?,
                     policy: policy_of(&options),
                     invariance: options.check.invariance.is_on(),
+                    keys: GateKeys {
+                        keys: config.effective_keys(&options),
+                        folder: config.folder(),
+                        options: options.run.files.options(),
+                        digest: Default::default(),
+                    },
                 });
                 all.push(options);
             }

@@ -8,7 +8,8 @@ use super::arguments::{DestinationArgs, Options, Outputs, PolicyArgs, ReferenceA
 use super::config::{Config, FILE_NAME};
 use super::layers::Layer;
 use super::protected::Protected;
-use crate::gate::{Comparison, Sources};
+use crate::gate::{Comparison, NewRequests, Sources};
+use crate::settings::Assignments;
 use crate::util::{Failure, Result, files, notice, some_of};
 
 #[derive(Clone, Default, Args)]
@@ -38,6 +39,10 @@ pub struct Merged {
     pub options: Options,
     pub gate: Option<String>,
     pub host_class: Option<String>,
+    /// Whether the requests file is only the gate's, and not from the command line.
+    has_own_requests: bool,
+    /// What the run must save for `diff --config`.
+    pub gate_keys: Option<Assignments>,
     /// The flags that select the gate, then the user's other flags. `None` if these are not enough to rerun it.
     short_form: Option<[Vec<String>; 2]>,
 }
@@ -68,7 +73,14 @@ impl ConfigArgs {
             }
             typed.validate(purpose)?;
             typed.outputs.honour_redact();
-            return Ok(vec![Merged { options: typed, gate: None, host_class: None, short_form: None }]);
+            return Ok(vec![Merged {
+                options: typed,
+                gate: None,
+                host_class: None,
+                has_own_requests: false,
+                gate_keys: None,
+                short_form: None,
+            }]);
         };
         self.merge_with(&config, typed, purpose)
     }
@@ -101,7 +113,16 @@ impl ConfigArgs {
                 }
             }
             let short_form = (!overrides_gate).then(|| [self.selection_flags(gate), typed.flags_to_repeat()]);
-            all.push(Merged { options, gate: Some(gate.clone()), host_class: self.host.clone(), short_form });
+            let (has_own_requests, gate_keys) =
+                (typed.run.traffic.requests.is_none(), Some(config.effective_keys(&options)));
+            all.push(Merged {
+                options,
+                gate: Some(gate.clone()),
+                host_class: self.host.clone(),
+                has_own_requests,
+                gate_keys,
+                short_form,
+            });
         }
         Ok(all)
     }
@@ -183,6 +204,10 @@ impl Options {
 }
 
 impl Merged {
+    pub fn new_requests(&self, if_typed: NewRequests) -> NewRequests {
+        if self.has_own_requests { NewRequests::Leave } else { if_typed }
+    }
+
     /// Adds the arguments for suggested commands. `is_alone` is false if the gate's model is a folder of models.
     pub fn with_suggestions(&self, sources: &Sources, is_alone: bool, comparison: Comparison) -> Comparison {
         let short_form = self.short_form.clone().filter(|_| is_alone);

@@ -6,7 +6,7 @@ use clap::Args;
 use toml_edit::{DocumentMut, Table, Value};
 
 use super::arguments::{DestinationArgs, KeepArgs, Options, Outputs, PolicyArgs, ReferenceArgs, RunArgs};
-use super::config::{Config, FILE_NAME, is_name};
+use super::config::{Config, FILE_NAME, is_name, relative_to};
 use super::gates::{ConfigArgs, Purpose};
 use super::layers::{Entry, Layer, Shape, Toggle};
 use super::record::{record, save};
@@ -126,9 +126,7 @@ impl Init {
         let folder = std::path::absolute(&self.config).unwrap_or_default().with_file_name("");
         let value = |Written { text, is_path, .. }: Written| {
             if is_path && text != "-" {
-                let absolute = std::path::absolute(&text).unwrap_or_default();
-                let relative = absolute.strip_prefix(&folder).unwrap_or(&absolute).display().to_string();
-                return Value::from(if relative.is_empty() { "." } else { &relative });
+                return Value::from(relative_to(&folder, Path::new(&text)));
             }
             // Write a number or a boolean without quotes, if it round-trips unchanged.
             let round_trips = text.parse::<toml::Value>().is_ok_and(|it| !it.is_str() && it.to_string() == text);

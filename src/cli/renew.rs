@@ -8,13 +8,14 @@ use super::arguments::{Options, Outputs, PolicyArgs, ReferenceArgs, RefusalArgs,
 use super::gates::{ConfigArgs, Merged, Purpose};
 use super::resolve::Subjects;
 use crate::cli::layers::Layer;
-use crate::gate::{Comparison, Recorder, Recording, Sources};
+use crate::gate::{Comparison, NewRequests, Recorder, Recording, Sources};
 use crate::model;
 use crate::report::ReportFiles;
 use crate::report::terminal::Screen;
 use crate::run::{Run, RunContext, TargetKind};
+use crate::task::Case;
 use crate::util::drafts::Draft;
-use crate::util::{Failure, Outcome, Result, Table, drafts, files};
+use crate::util::{Failure, Outcome, Result, Table, count, drafts, files, notice, warn};
 use crate::verdict::JudgedRun;
 
 #[derive(Args)]
@@ -50,9 +51,13 @@ impl Renew {
         let outputs =
             all.iter().map(|it| &it.options.outputs).max_by_key(|it| it.redact.is_on()).expect("there is a gate");
         let kind = if all.len() > 1 { ReportFiles::ByModel } else { ReportFiles::OneRun };
-        let sources = |Merged { options: Options { model, against, run, .. }, gate, .. }: &Merged| {
+        let sources = |merged: &Merged| {
+            let Merged { options: Options { model, against, run, .. }, gate, .. } = merged;
             let title = gate.clone().or(model.as_deref().map(model::model_name)).unwrap_or_default();
-            run.sources(title, model.clone(), against.reference.clone())
+            Sources {
+                new_requests: merged.new_requests(NewRequests::Record),
+                ..run.sources(title, model.clone(), against.reference.clone())
+            }
         };
         let sources: Vec<Sources> = all.iter().map(sources).collect();
         let pending =
@@ -68,13 +73,21 @@ impl Renew {
             return Ok(outcome);
         }
         let (refusals, new): (Vec<Table>, Vec<_>) =
-            recordings.into_iter().flatten().map(|it| (it.refusals, it.reference.ok())).unzip();
+            recordings.into_iter().flatten().map(|it| (it.refusals, it.reference)).unzip();
         Screen::show(outputs.takes_stdout(), |screen| refusals.iter().for_each(|table| screen.table(table)))?;
         // Replace all references or none, so that they never mix two versions.
-        let Some(new) = new.into_iter().collect::<Option<Vec<Run>>>().filter(|_| outcome <= Outcome::Differs) else {
-            let message = "the new answers are not valid, so no reference was replaced";
-            return Err(Failure::new(outcome.max(Outcome::Differs), message, "fix the failures above"));
-        };
+        let new = new.into_iter().collect::<Result<Vec<Run>>>();
+        let new = new.and_then(|new| {
+            (outcome <= Outcome::Differs).then_some(new).ok_or(Failure::new(
+                outcome,
+                "the run failed",
+                "fix the failures above",
+            ))
+        });
+        let new = new.map_err(|failure| Failure {
+            outcome: outcome.max(failure.outcome),
+            ..failure.at("no reference was replaced")
+        })?;
         let paths = || sources.iter().flat_map(|sources| &sources.reference);
         let drafts = paths().zip(&new).map(|(path, run)| Draft::new(path, true, files::json(run)));
         drafts::install_all(drafts.collect::<Result<_>>()?)?;
@@ -88,7 +101,7 @@ impl Renew {
 }
 
 fn compare(merged: &Merged, sources: &Sources, accept: bool) -> Result<(Comparison, Option<Recording>)> {
-    let Options { run: arguments, policy, refusals, outputs, .. } = &merged.options;
+    let Options { run: arguments, policy, refusals, outputs, keep, .. } = &merged.options;
     let (target, policy) =
         (arguments.recording_target(&Subjects::of_sources(std::slice::from_ref(sources)))?, policy.policy());
     refusals.warn_unless(accept && target.kind() == TargetKind::Url, "has no effect without --url and --accept");
@@ -102,9 +115,22 @@ fn compare(merged: &Merged, sources: &Sources, accept: bool) -> Result<(Comparis
         will_save: true,
         ..Recorder::new(&target, subject.model.as_ref())
     };
-    let run =
-        recorder.run(sources.opened(), &previous.cases()?, RunContext { task: previous.task, ..arguments.context() });
-    let recording = accept.then(|| recorder.make_reference(run.clone()));
+    let ask = |cases: &[Case]| {
+        recorder.run(sources.opened(), cases, RunContext { task: previous.task, ..arguments.context() })
+    };
+    let run = ask(&previous.cases()?);
+    let recording = match (&subject.new_cases, accept) {
+        (None, _) => accept.then(|| recorder.make_reference(run.clone())),
+        (Some(cases), true) => {
+            notice(format_args!("recording {} from --requests, in place of the old ones", count(cases.len(), "case")));
+            let run = Run { kept_from: None, ..ask(cases) };
+            Some(Recorder { keep: keep.keep.map(|most| (most.0, policy.clone())), ..recorder }.make_reference(run))
+        }
+        (Some(_), false) => {
+            warn("the new requests in --requests have no old answers to compare with; --accept records them");
+            None
+        }
+    };
     let (title, hosts) = (sources.title.clone(), vec![JudgedRun::new(run, Some(&subject.reference), &policy)]);
     let comparison =
         Comparison { title, reference: Some(subject.reference), hosts, renewal: Some(accept), ..Comparison::default() };

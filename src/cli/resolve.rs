@@ -11,7 +11,7 @@ use indexmap::IndexSet;
 use super::arguments::{LibraryArgs, LocalArgs, ModelArgs, PolicyArgs, RunArgs, ServerArgs, TargetArgs, TrafficArgs};
 use super::layers::Layer;
 use super::values::{Assignment, Share};
-use crate::gate::{Selection, Sources};
+use crate::gate::{NewRequests, Selection, Sources};
 use crate::input::Traffic;
 use crate::model;
 use crate::model::{OpenOptions, StoredModel};
@@ -108,15 +108,24 @@ impl RunArgs {
     }
 
     pub fn traffic(&self) -> Option<Traffic> {
-        let TrafficArgs { requests, field, questions } = self.traffic.clone();
-        Some(Traffic { path: requests?, field, questions })
+        let TrafficArgs { requests, field, id_field, questions } = self.traffic.clone();
+        Some(Traffic { path: requests?, field, id_field, questions })
     }
 
     /// The inputs for checking a model against all of a reference's cases.
     pub fn sources(&self, title: String, model: Option<PathBuf>, reference: Option<PathBuf>) -> Sources {
         let (options, requests) = (self.files.options(), self.traffic());
         let stored = model.map(|path| (path.clone(), StoredModel::open(&path, &options)));
-        Sources { title, stored, reference, float32: None, requests, options, selection: Selection::default() }
+        Sources {
+            title,
+            stored,
+            reference,
+            float32: None,
+            requests,
+            new_requests: NewRequests::Refuse,
+            options,
+            selection: Selection::default(),
+        }
     }
 
     pub fn context(&self) -> RunContext {

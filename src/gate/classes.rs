@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 
 use super::fleet::Row;
+use super::gate_keys::GateKeys;
 use super::{Comparison, RunFiles, fleet};
 use crate::run::{Run, RunContext};
 use crate::util::{Failure, ProblemKind, Result};
@@ -17,6 +18,7 @@ pub struct GateSpec {
     pub reference: PathBuf,
     pub policy: Policy,
     pub invariance: bool,
+    pub keys: GateKeys,
 }
 
 /// Returns one comparison for each gate and reference. Runs of `other_gates` are ignored.
@@ -45,7 +47,7 @@ pub fn compare_classes(
                 let message = "the gate requires invariance, but this run did not measure it";
                 Some(Failure::not_as_asked(message, "run the check again with this config file"))
             }
-            (Some(_), None) => None,
+            (Some(spec), None) => spec.keys.unmet_by(&row.run),
             (Some(_), Some(wanted)) => Some(Failure::not_as_asked(
                 format!("this host is listed in class {wanted}, but its run did not use that class"),
                 format!("run the check there with --host {wanted}"),

@@ -5,6 +5,7 @@ mod classes;
 mod comparison;
 mod explanation;
 mod fleet;
+mod gate_keys;
 mod invariance;
 
 mod record;
@@ -18,7 +19,8 @@ pub use explanation::{
     Cause, CauseKind, Certainty, ChangedTensor, Experiment, Explanation, Fix, Layers, RuledOut, Shares, TracedNode,
 };
 pub use fleet::compare_fleet;
+pub use gate_keys::GateKeys;
 pub use invariance::check_invariance;
 pub use record::{Recorder, Recording};
 pub use run_files::RunFiles;
-pub use subject::{Selection, Sources, check_task};
+pub use subject::{NewRequests, Selection, Sources, check_task};

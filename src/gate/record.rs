@@ -52,9 +52,10 @@ impl<'a> Recorder<'a> {
     /// Only a run that is valid throughout becomes a reference.
     pub fn make_reference(&self, mut run: Run) -> Recording {
         let keeps_refusals = self.target.kind() != TargetKind::Url || self.allow_refusals;
-        let previous = self.previous.map(Run::by_id).unwrap_or_default();
-        let was_refused = |id: &str| previous.get(id).is_some_and(|result| result.refusal.is_some());
-        let stays = |result: &CaseResult| keeps_refusals || result.refusal.is_none() || was_refused(&result.id);
+        let old_refusals = self.previous.iter().flat_map(|run| &run.results).filter(|result| result.refusal.is_some());
+        let old_refusals: HashSet<&String> = old_refusals.map(|result| &result.request_sha256).collect();
+        let was_refused = |result: &CaseResult| old_refusals.contains(&result.request_sha256);
+        let stays = |result: &CaseResult| keeps_refusals || result.refusal.is_none() || was_refused(result);
         let mut thresholds = Ok(());
         if let Some((limit, policy)) = self.keep.as_ref().filter(|_| check_valid(&run).is_ok()) {
             thresholds = policy.check_thresholds(&run);
@@ -64,7 +65,7 @@ impl<'a> Recorder<'a> {
         if self.redact {
             run.redact();
         }
-        let refused = run.results.iter().filter(|result| !was_refused(&result.id));
+        let refused = run.results.iter().filter(|result| !was_refused(result));
         let rows = Vec::from_iter(refused.filter_map(|it| Some(vec![it.id.clone(), it.refusal.clone()?])));
         let handling =
             if keeps_refusals { "kept as expected refusals" } else { "left out; --allow-refusals keeps them" };

@@ -1,5 +1,7 @@
 //! Opens a check's inputs in the order that their errors take priority: the model's files, the reference, the weights.
 
+use std::collections::HashSet;
+use std::mem::take;
 use std::path::{Path, PathBuf};
 
 use super::record::Recorder;
@@ -7,9 +9,9 @@ use crate::input::Traffic;
 use crate::model::{Model, OpenOptions, StoredModel};
 use crate::run::{CaseResult, Caveat, CaveatKind, RunContext};
 use crate::runner::Target;
-use crate::task::Task;
 use crate::task::decision::Calibration;
-use crate::util::{Failure, Result, count, notice, shell_line, some_of};
+use crate::task::{Case, Task};
+use crate::util::{Failure, Result, count, notice, shell_line, some_of, warn};
 use crate::verdict::{Policy, Reference};
 use crate::{input, model, run};
 
@@ -30,8 +32,18 @@ pub struct Sources {
     pub float32: Option<Target>,
     /// The requests to record, or to fill in a reference that was saved without them.
     pub requests: Option<Traffic>,
+    pub new_requests: NewRequests,
     pub options: OpenOptions,
     pub selection: Selection,
+}
+
+/// What to do if the requests file has requests that the reference lacks.
+#[derive(Clone, Copy, PartialEq)]
+pub enum NewRequests {
+    Refuse,
+    /// The file is a gate's own, which is there for `record`.
+    Leave,
+    Record,
 }
 
 pub struct Subject {
@@ -42,6 +54,8 @@ pub struct Subject {
     pub calibration: Option<Calibration>,
     /// Whether the reference file was saved without the text of its requests.
     pub was_redacted: bool,
+    /// The requests file's cases, if they are to be recorded in place of the reference's.
+    pub new_cases: Option<Vec<Case>>,
 }
 
 impl Sources {
@@ -86,17 +100,12 @@ impl Sources {
         // Without a target the model is still opened, since its failure may be the more severe one.
         let needs_model = stored.is_some_and(|it| target.is_none_or(|target| target.uses_model(it.task())));
         let mut model = None;
-        let mut was_redacted = false;
+        let (mut was_redacted, mut new_cases) = (false, None);
         let reference = match (&self.reference, stored, &self.float32) {
             (Some(path), ..) => {
                 let mut reference = read_reference(path, &OpenOptions { weights: None, ..self.options.clone() })?;
                 was_redacted = reference.run.redacted;
-                if let Some(requests) = self.requests.as_ref().filter(|_| !model::is_package(path)) {
-                    reference.run.adopt_requests(requests.cases(reference.run.task)?);
-                    reference = Reference::new(reference.run, reference.origin.name, false)?;
-                } else if was_redacted {
-                    reference.run.adopt_requests(input::builtin_cases(reference.run.task, true));
-                }
+                new_cases = self.read_requests(&mut reference)?;
                 reference
             }
             (None, Some(stored), Some(target)) => self.record(stored, model.insert(stored.model(None)?), target)?,
@@ -114,7 +123,45 @@ impl Sources {
         }
         let (reference, selection) = self.selection.apply(reference)?;
         let calibration = stored.and_then(StoredModel::calibration);
-        Ok(Subject { reference, selection, model: model.filter(|_| needs_model), calibration, was_redacted })
+        Ok(Subject { reference, selection, model: model.filter(|_| needs_model), calibration, was_redacted, new_cases })
+    }
+
+    /// Restores any requests that the reference was saved without. Returns the file's cases if they are to be recorded.
+    fn read_requests(&self, reference: &mut Reference) -> Result<Option<Vec<Case>>> {
+        let (run, name) = (&mut reference.run, &reference.origin.name);
+        let is_complete = run.results.iter().all(|result| result.request.is_some());
+        let requests = self.requests.as_ref().filter(|_| !(is_complete && self.new_requests == NewRequests::Leave));
+        let cases = match requests {
+            Some(requests) => requests.cases(run.task)?,
+            None if is_complete => return Ok(None),
+            None => input::builtin_cases(run.task, true),
+        };
+        run.adopt_requests(cases.iter().cloned());
+        let known: HashSet<&str> = run.results.iter().map(|result| result.request_sha256.as_str()).collect();
+        let new = cases.iter().filter(|case| !known.contains(case.request.sha256())).count();
+        let was_kept_from_these = run.kept_from == Some(cases.len()) && cases.len() - new >= run.results.len();
+        let (new, file) = (if was_kept_from_these { 0 } else { new }, requests.map(|it| it.path.display()));
+        let mut new_cases = None;
+        match (file, new, self.new_requests) {
+            (None, ..) => {}
+            (_, 0, _) if !is_complete => {}
+            (_, 0, NewRequests::Record) if cases.len() < run.results.len() => new_cases = Some(cases),
+            (Some(file), 0, _) => warn(format_args!("{file} has no new request, so those of {name} are run")),
+            (_, _, NewRequests::Record) => new_cases = Some(cases),
+            (Some(file), new, how) => {
+                let message = format!("{file} has {} that {name} has no answer for", count(new, "request"));
+                if how == NewRequests::Refuse && is_complete {
+                    let next =
+                        "leave out --requests, or record them first with `driftgate renew --requests FILE --accept`";
+                    return Err(Failure::usage(message, next));
+                }
+                warn(format_args!("{message}; to check them too, record it again"));
+            }
+        }
+        if !is_complete {
+            *reference = Reference::new(take(&mut reference.run), take(&mut reference.origin.name), false)?;
+        }
+        Ok(new_cases)
     }
 
     /// Records the reference for `--against-float32`.

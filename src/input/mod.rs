@@ -21,6 +21,8 @@ pub struct Traffic {
     pub path: PathBuf,
     /// The column or the key that holds the text.
     pub field: Option<String>,
+    /// The column or the key that holds each case's id.
+    pub id_field: Option<String>,
     /// A file with the questions to ask a decision model about each text.
     pub questions: Option<PathBuf>,
 }
@@ -30,6 +32,12 @@ impl Traffic {
         if self.questions.is_some() && !task.has_questions() {
             let message = format!("--questions is only for decision models, but the task is {task}");
             return Err(Failure::usage(message, "remove the flag"));
+        }
+        if self.id_field.is_some() && self.field.is_none() {
+            return Err(Failure::usage(
+                "--id-field needs --field",
+                "name the text's column or key too; a whole request has its own \"id\"",
+            ));
         }
         let name = self.path.display();
         let takes_whole_requests = self.field.is_none() && self.questions.is_none();
@@ -53,7 +61,11 @@ impl Traffic {
         let Some(texts) = self.texts(&text).map_err(|it| it.at(&name))? else {
             return parse_cases(&text, task).map_err(|it| it.at(&name));
         };
-        let (cases, rows) = texts::into_cases(texts, task, questions.as_deref()).map_err(|it| it.at(&name))?;
+        let of_ids = |field: &String| Self { field: Some(field.clone()), ..self.clone() }.texts(&text);
+        let ids =
+            self.id_field.as_ref().map(of_ids).transpose().map_err(|it| it.at(format_args!("{name}: --id-field")))?;
+        let (cases, rows) =
+            texts::into_cases(texts, ids.flatten(), task, questions.as_deref()).map_err(|it| it.at(&name))?;
         notice(format_args!("{name}: {rows}"));
         Ok(cases)
     }

@@ -4,6 +4,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
 use super::keys::{check_keys, members};
+use crate::run::distinct_ids;
 use crate::task::case::lines::Line;
 use crate::task::{Case, Json, Request, Task};
 use crate::util::{Failure, Result, count, files, private, some_of};
@@ -70,7 +71,13 @@ pub fn read_questions(text: &str) -> Result<Box<RawValue>> {
 }
 
 /// Also returns a one-line summary of the rows that were read and skipped.
-pub fn into_cases(texts: Texts, task: Task, questions: Option<&RawValue>) -> Result<(Vec<Case>, String)> {
+pub fn into_cases(
+    texts: Texts,
+    ids: Option<Texts>,
+    task: Task,
+    questions: Option<&RawValue>,
+) -> Result<(Vec<Case>, String)> {
+    let ids = ids.map(|ids| case_ids(&texts, ids)).transpose()?;
     let (rows, texts): (usize, Vec<Box<RawValue>>) = (texts.len(), texts.into_iter().flatten().collect());
     let request = |text: &RawValue| match (task.has_questions(), questions) {
         (true, Some(questions)) => Request::compose(Some(text), questions),
@@ -84,7 +91,7 @@ pub fn into_cases(texts: Texts, task: Task, questions: Option<&RawValue>) -> Res
         }
     };
     let case = |(index, text): (usize, &RawValue)| {
-        let id = format!("request-{}", index + 1);
+        let id = ids.as_ref().map_or_else(|| format!("request-{}", index + 1), |ids| ids[index].clone());
         Ok(Case { request: request(text).map_err(|failure| failure.at(&id))?, id, tags: Vec::new() })
     };
     let cases = texts.iter().map(|text| &**text).enumerate().map(case).collect::<Result<Vec<_>>>()?;
@@ -94,4 +101,23 @@ pub fn into_cases(texts: Texts, task: Task, questions: Option<&RawValue>) -> Res
     let blank = texts.iter().filter(|text| text.get().trim_matches('"').trim().is_empty()).count();
     let kept = if blank > 0 { format!("; kept {} with empty text", count(blank, "row")) } else { String::new() };
     Ok((cases, format!("read {}; skipped {}{kept}", count(rows, "row"), count(rows - texts.len(), "empty row"))))
+}
+
+/// The id of each row that is not empty.
+fn case_ids(texts: &Texts, ids: Texts) -> Result<Vec<String>> {
+    let next = "give every row an id of its own, or leave out --id-field";
+    if ids.len() != texts.len() {
+        return Err(Failure::invalid("--field and --id-field are not in the same header", next));
+    }
+    let id = |(row, id): (usize, Option<Box<RawValue>>)| {
+        let id = match id.and_then(|id| serde_json::from_str(id.get()).ok()) {
+            Some(Value::String(id)) => id.trim().to_owned(),
+            Some(Value::Number(id)) => id.to_string(),
+            _ => String::new(),
+        };
+        if id.is_empty() { Err(Failure::invalid(format!("row {} has no id", row + 1), next)) } else { Ok(id) }
+    };
+    let ids =
+        ids.into_iter().enumerate().filter(|(row, _)| texts[*row].is_some()).map(id).collect::<Result<Vec<_>>>()?;
+    distinct_ids(ids.iter().map(String::as_str)).map(|()| ids)
 }

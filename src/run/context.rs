@@ -3,6 +3,7 @@
 use super::{
     CaseResult, Caveat, Caveats, IMPLEMENTATION, Latency, Machine, ModelInfo, PaddedAnswer, Placement, Run, Runtime,
 };
+use crate::settings::Assignments;
 use crate::task::{Pieces, Preprocessing, Task};
 use crate::util::Failure;
 
@@ -11,6 +12,7 @@ pub struct RunContext {
     pub label: String,
     pub gate: Option<String>,
     pub host_class: Option<String>,
+    pub gate_keys: Option<Assignments>,
     pub checked_at: String,
     pub machine: Machine,
     pub task: Task,
@@ -72,6 +74,7 @@ impl Run {
             label: context.label,
             gate: context.gate,
             host_class: context.host_class,
+            gate_keys: context.gate_keys,
             checked_at: context.checked_at,
             machine: context.machine,
             task: context.task,

@@ -55,6 +55,10 @@ pub struct Run {
     /// The value of `--host`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host_class: Option<String>,
+    /// The keys that decided what ran, after the gate, its host class and the command line were merged. Paths inside the
+    /// config file's folder are relative to it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gate_keys: Option<Assignments>,
     /// RFC 3339, UTC.
     pub checked_at: String,
     /// The version of the NoulXP specification that a decision package declares.
@@ -251,6 +255,7 @@ impl Run {
             label: self.label.clone(),
             gate: self.gate.clone(),
             host_class: self.host_class.clone(),
+            gate_keys: self.gate_keys.clone(),
             checked_at: self.checked_at.clone(),
             standard: self.standard.clone(),
             package: self.package.clone(),

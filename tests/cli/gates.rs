@@ -323,3 +323,36 @@ fn a_misspelt_host_class_is_named() {
     folder.write("driftgate.toml", format!("{GATES}[host.cpu]\n[gate.search.host.cpu]\nthreads = 1"));
     folder.run("check --host cpu").exits(0).never_says("warning");
 }
+
+#[test]
+fn diff_fails_a_host_that_overrode_a_key_of_its_gate() {
+    let gate = "[gate.a]\nmodel = 'triage'\nreference = 'reference.json'\nset = { optimization = 'basic' }\n";
+    let folder = team(gate);
+    folder.run("record").exits(0);
+    symlink(ENCODER, folder.join("the-same")).unwrap();
+    let other = Folder::copy_of(ENCODER);
+    other.edit("noulxp.json", |manifest| manifest["name"] = "other".into());
+    symlink(&*other, folder.join("other")).unwrap();
+    let diff = |config: &str, flags: &str, is_older: bool| {
+        folder.write("driftgate.toml", gate);
+        folder.run(&format!("check --config driftgate.toml --label web --report run.json {flags}")).exits(0);
+        if is_older {
+            let text = read(folder.join("run.json"));
+            folder.write("run.json", text.replace("\"gate_keys\"", "\"unknown\""));
+        }
+        folder.write("driftgate.toml", config);
+        folder.run("diff --config driftgate.toml run.json")
+    };
+    let on_a_server = "[gate.a]\nmodel = 'triage'\nreference = 'reference.json'\nurl = 'http://127.0.0.1:9'";
+    for is_older in [false, true] {
+        diff(gate, "--threads 1 the-same", is_older).exits(0);
+        diff(gate, "--set optimization=all", is_older)
+            .exits(3)
+            .says("set.optimization = basic, but this host ran with set.optimization = all");
+        diff(gate, "other", is_older).exits(3).says("ran with model = other");
+        diff(gate, "--precision float32", is_older).exits(3).says("was made at float32");
+        diff(on_a_server, "--threads 1", is_older).exits(3).says("url = a server, but this host ran with no url");
+    }
+    diff(gate, "--set batch=row", false).exits(3).says("the gate has no set.batch");
+    diff(gate, "--precision float32", false).args(&["--precision", "float32"]).exits(0);
+}

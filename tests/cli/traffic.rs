@@ -193,3 +193,72 @@ fn keep_takes_the_closest_calls_and_a_spread_with_no_repeats_and_no_rate() {
         .says("not the flip rate of")
         .never_says("rate may be");
 }
+
+#[test]
+fn a_value_that_equals_the_field_s_name_is_not_taken_for_the_header() {
+    let tables = [
+        "id,type,body\n1,image,a cat\n2,text,hello\n3,text,again\n",
+        ",type,body\r\n0,text,hello\r\n1,image,a cat\r\n",
+        "Export,,\nid,type,body\n\n1,text,hello\n\n2,image,a cat\n",
+    ];
+    for table in tables {
+        record("a.csv", table, &["--field", "text"], 4).says("no column \"text\"").says("\"type\", \"body\"");
+    }
+    for preamble in ["Export,May,\n", "Exported,on,Monday\n\n"] {
+        let printed = record("a.csv", format!("{preamble}id,type,text\n1,text,hello\n"), &["--field", "text"], 0);
+        assert_eq!(results(&printed)[0]["request"]["text"], "hello");
+    }
+}
+
+#[test]
+fn id_field_names_the_cases() {
+    let flags = ["--field", "text", "--id-field", "ticket"];
+    let log = "{\"ticket\": \"T-7\", \"text\": \"a\"}\n{\"ticket\": 8, \"text\": \"b\"}";
+    for (name, content) in [("a.csv", "Title\nTicket;text\nT-7;a\n\n8;b\n"), ("a.jsonl", log)] {
+        let results = results(&record(name, content, &flags, 0));
+        assert_eq!([&results[0]["id"], &results[1]["id"]], ["T-7", "8"]);
+    }
+    record("a.csv", "ticket,text\n7,a\n7,b\n", &flags, 4).says("two cases have the id '7'");
+    record("a.csv", "ticket,text\n7,a\n,b\n", &flags, 4).says("row 2 has no id");
+    record("a.csv", "id,text\n7,a\n", &flags, 4).says("--id-field: there is no column \"ticket\"");
+    record("a.txt", "a\n", &flags[2..], 2).says("needs --field");
+}
+
+#[test]
+fn a_binary_format_is_named_with_the_way_out() {
+    let formats: [(&[u8], _, _); 3] = [
+        (b"PAR1\x15\x00", "Parquet", "CSV"),
+        (b"PK\x03\x04\x14\x00", "xlsx", "CSV"),
+        (b"\x28\xb5\x2f\xfd\x00", "zstd", "zstd -d"),
+    ];
+    for (start, format, way_out) in formats {
+        record("requests", start, &["--field", "text"], 4).says(format).says(way_out).never_says("UTF-8");
+    }
+    record("a.txt", "PAR1 is the name of a protein\n", &[], 0);
+}
+
+#[test]
+fn new_requests_are_refused_by_check_and_recorded_by_renew() {
+    let folder = Folder::with_models(&["embed"]);
+    folder.write("old.csv", "text\nThe parcel is late\nThank you\n");
+    folder.write("new.csv", "text\nThank you\nWhere is my refund?\nHello\n");
+    folder.run("record embed -o r.json --requests old.csv --field text").exits(0);
+    let run = |command: &str, file: &str| {
+        folder.run(&format!("{command} embed --reference r.json --requests {file} --field text"))
+    };
+    for command in ["check", "explain", "sweep"] {
+        run(command, "new.csv").exits(2).says("new.csv has 2 requests that r.json has no answer for");
+    }
+    run("check", "old.csv").exits(0).says("old.csv has no new request");
+    run("renew", "new.csv").exits(0).says("--accept records them");
+    run("renew --accept", "new.csv").exits(0).says("RENEWED");
+    let renewed = read_json(folder.join("r.json"));
+    let texts = Vec::from_iter(renewed["results"].as_array().unwrap().iter().map(|it| &it["request"]["text"]));
+    assert_eq!(texts, ["Thank you", "Where is my refund?", "Hello"]);
+
+    folder.run("record embed -o r.json --requests new.csv --field text --keep 2 --force").exits(0);
+    run("check", "new.csv").exits(0);
+    folder.run("record embed -o r.json --requests old.csv --field text --redact --force").exits(0);
+    folder.write("old.csv", read(folder.join("old.csv")) + "A later one\n");
+    run("check", "old.csv").exits(0).says("1 request that r.json has no answer for");
+}
