@@ -2,9 +2,10 @@
 
 import argparse
 import json
-from datetime import datetime
+from datetime import datetime, tzinfo
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 from line_protocol import Json, Refusal, serve, torch_provenance
 
@@ -15,7 +16,7 @@ TASKS = ["classify", "tag", "rerank", "embed", "next-token"]
 POOLINGS = {"mean": "mean", "cls": "cls", "last": "lasttoken", "max": "max"}
 TOP_TOKENS = 32
 # The date that driftgate gives a chat template, so that a reference does not grow stale.
-TODAY = datetime(2024, 7, 26)
+TODAY = "2024-07-26"
 
 
 def task_of(checkpoint: str) -> str:
@@ -124,6 +125,8 @@ class Transformer:
     def classify(self, request: Json) -> Json:
         tokens, logits = self.logits(request["text"], request.get("text_pair") or None)
         config = self.model.config
+        if config.problem_type == "regression":
+            return {"scores": self.labelled(logits), "tokens": tokens}
         each_alone = config.problem_type == "multi_label_classification" or config.num_labels == 1
         probabilities = logits.sigmoid() if each_alone else logits.softmax(-1)
         return {"probabilities": self.labelled(probabilities), "tokens": tokens}
@@ -142,24 +145,32 @@ class Transformer:
     def next_token(self, request: Json) -> Json:
         chat = request.get("messages")
         tokens, logits = self.logits(
-            self.prompt(chat) if chat else request["text"], special=not chat
+            chat_prompt(self.tokenizer, chat) if chat else request["text"], special=not chat
         )
         top = logits.softmax(-1).topk(min(TOP_TOKENS, logits.shape[-1]))
         lists = zip(top.indices.tolist(), top.values.tolist(), strict=True)
         return {"tokens": tokens, "top": [dict(zip(ids, ps, strict=True)) for ids, ps in lists]}
 
-    def prompt(self, messages: list[Json]) -> str:
-        from jinja2 import TemplateError
 
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, strftime_now=TODAY.strftime
-            )
-        except TemplateError as error:
-            # Its subclasses are faults of the template, not what it raises by itself.
-            if type(error) is TemplateError:
-                raise Refusal(error) from error
-            raise
+class PinnedClock(datetime):
+    @classmethod
+    def now(cls, tz: tzinfo | None = None) -> "PinnedClock":
+        return cls.fromisoformat(TODAY)
+
+
+def chat_prompt(tokenizer: Any, messages: list[Json]) -> str:
+    from jinja2 import TemplateError
+
+    try:
+        # transformers 5 takes no function as a template's variable, so this sets its clock instead.
+        with patch("transformers.utils.chat_template_utils.datetime", PinnedClock):
+            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except TemplateError as error:
+        # Its subclasses are faults of the template, not what it raises by itself.
+        if type(error) is TemplateError:
+            raise Refusal(error) from error
+        raise
+    return str(prompt)
 
 
 def load(options: argparse.Namespace) -> Embedder | Transformer:
