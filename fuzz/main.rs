@@ -92,7 +92,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         "gguf" => _ = weights::Gguf::read(path).map(|gguf| (gguf.upcast_size(), gguf.vocabulary_size())),
         "onnx" => {
             _ = weights::Graph::read(path).map(|graph| {
-                let signature = graph.output(&["logits"], 2).map(|output| weights::Signature::of_text(&graph, output));
+                let signature = graph
+                    .output(&["logits"], 2)
+                    .map(|output| weights::Signature::of_text(&graph, output, [Some(2), None]));
                 (
                     signature,
                     weights::Signature::of_decisions(&graph, weights::STANDARD_NAMES),

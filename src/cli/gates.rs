@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use super::arguments::{DestinationArgs, Options, Outputs, PolicyArgs, ReferenceArgs, TrafficArgs};
+use super::arguments::{DestinationArgs, Options, Outputs, PolicyArgs, ReferenceArgs, TargetArgs, TrafficArgs};
 use super::config::{Config, FILE_NAME};
 use super::layers::Layer;
 use super::protected::Protected;
@@ -95,7 +95,12 @@ impl ConfigArgs {
         }
         let mut all: Vec<Merged> = Vec::new();
         for gate in gates {
-            let keys = config.options(gate, self.host.as_deref())?;
+            let mut keys = config.options(gate, self.host.as_deref())?;
+            // A gate may keep keys such as `wait` for a `--url`, where a local option shows that no server was meant.
+            let TargetArgs { local, libraries, url, .. } = typed.run.target.clone().over(keys.run.target.clone());
+            if url.is_none() && !(local.entries().is_empty() && libraries.entries().is_empty()) {
+                keys.run.target.server.take_harmless().warn_unless(false, "needs --url, and has no effect here");
+            }
             keys.destination.warn_unless(false, &format!("has no effect as a key in {}", config.path.display()));
             let options = typed.clone().over(keys.used_by(purpose, &typed));
             options.validate(purpose).map_err(config.at_gate(gate))?;

@@ -123,7 +123,12 @@ pub fn record(options: &Options, protected: &Protected) -> Result<Recorded> {
              if it does, `driftgate explain` shows your options",
         );
     }
-    for weakness in weakness(&run, &Policy::default()).map(|it| it.message).into_iter().chain(mostly_refusals(&run)) {
+    for weakness in weakness(&run, &Policy::default())
+        .map(|it| it.message)
+        .into_iter()
+        .chain(mostly_refusals(&run))
+        .chain(run.package.contradictions())
+    {
         warn(format_args!("{weakness}"));
     }
     Ok(Recorded {

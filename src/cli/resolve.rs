@@ -162,8 +162,7 @@ impl RunArgs {
     fn refuse(mut self, situation: &str, has_model: bool) -> Result<()> {
         let mut harmless = Self::default();
         let (from, to) = (&mut self.target, &mut harmless.target);
-        let (api, server_model) = (from.server.api.take(), from.server.server_model.take());
-        to.server = replace(&mut from.server, ServerArgs { api, server_model, ..ServerArgs::default() });
+        to.server = from.server.take_harmless();
         (to.libraries.ort_lib, to.libraries.backends) = (from.libraries.ort_lib.take(), from.libraries.backends.take());
         to.libraries.allow_software_device = take(&mut from.libraries.allow_software_device);
         harmless.files.no_hashes = take(&mut self.files.no_hashes);
@@ -174,7 +173,7 @@ impl RunArgs {
                 harmless.files.over(replace(&mut self.files, ModelArgs { weights, ..ModelArgs::default() }));
         }
         let problem = format!("has no effect {situation}");
-        self.only_if(false, &problem, "remove it; --help says what it applies to")?;
+        self.only_if(false, &problem, "remove it, or choose a model and a --device that it applies to (see --help)")?;
         harmless.warn_unless(false, &problem);
         Ok(())
     }
@@ -204,6 +203,12 @@ impl RunArgs {
 }
 
 impl ServerArgs {
+    /// Leaves only the options that say what is checked.
+    pub fn take_harmless(&mut self) -> Self {
+        let (api, server_model) = (self.api.take(), self.server_model.take());
+        replace(self, Self { api, server_model, ..Self::default() })
+    }
+
     fn take(&mut self, url: &str, files: &mut ModelArgs, subjects: &Subjects) -> Result<Server> {
         let variable = self.token_env.take();
         let name = variable.as_deref().unwrap_or(TOKEN_VARIABLE);

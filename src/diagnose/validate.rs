@@ -37,6 +37,7 @@ fn examine(found: &mut Examination, path: &Path, options: &OpenOptions, original
         found.warnings.push("--no-hashes has no effect without a manifest".into());
     }
     let model = stored.model(None)?;
+    found.warnings.extend(model.info.contradictions().chain(model.caveats.iter().map(ToString::to_string)));
     found.fact("files", some_of(model.info.files.keys(), 8));
     found.tables.extend((!task.has_questions()).then(|| model.info.table_of_inferred()));
     examine_weights(found, &model);

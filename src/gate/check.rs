@@ -12,7 +12,7 @@ use crate::settings::Key;
 use crate::task::decision::Calibration;
 use crate::task::{Answer, decimals, half_unit};
 use crate::util::{Failure, Result};
-use crate::verdict::{Budget, JudgedRun, Policy, Reference, Rounding, Rules};
+use crate::verdict::{Budget, JudgedRun, Policy, Reference, Rounding, Rules, changed_files};
 
 #[derive(Clone, Copy)]
 pub struct Gate<'a> {
@@ -88,7 +88,7 @@ fn was_made_with(run: &Run, options: &LocalOptions, model: &Model) -> bool {
     keys.all(|&key| runtime.setting(key).map_or(is_unset(key), |value: String| value == settings.get(key)))
         && options.device.is_claimed_by(&runtime.device)
         && options.provider_options == runtime.provider_options
-        && run.package.files == model.info.files
+        && changed_files(&run.package, &model.info).is_empty()
 }
 
 type Findings = (JudgedRun, Option<Explanation>);

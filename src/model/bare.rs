@@ -10,7 +10,7 @@ use super::gguf::BareGguf;
 use super::hub::{HubFolder, how_to_export};
 use super::paths::{Contents, is_weights};
 use super::{Model, OpenOptions, model_name, shards};
-use crate::run::ModelInfo;
+use crate::run::{ModelInfo, Run};
 use crate::settings::{Assignments, Engine};
 use crate::task::Task;
 use crate::util::{Failure, Result, files, some_of};
@@ -111,15 +111,27 @@ impl Bare {
 
     pub fn info(&self) -> Result<ModelInfo> {
         let files = self.hashes.get_or_init(|| self.hash_files()).clone()?;
-        let listed: String = files.iter().map(|(role, hash)| format!("{hash}  {role}\n")).collect();
+        let listed: String = files
+            .iter()
+            .filter(|(role, _)| ModelInfo::is_in_digest(role))
+            .map(|(role, hash)| format!("{hash}  {role}\n"))
+            .collect();
         let (manifest_sha256, weights_sha256) = (Some(files::sha256(listed)), files.get("weights").cloned());
-        Ok(ModelInfo { manifest_sha256, weights_sha256, files, ..self.outline() })
+        let name = |(role, path): (String, PathBuf)| {
+            let depth = if role == "pooling" { 2 } else { 1 };
+            (
+                role,
+                PathBuf::from_iter(path.iter().skip(path.iter().count().saturating_sub(depth))).display().to_string(),
+            )
+        };
+        let file_names = self.files_by_role().into_iter().map(name).collect();
+        Ok(ModelInfo { manifest_sha256, weights_sha256, files, file_names, ..self.outline() })
     }
 
-    pub fn model(&self, options: &OpenOptions, reference_is_normalized: Option<bool>) -> Result<Model> {
+    pub fn model(&self, options: &OpenOptions, reference: Option<&Run>) -> Result<Model> {
         let info = self.info()?;
-        let (noted, preprocessing) = Default::default();
-        let mut detected = DetectedConfig { options, reference_is_normalized, noted, preprocessing };
+        let (noted, preprocessing, caveats) = Default::default();
+        let mut detected = DetectedConfig { options, reference, caveats, noted, preprocessing };
         let task = detected.note("task", self.task.clone());
         self.chosen.clone().map(|chosen| detected.note("weights", chosen));
         let (head, weights) = match &self.format {
@@ -127,7 +139,14 @@ impl Bare {
             Format::Gguf(file) => file.load(task, &mut detected)?,
         };
         let (weights_path, info) = (self.weights_path.clone(), ModelInfo { inferred: detected.noted, ..info });
-        Ok(Model { head, weights_path, weights, info, preprocessing: detected.preprocessing })
+        Ok(Model {
+            head,
+            weights_path,
+            weights,
+            info,
+            preprocessing: detected.preprocessing,
+            caveats: detected.caveats,
+        })
     }
 }
 

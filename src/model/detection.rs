@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use indexmap::IndexMap;
 
 use super::Head;
-use crate::run::Inferred;
+use crate::run::{Caveat, Inferred, Run};
 use crate::task::{
     ChatTemplate, Labelling, Pooling, Preprocessing, Source, Sourced, Task, TextModel, TextTokenizer, value_of,
 };
@@ -18,8 +18,8 @@ pub type Stated<T> = (T, String);
 
 pub struct DetectedConfig<'a> {
     pub options: &'a OpenOptions,
-    /// Whether the reference's embeddings have unit length. `None` if it has no embeddings.
-    pub reference_is_normalized: Option<bool>,
+    pub reference: Option<&'a Run>,
+    pub caveats: Vec<Caveat>,
     pub noted: IndexMap<String, Inferred>,
     pub preprocessing: Preprocessing,
 }
@@ -28,15 +28,21 @@ pub fn by_flag<T>(given: Option<T>, flag: &str) -> Option<Stated<T>> {
     given.map(|value| (value, flag.to_owned()))
 }
 
+pub fn shortest(lengths: [Option<Stated<usize>>; 2]) -> Option<Stated<usize>> {
+    lengths.into_iter().flatten().min_by_key(|(length, _)| *length)
+}
+
+const REFERENCE: &str = "the reference";
+
 impl DetectedConfig<'_> {
     pub fn note<T: Display>(&mut self, name: &str, (value, from): Stated<T>) -> T {
-        self.noted.insert(name.to_owned(), Inferred { value: value.to_string(), from });
+        self.noted.insert(name.to_owned(), Inferred { value: value.to_string(), from, overrides: None });
         value
     }
 
     pub fn pooling(&mut self, stated: Result<Option<Stated<Pooling>>>) -> Result<Pooling> {
         let flag = by_flag(self.options.pooling, "--pooling");
-        let stated = if flag.is_some() { None } else { stated? };
+        let stated = if flag.is_some() { stated.unwrap_or_default() } else { stated? };
         self.preprocessing.pooling = self.first("pooling", [(Source::Flag, flag), (Source::Model, stated)]);
         let message = "the model's files do not specify how token embeddings are pooled";
         let next = "pass --pooling mean, cls, last or max (see the model card)";
@@ -49,12 +55,49 @@ impl DetectedConfig<'_> {
         name: &str,
         candidates: impl IntoIterator<Item = (Source, Option<Stated<T>>)>,
     ) -> Option<Sourced<T>> {
-        candidates.into_iter().find_map(|(source, stated)| source.gave(Some(self.note(name, stated?))))
+        let mut given = candidates.into_iter().filter_map(|(source, stated)| Some((source, stated?)));
+        let (source, stated) = given.next()?;
+        let value = self.note(name, stated);
+        let contradicted =
+            given.find(|(source, (other, _))| *source == Source::Model && other.to_string() != value.to_string());
+        self.noted[name].overrides = contradicted.map(|(_, (other, file))| format!("{other} in {file}"));
+        source.gave(Some(value))
     }
 
-    /// If the model's files do not specify it, normalizing is up to the server, so follow the reference.
-    pub fn normalize(&mut self, stated: Option<Stated<bool>>, default: Stated<bool>) {
-        let of_reference = self.reference_is_normalized.map(|it| (it, "the lengths of the reference's vectors".into()));
+    pub fn of_model<T: Display>(&mut self, name: &str, stated: Option<Stated<T>>) -> Option<Sourced<T>> {
+        self.first(name, [(Source::Model, stated)])
+    }
+
+    pub fn reference_has_file(&self, role: &str) -> bool {
+        self.reference.is_some_and(|run| run.package.files.contains_key(role))
+    }
+
+    fn of_reference<T: Clone>(&self, part: fn(&Preprocessing) -> &Option<Sourced<T>>) -> Option<Stated<T>> {
+        Some((value_of(part(&self.reference?.preprocessing))?, REFERENCE.into()))
+    }
+
+    /// For a GGUF, which has no place for these. Its clients apply them.
+    pub fn inherit(&mut self) {
+        self.preprocessing.prompt = self.first("prompt", [(Source::Reference, self.of_reference(|it| &it.prompt))]);
+        self.preprocessing.lower_case =
+            self.first("lower case", [(Source::Reference, self.of_reference(|it| &it.lower_case))]);
+        self.preprocessing.truncate_dim =
+            self.first("dimensions", [(Source::Reference, self.of_reference(|it| &it.truncate_dim))]);
+    }
+
+    pub fn reference_max_length(&self) -> Option<Stated<usize>> {
+        self.of_reference(|it| &it.max_length)
+    }
+
+    /// `may_inherit` is for a model whose files could not have said.
+    pub fn normalize(&mut self, stated: Option<Stated<bool>>, may_inherit: bool, default: Stated<bool>) {
+        let by_length = || Some((self.reference?.is_normalized()?, "the lengths of the reference's vectors".into()));
+        // A vector that was normalized and then truncated does not have unit length.
+        let of_reference = self
+            .of_reference(|it| &it.truncate_dim)
+            .and(self.of_reference(|it| &it.normalize))
+            .or_else(by_length)
+            .filter(|_| may_inherit);
         let flag = by_flag(self.options.normalize, "--normalize");
         let candidates = [
             (Source::Flag, flag),
@@ -65,7 +108,7 @@ impl DetectedConfig<'_> {
         self.preprocessing.normalize = self.first("normalize", candidates);
     }
 
-    /// `stated` is the length at which the model's library truncates, and `most` is the longest input that it supports.
+    /// `stated` is the length at which the model's library truncates, and `most` is the longest input that it can run.
     pub fn max_length(&mut self, stated: Option<Stated<usize>>, most: Option<Stated<usize>>) -> Result<usize> {
         let chosen = match (by_flag(self.options.max_length, "--max-length"), most) {
             (Some((given, _)), Some((most, from))) if given > most => {
@@ -73,12 +116,16 @@ impl DetectedConfig<'_> {
                 return Err(Failure::invalid(message, format!("use {most} or less")));
             }
             (Some(given), _) => Some(given),
-            (None, most) => stated.into_iter().chain(most).min_by_key(|(length, _)| *length),
+            (None, most) => shortest([stated, most]),
         };
         let unknown = || Failure::invalid("the model's files do not specify a max length", "pass --max-length N");
         let (length, from) = chosen.filter(|(length, _)| *length > 0).ok_or_else(unknown)?;
+        let source = match from.as_str() {
+            _ if self.options.max_length.is_some() => Source::Flag,
+            REFERENCE => Source::Reference,
+            _ => Source::Model,
+        };
         let length = self.note("max length", (length.min(limits::SEQUENCE_TOKENS.most), from));
-        let source = if self.options.max_length.is_some() { Source::Flag } else { Source::Model };
         self.preprocessing.max_length = source.gave(Some(length));
         Ok(length)
     }
@@ -97,8 +144,14 @@ impl DetectedConfig<'_> {
         chat: Option<ChatTemplate>,
         tokenizer: Option<TextTokenizer>,
     ) -> Head {
-        let planner =
-            TextModel { definition: task.definition(), preprocessing: self.preprocessing.clone(), labelling, chat };
+        // A tokenizer.json lower-cases by itself.
+        let lower_case = self.preprocessing.lower_case.clone().filter(|_| tokenizer.is_none());
+        let planner = TextModel {
+            definition: task.definition(),
+            preprocessing: Preprocessing { lower_case, ..self.preprocessing.clone() },
+            labelling,
+            chat,
+        };
         Head::Text { task, planner: planner.into(), tokenizer: tokenizer.map(Box::new) }
     }
 }

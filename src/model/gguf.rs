@@ -3,14 +3,15 @@
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
-use super::detection::{DetectedConfig, Stated, by_flag};
+use super::detection::{DetectedConfig, Stated, by_flag, shortest};
 use super::weights::Gguf;
 use super::{Head, OpenOptions, Weights, shards};
 use crate::settings::Decoding;
-use crate::task::{ChatTemplate, Labelling, Output, Pooling, Task};
+use crate::task::{ChatTemplate, Labelling, Output, Pooling, Source, Task};
 use crate::util::{Failure, Result};
 
 const CHAT_TEMPLATE: &str = "tokenizer.chat_template";
+const RERANK_TEMPLATE: &str = "tokenizer.chat_template.rerank";
 /// Values of llama.cpp's `llama_pooling_type`.
 const POOLINGS: [(u64, Pooling); 3] = [(1, Pooling::Mean), (2, Pooling::Cls), (3, Pooling::Last)];
 const RANK_POOLING: u64 = 4;
@@ -73,17 +74,26 @@ impl BareGguf {
         match task.definition().output {
             Output::VocabularyLogits if self.predicts_tokens() => chat = self.chat_template(detected),
             Output::Embedding if self.architecture() != "t5" => self.detect_pooling(detected)?,
-            Output::OneLogit if self.outputs_one_logit() => {}
+            Output::OneLogit if self.outputs_one_logit() => {
+                let template = self.header.text(RERANK_TEMPLATE);
+                template.inspect(|_| {
+                    _ = detected.note("rerank template", ("its own", format!("the GGUF's {RERANK_TEMPLATE}")))
+                });
+                detected.preprocessing.pair_template = Source::Model.gave(template.map(str::to_owned));
+            }
             _ => {
                 let (path, architecture) = (self.path.display(), self.architecture());
                 let message = format!("driftgate cannot run {path} ({architecture}) for the task {task}");
                 let next = "use ONNX or --command; GGUF works only for decoders (next-token), \
-                            embedding models and rerankers with one logit";
+                            embedding models and rerankers with one logit (not Qwen3, whose scores llama.cpp puts through a softmax)";
                 return Err(Failure::invalid(message, next));
             }
         }
         let positions = self.setting("context_length").map(|(length, from)| (length as usize, from));
-        let max_length = detected.max_length(None, positions)?;
+        let has_learned_positions = self.header.tensors.iter().any(|tensor| tensor.name == "position_embd.weight");
+        let usual = shortest([positions.clone(), detected.reference_max_length()]);
+        let max_length = detected.max_length(usual, positions.filter(|_| has_learned_positions))?;
+        detected.inherit();
         let decoding = match NonZeroU32::new(max_length as u32) {
             Some(length) if !task.is_causal() => Decoding::WholeSequences(length),
             _ => Decoding::Default,
@@ -93,11 +103,12 @@ impl BareGguf {
         Ok((detected.head(task, Labelling::default(), chat, None), weights))
     }
 
-    /// False for Qwen3 rerankers, which output two probabilities and need a special prompt.
+    /// llama.cpp ends a Qwen3 reranker with a softmax, which turns a single logit into 1.0 for every document.
     fn outputs_one_logit(&self) -> bool {
         let tensor = |name: &str| self.header.tensors.iter().find(|tensor| tensor.name == name);
         let head = tensor("cls.output.weight").or(tensor("cls.weight"));
-        head.is_some_and(|head| head.dimensions.get(1).is_none_or(|&rows| rows == 1))
+        !self.architecture().starts_with("qwen3")
+            && head.is_some_and(|head| head.dimensions.get(1).is_none_or(|&rows| rows == 1))
     }
 
     fn detect_pooling(&self, detected: &mut DetectedConfig) -> Result<()> {
@@ -106,7 +117,7 @@ impl BareGguf {
         if pooling == Pooling::Max {
             return Err(Failure::usage("llama.cpp has no max pooling", "pass --pooling mean, cls or last"));
         }
-        detected.normalize(None, (true, "as llama-server does by default".into()));
+        detected.normalize(None, true, (true, "as llama-server does by default".into()));
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::weights;
 use super::weights::{Gguf, Graph, Padding, Signature, Tensor, digests};
-use crate::run::{Digests, ModelInfo};
+use crate::run::{Caveat, Digests, ModelInfo};
 use crate::settings::{Baseline, Decoding, Engine};
 use crate::task::decision::{Profile, RequestLimits};
 use crate::task::{Planner, Preprocessing, Task, TextModel, TextTokenizer, value_of};
@@ -43,6 +43,7 @@ pub struct Model {
     pub weights: Weights,
     pub info: ModelInfo,
     pub preprocessing: Preprocessing,
+    pub caveats: Vec<Caveat>,
 }
 
 impl Model {

@@ -97,7 +97,7 @@ impl Folder<'_> {
             }
         };
         let (head, info) = (Head::Decision(profile), self.info.clone());
-        Ok(Model { head, preprocessing: Default::default(), weights_path, weights, info })
+        Ok(Model { head, preprocessing: Default::default(), weights_path, weights, info, caveats: Vec::new() })
     }
 
     pub fn conformance(&self, entry: &ConformanceEntry) -> Result<Run> {

@@ -55,5 +55,12 @@ pub fn model(
     let files = hashes.map(|(role, hash)| (role.to_owned(), hash)).into();
     let info = ModelInfo { weights_sha256: Some(weights_sha256), files, ..info.clone() };
     let weights = Weights::of_decision_graph(graph, signature, &profile);
-    Ok(Model { head: Head::Decision(profile), preprocessing: Default::default(), weights_path, weights, info })
+    Ok(Model {
+        head: Head::Decision(profile),
+        preprocessing: Default::default(),
+        weights_path,
+        weights,
+        info,
+        caveats: Vec::new(),
+    })
 }

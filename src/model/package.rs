@@ -159,10 +159,10 @@ impl StoredModel {
         Folder { root: &self.root, manifest, info: &self.info, skip_hashes, other_weights: weights.as_deref() }
     }
 
-    /// `reference` decides whether to normalize embeddings when neither a flag nor the model's files do.
+    /// `reference` supplies the preprocessing that the model's format has no place for.
     pub fn model(&self, reference: Option<&Run>) -> Result<Model> {
         let mut model = match &self.format {
-            Format::Bare(bare) => bare.model(&self.options, reference.and_then(Run::is_normalized))?,
+            Format::Bare(bare) => bare.model(&self.options, reference)?,
             Format::NoulXp(manifest) => self.folder(manifest).model()?,
             Format::OpenJevX(config) => {
                 openjevx::model(self.path(), config, self.calibration_of(config)?, &self.info, &self.options)?

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use crate::run::Run;
-use crate::task::Move;
+use crate::task::{Answer, Move, Values};
 use crate::util::{plain, scientific};
 use crate::verdict::{CaseVerdict, JudgedRun, Policy, Reference};
 
@@ -63,13 +63,22 @@ pub fn reach(hosts: &[&JudgedRun], policy: &Policy) -> f64 {
 
 pub fn scatter(host: &JudgedRun, reference: &Reference, reach: f64) -> Scatter {
     let (policy, expected, observed) = (&host.verdict().policy, reference.run.by_id(), host.run().by_id());
+    let answers = reference.run.results.iter().flat_map(|result| result.answers.values());
+    let numbers = answers.filter(|answer| matches!(answer.values, Values::Numbers(_))).flat_map(Answer::numbers);
+    let range = numbers.fold(None, |range, it| {
+        range.or(Some((0.0, 1.0))).map(|(least, most): (f64, f64)| (least.min(it), most.max(it)))
+    });
     let mut marks: [[Marks; 2]; 2] = Default::default();
     for case in &host.verdict().scores.judged {
         for (id, question) in &case.questions {
             let (before, after) = (&expected[case.id.as_str()].answers[id], &observed[case.id.as_str()].answers[id]);
             let Some(pairing) = reference.neighbours.pair(&case.id, before, after) else { continue };
             for &Move { name: ref option, was, now } in pairing.gauged() {
-                let moved = question.over_tolerance && (now - was).abs() > policy.max_abs_dp;
+                // A regression model's numbers are drawn as shares of the reference's range.
+                let [was, now] = [was, now]
+                    .map(|value| range.map_or(value, |(least, most)| ((value - least) / (most - least)).min(1.0)));
+                let moved = question.over_tolerance
+                    && ((now - was).abs() > policy.max_abs_dp || (range.is_some() && *option == question.option));
                 let flipped = !question.argmax_ok && *option == question.observed_argmax;
                 let [square, difference] = &mut marks[usize::from(
                     moved || flipped || question.crossed.iter().any(|crossing| crossing.option == *option),

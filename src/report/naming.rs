@@ -80,7 +80,7 @@ impl<'a> Names<'a> {
 
     /// The option that moved most.
     pub fn moved(&self, question: &QuestionVerdict) -> String {
-        let how = if question.moved_rival { "softmax" } else { "sigmoid" };
+        let how = question.moved_as;
         let name = self.option(&question.option);
         if question.figures.ranks_changed.is_some() { format!("{name}, {how}") } else { name }
     }

@@ -6,10 +6,10 @@ use crate::util::{Outcome, count, some_of};
 use crate::verdict::{JudgedRun, QuestionVerdict, Verdict};
 
 /// To two significant digits: `8.6 percentage points`, or `8.6%` of a vector's length.
-fn size(drift: f64, task: Task) -> String {
+fn size(drift: f64, is_relative: bool) -> String {
     let percent = 100.0 * drift;
     let figure = format!("{percent:.1e}").parse::<f64>().unwrap_or(percent).to_string();
-    match (task.words().is_relative, figure.as_str()) {
+    match (is_relative, figure.as_str()) {
         (true, _) => format!("{figure}%"),
         (_, "1") => "1 percentage point".to_owned(),
         _ => format!("{figure} percentage points"),
@@ -26,7 +26,8 @@ fn measured(host: &JudgedRun, task: Task) -> String {
         (flips, 0) => format!("{flips} of {all} changed."),
         (flips, ties) => format!("{flips} of {all} changed, not counting {}.", count(ties, "near tie")),
     };
-    let (largest, allowed) = (size(scores.max_abs_dp, task), size(policy.max_abs_dp, task));
+    let is_relative = words.is_relative || host.run().is_regression();
+    let (largest, allowed) = (size(scores.max_abs_dp, is_relative), size(policy.max_abs_dp, is_relative));
     let moved = match those(|it| it.over_tolerance) {
         0 => format!("The largest drift is {largest}; the tolerance is {allowed}."),
         over if largest == allowed => {
@@ -37,7 +38,9 @@ fn measured(host: &JudgedRun, task: Task) -> String {
     let failed = scores.failures.iter().filter(|case| case.reason.is_some()).count();
     // Showing only figures that are within the limits would make a failure look like a pass.
     let shows_figures = scores.questions > 0 && (failed == 0 || those(|it| !it.ok) > 0);
-    let mut sentences = if shows_figures { vec![changed, moved] } else { Vec::new() };
+    let changed =
+        Some(changed).filter(|_| !host.run().is_regression() || those(|it| !it.expected_argmax.is_empty()) > 0);
+    let mut sentences = Vec::from_iter(changed.into_iter().chain([moved]).filter(|_| shows_figures));
     if let crossed @ 1.. = those(|it| !it.crossed.is_empty()) {
         sentences.push(format!("{} crossed a threshold.", count(crossed, words.unit)));
     }
@@ -104,7 +107,7 @@ mod tests {
 
     #[test]
     fn drift_is_shown_in_percentage_points() {
-        let sizes = [0.0864, 0.01, 0.000_25, 3e-7, 1.0].map(|drift| size(drift, Task::Decision));
+        let sizes = [0.0864, 0.01, 0.000_25, 3e-7, 1.0].map(|drift| size(drift, false));
         let figures = sizes.each_ref().map(|it| it.split(" percentage").next().unwrap());
         assert_eq!(figures, ["8.6", "1", "0.025", "0.00003", "100"]);
     }

@@ -14,6 +14,9 @@ pub enum CaveatKind {
     NoHashes,
     Temperature,
     OtherWeights,
+    /// The model's files do not settle how its embeddings are finished.
+    AssumedPreprocessing,
+
     /// A command or a server answered, so its weights could not be checked.
     UnverifiedWeights,
     AutoDevice,
@@ -71,8 +74,9 @@ impl Caveat {
         match self.kind {
             Tolerance | TieMargin | Quantile | FlipRate | CpuOperators | FailedTag | RoundedAnswers | WeakReference
             | UnlistedTokens | Unasked | OwnReference | ReferenceNotFloat32 => !self.inherited,
-            SomeCases | NoHashes | Temperature | OtherWeights | UnverifiedWeights | AutoDevice | SoftwareDevice
-            | UnobservedHardware | HiddenGpus | TopKCap | NoTokenIds | PromptCache | Unknown => false,
+            SomeCases | NoHashes | Temperature | OtherWeights | AssumedPreprocessing | UnverifiedWeights
+            | AutoDevice | SoftwareDevice | UnobservedHardware | HiddenGpus | TopKCap | NoTokenIds | PromptCache
+            | Unknown => false,
         }
     }
 }

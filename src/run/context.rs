@@ -64,8 +64,7 @@ impl Run {
         let implementation = if context.checked_at.is_empty() { "" } else { IMPLEMENTATION }.to_owned();
         let default_standard = if context.task.has_questions() { "noulxp/0.2" } else { "" };
         let profile = context.package.profile.clone();
-        Self {
-            format_version: context.task.definition().format_version,
+        let run = Self {
             standard: context.standard.unwrap_or_else(|| default_standard.into()),
             package: observed.package.unwrap_or(context.package),
             runtime: Runtime { implementation, profile, cards: context.gpus, ..observed.runtime },
@@ -89,7 +88,8 @@ impl Run {
             results: observed.results,
             error: observed.error,
             ..Self::default()
-        }
+        };
+        Self { format_version: run.plain_format(), ..run }
     }
 
     /// An empty run with only a label.

@@ -43,7 +43,8 @@ pub const IMPLEMENTATION: &str = concat!("driftgate ", env!("CARGO_PKG_VERSION")
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Run {
-    /// 1 for a decision model, 3 for a redacted run whose answers contain token ids, and 2 for any other run.
+    /// 1 for a decision model, 3 for a redacted run whose answers contain token ids or for answers of the type `numbers`,
+    /// and 2 for any other run.
     pub format_version: u32,
     #[serde(default, skip_serializing_if = "Task::has_questions")]
     pub task: Task,
@@ -130,6 +131,9 @@ pub struct ModelInfo {
     pub conformance_sha256: Option<String>,
     /// The SHA-256 of each of the model's files, by its role.
     pub files: Assignments,
+    /// The name of each file of a Hugging Face folder or GGUF, by its role.
+    #[serde(skip_serializing_if = "Assignments::is_empty")]
+    pub file_names: Assignments,
     /// The types of the weight matrices, such as `BF16` or `Q8_0`.
     pub weight_types: Vec<String>,
     /// The task, pooling, max length and so on, as detected from a Hugging Face folder or GGUF file.
@@ -142,6 +146,9 @@ pub struct Inferred {
     pub value: String,
     /// The file or flag that the value came from.
     pub from: String,
+    /// What the model's own files say, if a flag contradicts them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overrides: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -230,6 +237,17 @@ pub struct Effect {
 }
 
 impl ModelInfo {
+    /// Earlier releases did not read these files. They stay out of the digest, so that `--expect-sha256` still holds.
+    pub fn is_in_digest(role: &str) -> bool {
+        !["special tokens", "added tokens", "older transformer config"].contains(&role)
+    }
+
+    pub fn contradictions(&self) -> impl Iterator<Item = String> {
+        self.inferred
+            .values()
+            .filter_map(|it| Some(format!("{} {} overrides {}", it.from, it.value, it.overrides.as_ref()?)))
+    }
+
     pub fn table_of_inferred(&self) -> Table {
         let rows = self.inferred.iter().map(|(name, it)| vec![name.clone(), it.value.clone(), it.from.clone()]);
         Table::new("Detected configuration", &["setting", "value", "source"], rows)
@@ -303,6 +321,16 @@ impl Run {
             self.answers().filter_map(|it| if let Values::Vector(vector) = &it.values { Some(vector) } else { None });
         let lengths = vectors.map(|vector| length(vector)).filter(|&length| length > 0.0);
         lengths.map(|length| (length - 1.0).abs() < 0.005).reduce(|all, next| all && next)
+    }
+
+    /// The oldest format that can represent the run, unless it is redacted.
+    fn plain_format(&self) -> u32 {
+        let has_numbers = self.answers().any(|answer| matches!(answer.values, Values::Numbers(_)));
+        if has_numbers { 3 } else { self.task.definition().format_version }
+    }
+
+    pub fn is_regression(&self) -> bool {
+        self.answers().any(Answer::is_a_number)
     }
 
     pub fn has_answers(&self) -> bool {

@@ -76,7 +76,7 @@ impl Run {
     pub fn redact_labels_unknown_to(&mut self, reference: &Run) {
         fn labels(answer: &mut Answer) -> Option<&mut Probabilities> {
             match &mut answer.values {
-                Values::Distribution(_, labels) | Values::Independent(labels) => Some(labels),
+                Values::Distribution(_, labels) | Values::Independent(labels) | Values::Numbers(labels) => Some(labels),
                 _ => None,
             }
         }
@@ -144,7 +144,7 @@ impl Run {
         }
         self.redacted &= self.results.iter().any(|result| result.request.is_none());
         if !self.redacted {
-            self.format_version = self.task.definition().format_version;
+            self.format_version = self.plain_format();
         }
     }
 }

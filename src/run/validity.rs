@@ -114,6 +114,7 @@ fn problem(answer: &Answer, rounding: Option<u8>, from_server: bool) -> Option<(
             let in_range = labels.values().all(|p| (0.0..=1.0).contains(p));
             (!labels.is_empty() && in_range, "probabilities", "are outside 0 to 1")
         }
+        Values::Numbers(named) => (!named.is_empty(), "scores", "are missing"),
         Values::Unasked => return None,
         Values::Top(_) => (is_part_of_one(values, rounding), "probabilities", "are missing, below 0, or sum to over 1"),
         Values::Scores(scores) => {

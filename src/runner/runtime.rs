@@ -48,6 +48,7 @@ pub fn describe(options: &LocalOptions, model: &Model, setup: &Setup, started: S
         (relevant.int8_activations, relevant.int8_saturation) = (Switch::On, Switch::On);
     }
     serve_with.extend(relevant.server_lines(*engine, device, &setup.provider_options));
+    serve_with.extend(model.preprocessing.left_to_clients());
     let (overridden, mut inherited) = (settings.environment(*engine, device), settings::inherited_variables());
     inherited.retain(|name, _| {
         overridden.iter().all(|(set, _)| set != name)

@@ -8,7 +8,7 @@ use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 use crate::run::{CaseResult, Observed};
 use crate::settings::Device;
 use crate::task::Case;
-use crate::util::{Failure, ProblemKind, Result, notice};
+use crate::util::{Failure, ProblemKind, Result, files, notice};
 
 /// Bounds the memory used by tokenized sequences, however many cases there are.
 pub const LARGEST_CHUNK: usize = 256;
@@ -47,8 +47,8 @@ pub fn check_claim(requested: Option<&Device>, claim: Option<&str>, who: &str) -
 /// Python writes `NaN` and `Infinity` in JSON. They become null, so the answer fails rather than the whole reply.
 pub fn parse_reply(bytes: &[u8]) -> Option<serde_json::Value> {
     let (text, _, _) = encoding_rs::UTF_8.decode(bytes);
-    let finite = || text.replace("-Infinity", "null").replace("Infinity", "null").replace("NaN", "null");
-    serde_json::from_str(&text).or_else(|_| serde_json::from_str(&finite())).ok()
+
+    serde_json::from_str(&text).or_else(|_| serde_json::from_str(&files::without_python_floats(&text))).ok()
 }
 
 const STEPS_PER_CASE: f64 = 1000.0;

@@ -30,6 +30,8 @@ pub struct Answer {
     /// The input token, if the task has an answer for each token.
     pub token: Option<u32>,
     pub token_hashes: Vec<String>,
+    /// A reranker's scores are the model's predictions of a number, and not logits.
+    pub is_regression: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -40,6 +42,8 @@ pub enum Values {
     Independent(Probabilities),
     /// A logit for each document.
     Scores(Vec<f64>),
+    /// A regression model's number for each label.
+    Numbers(Probabilities),
     /// The top-k next tokens, keyed by token id.
     Top(Probabilities),
     /// Boxed, since a `Vec` that grew during parsing can have up to half its capacity unused.
@@ -50,7 +54,7 @@ pub enum Values {
 
 impl From<Values> for Answer {
     fn from(values: Values) -> Self {
-        Self { values, token: None, token_hashes: Vec::new() }
+        Self { values, token: None, token_hashes: Vec::new(), is_regression: false }
     }
 }
 
@@ -63,9 +67,13 @@ impl Answer {
     pub fn probabilities(&self) -> impl Iterator<Item = f64> + Clone {
         let named = match &self.values {
             Values::Distribution(_, named) | Values::Independent(named) | Values::Top(named) => Some(named),
-            Values::Scores(_) | Values::Vector(_) | Values::Unasked => None,
+            Values::Scores(_) | Values::Numbers(_) | Values::Vector(_) | Values::Unasked => None,
         };
         named.into_iter().flat_map(|named| named.values().copied())
+    }
+
+    pub fn is_a_number(&self) -> bool {
+        self.is_regression || matches!(self.values, Values::Numbers(_))
     }
 
     pub fn is_asked(&self) -> bool {
@@ -82,6 +90,7 @@ impl Answer {
     pub fn numbers(&self) -> Vec<f64> {
         match &self.values {
             Values::Scores(scores) => scores.clone(),
+            Values::Numbers(named) => named.values().copied().collect(),
             Values::Vector(vector) => vector.iter().copied().map(f64::from).collect(),
             _ => self.probabilities().collect(),
         }
@@ -93,6 +102,7 @@ impl Answer {
         Self::from(match &self.values {
             Values::Distribution(kind, names) => Values::Distribution(*kind, named(names)),
             Values::Independent(names) => Values::Independent(named(names)),
+            Values::Numbers(names) => Values::Numbers(named(names)),
             Values::Top(names) => Values::Top(named(names)),
             Values::Unasked => Values::Unasked,
             Values::Scores(_) => Values::Scores(numbers.to_vec()),
@@ -111,12 +121,13 @@ enum AnswerType {
     Noul,
     Labels,
     Ranking,
+    Numbers,
     Top,
     Embedding,
     Unasked,
 }
 
-/// One answer. It has one of `probabilities`, `scores` and `embedding`, unless its type is `unasked`.
+/// One answer. It has one of `probabilities`, `scores`, `numbers` and `embedding`, unless its type is `unasked`.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 struct SavedAnswer {
     #[serde(rename = "type")]
@@ -128,6 +139,11 @@ struct SavedAnswer {
     probabilities: Option<Probabilities>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     scores: Option<Vec<f64>>,
+    /// The scores are compared as numbers too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    regression: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    numbers: Option<Probabilities>,
     #[serde(default, skip_serializing_if = "Option::is_none", serialize_with = "on_one_line")]
     embedding: Option<Vec<f32>>,
     /// For each sequence, the first 16 hex digits of the SHA-256 of its token ids as little-endian 32-bit integers.
@@ -153,15 +169,16 @@ impl TryFrom<SavedAnswer> for Answer {
             AnswerType::Top => Values::Top(probabilities?),
             AnswerType::Unasked => Values::Unasked,
             AnswerType::Ranking => Values::Scores(saved.scores.ok_or("missing field `scores`")?),
+            AnswerType::Numbers => Values::Numbers(saved.numbers.ok_or("missing field `numbers`")?),
             AnswerType::Embedding => Values::Vector(saved.embedding.ok_or("missing field `embedding`")?.into()),
         };
-        Ok(Self { values, token: saved.token, token_hashes: saved.token_hashes })
+        Ok(Self { values, token: saved.token, token_hashes: saved.token_hashes, is_regression: saved.regression })
     }
 }
 
 impl From<Answer> for SavedAnswer {
-    fn from(Answer { values, token, token_hashes }: Answer) -> Self {
-        let saved = |kind| Self { kind, token, token_hashes, ..Self::default() };
+    fn from(Answer { values, token, token_hashes, is_regression }: Answer) -> Self {
+        let saved = |kind| Self { kind, token, token_hashes, regression: is_regression, ..Self::default() };
         let (kind, probabilities) = match values {
             Values::Distribution(Kind::Choice, named) => (AnswerType::Choice, named),
             Values::Distribution(Kind::Score, named) => (AnswerType::Score, named),
@@ -170,6 +187,7 @@ impl From<Answer> for SavedAnswer {
             Values::Top(named) => (AnswerType::Top, named),
             Values::Unasked => return saved(AnswerType::Unasked),
             Values::Scores(scores) => return Self { scores: Some(scores), ..saved(AnswerType::Ranking) },
+            Values::Numbers(named) => return Self { numbers: Some(named), ..saved(AnswerType::Numbers) },
             Values::Vector(vector) => return Self { embedding: Some(vector.into()), ..saved(AnswerType::Embedding) },
         };
         Self { probabilities: Some(probabilities), ..saved(kind) }
@@ -180,13 +198,31 @@ impl From<Answer> for SavedAnswer {
 pub struct Labelling {
     /// In the model's own order.
     pub names: Vec<String>,
-    /// Apply a sigmoid to each logit instead of a softmax.
-    pub multi_label: bool,
+    pub activation: Activation,
+}
+
+/// What turns a classifier's outputs into its answer.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Activation {
+    #[default]
+    Softmax,
+    Sigmoid,
+    /// A regression model's outputs are its answer.
+    None,
 }
 
 impl Labelling {
     pub fn probabilities(&self, logits: Vec<f64>) -> Vec<f64> {
-        if self.multi_label || logits.len() == 1 { logits.into_iter().map(sigmoid).collect() } else { softmax(logits) }
+        match self.activation {
+            Activation::None => logits,
+            Activation::Softmax if logits.len() > 1 => softmax(logits),
+            Activation::Softmax | Activation::Sigmoid => logits.into_iter().map(sigmoid).collect(),
+        }
+    }
+
+    /// The key of a reply that holds a classifier's values.
+    pub fn reply_key(&self) -> &'static str {
+        if self.activation == Activation::None { "scores" } else { "probabilities" }
     }
 
     pub(super) fn named(&self, logits: Vec<f64>) -> Probabilities {
@@ -195,7 +231,7 @@ impl Labelling {
 
     /// The labels in the order of another program's answer, which is the model's order unless that program sorted them.
     pub fn order_in(answer: &Value) -> Vec<String> {
-        let labels = &answer["probabilities"];
+        let labels = answer.get("probabilities").unwrap_or(&answer["scores"]);
         labels.as_object().or(labels[0].as_object()).into_iter().flat_map(|it| it.keys().cloned()).collect()
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde};
+use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
 use serde::Serialize;
 
@@ -70,6 +70,13 @@ fn environment() -> Environment<'static> {
     environment.add_function("strftime_now", move |format: String| {
         jiff::fmt::strtime::format(format, TODAY).map_err(|error| invalid(error.to_string()))
     });
+    // These type tests answer as Jinja2's do, which follow Python's types.
+    let has_items = |value: &Value| {
+        matches!(value.kind(), ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map)
+    };
+    environment.add_test("iterable", move |value: &Value| has_items(value) || value.kind() == ValueKind::Iterable);
+    environment.add_test("sequence", has_items);
+    environment.add_test("number", |value: &Value| matches!(value.kind(), ValueKind::Number | ValueKind::Bool));
     // Jinja's own filter escapes HTML, and transformers' does not.
     environment.add_filter("tojson", move |value: Value, _: Kwargs| {
         let raw = serde_json::value::to_raw_value(&value).map_err(|error| invalid(error.to_string()))?;

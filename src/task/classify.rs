@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::answer::{Answer, Answers, Reply, Values};
+use super::answer::{Activation, Answer, Answers, Reply, Values};
 use super::definition::{Definition, TEXTS, TextModel, USUAL, not_numbers, read_labels, read_tokens};
 use super::numbers::finite;
 use super::plan::{Plan, Planned};
@@ -42,10 +42,10 @@ fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary
             return Err(format!("the model gave {} logits for {} labels", logits.len(), model.labelling.names.len()));
         }
         let named = model.labelling.named(logits);
-        let values = if model.labelling.multi_label {
-            Values::Independent(named)
-        } else {
-            Values::Distribution(Kind::Choice, named)
+        let values = match model.labelling.activation {
+            Activation::Softmax => Values::Distribution(Kind::Choice, named),
+            Activation::Sigmoid => Values::Independent(named),
+            Activation::None => Values::Numbers(named),
         };
         Ok(answers(values, Some(&rows[0].ids)))
     }))
@@ -58,6 +58,10 @@ fn answers(values: Values, tokens: Option<&[u32]>) -> Answers {
 
 /// A reply does not say whether it is multi-label, so that is inferred from the sum.
 fn read_answer(_: &Request, reply: &Value) -> Option<Reply> {
+    if let (Some(scores @ Value::Object(_)), None) = (reply.get("scores"), reply.get("probabilities")) {
+        let answers = |named| Reply::Answers(answers(Values::Numbers(named), read_tokens(reply).as_deref()));
+        return Some(read_labels(scores).map_or_else(|| not_numbers("scores"), answers));
+    }
     let Some(labels) = read_labels(reply.get("probabilities").filter(|labels| labels.is_object())?) else {
         return Some(not_numbers("probabilities"));
     };

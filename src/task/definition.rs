@@ -125,7 +125,7 @@ pub struct TextModel {
 
 impl Planner for TextModel {
     fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>> {
-        (self.definition.plan)(self, request, vocabulary)
+        (self.definition.plan)(self, &self.preprocessing.apply(request)?, vocabulary)
     }
 
     fn labelling(&self) -> Option<&Labelling> {

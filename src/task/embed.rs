@@ -6,7 +6,7 @@ use super::answer::{Answer, Answers, Reply, Values};
 use super::definition::{Definition, Output, TextModel, USUAL, not_numbers, read_numbers, read_tokens, text_of};
 use super::numbers::{finite, length};
 use super::plan::{Plan, Planned};
-use super::preprocessing::{Preprocessing, value_of};
+use super::preprocessing::{Preprocessing, Source, Sourced, value_of};
 use super::sequence::{Read, token_hash};
 use super::vocabulary::{Text, Vocabulary};
 use super::words::Words;
@@ -39,15 +39,19 @@ pub const DEFINITION: Definition = Definition {
 const SHORTEST: f64 = 1e-12;
 
 fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'a>> {
-    let Preprocessing { prompt, lower_case, pooling, normalize, .. } = &model.preprocessing;
-    let text = value_of(prompt).unwrap_or_default() + &text_of(request)?;
-    let encoded =
-        vocabulary.encode(Text::Single(if value_of(lower_case) == Some(true) { text.to_lowercase() } else { text }))?;
+    let Preprocessing { pooling, normalize, truncate_dim, .. } = &model.preprocessing;
+    let encoded = vocabulary.encode(Text::Single(text_of(request)?))?;
     Ok(Plan::new(
         vec![encoded.into_sequence(value_of(pooling).map_or(Read::Whole, Read::Pooled))?],
         move |rows, numbers| {
-            let scale = if value_of(normalize) == Some(true) { length(&numbers[0]).max(SHORTEST) } else { 1.0 };
-            Ok(answers(finite(&numbers[0])?.into_iter().map(|number| number / scale), Some(&rows[0].ids)))
+            let (whole, kept) = (&numbers[0], value_of(truncate_dim).unwrap_or(usize::MAX).min(numbers[0].len()));
+            // As in sentence-transformers, its module normalizes before the truncation, and the caller's option after it.
+            let scale = match normalize {
+                Some(Sourced { value: true, source: Source::Flag }) => length(&whole[..kept]).max(SHORTEST),
+                Some(Sourced { value: true, .. }) => length(whole).max(SHORTEST),
+                _ => 1.0,
+            };
+            Ok(answers(finite(whole)?.into_iter().take(kept).map(|number| number / scale), Some(&rows[0].ids)))
         },
     ))
 }

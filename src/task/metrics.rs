@@ -92,7 +92,8 @@ fn logit_drift(was: &Answer, now: &Answer) -> Option<f64> {
         Values::Independent(_) => {
             changes(|p| if p < SATURATED { (p / (1.0 - p)).ln() } else { f64::NAN }).map(f64::abs).reduce(f64::max)
         }
+        Values::Scores(_) if now.is_regression => None,
         Values::Scores(_) => changes(|score| score).map(f64::abs).reduce(f64::max),
-        Values::Top(_) | Values::Vector(_) | Values::Unasked => None,
+        Values::Numbers(_) | Values::Top(_) | Values::Vector(_) | Values::Unasked => None,
     }
 }

@@ -24,7 +24,7 @@ mod words;
 
 use std::fmt;
 
-pub use answer::{Answer, Answers, Labelling, Pieces, Probabilities, Reply, Values};
+pub use answer::{Activation, Answer, Answers, Labelling, Pieces, Probabilities, Reply, Values};
 pub use case::{Asking, Case, Json, Kind, NOUL_KEYS, Outline, Question, Refusal, Request};
 pub use chat::ChatTemplate;
 use clap::ValueEnum;

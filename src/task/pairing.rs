@@ -23,9 +23,35 @@ pub struct Pairing<'a> {
     pub levels: Vec<Move<'a>>,
     /// Whether each level is also a prediction, thresholded at 0.5.
     pub levels_decide: bool,
+    /// A regression model's values.
+    pub numbers: Vec<Move<'a>>,
+    /// For a ranking, the documents of the top ten that changed places, from the top down.
+    pub swaps: Option<Vec<Swap>>,
     /// An upper bound on the unmeasured drift of a token that is missing from a top-k list.
     pub hidden: f64,
     pub figures: Figures,
+}
+
+/// A document that is now ranked below one that it was above.
+pub struct Swap {
+    pub fallen: usize,
+    pub risen: usize,
+    /// The rank that the first had, from 1.
+    pub rank: usize,
+    /// Its lead in the reference, in logits.
+    pub gap: f64,
+}
+
+/// A client reads this many of a ranking's documents.
+const TOP_RANKS: usize = 10;
+/// Past this logit, a sigmoid in float64 no longer tells it.
+const SATURATED: f64 = 30.0;
+
+impl Move<'_> {
+    /// The change, relative to the reference's value where that is above 1. A probability's is absolute.
+    pub fn size(&self) -> f64 {
+        (self.was - self.now).abs() / self.was.abs().max(1.0)
+    }
 }
 
 /// A candidate for an embedding's nearest neighbour: its case id, vector and norm.
@@ -33,9 +59,10 @@ type Neighbour<'a> = (&'a str, &'a [f32], f64);
 
 impl<'a> Pairing<'a> {
     /// `None` if the two answers differ in kind or shape.
-    fn of(was: &'a Values, now: &'a Values, neighbours: impl Iterator<Item = Neighbour<'a>>) -> Option<Self> {
+    fn of(was: &'a Answer, now: &'a Answer, neighbours: impl Iterator<Item = Neighbour<'a>>) -> Option<Self> {
         use Values::*;
-        let pairing = match (was, now) {
+        let is_regression = was.is_regression || now.is_regression;
+        let pairing = match (&was.values, &now.values) {
             (Distribution(kind, was), Distribution(other, now)) if kind == other => {
                 Self { rivals: by_position(was, now)?, ..Self::default() }
             }
@@ -47,22 +74,36 @@ impl<'a> Pairing<'a> {
                 let options = by_position(was, now)?;
                 Self { rivals: options.clone(), levels: options, levels_decide: true, ..Self::default() }
             }
-            (Scores(was), Scores(now)) if was.len() == now.len() => of_scores(was, now),
+            (Scores(was), Scores(now)) if was.len() == now.len() => of_scores(was, now, is_regression),
+            (Numbers(was), Numbers(now)) => Self { numbers: by_position(was, now)?, ..Self::default() },
+            // Release 1f3c0be recorded a regression model through a sigmoid or a softmax.
+            (Independent(was), Numbers(now)) => {
+                let as_logit = |option: Move<'a>| Move {
+                    was: (option.was / (1.0 - option.was)).ln().clamp(-SATURATED, SATURATED),
+                    now: option.now.clamp(-SATURATED, SATURATED),
+                    ..option
+                };
+                Self { numbers: by_position(was, now)?.into_iter().map(as_logit).collect(), ..Self::default() }
+            }
+            (Distribution(_, was), Numbers(now)) => {
+                let now = now.keys().cloned().zip(softmax(now.values().copied().collect())).collect();
+                Self { rivals: by_position(was, &now)?, ..Self::default() }
+            }
             (Top(was), Top(now)) => of_top_lists(was, now),
             (Vector(was), Vector(now)) if was.len() == now.len() => return Some(of_vectors(was, now, neighbours)),
             _ => return None,
         };
-        let drift = pairing.moves().map(|option| (option.was - option.now).abs()).max_by(f64::total_cmp)?;
+        let drift = pairing.moves().map(Move::size).max_by(f64::total_cmp)?;
         Some(Self { drift, ..pairing })
     }
 
     pub fn moves(&self) -> impl Iterator<Item = &Move<'a>> {
-        self.levels.iter().chain(&self.rivals)
+        self.numbers.iter().chain(&self.levels).chain(&self.rivals)
     }
 
     /// The values that a caller would compare with a threshold.
     pub fn gauged(&self) -> &[Move<'a>] {
-        if self.levels.is_empty() { &self.rivals } else { &self.levels }
+        [&self.levels, &self.rivals].into_iter().find(|moves| !moves.is_empty()).unwrap_or(&self.numbers)
     }
 
     /// The top option in the reference and in the run. The first one wins a tie.
@@ -80,6 +121,9 @@ impl<'a> Pairing<'a> {
 
     /// The prediction in the reference and in the run.
     pub fn decisions(&self) -> (String, String) {
+        if let Some([swap, ..]) = self.swaps.as_deref() {
+            return (swap.fallen.to_string(), swap.risen.to_string());
+        }
         let holding = |value: fn(&Move) -> f64| {
             let labels: Vec<&str> = self.sides().iter().filter(|it| value(it) >= 0.5).map(|it| &*it.name).collect();
             format!("[{}]", labels.join(", "))
@@ -108,18 +152,35 @@ fn by_position<'a>(was: &'a Probabilities, now: &Probabilities) -> Option<Vec<Mo
     was.keys().eq(now.keys()).then(|| options.collect())
 }
 
-fn of_scores<'a>(was: &[f64], now: &[f64]) -> Pairing<'a> {
+fn of_scores<'a>(was: &[f64], now: &[f64], is_regression: bool) -> Pairing<'a> {
     let through = |squash: fn(&[f64]) -> Vec<f64>| {
         let pairs = squash(was).into_iter().zip(squash(now)).enumerate();
         pairs.map(|(document, (was, now))| Move { name: document.to_string().into(), was, now }).collect()
     };
     let ranks_changed = ranking(was).into_iter().zip(ranking(now)).filter(|(was, now)| was != now).count();
     Pairing {
+        numbers: if is_regression { through(<[f64]>::to_vec) } else { Vec::new() },
+        swaps: Some(swaps(was, now)),
         rivals: through(|scores| softmax(scores.to_vec())),
         levels: through(|scores| scores.iter().copied().map(sigmoid).collect()),
         figures: Figures { ranks_changed: Some(ranks_changed), ..Figures::default() },
         ..Pairing::default()
     }
+}
+
+/// Pairs that changed order, of which the fallen document was in the top ten or the risen one now is.
+fn swaps(was: &[f64], now: &[f64]) -> Vec<Swap> {
+    let (before, after) = (ranking(was), ranking(now));
+    let mut rank_now = vec![0; now.len()];
+    after.iter().enumerate().for_each(|(rank, &document)| rank_now[document] = rank);
+    let mut swaps = Vec::new();
+    for (rank, &fallen) in before.iter().enumerate() {
+        let above = &after[..if rank < TOP_RANKS { rank_now[fallen] } else { rank_now[fallen].min(TOP_RANKS) }];
+        let risen =
+            above.iter().filter(|&&other| was[other] < was[fallen] || (was[other] == was[fallen] && other > fallen));
+        swaps.extend(risen.map(|&risen| Swap { fallen, risen, rank: rank + 1, gap: was[fallen] - was[risen] }));
+    }
+    swaps
 }
 
 /// A token that is missing from one list gets that list's lowest probability, or its own if that is lower.
@@ -200,6 +261,6 @@ impl Neighbours {
     /// Pairs two answers to `case`, which is excluded from its own neighbours.
     pub fn pair<'a>(&'a self, case: &str, was: &'a Answer, now: &'a Answer) -> Option<Pairing<'a>> {
         let others = self.0.iter().filter(|(id, ..)| id != case);
-        Pairing::of(&was.values, &now.values, others.map(|(id, vector, length)| -> Neighbour { (id, vector, *length) }))
+        Pairing::of(was, now, others.map(|(id, vector, length)| -> Neighbour { (id, vector, *length) }))
     }
 }

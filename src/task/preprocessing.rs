@@ -2,9 +2,12 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use super::Pooling;
+use super::case::Request;
 use crate::settings::Assignments;
+use crate::util::Result;
 
 /// Saved in the run, and used by every runner. A field is absent if it does not apply or is not specified anywhere.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -24,6 +27,15 @@ pub struct Preprocessing {
     pub lower_case: Option<Sourced<bool>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chat_template_sha256: Option<Sourced<String>>,
+    /// A GGUF reranker's prompt, with `{query}` and `{document}` in it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pair_template: Option<Sourced<String>>,
+    /// An embedding keeps only this many of its first values.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub truncate_dim: Option<Sourced<usize>>,
+    /// What a client's library applies to the logits. It is compared with the reference's by name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub activation: Option<Sourced<String>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -58,6 +70,42 @@ pub fn value_of<T: Clone>(part: &Option<Sourced<T>>) -> Option<T> {
 }
 
 impl Preprocessing {
+    /// The request with the prompt before its first text, and in lower case if that is asked for.
+    pub fn apply(&self, request: &Request) -> Result<Request> {
+        if self.prompt.is_none() && self.lower_case.is_none() {
+            return Ok(request.clone());
+        }
+        let mut members: Map<String, Value> = request.parse()?;
+        for (key, value) in &mut members {
+            let prompt = value_of(&self.prompt).filter(|_| key == "text" || key == "query").unwrap_or_default();
+            let texts = if let Value::Array(texts) = value { &mut texts[..] } else { std::slice::from_mut(value) };
+            for text in texts {
+                if let Value::String(text) = text {
+                    text.insert_str(0, &prompt);
+                    if self.lower_case.is_some() {
+                        *text = text.to_lowercase();
+                    }
+                }
+            }
+        }
+        Request::of(&members)
+    }
+
+    /// The steps that were taken from the reference, for "serve with". No file makes the server take them.
+    pub fn left_to_clients(&self) -> impl Iterator<Item = String> + use<> {
+        fn inherited<T>(part: &Option<Sourced<T>>) -> Option<&T> {
+            part.as_ref().filter(|part| part.source == Source::Reference).map(|part| &part.value)
+        }
+        let steps = [
+            inherited(&self.prompt).map(|prompt| format!("clients put {prompt:?} before each text")),
+            inherited(&self.lower_case).map(|_| "clients send texts in lower case".to_owned()),
+            inherited(&self.max_length).map(|length| format!("clients truncate texts to {length} tokens")),
+            inherited(&self.truncate_dim)
+                .map(|length| format!("clients keep the first {length} values of each embedding")),
+        ];
+        steps.into_iter().flatten()
+    }
+
     /// Reads the settings from the provenance that a command reports.
     pub fn claimed(provenance: &Assignments) -> Self {
         let max_length = provenance.get("max length").and_then(|length| length.parse().ok());

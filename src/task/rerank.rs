@@ -3,10 +3,11 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::answer::{Answer, Answers, Reply, Values};
+use super::answer::{Activation, Answer, Answers, Reply, Values};
 use super::definition::{Definition, Output, Parts, TextModel, USUAL, not_numbers, read_numbers};
 use super::numbers::finite;
 use super::plan::{Plan, Planned};
+use super::preprocessing::value_of;
 use super::sequence::{Read, Sequence};
 use super::vocabulary::{Text, Vocabulary};
 use super::words::Words;
@@ -27,7 +28,7 @@ pub const DEFINITION: Definition = Definition {
     recognize_fault,
     words: Words {
         unit: "ranking",
-        prediction: "top document",
+        prediction: "top-10 order",
         option: "document",
         mark: "the sigmoid of each document's score",
         changes_title: "Rankings that changed, best document first",
@@ -54,15 +55,21 @@ impl Search {
     }
 }
 
-fn plan<'a>(_: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'a>> {
+fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'a>> {
     let Search { query, documents } = Search::of(request)?;
-    let row = |document| Ok(vocabulary.encode(Text::Pair(query.clone(), document))?.into_sequence(Read::Whole)?);
+    let pair = |document| match value_of(&model.preprocessing.pair_template) {
+        Some(template) => Text::Templated { template, query: query.clone(), document },
+        None => Text::Pair(query.clone(), document),
+    };
+    let row = |document| Ok(vocabulary.encode(pair(document))?.into_sequence(Read::Whole)?);
     Ok(Plan::new(documents.into_iter().map(row).collect::<Planned<_>>()?, |rows, numbers| {
         let scores = finite(&numbers.concat())?;
         if scores.len() != rows.len() {
             return Err(format!("the model gave {} logits for one document", numbers[0].len()));
         }
-        Ok(answers(scores, rows.iter().map(Sequence::token_hash).collect()))
+        let mut answers = answers(scores, rows.iter().map(Sequence::token_hash).collect());
+        answers[0].is_regression = model.labelling.activation == Activation::None;
+        Ok(answers)
     }))
 }
 

@@ -1,8 +1,11 @@
 //! Loading and using a tokenizer.json.
 
+use std::collections::HashMap;
 use std::str::FromStr;
 
-use tokenizers::{Encoding, PostProcessor, Tokenizer, TruncationDirection};
+use serde_json::{Value, json};
+use tokenizers::normalizers::Lowercase;
+use tokenizers::{AddedToken, Encoding, ModelWrapper, PostProcessor, Tokenizer, TruncationDirection, normalizers};
 
 use super::{Encoded, Text, Vocabulary, kept_lengths};
 use crate::util::{Failure, Result, private};
@@ -16,20 +19,76 @@ fn failed(error: tokenizers::Error) -> Failure {
 }
 
 /// Applies no padding, truncation or special tokens (section 5.1 of the NoulXP specification).
-pub struct Tokens(Tokenizer);
+pub struct Tokens {
+    tokenizer: Tokenizer,
+    /// What the file asked for. transformers takes it as its default.
+    pub truncates_left: bool,
+}
+
+/// The parts of a tokenizer.json that other files may contradict.
+pub struct TokenizerShape {
+    pub normalizer: Value,
+    pub pre_tokenizer: Value,
+    /// The special tokens that go before and after a text.
+    pub opening: Option<String>,
+    pub closing: Option<String>,
+    /// WordPiece only.
+    pub unknown: Option<String>,
+}
 
 impl Tokens {
     pub fn parse(json: &str) -> Result<Self> {
         // The library panics on some malformed fields.
         let parsed = std::panic::catch_unwind(|| Tokenizer::from_str(json)).unwrap_or(Err("a field is corrupt".into()));
         let mut tokenizer = parsed.map_err(|error| malformed(format!("not a valid tokenizer: {error}")))?;
+        let truncates_left = tokenizer.get_truncation().is_some_and(|it| it.direction == TruncationDirection::Left);
         // Saved tokenizers often enable padding and truncation, which would silently change every sequence.
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| malformed(error.to_string()))?;
-        Ok(Self(tokenizer))
+        Ok(Self { tokenizer, truncates_left })
+    }
+
+    pub fn shape(&self) -> Result<TokenizerShape> {
+        let (plain, whole) = (self.encode("a")?, self.tokenizer.encode_fast("a", true).map_err(failed)?);
+        let added = |id: Option<&u32>, plain: Option<&u32>| self.token(*id.filter(|_| id != plain)?);
+        let unknown = if let ModelWrapper::WordPiece(model) = self.tokenizer.get_model() {
+            Some(model.unk_token.clone())
+        } else {
+            None
+        };
+        Ok(TokenizerShape {
+            normalizer: json!(self.tokenizer.get_normalizer()),
+            pre_tokenizer: json!(self.tokenizer.get_pre_tokenizer()),
+            opening: added(whole.get_ids().first(), plain.first()),
+            closing: added(whole.get_ids().last(), plain.last()),
+            unknown,
+        })
+    }
+
+    /// The tokens that are matched before the text is split, by their text.
+    pub fn added(&self) -> HashMap<String, AddedToken> {
+        self.tokenizer.get_added_tokens_decoder().into_iter().map(|(_, token)| (token.content.clone(), token)).collect()
+    }
+
+    pub fn add(&mut self, tokens: Vec<AddedToken>) -> Result<()> {
+        if tokens.is_empty() {
+            return Ok(());
+        }
+        self.tokenizer.add_tokens(tokens).map(drop).map_err(failed)
+    }
+
+    /// As sentence-transformers does it, which leaves the special tokens in a text as they are.
+    pub fn lower_case(&mut self) -> Result<()> {
+        let steps = [Lowercase.into()].into_iter().chain(self.tokenizer.get_normalizer().cloned());
+        self.tokenizer.with_normalizer(Some(normalizers::Sequence::new(steps.collect()))).map(drop).map_err(failed)
+    }
+
+    /// Whether a special token's text, inside a request, is tokenized like any other text.
+    pub fn split_special_tokens(&mut self, split: bool) {
+        self.tokenizer.set_encode_special_tokens(split);
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.0.encode_fast(text, false).map_err(failed)?.get_ids().to_vec())
+        Ok(self.tokenizer.encode_fast(text, false).map_err(failed)?.get_ids().to_vec())
     }
 
     /// The first `most` tokens of `text`.
@@ -43,7 +102,8 @@ impl Tokens {
         const MARGIN: usize = 4096;
         let mut bytes = most.saturating_add(MARGIN).saturating_mul(8);
         loop {
-            let encoding = self.0.encode_fast(&text[..text.floor_char_boundary(bytes)], false).map_err(failed)?;
+            let encoding =
+                self.tokenizer.encode_fast(&text[..text.floor_char_boundary(bytes)], false).map_err(failed)?;
             if bytes >= text.len() || encoding.len() > most + MARGIN {
                 return Ok(encoding);
             }
@@ -52,11 +112,11 @@ impl Tokens {
     }
 
     pub fn token(&self, id: u32) -> Option<String> {
-        self.0.id_to_token(id)
+        self.tokenizer.id_to_token(id)
     }
 
     pub(super) fn id(&self, token: &str) -> Result<u32> {
-        self.0.token_to_id(token).ok_or_else(|| malformed(format!("the tokenizer has no token '{token}'")))
+        self.tokenizer.token_to_id(token).ok_or_else(|| malformed(format!("the tokenizer has no token '{token}'")))
     }
 
     /// The token id of each label. Each label must be a single, distinct token.
@@ -94,15 +154,15 @@ impl TextTokenizer {
     }
 
     fn special_tokens(&self, is_pair: bool) -> usize {
-        self.tokens.0.get_post_processor().map_or(0, |processor| processor.added_tokens(is_pair))
+        self.tokens.tokenizer.get_post_processor().map_or(0, |processor| processor.added_tokens(is_pair))
     }
 
     pub fn id(&self, token: &str) -> Option<u32> {
-        self.tokens.0.token_to_id(token)
+        self.tokens.tokenizer.token_to_id(token)
     }
 
     pub fn size(&self) -> usize {
-        self.tokens.0.get_vocab_size(true)
+        self.tokens.tokenizer.get_vocab_size(true)
     }
 }
 
@@ -112,11 +172,12 @@ impl Vocabulary for TextTokenizer {
             Text::Single(text) => (text, None, true),
             Text::Pair(first, second) => (first, Some(second), true),
             Text::Prompt(text) => (text, None, false),
+            Text::Templated { .. } => unreachable!("only a GGUF has a rerank template"),
         };
         let tokenize = |text: &str, type_id: u32| {
             let mut encoding = match self.direction {
                 TruncationDirection::Right => self.tokens.encode_enough(text, self.max_length)?,
-                TruncationDirection::Left => self.tokens.0.encode_fast(text, false).map_err(failed)?,
+                TruncationDirection::Left => self.tokens.tokenizer.encode_fast(text, false).map_err(failed)?,
             };
             encoding.set_type_ids(vec![type_id; encoding.len()]);
             Ok::<_, Failure>(encoding)
@@ -129,7 +190,7 @@ impl Vocabulary for TextTokenizer {
             // The rest is kept as overflow, and a pair would get every combination of it.
             encoding.take_overflowing();
         }
-        let encoding = self.tokens.0.post_process(first, second, special).map_err(failed)?;
+        let encoding = self.tokens.tokenizer.post_process(first, second, special).map_err(failed)?;
         let type_ids = if self.has_type_ids { encoding.get_type_ids().to_vec() } else { Vec::new() };
         Ok(Encoded { ids: encoding.get_ids().to_vec(), type_ids })
     }
@@ -137,7 +198,7 @@ impl Vocabulary for TextTokenizer {
     /// Detokenizing drops the space before a text's first token, so each token is decoded after another one.
     fn pieces(&self, ids: &[u32]) -> Result<Vec<String>> {
         let (before, decode) =
-            (self.tokens.encode("a")?, |ids: &[u32]| self.tokens.0.decode(ids, false).map_err(failed));
+            (self.tokens.encode("a")?, |ids: &[u32]| self.tokens.tokenizer.decode(ids, false).map_err(failed));
         let start = decode(&before)?;
         let piece = |&id: &u32| {
             let text = decode(&[&before[..], &[id]].concat())?;

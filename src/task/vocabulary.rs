@@ -10,6 +10,12 @@ pub enum Text {
     /// The model's special tokens go around it.
     Single(String),
     Pair(String, String),
+    /// A pair inside a GGUF's rerank template, which has the special tokens.
+    Templated {
+        template: String,
+        query: String,
+        document: String,
+    },
     /// A chat template has written the special tokens already.
     Prompt(String),
 }

@@ -1,14 +1,17 @@
 //! Reading users' files and folders, hashing them, and writing ours atomically.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use atomic_write_file::AtomicWriteFile;
+use fancy_regex::{Captures, Regex};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -291,4 +294,11 @@ impl Visited {
 pub fn lock(path: &Path) -> Option<File> {
     let folder = File::open(make_folder_for(&link_target(path)).ok()?).ok()?;
     folder.lock().ok().map(|()| folder)
+}
+
+/// Python writes `NaN` and `Infinity`, which are not JSON. This replaces them with null, except inside strings.
+pub fn without_python_floats(text: &str) -> Cow<'_, str> {
+    static TOKEN: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#"("(?:[^"\\]|\\.)*")|-?Infinity|NaN"#).expect("the pattern is valid"));
+    TOKEN.replace_all(text, |found: &Captures<str>| found.get(1).map_or("null", |string| string.as_str()).to_owned())
 }

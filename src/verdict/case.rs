@@ -48,9 +48,12 @@ pub struct QuestionVerdict {
     pub option: String,
     pub expected: f64,
     pub observed: f64,
-    /// Whether that option competes for the prediction (a softmax) rather than standing alone (a sigmoid).
+    /// Which of the option's values those are, where it has several.
     #[serde(skip)]
-    pub moved_rival: bool,
+    pub moved_as: &'static str,
+    /// In a ranking, the rank of `expected_argmax`, which `observed_argmax` has overtaken.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rank: Option<usize>,
     /// The observed prediction's lead over the next option.
     pub margin: f64,
     pub crossed: Vec<Crossing>,
@@ -75,8 +78,12 @@ impl QuestionVerdict {
 
     /// `flipped` is the task's word for a flip, and `name` gives an option's readable name.
     pub fn why(&self, flipped: &str, name: impl Fn(&str) -> String) -> String {
-        let flip = (!self.argmax_ok)
-            .then(|| format!("{flipped} from {} to {}", name(&self.expected_argmax), name(&self.observed_argmax)));
+        let flip = (!self.argmax_ok).then(|| {
+            match ([&self.expected_argmax, &self.observed_argmax].map(|it| name(it)), self.rank) {
+                ([was, now], Some(rank)) => format!("{now} overtook {was}, which had rank {rank}"),
+                ([was, now], None) => format!("{flipped} from {was} to {now}"),
+            }
+        });
         let crossings =
             self.crossed.iter().map(|crossing| format!("{} crossed {}", name(&crossing.option), crossing.threshold));
         let others = [(self.over_tolerance, "over tolerance"), (self.tokens_differ, "tokenized differently")];
@@ -192,13 +199,23 @@ impl<'a> Rules<'a> {
         observed: &Answer,
     ) -> Option<QuestionVerdict> {
         let pairing = self.neighbours.pair(question_ref.case, expected, observed)?;
-        let size = |option: &Move| (option.was - option.now).abs();
+
         let moves = pairing.moves().enumerate();
         let (place, moved) =
-            moves.reduce(|most, next| if size(next.1) > size(most.1) + 1e-12 { next } else { most }).unzip();
-        let (expected_argmax, observed_argmax) = pairing.decisions();
-        let argmax_ok = pairing.winners().is_none_or(|(was, now)| was.name == now.name || self.is_a_tie(was, now))
-            && !pairing.sides().iter().any(|level| self.crosses(level, 0.5));
+            moves.reduce(|most, next| if next.1.size() > most.1.size() + 1e-12 { next } else { most }).unzip();
+        // A ranking's ties are judged on its logits: far down the list, any two probabilities are close.
+        let swap = pairing
+            .swaps
+            .iter()
+            .flatten()
+            .find(|swap| swap.gap > self.policy.tie_margin || self.policy.tie_margin == 0.0);
+        let (expected_argmax, observed_argmax) =
+            swap.map_or_else(|| pairing.decisions(), |swap| (swap.fallen.to_string(), swap.risen.to_string()));
+        let keeps_winner = match pairing.swaps {
+            Some(_) => swap.is_none(),
+            None => pairing.winners().is_none_or(|(was, now)| was.name == now.name || self.is_a_tie(was, now)),
+        };
+        let argmax_ok = keeps_winner && !pairing.sides().iter().any(|level| self.crosses(level, 0.5));
         let crossed = pairing.gauged().iter().flat_map(|option| {
             let thresholds =
                 self.policy.thresholds_for(question_ref, &option.name).filter(|&at| self.crosses(option, at));
@@ -219,7 +236,12 @@ impl<'a> Rules<'a> {
             option: moved.map(|option| option.name.to_string()).unwrap_or_default(),
             expected: moved.map_or(0.0, |option| option.was),
             observed: moved.map_or(0.0, |option| option.now),
-            moved_rival: place >= Some(pairing.levels.len()),
+            rank: swap.map(|swap| swap.rank),
+            moved_as: match place.unwrap_or(0).checked_sub(pairing.numbers.len()) {
+                None => "score",
+                Some(place) if place < pairing.levels.len() => "sigmoid",
+                Some(_) => "softmax",
+            },
             margin: pairing.margin(),
             crossed,
             tokens_differ: both_hashed && expected.token_hashes != observed.token_hashes,

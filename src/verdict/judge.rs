@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::budget::failed_tags;
 use super::case::Rounding;
+use super::changed_files::{ChangedFile, changed_files};
 use super::claims::contradiction;
 use super::coverage::Coverage;
 use super::notes::{notes, warnings};
@@ -15,7 +16,7 @@ use super::reference::{Origin, Reference, ReferenceKind};
 use super::scores::{Scores, different_requests};
 use super::summary;
 use crate::run::{Agreement, CaveatKind, Caveats, Effect, Refusals, Run, TargetKind};
-use crate::task::Words;
+use crate::task::{Words, value_of};
 use crate::util::{Failure, Outcome, ProblemKind, count, scientific};
 
 #[derive(Clone, Serialize)]
@@ -36,6 +37,8 @@ pub struct Verdict {
     /// What a reader needs to know to interpret the numbers.
     pub notes: Vec<String>,
     pub reference: Option<Origin>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub changed_files: Vec<ChangedFile>,
     /// The caveats of the run, the reference and the policy.
     #[serde(skip)]
     pub caveats: Caveats,
@@ -127,6 +130,7 @@ fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
         warnings: warnings(run, reference),
         notes: notes(run, reference, &scores, policy),
         reference: reference.map(|reference| reference.origin.clone()),
+        changed_files: reference.map(|it| changed_files(&it.run.package, &run.package)).unwrap_or_default(),
         caveats,
         invariance,
         scores,
@@ -142,9 +146,18 @@ fn score(run: &Run, reference: Option<&Reference>, policy: &Policy) -> (Scores, 
         (None, None) => (Scores::default(), Vec::new()),
         (None, Some(reference)) => match different_requests(run, &reference.run) {
             Some(failure) => (Scores::none(&reference.run), vec![failure.of_kind(ProblemKind::OtherRequests)]),
-            None => (Scores::of(run, reference, policy), Vec::new()),
+            None => (Scores::of(run, reference, policy), Vec::from_iter(other_activation(run, &reference.run))),
         },
     }
+}
+
+/// The answers are compared before this step, so they cannot show that a client's scores have changed.
+fn other_activation(run: &Run, reference: &Run) -> Option<Failure> {
+    let (now, before) = (value_of(&run.preprocessing.activation)?, value_of(&reference.preprocessing.activation)?);
+    let message =
+        format!("the model's files now turn logits into scores with {now}, but the reference's used {before}");
+    let next = "restore activation_fn and problem_type, or accept the change with `driftgate renew`";
+    (now != before).then(|| Failure::new(Outcome::Differs, message, next))
 }
 
 fn judge_effects(run: &Run, policy: &Policy) -> Vec<JudgedEffect> {

@@ -3,6 +3,7 @@
 mod between;
 mod budget;
 mod case;
+mod changed_files;
 mod claims;
 mod coverage;
 mod drift;
@@ -18,6 +19,7 @@ mod thresholds;
 pub use between::{changed, differences, distance};
 pub use budget::Budget;
 pub use case::{CaseVerdict, QuestionVerdict, Rounding, Rules};
+pub use changed_files::changed_files;
 pub use drift::{Drift, Group, NearFlip};
 pub use judge::{JudgedEffect, JudgedRun, Verdict};
 pub use notes::truncated_texts;

@@ -1,6 +1,7 @@
 //! What a reader needs to know to interpret the numbers. None of it changes the outcome.
 
 use super::case::CaseVerdict;
+use super::changed_files::changed_files;
 use super::policy::Policy;
 use super::reference::Reference;
 use super::scores::Scores;
@@ -10,7 +11,7 @@ use crate::util::{count, some_of};
 
 pub fn warnings(run: &Run, reference: Option<&Reference>) -> Vec<String> {
     let log = run.runtime.log.iter().flat_map(|log| log.lines()).map(|line| format!("the command's stderr: {line}"));
-    reference.into_iter().flat_map(Reference::warnings).chain(log).collect()
+    reference.into_iter().flat_map(Reference::warnings).chain(run.package.contradictions()).chain(log).collect()
 }
 
 pub fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores, policy: &Policy) -> Vec<String> {
@@ -21,8 +22,14 @@ pub fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores, policy: 
     let Some(reference) = reference else { return Vec::new() };
     let mut notes = Vec::new();
 
-    if reference.has_other_weights(run) {
-        notes.push("the weights differ from those that the reference was recorded with".into());
+    let changed = changed_files(&reference.run.package, &run.package);
+    if !changed.is_empty() {
+        let weights = if reference.has_other_weights(run) {
+            "the weights differ from those that the reference was recorded with"
+        } else {
+            "the files differ from the reference's"
+        };
+        notes.push(format!("{weights}: {}", some_of(&changed, usize::MAX)));
     }
     notes.extend(truncated_texts(run, scores));
     if !scores.failures.is_empty() {

@@ -37,6 +37,7 @@ fn lost_lower_casing() {
     for name in ["embed", "classify", "rerank", "tag"] {
         let folder = Folder::copy_of(model(name));
         folder.edit("tokenizer.json", |tokenizer| tokenizer["normalizer"]["lowercase"] = false.into());
+        folder.edit("tokenizer_config.json", |config| config["do_lower_case"] = false.into());
         check(&folder, name).args(&["--tag", "case"]).exits(1);
         let (kind, evidence) = causes(&folder, name);
         assert!(kind == "tokens" && evidence.contains("tokenizer file"), "{name}: {evidence}");

@@ -119,5 +119,5 @@ fn a_tag_that_fails_whole_inside_the_budget_is_named() {
     let moved =
         |which: &str| answering(&reference, &format!("same + 0.1 * (n in {which})")).args(&["--quantile", "0.9"]);
     moved("(0, 1)").exits(0).says("all 2 cases tagged lang:de fail");
-    moved("(1, 2)").exits(0).never_says("tagged");
+    moved("(1, 2)").exits(0).never_says("cases tagged");
 }

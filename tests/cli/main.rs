@@ -19,6 +19,7 @@ mod leftovers;
 mod libraries;
 mod mock_server;
 mod mocked_servers;
+mod model_files;
 mod model_servers;
 mod openjevx;
 mod outputs;

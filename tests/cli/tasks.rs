@@ -149,7 +149,7 @@ fn redaction_hides_the_text_and_its_token_ids_and_still_compares() {
         let first_token = |file| read_json(file)["results"][2]["answers"]["0"]["token"].as_u64();
         assert!(first_token(&open).is_none() || first_token(&open) != first_token(&hidden));
         gate!("diff", open, hidden).exits(0);
-        gate!("check", model, "--reference", hidden).exits(4).says("--requests");
+        gate!("check", model, "--reference", hidden).exits(0);
         gate!("check", model, "--reference", hidden, "--requests", open, "--tolerance", "1e-5").exits(0);
     }
     let (folder, changed) = (Folder::new(), changed_gguf("changed-tensor"));

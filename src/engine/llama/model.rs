@@ -15,7 +15,7 @@ use super::upcast::upcast;
 use crate::engine::backend::Progress;
 use crate::engine::protocol::GgufFile;
 use crate::engine::system::c_path;
-use crate::task::{Text, kept_lengths, piece_text, truncate};
+use crate::task::{Text, kept_lengths, piece_bytes, piece_text, truncate};
 use crate::util::Failure;
 
 /// Never freed: it lives as long as the worker.
@@ -140,10 +140,39 @@ impl Vocabulary {
     pub fn encode(self, text: &Text, max_length: usize) -> Result<Vec<u32>> {
         let ids = match text {
             Text::Prompt(prompt) => return Ok(self.tokenize(prompt, false)?.into_iter().take(max_length).collect()),
+            Text::Templated { template, query, document } => {
+                return self.templated(template, [query, document], max_length);
+            }
             Text::Single(text) => self.tokenize(text, true)?,
             Text::Pair(first, second) => self.pair(first, second, max_length)?,
         };
         truncate(ids, max_length, |text, special| self.tokenize(text, special))
+    }
+
+    /// Fills in the template as llama-server does. If it is too long, the texts are truncated, and not the template.
+    fn templated(self, template: &str, texts: [&str; 2], max_length: usize) -> Result<Vec<u32>> {
+        let fill = |[query, document]: [&str; 2]| {
+            let parts = template.split("{query}").map(|part| part.replace("{document}", document));
+            self.tokenize(&Vec::from_iter(parts).join(query), false)
+        };
+        let mut ids = fill(texts)?;
+        if ids.len() > max_length {
+            let whole = [self.tokenize(texts[0], false)?, self.tokenize(texts[1], false)?];
+            let around = fill(["a", "a"])?.len().saturating_sub(2 * self.tokenize("a", false)?.len());
+            let kept = kept_lengths(whole.each_ref().map(Vec::len), max_length.saturating_sub(around));
+            let start = |side: usize| {
+                let bytes =
+                    Vec::from_iter(whole[side][..kept[side]].iter().flat_map(|&id| piece_bytes(&self.piece(id))));
+                if kept[side] == whole[side].len() {
+                    texts[side].to_owned()
+                } else {
+                    String::from_utf8_lossy(&bytes).into_owned()
+                }
+            };
+            ids = fill([&start(0), &start(1)])?;
+            ids.truncate(max_length);
+        }
+        Ok(ids)
     }
 
     fn pair(self, first: &str, second: &str, max_length: usize) -> Result<Vec<u32>> {

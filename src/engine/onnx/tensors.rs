@@ -38,6 +38,7 @@ fn input(port: &Port, feed: Feed, pass: &[Sequence], (tokens, options): Shape, p
         Feed::MarkerMask => grid(options, &|seq, index| (index < seq.markers().len()).into()),
         Feed::QuestionType => (vec![pass.len()], pass.iter().map(question_type).collect()),
         Feed::UsesCache => (vec![1; port.dimensions.len()], vec![0]),
+        Feed::LogitsToKeep => (vec![1; port.dimensions.len()], vec![tokens as i64]),
         Feed::EmptyCache => {
             let length = |axis| port.fixed_length(axis).unwrap_or(if axis == 0 { pass.len() } else { 0 });
             let shape: Vec<usize> = (0..port.dimensions.len()).map(length).collect();

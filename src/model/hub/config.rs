@@ -1,9 +1,9 @@
-//! The transformers library's config.json and tokenizer_config.json.
+//! The transformers library's config.json.
 
 use std::collections::{BTreeMap, HashSet};
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::model::detection::Stated;
 use crate::task::Task;
@@ -22,14 +22,13 @@ const ROBERTA_FAMILY: [&str; 10] = [
     "ibert",
     "luke",
 ];
-/// A tokenizer with no limit has a `model_max_length` of 1e30.
-const NO_LIMIT: f64 = 1e9;
 
 #[derive(Deserialize)]
 pub struct Config {
     architectures: Option<Vec<String>>,
     #[serde(default)]
-    model_type: String,
+    pub model_type: String,
+    pub tokenizer_class: Option<String>,
     id2label: Option<BTreeMap<usize, String>>,
     num_labels: Option<u16>,
     problem_type: Option<String>,
@@ -38,6 +37,8 @@ pub struct Config {
     pad_token_id: Option<i64>,
     pub type_vocab_size: Option<u32>,
     pub vocab_size: Option<usize>,
+    #[serde(flatten)]
+    others: Map<String, Value>,
 }
 
 impl Config {
@@ -50,8 +51,8 @@ impl Config {
         let is_classifier = name.ends_with("ForSequenceClassification");
         let (task, detail) = match name {
             _ if is_classifier && self.label_count() == 1 => (Task::Rerank, ", with one label"),
-            _ if self.problem_type.as_deref() == Some("regression") => return None,
             _ if is_classifier => (Task::Classify, ""),
+            _ if self.is_regression() => return None,
             _ if name.ends_with("ForTokenClassification") => (Task::Tag, ""),
             _ if name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel") => (Task::NextToken, ""),
             _ => return None,
@@ -89,47 +90,44 @@ impl Config {
         if ROBERTA_FAMILY.contains(&self.model_type.as_str()) { self.pad_id().unwrap_or(1) as usize + 1 } else { 0 }
     }
 
+    fn key(&self, name: &str) -> &Value {
+        self.others.get(name).unwrap_or(&Value::Null)
+    }
+
+    /// A table of learned positions ends. Rotary and relative positions go on, however well the model copes.
+    pub fn has_learned_positions(&self) -> bool {
+        let is_set = |value: &Value| !value.is_null() && *value != false && value.as_f64() != Some(0.0);
+        let is_rotary = self.others.iter().any(|(key, it)| {
+            (key.contains("rope_") || key == "rotary_emb_fraction" || key == "rotary_pct" || key == "rotary_dim")
+                && is_set(it)
+        });
+        let is_relative = self.key("position_biased_input") == false || self.key("alibi") == true;
+        !is_rotary
+            && !is_relative
+            && !["rope", "rotary", "alibi"].iter().any(|kind| self.key("position_embedding_type") == kind)
+    }
+
+    /// The number of KV heads and their size, for a cache whose graph leaves them symbolic.
+    pub fn cache_shape(&self) -> [Option<usize>; 2] {
+        let number = |names: &[&str]| names.iter().find_map(|name| self.key(name).as_u64()).map(|it| it as usize);
+        let heads = number(&["num_attention_heads", "n_head"]);
+        let head_size = || number(&["hidden_size", "n_embd"])?.checked_div(heads?);
+        [number(&["num_key_value_heads"]).or(heads), number(&["head_dim"]).or_else(head_size)]
+    }
+
+    /// The activation of sentence-transformers' CrossEncoder, in the two places that its earlier versions wrote it.
+    pub fn cross_encoder_activation(&self) -> Option<&str> {
+        self.key("sentence_transformers")["activation_fn"]
+            .as_str()
+            .or(self.key("sbert_ce_default_activation_function").as_str())
+    }
+
+    pub fn is_regression(&self) -> bool {
+        self.problem_type.as_deref() == Some("regression")
+    }
+
     pub fn positions(&self) -> Option<Stated<usize>> {
-        let stated = usize::try_from(self.max_position_embeddings.or(self.n_positions)?).ok()?;
+        let stated = usize::try_from(self.max_position_embeddings.max(self.n_positions)?).ok()?;
         Some((stated.saturating_sub(self.first_position()), "the positions in config.json".into()))
-    }
-}
-
-#[derive(Default, Deserialize)]
-pub struct TokenizerConfig {
-    model_max_length: Option<f64>,
-    truncation_side: Option<String>,
-    model_input_names: Option<Vec<String>>,
-    #[serde(default)]
-    chat_template: Value,
-    #[serde(flatten)]
-    others: BTreeMap<String, Value>,
-}
-
-impl TokenizerConfig {
-    pub fn max_length(&self) -> Option<Stated<usize>> {
-        let length = self.model_max_length.filter(|&length| length < NO_LIMIT)?;
-        Some((length as usize, "tokenizer_config.json".into()))
-    }
-
-    pub fn truncates_left(&self) -> bool {
-        self.truncation_side.as_deref() == Some("left")
-    }
-
-    pub fn has_token_type_ids(&self) -> bool {
-        self.model_input_names.as_ref().is_none_or(|names| names.iter().any(|name| name == "token_type_ids"))
-    }
-
-    /// The field is either one template or a list of named templates.
-    pub fn chat_template(&self) -> Option<&str> {
-        let default = || self.chat_template.as_array()?.iter().find(|it| it["name"] == "default")?["template"].as_str();
-        self.chat_template.as_str().or_else(default)
-    }
-
-    /// `bos_token`, `eos_token` and so on. Each is either a string or an object with a `content` field.
-    pub fn special_tokens(&self) -> BTreeMap<String, String> {
-        let text = |token: &Value| Some(token.as_str().or(token["content"].as_str())?.to_owned());
-        let named = self.others.iter().filter(|(name, _)| name.ends_with("_token"));
-        named.filter_map(|(name, token)| Some((name.clone(), text(token)?))).collect()
     }
 }

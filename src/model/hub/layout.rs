@@ -39,8 +39,11 @@ impl Layout {
     }
 
     pub fn read<T: DeserializeOwned>(&mut self, role: &str, name: &str) -> Result<Option<T>> {
-        let read =
-            |path: PathBuf| files::check_present(&path).and_then(|()| files::read_json(&path, &limits::SETTINGS_FILE));
+        let read = |path: PathBuf| {
+            files::check_present(&path)?;
+            let text = files::read_text(&path, &limits::SETTINGS_FILE)?;
+            files::parse_json(&files::without_python_floats(&text)).map_err(|failure| failure.at(path.display()))
+        };
         self.find(role, name).map(read).transpose()
     }
 }

@@ -3,19 +3,22 @@
 mod config;
 mod layout;
 mod modules;
+mod tokenizer;
 
 use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
 
-use config::{Config, TokenizerConfig};
+use config::Config;
 use layout::Layout;
 pub use layout::how_to_export;
 use modules::Modules;
+use tokenizer::TokenizerFiles;
 
-use super::detection::{DetectedConfig, OpenOptions, Stated, by_flag};
+use super::detection::{DetectedConfig, OpenOptions, Stated, by_flag, shortest};
 use super::weights::{Feed, Graph, Padding, Port, Signature};
 use super::{Head, Weights};
-use crate::task::{Labelling, Output, Source, Task, TextTokenizer, Tokens};
+use crate::run::CaveatKind;
+use crate::task::{Activation, Labelling, Output, Source, Sourced, Task};
 use crate::util::{Failure, Result, files, limits, some_of};
 
 pub struct HubFolder {
@@ -24,8 +27,7 @@ pub struct HubFolder {
     graph: OnceLock<Result<Graph>>,
     opened: Vec<(String, PathBuf)>,
     config: Config,
-    tokenizer: PathBuf,
-    tokenizer_config: TokenizerConfig,
+    tokenizer: TokenizerFiles,
     pub chat_template: Option<Stated<String>>,
     modules: Modules,
 }
@@ -53,8 +55,7 @@ impl HubFolder {
                 return Err(missing("tokenizer.json", next));
             }
         };
-        let tokenizer_config: TokenizerConfig =
-            layout.read("tokenizer config", "tokenizer_config.json")?.unwrap_or_default();
+        let tokenizer = TokenizerFiles::read(&mut layout, tokenizer, options.tokenizer.is_some())?;
         let chat_template = match layout.find("chat template", "chat_template.jinja") {
             Some(file) => {
                 files::check_present(&file)?;
@@ -62,11 +63,11 @@ impl HubFolder {
                 let source = files::read_text(&file, &limits::SETTINGS_FILE)?.replace("\r\n", "\n");
                 Some((source, "chat_template.jinja".into()))
             }
-            None => tokenizer_config.chat_template().map(|source| (source.to_owned(), "tokenizer_config.json".into())),
+            None => tokenizer.chat_template().map(|source| (source.to_owned(), "tokenizer_config.json".into())),
         };
         let modules = Modules::read(&mut layout)?;
         let (path, graph, opened) = (graph.to_owned(), OnceLock::new(), layout.opened);
-        Ok(Self { path, graph, opened, config, tokenizer, tokenizer_config, chat_template, modules })
+        Ok(Self { path, graph, opened, config, tokenizer, chat_template, modules })
     }
 
     fn graph(&self) -> Result<&Graph> {
@@ -94,6 +95,9 @@ impl HubFolder {
     }
 
     pub fn task(&self, options: &OpenOptions) -> Result<Stated<Task>> {
+        if options.task.is_none() {
+            self.modules.check_kind()?;
+        }
         let embeds = self.modules.embedder_evidence().map(|from| (Task::Embed, from));
         by_flag(options.task, "--task").or(embeds).or_else(|| self.config.task()).ok_or_else(|| {
             let (path, architecture) = (self.path.display(), self.config.architecture());
@@ -107,21 +111,28 @@ impl HubFolder {
     pub fn load(&self, task: Task, detected: &mut DetectedConfig) -> Result<(Head, Weights)> {
         let graph = self.graph()?;
         let at_graph = |failure: Failure| failure.at(self.path.display());
+        // sentence-transformers does not tag or generate, so a folder that is checked for those is not served by it.
+        if !task.is_per_token() {
+            self.modules.check_keys()?;
+            detected.preprocessing.prompt = detected.of_model("prompt", self.modules.prompt()?);
+            detected.preprocessing.lower_case = detected.of_model("lower case", self.modules.lower_case());
+        }
         let labelling = self.labelling(task, detected).map_err(at_graph)?;
         let template = self.chat_template.as_ref().filter(|_| task.is_causal());
-        let chat = template
-            .map(|(it, from)| detected.chat_template((it, from.clone()), self.tokenizer_config.special_tokens()));
+        let chat =
+            template.map(|(it, from)| detected.chat_template((it, from.clone()), self.tokenizer.special_tokens()));
         let output = self.output(task, graph, detected).map_err(at_graph)?;
-        let signature = Signature::of_text(graph, output).map_err(at_graph)?;
+        let signature = Signature::of_text(graph, output, self.config.cache_shape()).map_err(at_graph)?;
         let fixed = signature.fixed_tokens().map(|length| (length, "the graph's fixed length".to_owned()));
-        let most = fixed.into_iter().chain(self.config.positions()).min_by_key(|(length, _)| *length);
-        let max_length = detected.max_length(self.modules.max_length().or(self.tokenizer_config.max_length()), most)?;
+        let learned = self.config.positions().filter(|_| self.config.has_learned_positions());
+        let usual = shortest([self.tokenizer.max_length(), self.config.positions()]);
+        let max_length = detected.max_length(self.modules.max_length().or(usual), shortest([fixed, learned]))?;
         let fed = signature.inputs.iter().filter(|(_, feed)| *feed != Feed::EmptyCache).map(|(port, _)| port);
         detected.note("inputs", (some_of(fed, 8), "the graph".into()));
         detected.note("output", (output, "the graph".into()));
 
-        let tokenizer = self.tokenizer(max_length).map_err(|failure| failure.at(self.tokenizer.display()))?;
-        let of_tokenizer = || tokenizer.id(self.tokenizer_config.special_tokens().get("pad_token")?);
+        let tokenizer = self.tokenizer.load(&self.config, max_length, detected.preprocessing.lower_case.is_some())?;
+        let of_tokenizer = || tokenizer.id(self.tokenizer.special_tokens().get("pad_token")?);
         let id = self.config.pad_id().or_else(of_tokenizer).filter(|_| signature.port(Feed::Mask).is_some());
         let first_position = self.config.first_position();
         let padding = Padding { id, max_tokens: max_length, max_options: 0, first_position };
@@ -129,25 +140,37 @@ impl HubFolder {
         Ok((detected.head(task, labelling, chat, Some(tokenizer)), weights))
     }
 
-    fn tokenizer(&self, max_length: usize) -> Result<TextTokenizer> {
-        let tokens = Tokens::parse(&files::read_text(&self.tokenizer, &limits::TOKENIZER_FILE)?)?;
-        let has_token_type_ids =
-            self.tokenizer_config.has_token_type_ids() && self.config.type_vocab_size.is_none_or(|size| size > 1);
-        TextTokenizer::new(tokens, max_length, self.tokenizer_config.truncates_left(), has_token_type_ids)
+    /// What CrossEncoder applies to the logits, and whether transformers' pipeline applies nothing.
+    fn activation(&self) -> String {
+        let usual = if self.config.label_count() == 1 { "Sigmoid" } else { "Identity" };
+        let class = self.modules.activation().or(self.config.cross_encoder_activation()).unwrap_or(usual);
+        format!(
+            "{}{}",
+            class.rsplit('.').next().unwrap_or(class),
+            if self.config.is_regression() { " (regression)" } else { "" }
+        )
     }
 
     fn labelling(&self, task: Task, detected: &mut DetectedConfig) -> Result<Labelling> {
-        let (multi_label, how) = match task.definition().output {
-            Output::LabelLogits if self.config.is_multi_label() => (true, ": a sigmoid each"),
-            Output::LabelLogits => (false, ": a softmax"),
-            Output::LabelLogitsPerToken => (false, ""),
+        if matches!(task.definition().output, Output::LabelLogits | Output::OneLogit) {
+            detected.preprocessing.activation = Source::Model.gave(Some(self.activation()));
+        }
+        let (activation, how) = match task.definition().output {
+            Output::OneLogit if self.config.is_regression() => {
+                detected.note("scores", ("numbers, not logits", "config.json: regression".into()));
+                return Ok(Labelling { names: Vec::new(), activation: Activation::None });
+            }
+            Output::LabelLogits if self.config.is_regression() => (Activation::None, ": a number each"),
+            Output::LabelLogits if self.config.is_multi_label() => (Activation::Sigmoid, ": a sigmoid each"),
+            Output::LabelLogits => (Activation::Softmax, ": a softmax"),
+            Output::LabelLogitsPerToken => (Activation::Softmax, ""),
             Output::OneLogit | Output::Embedding | Output::VocabularyLogits | Output::Declared => {
                 return Ok(Labelling::default());
             }
         };
         let names = self.config.labels()?;
         detected.note("labels", (format!("{}{how}", some_of(&names, 9)), "config.json".into()));
-        Ok(Labelling { names, multi_label })
+        Ok(Labelling { names, activation })
     }
 
     fn output<'a>(&self, task: Task, graph: &'a Graph, detected: &mut DetectedConfig) -> Result<&'a Port> {
@@ -195,11 +218,38 @@ impl HubFolder {
             (Some(by_token), ..) => detected.pooling(stated).map(|_| by_token)?,
             (None, ..) => return Err(graph.missing_output("token embeddings")),
         };
-        detected.normalize(self.modules.normalize(), (false, "no modules.json asks for it".into()));
-        let prompt = Some(self.modules.prompt.clone()).filter(|prompt| !prompt.is_empty());
-        let prompt = prompt.map(|prompt| detected.note("prompt", (prompt, "config_sentence_transformers.json".into())));
-        detected.preprocessing.prompt = Source::Model.gave(prompt);
-        detected.preprocessing.lower_case = Source::Model.gave(self.modules.lower_cases().then_some(true));
+        self.check_list_is_present(detected)?;
+        // With --pooling and no file to say otherwise, the serving code finishes the embedding, and that is not run here.
+        let is_up_to_the_caller =
+            detected.options.pooling.is_some() && !self.modules.exist() && !detected.reference_has_file("modules");
+        detected.normalize(
+            self.modules.normalize(),
+            is_up_to_the_caller,
+            (false, "no modules.json asks for it".into()),
+        );
+        if let Some(Sourced { value: true, source: Source::Reference }) = detected.preprocessing.normalize {
+            let message =
+                "no file or flag says to normalize; it was done because the reference is normalized (see --normalize)";
+            detected.caveats.push(CaveatKind::AssumedPreprocessing.because(message));
+        }
+        detected.preprocessing.truncate_dim = detected.of_model("dimensions", self.modules.truncate_dim());
         Ok(output)
+    }
+
+    /// Without modules.json, sentence-transformers ignores its other files and takes the mean.
+    fn check_list_is_present(&self, detected: &mut DetectedConfig) -> Result<()> {
+        if !self.modules.lack_their_list() || detected.options.pooling.is_some() {
+            return Ok(());
+        }
+        if detected.reference_has_file("modules") {
+            let message = "the reference was recorded with a modules.json, which this folder lacks";
+            return Err(Failure::invalid(
+                message,
+                "finish copying the model's folder, or pass --pooling and --normalize",
+            ));
+        }
+        let message = "the folder has no modules.json, so sentence-transformers would ignore the pooling and prompts that were used here";
+        detected.caveats.push(CaveatKind::AssumedPreprocessing.because(message));
+        Ok(())
     }
 }

@@ -27,6 +27,8 @@ pub enum Feed {
     EmptyCache,
     /// The `use_cache_branch` input of a merged decoder.
     UsesCache,
+    /// For how many of the last tokens a decoder computes logits.
+    LogitsToKeep,
 }
 
 /// The meaning of an input axis. `Rows` is the batch axis.
@@ -75,7 +77,8 @@ impl Signature {
         Ok(Self { inputs: graph.inputs.iter().filter_map(fed).collect(), output })
     }
 
-    pub fn of_text(graph: &Graph, output: &Port) -> Result<Self> {
+    /// `cache_shape` is the number of KV heads and their size, where the configuration has them.
+    pub fn of_text(graph: &Graph, output: &Port, cache_shape: [Option<usize>; 2]) -> Result<Self> {
         let fed = |input: &Port| {
             let known = FLOATS.contains(&input.element) || [INT64, INT32, UINT8, BOOL].contains(&input.element);
             let Some(feed) = feed(&input.name).filter(|_| known) else {
@@ -84,7 +87,15 @@ impl Signature {
                             or run the model's own code with --command";
                 return Err(Failure::invalid(message, next));
             };
-            Ok((input.clone(), feed))
+            let mut port = input.clone();
+            if let (Feed::EmptyCache, [_, heads, _, head_size]) = (feed, &mut port.dimensions[..]) {
+                for (dimension, length) in [heads, head_size].into_iter().zip(cache_shape) {
+                    if let (Dimension::Varying(_), Some(length)) = (&dimension, length) {
+                        *dimension = Dimension::Fixed(length);
+                    }
+                }
+            }
+            Ok((port, feed))
         };
         let signature = Self { inputs: graph.inputs.iter().map(fed).collect::<Result<_>>()?, output: output.clone() };
         match signature.port(Feed::Ids) {
@@ -114,6 +125,7 @@ impl Signature {
                 Feed::Ids | Feed::Mask | Feed::Types | Feed::Positions => &[Axis::Rows, Axis::Tokens],
                 Feed::Markers | Feed::MarkerMask => &[Axis::Rows, Axis::Options],
                 Feed::QuestionType | Feed::EmptyCache | Feed::UsesCache => &[Axis::Rows],
+                Feed::LogitsToKeep => &[],
             };
             for (dimension, axis) in port.dimensions.iter().zip(counted) {
                 if let Dimension::Varying(Some(name)) = dimension {
@@ -132,6 +144,7 @@ fn feed(name: &str) -> Option<Feed> {
         "token_type_ids" | "segment_ids" | "input_type_ids" => Feed::Types,
         "position_ids" => Feed::Positions,
         "use_cache_branch" => Feed::UsesCache,
+        "num_logits_to_keep" | "logits_to_keep" => Feed::LogitsToKeep,
         _ if name.starts_with("past_key_values.") => Feed::EmptyCache,
         _ => return None,
     })

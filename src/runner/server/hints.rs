@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::http::{HttpResult, Server, Stop};
 use crate::model::Model;
 use crate::run::{CaseResult, Run};
-use crate::task::{Case, Labelling, Preprocessing, Request, Source, Task, Values, value_of};
+use crate::task::{Activation, Case, Labelling, Preprocessing, Request, Source, Task, Values, value_of};
 use crate::util::{Failure, Result, warn};
 
 const POSITIONS: usize = 64;
@@ -70,10 +70,17 @@ impl<'a> RequestHints<'a> {
             .or(Source::Reference.gave(reference.and_then(Run::is_normalized)))
             .or(of_model.normalize)
             .or(Source::Default.gave(task.gives_vectors().then_some(true)));
+        let recorded = reference.map(|run| run.preprocessing.clone()).unwrap_or_default();
+        let prompt = Source::Reference.gave(value_of(&recorded.prompt)).or(of_model.prompt);
+        let lower_case = Source::Reference.gave(value_of(&recorded.lower_case)).or(of_model.lower_case);
         let of_reference = || {
             let answer = reference?.results.iter().find_map(|result| result.answers.values().next())?;
-            let multi_label = matches!(answer.values, Values::Independent(_));
-            Some(Labelling { names: reference?.labels.clone(), multi_label })
+            let activation = match answer.values {
+                Values::Independent(_) => Activation::Sigmoid,
+                Values::Numbers(_) => Activation::None,
+                _ => Activation::Softmax,
+            };
+            Some(Labelling { names: reference?.labels.clone(), activation })
         };
         let of_planner = model.and_then(|model| model.planner().labelling().cloned());
         Self {
@@ -82,7 +89,7 @@ impl<'a> RequestHints<'a> {
             reference,
             model,
             expected: reference.map(Run::by_id).unwrap_or_default(),
-            preprocessing: Preprocessing { max_length, normalize, ..Preprocessing::default() },
+            preprocessing: Preprocessing { max_length, normalize, prompt, lower_case, ..Preprocessing::default() },
             labelling: of_planner.or_else(of_reference).unwrap_or_default(),
         }
     }

@@ -30,7 +30,7 @@ use super::session::{Progress, Session};
 use crate::model::Model;
 use crate::run::{CaseResult, Observed, Run, Runtime, TargetKind};
 use crate::settings::{Api, Device};
-use crate::task::{Answer, Case, Reply, Task};
+use crate::task::{Answer, Case, Preprocessing, Reply, Task};
 use crate::util::{Failure, Result, some_of};
 
 /// The number of requests per job between updates of the progress bar.
@@ -84,7 +84,13 @@ pub fn open<'a>(
         given => given.map_or_else(|| detect(&http), Ok)?,
     };
     let hints = RequestHints::new(task, server, reference, model);
-    let observed = Observed { preprocessing: hints.preprocessing.clone(), ..requested(server, task, Some(api)) };
+    let mut observed = Observed { preprocessing: hints.preprocessing.clone(), ..requested(server, task, Some(api)) };
+    // TEI has the model's files, and its own option for the prompt.
+    if api == Api::Tei {
+        (observed.preprocessing.prompt, observed.preprocessing.lower_case) = (None, None);
+    }
+    observed.runtime.server_settings =
+        Preprocessing { max_length: None, ..observed.preprocessing.clone() }.left_to_clients().collect();
     let connection = Connection { http, api, task, device, observed };
     match api {
         Api::Systemone => connection.start(&SystemOne::ROUTES, |http| Ok(SystemOne(http))),
@@ -146,10 +152,11 @@ impl<D: Dialect> Client<'_, D> {
 
     fn ask(&self, case: &Case) -> Result<(CaseResult, Option<Truncation>)> {
         let (_, send) = self.route;
+        let sent = &Case { request: self.observed.preprocessing.apply(&case.request)?, ..case.clone() };
         if self.http.server.warm {
-            let _ = send(&self.dialect, case);
+            let _ = send(&self.dialect, sent);
         }
-        let ServerAnswer { reply, truncation } = match send(&self.dialect, case) {
+        let ServerAnswer { reply, truncation } = match send(&self.dialect, sent) {
             Ok(answer) => answer,
             Err(Stop::Refused(why)) => Reply::Refusal(why).into(),
             Err(Stop::Fault(why)) => Reply::Fault(why).into(),
@@ -170,8 +177,11 @@ impl<D: Dialect> Session for Client<'_, D> {
             let ask_all = || stride.par_iter().with_max_len(1).map(|case| self.ask(case)).collect::<Result<Vec<_>>>();
             for (result, truncation) in self.jobs.install(ask_all)? {
                 if let Some(Truncation::ByUs(length)) = truncation {
-                    self.observed.runtime.server_settings =
-                        vec![format!("texts truncated to {length} tokens before sending, as in the reference")];
+                    let (lines, line) = (
+                        &mut self.observed.runtime.server_settings,
+                        format!("texts truncated to {length} tokens before sending, as in the reference"),
+                    );
+                    lines.extend(Some(line).filter(|line| !lines.contains(line)));
                 }
                 results.push(result);
             }

@@ -76,7 +76,7 @@ impl<'a> Tei<'a> {
             return Err(Stop::Fault("the server returned the same label twice".into()));
         }
         let tokens = pair.is_none().then(|| self.tokens(text, truncation)).flatten();
-        let answer = json!({"probabilities": self.hints.activate(logits), "tokens": tokens});
+        let answer = json!({self.hints.labelling.reply_key(): self.hints.activate(logits), "tokens": tokens});
         Ok(ServerAnswer::of(Task::Classify, &case.request, &answer, truncation))
     }
 

@@ -150,7 +150,7 @@ impl<'a> Vllm<'a> {
             return Ok(Reply::Answers([("label".to_owned(), Values::Unasked.into())].into()).into());
         }
         let (logits, ids, truncation) = self.pool("/classify", "probs", json!({"use_activation": false}), request)?;
-        let answer = json!({"probabilities": self.hints.name_logits(&logits)?, "tokens": ids});
+        let answer = json!({self.hints.labelling.reply_key(): self.hints.name_logits(&logits)?, "tokens": ids});
         Ok(ServerAnswer::of(Task::Classify, request, &answer, truncation))
     }
 }

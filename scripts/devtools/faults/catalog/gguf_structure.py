@@ -78,3 +78,23 @@ def split_into_shards(file: GgufFile) -> None:
     """Splits the file into shards of eight tensors, in F16."""
     store_matrices_as_f16(file)
     file.tensors_per_shard = 8
+
+
+@gguf_fault("rerank-template")
+def add_rerank_template(file: GgufFile) -> None:
+    """Gives a reranker a prompt for its pairs."""
+    template = "[CLS] question {query} [SEP] passage {document} [SEP]"
+    file.fields["tokenizer.chat_template.rerank"] = (template, GGUFValueType.STRING, None)
+
+
+@gguf_fault("qwen3-reranker")
+def make_qwen3_reranker(file: GgufFile) -> None:
+    """Makes a Llama a Qwen3 reranker with one logit."""
+    width, head = file.field("llama.embedding_length"), file.field("llama.rope.dimension_count")
+    for layer in range(file.field("llama.block_count")):
+        for name in ["attn_q_norm", "attn_k_norm"]:
+            file.store(f"blk.{layer}.{name}.weight", np.ones(head, np.float32), F32)
+    file.store("cls.output.weight", np.ones((1, width), np.float32), F32)
+    file.architecture = "qwen3"
+    file.fields = {key.replace("llama.", "qwen3.", 1): it for key, it in file.fields.items()}
+    file.fields["qwen3.pooling_type"] = (4, GGUFValueType.UINT32, None)

@@ -3,7 +3,7 @@
 from onnx import GraphProto, TensorProto, helper
 
 from devtools.faults.errors import FaultError, first
-from devtools.faults.onnx_file import OnnxFile, add_constant, graph_input, rename_uses
+from devtools.faults.onnx_file import OnnxFile, add_constant, divert_output, graph_input, rename_uses
 from devtools.faults.registry import onnx_fault
 
 
@@ -79,3 +79,26 @@ def pool_in_graph(file: OnnxFile) -> None:
     graph.node.append(helper.make_node("Gather", [hidden.name, "first"], [pooled], axis=1))
     del graph.output[:]
     graph.output.append(helper.make_tensor_value_info(pooled, TensorProto.FLOAT, ["b", width]))
+
+
+@onnx_fault("keeps-logits")
+def take_logits_to_keep(file: OnnxFile) -> None:
+    """Gives logits only for as many of the last tokens as num_logits_to_keep says."""
+    graph, count = file.graph, "num_logits_to_keep"
+    logits = divert_output(graph, "all_logits")
+    graph.input.append(helper.make_tensor_value_info(count, TensorProto.INT64, []))
+    add_constant(graph, "minus_one", [-1])
+    add_constant(graph, "end", [2**62])
+    add_constant(graph, "token_axis", [1])
+    graph.node.append(helper.make_node("Mul", [count, "minus_one"], ["start"]))
+    graph.node.append(
+        helper.make_node("Slice", ["all_logits", "start", "end", "token_axis"], [logits])
+    )
+
+
+@onnx_fault("symbolic-head-size")
+def hide_head_size(file: OnnxFile) -> None:
+    """Leaves the size of its cache's heads symbolic, as onnxruntime-genai's builder does."""
+    for port in file.graph.input:
+        if port.name.startswith("past_key_values"):
+            port.type.tensor_type.shape.dim[3].dim_param = "kv_cache_dim"
