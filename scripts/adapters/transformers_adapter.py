@@ -11,6 +11,7 @@ from line_protocol import Json, Refusal, serve, torch_provenance
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from transformers import PreTrainedTokenizerBase
 
 TASKS = ["classify", "tag", "rerank", "embed", "next-token"]
 POOLINGS = {"mean": "mean", "cls": "cls", "last": "lasttoken", "max": "max"}
@@ -67,8 +68,14 @@ class Embedder:
         }
 
     def answer(self, request: Json) -> Json:
-        vector = self.model.encode(request["text"], normalize_embeddings=self.normalize)
-        return {"embedding": vector.tolist()}
+        from torch.nn.functional import normalize
+
+        features = self.model.encode(request["text"], output_value=None)
+        vector, tokens = features["sentence_embedding"], features["token_embeddings"]
+        return {
+            "embedding": (normalize(vector, dim=0) if self.normalize else vector).tolist(),
+            "outputs": {"token_embeddings": tokens.mean(0).tolist()},
+        }
 
 
 class Transformer:
@@ -158,13 +165,15 @@ class PinnedClock(datetime):
         return cls.fromisoformat(TODAY)
 
 
-def chat_prompt(tokenizer: Any, messages: list[Json]) -> str:
+def chat_prompt(tokenizer: "PreTrainedTokenizerBase", messages: list[Json]) -> str:
     from jinja2 import TemplateError
 
     try:
         # transformers 5 takes no function as a template's variable, so this sets its clock instead.
         with patch("transformers.utils.chat_template_utils.datetime", PinnedClock):
-            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            prompt = tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
     except TemplateError as error:
         # Its subclasses are faults of the template, not what it raises by itself.
         if type(error) is TemplateError:

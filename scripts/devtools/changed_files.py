@@ -46,7 +46,10 @@ ABSENT: dict[str, list[tuple[str, Any]]] = {
         ("truncation_side", "left"),
     ],
     "tokenizer.json": [
-        ("truncation", {"direction": "Left", "max_length": 9, "strategy": "LongestFirst", "stride": 0})
+        (
+            "truncation",
+            {"direction": "Left", "max_length": 9, "strategy": "LongestFirst", "stride": 0},
+        )
     ],
     "config.json": [
         ("problem_type", "multi_label_classification"),
@@ -144,8 +147,14 @@ def tokenize(folder: Path) -> Answers:
 
 
 PLAIN = [{"text": text} for text in TEXTS]
-PROMPTED = [edit(OWN, "prompts", value={"query": "Query: "}), edit(OWN, "default_prompt_name", value="query")]
-LLAMA = [edit(TOKENIZER, "tokenizer_class", value="LlamaTokenizerFast"), edit(TOKENIZER, "add_bos_token", value=False)]
+PROMPTED = [
+    edit(OWN, "prompts", value={"query": "Query: "}),
+    edit(OWN, "default_prompt_name", value="query"),
+]
+LLAMA = [
+    edit(TOKENIZER, "tokenizer_class", value="LlamaTokenizerFast"),
+    edit(TOKENIZER, "add_bos_token", value=False),
+]
 # A model, the edits that come before its reference, its requests, and its library.
 SUBJECTS: list[tuple[str, list[Edit], list[Any], Callable[[Path], Answers]]] = [
     ("embed", PROMPTED, PLAIN, embed),

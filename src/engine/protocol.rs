@@ -200,6 +200,8 @@ pub enum ReducedPrecision {
 pub struct Logits {
     /// One entry per sequence, in order. Floats are sent as bits because JSON has no NaN.
     pub bits: Vec<Vec<u32>>,
+    /// For each sequence, the values of each of the signature's `others`. Empty for a GGUF.
+    pub others: Vec<Vec<Vec<u32>>>,
     /// Time inside the runtime's compute calls, averaged over the parallel lanes.
     pub compute_ms: f64,
     /// Describes every pass so far, except those with extra padding.

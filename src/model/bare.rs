@@ -130,15 +130,16 @@ impl Bare {
 
     pub fn model(&self, options: &OpenOptions, reference: Option<&Run>) -> Result<Model> {
         let info = self.info()?;
-        let (noted, preprocessing, caveats) = Default::default();
-        let mut detected = DetectedConfig { options, reference, caveats, noted, preprocessing };
+        let (noted, preprocessing, caveats, outputs) = Default::default();
+        let mut detected = DetectedConfig { options, reference, caveats, outputs, noted, preprocessing };
         let task = detected.note("task", self.task.clone());
         self.chosen.clone().map(|chosen| detected.note("weights", chosen));
         let (head, weights) = match &self.format {
             Format::Hub(folder) => folder.load(task, &mut detected)?,
             Format::Gguf(file) => file.load(task, &mut detected)?,
         };
-        let (weights_path, info) = (self.weights_path.clone(), ModelInfo { inferred: detected.noted, ..info });
+        let (weights_path, info) =
+            (self.weights_path.clone(), ModelInfo { inferred: detected.noted, outputs: detected.outputs, ..info });
         Ok(Model {
             head,
             weights_path,

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use indexmap::IndexMap;
 
 use super::Head;
-use crate::run::{Caveat, Inferred, Run};
+use crate::run::{Caveat, Inferred, OutputRole, Run};
 use crate::task::{
     ChatTemplate, Labelling, Pooling, Preprocessing, Source, Sourced, Task, TextModel, TextTokenizer, value_of,
 };
@@ -20,6 +20,7 @@ pub struct DetectedConfig<'a> {
     pub options: &'a OpenOptions,
     pub reference: Option<&'a Run>,
     pub caveats: Vec<Caveat>,
+    pub outputs: IndexMap<String, OutputRole>,
     pub noted: IndexMap<String, Inferred>,
     pub preprocessing: Preprocessing,
 }

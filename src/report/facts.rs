@@ -113,6 +113,19 @@ pub fn problems(comparison: &Comparison) -> Facts {
 
 pub fn of_comparison(comparison: &Comparison) -> Facts {
     let mut facts = if let [host] = &comparison.hosts[..] { of_run(host.run()) } else { Vec::new() };
+    facts.extend(once_for_all_hosts(comparison, |host| {
+        let compared = host
+            .verdict()
+            .scores
+            .outputs
+            .iter()
+            .filter_map(|it| Some((&it.name, it.max_drift.filter(|&it| it < f64::MAX)?)));
+        compared
+            .map(|(name, drift)| {
+                (Label::Plain("output"), format!("{name} too, with a max drift of {}", scientific(drift)))
+            })
+            .collect()
+    }));
     // Leave out the settings that failed, since the fix lists its own.
     let has_fix = comparison.explanation.as_ref().is_some_and(|explanation| explanation.fix.is_some());
     facts.retain(|(name, _)| !has_fix || *name != Label::ServeWith);

@@ -22,6 +22,9 @@ pub struct CaseResult {
     pub characters: usize,
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub answers: IndexMap<String, Answer>,
+    /// The values of the graph's other outputs, by name. One that has values for each token is averaged over the tokens.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub outputs: IndexMap<String, Answer>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub refusal: Option<String>,
     /// Why the reply is invalid, such as a non-finite logit or a missing answer.

@@ -33,6 +33,7 @@ pub enum CaveatKind {
     CpuOperators,
     /// Every case with some tag passes only because of a budget.
     FailedTag,
+    UncomparedOutputs,
     RoundedAnswers,
     /// A model that ignores the request would pass.
     WeakReference,
@@ -72,8 +73,10 @@ impl Caveat {
     pub fn is_from_verdict(&self) -> bool {
         use CaveatKind::*;
         match self.kind {
-            Tolerance | TieMargin | Quantile | FlipRate | CpuOperators | FailedTag | RoundedAnswers | WeakReference
-            | UnlistedTokens | Unasked | OwnReference | ReferenceNotFloat32 => !self.inherited,
+            Tolerance | TieMargin | Quantile | FlipRate | CpuOperators | FailedTag | UncomparedOutputs
+            | RoundedAnswers | WeakReference | UnlistedTokens | Unasked | OwnReference | ReferenceNotFloat32 => {
+                !self.inherited
+            }
             SomeCases | NoHashes | Temperature | OtherWeights | AssumedPreprocessing | UnverifiedWeights
             | AutoDevice | SoftwareDevice | UnobservedHardware | HiddenGpus | TopKCap | NoTokenIds | PromptCache
             | Unknown => false,

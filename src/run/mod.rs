@@ -134,6 +134,9 @@ pub struct ModelInfo {
     /// The name of each file of a Hugging Face folder or GGUF, by its role.
     #[serde(skip_serializing_if = "Assignments::is_empty")]
     pub file_names: Assignments,
+    /// An ONNX graph's outputs, other than its KV cache.
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    pub outputs: IndexMap<String, OutputRole>,
     /// The types of the weight matrices, such as `BF16` or `Q8_0`.
     pub weight_types: Vec<String>,
     /// The task, pooling, max length and so on, as detected from a Hugging Face folder or GGUF file.
@@ -149,6 +152,17 @@ pub struct Inferred {
     /// What the model's own files say, if a flag contradicts them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub overrides: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum OutputRole {
+    /// The graph's own form of the answer, such as its pooled embedding.
+    Answer,
+    /// The answers come from this output.
+    Main,
+    #[serde(other)]
+    Other,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -3,6 +3,8 @@
 use std::process::Command;
 use std::time::Duration;
 
+use indexmap::IndexMap;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::child::Child;
@@ -10,7 +12,7 @@ use super::session::{Progress, Session, check_claim, parse_reply};
 use crate::run::{CaseResult, Observed, Runtime, TargetKind, flatten_provenance};
 use crate::settings::Device;
 use crate::task::decision::has_error_and_answers;
-use crate::task::{Case, Labelling, Preprocessing, Reply, Task};
+use crate::task::{Case, Labelling, Preprocessing, Reply, Task, Values};
 use crate::util::{Failure, Result, limits, secrets, shorten};
 
 const PROTOCOL: &str = "write one JSON reply per line to stdout, and send logs to stderr (docs/servers.md)";
@@ -45,7 +47,7 @@ impl Piped {
         parse_reply(&line).ok_or_else(|| protocol_error("a line that is not JSON", &line))
     }
 
-    fn ask(&mut self, case: &Case) -> Result<Reply> {
+    fn ask(&mut self, case: &Case) -> Result<CaseResult> {
         // JSON has no raw line breaks inside strings, so replacing them is safe.
         self.child.send(case.request.text().replace(['\r', '\n'], " "));
         let (task, mut reply) = (self.task, self.receive()?);
@@ -70,7 +72,7 @@ impl Piped {
             return Err(protocol_error("a reply with both an error and answers", reply.to_string().as_bytes()));
         }
         if error["type"] == "request_refused" {
-            return Ok(Reply::Refusal(error["message"].as_str().unwrap_or_default().to_owned()));
+            return Ok(CaseResult::new(case, Reply::Refusal(error["message"].as_str().unwrap_or_default().to_owned())));
         }
         if !error.is_null() {
             let failure =
@@ -78,7 +80,12 @@ impl Piped {
             return Err(failure.with_detail(&shorten(&error.to_string(), 500)));
         }
         let what = format!("a reply that is not {}", task.definition().answer);
-        answer.ok_or_else(|| protocol_error(&what, reply.to_string().as_bytes()))
+        let answer = answer.ok_or_else(|| protocol_error(&what, reply.to_string().as_bytes()))?;
+        let outputs =
+            reply.get("outputs").and_then(|outputs| IndexMap::<String, Box<[f32]>>::deserialize(outputs).ok());
+        let outputs =
+            outputs.into_iter().flatten().map(|(name, values)| (name, Values::Vector(values).into())).collect();
+        Ok(CaseResult { outputs, ..CaseResult::new(case, answer) })
     }
 }
 
@@ -90,8 +97,8 @@ fn protocol_error(what: &str, line: &[u8]) -> Failure {
 impl Session for Piped {
     fn answer(&mut self, cases: &[Case], results: &mut Vec<CaseResult>, progress: &Progress) -> Result<()> {
         for case in cases {
-            let reply = self.ask(case).map_err(|failure| failure.at(format_args!("case '{}'", case.id)))?;
-            results.push(CaseResult::new(case, reply));
+            let result = self.ask(case).map_err(|failure| failure.at(format_args!("case '{}'", case.id)))?;
+            results.push(result);
             progress.reach(results.len() as f64);
         }
         Ok(())

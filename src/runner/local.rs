@@ -15,11 +15,12 @@ use super::worker::{Worker, request, unexpected_response, with_vocabulary};
 use super::{exact, runtime};
 use crate::engine::protocol::{Evidence, Logits, ModelFile, Setup, WorkerRequest, WorkerResponse};
 use crate::engine::trace::Trace;
-use crate::model::Model;
+use crate::model::weights::Port;
+use crate::model::{Model, Weights};
 use crate::run::{CaseResult, Execution, Observed, PaddedAnswer, PrefixSharing, Runtime};
 use crate::settings::{Device, Engine, Precision};
 use crate::task::decision::Profile;
-use crate::task::{Answer, Answers, Case, Plan, Planned, Reply, Request, Sequence, Unplanned};
+use crate::task::{Answer, Answers, Case, Plan, Planned, Reply, Request, Sequence, Unplanned, Values};
 use crate::util::{Failure, Result, notice};
 
 pub struct Local<'a> {
@@ -108,15 +109,39 @@ impl<'a> Local<'a> {
         let batching = if extra_padding { self.batching.for_padded_sample() } else { self.batching };
         let request = WorkerRequest::Forward { batches: batching.batches(plans), extra_padding };
         let sequences = plans.iter().map(|plan| plan.sequences.len()).sum::<usize>();
-        let (Logits { bits, compute_ms, execution }, evidence) =
+        let (Logits { bits, others, compute_ms, execution }, evidence) =
             match Worker::lock(&self.worker).ask(&request, progress)? {
                 WorkerResponse::Forwarded(logits, evidence) if logits.bits.len() == sequences => (logits, evidence),
                 WorkerResponse::PrefixesDiffer => return Ok(None),
                 _ => return Err(unexpected_response()),
             };
         let mut numbers = bits.into_iter().map(|logits| logits.into_iter().map(f32::from_bits).collect());
-        let reply = |plan: &&Plan| plan.reply(&numbers.by_ref().take(plan.sequences.len()).collect::<Vec<_>>());
+        let mut others = others.into_iter();
+        let reply = |plan: &&Plan| {
+            let reply = plan.reply(&Vec::from_iter(numbers.by_ref().take(plan.sequences.len())));
+            self.with_outputs(reply, &Vec::from_iter(others.by_ref().take(plan.sequences.len())))
+        };
         Ok(Some(Forwarded { replies: plans.iter().map(reply).collect(), compute_ms, execution, evidence }))
+    }
+
+    /// `bits` has each sequence's values of each of the graph's other outputs.
+    fn with_outputs(&self, reply: Reply, bits: &[Vec<Vec<u32>>]) -> (Reply, Answers) {
+        let (Weights::Onnx { signature, .. }, Reply::Answers(_)) = (&self.model.weights, &reply) else {
+            return (reply, Answers::new());
+        };
+        let mut outputs = Answers::new();
+        for (index, Port { name, .. }) in signature.others.iter().enumerate() {
+            let values: Box<[f32]> =
+                bits.iter().flat_map(|sequence| &sequence[index]).copied().map(f32::from_bits).collect();
+            if let Some(number) = values.iter().find(|number| !number.is_finite()) {
+                return (
+                    Reply::Fault(format!("the graph's output {name} has a non-finite number ({number})")),
+                    Answers::new(),
+                );
+            }
+            outputs.extend((!values.is_empty()).then(|| (name.clone(), Values::Vector(values).into())));
+        }
+        (reply, outputs)
     }
 
     /// Runs the shortest requests again with padding, since they have the most room for it and cost the least.
@@ -131,12 +156,18 @@ impl<'a> Local<'a> {
         drop(plans);
         self.to_pad -= answered.len();
         self.record_evidence(padded.evidence);
-        for ((_, result), reply) in answered.into_iter().zip(padded.replies) {
+        for ((_, result), (reply, outputs)) in answered.into_iter().zip(padded.replies) {
             let answers = if let Reply::Answers(answers) = reply { answers } else { Answers::new() };
-            self.observed.padded.extend(result.answers.keys().map(|question| PaddedAnswer {
-                case: result.id.clone(),
-                question: question.clone(),
-                probabilities: answers.get(question).map(Answer::numbers).unwrap_or_default(),
+            self.observed.padded.extend(result.answers.keys().chain(result.outputs.keys()).map(|question| {
+                PaddedAnswer {
+                    case: result.id.clone(),
+                    question: question.clone(),
+                    probabilities: answers
+                        .get(question)
+                        .or(outputs.get(question))
+                        .map(Answer::numbers)
+                        .unwrap_or_default(),
+                }
             }));
         }
         Ok(())
@@ -154,7 +185,8 @@ impl<'a> Local<'a> {
 }
 
 struct Forwarded {
-    replies: Vec<Reply>,
+    /// Each reply, with the values of the graph's other outputs.
+    replies: Vec<(Reply, Answers)>,
     compute_ms: f64,
     execution: Execution,
     evidence: Evidence,
@@ -202,11 +234,11 @@ impl Session for Local<'_> {
         }
         .into_iter();
         for (case, length) in cases.iter().zip(&lengths) {
-            let reply = match length {
+            let (reply, outputs) = match length {
                 Ok(_) => replies.next().ok_or_else(unexpected_response)?,
-                Err(refusal) => Reply::Refusal(refusal.0.clone()),
+                Err(refusal) => (Reply::Refusal(refusal.0.clone()), Answers::new()),
             };
-            results.push(CaseResult::new(case, reply));
+            results.push(CaseResult { outputs, ..CaseResult::new(case, reply) });
         }
         let answered =
             lengths.into_iter().zip(&results[done..]).filter_map(|(tokens, result)| Some((tokens.ok()?, result)));

@@ -10,6 +10,7 @@ use super::changed_files::{ChangedFile, changed_files};
 use super::claims::contradiction;
 use super::coverage::Coverage;
 use super::notes::{notes, warnings};
+use super::outputs::uncompared_outputs;
 use super::placement::judge_placement;
 use super::policy::Policy;
 use super::reference::{Origin, Reference, ReferenceKind};
@@ -189,6 +190,7 @@ fn caveats(run: &Run, reference: Option<&Reference>, policy: &Policy, scores: &S
             )));
         }
         all.extend(failed_tags(&scores.judged, &reference.run));
+        all.extend(uncompared_outputs(&scores.outputs));
         all.extend(reference.caveats(policy));
     }
     let hidden = scores.questions().map(|question| question.hidden).fold(0.0, f64::max);

@@ -9,6 +9,7 @@ mod coverage;
 mod drift;
 mod judge;
 mod notes;
+mod outputs;
 mod placement;
 mod policy;
 mod reference;

@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::budget::{Budget, distinct_questions};
 use super::case::{CaseVerdict, QuestionVerdict, Rules};
 use super::drift::Drift;
+use super::outputs::{OutputVerdict, judge_outputs};
 use super::policy::Policy;
 use super::reference::Reference;
 use super::thresholds::QuestionRef;
@@ -31,6 +32,9 @@ pub struct Scores {
     pub drift: Option<Drift>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub budget: Option<Budget>,
+    /// The graph's other outputs.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub outputs: Vec<OutputVerdict>,
     /// Every case that was run, in the reference's order.
     #[serde(skip)]
     pub judged: Vec<CaseVerdict>,
@@ -56,6 +60,7 @@ impl Scores {
         };
         let mut judged: Vec<CaseVerdict> = reference.results.par_iter().filter_map(judge).collect();
         let budget = policy.has_budget().then(|| apply_budget(&mut judged, run, reference, policy));
+        let outputs = judge_outputs(&mut judged, run, reference, policy);
         let mut failures: Vec<CaseVerdict> = judged.iter().filter(|case| !case.ok).cloned().collect();
         failures.sort_by(|a, b| b.gravity().total_cmp(&a.gravity()));
 
@@ -76,6 +81,7 @@ impl Scores {
             ties_forgiven: questions.iter().filter(|question| question.tie_forgiven).count(),
             drift: Drift::of(&judged, run, reference),
             budget,
+            outputs,
             judged,
         }
     }

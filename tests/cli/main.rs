@@ -32,6 +32,7 @@ mod real_servers;
 mod record;
 mod references;
 mod release;
+mod served;
 mod servers;
 mod sizes;
 mod small_models;

@@ -1,8 +1,9 @@
 import unittest
 
 from gate_case import ADAPTERS
-from line_protocol import Refusal
 from transformers import AutoTokenizer
+
+from line_protocol import Refusal
 from transformers_adapter import chat_prompt
 
 

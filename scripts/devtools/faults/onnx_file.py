@@ -85,9 +85,9 @@ def rename_uses(graph: GraphProto, old: str, new: str) -> None:
         node.input[:] = [new if name == old else name for name in node.input]
 
 
-def divert_output(graph: GraphProto, new_name: str) -> str:
-    """Renames what the graph computes as its first output. New nodes must make the old name."""
-    name = graph.output[0].name
+def divert_output(graph: GraphProto, new_name: str, place: int = 0) -> str:
+    """Renames what the graph computes as an output. New nodes must make the old name."""
+    name = graph.output[place].name
     last: NodeProto = first((it for it in graph.node if name in it.output), f"node for {name}")
     last.output[list(last.output).index(name)] = new_name
     return name

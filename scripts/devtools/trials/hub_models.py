@@ -22,6 +22,7 @@ TO_EXPORT = [
     "cross-encoder/ms-marco-MiniLM-L6-v2",
     "intfloat/e5-small-v2",
 ]
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTORCH_FILES = ["*.json", "*.txt", "model.safetensors"]
 
@@ -71,7 +72,7 @@ class HubChecks:
             snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=["*.json", *graphs])
         )
         flags = ["--task", "embed", "--pooling", "mean", "--max-length", "256"]
-        against = self.record("minilm", folder, "sentence-transformers/all-MiniLM-L6-v2", *flags)
+        against = self.record("minilm", folder, MINILM, *flags)
         self.is_float32("minilm/onnx", folder, *against)
         run = self.check("minilm/quantized", folder / graphs[1], *against)
         drift = run.report["drift"]
@@ -80,6 +81,18 @@ class HubChecks:
             f"{run.drift:.1e}, cosine {drift['least_cosine']:.4f}, {drift['flips']} neighbours"
         )
         self.harness.expect(shown, f"minilm/quantized fails: {figures}", run)
+
+    def minilm_with_its_modules(self) -> None:
+        """optimum's sentence-transformers export, which also pools and normalizes in the graph."""
+        folder = self.out / "models/minilm-with-modules"
+        if not (folder / "model.onnx").exists():
+            library = ["--library-name", "sentence_transformers"]
+            optimum(["export", "onnx", "--model", MINILM, *library, folder])
+        against = self.record("minilm-with-modules", folder, MINILM)
+        run = self.check("minilm-with-modules/onnx", folder, *against, "--tolerance", FLOAT32)
+        drifts = [it["max_drift"] for it in run.report.get("outputs", [])]
+        claim = f"minilm-with-modules: {run.drift:.1e}, and {drifts} in its other output"
+        self.harness.expect(run.code == 0 and len(drifts) == 1 and None not in drifts, claim, run)
 
     def smollm2(self) -> None:
         files = {kind: self.out / f"models/smollm2-{kind}.gguf" for kind in ("bf16", "f16", "q8_0")}
@@ -130,6 +143,7 @@ def main() -> None:
     arguments = parser.parse_args()
     checks = HubChecks(Harness(Path(os.environ["DRIFTGATE"]), arguments.out, arguments.verbose))
     checks.minilm()
+    checks.minilm_with_its_modules()
     checks.smollm2()
     for repository in TO_EXPORT:
         checks.exported(repository)

@@ -143,7 +143,7 @@ impl Runner for LlamaRunner<'_> {
             seqs().map(|seq| outputs[seq].clone()).collect()
         };
         self.execution.slice_tokens = self.sliced.then_some(SLICE);
-        Ok(Some(Logits { bits, compute_ms: meter.milliseconds(), execution: self.execution }))
+        Ok(Some(Logits { bits, others: Vec::new(), compute_ms: meter.milliseconds(), execution: self.execution }))
     }
 
     fn tokenize(&self, text: &Text, max_length: usize) -> Result<Vec<u32>> {

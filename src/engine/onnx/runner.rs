@@ -28,8 +28,8 @@ const MAX_LANES: usize = 8;
 const LONG_PASS: usize = 2048;
 
 type Pass<'a> = &'a [Sequence];
-/// Each sequence's logits in one pass, as bits.
-type Bits = Vec<Vec<u32>>;
+/// For each sequence in one pass, the bits of its main output and then of each of the others.
+type Bits = Vec<Vec<Vec<u32>>>;
 
 pub struct OnnxRunner<'a> {
     onnx: &'a Onnx,
@@ -101,9 +101,17 @@ impl<'a> OnnxRunner<'a> {
     fn run_pass(&self, open: &Open, pass: Pass, meter: &Meter) -> Result<Bits> {
         let shape = self.padded_shape(pass, open.bucket);
         let inputs = tensors::inputs(&self.file, pass, shape)?;
-        let output =
-            meter.compute(size(pass), || session::run(&open.session, &inputs, &[&self.file.signature.output.name]))?;
-        Ok(tensors::split_output(&output[0], pass, shape)?.into_iter().map(to_bits).collect())
+        let signature = &self.file.signature;
+        let names =
+            Vec::from_iter([&signature.output].into_iter().chain(&signature.others).map(|port| port.name.as_str()));
+        let outputs = meter.compute(size(pass), || session::run(&open.session, &inputs, &names))?;
+        let mut bits: Bits =
+            tensors::split_output(&outputs[0], pass, shape)?.into_iter().map(|it| vec![to_bits(it)]).collect();
+        for (port, output) in signature.others.iter().zip(&outputs[1..]) {
+            let each = tensors::summarize(output, pass, shape.0, signature.is_by_token(port))?;
+            bits.iter_mut().zip(each).for_each(|(bits, values)| bits.push(to_bits(values)));
+        }
+        Ok(bits)
     }
 
     fn padded_shape(&self, pass: Pass, bucket: Option<Shape>) -> Shape {
@@ -203,7 +211,7 @@ impl<'a> OnnxRunner<'a> {
         let wanted: Vec<Pass> = guards.chunks(1).chain(passes.iter().map(Vec::as_slice)).collect();
         // A graph may reject a batch despite its declared shapes. Any other error recurs when the sequences run alone.
         if let Ok((mut alone, milliseconds)) = self.run_all(&wanted, progress) {
-            let stacked: HashMap<&Sequence, Vec<u32>> =
+            let stacked: HashMap<&Sequence, Vec<Vec<u32>>> =
                 passes.iter().flatten().zip(alone.split_off(guards.len())).collect();
             if guards.iter().zip(&alone).all(|(seq, alone)| stacked[seq] == *alone) {
                 return Some((requests.iter().flatten().map(|seq| stacked[seq].clone()).collect(), milliseconds));
@@ -231,7 +239,8 @@ impl Runner for OnnxRunner<'_> {
             self.execution.padded |= pass.iter().any(|seq| seq.ids.len() < tokens);
         }
         self.execution.stacked = self.stacker.as_ref().is_some_and(Stacker::has_stacked);
-        Ok(Some(Logits { bits, compute_ms, execution: self.execution }))
+        let (bits, others) = bits.into_iter().map(|mut outputs| (outputs.remove(0), outputs)).unzip();
+        Ok(Some(Logits { bits, others, compute_ms, execution: self.execution }))
     }
 
     fn trace(&mut self, pass: &[Sequence], nodes: Range<usize>, _: Progress) -> Result<Trace> {

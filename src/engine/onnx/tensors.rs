@@ -10,7 +10,7 @@ use ort::value::{DynValue, PrimitiveTensorElementType as Element, Tensor, Tensor
 use crate::engine::protocol::OnnxFile;
 use crate::model::weights::onnx_proto::{BFLOAT16, BOOL, DOUBLE, FLOAT, FLOAT16, INT32, INT64, UINT8};
 use crate::model::weights::{Feed, Padding, Port};
-use crate::task::{Read, Sequence};
+use crate::task::{Pooling, Read, Sequence};
 use crate::util::Failure;
 
 /// The number of tokens and of options that a pass is padded to.
@@ -103,4 +103,32 @@ pub fn split_output(output: &DynValue, pass: &[Sequence], (tokens, options): Sha
         read => read.pick(&own[..seq.ids.len() * lengths[2]], lengths[2]),
     };
     Ok(pass.iter().zip(values.chunks(values.len() / batch)).map(pick).collect())
+}
+
+/// An output with more values than this for a sequence is checked for NaN, and not saved.
+const MOST_SAVED: usize = 8192;
+
+/// Each sequence's part of an output that is not the main one, averaged over its tokens if it has a vector for each.
+/// It is empty if it cannot be told which values are the sequence's own.
+pub fn summarize(output: &DynValue, pass: &[Sequence], tokens: usize, is_by_token: bool) -> Result<Vec<Vec<f32>>> {
+    let (values, shape) = (floats(output)?, Vec::from_iter(output.shape().iter().map(|&length| length as usize)));
+    let size = values.len() / pass.len();
+    let summary = |(index, seq): (usize, &Sequence)| {
+        let own = if shape.first() == Some(&pass.len()) { &values[index * size..][..size] } else { &values[..] };
+        let summary = match shape[..] {
+            [batch, length, width] if batch == pass.len() && length == tokens && width > 0 => {
+                Some(Pooling::Mean.apply(&own[..seq.ids.len() * width], width))
+            }
+            [batch, length] if batch == pass.len() && length == tokens && is_by_token => {
+                Some(own[..seq.ids.len()].to_vec())
+            }
+            [batch] | [batch, _] if batch == pass.len() => Some(own.to_vec()),
+            _ => None,
+        };
+        // Attention masks are built from infinities, so among values that are not understood only NaN is a fault.
+        summary
+            .filter(|it| it.len() <= MOST_SAVED)
+            .unwrap_or_else(|| Vec::from_iter(own.iter().copied().find(|it| it.is_nan())))
+    };
+    Ok(pass.iter().enumerate().map(summary).collect())
 }

@@ -17,8 +17,8 @@ use tokenizer::TokenizerFiles;
 use super::detection::{DetectedConfig, OpenOptions, Stated, by_flag, shortest};
 use super::weights::{Feed, Graph, Padding, Port, Signature};
 use super::{Head, Weights};
-use crate::run::CaveatKind;
-use crate::task::{Activation, Labelling, Output, Source, Sourced, Task};
+use crate::run::{CaveatKind, OutputRole};
+use crate::task::{Activation, Labelling, Output, Source, Sourced, Task, value_of};
 use crate::util::{Failure, Result, files, limits, some_of};
 
 pub struct HubFolder {
@@ -98,14 +98,20 @@ impl HubFolder {
         if options.task.is_none() {
             self.modules.check_kind()?;
         }
+        let pools_itself = || {
+            let output = self.graph().ok()?.outputs.iter().find(|port| port.name == "sentence_embedding")?;
+            Some((Task::Embed, format!("the graph's output {}", output.name)))
+        };
         let embeds = self.modules.embedder_evidence().map(|from| (Task::Embed, from));
-        by_flag(options.task, "--task").or(embeds).or_else(|| self.config.task()).ok_or_else(|| {
-            let (path, architecture) = (self.path.display(), self.config.architecture());
-            Failure::invalid(
-                format!("cannot detect the task of {path}: config.json has {architecture}"),
-                "pass --task classify, tag, rerank or next-token, or --task embed with --pooling mean|cls|last|max",
-            )
-        })
+        by_flag(options.task, "--task").or(embeds).or_else(|| self.config.task()).or_else(pools_itself).ok_or_else(
+            || {
+                let (path, architecture) = (self.path.display(), self.config.architecture());
+                Failure::invalid(
+                    format!("cannot detect the task of {path}: config.json has {architecture}"),
+                    "pass --task classify, tag, rerank or next-token, or --task embed with --pooling mean|cls|last|max",
+                )
+            },
+        )
     }
 
     pub fn load(&self, task: Task, detected: &mut DetectedConfig) -> Result<(Head, Weights)> {
@@ -130,6 +136,8 @@ impl HubFolder {
         let fed = signature.inputs.iter().filter(|(_, feed)| *feed != Feed::EmptyCache).map(|(port, _)| port);
         detected.note("inputs", (some_of(fed, 8), "the graph".into()));
         detected.note("output", (output, "the graph".into()));
+        detected.outputs =
+            graph.served_outputs().map(|port| (port.name.clone(), self.role_of(port, output, detected))).collect();
 
         let tokenizer = self.tokenizer.load(&self.config, max_length, detected.preprocessing.lower_case.is_some())?;
         let of_tokenizer = || tokenizer.id(self.tokenizer.special_tokens().get("pad_token")?);
@@ -149,6 +157,18 @@ impl HubFolder {
             class.rsplit('.').next().unwrap_or(class),
             if self.config.is_regression() { " (regression)" } else { "" }
         )
+    }
+
+    /// A server such as TEI returns the graph's own pooled output, and sentence-transformers pools the token vectors.
+    fn role_of(&self, port: &Port, main: &Port, detected: &DetectedConfig) -> OutputRole {
+        let pooling = value_of(&detected.preprocessing.pooling);
+        let stated = self.modules.pooling().unwrap_or_default().map(|(stated, _)| stated);
+        let pools_alike = pooling.is_some() && pooling == stated && self.modules.extra_module().is_none();
+        match port.name.as_str() {
+            name if name == main.name => OutputRole::Main,
+            "sentence_embedding" if pools_alike => OutputRole::Answer,
+            _ => OutputRole::Other,
+        }
     }
 
     fn labelling(&self, task: Task, detected: &mut DetectedConfig) -> Result<Labelling> {

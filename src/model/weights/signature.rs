@@ -54,6 +54,8 @@ pub struct Padding {
 pub struct Signature {
     pub inputs: Vec<(Port, Feed)>,
     pub output: Port,
+    /// The other outputs that a client may read, if they are tensors of numbers.
+    pub others: Vec<Port>,
 }
 
 impl Signature {
@@ -74,7 +76,7 @@ impl Signature {
         let found = graph.outputs.iter().find(|found| found.name == output && found.element == FLOAT);
         let output = found.ok_or_else(|| wrong(format!("the graph has no output {}", port(output, FLOAT))))?.clone();
         let fed = |input: &Port| Some((input.clone(), feeds[names.iter().position(|name| *name == input.name)?]));
-        Ok(Self { inputs: graph.inputs.iter().filter_map(fed).collect(), output })
+        Ok(Self { inputs: graph.inputs.iter().filter_map(fed).collect(), output, others: Vec::new() })
     }
 
     /// `cache_shape` is the number of KV heads and their size, where the configuration has them.
@@ -97,7 +99,11 @@ impl Signature {
             }
             Ok((port, feed))
         };
-        let signature = Self { inputs: graph.inputs.iter().map(fed).collect::<Result<_>>()?, output: output.clone() };
+        let is_numeric = |port: &&Port| FLOATS.contains(&port.element) || [INT64, INT32, BOOL].contains(&port.element);
+        let others =
+            graph.served_outputs().filter(is_numeric).filter(|port| port.name != output.name).cloned().collect();
+        let signature =
+            Self { inputs: graph.inputs.iter().map(fed).collect::<Result<_>>()?, output: output.clone(), others };
         match signature.port(Feed::Ids) {
             Some(_) => Ok(signature),
             None => Err(Failure::invalid("the graph has no input_ids input", "use a model that takes text")),
@@ -111,6 +117,11 @@ impl Signature {
     /// The sequence length, if the graph fixes it.
     pub fn fixed_tokens(&self) -> Option<usize> {
         self.port(Feed::Ids)?.fixed_length(1)
+    }
+
+    /// Whether the second axis of `port` is the token axis, by its symbolic name.
+    pub fn is_by_token(&self, port: &Port) -> bool {
+        matches!(port.dimensions.get(1), Some(Dimension::Varying(Some(name))) if matches!(self.axes().get(name.as_str()), Some(Axis::Tokens)))
     }
 
     pub fn takes_batches(&self) -> bool {
@@ -160,6 +171,11 @@ impl Graph {
         let fitting: Vec<&Port> = self.outputs.iter().filter(fitting).collect();
         let named = names.iter().find_map(|name| fitting.iter().find(|port| port.name == *name));
         named.or(fitting.first().filter(|_| fitting.len() == 1)).copied()
+    }
+
+    /// Every output but the KV cache, which only the runtime reads.
+    pub fn served_outputs(&self) -> impl Iterator<Item = &Port> {
+        self.outputs.iter().filter(|port| !port.name.starts_with("present"))
     }
 
     pub fn missing_output(&self, wanted: &str) -> Failure {

@@ -3,7 +3,13 @@
 from onnx import GraphProto, TensorProto, helper
 
 from devtools.faults.errors import FaultError, first
-from devtools.faults.onnx_file import OnnxFile, add_constant, divert_output, graph_input, rename_uses
+from devtools.faults.onnx_file import (
+    OnnxFile,
+    add_constant,
+    divert_output,
+    graph_input,
+    rename_uses,
+)
 from devtools.faults.registry import onnx_fault
 
 
