@@ -155,9 +155,10 @@ impl Options {
         if typed.against.reference.is_some() || typed.against.against_float32.is_on() {
             (against.reference, against.against_float32) = Default::default();
         }
-        // A reference contains its requests, so a host does not normally need the requests file.
-        let needs_traffic =
-            [against.against_float32, typed.against.against_float32, outputs.redact].iter().any(|it| it.is_on());
+        // The requests file is read only to record, or if the gate's reference was saved without them.
+        let has_own_reference = against.reference.is_some() && typed.model.is_none();
+        let needs_traffic = has_own_reference
+            || [against.against_float32, typed.against.against_float32, outputs.redact].iter().any(|it| it.is_on());
         if purpose != Purpose::Record && !needs_traffic && typed.run.traffic.requests.is_none() {
             run.traffic = TrafficArgs::default();
         }

@@ -13,8 +13,9 @@ use super::record::{record, save};
 use super::values::Written;
 use crate::model;
 use crate::report::terminal::Screen;
+use crate::runner::Server;
 use crate::util::drafts::Draft;
-use crate::util::{Failure, Outcome, Result, files, limits, shell_line};
+use crate::util::{Failure, Outcome, Result, files, limits, shell_line, warn};
 
 const INTRODUCTION: &str = "\
 # `driftgate check` runs each gate below. Keys are flag names, and paths are relative to this file.
@@ -54,7 +55,7 @@ pub struct Init {
 impl Init {
     pub fn run(&self) -> Result<Outcome> {
         let (name, path) = (self.name()?, &self.config);
-        self.refuse_secrets()?;
+        self.check_keys()?;
         let config = Config::parse(&self.text_with_gate(&name)?, path)?;
         files::check_writable(path)?;
         let chosen = ConfigArgs { gate: vec![name.clone()], config: Some(path.clone()), host: None };
@@ -70,6 +71,12 @@ impl Init {
         save(&[recorded], Some(Draft::new(path, true, files::text(&self.text_with_gate(&name)?))?))?;
         drop(lock);
 
+        let redacts = |gate: &&String| config.options(gate, None).is_ok_and(|it| it.outputs.redact.is_on());
+        if config.gates(&[])?.iter().any(|gate| redacts(gate) != self.redact.is_on()) {
+            warn(
+                "only some gates have `redact`, and gates share their reports: set it in all, or check one --gate at a time",
+            );
+        }
         let mut next = "driftgate check".to_owned();
         if path != Path::new(FILE_NAME) {
             next = shell_line(["driftgate", "check", "--config", &path.to_string_lossy()]);
@@ -96,8 +103,15 @@ impl Init {
         Ok(if earlier.is_some() { document.to_string() } else { format!("{INTRODUCTION}\n{document}") })
     }
 
-    /// The config file is meant to be committed.
-    fn refuse_secrets(&self) -> Result<()> {
+    /// The config file is meant to be committed, so it must hold no secret.
+    fn check_keys(&self) -> Result<()> {
+        self.run.target.url.iter().try_for_each(|url| Server::at(url, None).map(drop))?;
+        if self.redact.is_on() && self.run.traffic.requests.as_deref().is_some_and(files::is_stdio) {
+            return Err(Failure::usage(
+                "a redacted gate reads its requests again, so they cannot come from stdin",
+                "save them in a file",
+            ));
+        }
         let has_secret = |entry: &Entry| entry.values.iter().any(|value| value.shown != value.text);
         let Some(Entry { flag, .. }) = self.run.entries().into_iter().find(has_secret) else { return Ok(()) };
         let next = "export the secret, and write its variable in single quotes, as in 'API_KEY=$API_KEY ...'; \

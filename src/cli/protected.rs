@@ -4,8 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::arguments::Options;
-use super::config::{Config, FILE_NAME};
+use super::config::{Config, FILE_NAME, strings_in};
 use crate::cli::layers::Layer;
+use crate::report::Format;
 use crate::util::{Failure, Result, files};
 use crate::{input, model, run};
 
@@ -34,8 +35,17 @@ impl Protected {
     /// The gates of this folder's `driftgate.toml` are protected even if the command does not use them.
     pub fn of_gates(config: Option<&Path>) -> Self {
         let configs = Vec::from_iter(config.into_iter().chain([Path::new(FILE_NAME)]).map(Path::to_owned));
-        let files = Vec::from_iter(configs.iter().filter(|path| path.is_file()).flat_map(|path| Config::read(path)));
-        files.iter().flat_map(Config::tables).fold(Self { configs, ..Self::default() }, Self::and)
+        let mut protected = Self { configs: configs.clone(), ..Self::default() };
+        for path in configs.iter().filter(|path| path.is_file()) {
+            protected = Config::read(path).iter().flat_map(Config::tables).fold(protected, Self::and);
+            // A table with a mistake in it still names its files.
+            for (key, value) in
+                strings_in(path).into_iter().filter(|(key, _)| Format::of_flag(key).is_none() && key != "output")
+            {
+                if key == "reference" { &mut protected.references } else { &mut protected.inputs }.push(value.into());
+            }
+        }
+        protected
     }
 
     pub fn and(mut self, options: &Options) -> Self {

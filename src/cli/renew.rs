@@ -123,6 +123,10 @@ fn compare(merged: &Merged, sources: &Sources, accept: bool) -> Result<(Comparis
         (None, _) => accept.then(|| recorder.make_reference(run.clone())),
         (Some(cases), true) => {
             notice(format_args!("recording {} from --requests, in place of the old ones", count(cases.len(), "case")));
+            merged
+                .gate
+                .iter()
+                .for_each(|gate| warn(format_args!("set `requests` in the gate {gate} to this file too")));
             let run = Run { kept_from: None, ..ask(cases) };
             Some(Recorder { keep: keep.keep.map(|most| (most.0, policy.clone())), ..recorder }.make_reference(run))
         }

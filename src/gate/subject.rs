@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::record::Recorder;
 use crate::input::Traffic;
 use crate::model::{Model, OpenOptions, StoredModel};
-use crate::run::{CaseResult, Caveat, CaveatKind, RunContext};
+use crate::run::{CaseResult, Caveat, CaveatKind, RunContext, TargetKind};
 use crate::runner::Target;
 use crate::task::decision::Calibration;
 use crate::task::{Case, Task};
@@ -150,9 +150,11 @@ impl Sources {
             (_, _, NewRequests::Record) => new_cases = Some(cases),
             (Some(file), new, how) => {
                 let message = format!("{file} has {} that {name} has no answer for", count(new, "request"));
-                if how == NewRequests::Refuse && is_complete {
-                    let next =
-                        "leave out --requests, or record them first with `driftgate renew --requests FILE --accept`";
+                // Such a reference needs the file, and may hold only part of it: a server's refusals are left out, for one.
+                let is_partial = matches!(run.runtime.target, TargetKind::Url | TargetKind::Imported)
+                    || run.caveats.iter().any(|it| it.kind == CaveatKind::SomeCases);
+                if how == NewRequests::Refuse && (is_complete || !is_partial) {
+                    let next = "leave them out, or record them first with `driftgate renew --requests FILE --accept`";
                     return Err(Failure::usage(message, next));
                 }
                 warn(format_args!("{message}; to check them too, record it again"));

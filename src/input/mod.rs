@@ -39,6 +39,17 @@ impl Traffic {
                 "name the text's column or key too; a whole request has its own \"id\"",
             ));
         }
+        if self
+            .id_field
+            .as_ref()
+            .zip(self.field.as_ref())
+            .is_some_and(|(id, text)| id.to_lowercase() == text.to_lowercase())
+        {
+            return Err(Failure::usage(
+                "--id-field names the text itself, and ids appear in every report",
+                "name another column, or leave it out",
+            ));
+        }
         let name = self.path.display();
         let takes_whole_requests = self.field.is_none() && self.questions.is_none();
         let cases = match takes_whole_requests.then(|| run::stream_run(&self.path)).flatten() {

@@ -58,19 +58,19 @@ fn header(text: &str, dialect: (u8, bool), test: impl Fn(&Row) -> bool) -> Optio
 
 /// The row that may be the real header, if `found` is only a data row with the column's name as a value. A title or a
 /// note is narrower than the header, or set apart from it by a blank line.
-fn header_above(text: &str, dialect: (u8, bool), found: &Row) -> Option<Row> {
-    let last_filled = |row: &Row| row.cells.iter().rposition(|cell| !cell.trim().is_empty());
-    let nearby = Vec::from_iter(rows(text, dialect).take_while(|row| row.line <= found.line + 1));
+fn header_above(text: &str, dialect: (u8, bool), found: &Row, is_named: impl Fn(&String) -> bool) -> Option<Row> {
+    let nearby = Vec::from_iter(rows(text, dialect).take_while(|row| row.line <= found.line + HEADER_ROWS));
     let is_blank = |line: usize| nearby.iter().any(|row| row.line == line && row.filled() == 0);
     let is_set_apart = is_blank(found.line - 1) && !is_blank(found.line + 1);
+    let column = found.cells.iter().position(&is_named)?;
+    let repeats = nearby.iter().any(|row| row.cells != found.cells && row.cells.get(column).is_some_and(&is_named));
+    let looks_like_data = repeats || found.cells.iter().any(|cell| cell.trim().parse::<u64>().is_ok());
+    let last_filled = |row: &Row| row.cells.iter().rposition(|cell| !cell.trim().is_empty());
     // pandas leaves the index column without a name.
-    let is_as_wide = |row: &Row| {
-        row.cells.len() == found.cells.len()
-            && last_filled(row) >= last_filled(found).max(Some(1))
-            && row.filled() + 1 >= found.filled()
-    };
-    let above = nearby.into_iter().filter(|row| row.line < found.line && row.filled() > 0 && !is_set_apart);
-    above.rev().take_while(is_as_wide).last()
+    let is_as_wide =
+        |row: &Row| last_filled(row) >= last_filled(found).max(Some(1)) && row.filled() + 1 >= found.filled();
+    let may_be_header = |row: &Row| (looks_like_data && row.filled() > 1) || (!is_set_apart && is_as_wide(row));
+    nearby.into_iter().filter(|row| row.line < found.line && row.cells.len() == found.cells.len()).find(may_be_header)
 }
 
 /// Guesses the header without a column name. Needs at least two columns, and rows below it with the same width.
@@ -108,7 +108,7 @@ pub fn column(text: &str, name: &str) -> Result<Vec<Option<String>>> {
     candidates.retain(|(_, header)| header.cells.len() == widest);
 
     let (dialect, found @ Row { cells, line, .. }) = &candidates[0];
-    if let Some(above) = header_above(text, *dialect, found) {
+    if let Some(above) = header_above(text, *dialect, found, is_named) {
         let message =
             format!("there is no column \"{name}\", only that value on line {line}; the columns are {}", above.names());
         return Err(Failure::invalid(

@@ -99,7 +99,8 @@ impl Model {
 impl Weights {
     pub(super) fn of_decision_graph(graph: Graph, signature: Signature, profile: &Profile) -> Self {
         let RequestLimits { max_tokens, max_options, .. } = profile.limits;
-        let padding = Padding { id: Some(profile.pad_id()), max_tokens, max_options, first_position: 0 };
+        let padding =
+            Padding { id: Some(profile.pad_id()), max_tokens, max_options, first_position: 0, is_on_the_left: false };
         Self::Onnx { graph: graph.into(), signature, padding }
     }
 

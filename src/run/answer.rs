@@ -44,6 +44,13 @@ pub struct PaddedAnswer {
     pub probabilities: Vec<f64>,
 }
 
+impl PaddedAnswer {
+    /// Stands for the question where the values are those of one of the graph's other outputs.
+    pub fn name_of_output(name: &str) -> String {
+        format!("output {name}")
+    }
+}
+
 impl CaseResult {
     pub fn new(case: &Case, reply: Reply) -> Self {
         let mut result = Self { id: case.id.clone(), tags: case.tags.clone(), ..Self::default() };

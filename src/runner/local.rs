@@ -158,16 +158,12 @@ impl<'a> Local<'a> {
         self.record_evidence(padded.evidence);
         for ((_, result), (reply, outputs)) in answered.into_iter().zip(padded.replies) {
             let answers = if let Reply::Answers(answers) = reply { answers } else { Answers::new() };
-            self.observed.padded.extend(result.answers.keys().chain(result.outputs.keys()).map(|question| {
-                PaddedAnswer {
-                    case: result.id.clone(),
-                    question: question.clone(),
-                    probabilities: answers
-                        .get(question)
-                        .or(outputs.get(question))
-                        .map(Answer::numbers)
-                        .unwrap_or_default(),
-                }
+            let of_answers = result.answers.keys().map(|question| (question.clone(), answers.get(question)));
+            let of_outputs = result.outputs.keys().map(|name| (PaddedAnswer::name_of_output(name), outputs.get(name)));
+            self.observed.padded.extend(of_answers.chain(of_outputs).map(|(question, answer)| PaddedAnswer {
+                case: result.id.clone(),
+                question,
+                probabilities: answer.map(Answer::numbers).unwrap_or_default(),
             }));
         }
         Ok(())

@@ -99,7 +99,7 @@ impl Answer {
     /// An answer of the same kind and with the same names, but with these values.
     pub fn with_numbers(&self, numbers: &[f64]) -> Self {
         let named = |names: &Probabilities| names.keys().cloned().zip(numbers.iter().copied()).collect();
-        Self::from(match &self.values {
+        let values = match &self.values {
             Values::Distribution(kind, names) => Values::Distribution(*kind, named(names)),
             Values::Independent(names) => Values::Independent(named(names)),
             Values::Numbers(names) => Values::Numbers(named(names)),
@@ -107,7 +107,8 @@ impl Answer {
             Values::Unasked => Values::Unasked,
             Values::Scores(_) => Values::Scores(numbers.to_vec()),
             Values::Vector(_) => Values::Vector(numbers.iter().map(|&number| number as f32).collect()),
-        })
+        };
+        Self { is_regression: self.is_regression, ..values.into() }
     }
 }
 

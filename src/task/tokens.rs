@@ -5,7 +5,9 @@ use std::str::FromStr;
 
 use serde_json::{Value, json};
 use tokenizers::normalizers::Lowercase;
-use tokenizers::{AddedToken, Encoding, ModelWrapper, PostProcessor, Tokenizer, TruncationDirection, normalizers};
+use tokenizers::{
+    AddedToken, Encoding, ModelWrapper, PaddingDirection, PostProcessor, Tokenizer, TruncationDirection, normalizers,
+};
 
 use super::{Encoded, Text, Vocabulary, kept_lengths};
 use crate::util::{Failure, Result, private};
@@ -23,6 +25,7 @@ pub struct Tokens {
     tokenizer: Tokenizer,
     /// What the file asked for. transformers takes it as its default.
     pub truncates_left: bool,
+    pub pads_left: bool,
 }
 
 /// The parts of a tokenizer.json that other files may contradict.
@@ -42,9 +45,10 @@ impl Tokens {
         let parsed = std::panic::catch_unwind(|| Tokenizer::from_str(json)).unwrap_or(Err("a field is corrupt".into()));
         let mut tokenizer = parsed.map_err(|error| malformed(format!("not a valid tokenizer: {error}")))?;
         let truncates_left = tokenizer.get_truncation().is_some_and(|it| it.direction == TruncationDirection::Left);
+        let pads_left = tokenizer.get_padding().is_some_and(|it| matches!(it.direction, PaddingDirection::Left));
         // Saved tokenizers often enable padding and truncation, which would silently change every sequence.
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| malformed(error.to_string()))?;
-        Ok(Self { tokenizer, truncates_left })
+        Ok(Self { tokenizer, truncates_left, pads_left })
     }
 
     pub fn shape(&self) -> Result<TokenizerShape> {
@@ -140,12 +144,13 @@ pub struct TextTokenizer {
     max_length: usize,
     direction: TruncationDirection,
     has_type_ids: bool,
+    pub pads_left: bool,
 }
 
 impl TextTokenizer {
     pub fn new(tokens: Tokens, max_length: usize, keeps_end: bool, has_type_ids: bool) -> Result<Self> {
         let direction = if keeps_end { TruncationDirection::Left } else { TruncationDirection::Right };
-        let tokenizer = Self { tokens, max_length, direction, has_type_ids };
+        let tokenizer = Self { pads_left: tokens.pads_left, tokens, max_length, direction, has_type_ids };
         if max_length < tokenizer.special_tokens(true) + 2 {
             let message = format!("a max length of {max_length} leaves no room for text after the special tokens");
             return Err(Failure::invalid(message, "increase --max-length"));

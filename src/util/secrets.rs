@@ -14,9 +14,13 @@ static SECRET: LazyLock<Regex> = LazyLock::new(|| {
         .expect("the pattern is valid")
 });
 
-/// A reference such as `$KEY` is not a secret, and leaving it in keeps a suggested command usable.
+/// A reference such as `$KEY` or `--token-file PATH` is not a secret, and leaving it in keeps a suggested command usable.
 fn value_of<'a>(found: &Captures<'a, str>) -> Option<&'a str> {
-    Some(found.get(2)?.as_str().trim_matches(['\'', '"'])).filter(|value| !value.is_empty() && !value.starts_with('$'))
+    let name = found[1].trim_end_matches(['=', ' ']).to_lowercase().replace('_', "-");
+    let is_harmless =
+        ["-file", "-path", "-env", "pad-token", "bos-token", "eos-token"].iter().any(|end| name.ends_with(end));
+    Some(found.get(2).filter(|_| !is_harmless)?.as_str().trim_matches(['\'', '"']))
+        .filter(|value| !value.is_empty() && !value.starts_with('$'))
 }
 
 pub fn without_secrets(command: &str) -> String {

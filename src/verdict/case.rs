@@ -204,11 +204,10 @@ impl<'a> Rules<'a> {
         let (place, moved) =
             moves.reduce(|most, next| if next.1.size() > most.1.size() + 1e-12 { next } else { most }).unzip();
         // A ranking's ties are judged on its logits: far down the list, any two probabilities are close.
-        let swap = pairing
-            .swaps
-            .iter()
-            .flatten()
-            .find(|swap| swap.gap > self.policy.tie_margin || self.policy.tie_margin == 0.0);
+        let swap =
+            pairing.swaps.iter().flatten().find(|swap| {
+                swap.gap > LOGITS_PER_PROBABILITY * self.policy.tie_margin || self.policy.tie_margin == 0.0
+            });
         let (expected_argmax, observed_argmax) =
             swap.map_or_else(|| pairing.decisions(), |swap| (swap.fallen.to_string(), swap.risen.to_string()));
         let keeps_winner = match pairing.swaps {
@@ -264,6 +263,9 @@ impl<'a> Rules<'a> {
         (was >= threshold) != (now >= threshold) && !near
     }
 }
+
+/// Where a sigmoid is steepest. This turns the tie margin into logits.
+const LOGITS_PER_PROBABILITY: f64 = 4.0;
 
 /// How many tokens are shown on each side of one that differs.
 const TOKENS_AROUND: usize = 5;

@@ -23,13 +23,15 @@ pub fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores, policy: 
     let mut notes = Vec::new();
 
     let changed = changed_files(&reference.run.package, &run.package);
-    if !changed.is_empty() {
-        let weights = if reference.has_other_weights(run) {
-            "the weights differ from those that the reference was recorded with"
-        } else {
-            "the files differ from the reference's"
-        };
-        notes.push(format!("{weights}: {}", some_of(&changed, usize::MAX)));
+    let (weights, others): (Vec<_>, Vec<_>) = changed.iter().partition(|file| file.role.starts_with("weights"));
+    if reference.has_other_weights(run) {
+        let names =
+            some_of(weights.iter().filter(|it| run.package.file_names.contains_key(&it.role)).map(|it| &it.name), 8);
+        let names = if names.is_empty() { names } else { format!(" ({names})") };
+        notes.push(format!("the weights differ from those that the reference was recorded with{names}"));
+    }
+    if !others.is_empty() {
+        notes.push(format!("compared with the reference's files, {}", some_of(others, usize::MAX)));
     }
     notes.extend(truncated_texts(run, scores));
     if !scores.failures.is_empty() {

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::budget::Budget;
 use super::case::{CaseVerdict, QuestionVerdict};
 use super::policy::Policy;
-use crate::run::{CaseResult, Caveat, CaveatKind, OutputRole, Run};
+use crate::run::{CaseResult, Caveat, CaveatKind, OutputRole, PaddedAnswer, Run};
 use crate::task::{Answer, value_of};
 use crate::util::{scientific, some_of};
 
@@ -73,7 +73,12 @@ fn gaps(name: &str, run: &Run, [expected, observed]: [&CaseResult; 2], case: &Ca
         drift: distance(&answer, &finished(&values, &answer, run), f64::MIN_POSITIVE),
         from: "the reference's answer",
     });
-    let padded = run.padded.iter().find(|padded| padded.case == case.id && padded.question == name);
+    let padded = run
+        .padded
+        .iter()
+        .find(|padded| padded.case == case.id && padded.question == PaddedAnswer::name_of_output(name));
+    // An output that grows with the padding has a token axis under another name.
+    let padded = padded.filter(|padded| padded.probabilities.len() <= values.len());
     let padded = padded.map(|padded| Gap { drift: distance(&values, &padded.probabilities, 1.0), from: UNPADDED });
     [answer, own, padded].into_iter().flatten().collect()
 }

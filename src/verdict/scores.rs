@@ -55,7 +55,7 @@ impl Scores {
             // A budget may cover drift in the unpadded run, but must not also cover what padding adds.
             let base = if alone.ok { Some(expected) } else { Some(observed).filter(|_| policy.has_budget()) };
             let mut padded = run.padded.iter().filter(|padded| alone.reason.is_none() && padded.case == expected.id);
-            let reason = padded.find_map(|padded| fault_when_padded(base?, padded, &rules));
+            let reason = padded.find_map(|padded| fault_when_padded(base?, observed, padded, &rules));
             Some(if reason.is_some() { CaseVerdict { ok: false, reason, ..alone } } else { alone })
         };
         let mut judged: Vec<CaseVerdict> = reference.results.par_iter().filter_map(judge).collect();
@@ -109,9 +109,14 @@ fn apply_budget(judged: &mut [CaseVerdict], run: &Run, reference: &Run, policy: 
     budget
 }
 
-fn fault_when_padded(expected: &CaseResult, padded: &PaddedAnswer, rules: &Rules) -> Option<String> {
+fn fault_when_padded(
+    expected: &CaseResult,
+    unpadded: &CaseResult,
+    padded: &PaddedAnswer,
+    rules: &Rules,
+) -> Option<String> {
     let wanted = expected.answers.get(&padded.question)?;
-    let observed = wanted.with_numbers(&padded.probabilities);
+    let observed = unpadded.answers.get(&padded.question)?.with_numbers(&padded.probabilities);
     let fault = match rules.judge_question(QuestionRef::of(expected, &padded.question), wanted, &observed) {
         Some(verdict) if verdict.ok => return None,
         Some(verdict) => format!("drifts by {}", scientific(verdict.dp)),

@@ -94,6 +94,8 @@ fn a_tokenizer_is_suspected_where_only_some_texts_move() {
     embedder.edit("tokenizer.json", |it| {
         (it["normalizer"]["lowercase"], it["normalizer"]["strip_accents"]) = (false.into(), true.into())
     });
+    embedder
+        .edit("tokenizer_config.json", |it| (it["do_lower_case"], it["strip_accents"]) = (false.into(), true.into()));
     gate!("explain", embedder, "--reference", reference("embed"))
         .exits(1)
         .says("tokens: ")

@@ -250,3 +250,13 @@ fn a_gguf_s_rerank_template_is_applied_as_llama_server_applies_it() {
 fn a_qwen3_reranker_whose_scores_would_all_be_one_is_refused() {
     gate!("check", changed_gguf("qwen3-reranker"), "--against-float32").exits(4).says("Qwen3");
 }
+
+#[test]
+fn a_batch_is_padded_on_the_side_that_the_tokenizer_pads() {
+    let on_the_left = |name| with_keys(name, "tokenizer_config.json", json!({"padding_side": "left"}));
+    check(&on_the_left("classify"), "classify").exits(1).says("in a padded batch");
+    // With its positions as an input, a graph can be padded on either side.
+    let folder = on_the_left("tag");
+    change("takes-positions", folder.join("model.onnx"));
+    check(&folder, "tag").args(&["--invariance", "--tolerance", "1e-5"]).exits(0);
+}

@@ -170,8 +170,11 @@ fn init_and_renew_keep_the_texts_out_of_the_files_that_are_committed() {
     assert!(!read(folder.join("plain.json")).contains(MARKER));
     folder.run("check embed --reference plain.json --requests texts.txt").exits(0);
 
-    folder.run("init embed --redact").exits(0);
+    folder.run("init embed --gate later --requests texts.txt").exits(0);
+    folder.run("renew --redact --accept").exits(0);
     folder.run("check").exits(0);
+    folder.run("init embed --redact").exits(0).says("only some gates have `redact`");
+    folder.run("check --gate embed").exits(0);
 }
 
 #[test]
@@ -179,6 +182,7 @@ fn init_does_not_save_a_secret() {
     let folder = Folder::with_models(&["embed"]);
     let init = |command| folder.run("init embed --command").arg(command);
     init("API_KEY=hunter2 ./serve").exits(2).says("seems to hold a secret").never_says("hunter2");
+    folder.run("init embed --url http://user:hunter2@127.0.0.1").exits(2).never_says("hunter2");
     assert!(!folder.join("driftgate.toml").exists());
-    init("API_KEY=$API_KEY ./serve").exits(0);
+    init("API_KEY=$API_KEY ./serve --token-file /run/token").exits(0);
 }

@@ -120,3 +120,10 @@ fn the_order_of_the_top_ten_is_a_decision_with_ties_judged_on_the_logits() {
         ranked(was, now).exits(code);
     }
 }
+
+#[test]
+fn an_output_of_top_labels_is_no_false_alarm() {
+    for name in ["classify", "tag"] {
+        gate!("check", with_faults(name, &["also-label"]), "--against-float32").exits(0).says("label too");
+    }
+}

@@ -199,6 +199,8 @@ fn a_value_that_equals_the_field_s_name_is_not_taken_for_the_header() {
     let tables = [
         "id,type,body\n1,image,a cat\n2,text,hello\n3,text,again\n",
         ",type,body\r\n0,text,hello\r\n1,image,a cat\r\n",
+        "id,type,body\n1,html,\n3,text,hello\n",
+        "id,type,body\n\na,text,hello\nb,text,bye\n",
         "Export,,\nid,type,body\n\n1,text,hello\n\n2,image,a cat\n",
     ];
     for table in tables {
@@ -221,6 +223,7 @@ fn id_field_names_the_cases() {
     record("a.csv", "ticket,text\n7,a\n7,b\n", &flags, 4).says("two cases have the id '7'");
     record("a.csv", "ticket,text\n7,a\n,b\n", &flags, 4).says("row 2 has no id");
     record("a.csv", "id,text\n7,a\n", &flags, 4).says("--id-field: there is no column \"ticket\"");
+    record("a.csv", "text\na\n", &["--field", "text", "--id-field", "Text"], 2).says("the text itself");
     record("a.txt", "a\n", &flags[2..], 2).says("needs --field");
 }
 
@@ -260,5 +263,5 @@ fn new_requests_are_refused_by_check_and_recorded_by_renew() {
     run("check", "new.csv").exits(0);
     folder.run("record embed -o r.json --requests old.csv --field text --redact --force").exits(0);
     folder.write("old.csv", read(folder.join("old.csv")) + "A later one\n");
-    run("check", "old.csv").exits(0).says("1 request that r.json has no answer for");
+    run("check", "old.csv").exits(2).says("1 request that r.json has no answer for");
 }

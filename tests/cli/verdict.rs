@@ -219,7 +219,7 @@ fn wrong_usage_is_exit_2() {
         (&["--set", "kv_cache=f32"], "not a setting of ONNX Runtime"),
         (&["--set", "temperature.choise=1"], "has no such temperature"),
         (&["--provider-option", "a=b"], "has no effect on cpu"),
-        (&["--device", "gpu", "--provider-lib", "plugin.so"], "has no effect on cpu"),
+        (&["--device", "gpu", "--provider-lib", "plugin.so"], "has no effect on gpu"),
         (&["--device", "cuda", "--provider-option", "device_id=1"], "use --device cuda:N"),
         (&["--case", "nothing"], "matches no case"),
         (&["--tag", "nothing"], "matches no case"),

@@ -124,3 +124,12 @@ fn the_advice_of_init_works_when_it_is_pasted() {
     folder.run("check").exits(0);
     assert!(read(folder.join("driftgate.toml")).contains("[host.a40]"));
 }
+
+#[test]
+fn a_mistake_in_the_config_file_does_not_unprotect_its_files() {
+    let folder = two_gates();
+    folder.write("driftgate.toml", read(folder.join("driftgate.toml")) + "tolerence = 0.1\n");
+    for file in ["texts.txt", "classify/config.json"] {
+        folder.run(&format!("check embed --against-float32 --markdown {file}")).exits(2).says("would be overwritten");
+    }
+}

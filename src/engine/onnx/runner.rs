@@ -105,10 +105,12 @@ impl<'a> OnnxRunner<'a> {
         let names =
             Vec::from_iter([&signature.output].into_iter().chain(&signature.others).map(|port| port.name.as_str()));
         let outputs = meter.compute(size(pass), || session::run(&open.session, &inputs, &names))?;
-        let mut bits: Bits =
-            tensors::split_output(&outputs[0], pass, shape)?.into_iter().map(|it| vec![to_bits(it)]).collect();
+        let mut bits: Bits = tensors::split_output(&outputs[0], pass, shape, self.file.padding)?
+            .into_iter()
+            .map(|it| vec![to_bits(it)])
+            .collect();
         for (port, output) in signature.others.iter().zip(&outputs[1..]) {
-            let each = tensors::summarize(output, pass, shape.0, signature.is_by_token(port))?;
+            let each = tensors::summarize(output, pass, shape.0, self.file.padding, signature.is_by_token(port))?;
             bits.iter_mut().zip(each).for_each(|(bits, values)| bits.push(to_bits(values)));
         }
         Ok(bits)

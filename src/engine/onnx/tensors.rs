@@ -29,11 +29,15 @@ fn input(port: &Port, feed: Feed, pass: &[Sequence], (tokens, options): Shape, p
     let at = |values: &[u32], index: usize, otherwise: u32| i64::from(values.get(index).copied().unwrap_or(otherwise));
     let question_type =
         |seq: &Sequence| if let Read::Markers { question_type, .. } = seq.read { question_type } else { 0 };
+    // `cell` gets an index into the sequence, which is past its end for padding on either side.
+    let by_token = |cell: &dyn Fn(&Sequence, usize) -> i64| {
+        grid(tokens, &|seq, index| cell(seq, index.wrapping_sub(padding.span(seq.ids.len(), tokens).start)))
+    };
     let (shape, cells) = match feed {
-        Feed::Ids => grid(tokens, &|seq, index| at(&seq.ids, index, padding.id.unwrap_or(0))),
-        Feed::Mask => grid(tokens, &|seq, index| (index < seq.ids.len()).into()),
-        Feed::Types => grid(tokens, &|seq, index| at(&seq.type_ids, index, 0)),
-        Feed::Positions => grid(tokens, &|seq, index| (padding.first_position + index.min(seq.ids.len() - 1)) as i64),
+        Feed::Ids => by_token(&|seq, index| at(&seq.ids, index, padding.id.unwrap_or(0))),
+        Feed::Mask => by_token(&|seq, index| (index < seq.ids.len()).into()),
+        Feed::Types => by_token(&|seq, index| at(&seq.type_ids, index, 0)),
+        Feed::Positions => by_token(&|seq, index| (padding.first_position + index.min(seq.ids.len() - 1)) as i64),
         Feed::Markers => grid(options, &|seq, index| at(seq.markers(), index, 0)),
         Feed::MarkerMask => grid(options, &|seq, index| (index < seq.markers().len()).into()),
         Feed::QuestionType => (vec![pass.len()], pass.iter().map(question_type).collect()),
@@ -82,7 +86,12 @@ pub fn floats(output: &DynValue) -> ort::Result<Cow<'_, [f32]>> {
     }))
 }
 
-pub fn split_output(output: &DynValue, pass: &[Sequence], (tokens, options): Shape) -> Result<Vec<Vec<f32>>> {
+pub fn split_output(
+    output: &DynValue,
+    pass: &[Sequence],
+    (tokens, options): Shape,
+    padding: Padding,
+) -> Result<Vec<Vec<f32>>> {
     let is_integral = matches!(
         output.dtype().tensor_type(),
         Some(TensorElementType::Int64 | TensorElementType::Int32 | TensorElementType::Bool)
@@ -100,9 +109,15 @@ pub fn split_output(output: &DynValue, pass: &[Sequence], (tokens, options): Sha
     let pick = |(seq, own): (&Sequence, &[f32])| match &seq.read {
         Read::Markers { positions, .. } => own[..positions.len()].to_vec(),
         Read::Whole => own.to_vec(),
-        read => read.pick(&own[..seq.ids.len() * lengths[2]], lengths[2]),
+        read => read.pick(unpadded(own, seq, tokens, padding), lengths[2]),
     };
     Ok(pass.iter().zip(values.chunks(values.len() / batch)).map(pick).collect())
+}
+
+/// `values` has the same number of values for each of `tokens`.
+fn unpadded<'a>(values: &'a [f32], seq: &Sequence, tokens: usize, padding: Padding) -> &'a [f32] {
+    let (span, width) = (padding.span(seq.ids.len(), tokens), values.len() / tokens);
+    &values[span.start * width..span.end * width]
 }
 
 /// An output with more values than this for a sequence is checked for NaN, and not saved.
@@ -110,17 +125,23 @@ const MOST_SAVED: usize = 8192;
 
 /// Each sequence's part of an output that is not the main one, averaged over its tokens if it has a vector for each.
 /// It is empty if it cannot be told which values are the sequence's own.
-pub fn summarize(output: &DynValue, pass: &[Sequence], tokens: usize, is_by_token: bool) -> Result<Vec<Vec<f32>>> {
+pub fn summarize(
+    output: &DynValue,
+    pass: &[Sequence],
+    tokens: usize,
+    padding: Padding,
+    is_by_token: bool,
+) -> Result<Vec<Vec<f32>>> {
     let (values, shape) = (floats(output)?, Vec::from_iter(output.shape().iter().map(|&length| length as usize)));
     let size = values.len() / pass.len();
     let summary = |(index, seq): (usize, &Sequence)| {
         let own = if shape.first() == Some(&pass.len()) { &values[index * size..][..size] } else { &values[..] };
         let summary = match shape[..] {
             [batch, length, width] if batch == pass.len() && length == tokens && width > 0 => {
-                Some(Pooling::Mean.apply(&own[..seq.ids.len() * width], width))
+                Some(Pooling::Mean.apply(unpadded(own, seq, tokens, padding), width))
             }
             [batch, length] if batch == pass.len() && length == tokens && is_by_token => {
-                Some(own[..seq.ids.len()].to_vec())
+                Some(unpadded(own, seq, tokens, padding).to_vec())
             }
             [batch] | [batch, _] if batch == pass.len() => Some(own.to_vec()),
             _ => None,

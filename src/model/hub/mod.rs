@@ -142,8 +142,9 @@ impl HubFolder {
         let tokenizer = self.tokenizer.load(&self.config, max_length, detected.preprocessing.lower_case.is_some())?;
         let of_tokenizer = || tokenizer.id(self.tokenizer.special_tokens().get("pad_token")?);
         let id = self.config.pad_id().or_else(of_tokenizer).filter(|_| signature.port(Feed::Mask).is_some());
+        let is_on_the_left = tokenizer.pads_left && !task.is_causal();
         let first_position = self.config.first_position();
-        let padding = Padding { id, max_tokens: max_length, max_options: 0, first_position };
+        let padding = Padding { id, max_tokens: max_length, max_options: 0, first_position, is_on_the_left };
         let weights = Weights::Onnx { graph: graph.clone().into(), signature, padding };
         Ok((detected.head(task, labelling, chat, Some(tokenizer)), weights))
     }

@@ -119,6 +119,7 @@ impl TokenizerFiles {
             tokens.lower_case().map_err(at_file)?;
         }
         tokens.split_special_tokens(self.key("split_special_tokens") == true);
+        tokens.pads_left = self.key("padding_side").as_str().map_or(tokens.pads_left, |side| side == "left");
         let keeps_end = self.key("truncation_side").as_str().map_or(tokens.truncates_left, |side| side == "left");
         let takes_types =
             self.key("model_input_names").as_array().is_none_or(|names| names.contains(&"token_type_ids".into()));

@@ -1,6 +1,7 @@
 //! Decides what to feed each input of an ONNX graph, from its name and type, and which output to read.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -48,6 +49,14 @@ pub struct Padding {
     pub max_options: usize,
     /// RoBERTa and related models start their position ids after the padding token's id.
     pub first_position: usize,
+    pub is_on_the_left: bool,
+}
+
+impl Padding {
+    /// Where a sequence's own tokens are, once it is padded to `padded` tokens.
+    pub fn span(self, length: usize, padded: usize) -> Range<usize> {
+        if self.is_on_the_left { padded - length..padded } else { 0..length }
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -71,3 +71,13 @@ def saturate(file: OnnxFile) -> None:
     """Gives scores near 5, where a sigmoid hardly moves."""
     change_last_output(file.graph, "Mul", 0.1)
     change_last_output(file.graph, "Add", 5)
+
+
+@onnx_fault("also-label")
+def add_argmax(file: OnnxFile) -> None:
+    """Also gives the index of each top label, with no names for its axes."""
+    graph = file.graph
+    graph.node.append(
+        helper.make_node("ArgMax", [graph.output[0].name], ["label"], axis=-1, keepdims=0)
+    )
+    graph.output.append(helper.make_tensor_value_info("label", TensorProto.INT64, None))
