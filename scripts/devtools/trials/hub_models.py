@@ -88,7 +88,8 @@ class HubChecks:
         if not (folder / "model.onnx").exists():
             library = ["--library-name", "sentence_transformers"]
             optimum(["export", "onnx", "--model", MINILM, *library, folder])
-        against = self.record("minilm-with-modules", folder, MINILM)
+        # The export leaves out the file that has the max length.
+        against = self.record("minilm-with-modules", folder, MINILM, "--max-length", "256")
         run = self.check("minilm-with-modules/onnx", folder, *against, "--tolerance", FLOAT32)
         drifts = [it["max_drift"] for it in run.report.get("outputs", [])]
         claim = f"minilm-with-modules: {run.drift:.1e}, and {drifts} in its other output"
