@@ -6,6 +6,7 @@ use clap::ArgAction::SetTrue;
 
 use super::layers::{Layer, Toggle, options};
 use super::values::{Age, Assignment, Count, Name, Seconds, Sha256, Share, ShellCommand};
+use crate::run::PathName;
 use crate::settings::{Api, BatchCache, Device, Optimization, Precision};
 use crate::task::{Pooling, Task};
 use crate::util::Result;
@@ -54,6 +55,8 @@ options! {
         /// GGUF: whether the sequences in a batch share one KV cache or each have their own
         #[arg(long, value_name = "KIND")]
         pub batch_cache: Option<BatchCache>,
+/// Do not run this execution path. Adds a caveat to the result (repeatable)
+#[arg(long, value_name = "NAME")] pub skip_path: Option<Vec<PathName>>,
     }
 
     pub struct ServerArgs {

@@ -14,6 +14,7 @@ use crate::model;
 use crate::model::{Found, Located, Model, OpenOptions, StoredModel};
 use crate::report::ReportFiles;
 use crate::run::RunContext;
+use crate::runner::Depth;
 use crate::settings::{Device, Precision};
 use crate::util::{Failure, Outcome, Result, notice_left_out, warn};
 use crate::verdict::JudgedRun;
@@ -210,6 +211,7 @@ impl<'a> Plan<'a> {
             Failure::invalid(message, "check one model, or give a folder with a NAME.json for each model")
         });
         let target = run.target(Precision::Fast, &Subjects::of_sources(&self.all));
+        let target = target.map(|it| if check.invariance.is_on() { it.with_depth(Depth::Thorough) } else { it });
         let (target, policy) = (reserved.and(one_file.map_or(target, Err)), policy.policy());
         let run_gate = |gate: &Gate| match self.explain {
             Some(explain) => explain.explain(gate, &run.files.options()).map(|(first, found)| (first, Some(found))),

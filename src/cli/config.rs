@@ -180,6 +180,7 @@ impl Config {
                 let (key, value) = match shown.split_once('=').filter(|_| shape == Shape::Many) {
                     Some((name, value)) => (format!("{key}.{name}"), value.to_owned()),
                     None if is_path => (key.clone(), relative_to(&self.folder(), Path::new(&shown))),
+                    None if shape == Shape::Many => (format!("{key}.{shown}"), "true".into()),
                     None => (key.clone(), shown),
                 };
                 keys.insert(key, value);

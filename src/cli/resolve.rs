@@ -16,7 +16,7 @@ use crate::input::Traffic;
 use crate::model;
 use crate::model::{OpenOptions, StoredModel};
 use crate::run::RunContext;
-use crate::runner::{LocalOptions, Place, Server, Target, Tracked};
+use crate::runner::{LocalOptions, PathChoice, Place, Server, Target, Tracked};
 use crate::settings::{Assignments, Baseline, Device, Engine, Key, Precision};
 use crate::util::{Failure, Result, some_of, warn};
 use crate::verdict::Policy;
@@ -235,7 +235,8 @@ impl TargetArgs {
     }
 
     fn take_local(&mut self, device: Device, default: Precision, subjects: &Subjects) -> Result<LocalOptions> {
-        let LocalArgs { precision, set, threads, optimization, batch_rows, batch_cache } = &take(&mut self.local);
+        let LocalArgs { precision, set, threads, optimization, batch_rows, batch_cache, skip_path } =
+            &take(&mut self.local);
         let engines = &subjects.engines;
         let shorthands = [
             (Key::Optimization, optimization.map(|level| level.to_string())),
@@ -247,6 +248,7 @@ impl TargetArgs {
             precision: precision.unwrap_or(default),
             assignments: shorthands.chain(pairs(set)).collect(),
             threads: threads.map(|it| it.0),
+            paths: PathChoice { skipped: skip_path.clone().unwrap_or_default(), ..PathChoice::default() },
             ..self.libraries.take(device, subjects)?
         };
         options.settings(Baseline::default(), &options.device)?;

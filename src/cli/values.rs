@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::ValueEnum;
 use jiff::{SignedDuration, Span, SpanRelativeTo};
 
+use crate::run::PathName;
 use crate::settings::{Api, BatchCache, Device, Optimization, Precision};
 use crate::task::{Pooling, Task};
 use crate::util::secrets::without_secrets;
@@ -58,7 +59,7 @@ macro_rules! scalars {
     )+};
 }
 scalars!(|text: &str| text.parse::<Self>().map_err(|why| why.to_string()) => bool, String, Device, Threshold);
-scalars!(parse_choice => Api, BatchCache, Optimization, Pooling, Precision, Task);
+scalars!(parse_choice => Api, BatchCache, Optimization, PathName, Pooling, Precision, Task);
 
 /// Declares a value that keeps the text that it was parsed from.
 macro_rules! checked_values {

@@ -29,6 +29,15 @@ pub trait Runner {
     /// Returns `None` if prefix sharing changed any bit of the output, in which case the results are discarded.
     fn forward(&mut self, batches: &[Vec<Sequence>], extra_padding: bool, progress: Progress)
     -> Result<Option<Logits>>;
+    fn run_path(
+        &mut self,
+        batches: &[Vec<Sequence>],
+        extra_padding: bool,
+        progress: Progress,
+    ) -> Result<(Logits, Evidence)>;
+
+    fn set_context(&mut self, _tokens: usize) {}
+
     fn tokenize(&self, _text: &Text, _max_length: usize) -> Result<Vec<u32>> {
         anyhow::bail!(NO_VOCABULARY)
     }

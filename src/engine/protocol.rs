@@ -34,6 +34,13 @@ pub enum WorkerRequest {
         batches: Vec<Vec<Sequence>>,
         extra_padding: bool,
     },
+    /// Like `Forward`, but with no shortcuts, and with evidence of these passes alone.
+    RunPath {
+        batches: Vec<Vec<Sequence>>,
+        extra_padding: bool,
+    },
+    /// The size of each sequence's context, in a GGUF.
+    SetContext(usize),
     /// Runs one forward pass and sketches the output of each of these nodes, given by index in the graph.
     Trace {
         pass: Vec<Sequence>,
@@ -115,6 +122,8 @@ pub struct OnnxFile {
     /// Switches the nodes that request int8 activations to float activations.
     pub raise_accuracy: bool,
     pub roles: NodeRoles,
+    /// The second graph of a decoder that was exported as two, which takes the KV cache.
+    pub with_past: Option<Box<OnnxFile>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -122,6 +131,8 @@ pub struct GgufFile {
     pub path: PathBuf,
     pub later_shards: Vec<PathBuf>,
     pub upcast: bool,
+    /// llama.cpp picks its RoPE factors by the size of the context.
+    pub has_long_rope: bool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

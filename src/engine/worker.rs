@@ -98,6 +98,14 @@ fn handle(
                     None => WorkerResponse::PrefixesDiffer,
                 }
             }
+            (WorkerRequest::RunPath { batches, extra_padding }, Some(runner)) => {
+                let (logits, evidence) = runner.run_path(&batches, extra_padding, &progress)?;
+                WorkerResponse::Forwarded(logits, evidence)
+            }
+            (WorkerRequest::SetContext(tokens), Some(runner)) => {
+                runner.set_context(tokens);
+                WorkerResponse::Loaded
+            }
             (WorkerRequest::Trace { pass, nodes }, Some(runner)) => {
                 WorkerResponse::Traced(runner.trace(&pass, nodes, &progress)?)
             }

@@ -52,6 +52,7 @@ pub enum CauseKind {
     Loading,
     Tokens,
     Pooling,
+    Path,
     Calibration,
     Arithmetic,
     Weights,

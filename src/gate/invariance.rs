@@ -4,7 +4,7 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::Gate;
 use crate::run::{CaseResult, Effect, Run};
-use crate::runner::{Batching, Place, Server, Target};
+use crate::runner::{Batching, Depth, Place, Server, Target};
 use crate::settings::{Api, Batch, Engine, Key};
 use crate::task::{Answer, Case, Definition, Parts};
 use crate::util::{Failure, ProblemKind, Result, notice, some_of, warn};
@@ -130,7 +130,7 @@ impl Invariance<'_> {
     fn run(&self, how: &str, target: &Target, cases: &[Case]) -> Result<Run> {
         notice(format_args!("invariance: {how}"));
         let Gate { model, reference, context, policy, .. } = *self.gate;
-        let run = target.ask(model, Some(&reference.run), cases, None, context.clone());
+        let run = target.with_depth(Depth::None).ask(model, Some(&reference.run), cases, None, context.clone());
         judge_placement(&run, &policy.allowed_cpu_ops).or(run.error.clone()).map_or(Ok(run), Err)
     }
 

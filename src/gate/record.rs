@@ -7,7 +7,7 @@ use unicode_script::{Script, UnicodeScript};
 
 use crate::model::{Model, StoredModel};
 use crate::run::{CaseResult, Run, RunContext, TargetKind};
-use crate::runner::Target;
+use crate::runner::{Depth, Target};
 use crate::task::{Case, Neighbours};
 use crate::util::{Failure, Outcome, Result, Table, count};
 use crate::verdict::{Policy, judge_placement};
@@ -46,7 +46,7 @@ impl<'a> Recorder<'a> {
         // A command or a server answers with its own weights, not those in the files that its task was detected from.
         let described = stored.filter(|stored| stored.task().has_questions() || self.target.local().is_some());
         let context = described.into_iter().fold(context, |context, stored| stored.describe(context));
-        self.target.ask(self.model, self.previous, cases, None, context)
+        self.target.with_depth(Depth::None).ask(self.model, self.previous, cases, None, context)
     }
 
     /// Only a run that is valid throughout becomes a reference.

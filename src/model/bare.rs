@@ -156,9 +156,10 @@ fn choose_weights(folder: &Path, options: &OpenOptions) -> Result<Option<PathBuf
     if contents.is_a_broken_package {
         return Ok(None);
     }
-    let usual = ["model.onnx", "onnx/model.onnx"].map(|name| folder.join(name));
+    let names = ["model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx"];
+    let mut usual = names.into_iter().flat_map(|name| [folder.join(name), folder.join("onnx").join(name)]);
     let all = if contents.graphs.is_empty() { &contents.ggufs } else { &contents.graphs };
-    match (usual.into_iter().find(|graph| all.contains(graph)), &all[..]) {
+    match (usual.find(|graph| all.contains(graph)), &all[..]) {
         (Some(graph), _) => Ok(Some(graph)),
         (None, [only]) => Ok(Some(only.clone())),
         (None, []) if contents.has_pytorch_weights => Err(how_to_export(folder, options.task)),

@@ -15,6 +15,7 @@ pub enum Weights {
         graph: Box<Graph>,
         signature: Signature,
         padding: Padding,
+        with_past: Option<Box<WithPast>>,
     },
     Gguf {
         /// Includes the tensors of every shard.
@@ -22,6 +23,13 @@ pub enum Weights {
         decoding: Decoding,
         later_shards: Vec<PathBuf>,
     },
+}
+
+/// The second graph of a decoder that was exported as two: the first takes the prompt, and this one the KV cache.
+pub struct WithPast {
+    pub path: PathBuf,
+    pub graph: Graph,
+    pub signature: Signature,
 }
 
 /// Converts requests into token sequences.
@@ -99,9 +107,15 @@ impl Model {
 impl Weights {
     pub(super) fn of_decision_graph(graph: Graph, signature: Signature, profile: &Profile) -> Self {
         let RequestLimits { max_tokens, max_options, .. } = profile.limits;
-        let padding =
-            Padding { id: Some(profile.pad_id()), max_tokens, max_options, first_position: 0, is_on_the_left: false };
-        Self::Onnx { graph: graph.into(), signature, padding }
+        let padding = Padding {
+            id: Some(profile.pad_id()),
+            max_tokens,
+            max_options,
+            first_position: 0,
+            is_on_the_left: false,
+            only_in_batches: false,
+        };
+        Self::Onnx { graph: graph.into(), signature, padding, with_past: None }
     }
 
     pub fn engine(&self) -> Engine {
@@ -116,6 +130,10 @@ impl Weights {
             Self::Onnx { graph, .. } => &graph.tensors,
             Self::Gguf { header, .. } => &header.tensors,
         }
+    }
+
+    pub fn has_long_rope(&self) -> bool {
+        self.tensors().iter().any(|tensor| tensor.name.contains("rope_factors_long"))
     }
 
     pub fn is_quantized(&self) -> bool {

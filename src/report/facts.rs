@@ -5,8 +5,9 @@ use indexmap::IndexMap;
 use crate::gate::Comparison;
 use crate::run::{Hardware, Run, TargetKind};
 use crate::settings::{Assignments, Device};
+use crate::task::Task;
 use crate::util::{count, scientific, some_of};
-use crate::verdict::{Budget, JudgedRun, Policy, Threshold, describe_placement};
+use crate::verdict::{Budget, JudgedRun, PathVerdict, Policy, Threshold, describe_placement};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, strum::Display)]
 #[strum(serialize_all = "lowercase")]
@@ -126,6 +127,14 @@ pub fn of_comparison(comparison: &Comparison) -> Facts {
             })
             .collect()
     }));
+    if let [host] = &comparison.hosts[..]
+        && host.verdict().scores.paths.len() > 1
+    {
+        let lines = host.verdict().scores.paths.iter().filter_map(|path| describe_path(path, host.run().task));
+        let place =
+            facts.iter().position(|(label, _)| *label == Label::Plain("batching")).map_or(facts.len(), |it| it + 1);
+        facts.splice(place..place, lines.map(|line| (Label::Plain("path"), line)));
+    }
     // Leave out the settings that failed, since the fix lists its own.
     let has_fix = comparison.explanation.as_ref().is_some_and(|explanation| explanation.fix.is_some());
     facts.retain(|(name, _)| !has_fix || *name != Label::ServeWith);
@@ -153,6 +162,18 @@ pub fn of_comparison(comparison: &Comparison) -> Facts {
         scores.budget.iter().filter(|_| scores.questions > 0).map(spent).collect()
     }));
     facts
+}
+
+fn describe_path(PathVerdict { path, passed, cases, max_abs_dp, .. }: &PathVerdict, task: Task) -> Option<String> {
+    let (result, how) =
+        (if (*passed)? { "passed" } else { "FAILED" }, path.execution.map(|it| format!(" ({it})")).unwrap_or_default());
+    Some(format!(
+        "{}: {result}, {}, max {} {}{how}",
+        path.name,
+        count(*cases, "case"),
+        task.words().drift,
+        scientific(*max_abs_dp)
+    ))
 }
 
 fn describe_policy(policy: &Policy) -> String {

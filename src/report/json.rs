@@ -26,7 +26,7 @@ struct CheckReport<'a> {
     results: &'a [CaseResult],
 }
 
-/// The report's error, caveats and invariance include the verdict's. Loading the file removes those again.
+/// The report's error, caveats, paths and invariance include the verdict's. Loading the file removes those again.
 pub fn check<'a>(comparison: &'a Comparison, host: &'a JudgedRun) -> impl Serialize {
     let (run, verdict) = (host.run(), host.verdict());
     let fallback = verdict.problems.iter().find(|problem| problem.outcome == Outcome::NotAsAsked);
@@ -34,7 +34,13 @@ pub fn check<'a>(comparison: &'a Comparison, host: &'a JudgedRun) -> impl Serial
     CheckReport {
         verdict,
         explanation: comparison.explanation.as_ref(),
-        run: Run { error, caveats: verdict.caveats.clone(), invariance: Vec::new(), ..run.with_results(Vec::new()) },
+        run: Run {
+            error,
+            caveats: verdict.caveats.clone(),
+            invariance: Vec::new(),
+            paths: Vec::new(),
+            ..run.with_results(Vec::new())
+        },
         invariance: &verdict.invariance,
         results: &run.results,
     }

@@ -7,7 +7,7 @@ use super::naming::Names;
 use super::{facts, metrics};
 use crate::gate::Comparison;
 use crate::util::{Failure, count, plain, plain_lines, scientific};
-use crate::verdict::{CaseVerdict, JudgedEffect, JudgedRun};
+use crate::verdict::{CaseVerdict, JudgedEffect, JudgedRun, PathVerdict};
 
 /// Limits the output, since every token of a long text can fail.
 const MOST_REASONS: usize = 100;
@@ -57,6 +57,16 @@ fn suite(comparison: &Comparison, host: &JudgedRun) -> TestSuite {
     let cases = if verdict.scores.judged.is_empty() { &verdict.scores.failures } else { &verdict.scores.judged };
     all.extend((verdict.passed && cases.is_empty()).then(|| ("(the run)".to_owned(), TestCaseStatus::success())));
     all.extend(cases.iter().map(|case| (case.id.clone(), case_status(case, &names))));
+    for PathVerdict { path, passed, .. } in verdict.scores.paths.iter().filter(|_| verdict.scores.paths.len() > 1) {
+        let status = match passed {
+            None => TestCaseStatus::skipped(),
+            Some(true) => TestCaseStatus::success(),
+            Some(false) => {
+                unsuccessful(NonSuccessKind::Failure, "answers differ on this path; see the failing cases", "")
+            }
+        };
+        all.push((format!("(path: {})", path.name), status));
+    }
     for JudgedEffect { effect, passed } in &verdict.invariance {
         let (drift, most) = (names.task.words().drift, scientific(effect.max_abs_dp));
         let message = format!("max {drift} {most}, {}; the worst is {}", count(effect.flips, "flip"), effect.worst);

@@ -48,6 +48,10 @@ fn measured(host: &JudgedRun, task: Task) -> String {
         sentences
             .push(format!("{failed} of {} failed for the reasons in the table below.", count(scores.cases, "case")));
     }
+    if let paths @ [_, ..] = &scores.failing_paths()[..] {
+        let paths = Vec::from_iter(paths.iter().map(|name| format!("the {name} path"))).join(" and ");
+        sentences.insert(0, format!("Each request is right when it runs alone, but answers changed in {paths}."));
+    }
     let effects = Vec::from_iter(invariance.iter().filter(|it| !it.passed).map(|it| &it.effect.name));
     sentences.extend(
         (!effects.is_empty()).then(|| format!("Answers changed under --invariance: {}.", some_of(&effects, 9))),

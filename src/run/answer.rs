@@ -5,6 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::paths::{PathName, PathResult};
 use crate::task::{Answer, Case, Reply, Request};
 
 /// One case, with exactly one of `answers`, `refusal` and `fault`.
@@ -25,6 +26,9 @@ pub struct CaseResult {
     /// The values of the graph's other outputs, by name. One that has values for each token is averaged over the tokens.
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub outputs: IndexMap<String, Answer>,
+    /// The answers on each other execution path that ran this case.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub paths: IndexMap<PathName, PathResult>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub refusal: Option<String>,
     /// Why the reply is invalid, such as a non-finite logit or a missing answer.
@@ -42,13 +46,6 @@ pub struct PaddedAnswer {
     pub question: String,
     /// In the order of the options. Empty if a logit was not finite.
     pub probabilities: Vec<f64>,
-}
-
-impl PaddedAnswer {
-    /// Stands for the question where the values are those of one of the graph's other outputs.
-    pub fn name_of_output(name: &str) -> String {
-        format!("output {name}")
-    }
 }
 
 impl CaseResult {
@@ -76,6 +73,10 @@ impl CaseResult {
     /// Whether the answers identify the model's input tokens.
     pub fn shows_tokens(&self) -> bool {
         self.answers.values().next().is_some_and(|answer| answer.token.is_some() || !answer.token_hashes.is_empty())
+    }
+
+    pub fn answers_on_all_paths(&self) -> impl Iterator<Item = &Answer> {
+        self.answers.values().chain(self.paths.values().flat_map(|path| path.answers.values()))
     }
 
     pub fn case(&self) -> Option<Case> {

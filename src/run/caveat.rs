@@ -34,6 +34,7 @@ pub enum CaveatKind {
     /// Every case with some tag passes only because of a budget.
     FailedTag,
     UncomparedOutputs,
+    SkippedPath,
     RoundedAnswers,
     /// A model that ignores the request would pass.
     WeakReference,
@@ -74,9 +75,8 @@ impl Caveat {
         use CaveatKind::*;
         match self.kind {
             Tolerance | TieMargin | Quantile | FlipRate | CpuOperators | FailedTag | UncomparedOutputs
-            | RoundedAnswers | WeakReference | UnlistedTokens | Unasked | OwnReference | ReferenceNotFloat32 => {
-                !self.inherited
-            }
+            | SkippedPath | RoundedAnswers | WeakReference | UnlistedTokens | Unasked | OwnReference
+            | ReferenceNotFloat32 => !self.inherited,
             SomeCases | NoHashes | Temperature | OtherWeights | AssumedPreprocessing | UnverifiedWeights
             | AutoDevice | SoftwareDevice | UnobservedHardware | HiddenGpus | TopKCap | NoTokenIds | PromptCache
             | Unknown => false,

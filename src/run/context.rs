@@ -1,5 +1,6 @@
 //! The two halves that a run is built from: what is known before it starts, and what its runner observed.
 
+use super::paths::PathRun;
 use super::{
     CaseResult, Caveat, Caveats, IMPLEMENTATION, Latency, Machine, ModelInfo, PaddedAnswer, Placement, Run, Runtime,
 };
@@ -37,6 +38,7 @@ pub struct Observed {
     pub latency_ms: Latency,
     pub labels: Vec<String>,
     pub vocabulary: Pieces,
+    pub paths: Vec<PathRun>,
     pub padded: Vec<PaddedAnswer>,
     pub results: Vec<CaseResult>,
     pub stopped_early: bool,
@@ -84,6 +86,7 @@ impl Run {
             latency_ms: observed.latency_ms,
             labels: observed.labels,
             vocabulary: observed.vocabulary,
+            paths: observed.paths,
             padded: observed.padded,
             results: observed.results,
             error: observed.error,

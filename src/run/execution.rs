@@ -5,6 +5,8 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::util::count;
+
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Execution {
@@ -18,6 +20,9 @@ pub struct Execution {
     /// Each sequence was decoded in chunks of this many tokens.
     pub slice_tokens: Option<usize>,
     pub prefixes: PrefixSharing,
+    /// How many tokens ran one at a time, through the KV cache.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub cached_steps: usize,
 }
 
 /// Whether a sequence continued from the KV cache of the one before it.
@@ -37,6 +42,7 @@ pub enum PrefixSharing {
 impl fmt::Display for Execution {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match *self {
+            Self { cached_steps: steps @ 1.., .. } => write!(f, "{} through the KV cache", count(steps, "step")),
             Self { largest_batch: size @ 2.., padded, .. } => {
                 write!(f, "{}batches of up to {size} sequences", if padded { "padded " } else { "" })
             }
@@ -53,4 +59,8 @@ impl fmt::Display for Execution {
             }),
         }
     }
+}
+
+fn is_zero(number: &usize) -> bool {
+    *number == 0
 }

@@ -8,6 +8,7 @@ mod facts;
 mod host;
 mod imports;
 mod migrate;
+mod paths;
 pub mod placement;
 mod read;
 mod redact;
@@ -23,6 +24,7 @@ pub use execution::{Execution, PrefixSharing};
 pub use facts::{Fact, FactKind, flatten_provenance};
 pub use host::Machine;
 use indexmap::IndexMap;
+pub use paths::{PathName, PathResult, PathRun};
 pub use placement::{
     CPU, Hardware, NodeGroup, NodeRoles, Placement, ProfileEvent, Role, Sighting, buffer_device, is_matmul,
     provider_device,
@@ -91,7 +93,10 @@ pub struct Run {
     /// What `--invariance` measured.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub invariance: Vec<Effect>,
-    /// A few answers recomputed in a padded batch, for an ONNX run that used no padding.
+    /// The model's other execution paths. Their answers are in `results`. Local runs only.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub paths: Vec<PathRun>,
+    /// A few of a decision model's answers, recomputed in a padded batch. Release 1f3c0be saved these for other tasks too.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub padded: Vec<PaddedAnswer>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -253,7 +258,9 @@ pub struct Effect {
 impl ModelInfo {
     /// Earlier releases did not read these files. They stay out of the digest, so that `--expect-sha256` still holds.
     pub fn is_in_digest(role: &str) -> bool {
-        !["special tokens", "added tokens", "older transformer config"].contains(&role)
+        !["special tokens", "added tokens", "older transformer config", "decoder with past"]
+            .iter()
+            .any(|it| role.starts_with(it))
     }
 
     pub fn contradictions(&self) -> impl Iterator<Item = String> {
@@ -300,6 +307,7 @@ impl Run {
             latency_ms: self.latency_ms.clone(),
             error: self.error.clone(),
             invariance: self.invariance.clone(),
+            paths: self.paths.clone(),
             padded: self.padded.clone(),
             labels: self.labels.clone(),
             vocabulary: self.vocabulary.clone(),
@@ -313,7 +321,12 @@ impl Run {
     /// Drops the padded answers and vocabulary entries that no remaining result needs.
     pub fn drop_unused(&mut self) {
         self.padded.retain(|padded| self.results.iter().any(|result| result.id == padded.case));
-        let used: HashSet<u32> = self.answers().flat_map(|it| it.token.into_iter().chain(it.top_ids())).collect();
+        let used: HashSet<u32> = self
+            .results
+            .iter()
+            .flat_map(CaseResult::answers_on_all_paths)
+            .flat_map(|it| it.token.into_iter().chain(it.top_ids()))
+            .collect();
         self.vocabulary.retain(|id, _| used.contains(id));
     }
 

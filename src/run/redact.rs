@@ -28,7 +28,10 @@ fn convert_token_ids(result: &mut CaseResult, request: &Request, is_legacy: bool
     let secret = format!("token ids of {}", request.json().dumps());
     let (mac, legacy_key) =
         (Hmac::<Sha256>::new_from_slice(secret.as_bytes()).expect("any length will do"), Sha256::digest(&secret));
-    for (position, answer) in (0_u32..).zip(result.answers.values_mut()) {
+    let on_paths = result.paths.values_mut().flat_map(|path| &mut path.answers);
+    for (position, answer) in
+        (0_u32..).zip(result.answers.values_mut()).chain(on_paths.map(|(id, answer)| (id.parse().unwrap_or(0), answer)))
+    {
         let key = mac.clone().chain_update(position.to_le_bytes()).finalize().into_bytes();
         let cipher = Speck32_64::new_from_slice(&key[..8]).expect("its key has 64 bits");
         let convert = |id: u32| {

@@ -10,7 +10,7 @@ use crate::task::{Plan, Sequence};
 const PADDED_REQUESTS: usize = 3;
 const MIXED_BATCH_SIZE: usize = 8;
 /// llama-server's default number of slots.
-const SERVER_SLOTS: u8 = 4;
+pub const SERVER_SLOTS: u8 = 4;
 /// These providers compile the graph once per input shape.
 const FIXED_SHAPE_PROVIDERS: [&str; 2] = ["CoreMLExecutionProvider", "QNNExecutionProvider"];
 
@@ -28,22 +28,24 @@ enum Grouping {
 #[derive(Clone, Copy, Default)]
 pub struct Batching {
     grouping: Grouping,
-    takes_batches: bool,
+    pub takes_batches: bool,
+    /// Sequences of different lengths can share a pass.
+    pub mixes_lengths: bool,
     pub fixed_shapes: bool,
     pub may_stack: bool,
-    /// How many requests to run again with padding, when the main run uses none.
+    /// How many of a decision model's requests to run again with padding, when the main run uses none.
     pub padded_sample: usize,
 }
 
 impl Batching {
     pub fn of(model: &Model, Setup { settings, device, .. }: &Setup) -> Self {
-        let Weights::Onnx { graph, signature, padding } = &model.weights else {
+        let Weights::Onnx { graph, signature, padding, .. } = &model.weights else {
             let grouping = match usize::from(settings.batch_rows.get()) {
                 1 => Grouping::Alone,
                 size if model.profile().is_some() => Grouping::WithinRequests(size),
                 size => Grouping::AcrossRequests(size),
             };
-            return Self { grouping, ..Self::default() };
+            return Self { grouping, takes_batches: true, mixes_lengths: true, ..Self::default() };
         };
         let fixed_shapes = match settings.shapes {
             Shapes::Auto => FIXED_SHAPE_PROVIDERS.iter().any(|provider| device.is_provider(provider)),
@@ -62,15 +64,16 @@ impl Batching {
             Batch::Request => Grouping::WholeRequests,
             Batch::Mixed => Grouping::AcrossRequests(MIXED_BATCH_SIZE),
         };
-        // Right padding cannot affect a causal model's earlier positions, and its logits are too large to batch.
+        // A causal model's logits are too large to stack.
         let may_regroup = settings.batch == Batch::Auto && !quantizes && !model.task().is_causal();
         let is_uniform = signature.fixed_tokens().is_none() && !graph.has_branches;
         Self {
             grouping,
             takes_batches,
+            mixes_lengths: can_pad || signature.fixed_tokens().is_some(),
             fixed_shapes,
             may_stack: may_regroup && takes_batches && is_uniform && *device == Device::Cpu,
-            padded_sample: if may_regroup && can_pad { PADDED_REQUESTS } else { 0 },
+            padded_sample: if may_regroup && can_pad && model.profile().is_some() { PADDED_REQUESTS } else { 0 },
         }
     }
 
@@ -81,8 +84,14 @@ impl Batching {
             Grouping::Alone => split(requests.flatten().collect(), 1),
             Grouping::WholeRequests => requests.collect(),
             Grouping::WithinRequests(size) => requests.flat_map(|sequences| split(sequences, size)).collect(),
-            Grouping::AcrossRequests(size) => split(requests.flatten().collect(), size),
+            Grouping::AcrossRequests(size) => self.mixed(requests.flatten().collect(), size),
         }
+    }
+
+    /// Batches of up to `size` neighbours. Without an attention mask, only sequences of one length can share a pass.
+    pub fn mixed(&self, sequences: Vec<Sequence>, size: usize) -> Vec<Vec<Sequence>> {
+        let runs = sequences.chunk_by(|a, b| self.mixes_lengths || a.ids.len() == b.ids.len());
+        runs.flat_map(|run| run.chunks(size).map(<[Sequence]>::to_vec)).collect()
     }
 
     pub fn for_padded_sample(self) -> Self {

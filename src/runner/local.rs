@@ -1,6 +1,6 @@
 //! The local runtime: tokenizes cases, runs the sequences in a worker, and turns their logits into answers.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -10,25 +10,36 @@ use rayon::prelude::*;
 use super::batching::Batching;
 use super::model_file::model_file;
 use super::options::LocalOptions;
+use super::paths::PathChoice;
 use super::session::{LARGEST_CHUNK, Progress, Session};
 use super::worker::{Worker, request, unexpected_response, with_vocabulary};
 use super::{exact, runtime};
-use crate::engine::protocol::{Evidence, Logits, ModelFile, Setup, WorkerRequest, WorkerResponse};
+use crate::engine::protocol::{Evidence, Logits, ModelFile, ReducedPrecision, Setup, WorkerRequest, WorkerResponse};
 use crate::engine::trace::Trace;
 use crate::model::weights::Port;
 use crate::model::{Model, Weights};
-use crate::run::{CaseResult, Execution, Observed, PaddedAnswer, PrefixSharing, Runtime};
-use crate::settings::{Device, Engine, Precision};
+use crate::run::{CaseResult, Execution, Observed, PaddedAnswer, PrefixSharing, Run, Runtime};
+use crate::settings;
+use crate::settings::{Device, Engine, Key, Precision};
 use crate::task::decision::Profile;
 use crate::task::{Answer, Answers, Case, Plan, Planned, Reply, Request, Sequence, Unplanned, Values};
 use crate::util::{Failure, Result, notice};
 
+/// llama.cpp rounds a context up to a multiple of this.
+const CONTEXT_STEP: usize = 256;
+const USUAL_CONTEXT: usize = 8192;
+
 pub struct Local<'a> {
-    model: &'a Model,
+    pub(super) model: &'a Model,
     recalibrated: Option<Profile>,
     pub(super) worker: Mutex<Worker>,
-    setup: Setup,
-    batching: Batching,
+    pub(super) setup: Setup,
+    pub(super) batching: Batching,
+    pub(super) paths: PathChoice,
+    /// The number of tokens of each case that has run.
+    pub(super) lengths: HashMap<String, usize>,
+    reference: Option<&'a Run>,
+    reduced_precision: BTreeSet<ReducedPrecision>,
     /// Why the run is not exact, judging only by the settings and the graph.
     known_inexactness: Option<String>,
     /// How many more requests should also be run with padding.
@@ -50,7 +61,12 @@ pub fn requested(options: &LocalOptions, model: &Model) -> Observed {
 
 impl<'a> Local<'a> {
     /// Starts the runtime. `prepare` loads the model.
-    pub fn open(options: &LocalOptions, model: &'a Model, timeout: Duration) -> Result<Self> {
+    pub fn open(
+        options: &LocalOptions,
+        model: &'a Model,
+        reference: Option<&'a Run>,
+        timeout: Duration,
+    ) -> Result<Self> {
         let recalibrated = recalibrate(model, options)?;
         let (worker, setup, started) = options.start(model.weights.engine(), model.weights.baseline(), timeout)?;
         if options.device == Device::Auto {
@@ -68,15 +84,29 @@ impl<'a> Local<'a> {
         };
         let batching = Batching::of(model, &setup);
         let (worker, to_pad) = (worker.into(), batching.padded_sample);
-        Ok(Self { model, recalibrated, worker, setup, batching, known_inexactness, to_pad, observed })
+        let (paths, (lengths, reduced_precision)) = (options.paths.clone(), Default::default());
+        Ok(Self {
+            model,
+            recalibrated,
+            worker,
+            setup,
+            batching,
+            paths,
+            lengths,
+            reference,
+            reduced_precision,
+            known_inexactness,
+            to_pad,
+            observed,
+        })
     }
 
     pub fn load(options: &LocalOptions, model: &'a Model, timeout: Duration) -> Result<Self> {
-        let mut local = Self::open(options, model, timeout)?;
-        local.prepare().map(|()| local)
+        let mut local = Self::open(options, model, None, timeout)?;
+        local.prepare(&[]).map(|()| local)
     }
 
-    fn plan(&self, request: &Request) -> Planned<Plan<'_>> {
+    pub(super) fn plan(&self, request: &Request) -> Planned<Plan<'_>> {
         let planner = self.recalibrated.as_ref().map_or(self.model.planner(), |profile| profile);
         with_vocabulary(self.model, Some(&self.worker), |vocabulary| planner.plan(request, vocabulary))
     }
@@ -125,7 +155,7 @@ impl<'a> Local<'a> {
     }
 
     /// `bits` has each sequence's values of each of the graph's other outputs.
-    fn with_outputs(&self, reply: Reply, bits: &[Vec<Vec<u32>>]) -> (Reply, Answers) {
+    pub(super) fn with_outputs(&self, reply: Reply, bits: &[Vec<Vec<u32>>]) -> (Reply, Answers) {
         let (Weights::Onnx { signature, .. }, Reply::Answers(_)) = (&self.model.weights, &reply) else {
             return (reply, Answers::new());
         };
@@ -156,24 +186,52 @@ impl<'a> Local<'a> {
         drop(plans);
         self.to_pad -= answered.len();
         self.record_evidence(padded.evidence);
-        for ((_, result), (reply, outputs)) in answered.into_iter().zip(padded.replies) {
+        for ((_, result), (reply, _)) in answered.into_iter().zip(padded.replies) {
             let answers = if let Reply::Answers(answers) = reply { answers } else { Answers::new() };
-            let of_answers = result.answers.keys().map(|question| (question.clone(), answers.get(question)));
-            let of_outputs = result.outputs.keys().map(|name| (PaddedAnswer::name_of_output(name), outputs.get(name)));
-            self.observed.padded.extend(of_answers.chain(of_outputs).map(|(question, answer)| PaddedAnswer {
+            self.observed.padded.extend(result.answers.keys().map(|question| PaddedAnswer {
                 case: result.id.clone(),
-                question,
-                probabilities: answer.map(Answer::numbers).unwrap_or_default(),
+                question: question.clone(),
+                probabilities: answers.get(question).map(Answer::numbers).unwrap_or_default(),
             }));
         }
         Ok(())
     }
 
+    /// Fixes a GGUF language model's context size for the whole run, since a model's answers can depend on it.
+    fn set_context(&mut self, cases: &[Case]) -> Result<()> {
+        let stated = self.setup.settings.context.0.map(|tokens| tokens.get() as usize);
+        if self.model.weights.engine() != Engine::Llama || !(self.model.task().is_causal() || stated.is_some()) {
+            return Ok(());
+        }
+        let sequences = cases.iter().filter_map(|case| self.plan(&case.request).ok()).flat_map(|plan| plan.sequences);
+        let longest = sequences.map(|sequence| sequence.ids.len()).max().unwrap_or(1);
+        let recorded = self.reference.map(|run| run.runtime.setting(Key::Context).filter(|&it: &usize| it >= longest));
+        let tokens = match (stated, recorded) {
+            (Some(tokens), _) if tokens < longest => {
+                let message = format!("--set context={tokens} is too small for a request of {longest} tokens");
+                return Err(Failure::usage(message, "raise it, or lower --max-length"));
+            }
+            (Some(tokens), _) | (None, Some(Some(tokens))) => tokens,
+            // A reference that does not say was made with no more than its requests need.
+            (None, Some(None)) => longest.next_multiple_of(CONTEXT_STEP),
+            (None, None) => self.model.max_length().min(USUAL_CONTEXT).max(longest),
+        };
+        let runtime = &mut self.observed.runtime;
+        runtime.settings.insert(Key::Context.name().into(), tokens.to_string());
+        settings::add_context(&mut runtime.server_settings, tokens);
+        request!(Worker::lock(&self.worker), WorkerRequest::SetContext(tokens), WorkerResponse::Loaded => ())
+    }
+
     fn record_evidence(&mut self, evidence: Evidence) {
-        let Observed { placement, runtime, .. } = &mut self.observed;
-        *placement = Some(evidence.placement);
+        self.observed.placement = Some(evidence.placement);
+        self.note_reduced_precision(evidence.reduced_precision);
+    }
+
+    pub(super) fn note_reduced_precision(&mut self, seen: BTreeSet<ReducedPrecision>) {
+        let runtime = &mut self.observed.runtime;
+        self.reduced_precision.extend(seen);
         if runtime.precision > Some(Precision::Fast) {
-            let seen = exact::describe_reduced_precision(&evidence.reduced_precision, &runtime.device);
+            let seen = exact::describe_reduced_precision(&self.reduced_precision, &runtime.device);
             let reasons: Vec<String> = self.known_inexactness.iter().cloned().chain(seen).collect();
             runtime.partly_exact = (!reasons.is_empty()).then(|| reasons.join("; "));
         }
@@ -189,7 +247,7 @@ struct Forwarded {
 }
 
 impl Session for Local<'_> {
-    fn prepare(&mut self) -> Result<()> {
+    fn prepare(&mut self, cases: &[Case]) -> Result<()> {
         let (mut worker, runtime) = (Worker::lock(&self.worker), &mut self.observed.runtime);
         if runtime.precision > Some(Precision::Fast) && self.setup.device != Device::Cpu {
             let error = runtime.probe_error.insert(exact::self_test(&mut worker)?);
@@ -199,7 +257,13 @@ impl Session for Local<'_> {
         if matches!(&file, ModelFile::Onnx(file) if file.raise_accuracy) {
             runtime.server_settings.push("the graph's MatMulNBits nodes changed to accuracy_level=1".into());
         }
-        request!(worker, WorkerRequest::Load(file), WorkerResponse::Loaded => ())
+        request!(worker, WorkerRequest::Load(file), WorkerResponse::Loaded => ())?;
+        drop(worker);
+        self.set_context(cases)
+    }
+
+    fn run_paths(&mut self, results: &mut [CaseResult]) -> Result<()> {
+        self.run_each_path(results)
     }
 
     fn answer(&mut self, cases: &[Case], results: &mut Vec<CaseResult>, progress: &Progress) -> Result<()> {
@@ -230,6 +294,7 @@ impl Session for Local<'_> {
         }
         .into_iter();
         for (case, length) in cases.iter().zip(&lengths) {
+            self.lengths.extend(length.as_ref().ok().map(|&tokens| (case.id.clone(), tokens)));
             let (reply, outputs) = match length {
                 Ok(_) => replies.next().ok_or_else(unexpected_response)?,
                 Err(refusal) => (Reply::Refusal(refusal.0.clone()), Answers::new()),
@@ -243,7 +308,7 @@ impl Session for Local<'_> {
 
     /// Detokenizes the ids in the answers, so that a report can be rendered without the model.
     fn finish(&mut self, results: &[CaseResult]) -> Result<()> {
-        let answers = results.iter().flat_map(|result| result.answers.values());
+        let answers = results.iter().flat_map(CaseResult::answers_on_all_paths);
         let ids: BTreeSet<u32> = answers.flat_map(|it| it.token.into_iter().chain(it.top_ids())).collect();
         if !ids.is_empty() {
             let pieces = with_vocabulary(self.model, Some(&self.worker), |it| it.pieces(&Vec::from_iter(ids.clone())))?;

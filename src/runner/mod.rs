@@ -7,6 +7,7 @@ mod exact;
 mod local;
 mod model_file;
 mod options;
+mod paths;
 mod runtime;
 mod server;
 mod session;
@@ -19,6 +20,7 @@ use std::time::{Duration, Instant};
 pub use batching::Batching;
 pub use local::Local;
 pub use options::LocalOptions;
+pub use paths::{Depth, PathChoice};
 pub use server::{Server, Tracked};
 use session::{LARGEST_CHUNK, Progress, Session};
 pub use timing::Timing;
@@ -67,6 +69,14 @@ impl Target {
 
     pub fn with_options(&self, options: LocalOptions) -> Self {
         Self { place: Place::Local(options), timeout: self.timeout }
+    }
+
+    pub fn with_depth(&self, depth: Depth) -> Self {
+        let mut target = self.clone();
+        if let Place::Local(options) = &mut target.place {
+            options.paths.depth = depth;
+        }
+        target
     }
 
     /// This target, or for `cuda:all` one target per GPU, each with its own context.
@@ -136,7 +146,9 @@ impl Target {
     ) -> Result<Box<dyn Session + 'a>> {
         let no_model = || Failure::usage("a local run needs a model", "pass a model, or use --url or --command");
         Ok(match &self.place {
-            Place::Local(options) => Box::new(Local::open(options, model.ok_or_else(no_model)?, self.timeout)?),
+            Place::Local(options) => {
+                Box::new(Local::open(options, model.ok_or_else(no_model)?, reference, self.timeout)?)
+            }
             Place::Command(line, device) => Box::new(command::Piped::open(line, task, device.clone(), self.timeout)?),
             Place::Url(server, device) => {
                 server::open(server, device.as_ref(), task, (reference, model), self.timeout)?
@@ -148,7 +160,7 @@ impl Target {
 fn replay(mut session: Box<dyn Session + '_>, cases: &[Case], stop_at: StopAt, began: Instant) -> Observed {
     let (progress, mut results, mut latency) = (Progress::new(cases.len()), Vec::new(), Latency::default());
     let mut stopped_early = false;
-    let error = session.prepare().and_then(|()| {
+    let error = session.prepare(cases).and_then(|()| {
         latency.load = milliseconds(began);
         let mut size = if stop_at.is_some() { 2 } else { LARGEST_CHUNK };
         while results.len() < cases.len() && !stopped_early {
@@ -158,6 +170,9 @@ fn replay(mut session: Box<dyn Session + '_>, cases: &[Case], stop_at: StopAt, b
             stopped_early =
                 stop_at.is_some_and(|fails| results[done..].iter().any(fails)) && results.len() < cases.len();
             size = (size * 2).min(LARGEST_CHUNK);
+        }
+        if !stopped_early {
+            session.run_paths(&mut results)?;
         }
         session.finish(&results)
     });

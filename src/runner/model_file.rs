@@ -1,5 +1,6 @@
 //! Describes how the worker should load a model, and checks that this host has enough memory and disk space.
 
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use indicatif::HumanBytes;
@@ -8,6 +9,7 @@ use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshK
 use super::batching::Batching;
 use crate::engine::protocol::{GgufFile, ModelFile, OnnxFile, Setup};
 use crate::engine::system::address_space_limit;
+use crate::model::weights::{Graph, Signature};
 use crate::model::{Model, Weights};
 use crate::settings::{Decoding, Device, Reading, WeightWidth};
 use crate::util::{Failure, Result, notice};
@@ -22,17 +24,22 @@ pub fn model_file(model: &Model, setup: &Setup, batching: Batching) -> Result<Mo
     }
     upcast_size.map_or(Ok(()), check_disk)?;
     Ok(match &model.weights {
-        Weights::Onnx { graph, signature, padding } => ModelFile::Onnx(Box::new(OnnxFile {
-            path,
-            external: graph.external.keys().cloned().collect(),
-            signature: signature.clone(),
-            padding: *padding,
-            fixed_shapes: batching.fixed_shapes,
-            may_stack: batching.may_stack,
-            has_branches: graph.has_branches,
-            raise_accuracy: graph.asks_for_int8 && settings.weights == WeightWidth::F32,
-            roles: graph.roles.clone(),
-        })),
+        Weights::Onnx { graph, signature, padding, with_past } => {
+            let file = |path: &PathBuf, graph: &Graph, signature: &Signature| OnnxFile {
+                path: path.clone(),
+                external: graph.external.keys().cloned().collect(),
+                signature: signature.clone(),
+                padding: *padding,
+                fixed_shapes: batching.fixed_shapes,
+                may_stack: batching.may_stack,
+                has_branches: graph.has_branches,
+                raise_accuracy: graph.asks_for_int8 && settings.weights == WeightWidth::F32,
+                roles: graph.roles.clone(),
+                with_past: None,
+            };
+            let with_past = with_past.as_ref().map(|it| file(&it.path, &it.graph, &it.signature).into());
+            ModelFile::Onnx(Box::new(OnnxFile { with_past, ..file(&path, graph, signature) }))
+        }
         Weights::Gguf { decoding, later_shards, .. } => {
             let reading = settings.reading;
             if model.profile().is_none() && matches!(reading, Reading::Guarded | Reading::Shared) {
@@ -47,7 +54,13 @@ pub fn model_file(model: &Model, setup: &Setup, batching: Batching) -> Result<Mo
                 let message = format!("this model needs each text, up to {length} tokens, in one micro-batch");
                 return Err(Failure::usage(message, "remove --set ubatch, or lower --max-length"));
             }
-            ModelFile::Gguf(GgufFile { path, later_shards: later_shards.clone(), upcast: upcast_size.is_some() })
+            let has_long_rope = model.weights.has_long_rope();
+            ModelFile::Gguf(GgufFile {
+                path,
+                later_shards: later_shards.clone(),
+                upcast: upcast_size.is_some(),
+                has_long_rope,
+            })
         }
     })
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use super::paths::PathChoice;
 use super::worker::{Worker, request, survey_cuda};
 use crate::engine::library;
 use crate::engine::library::OrtLibrary;
@@ -21,6 +22,7 @@ pub struct LocalOptions {
     pub precision: Precision,
     pub assignments: Assignments,
     pub threads: Option<usize>,
+    pub paths: PathChoice,
     pub ort_lib: Option<PathBuf>,
     pub backends: Option<PathBuf>,
     pub cpu_variant: Option<String>,

@@ -16,12 +16,17 @@ pub const LARGEST_CHUNK: usize = 256;
 /// An open connection to a target. It keeps its observations, so that a run that fails halfway still reports them.
 pub trait Session {
     /// The steps before the first case: running the self-test, loading the model, or checking a server's device.
-    fn prepare(&mut self) -> Result<()> {
+    fn prepare(&mut self, _cases: &[Case]) -> Result<()> {
         Ok(())
     }
 
     /// Adds a result for each case, stopping at the first failure.
     fn answer(&mut self, cases: &[Case], results: &mut Vec<CaseResult>, progress: &Progress) -> Result<()>;
+
+    /// Adds the answers of the model's other execution paths to some of the results.
+    fn run_paths(&mut self, _results: &mut [CaseResult]) -> Result<()> {
+        Ok(())
+    }
 
     fn finish(&mut self, _results: &[CaseResult]) -> Result<()> {
         Ok(())

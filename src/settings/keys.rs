@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantNames};
 
 use super::passes::Passes;
+use crate::util::limits::SEQUENCE_TOKENS;
 
 fn one_of<T: strum::VariantNames>(_: &str) -> String {
     format!("expected one of {}", T::VARIANTS.join(", "))
@@ -42,6 +43,25 @@ choices! {
     /// sample that the output is bit-identical. `auto` is `guarded` where that is known to hold, otherwise `alone`.
     pub enum Reading { Auto, Alone, Guarded, Shared }
     pub enum BatchCache { Shared, PerRow }
+}
+
+/// In tokens, for each sequence. `None` is `auto`: the reference's, or else the model's own length up to a limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ContextSize(pub Option<NonZeroU32>);
+
+impl std::str::FromStr for ContextSize {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let tokens = text.parse().ok().filter(|tokens: &NonZeroU32| tokens.get() as usize <= SEQUENCE_TOKENS.most);
+        (tokens.is_some() || text == "auto").then_some(Self(tokens)).ok_or("expected a number of tokens, or auto")
+    }
+}
+
+impl std::fmt::Display for ContextSize {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.0.map_or("auto".into(), |tokens| tokens.to_string()))
+    }
 }
 
 /// Declares `Settings`, and for each field a `Key` with the same name.
@@ -86,7 +106,7 @@ settings! {
     CublasType => cublas_type: CublasType,
     FlashAttention => flash_attention: FlashAttention,
     KvCache => kv_cache: CacheType,
-    Ubatch => ubatch: NonZeroU32,
+    Ubatch => ubatch: NonZeroU32, Context => context: ContextSize,
     Weights => weights: WeightWidth,
     /// How many of a sequence's last tokens get logits. Above 16, the CUDA backend runs the last layer in cuBLAS.
     LogitRows => logit_rows: NonZeroU16,
@@ -144,6 +164,7 @@ impl Engine {
                 FlashAttention,
                 KvCache,
                 Ubatch,
+                Context,
                 Weights,
                 LogitRows,
                 GpuLayers,

@@ -17,7 +17,7 @@ pub use keys::{
 pub use passes::Passes;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-pub use serving::{inherited_variables, library_path_line, variable_line};
+pub use serving::{add_context, inherited_variables, library_path_line, variable_line};
 use strum::Display;
 
 use crate::util::{Failure, Result};
@@ -137,6 +137,7 @@ impl Settings {
             flash_attention,
             kv_cache,
             ubatch,
+            context: Default::default(),
             weights: if float32 { WeightWidth::F32 } else { WeightWidth::Stored },
             logit_rows: NonZeroU16::MIN,
             gpu_layers: -1,

@@ -77,6 +77,16 @@ pub fn library_path_line(folders: &[PathBuf]) -> Option<String> {
     Some(format!("export LD_LIBRARY_PATH={path}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"))
 }
 
+/// llama-server's default `--batch-size`.
+const USUAL_BATCH: u32 = 2048;
+
+/// Adds the context size to llama-server's flags. Without a unified cache, its slots would each get only a share.
+pub fn add_context(server_lines: &mut [String], tokens: usize) {
+    for flags in server_lines.iter_mut().filter(|line| line.starts_with("--")) {
+        *flags += &format!(" --ctx-size {tokens} --kv-unified");
+    }
+}
+
 fn options_line(whose: &str, options: impl IntoIterator<Item = (impl Display, String)>) -> Option<String> {
     let options: String = options.into_iter().map(|(key, value)| format!(" {key}={value}")).collect();
     (!options.is_empty()).then(|| format!("{whose} options{options}"))
@@ -169,6 +179,9 @@ impl Settings {
         };
         let cache = self.kv_cache;
         let flags = format!("{placement} --flash-attn {flash} -ctk {cache} -ctv {cache} --ubatch-size {}", self.ubatch);
+        // llama.cpp lowers a micro-batch to the size of a batch.
+        let flags =
+            if self.ubatch.get() > USUAL_BATCH { format!("{flags} --batch-size {}", self.ubatch) } else { flags };
         let upcast = "weights converted to F32 (llama-quantize --allow-requantize IN OUT F32)";
         let (logits, batch) = (self.logit_rows.get(), self.batch_rows.get());
         let mut lines = vec![flags];

@@ -78,27 +78,29 @@ fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary
             return Err(Failure::invalid(message, "pass the whole prompt as \"text\"").into());
         }
     };
-    Ok(Plan::new(vec![vocabulary.encode(text)?.into_sequence(Read::Top)?], |rows, numbers| {
-        let ids = &rows[0].ids;
+    Ok(Plan::new(vec![vocabulary.encode(text)?.into_sequence(Read::EVERY_TOP)?], |rows, numbers| {
+        let (ids, first) = (&rows[0].ids, if let Read::Top { first, .. } = rows[0].read { first } else { 0 });
         finite(&numbers[0])?;
         // Parsed from its text, so that the file holds only a float32's digits.
         let entry = |pair: &[f32]| ((pair[0] as u32).to_string(), pair[1].to_string().parse().expect("it is finite"));
-        let lists = numbers[0].chunks(numbers[0].len() / ids.len()).map(|list| list.chunks(2).map(entry).collect());
-        Ok(answers(ids, lists.map(Some)))
+        let lists =
+            numbers[0].chunks(numbers[0].len() / (ids.len() - first)).map(|list| list.chunks(2).map(entry).collect());
+        Ok(answers(ids, first, lists.map(Some)))
     }))
 }
 
-fn answers(tokens: &[u32], lists: impl IntoIterator<Item = Option<Probabilities>>) -> Answers {
+/// `lists` starts at the position `first`.
+fn answers(tokens: &[u32], first: usize, lists: impl IntoIterator<Item = Option<Probabilities>>) -> Answers {
     let answer = |(top, &token): (Option<_>, &u32)| Answer {
         token: Some(token),
         ..top.map_or(Values::Unasked, Values::Top).into()
     };
-    (0..).map(|place: usize| place.to_string()).zip(lists.into_iter().zip(tokens).map(answer)).collect()
+    (first..).map(|place: usize| place.to_string()).zip(lists.into_iter().zip(&tokens[first..]).map(answer)).collect()
 }
 
 /// `lists` has the top-k after each token, or `None` for a position that was not sent to the server.
 pub fn top_lists(tokens: &[u32], lists: Vec<Option<Probabilities>>) -> Reply {
-    if tokens.is_empty() { Reply::Refusal(NO_TOKENS.into()) } else { Reply::Answers(answers(tokens, lists)) }
+    if tokens.is_empty() { Reply::Refusal(NO_TOKENS.into()) } else { Reply::Answers(answers(tokens, 0, lists)) }
 }
 
 fn read_answer(_: &Request, reply: &Value) -> Option<Reply> {

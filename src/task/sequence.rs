@@ -30,16 +30,22 @@ pub enum Read {
     /// The output at each token.
     EachToken,
     Pooled(Pooling),
-    /// The top-k next tokens at each position, as `top_k` returns them.
-    Top,
+    /// The top-k next tokens at each position from `first` on, as `top_k` returns them. If `stepwise`, the tokens before
+    /// that are the prompt, and the rest go through the KV cache one at a time.
+    Top {
+        first: usize,
+        stepwise: bool,
+    },
 }
 
 impl Read {
+    pub const EVERY_TOP: Self = Self::Top { first: 0, stepwise: false };
+
     /// Selects from an output that has `width` numbers for each token.
     pub fn pick(&self, output: &[f32], width: usize) -> Vec<f32> {
         match self {
             Self::Pooled(pooling) => pooling.apply(output, width),
-            Self::Top => output.chunks(width).flat_map(top_k).collect(),
+            Self::Top { first, .. } => output.chunks(width).skip(*first).flat_map(top_k).collect(),
             _ => output.to_vec(),
         }
     }
@@ -53,6 +59,11 @@ impl Sequence {
     /// The first 64 bits of the SHA-256 of the little-endian ids: enough to tell two inputs apart.
     pub fn token_hash(&self) -> String {
         token_hash(&self.ids)
+    }
+
+    /// The position from which the tokens run one at a time, if any do.
+    pub fn first_step(&self) -> Option<usize> {
+        if let Read::Top { first, stepwise: true } = self.read { Some(first) } else { None }
     }
 
     pub fn markers(&self) -> &[u32] {

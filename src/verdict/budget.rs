@@ -48,6 +48,16 @@ impl Budget {
         }
     }
 
+    /// Rounds up, since a small sample would otherwise be allowed nothing.
+    pub fn for_sample(policy: &Policy, questions: usize) -> Self {
+        let allowance = |share: f64| Allowance { spent: 0, allowed: (share * questions as f64 - 1e-9).ceil() as usize };
+        Self {
+            over_tolerance: allowance(1.0 - policy.quantile),
+            flips: allowance(policy.max_flip_rate),
+            ..Self::default()
+        }
+    }
+
     /// The budget for all of a reference's answers, before any case has run.
     pub fn for_all(policy: &Policy, results: &[CaseResult]) -> Self {
         Self::new(policy, distinct_questions(results.iter().flat_map(|it| it.answers.keys().map(move |id| (it, id)))))

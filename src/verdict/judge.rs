@@ -11,6 +11,7 @@ use super::claims::contradiction;
 use super::coverage::Coverage;
 use super::notes::{notes, warnings};
 use super::outputs::uncompared_outputs;
+use super::paths::PathVerdict;
 use super::placement::judge_placement;
 use super::policy::Policy;
 use super::reference::{Origin, Reference, ReferenceKind};
@@ -97,7 +98,11 @@ impl JudgedRun {
 
 /// With neither a reference nor a summary, nothing can pass.
 fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
-    let (scores, unfit) = score(run, reference, policy);
+    let (mut scores, unfit) = score(run, reference, policy);
+    // A report must keep each path's evidence, even if its answers could not be compared.
+    if scores.paths.is_empty() {
+        scores.paths = run.paths.iter().map(PathVerdict::unjudged).collect();
+    }
     let invariance = judge_effects(run, policy);
     let differs = !scores.failures.is_empty() || invariance.iter().any(|effect| !effect.passed);
 
@@ -190,6 +195,7 @@ fn caveats(run: &Run, reference: Option<&Reference>, policy: &Policy, scores: &S
             )));
         }
         all.extend(failed_tags(&scores.judged, &reference.run));
+        all.extend(scores.paths.iter().filter_map(PathVerdict::caveat));
         all.extend(uncompared_outputs(&scores.outputs));
         all.extend(reference.caveats(policy));
     }

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::budget::Budget;
 use super::case::{CaseVerdict, QuestionVerdict};
 use super::policy::Policy;
-use crate::run::{CaseResult, Caveat, CaveatKind, OutputRole, PaddedAnswer, Run};
+use crate::run::{CaseResult, Caveat, CaveatKind, OutputRole, PathName, Run};
 use crate::task::{Answer, value_of};
 use crate::util::{scientific, some_of};
 
@@ -58,7 +58,7 @@ pub fn judge_outputs(judged: &mut [CaseVerdict], run: &Run, reference: &Run, pol
     verdicts
 }
 
-const UNPADDED: &str = "itself once it is padded";
+const UNPADDED: &str = "itself in the batch path";
 
 fn gaps(name: &str, run: &Run, [expected, observed]: [&CaseResult; 2], case: &CaseVerdict) -> Vec<Gap> {
     let Some(values) = observed.outputs.get(name).map(Answer::numbers) else { return Vec::new() };
@@ -73,13 +73,11 @@ fn gaps(name: &str, run: &Run, [expected, observed]: [&CaseResult; 2], case: &Ca
         drift: distance(&answer, &finished(&values, &answer, run), f64::MIN_POSITIVE),
         from: "the reference's answer",
     });
-    let padded = run
-        .padded
-        .iter()
-        .find(|padded| padded.case == case.id && padded.question == PaddedAnswer::name_of_output(name));
     // An output that grows with the padding has a token axis under another name.
-    let padded = padded.filter(|padded| padded.probabilities.len() <= values.len());
-    let padded = padded.map(|padded| Gap { drift: distance(&values, &padded.probabilities, 1.0), from: UNPADDED });
+    let batched = observed.paths.get(&PathName::Batch).and_then(|path| path.outputs.get(name)).map(Answer::numbers);
+    let padded = batched
+        .filter(|it| it.len() <= values.len())
+        .map(|it| Gap { drift: distance(&values, &it, 1.0), from: UNPADDED });
     [answer, own, padded].into_iter().flatten().collect()
 }
 

@@ -1,6 +1,6 @@
 //! Judging where the work ran: a GPU run must not use the CPU, nor a CPU run a GPU.
 
-use crate::run::{CPU, NodeGroup, Placement, Role, Run, TargetKind};
+use crate::run::{CPU, NodeGroup, PathRun, Placement, Role, Run, TargetKind};
 use crate::util::{Failure, ProblemKind, count, some_of};
 
 /// The total node count, and a list such as `Sinh ×2, Asinh` with the most common operator first.
@@ -23,8 +23,14 @@ fn some_names(groups: &[&NodeGroup]) -> String {
 pub fn judge_placement(run: &Run, allowed: &[String]) -> Option<Failure> {
     // A run that computed nothing has no placement to judge, and nothing that could pass.
     let computed = run.results.iter().any(|result| result.refusal.is_none());
-    (run.runtime.target == TargetKind::Local && computed)
-        .then(|| run.placement.clone().unwrap_or_default().judge(allowed))?
+    let on_path = |path: &PathRun| {
+        let ran = run.results.iter().any(|result| result.paths.contains_key(&path.name));
+        let failure = ran.then(|| path.placement.clone().unwrap_or_default().judge(allowed))??;
+        Some(failure.at(format_args!("in the {} path", path.name)))
+    };
+    let judge =
+        || run.placement.clone().unwrap_or_default().judge(allowed).or_else(|| run.paths.iter().find_map(on_path));
+    (run.runtime.target == TargetKind::Local && computed).then(judge)?
 }
 
 impl Placement {

@@ -9,10 +9,11 @@ use super::budget::{Budget, distinct_questions};
 use super::case::{CaseVerdict, QuestionVerdict, Rules};
 use super::drift::Drift;
 use super::outputs::{OutputVerdict, judge_outputs};
+use super::paths::{PathVerdict, judge_paths};
 use super::policy::Policy;
 use super::reference::Reference;
 use super::thresholds::QuestionRef;
-use crate::run::{Agreement, CaseResult, PaddedAnswer, Refusals, Run};
+use crate::run::{Agreement, CaseResult, PaddedAnswer, PathName, Refusals, Run};
 use crate::util::{Failure, count, scientific, some_of};
 
 /// The keys up to `failures` are those of NoulXP's check report.
@@ -32,6 +33,7 @@ pub struct Scores {
     pub drift: Option<Drift>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub budget: Option<Budget>,
+    pub paths: Vec<PathVerdict>,
     /// The graph's other outputs.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub outputs: Vec<OutputVerdict>,
@@ -60,6 +62,7 @@ impl Scores {
         };
         let mut judged: Vec<CaseVerdict> = reference.results.par_iter().filter_map(judge).collect();
         let budget = policy.has_budget().then(|| apply_budget(&mut judged, run, reference, policy));
+        let paths = judge_paths(&mut judged, run, reference, &rules);
         let outputs = judge_outputs(&mut judged, run, reference, policy);
         let mut failures: Vec<CaseVerdict> = judged.iter().filter(|case| !case.ok).cloned().collect();
         failures.sort_by(|a, b| b.gravity().total_cmp(&a.gravity()));
@@ -81,9 +84,16 @@ impl Scores {
             ties_forgiven: questions.iter().filter(|question| question.tie_forgiven).count(),
             drift: Drift::of(&judged, run, reference),
             budget,
+            paths,
             outputs,
             judged,
         }
+    }
+
+    /// The paths that fail, if the single path does not.
+    pub fn failing_paths(&self) -> Vec<PathName> {
+        let failing = Vec::from_iter(self.paths.iter().filter(|it| it.passed == Some(false)).map(|it| it.path.name));
+        if failing.contains(&PathName::Single) { Vec::new() } else { failing }
     }
 
     pub fn questions(&self) -> impl Iterator<Item = &QuestionVerdict> {

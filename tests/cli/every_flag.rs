@@ -70,6 +70,7 @@ const SAMPLES: &[(&str, &str, &str)] = &[
     ("report", "out/other.json", ""),
     ("requests", "other.txt", ""),
     ("set", "batch=request", ""),
+    ("skip-path", "batch", ""),
     ("tag", "none", ""),
     ("task", "classify", ""),
     ("threads", "3", ""),

@@ -24,6 +24,7 @@ mod model_servers;
 mod openjevx;
 mod outputs;
 mod packages;
+mod paths;
 mod privacy;
 mod processes;
 mod python_paths;

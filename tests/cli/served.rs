@@ -25,7 +25,7 @@ fn a_graph_s_own_pooled_output_is_judged_beside_its_token_vectors() {
     check(&with_faults("embed", &["also-pools", "shifted-last-output"]), "embed")
         .exits(1)
         .says("away from the reference's answer");
-    check(&with_faults("embed", &["also-pools-padding"]), "embed").exits(1).says("once it is padded");
+    check(&with_faults("embed", &["also-pools-padding"]), "embed").exits(1).says("in the batch path");
 }
 
 #[test]

@@ -84,6 +84,7 @@ class DeviceChecks:
             self.layer_on_cpu()
             self.scaled_lookup()
         self.bare_models()
+        self.execution_paths()
 
     def passes(self) -> None:
         subject, run = self.subject, self.run("fast", all_cases=True)
@@ -166,6 +167,33 @@ class DeviceChecks:
         first = ("--against-float32", "--precision", "exact")
         run = self.run("against-float32", *first, *few, package=model, all_cases=True)
         self.on_device(run, f"{model.name} with --against-float32")
+
+    def execution_paths(self) -> None:
+        """A decoder's batch and decode paths, each with its own evidence of placement."""
+        gguf = self.subject.package == CAUSAL
+        model = MODELS / ("next-token.gguf" if gguf else "next-token")
+        against = (
+            "--reference",
+            MODELS / "next-token.jsonl.gz",
+            "--precision",
+            "exact",
+            "--tag",
+            "chat",
+        )
+        fallback = self.subject.fallback
+        # The export guards its own attention against NaN.
+        allow = ("--allow-cpu-op", "IsNaN") if fallback and "IsNaN" in fallback[1] else ()
+        run = self.run("paths", *against, *allow, package=model, all_cases=True)
+        for path in run.report["paths"][1:]:
+            nodes = path["placement"]["nodes"]
+            devices = {it["device"] for it in nodes if it["op"].startswith(MATMULS)}
+            claim = f"the {path['name']} path passes, {path['max_abs_dp']:.1e}, on {devices}"
+            self.expect(run.code == 0 and devices == {self.subject.evidence}, claim, run)
+        self.expect(len(run.report["paths"]) == 3, "it ran three paths", run)
+        if fallback and not gguf:
+            planted = with_fault("guarded-cached-branch", model, self.work)
+            run = self.run("decode-fallback", *against, *allow, package=planted, all_cases=True)
+            self.refused(run, "a fallback while decoding", "in the decode path")
 
     def on_device(self, run: Result, what: str) -> None:
         devices = {it["device"] for it in run.nodes if it["op"].startswith(MATMULS)}

@@ -65,6 +65,7 @@ fn meaning(key: Key, change: &Change, gate: &Gate, first: &Run) -> String {
         Key::Ubatch if first.runtime.device().is_some_and(|device| device.is_vulkan()) => {
             "Vulkan rounds attention's operands to 16 bits in micro-batches of more than one token".into()
         }
+        Key::Context => "llama.cpp picks this model's RoPE factors by the size of the context".into(),
         Key::Ubatch => "the micro-batch size selects different kernels".into(),
         Key::Weights if gate.model.is_some_and(|model| model.weights.engine() == Engine::Onnx) => {
             "the graph's MatMulNBits nodes have accuracy_level=4, which rounds activations to int8".into()

@@ -4,7 +4,7 @@ use super::experimenter::Evidence;
 use super::temperature::Fit;
 use super::{arithmetic, remainder};
 use crate::gate::{Cause, CauseKind, Gate, RuledOut, Shares};
-use crate::run::FactKind;
+use crate::run::{FactKind, PathName};
 use crate::util::{count, scientific, some_of};
 use crate::verdict::{JudgedRun, Rounding, changed, distance};
 
@@ -145,4 +145,28 @@ fn has_the_same_tokens(gate: &Gate, first: &JudgedRun) -> bool {
     failures.iter().all(|case| {
         !case.fails_with_other_tokens() && [&expected, &observed].iter().all(|run| run[case.id.as_str()].shows_tokens())
     })
+}
+
+/// The same tokens and weights pass alone, so the fault is in what only that path does.
+pub fn path(first: &JudgedRun) -> Option<Cause> {
+    let scores = &first.verdict().scores;
+    let name = *scores.failing_paths().first()?;
+    let case = scores.judged.iter().find(|case| case.reason.is_some())?;
+    let evidence = format!("every case passes alone, but case '{}' fails {}", case.id, case.reason.as_ref()?);
+    let suspect = match name {
+        PathName::Decode => {
+            "the KV cache: its inputs and outputs in the export, its type, and the positions of new tokens"
+        }
+        _ => {
+            "the attention mask, the position ids, and any quantizing of activations, whose scale depends on the batch"
+        }
+    };
+    Some(
+        Cause::new(
+            CauseKind::Path,
+            evidence,
+            &format!("check {suspect}. If production never takes this path, pass --skip-path {name}"),
+        )
+        .confirmed(),
+    )
 }

@@ -24,7 +24,8 @@ pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>) -> Expl
         let found = optimizer::explain_loading(&mut lab, first).unwrap_or_default();
         return Explanation { experiments: lab.experiments(), changed_tensors, ..found };
     }
-    let input = server::truncation(first)
+    let input = causes::path(first)
+        .or_else(|| server::truncation(first))
         .or_else(|| causes::pooling(gate, first))
         .or_else(|| causes::input(gate, first))
         .or_else(|| tokenizer::compare_with_gguf(gate, first));

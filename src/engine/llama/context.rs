@@ -15,7 +15,7 @@ use crate::engine::lanes::Meter;
 use crate::engine::protocol::to_bits;
 use crate::engine::trace::Trace;
 use crate::settings::{BatchCache, CacheType, FlashAttention};
-use crate::task::{Pooling, Read, Sequence, prefixes};
+use crate::task::{Pooling, Read, Sequence, prefixes, top_k};
 use crate::util::Failure;
 
 /// llama.cpp rounds the KV cache, and the part of it that attention reads, up to a multiple of this.
@@ -44,25 +44,29 @@ pub struct Context {
 // SAFETY: a context may move between threads; `&mut` keeps two from using it at once.
 unsafe impl Send for Context {}
 
+#[derive(Clone, Copy)]
+pub struct ContextShape {
+    /// The most tokens in all the sequences that run together.
+    pub capacity: usize,
+    pub sequences: usize,
+    pub threads: usize,
+    pub sliced: bool,
+    /// The size of each sequence's context, where that changes the answers. Elsewhere it would only take memory.
+    pub stated_size: Option<usize>,
+}
+
 impl Context {
-    /// `capacity` is the maximum total number of tokens in the sequences that run together.
-    pub fn new(
-        llama: &Llama,
-        model: &LoadedModel,
-        read: &Read,
-        capacity: usize,
-        threads: usize,
-        sliced: bool,
-    ) -> Result<Self> {
+    pub fn new(llama: &Llama, model: &LoadedModel, read: &Read, shape: ContextShape) -> Result<Self> {
+        let ContextShape { capacity, sequences, threads, sliced, stated_size } = shape;
         let settings = &llama.setup.settings;
         let cache = if settings.kv_cache == CacheType::F32 { sys::GGML_TYPE_F32 } else { sys::GGML_TYPE_F16 };
-        let (n_seq, logit_rows) = (u32::from(settings.batch_rows.get()), settings.logit_rows.get());
+        let (n_seq, logit_rows) = (sequences as u32, settings.logit_rows.get());
         let (pooling, ubatch) = (pooling(read), settings.ubatch.get() as usize);
         // A pooled sequence must fit one micro-batch. Logits for every token of a long sequence would take gigabytes.
         let (ubatch, piece, outputs, width) = match read {
             Read::Whole => (ubatch * n_seq as usize, capacity, capacity, 1),
             Read::Pooled(_) => (ubatch * n_seq as usize, capacity, capacity, model.embedding_length()),
-            Read::Top => {
+            Read::Top { .. } => {
                 let piece = CACHE_STEP.next_multiple_of(ubatch);
                 (ubatch, piece, if sliced { 2 * SLICE } else { piece }, model.vocabulary().size() as usize)
             }
@@ -70,14 +74,15 @@ impl Context {
         };
         let watch = Box::into_raw(Box::new(Watch::new(llama.setup.device.clone())));
         let parameters = sys::llama_context_params {
-            n_ctx: capacity as u32,
+            n_ctx: stated_size.map_or(capacity, |size| size * sequences) as u32,
             n_batch: capacity as u32,
             n_ubatch: ubatch.min(capacity) as u32,
             n_seq_max: n_seq,
             n_outputs_max: outputs.min(capacity) as u32,
             embeddings: pooling.is_some(),
             pooling_type: pooling.unwrap_or(sys::LLAMA_POOLING_TYPE_NONE),
-            kv_unified: n_seq > 1 && settings.batch_cache == BatchCache::Shared,
+            // In a shared cache, each sequence would count the whole as its context.
+            kv_unified: n_seq > 1 && settings.batch_cache == BatchCache::Shared && stated_size.is_none(),
             n_threads: threads as i32,
             n_threads_batch: threads as i32,
             flash_attn_type: match settings.flash_attention {
@@ -168,7 +173,9 @@ impl Context {
         ensure!(tokens.len() <= self.capacity, "{} tokens do not fit a context of {}", tokens.len(), self.capacity);
         let mut outputs = vec![Vec::new(); seqs.len()];
         let sliced = self.sliced;
-        for piece in tokens.chunks(self.piece).flat_map(|piece| if sliced { slices(piece) } else { vec![piece] }) {
+        let (prompt, steps) = tokens.split_at(seqs[0].first_step().unwrap_or(tokens.len()));
+        let pieces = prompt.chunks(self.piece).flat_map(|piece| if sliced { slices(piece) } else { vec![piece] });
+        for piece in pieces.chain(steps.chunks(1)) {
             self.fill_batch(seqs, piece);
             meter.compute(piece.len(), || {
                 // SAFETY: the batch is filled.
@@ -191,6 +198,7 @@ impl Context {
             let seq = seqs[seq_id];
             let is_output = match &seq.read {
                 Read::Labels(labels) => !labels.is_empty() && position + self.logit_rows >= seq.ids.len(),
+                Read::Top { first, .. } => position >= *first,
                 _ => true,
             };
             // SAFETY: the batch has `capacity` slots with one sequence each, and there are no more tokens than that.
@@ -218,7 +226,7 @@ impl Context {
             anyhow::Ok(slice::from_raw_parts(start.as_ptr(), self.width))
         };
         Ok(match &seq.read {
-            Read::Top => seq.read.pick(output(false)?, self.width),
+            Read::Top { first, .. } if position >= *first => top_k(output(false)?),
             Read::Labels(labels) if is_last && !labels.is_empty() => {
                 let logits = output(false)?;
                 labels.iter().map(|&label| logits[label as usize]).collect()

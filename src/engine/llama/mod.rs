@@ -29,10 +29,14 @@ impl Backend for Llama {
 
     fn load(&self, model: ModelFile, progress: Progress) -> anyhow::Result<Box<dyn Runner + '_>> {
         let ModelFile::Gguf(file) = model else { anyhow::bail!("llama.cpp was given an ONNX file") };
-        Ok(Box::new(runner::LlamaRunner::new(self, model::LoadedModel::load(self, &file, progress)?)))
+        Ok(Box::new(runner::LlamaRunner::new(
+            self,
+            model::LoadedModel::load(self, &file, progress)?,
+            file.has_long_rope,
+        )))
     }
 
     fn load_vocabulary(&self, weights: &Path) -> anyhow::Result<Box<dyn Runner + '_>> {
-        Ok(Box::new(runner::LlamaRunner::new(self, model::LoadedModel::vocabulary_only(weights)?)))
+        Ok(Box::new(runner::LlamaRunner::new(self, model::LoadedModel::vocabulary_only(weights)?, false)))
     }
 }

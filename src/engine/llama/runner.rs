@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::context::{CACHE_STEP, Context, SLICE};
+use super::context::{CACHE_STEP, Context, ContextShape, SLICE};
 use super::jobs::{Job, Step, divide};
 use super::model::LoadedModel;
 use super::runtime::Llama;
@@ -35,13 +35,15 @@ pub struct LlamaRunner<'a> {
     batch_rows: usize,
     /// Whether sequences that need logits at every token are decoded in slices.
     sliced: bool,
+    has_long_rope: bool,
+    context_size: Option<usize>,
     contexts: Vec<Context>,
     seen: Seen,
     execution: Execution,
 }
 
 impl<'a> LlamaRunner<'a> {
-    pub fn new(llama: &'a Llama, model: LoadedModel) -> Self {
+    pub fn new(llama: &'a Llama, model: LoadedModel, has_long_rope: bool) -> Self {
         let settings = &llama.setup.settings;
         let batch_rows = settings.batch_rows.get().into();
         let same_bits = llama.on_cpu() && settings.flash_attention == FlashAttention::Disabled && !model.is_recurrent();
@@ -58,7 +60,19 @@ impl<'a> LlamaRunner<'a> {
             && ubatch.is_multiple_of(SLICE)
             && ubatch * model.vocabulary().size() as usize > MAX_LOGITS;
         let (contexts, seen, execution) = Default::default();
-        Self { llama, model, reading, batch_rows, sliced, contexts, seen, execution }
+        Self { llama, model, reading, batch_rows, sliced, has_long_rope, context_size: None, contexts, seen, execution }
+    }
+
+    /// For this many sequences of up to `longest` tokens, on all threads.
+    fn shape(&self, longest: usize, sequences: usize) -> ContextShape {
+        let (capacity, threads) = (longest.next_multiple_of(CACHE_STEP) * sequences, self.llama.setup.threads);
+        ContextShape {
+            capacity,
+            sequences,
+            threads,
+            sliced: false,
+            stated_size: self.context_size.filter(|_| self.has_long_rope),
+        }
     }
 
     fn keeps_order(&self) -> bool {
@@ -68,13 +82,13 @@ impl<'a> LlamaRunner<'a> {
     /// Returns each step's logits. Contexts are sized for these sequences, since a package may declare 40,960 tokens.
     fn run(&mut self, jobs: &[Job], max_lanes: usize, meter: &Meter) -> Result<Vec<Vec<Vec<u32>>>> {
         let Some(longest) = jobs.iter().map(|job| job.longest).max() else { return Ok(Vec::new()) };
-        let (capacity, threads) = (longest.next_multiple_of(CACHE_STEP) * self.batch_rows, self.llama.setup.threads);
+        let shape @ ContextShape { capacity, threads, .. } = self.shape(longest, self.batch_rows);
         let lanes = (1..=max_lanes).rfind(|&lanes| threads.is_multiple_of(lanes)).unwrap_or(1);
         if self.contexts.len() != lanes || self.contexts[0].capacity < capacity {
             self.contexts.clear();
             for _ in 0..lanes {
-                let (read, threads) = (jobs[0].read, threads / lanes);
-                self.contexts.push(Context::new(self.llama, &self.model, read, capacity, threads, self.sliced)?);
+                let shape = ContextShape { threads: threads / lanes, sliced: self.sliced, ..shape };
+                self.contexts.push(Context::new(self.llama, &self.model, jobs[0].read, shape)?);
             }
         }
         meter.share_among(lanes);
@@ -105,7 +119,7 @@ impl Runner for LlamaRunner<'_> {
         if seqs().any(|seq| !matches!(seq.read, Read::Labels(_))) {
             self.reading = Reading::Alone;
         }
-        self.sliced &= seqs().all(|seq| seq.read == Read::Top);
+        self.sliced &= seqs().all(|seq| seq.read == Read::EVERY_TOP);
         let mut jobs = divide(batches, self.reading, self.batch_rows > 1);
         let mut in_turn = jobs.len();
         if self.llama.on_cpu() && !self.keeps_order() {
@@ -146,6 +160,28 @@ impl Runner for LlamaRunner<'_> {
         Ok(Some(Logits { bits, others: Vec::new(), compute_ms: meter.milliseconds(), execution: self.execution }))
     }
 
+    fn run_path(&mut self, batches: &[Vec<Sequence>], _: bool, progress: Progress) -> Result<(Logits, Evidence)> {
+        let seqs = || batches.iter().flatten();
+        let longest = seqs().map(|seq| seq.ids.len()).max().unwrap_or(1);
+        let largest_batch = batches.iter().map(Vec::len).max().unwrap_or(1);
+        self.contexts.clear();
+        let mut context =
+            Context::new(self.llama, &self.model, &batches[0][0].read, self.shape(longest, largest_batch))?;
+        let (meter, mut bits) = (Meter::new(seqs().map(|seq| seq.ids.len()).sum(), progress), Vec::new());
+        for batch in batches {
+            bits.extend(context.run_fresh(&Vec::from_iter(batch), &meter)?);
+        }
+        let cached_steps = seqs().filter_map(|seq| Some(seq.ids.len() - seq.first_step()?)).sum();
+        let execution = Execution { largest_batch, cached_steps, ..Execution::default() };
+        let Seen { sightings, reduced_precision } = context.take_seen();
+        let evidence = Evidence { placement: Placement::new(&self.llama.device_name, &sightings), reduced_precision };
+        Ok((Logits { bits, others: Vec::new(), compute_ms: meter.milliseconds(), execution }, evidence))
+    }
+
+    fn set_context(&mut self, tokens: usize) {
+        self.context_size = Some(tokens);
+    }
+
     fn tokenize(&self, text: &Text, max_length: usize) -> Result<Vec<u32>> {
         self.model.vocabulary().encode(text, max_length)
     }
@@ -156,9 +192,9 @@ impl Runner for LlamaRunner<'_> {
 
     fn trace(&mut self, pass: &[Sequence], nodes: Range<usize>, progress: Progress) -> Result<Trace> {
         let [seq] = pass else { anyhow::bail!("llama.cpp traces one sequence at a time") };
-        let capacity = seq.ids.len().next_multiple_of(CACHE_STEP) * self.batch_rows;
+
         self.contexts.clear();
-        let mut context = Context::new(self.llama, &self.model, &seq.read, capacity, self.llama.setup.threads, false)?;
+        let mut context = Context::new(self.llama, &self.model, &seq.read, self.shape(seq.ids.len(), self.batch_rows))?;
         context.trace(seq, nodes, &Meter::new(seq.ids.len(), progress))
     }
 

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Mutex;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ort::session::Session;
 
+use super::decode::decode;
 use super::provider::built;
 use super::session::Onnx;
 use super::stacks::{Stacker, Stacks};
@@ -101,16 +102,14 @@ impl<'a> OnnxRunner<'a> {
     fn run_pass(&self, open: &Open, pass: Pass, meter: &Meter) -> Result<Bits> {
         let shape = self.padded_shape(pass, open.bucket);
         let inputs = tensors::inputs(&self.file, pass, shape)?;
-        let signature = &self.file.signature;
+        let (signature, padding) = (&self.file.signature, self.file.padding.for_batch_of(pass.len()));
         let names =
             Vec::from_iter([&signature.output].into_iter().chain(&signature.others).map(|port| port.name.as_str()));
         let outputs = meter.compute(size(pass), || session::run(&open.session, &inputs, &names))?;
-        let mut bits: Bits = tensors::split_output(&outputs[0], pass, shape, self.file.padding)?
-            .into_iter()
-            .map(|it| vec![to_bits(it)])
-            .collect();
+        let mut bits: Bits =
+            tensors::split_output(&outputs[0], pass, shape, padding)?.into_iter().map(|it| vec![to_bits(it)]).collect();
         for (port, output) in signature.others.iter().zip(&outputs[1..]) {
-            let each = tensors::summarize(output, pass, shape.0, self.file.padding, signature.is_by_token(port))?;
+            let each = tensors::summarize(output, pass, shape.0, padding, signature.is_by_token(port))?;
             bits.iter_mut().zip(each).for_each(|(bits, values)| bits.push(to_bits(values)));
         }
         Ok(bits)
@@ -207,6 +206,32 @@ impl<'a> OnnxRunner<'a> {
         Ok((wanted.iter().flat_map(|pass| outputs[pass].clone()).collect(), meter.milliseconds()))
     }
 
+    /// Returns each sequence's top-k lists, the compute time, and the nodes that ran.
+    fn run_decoding(&mut self, seqs: &[&Sequence], progress: Progress) -> Result<(Bits, f64, HashSet<Sighting>)> {
+        // Which nodes run is known already, unless the graph has branches that could be placed differently.
+        let is_known = !self.file.has_branches || self.onnx.setup.device == Device::Cpu;
+        let mut open = self.open.take().filter(|_| is_known).map_or_else(|| self.open_session(None), Ok)?;
+        let open_second = |file| self.onnx.open(file, self.onnx.builder(self.onnx.setup.threads)?, None);
+        let mut second =
+            self.file.with_past.as_deref().map(|file| open_second(file).map(|it| (it, file))).transpose()?;
+        let (meter, mut bits) = (Meter::new(seqs.iter().map(|seq| seq.ids.len()).sum(), progress), Bits::new());
+        let mut sightings = if open.profiling { HashSet::new() } else { self.sightings.clone() };
+        for seq in seqs {
+            let prompt = (&open.session, &self.file);
+            let step = second.as_ref().map_or(prompt, |(session, file)| (session, *file));
+            let first = seq.first_step().context("a path mixes decoding with whole sequences")?;
+            bits.push(vec![to_bits(decode(prompt, step, &seq.ids, first, &meter)?)]);
+            // Every later sequence takes the same branches, and a profile has a limited size.
+            if std::mem::take(&mut open.profiling) {
+                sightings.extend(session::sightings(&mut open.session, &self.file.roles)?);
+            }
+            if let (Some((session, file)), 1) = (&mut second, bits.len()) {
+                sightings.extend(session::sightings(session, &file.roles)?);
+            }
+        }
+        Ok((bits, meter.milliseconds(), sightings))
+    }
+
     /// Returns what `run_all` would for each sequence alone, or `None` if they must be run that way after all.
     fn run_stacked(&mut self, requests: &[Vec<Sequence>], progress: Progress) -> Option<(Bits, f64)> {
         let Stacks { passes, guards } = self.stacker.as_mut()?.stack(requests)?;
@@ -243,6 +268,38 @@ impl Runner for OnnxRunner<'_> {
         self.execution.stacked = self.stacker.as_ref().is_some_and(Stacker::has_stacked);
         let (bits, others) = bits.into_iter().map(|mut outputs| (outputs.remove(0), outputs)).unzip();
         Ok(Some(Logits { bits, others, compute_ms, execution: self.execution }))
+    }
+
+    fn run_path(
+        &mut self,
+        batches: &[Vec<Sequence>],
+        extra_padding: bool,
+        progress: Progress,
+    ) -> Result<(Logits, Evidence)> {
+        self.extra_padding = extra_padding;
+        let (seqs, passes) =
+            (Vec::from_iter(batches.iter().flatten()), Vec::from_iter(batches.iter().map(Vec::as_slice)));
+        let execution = Execution {
+            largest_batch: passes.iter().map(|pass| pass.len()).max().unwrap_or(0),
+            padded: passes.iter().any(|pass| pass.iter().any(|seq| seq.ids.len() < self.padded_shape(pass, None).0)),
+            cached_steps: seqs.iter().filter_map(|seq| Some(seq.ids.len() - seq.first_step()?)).sum(),
+            ..Execution::default()
+        };
+        let (bits, compute_ms, sightings) = if execution.cached_steps > 0 {
+            self.run_decoding(&seqs, progress)?
+        } else {
+            // A graph with branches is profiled anew. Any other runs the nodes that were seen before.
+            let earlier = std::mem::take(&mut self.sightings);
+            let (bits, compute_ms) = self.run_all(&passes, progress)?;
+            let seen = std::mem::replace(&mut self.sightings, earlier);
+            (bits, compute_ms, if seen.is_empty() { self.sightings.clone() } else { seen })
+        };
+        let (bits, others) = bits.into_iter().map(|mut outputs| (outputs.remove(0), outputs)).unzip();
+        let placement = Placement::new(provider_device(&self.onnx.provider), &sightings);
+        Ok((
+            Logits { bits, others, compute_ms, execution },
+            Evidence { placement, reduced_precision: Default::default() },
+        ))
     }
 
     fn trace(&mut self, pass: &[Sequence], nodes: Range<usize>, _: Progress) -> Result<Trace> {

@@ -1,6 +1,7 @@
 //! Converts sequences to the graph's input tensors, and splits its output tensor by sequence.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::fmt::Debug;
 
 use anyhow::{Result, bail, ensure};
@@ -18,10 +19,38 @@ pub type Shape = (usize, usize);
 
 pub fn inputs<'a>(file: &'a OnnxFile, pass: &[Sequence], shape: Shape) -> Result<Vec<(&'a str, DynValue)>> {
     let ports = file.signature.inputs.iter();
-    ports.map(|(port, feed)| Ok((port.name.as_str(), input(port, *feed, pass, shape, file.padding)?))).collect()
+    ports
+        .map(|(port, feed)| {
+            Ok((port.name.as_str(), input(port, *feed, pass, shape, file.padding.for_batch_of(pass.len()), 0)?))
+        })
+        .collect()
 }
 
-fn input(port: &Port, feed: Feed, pass: &[Sequence], (tokens, options): Shape, padding: Padding) -> Result<DynValue> {
+/// The inputs for the tokens of `new`, which follow the `past` tokens whose keys and values are in `cache`.
+pub fn inputs_after<'a>(
+    file: &'a OnnxFile,
+    new: Sequence,
+    past: usize,
+    cache: &mut HashMap<&str, DynValue>,
+) -> Result<Vec<(&'a str, DynValue)>> {
+    let (shape, pass) = ((new.ids.len(), 0), [new]);
+    let value = |(port, feed): &'a (Port, Feed)| {
+        let value = cache
+            .remove(port.name.as_str())
+            .map_or_else(|| input(port, *feed, &pass, shape, file.padding, past), Ok)?;
+        Ok((port.name.as_str(), value))
+    };
+    file.signature.inputs.iter().map(value).collect()
+}
+
+fn input(
+    port: &Port,
+    feed: Feed,
+    pass: &[Sequence],
+    (tokens, options): Shape,
+    padding: Padding,
+    past: usize,
+) -> Result<DynValue> {
     let grid = |width: usize, cell: &dyn Fn(&Sequence, usize) -> i64| {
         let cells = pass.iter().flat_map(|seq| (0..width).map(move |index| cell(seq, index)));
         (vec![pass.len(), width], cells.collect::<Vec<_>>())
@@ -35,15 +64,18 @@ fn input(port: &Port, feed: Feed, pass: &[Sequence], (tokens, options): Shape, p
     };
     let (shape, cells) = match feed {
         Feed::Ids => by_token(&|seq, index| at(&seq.ids, index, padding.id.unwrap_or(0))),
+        Feed::Mask if past > 0 => grid(past + tokens, &|_, _| 1),
         Feed::Mask => by_token(&|seq, index| (index < seq.ids.len()).into()),
         Feed::Types => by_token(&|seq, index| at(&seq.type_ids, index, 0)),
-        Feed::Positions => by_token(&|seq, index| (padding.first_position + index.min(seq.ids.len() - 1)) as i64),
+        Feed::Positions => {
+            by_token(&|seq, index| (padding.first_position + past + index.min(seq.ids.len() - 1)) as i64)
+        }
         Feed::Markers => grid(options, &|seq, index| at(seq.markers(), index, 0)),
         Feed::MarkerMask => grid(options, &|seq, index| (index < seq.markers().len()).into()),
         Feed::QuestionType => (vec![pass.len()], pass.iter().map(question_type).collect()),
-        Feed::UsesCache => (vec![1; port.dimensions.len()], vec![0]),
+        Feed::UsesCache => (vec![1; port.dimensions.len()], vec![(past > 0).into()]),
         Feed::LogitsToKeep => (vec![1; port.dimensions.len()], vec![tokens as i64]),
-        Feed::EmptyCache => {
+        Feed::Cache => {
             let length = |axis| port.fixed_length(axis).unwrap_or(if axis == 0 { pass.len() } else { 0 });
             let shape: Vec<usize> = (0..port.dimensions.len()).map(length).collect();
             let no_cache = "export the graph without a KV cache, as optimum's text-generation task does";

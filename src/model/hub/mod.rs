@@ -15,6 +15,7 @@ use modules::Modules;
 use tokenizer::TokenizerFiles;
 
 use super::detection::{DetectedConfig, OpenOptions, Stated, by_flag, shortest};
+use super::loaded::WithPast;
 use super::weights::{Feed, Graph, Padding, Port, Signature};
 use super::{Head, Weights};
 use crate::run::{CaveatKind, OutputRole};
@@ -25,6 +26,7 @@ pub struct HubFolder {
     path: PathBuf,
     /// Loaded lazily: it is slow to read, and the reports must first record that the run has started.
     graph: OnceLock<Result<Graph>>,
+    with_past: Option<PathBuf>,
     opened: Vec<(String, PathBuf)>,
     config: Config,
     tokenizer: TokenizerFiles,
@@ -66,8 +68,14 @@ impl HubFolder {
             None => tokenizer.chat_template().map(|source| (source.to_owned(), "tokenizer_config.json".into())),
         };
         let modules = Modules::read(&mut layout)?;
+        let name = graph.file_name().unwrap_or_default().to_string_lossy();
+        let with_past = name
+            .strip_prefix("decoder_model")
+            .map(|rest| graph.with_file_name(format!("decoder_with_past_model{rest}")));
+        let with_past = with_past.filter(|path| path.symlink_metadata().is_ok());
+        layout.opened.extend(with_past.clone().map(|path| ("decoder with past".into(), path)));
         let (path, graph, opened) = (graph.to_owned(), OnceLock::new(), layout.opened);
-        Ok(Self { path, graph, opened, config, tokenizer, chat_template, modules })
+        Ok(Self { path, graph, with_past, opened, config, tokenizer, chat_template, modules })
     }
 
     fn graph(&self) -> Result<&Graph> {
@@ -81,17 +89,22 @@ impl HubFolder {
     }
 
     pub fn external_data(&self) -> Result<Vec<(String, PathBuf)>> {
-        let graph = self.graph()?;
-        for location in graph.external.keys() {
-            if !Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
-                let message = format!("{} has external data '{location}' outside its folder", self.path.display());
-                return Err(Failure::invalid(message, "export it again, with its external data in the same folder"));
-            }
+        let mut all = external_data("weights", &self.path, self.graph()?)?;
+        if let Some(path) = &self.with_past {
+            all.extend(external_data("decoder with past", path, &Graph::read(path)?)?);
         }
-        let paths = graph.external_files(&self.path);
-        paths.iter().try_for_each(|path| files::check_present(path))?;
-        graph.check_external(&self.path, &paths)?;
-        Ok(graph.external.keys().map(|location| format!("weights data {location}")).zip(paths).collect())
+        Ok(all)
+    }
+
+    fn load_with_past(&self, path: &Path) -> Result<WithPast> {
+        let graph = Graph::read(path)?;
+        let output = graph.output(&["logits"], 3).ok_or_else(|| graph.missing_output("per-token logits"));
+        let signature = output.and_then(|output| Signature::of_text(&graph, output, self.config.cache_shape()));
+        Ok(WithPast {
+            signature: signature.map_err(|failure| failure.at(path.display()))?,
+            path: path.to_owned(),
+            graph,
+        })
     }
 
     pub fn task(&self, options: &OpenOptions) -> Result<Stated<Task>> {
@@ -133,7 +146,7 @@ impl HubFolder {
         let learned = self.config.positions().filter(|_| self.config.has_learned_positions());
         let usual = shortest([self.tokenizer.max_length(), self.config.positions()]);
         let max_length = detected.max_length(self.modules.max_length().or(usual), shortest([fixed, learned]))?;
-        let fed = signature.inputs.iter().filter(|(_, feed)| *feed != Feed::EmptyCache).map(|(port, _)| port);
+        let fed = signature.inputs.iter().filter(|(_, feed)| *feed != Feed::Cache).map(|(port, _)| port);
         detected.note("inputs", (some_of(fed, 8), "the graph".into()));
         detected.note("output", (output, "the graph".into()));
         detected.outputs =
@@ -141,11 +154,28 @@ impl HubFolder {
 
         let tokenizer = self.tokenizer.load(&self.config, max_length, detected.preprocessing.lower_case.is_some())?;
         let of_tokenizer = || tokenizer.id(self.tokenizer.special_tokens().get("pad_token")?);
-        let id = self.config.pad_id().or_else(of_tokenizer).filter(|_| signature.port(Feed::Mask).is_some());
-        let is_on_the_left = tokenizer.pads_left && !task.is_causal();
+        // Servers pad a decoder with any token, since the mask hides it.
+        let id = self
+            .config
+            .pad_id()
+            .or_else(of_tokenizer)
+            .or(task.is_causal().then_some(0))
+            .filter(|_| signature.port(Feed::Mask).is_some());
+        // GroupQueryAttention takes each sequence's length from the mask, and so needs the padding on the right.
+        let is_on_the_left = if task.is_causal() { !graph.has_group_query_attention } else { tokenizer.pads_left };
         let first_position = self.config.first_position();
-        let padding = Padding { id, max_tokens: max_length, max_options: 0, first_position, is_on_the_left };
-        let weights = Weights::Onnx { graph: graph.clone().into(), signature, padding };
+        let padding = Padding {
+            id,
+            max_tokens: max_length,
+            max_options: 0,
+            first_position,
+            is_on_the_left,
+            only_in_batches: task.is_causal(),
+        };
+        let with_past =
+            self.with_past.as_ref().filter(|_| task.is_causal()).map(|path| self.load_with_past(path)).transpose()?;
+        let weights =
+            Weights::Onnx { graph: graph.clone().into(), signature, padding, with_past: with_past.map(Box::new) };
         Ok((detected.head(task, labelling, chat, Some(tokenizer)), weights))
     }
 
@@ -273,4 +303,17 @@ impl HubFolder {
         detected.caveats.push(CaveatKind::AssumedPreprocessing.because(message));
         Ok(())
     }
+}
+
+fn external_data(role: &str, path: &Path, graph: &Graph) -> Result<Vec<(String, PathBuf)>> {
+    for location in graph.external.keys() {
+        if !Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+            let message = format!("{} has external data '{location}' outside its folder", path.display());
+            return Err(Failure::invalid(message, "export it again, with its external data in the same folder"));
+        }
+    }
+    let paths = graph.external_files(path);
+    paths.iter().try_for_each(|path| files::check_present(path))?;
+    graph.check_external(path, &paths)?;
+    Ok(graph.external.keys().map(|location| format!("{role} data {location}")).zip(paths).collect())
 }

@@ -63,6 +63,7 @@ pub struct Graph {
     pub computes_in_half: bool,
     /// Which nodes run depends on the input.
     pub has_branches: bool,
+    pub has_group_query_attention: bool,
     pub roles: NodeRoles,
     /// The required inputs, which excludes those that have an initializer.
     pub inputs: Vec<Port>,
@@ -129,6 +130,7 @@ impl Graph {
         self.asks_for_int8 |= node.attributes.iter().any(|it| it.name == "accuracy_level" && it.integer == 4);
         self.quantizes_activations |=
             ["Quantize", "DynamicQuantize", "QLinear"].iter().any(|start| op.starts_with(start));
+        self.has_group_query_attention |= op == "GroupQueryAttention";
         self.dequantizes_weights |= op == "DequantizeLinear";
         node.attributes.iter().for_each(|attribute| self.visit_attribute(attribute));
     }

@@ -24,8 +24,8 @@ pub enum Feed {
     Markers,
     MarkerMask,
     QuestionType,
-    /// A decoder's KV cache input, which is always fed empty.
-    EmptyCache,
+    /// A decoder's KV cache input, which is empty except while decoding.
+    Cache,
     /// The `use_cache_branch` input of a merged decoder.
     UsesCache,
     /// For how many of the last tokens a decoder computes logits.
@@ -50,9 +50,15 @@ pub struct Padding {
     /// RoBERTa and related models start their position ids after the padding token's id.
     pub first_position: usize,
     pub is_on_the_left: bool,
+    /// A decoder generates from the end of a batch, so only a batch of several is padded on the left.
+    pub only_in_batches: bool,
 }
 
 impl Padding {
+    pub fn for_batch_of(self, sequences: usize) -> Self {
+        Self { is_on_the_left: self.is_on_the_left && (sequences > 1 || !self.only_in_batches), ..self }
+    }
+
     /// Where a sequence's own tokens are, once it is padded to `padded` tokens.
     pub fn span(self, length: usize, padded: usize) -> Range<usize> {
         if self.is_on_the_left { padded - length..padded } else { 0..length }
@@ -65,6 +71,8 @@ pub struct Signature {
     pub output: Port,
     /// The other outputs that a client may read, if they are tensors of numbers.
     pub others: Vec<Port>,
+    /// The outputs that hold the KV cache, each with the input that takes it back.
+    pub cache: Vec<(String, String)>,
 }
 
 impl Signature {
@@ -85,7 +93,12 @@ impl Signature {
         let found = graph.outputs.iter().find(|found| found.name == output && found.element == FLOAT);
         let output = found.ok_or_else(|| wrong(format!("the graph has no output {}", port(output, FLOAT))))?.clone();
         let fed = |input: &Port| Some((input.clone(), feeds[names.iter().position(|name| *name == input.name)?]));
-        Ok(Self { inputs: graph.inputs.iter().filter_map(fed).collect(), output, others: Vec::new() })
+        Ok(Self {
+            inputs: graph.inputs.iter().filter_map(fed).collect(),
+            output,
+            others: Vec::new(),
+            cache: Vec::new(),
+        })
     }
 
     /// `cache_shape` is the number of KV heads and their size, where the configuration has them.
@@ -99,7 +112,7 @@ impl Signature {
                 return Err(Failure::invalid(message, next));
             };
             let mut port = input.clone();
-            if let (Feed::EmptyCache, [_, heads, _, head_size]) = (feed, &mut port.dimensions[..]) {
+            if let (Feed::Cache, [_, heads, _, head_size]) = (feed, &mut port.dimensions[..]) {
                 for (dimension, length) in [heads, head_size].into_iter().zip(cache_shape) {
                     if let (Dimension::Varying(_), Some(length)) = (&dimension, length) {
                         *dimension = Dimension::Fixed(length);
@@ -108,11 +121,18 @@ impl Signature {
             }
             Ok((port, feed))
         };
+        let as_input =
+            |port: &Port| Some((port.name.clone(), format!("past_key_values.{}", port.name.strip_prefix("present.")?)));
+        let cache = graph.outputs.iter().filter_map(as_input).collect();
         let is_numeric = |port: &&Port| FLOATS.contains(&port.element) || [INT64, INT32, BOOL].contains(&port.element);
         let others =
             graph.served_outputs().filter(is_numeric).filter(|port| port.name != output.name).cloned().collect();
-        let signature =
-            Self { inputs: graph.inputs.iter().map(fed).collect::<Result<_>>()?, output: output.clone(), others };
+        let signature = Self {
+            inputs: graph.inputs.iter().map(fed).collect::<Result<_>>()?,
+            output: output.clone(),
+            others,
+            cache,
+        };
         match signature.port(Feed::Ids) {
             Some(_) => Ok(signature),
             None => Err(Failure::invalid("the graph has no input_ids input", "use a model that takes text")),
@@ -133,6 +153,12 @@ impl Signature {
         matches!(port.dimensions.get(1), Some(Dimension::Varying(Some(name))) if matches!(self.axes().get(name.as_str()), Some(Axis::Tokens)))
     }
 
+    /// Whether `first`, which may be the same graph, gives all of the KV cache that this graph takes.
+    pub fn can_continue(&self, first: &Self) -> bool {
+        let mut taken = self.inputs.iter().filter(|(_, feed)| *feed == Feed::Cache);
+        taken.all(|(port, _)| [self, first].iter().all(|it| it.cache.iter().any(|(_, input)| *input == port.name)))
+    }
+
     pub fn takes_batches(&self) -> bool {
         self.port(Feed::Ids).is_some_and(|ids| ids.fixed_length(0).is_none())
     }
@@ -144,7 +170,7 @@ impl Signature {
             let counted: &[Axis] = match feed {
                 Feed::Ids | Feed::Mask | Feed::Types | Feed::Positions => &[Axis::Rows, Axis::Tokens],
                 Feed::Markers | Feed::MarkerMask => &[Axis::Rows, Axis::Options],
-                Feed::QuestionType | Feed::EmptyCache | Feed::UsesCache => &[Axis::Rows],
+                Feed::QuestionType | Feed::Cache | Feed::UsesCache => &[Axis::Rows],
                 Feed::LogitsToKeep => &[],
             };
             for (dimension, axis) in port.dimensions.iter().zip(counted) {
@@ -165,7 +191,7 @@ fn feed(name: &str) -> Option<Feed> {
         "position_ids" => Feed::Positions,
         "use_cache_branch" => Feed::UsesCache,
         "num_logits_to_keep" | "logits_to_keep" => Feed::LogitsToKeep,
-        _ if name.starts_with("past_key_values.") => Feed::EmptyCache,
+        _ if name.starts_with("past_key_values.") => Feed::Cache,
         _ => return None,
     })
 }

@@ -168,7 +168,7 @@ impl<D: Dialect> Client<'_, D> {
 }
 
 impl<D: Dialect> Session for Client<'_, D> {
-    fn prepare(&mut self) -> Result<()> {
+    fn prepare(&mut self, _: &[Case]) -> Result<()> {
         self.check_device(false)
     }
 

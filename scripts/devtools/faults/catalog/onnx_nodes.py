@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, helper
 
-from devtools.faults.catalog.onnx_signature import replace_input
 from devtools.faults.errors import first
 from devtools.faults.onnx_file import (
     OnnxFile,
@@ -102,14 +101,6 @@ def halve_if_transposed(file: OnnxFile) -> None:
 
 
 @onnx_fault("ignores-mask")
-def leave_mask_unused(file: OnnxFile) -> None:
-    """Uses ones in place of the attention mask: right alone, and wrong in a padded batch."""
-    rename_uses(file.graph, graph_input(file.graph, "attention_mask").name, "ones")
-    file.graph.input.append(helper.make_tensor_value_info("ones", TensorProto.INT64, None))
-    replace_input(file.graph, "ones", 1)
-
-
-@onnx_fault("ignores-mask", for_packages=True)
 def raise_mask_to_ones(file: OnnxFile) -> None:
     """Raises the attention mask to ones: right alone, and wrong in a padded batch."""
     rename_uses(file.graph, graph_input(file.graph, "attention_mask").name, "unmasked")

@@ -108,3 +108,9 @@ def hide_head_size(file: OnnxFile) -> None:
     for port in file.graph.input:
         if port.name.startswith("past_key_values"):
             port.type.tensor_type.shape.dim[3].dim_param = "kv_cache_dim"
+
+
+@onnx_fault("no-mask")
+def drop_mask(file: OnnxFile) -> None:
+    """Takes no attention mask, so no server can pad for it."""
+    replace_input(file.graph, "attention_mask", 1)

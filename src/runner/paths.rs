@@ -1,0 +1,218 @@
+//! Runs a sample of the cases through each execution path that the model has, after they have all run alone.
+
+use std::collections::{HashMap, HashSet};
+
+use super::batching::SERVER_SLOTS;
+use super::local::Local;
+use super::worker::{Worker, request};
+use crate::engine::protocol::{Evidence, WorkerRequest, WorkerResponse};
+use crate::model::Weights;
+use crate::model::weights::Feed;
+use crate::run::{CaseResult, Execution, PathName, PathResult, PathRun};
+use crate::settings::Batch;
+use crate::task::{Plan, Read, Reply, Sequence};
+use crate::util::{Failure, Result};
+
+const BATCH_SIZE: usize = SERVER_SLOTS as usize;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Depth {
+    /// For a reference, whose answers come from the single path alone.
+    None,
+    #[default]
+    Sample,
+    /// Every case, for `--invariance`.
+    Thorough,
+}
+
+#[derive(Clone, Default)]
+pub struct PathChoice {
+    pub depth: Depth,
+    pub skipped: Vec<PathName>,
+}
+
+impl Depth {
+    /// How many tokens of a text are decoded, and the most that a language model's sequence has in a batch.
+    fn tokens(self) -> (usize, usize) {
+        if self == Self::Thorough { (32, 128) } else { (8, 24) }
+    }
+}
+
+/// A case, by its index in the results, and its plan for one path.
+type Chosen<'a> = (usize, Plan<'a>);
+
+/// What a path will run.
+struct Work<'a> {
+    chosen: Vec<Chosen<'a>>,
+    batches: Vec<Vec<Sequence>>,
+    extra_padding: bool,
+}
+
+impl Local<'_> {
+    pub(super) fn run_each_path(&mut self, results: &mut [CaseResult]) -> Result<()> {
+        for name in [PathName::Batch, PathName::Decode] {
+            let Some(obstacle) = self.obstacle_to(name) else { continue };
+            let work = obstacle.map_or_else(|| self.work_for(name, results), Err);
+            let ran = work.map(|work| self.run_work(name, work, results));
+            let path = match ran {
+                Err(why) => PathRun::not_run(name, why),
+                Ok(ran) => {
+                    let (execution, evidence) = ran.map_err(|failure| {
+                        let next =
+                            format!("{}; if production never takes this path, pass --skip-path {name}", failure.next);
+                        Failure { next, ..failure.at(format_args!("in the {name} path")) }
+                    })?;
+                    self.note_reduced_precision(evidence.reduced_precision);
+                    PathRun { execution: Some(execution), placement: Some(evidence.placement), ..PathRun::named(name) }
+                }
+            };
+            self.observed.paths.push(path);
+        }
+        Ok(())
+    }
+
+    /// `None` if the model has no such path. Otherwise, why it cannot be run, if there is a reason.
+    fn obstacle_to(&self, name: PathName) -> Option<Option<&'static str>> {
+        let (is_decode, PathChoice { depth, skipped }) = (name == PathName::Decode, &self.paths);
+        if self.model.profile().is_some() || (is_decode && !self.model.task().is_causal()) {
+            return None;
+        }
+        let mut obstacle = None;
+        if let Weights::Onnx { signature, with_past, .. } = &self.model.weights {
+            let step = with_past.as_ref().map_or(signature, |it| &it.signature);
+            obstacle = match name {
+                PathName::Decode if step.port(Feed::Cache).is_none() => return None,
+                PathName::Decode if !step.can_continue(signature) => {
+                    Some("the graph does not output the cache that it takes")
+                }
+                PathName::Decode if signature.fixed_tokens().is_some() => Some("the graph has a fixed length"),
+                PathName::Batch if !signature.takes_batches() && *depth != Depth::Thorough => return None,
+                PathName::Batch if !signature.takes_batches() => Some("the graph takes only one sequence"),
+                PathName::Batch if self.setup.settings.batch == Batch::Row => Some("--set batch=row"),
+                _ => self.batching.fixed_shapes.then_some("with fixed shapes, each shape is compiled anew"),
+            };
+        }
+        Some(match depth {
+            Depth::None => Some("a recording runs each request alone"),
+            _ if skipped.contains(&name) => Some("--skip-path"),
+            _ => obstacle,
+        })
+    }
+
+    fn work_for(&self, name: PathName, results: &[CaseResult]) -> std::result::Result<Work<'_>, &'static str> {
+        let answered = results.iter().enumerate().filter(|(_, result)| !result.answers.is_empty());
+        let mut by_length = Vec::from_iter(answered.map(|(index, result)| (self.lengths[&result.id], index)));
+        by_length.sort();
+        let plan = |(_, index): &(usize, usize)| Some((*index, self.plan(results[*index].request.as_ref()?).ok()?));
+        let (is_thorough, (steps, longest)) = (self.paths.depth == Depth::Thorough, self.paths.depth.tokens());
+        let work = match (name, self.model.task().is_causal()) {
+            (PathName::Decode, _) => {
+                by_length.retain(|(tokens, _)| *tokens > 1);
+                let sample = if is_thorough { by_length } else { spread(by_length, 3) };
+                decoding(sample.iter().filter_map(plan).collect(), steps)
+            }
+            (_, true) => {
+                // Only the start of each text runs, so the longest cost no more than the others.
+                let sample = by_length.iter().rev().take(if is_thorough { usize::MAX } else { BATCH_SIZE });
+                batch_of_prefixes(sample.filter_map(plan).collect(), longest, self.batching.mixes_lengths)
+            }
+            (_, false) => {
+                let sample = if is_thorough && self.batching.mixes_lengths {
+                    interleave(by_length)
+                } else {
+                    self.shortest(by_length, is_thorough)
+                };
+                let chosen = Vec::from_iter(sample.iter().filter_map(plan));
+                let sequences = chosen.iter().flat_map(|(_, plan)| plan.sequences.clone()).collect();
+                let (batches, extra_padding) =
+                    (self.batching.mixed(sequences, BATCH_SIZE), self.batching.mixes_lengths && !is_thorough);
+                Work { chosen, batches, extra_padding }
+            }
+        };
+        if work.chosen.is_empty() { Err("no request has a length that suits it") } else { Ok(work) }
+    }
+
+    /// The cheapest cases that have different lengths, or the same length if the graph cannot be padded.
+    fn shortest(&self, mut by_length: Vec<(usize, usize)>, takes_all: bool) -> Vec<(usize, usize)> {
+        if self.batching.mixes_lengths {
+            let mut seen = HashSet::new();
+            by_length.sort_by_cached_key(|(tokens, _)| !seen.insert(*tokens));
+        } else {
+            by_length =
+                by_length.chunk_by(|a, b| a.0 == b.0).filter(|equal| equal.len() > 1).flatten().copied().collect();
+        }
+        by_length.truncate(if takes_all { usize::MAX } else { BATCH_SIZE });
+        by_length
+    }
+
+    fn run_work(&self, name: PathName, work: Work, results: &mut [CaseResult]) -> Result<(Execution, Evidence)> {
+        let Work { chosen, batches, extra_padding } = work;
+        let sequences = batches.concat();
+        let request = WorkerRequest::RunPath { batches, extra_padding };
+        let (logits, evidence) = request!(Worker::lock(&self.worker), request, WorkerResponse::Forwarded(logits, evidence) => (logits, evidence))?;
+        let places: HashMap<&Sequence, usize> = sequences.iter().zip(0..).collect();
+        for (index, plan) in chosen {
+            let own = || plan.sequences.iter().map(|sequence| places[sequence]);
+            let numbers =
+                Vec::from_iter(own().map(|place| logits.bits[place].iter().copied().map(f32::from_bits).collect()));
+            let others =
+                Vec::from_iter(own().filter_map(|place| logits.others.get(place).filter(|it| !it.is_empty()).cloned()));
+            let result = match self.with_outputs(plan.reply(&numbers), &others) {
+                // A part of a text has other averages than the whole.
+                (Reply::Answers(answers), _) if self.model.task().is_causal() => {
+                    PathResult { answers, ..PathResult::default() }
+                }
+                (Reply::Answers(answers), outputs) => PathResult { answers, outputs, fault: None },
+                (Reply::Fault(why) | Reply::Refusal(why), _) => {
+                    PathResult { fault: Some(why), ..PathResult::default() }
+                }
+            };
+            results[index].paths.insert(name, result);
+        }
+        Ok((logits.execution, evidence))
+    }
+}
+
+/// `most` items from the first three quarters of a sorted list: the longest texts would cost the most.
+fn spread<T: Copy>(sorted: Vec<T>, most: usize) -> Vec<T> {
+    if sorted.len() <= most {
+        return sorted;
+    }
+    (1..=most).map(|step| sorted[step * sorted.len() / (most + 1)]).collect()
+}
+
+/// Short and long by turns, so that every batch has padding.
+fn interleave<T: Copy>(sorted: Vec<T>) -> Vec<T> {
+    let by_turns = (0..sorted.len()).map(|turn| if turn % 2 == 0 { turn / 2 } else { sorted.len() - 1 - turn / 2 });
+    by_turns.map(|index| sorted[index]).collect()
+}
+
+/// The end of each text, after the rest of it as the prompt.
+fn decoding(mut chosen: Vec<Chosen>, steps: usize) -> Work {
+    for sequence in chosen.iter_mut().flat_map(|(_, plan)| &mut plan.sequences) {
+        let length = sequence.ids.len();
+        sequence.read = Read::Top { first: length - steps.min(length / 2), stepwise: true };
+    }
+    let batches = chosen.iter().map(|(_, plan)| plan.sequences.clone()).collect();
+    Work { chosen, batches, extra_padding: false }
+}
+
+/// A causal model's answers do not depend on later tokens, so each text is truncated to a length of its own. That keeps
+/// the logits small, and gives every batch padding.
+fn batch_of_prefixes(mut chosen: Vec<Chosen>, longest: usize, mixes_lengths: bool) -> Work {
+    let mut batches = Vec::new();
+    for group in chosen.chunks_mut(BATCH_SIZE) {
+        let lengths = group.iter().map(|(_, plan)| plan.tokens().min(longest));
+        let full = if mixes_lengths { lengths.max() } else { lengths.min() }.unwrap_or(1);
+        // A text that is alone gets a longer copy of itself for company.
+        let mut batch = Vec::from_iter(group[0].1.sequences.first().filter(|_| group.len() == 1).cloned());
+        batch.iter_mut().for_each(|copy| copy.ids.truncate(full));
+        for sequence in group.iter_mut().flat_map(|(_, plan)| &mut plan.sequences) {
+            let share = if mixes_lengths { BATCH_SIZE - batch.len() } else { BATCH_SIZE };
+            sequence.ids.truncate((full * share / BATCH_SIZE).max(1));
+            batch.push(sequence.clone());
+        }
+        batches.push(batch);
+    }
+    Work { chosen, batches, extra_padding: false }
+}

@@ -1,0 +1,90 @@
+//! Judges each execution path against the same reference as the run's own answers.
+
+use serde::Serialize;
+
+use super::budget::Budget;
+use super::case::{CaseVerdict, QuestionVerdict, Rules};
+use super::thresholds::QuestionRef;
+use crate::run::{Caveat, CaveatKind, PathName, PathResult, PathRun, Run};
+use crate::task::Task;
+use crate::util::scientific;
+
+#[derive(Clone, Serialize)]
+pub struct PathVerdict {
+    #[serde(flatten)]
+    pub path: PathRun,
+    /// Null if the path was not run.
+    pub passed: Option<bool>,
+    pub cases: usize,
+    pub questions: usize,
+    pub max_abs_dp: f64,
+}
+
+impl PathVerdict {
+    pub fn unjudged(path: &PathRun) -> Self {
+        Self { path: path.clone(), passed: None, cases: 0, questions: 0, max_abs_dp: 0.0 }
+    }
+
+    fn of<'a>(path: PathRun, passed: bool, cases: usize, questions: impl Iterator<Item = &'a QuestionVerdict>) -> Self {
+        let (questions, max_abs_dp) = questions.fold((0, 0.0), |(count, most), it| (count + 1, it.dp.max(most)));
+        Self { path, passed: (cases > 0).then_some(passed), cases, questions, max_abs_dp }
+    }
+
+    pub fn caveat(&self) -> Option<Caveat> {
+        let PathRun { name, not_run, .. } = &self.path;
+        not_run.as_ref().map(|why| CaveatKind::SkippedPath.because(format!("the {name} path was not run: {why}")))
+    }
+}
+
+/// Lists the single path first. A case that passed it fails if it is wrong on another.
+pub fn judge_paths(judged: &mut [CaseVerdict], run: &Run, reference: &Run, rules: &Rules) -> Vec<PathVerdict> {
+    let questions = judged.iter().flat_map(|case| case.questions.values());
+    let single =
+        PathVerdict::of(PathRun::named(PathName::Single), judged.iter().all(|case| case.ok), judged.len(), questions);
+    let others = run.paths.iter().filter(|path| path.name != PathName::Single);
+    [single].into_iter().chain(others.map(|path| judge_path(path, judged, run, reference, rules))).collect()
+}
+
+fn judge_path(path: &PathRun, judged: &mut [CaseVerdict], run: &Run, reference: &Run, rules: &Rules) -> PathVerdict {
+    let (expected, observed) = (reference.by_id(), run.by_id());
+    let mut ran = Vec::new();
+    for case in judged.iter_mut().filter(|case| !case.questions.is_empty()) {
+        let (expected, alone) = (expected[case.id.as_str()], observed[case.id.as_str()]);
+        let Some(PathResult { answers, fault, .. }) = alone.paths.get(&path.name) else { continue };
+        let mut on_path = CaseVerdict { reason: fault.clone(), ..CaseVerdict::default() };
+        for (id, answer) in answers.iter().filter(|(id, _)| case.questions.contains_key(*id)) {
+            // What a budget already covers is not counted again, but what the path adds to it is.
+            let base = if case.questions[id].within_budget { &alone.answers[id] } else { &expected.answers[id] };
+            match rules.judge_question(QuestionRef::of(expected, id), base, answer) {
+                Some(question) => _ = on_path.questions.insert(id.clone(), question),
+                None => on_path.reason = Some(format!("'{id}' has a different shape")),
+            }
+        }
+        ran.push((case, expected, on_path));
+    }
+    let mut budget = Budget::for_sample(rules.policy, ran.iter().map(|(.., on_path)| on_path.questions.len()).sum());
+    ran.iter().for_each(|(_, expected, on_path)| budget.spend(expected, on_path));
+    for (case, _, on_path) in &mut ran {
+        budget.cover(on_path);
+        if case.ok && !on_path.ok {
+            (case.ok, case.reason) = (false, Some(describe(path, on_path, run.task)));
+        }
+    }
+    let (passed, questions) =
+        (ran.iter().all(|(.., on_path)| on_path.ok), ran.iter().flat_map(|(.., it)| it.questions.values()));
+    PathVerdict::of(path.clone(), passed, ran.len(), questions)
+}
+
+fn describe(path: &PathRun, on_path: &CaseVerdict, task: Task) -> String {
+    let first = on_path.failing().next().map(|(id, question)| {
+        let what = if task.is_per_token() {
+            format!("position {id} is the first that is wrong: it")
+        } else {
+            format!("'{id}'")
+        };
+        let flip = if question.changed_decision() { ", and its prediction changes" } else { "" };
+        format!("{what} drifts by {}{flip}", scientific(question.dp))
+    });
+    let padded = if path.execution.is_some_and(|it| it.padded) { " (in a padded batch)" } else { "" };
+    format!("in the {} path{padded}, {}", path.name, on_path.reason.clone().or(first).unwrap_or_default())
+}
