@@ -58,7 +58,8 @@ def make_recurrent(file: GgufFile, random: np.random.Generator) -> None:
     file.tensors = {k: it for k, it in file.tensors.items() if "blk." not in k or "attn_norm" in k}
     for layer in range(file.field("llama.block_count")):
         for name, shape in shapes.items():
-            file.store(f"blk.{layer}.{name}", random.standard_normal(shape, np.float32) / 4, F32)
+            weights = random.normal(scale=0.25, size=shape).astype(np.float32)
+            file.store(f"blk.{layer}.{name}", weights, F32)
         file.store(f"blk.{layer}.ssm_a", -random.random((inner, state), np.float32), F32)
     sizes = {
         "conv_kernel": kernel,
