@@ -183,6 +183,12 @@ impl RunArgs {
         if self.target.device == Some(Device::CudaAll) {
             return Err(Failure::usage("cannot record on cuda:all", "select one GPU with --device cuda:N"));
         }
+        if self.target.local.skip_path.is_some() {
+            return Err(Failure::usage(
+                "a recording runs each request alone, so it has no such path to skip",
+                "remove --skip-path",
+            ));
+        }
         self.target(Precision::Float32, subjects)
     }
 

@@ -84,7 +84,7 @@ pub fn of_run(run: &Run) -> Facts {
     let pairs = |map: &Assignments, glue: &str| {
         Vec::from_iter(map.iter().map(|(name, it)| format!("{name}{glue}{it}"))).join("; ")
     };
-    let padded = run.padded.chunk_by(|a, b| a.case == b.case).count();
+    let padded = run.padded_sample().chunk_by(|a, b| a.case == b.case).count();
     let padded = (padded > 0).then(|| format!("{} also ran in a padded batch", count(padded, "case")));
     let loading = is_local.then(|| format!("after {:.2} s to load", latency.load / 1e3));
     let threads = runtime.threads.map(|threads| format!("on {}", count(threads, "thread")));

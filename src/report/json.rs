@@ -31,16 +31,17 @@ pub fn check<'a>(comparison: &'a Comparison, host: &'a JudgedRun) -> impl Serial
     let (run, verdict) = (host.run(), host.verdict());
     let fallback = verdict.problems.iter().find(|problem| problem.outcome == Outcome::NotAsAsked);
     let error = run.error.as_ref().or(fallback).cloned();
+    let saved = Run {
+        error,
+        caveats: verdict.caveats.clone(),
+        invariance: Vec::new(),
+        paths: Vec::new(),
+        ..run.with_results(Vec::new())
+    };
     CheckReport {
         verdict,
         explanation: comparison.explanation.as_ref(),
-        run: Run {
-            error,
-            caveats: verdict.caveats.clone(),
-            invariance: Vec::new(),
-            paths: Vec::new(),
-            ..run.with_results(Vec::new())
-        },
+        run: if verdict.scores.failing_paths().is_empty() { saved } else { saved.in_newest_format() },
         invariance: &verdict.invariance,
         results: &run.results,
     }

@@ -27,7 +27,9 @@ fn measured(host: &JudgedRun, task: Task) -> String {
         (flips, ties) => format!("{flips} of {all} changed, not counting {}.", count(ties, "near tie")),
     };
     let is_relative = words.is_relative || host.run().is_regression();
-    let (largest, allowed) = (size(scores.max_abs_dp, is_relative), size(policy.max_abs_dp, is_relative));
+    let on_paths = scores.paths.iter().filter(|_| *passed).map(|path| path.max_abs_dp);
+    let (largest, allowed) =
+        (size(on_paths.fold(scores.max_abs_dp, f64::max), is_relative), size(policy.max_abs_dp, is_relative));
     let moved = match those(|it| it.over_tolerance) {
         0 => format!("The largest drift is {largest}; the tolerance is {allowed}."),
         over if largest == allowed => {

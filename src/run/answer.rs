@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::paths::{PathName, PathResult};
-use crate::task::{Answer, Case, Reply, Request};
+use crate::task::{Answer, Answers, Case, Reply, Request};
 
 /// One case, with exactly one of `answers`, `refusal` and `fault`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -77,6 +77,15 @@ impl CaseResult {
 
     pub fn answers_on_all_paths(&self) -> impl Iterator<Item = &Answer> {
         self.answers.values().chain(self.paths.values().flat_map(|path| path.answers.values()))
+    }
+
+    /// `answers` are this case's in a padded batch.
+    pub fn as_padded(&self, answers: &Answers) -> impl Iterator<Item = PaddedAnswer> {
+        self.answers.keys().map(|question| PaddedAnswer {
+            case: self.id.clone(),
+            question: question.clone(),
+            probabilities: answers.get(question).map(Answer::numbers).unwrap_or_default(),
+        })
     }
 
     pub fn case(&self) -> Option<Case> {

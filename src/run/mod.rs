@@ -96,7 +96,7 @@ pub struct Run {
     /// The model's other execution paths. Their answers are in `results`. Local runs only.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub paths: Vec<PathRun>,
-    /// A few of a decision model's answers, recomputed in a padded batch. Release 1f3c0be saved these for other tasks too.
+    /// A few answers, recomputed in a padded batch. In a run that has `paths`, they repeat the batch path's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub padded: Vec<PaddedAnswer>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -354,6 +354,16 @@ impl Run {
     fn plain_format(&self) -> u32 {
         let has_numbers = self.answers().any(|answer| matches!(answer.values, Values::Numbers(_)));
         if has_numbers { 3 } else { self.task.definition().format_version }
+    }
+
+    /// The padded answers that no path has.
+    pub fn padded_sample(&self) -> &[PaddedAnswer] {
+        if self.paths.is_empty() { &self.padded } else { &[] }
+    }
+
+    /// For a run that fails on a path. A release that knows nothing of paths would pass it, and must refuse it instead.
+    pub fn in_newest_format(self) -> Self {
+        Self { format_version: if self.legacy_tokens { self.format_version } else { NEWEST_FORMAT }, ..self }
     }
 
     pub fn is_regression(&self) -> bool {

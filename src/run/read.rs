@@ -69,7 +69,8 @@ pub fn parse(text: &str) -> Result<Contents<'_>> {
 
 fn has_valid_format_version(run: &Run) -> bool {
     let has_encrypted_tokens = run.format_version == ENCRYPTED_TOKENS_FORMAT && run.redacted && run.task.is_per_token();
-    has_encrypted_tokens || run.format_version == run.plain_format()
+    let has_paths = run.format_version == NEWEST_FORMAT && !run.paths.is_empty();
+    has_encrypted_tokens || has_paths || run.format_version == run.plain_format()
 }
 
 /// A report is a run plus a verdict. This removes the verdict, so that the run can be judged again.

@@ -9,8 +9,7 @@ use rayon::prelude::*;
 
 use super::batching::Batching;
 use super::model_file::model_file;
-use super::options::LocalOptions;
-use super::paths::PathChoice;
+use super::options::{LocalOptions, PathChoice};
 use super::session::{LARGEST_CHUNK, Progress, Session};
 use super::worker::{Worker, request, unexpected_response, with_vocabulary};
 use super::{exact, runtime};
@@ -18,11 +17,11 @@ use crate::engine::protocol::{Evidence, Logits, ModelFile, ReducedPrecision, Set
 use crate::engine::trace::Trace;
 use crate::model::weights::Port;
 use crate::model::{Model, Weights};
-use crate::run::{CaseResult, Execution, Observed, PaddedAnswer, PrefixSharing, Run, Runtime};
+use crate::run::{CaseResult, Execution, Observed, PrefixSharing, Run, Runtime};
 use crate::settings;
 use crate::settings::{Device, Engine, Key, Precision};
 use crate::task::decision::Profile;
-use crate::task::{Answer, Answers, Case, Plan, Planned, Reply, Request, Sequence, Unplanned, Values};
+use crate::task::{Answers, Case, Plan, Planned, Reply, Request, Sequence, Unplanned, Values};
 use crate::util::{Failure, Result, notice};
 
 /// llama.cpp rounds a context up to a multiple of this.
@@ -188,11 +187,7 @@ impl<'a> Local<'a> {
         self.record_evidence(padded.evidence);
         for ((_, result), (reply, _)) in answered.into_iter().zip(padded.replies) {
             let answers = if let Reply::Answers(answers) = reply { answers } else { Answers::new() };
-            self.observed.padded.extend(result.answers.keys().map(|question| PaddedAnswer {
-                case: result.id.clone(),
-                question: question.clone(),
-                probabilities: answers.get(question).map(Answer::numbers).unwrap_or_default(),
-            }));
+            self.observed.padded.extend(result.as_padded(&answers));
         }
         Ok(())
     }

@@ -19,8 +19,7 @@ use std::time::{Duration, Instant};
 
 pub use batching::Batching;
 pub use local::Local;
-pub use options::LocalOptions;
-pub use paths::{Depth, PathChoice};
+pub use options::{Depth, LocalOptions, PathChoice};
 pub use server::{Server, Tracked};
 use session::{LARGEST_CHUNK, Progress, Session};
 pub use timing::Timing;

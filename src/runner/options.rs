@@ -4,13 +4,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::paths::PathChoice;
 use super::worker::{Worker, request, survey_cuda};
 use crate::engine::library;
 use crate::engine::library::OrtLibrary;
 use crate::engine::protocol::{Setup, Started, WorkerRequest, WorkerResponse};
 use crate::model::Model;
-use crate::run::Hardware;
+use crate::run::{Hardware, PathName};
 use crate::settings::{Assignments, Baseline, Device, Engine, Precision, Settings, is_temperature};
 use crate::util::{Failure, Outcome, ProblemKind, Result};
 
@@ -146,4 +145,20 @@ impl LocalOptions {
 fn with_other_vendors(failure: Failure, engine: Engine) -> Failure {
     let device = if engine == Engine::Onnx { "webgpu" } else { "vulkan" };
     Failure { next: format!("{}. For an AMD or Intel GPU, try --device {device}", failure.next), ..failure }
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Depth {
+    /// For a reference, whose answers come from the single path alone.
+    None,
+    #[default]
+    Sample,
+    /// Every case, for `--invariance`.
+    Thorough,
+}
+
+#[derive(Clone, Default)]
+pub struct PathChoice {
+    pub depth: Depth,
+    pub skipped: Vec<PathName>,
 }

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::batching::SERVER_SLOTS;
 use super::local::Local;
+use super::options::{Depth, PathChoice};
 use super::worker::{Worker, request};
 use crate::engine::protocol::{Evidence, WorkerRequest, WorkerResponse};
 use crate::model::Weights;
@@ -14,22 +15,6 @@ use crate::task::{Plan, Read, Reply, Sequence};
 use crate::util::{Failure, Result};
 
 const BATCH_SIZE: usize = SERVER_SLOTS as usize;
-
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum Depth {
-    /// For a reference, whose answers come from the single path alone.
-    None,
-    #[default]
-    Sample,
-    /// Every case, for `--invariance`.
-    Thorough,
-}
-
-#[derive(Clone, Default)]
-pub struct PathChoice {
-    pub depth: Depth,
-    pub skipped: Vec<PathName>,
-}
 
 impl Depth {
     /// How many tokens of a text are decoded, and the most that a language model's sequence has in a batch.
@@ -63,6 +48,10 @@ impl Local<'_> {
                         Failure { next, ..failure.at(format_args!("in the {name} path")) }
                     })?;
                     self.note_reduced_precision(evidence.reduced_precision);
+                    if execution.padded && !self.model.task().is_causal() {
+                        let batched = results.iter().filter_map(|it| Some(it.as_padded(&it.paths.get(&name)?.answers)));
+                        self.observed.padded.extend(batched.take(BATCH_SIZE).flatten());
+                    }
                     PathRun { execution: Some(execution), placement: Some(evidence.placement), ..PathRun::named(name) }
                 }
             };

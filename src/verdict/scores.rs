@@ -56,7 +56,8 @@ impl Scores {
             let alone = rules.judge_case(expected, observed);
             // A budget may cover drift in the unpadded run, but must not also cover what padding adds.
             let base = if alone.ok { Some(expected) } else { Some(observed).filter(|_| policy.has_budget()) };
-            let mut padded = run.padded.iter().filter(|padded| alone.reason.is_none() && padded.case == expected.id);
+            let mut padded =
+                run.padded_sample().iter().filter(|padded| alone.reason.is_none() && padded.case == expected.id);
             let reason = padded.find_map(|padded| fault_when_padded(base?, observed, padded, &rules));
             Some(if reason.is_some() { CaseVerdict { ok: false, reason, ..alone } } else { alone })
         };

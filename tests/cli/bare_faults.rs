@@ -95,8 +95,9 @@ fn a_sharded_gguf_is_loaded_whole_and_a_missing_shard_is_named() {
     let (folder, whole) = (changed_gguf("split"), changed_gguf("f16"));
     let shard = |number: u32| folder.join(format!("model-{number:05}-of-00003.gguf"));
     let recorded = whole.save("recorded.json", 0, gate!("record", whole.join("model.gguf")));
-    let upcast = gate!("check", shard(1), "--reference", recorded, "--precision", "float32", "--tolerance", "0");
-    assert_eq!(upcast.report(0)["package"]["files"].as_object().unwrap().len(), 3);
+    let upcast =
+        gate!("check", shard(1), "--reference", recorded, "--precision", "float32", "--tolerance", "1e-5").report(0);
+    assert_eq!((number(&upcast["max_abs_dp"]), upcast["package"]["files"].as_object().unwrap().len()), (0.0, 3));
     check(&folder, "next-token").arg("--verbose").exits(0).says("over 3 files");
 
     check(&shard(2), "next-token").exits(4).says("is not the first shard").says("model-00001-of-00003.gguf");

@@ -74,6 +74,7 @@ fn a_failing_path_is_named_by_every_report_by_diff_and_by_explain() {
     }
     for flags in [&[][..], &["--redact"], &["--quantile", "0.9"]] {
         let run = work.save("run.json", 1, against().args(flags));
+        assert_eq!(read_json(&run)["format_version"], 3, "a release that ignores paths must refuse it");
         let diff = gate!("diff", reference("next-token"), run).report(1);
         assert_eq!(outcomes(&diff["hosts"][0]), decoder(true, true, false));
     }

@@ -186,8 +186,11 @@ fn the_gates_that_1f3c0be_wrote_keep_their_meaning() {
             for key in ["/tolerance", "/runtime/precision", "/runtime/settings", "/host_class", "/cases"] {
                 assert_eq!(old.pointer(key), new.pointer(key), "{gate} on {host}: {key}");
             }
-            for list in ["narrowed", "invariance"] {
-                assert_eq!(old[list].as_array().map(Vec::len), new[list].as_array().map(Vec::len), "{gate}: {list}");
+            // The strict hosts' `batch = "row"` leaves out the batch path, which is now a caveat.
+            let skipped = new["caveats"].as_array().unwrap().iter().filter(|it| it["kind"] == "skipped_path").count();
+            for (list, added) in [("narrowed", skipped), ("invariance", 0)] {
+                let length = |report: &Value| report[list].as_array().map_or(0, Vec::len);
+                assert_eq!(length(&old) + added, length(&new), "{gate}: {list}");
             }
         }
     }
