@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::trace::Trace;
-use crate::model::weights::{Padding, Signature};
+use crate::model::weights::{Padding, Signature, Tensor};
 use crate::run::{Execution, Hardware, NodeRoles, Placement};
 use crate::settings::{Assignments, Device, Engine, Settings, TENSORRT};
 use crate::task::{Sequence, Text};
@@ -121,6 +121,8 @@ pub struct OnnxFile {
     pub has_branches: bool,
     /// Switches the nodes that request int8 activations to float activations.
     pub raise_accuracy: bool,
+    /// The graph's initializers, if its `MatMulNBits` nodes are to be replaced with float32 matmuls.
+    pub dequantize: Option<Vec<Tensor>>,
     pub roles: NodeRoles,
     /// The second graph of a decoder that was exported as two, which takes the KV cache.
     pub with_past: Option<Box<OnnxFile>>,

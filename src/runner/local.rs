@@ -248,8 +248,10 @@ impl Session for Local<'_> {
             let error = runtime.probe_error.insert(exact::self_test(&mut worker)?);
             exact::check_self_test(*error, &self.setup.device)?;
         }
-        let file = model_file(self.model, &self.setup, self.batching)?;
-        if matches!(&file, ModelFile::Onnx(file) if file.raise_accuracy) {
+        let file = model_file(self.model, &self.setup, self.batching, runtime.precision)?;
+        if matches!(&file, ModelFile::Onnx(file) if file.dequantize.is_some()) {
+            runtime.server_settings.push("the graph's MatMulNBits weights dequantized to float32".into());
+        } else if matches!(&file, ModelFile::Onnx(file) if file.raise_accuracy) {
             runtime.server_settings.push("the graph's MatMulNBits nodes changed to accuracy_level=1".into());
         }
         request!(worker, WorkerRequest::Load(file), WorkerResponse::Loaded => ())?;

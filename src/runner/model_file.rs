@@ -11,12 +11,15 @@ use crate::engine::protocol::{GgufFile, ModelFile, OnnxFile, Setup};
 use crate::engine::system::address_space_limit;
 use crate::model::weights::{Graph, Signature};
 use crate::model::{Model, Weights};
-use crate::settings::{Decoding, Device, Reading, WeightWidth};
+use crate::settings::{Decoding, Device, Precision, Reading, WeightWidth};
 use crate::util::{Failure, Result, notice};
 
-pub fn model_file(model: &Model, setup: &Setup, batching: Batching) -> Result<ModelFile> {
+pub fn model_file(model: &Model, setup: &Setup, batching: Batching, precision: Option<Precision>) -> Result<ModelFile> {
     let (path, settings) = (model.weights_path.clone(), &setup.settings);
     let upcast_size = upcast_size(model, setup);
+    // On a device, some of the operators that dequantize would fall back to the CPU.
+    let is_reference =
+        precision == Some(Precision::Float32) && settings.weights == WeightWidth::F32 && setup.device == Device::Cpu;
     // Weights that go to a GPU do not stay in host memory.
     if setup.device == Device::Cpu {
         let stored = || model.weights_files().iter().flat_map(std::fs::metadata).map(|file| file.len()).sum();
@@ -34,6 +37,7 @@ pub fn model_file(model: &Model, setup: &Setup, batching: Batching) -> Result<Mo
                 may_stack: batching.may_stack,
                 has_branches: graph.has_branches,
                 raise_accuracy: graph.asks_for_int8 && settings.weights == WeightWidth::F32,
+                dequantize: (graph.has_block_matmuls && is_reference).then(|| graph.tensors.clone()),
                 roles: graph.roles.clone(),
                 with_past: None,
             };

@@ -5,6 +5,7 @@ mod ggml_type;
 mod gguf;
 mod layers;
 mod onnx;
+mod onnx_dequantize;
 mod onnx_flow;
 pub mod onnx_proto;
 mod signature;
@@ -16,11 +17,12 @@ pub use ggml_type::GgmlType;
 pub use gguf::Gguf;
 pub use layers::{Node, layer_named_in, onnx_nodes};
 pub use onnx::{Graph, Port, with_float_activations};
+pub use onnx_dequantize::with_dequantized_weights;
 pub use signature::{Axis, Feed, OPENJEVX_NAMES, Padding, STANDARD_NAMES, Signature};
 
 use crate::util::Failure;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Tensor {
     pub name: String,
     /// `F32`, `BF16`, `Q8_0`, `INT8` and so on.

@@ -64,6 +64,7 @@ pub struct Graph {
     /// Which nodes run depends on the input.
     pub has_branches: bool,
     pub has_group_query_attention: bool,
+    pub has_block_matmuls: bool,
     pub roles: NodeRoles,
     /// The required inputs, which excludes those that have an initializer.
     pub inputs: Vec<Port>,
@@ -131,6 +132,7 @@ impl Graph {
         self.quantizes_activations |=
             ["Quantize", "DynamicQuantize", "QLinear"].iter().any(|start| op.starts_with(start));
         self.has_group_query_attention |= op == "GroupQueryAttention";
+        self.has_block_matmuls |= op == "MatMulNBits";
         self.dequantizes_weights |= op == "DequantizeLinear";
         node.attributes.iter().for_each(|attribute| self.visit_attribute(attribute));
     }

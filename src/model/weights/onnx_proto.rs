@@ -108,6 +108,8 @@ pub struct Attribute {
     pub tensors: Vec<Tensor>,
     #[prost(message, repeated, tag = "11")]
     pub graphs: Vec<Graph>,
+    #[prost(int32, tag = "20")]
+    pub kind: i32,
     #[prost(message, repeated, tag = "22")]
     pub sparse_tensor: Vec<SparseTensor>,
     #[prost(message, repeated, tag = "23")]
@@ -120,11 +122,13 @@ pub struct Tensor {
     pub dimensions: Vec<i64>,
     #[prost(int32, tag = "2")]
     pub element: i32,
-    /// These two hold the matmul self-test's small weights. Real weights are in `raw_data`, which is not decoded.
+    /// These three hold the small tensors that we write. Real weights are in `raw_data`, which is not decoded.
     #[prost(float, repeated, tag = "4")]
     pub floats: Vec<f32>,
     #[prost(int32, repeated, tag = "5")]
     pub integers: Vec<i32>,
+    #[prost(int64, repeated, tag = "7")]
+    pub long_integers: Vec<i64>,
     #[prost(string, tag = "8")]
     pub name: String,
     #[prost(message, repeated, tag = "13")]
@@ -182,6 +186,12 @@ pub struct Dimension {
     /// The symbolic name of a dynamic axis.
     #[prost(string, optional, tag = "2")]
     pub name: Option<String>,
+}
+
+impl Attribute {
+    /// Values of `kind`.
+    pub const INTEGER: i32 = 2;
+    pub const TENSOR: i32 = 4;
 }
 
 impl Node {
