@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 TASKS = ["classify", "tag", "rerank", "embed", "next-token"]
 POOLINGS = {"mean": "mean", "cls": "cls", "last": "lasttoken", "max": "max"}
 TOP_TOKENS = 32
+CHAT_TOKENS = 16
 # The date that driftgate gives a chat template, so that a reference does not grow stale.
 TODAY = "2024-07-26"
 
@@ -109,8 +110,7 @@ class Transformer:
         )
         return int(stated) - (0 if padding is None else padding + 1)
 
-    def logits(self, text: str, pair: str | None = None, special: bool = True) -> tuple[Any, Any]:
-        """The token ids, and the model's logits for them."""
+    def encode(self, text: str, pair: str | None = None, special: bool = True) -> Json:
         inputs = self.tokenizer(
             [text],
             None if pair is None else [pair],
@@ -121,6 +121,11 @@ class Transformer:
         ).to(self.model.device)
         if not inputs["input_ids"].numel():
             raise Refusal("the text has no tokens")
+        return dict(inputs)
+
+    def logits(self, text: str, pair: str | None = None) -> tuple[Any, Any]:
+        """The token ids, and the model's logits for them."""
+        inputs = self.encode(text, pair)
         return inputs["input_ids"][0].tolist(), self.model(**inputs).logits[0].double()
 
     def labelled(self, probabilities: "Tensor") -> Json:
@@ -151,12 +156,36 @@ class Transformer:
 
     def next_token(self, request: Json) -> Json:
         chat = request.get("messages")
-        tokens, logits = self.logits(
-            chat_prompt(self.tokenizer, chat) if chat else request["text"], special=not chat
-        )
+        text = chat_prompt(self.tokenizer, chat) if chat else request["text"]
+        prompt = self.encode(text, special=not chat)["input_ids"][0].tolist()
+        wanted = request.get("max_tokens")
+        wanted = (CHAT_TOKENS if chat else 0) if wanted is None else wanted
+        tokens = prompt + self.continuation(prompt, min(wanted, self.max_length - len(prompt)))
+        first = max(0, len(prompt) - (request.get("score_last") or len(prompt)))
+        logits = self.model(self.batch_of(tokens), use_cache=False).logits[0, first:].double()
         top = logits.softmax(-1).topk(min(TOP_TOKENS, logits.shape[-1]))
-        lists = zip(top.indices.tolist(), top.values.tolist(), strict=True)
-        return {"tokens": tokens, "top": [dict(zip(ids, ps, strict=True)) for ids, ps in lists]}
+        pairs = zip(top.indices.tolist(), top.values.tolist(), strict=True)
+        lists = [dict(zip(ids, ps, strict=True)) for ids, ps in pairs]
+        return {"tokens": tokens, "top": lists, "generated": len(tokens) - len(prompt)}
+
+    def batch_of(self, tokens: list[int]) -> "Tensor":
+        import torch
+
+        return torch.tensor([tokens], device=self.model.device)
+
+    def continuation(self, prompt: list[int], count: int) -> list[int]:
+        """Greedy, with none of the checkpoint's generation settings."""
+        stated = self.model.config.eos_token_id
+        ends = {self.tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])}
+        tokens, cache = list(prompt), None
+        for _ in range(count):
+            past = {} if cache is None else {"past_key_values": cache}
+            output = self.model(self.batch_of(tokens[-1:] if past else tokens), use_cache=True, **past)
+            cache, token = output.get("past_key_values"), int(output.logits[0, -1].argmax())
+            if token in ends:
+                break
+            tokens.append(token)
+        return tokens[len(prompt) :]
 
 
 class PinnedClock(datetime):

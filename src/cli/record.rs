@@ -10,7 +10,7 @@ use super::layers::Toggle;
 use super::protected::Protected;
 use super::resolve::Subjects;
 use crate::cli::layers::Layer;
-use crate::gate::{Recorder, Recording};
+use crate::gate::{Recorder, Recording, long_case};
 use crate::input;
 use crate::model::StoredModel;
 use crate::report::terminal::Screen;
@@ -99,6 +99,9 @@ pub fn record(options: &Options, protected: &Protected) -> Result<Recorded> {
         notice(format!("leaving out malformed requests that would stop `noulxp check`: {}", some_of(ids, 5)));
     }
     let model = stored.as_ref().filter(|_| target.uses_model(task)).map(|it| it.model(None)).transpose()?;
+    if let Some(stored) = stored.as_ref().filter(|_| arguments.traffic().is_none()) {
+        cases.extend(long_case(stored, model.as_ref(), &target)?);
+    }
     let thresholds = options.policy.threshold.as_deref().unwrap_or_default();
     let recorder = Recorder {
         allow_refusals: options.refusals.allow_refusals.is_on(),

@@ -105,6 +105,12 @@ fn compare(merged: &Merged, sources: &Sources, accept: bool) -> Result<(Comparis
     let (target, policy) =
         (arguments.recording_target(&Subjects::of_sources(std::slice::from_ref(sources)))?, policy.policy());
     refusals.warn_unless(accept && target.kind() == TargetKind::Url, "has no effect without --url and --accept");
+    if arguments.target.local.skip_path.is_some() {
+        return Err(Failure::usage(
+            "renew runs every case of the reference, so it has no path to skip",
+            "remove --skip-path",
+        ));
+    }
     let subject = sources.open(&policy, Some(&target))?;
     let previous = &subject.reference.run;
     sources.reference.iter().filter(|_| accept).try_for_each(|path| check_kind(path, previous, target.kind()))?;
@@ -115,11 +121,16 @@ fn compare(merged: &Merged, sources: &Sources, accept: bool) -> Result<(Comparis
         will_save: true,
         ..Recorder::new(&target, subject.model.as_ref())
     };
-    let ask = |cases: &[Case]| {
-        recorder.run(sources.opened(), cases, RunContext { task: previous.task, ..arguments.context() })
+    let context = || RunContext { task: previous.task, ..arguments.context() };
+    let ask = |cases: &[Case], previous| {
+        Recorder { previous, ..Recorder::new(&target, subject.model.as_ref()) }.run(sources.opened(), cases, context())
     };
-    let run = ask(&previous.cases()?);
+    let run = ask(&previous.cases()?, Some(previous));
     let recording = match (&subject.new_cases, accept) {
+        // The comparison was fed the old version's continuations, and the new one has its own.
+        (None, true) if previous.task.is_causal() && target.local().is_some() => {
+            Some(recorder.make_reference(Run { kept_from: run.kept_from, ..ask(&previous.cases()?, None) }))
+        }
         (None, _) => accept.then(|| recorder.make_reference(run.clone())),
         (Some(cases), true) => {
             notice(format_args!("recording {} from --requests, in place of the old ones", count(cases.len(), "case")));
@@ -127,7 +138,7 @@ fn compare(merged: &Merged, sources: &Sources, accept: bool) -> Result<(Comparis
                 .gate
                 .iter()
                 .for_each(|gate| warn(format_args!("set `requests` in the gate {gate} to this file too")));
-            let run = Run { kept_from: None, ..ask(cases) };
+            let run = Run { kept_from: None, ..ask(cases, Some(previous).filter(|_| target.local().is_none())) };
             Some(Recorder { keep: keep.keep.map(|most| (most.0, policy.clone())), ..recorder }.make_reference(run))
         }
         (Some(_), false) => {

@@ -15,7 +15,7 @@ use crate::gate::{NewRequests, Selection, Sources};
 use crate::input::Traffic;
 use crate::model;
 use crate::model::{OpenOptions, StoredModel};
-use crate::run::RunContext;
+use crate::run::{PathName, RunContext};
 use crate::runner::{LocalOptions, PathChoice, Place, Server, Target, Tracked};
 use crate::settings::{Assignments, Baseline, Device, Engine, Key, Precision};
 use crate::util::{Failure, Result, some_of, warn};
@@ -183,7 +183,7 @@ impl RunArgs {
         if self.target.device == Some(Device::CudaAll) {
             return Err(Failure::usage("cannot record on cuda:all", "select one GPU with --device cuda:N"));
         }
-        if self.target.local.skip_path.is_some() {
+        if self.target.local.skip_path.iter().flatten().any(|&name| name != PathName::LongContext) {
             return Err(Failure::usage(
                 "a recording runs each request alone, so it has no such path to skip",
                 "remove --skip-path",
@@ -202,9 +202,10 @@ impl RunArgs {
     }
 
     pub fn float32_on_cpu(&self) -> Target {
-        let target =
-            Self { files: ModelArgs::default(), ..self.for_recording() }.recording_target(&Subjects::default());
-        target.expect("the remaining options are always valid")
+        let mut arguments = Self { files: ModelArgs::default(), ..self.for_recording() };
+        let skipped = self.target.local.skip_path.iter().flatten().copied();
+        arguments.target.local.skip_path = Some(skipped.filter(|&name| name == PathName::LongContext).collect());
+        arguments.recording_target(&Subjects::default()).expect("the remaining options are always valid")
     }
 }
 

@@ -36,6 +36,8 @@ pub trait Runner {
         progress: Progress,
     ) -> Result<(Logits, Evidence)>;
 
+    fn draft(&mut self, ids: Vec<u32>, count: usize, progress: Progress) -> Result<Vec<u32>>;
+
     fn set_context(&mut self, _tokens: usize) {}
 
     fn tokenize(&self, _text: &Text, _max_length: usize) -> Result<Vec<u32>> {

@@ -39,6 +39,11 @@ pub enum WorkerRequest {
         batches: Vec<Vec<Sequence>>,
         extra_padding: bool,
     },
+    /// Up to `count` greedy tokens after `ids`, from the KV cache. They are only a guess, and there may be none.
+    Draft {
+        ids: Vec<u32>,
+        count: usize,
+    },
     /// The size of each sequence's context, in a GGUF.
     SetContext(usize),
     /// Runs one forward pass and sketches the output of each of these nodes, given by index in the graph.

@@ -102,6 +102,10 @@ fn handle(
                 let (logits, evidence) = runner.run_path(&batches, extra_padding, &progress)?;
                 WorkerResponse::Forwarded(logits, evidence)
             }
+            // A reference must not depend on the KV cache, not even on its working at all.
+            (WorkerRequest::Draft { ids, count }, Some(runner)) => {
+                WorkerResponse::Tokenized(runner.draft(ids, count, &progress).unwrap_or_default())
+            }
             (WorkerRequest::SetContext(tokens), Some(runner)) => {
                 runner.set_context(tokens);
                 WorkerResponse::Loaded

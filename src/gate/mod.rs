@@ -21,6 +21,6 @@ pub use explanation::{
 pub use fleet::compare_fleet;
 pub use gate_keys::GateKeys;
 pub use invariance::check_invariance;
-pub use record::{Recorder, Recording};
+pub use record::{Recorder, Recording, long_case};
 pub use run_files::RunFiles;
 pub use subject::{NewRequests, Selection, Sources, check_task};

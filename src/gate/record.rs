@@ -1,13 +1,17 @@
 //! Records a reference, for `record`, `renew`, `init` and `--against-float32`.
 
 use std::collections::HashSet;
+use std::sync::Mutex;
 
 use indexmap::{IndexMap, IndexSet};
 use unicode_script::{Script, UnicodeScript};
 
+use crate::input::long_prompt::{CONTINUATION, LONG_TOKENS, MOST_ENTRIES, SHORTEST_CONTEXT, long_prompt};
 use crate::model::{Model, StoredModel};
-use crate::run::{CaseResult, Run, RunContext, TargetKind};
-use crate::runner::{Depth, Target};
+use crate::run::{CaseResult, PathName, Run, RunContext, TargetKind};
+use crate::runner::worker::with_vocabulary;
+use crate::runner::{Depth, LocalOptions, Target};
+use crate::settings::Engine;
 use crate::task::{Case, Neighbours};
 use crate::util::{Failure, Outcome, Result, Table, count};
 use crate::verdict::{Policy, judge_placement};
@@ -138,4 +142,31 @@ fn kind(result: &CaseResult) -> (u32, Option<String>, Option<Script>) {
     let scripts = text.chars().filter(|c| !c.is_ascii()).map(|c| c.script());
     let script = scripts.min_by_key(|script| matches!(script, Script::Latin | Script::Common | Script::Inherited));
     ((result.characters + 1).ilog2(), prediction, script)
+}
+
+/// The last of a language model's built-in cases: the long prompt, as long as the model can take.
+pub fn long_case(stored: &StoredModel, model: Option<&Model>, target: &Target) -> Result<Option<Case>> {
+    // A command needs no model that we can load, and then gets no long prompt.
+    let loaded = (stored.task().is_causal() && model.is_none()).then(|| stored.model(None).ok()).flatten();
+    if target.local().is_some_and(|options| options.paths.skipped.contains(&PathName::LongContext)) {
+        return Ok(None);
+    }
+    let Some(model) =
+        model.or(loaded.as_ref()).filter(|it| it.task().is_causal() && it.max_length() >= SHORTEST_CONTEXT)
+    else {
+        return Ok(None);
+    };
+    let options = target.local().map(LocalOptions::float32_on_cpu).unwrap_or_default();
+    let worker = (model.weights.engine() == Engine::Llama)
+        .then(|| options.load_vocabulary(model, target.timeout).map(Mutex::new))
+        .transpose()?;
+    // A server needs room for one more token than it is sent.
+    let room = LONG_TOKENS.min(model.max_length() - CONTINUATION - 1);
+    let fits = |&entries: &usize| {
+        let request = long_prompt(entries).request;
+        with_vocabulary(model, worker.as_ref(), |it| {
+            model.planner().plan(&request, it).is_ok_and(|plan| plan.tokens() <= room)
+        })
+    };
+    Ok(Vec::from_iter(0..=MOST_ENTRIES).partition_point(fits).checked_sub(1).map(long_prompt))
 }

@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::mem::take;
 use std::path::{Path, PathBuf};
 
-use super::record::Recorder;
+use super::record::{Recorder, long_case};
 use crate::input::Traffic;
+use crate::input::long_prompt::long_prompt_of;
 use crate::model::{Model, OpenOptions, StoredModel};
 use crate::run::{CaseResult, Caveat, CaveatKind, RunContext, TargetKind};
 use crate::runner::Target;
@@ -134,7 +135,7 @@ impl Sources {
         let cases = match requests {
             Some(requests) => requests.cases(run.task)?,
             None if is_complete => return Ok(None),
-            None => input::builtin_cases(run.task, true),
+            None => input::builtin_cases(run.task, true).into_iter().chain(long_prompt_of(run)).collect(),
         };
         run.adopt_requests(cases.iter().cloned());
         let known: HashSet<&str> = run.results.iter().map(|result| result.request_sha256.as_str()).collect();
@@ -170,7 +171,7 @@ impl Sources {
     fn record(&self, stored: &StoredModel, model: &Model, target: &Target) -> Result<Reference> {
         let cases = match &self.requests {
             Some(requests) => requests.cases(stored.task())?,
-            None => stored.usual_cases()?,
+            None => stored.usual_cases()?.into_iter().chain(long_case(stored, Some(model), target)?).collect(),
         };
         notice(format_args!("recording {} at float32 on the CPU", count(cases.len(), "case")));
         let recorder = Recorder::new(target, Some(model));

@@ -48,7 +48,9 @@ pub fn check_keys(line: &Line) -> Result<()> {
 /// The request keys that the task ignores, such as a dataset's `label`. Always empty for a decision model.
 pub fn ignored(cases: &[Case], task: Task) -> IndexSet<String> {
     let keys = cases.iter().filter(|_| !task.has_questions()).flat_map(|case| case.request.members().into_keys());
-    keys.filter(|key| !task.definition().keys.contains(&key.as_str())).map(|key| format!("\"{key}\"")).collect()
+    keys.filter(|key| ![task.definition().keys, task.definition().options].concat().contains(&key.as_str()))
+        .map(|key| format!("\"{key}\""))
+        .collect()
 }
 
 fn check_question(id: &str, question: &Members) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Reads requests from JSON Lines, a run or a conformance file, or builds them from tables, logs and plain text.
 
 mod keys;
+pub mod long_prompt;
 mod table;
 mod texts;
 

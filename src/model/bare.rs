@@ -130,8 +130,8 @@ impl Bare {
 
     pub fn model(&self, options: &OpenOptions, reference: Option<&Run>) -> Result<Model> {
         let info = self.info()?;
-        let (noted, preprocessing, caveats, outputs) = Default::default();
-        let mut detected = DetectedConfig { options, reference, caveats, outputs, noted, preprocessing };
+        let (noted, preprocessing, caveats, outputs, end_tokens) = Default::default();
+        let mut detected = DetectedConfig { options, reference, caveats, outputs, end_tokens, noted, preprocessing };
         let task = detected.note("task", self.task.clone());
         self.chosen.clone().map(|chosen| detected.note("weights", chosen));
         let (head, weights) = match &self.format {
@@ -147,6 +147,7 @@ impl Bare {
             info,
             preprocessing: detected.preprocessing,
             caveats: detected.caveats,
+            end_tokens: detected.end_tokens,
         })
     }
 }

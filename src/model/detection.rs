@@ -20,6 +20,7 @@ pub struct DetectedConfig<'a> {
     pub options: &'a OpenOptions,
     pub reference: Option<&'a Run>,
     pub caveats: Vec<Caveat>,
+    pub end_tokens: Vec<u32>,
     pub outputs: IndexMap<String, OutputRole>,
     pub noted: IndexMap<String, Inferred>,
     pub preprocessing: Preprocessing,

@@ -94,6 +94,8 @@ impl BareGguf {
         let usual = shortest([positions.clone(), detected.reference_max_length()]);
         let max_length = detected.max_length(usual, positions.filter(|_| has_learned_positions))?;
         detected.inherit();
+        let end_token = |name| self.header.number(&format!("tokenizer.ggml.{name}_token_id")).map(|id| id as u32);
+        detected.end_tokens = ["eos", "eot"].into_iter().filter_map(end_token).collect();
         let decoding = match NonZeroU32::new(max_length as u32) {
             Some(length) if !task.is_causal() => Decoding::WholeSequences(length),
             _ => Decoding::Default,

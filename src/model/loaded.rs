@@ -52,6 +52,8 @@ pub struct Model {
     pub info: ModelInfo,
     pub preprocessing: Preprocessing,
     pub caveats: Vec<Caveat>,
+    /// The tokens that end a language model's continuation.
+    pub end_tokens: Vec<u32>,
 }
 
 impl Model {

@@ -97,7 +97,15 @@ impl Folder<'_> {
             }
         };
         let (head, info) = (Head::Decision(profile), self.info.clone());
-        Ok(Model { head, preprocessing: Default::default(), weights_path, weights, info, caveats: Vec::new() })
+        Ok(Model {
+            head,
+            preprocessing: Default::default(),
+            weights_path,
+            weights,
+            info,
+            caveats: Vec::new(),
+            end_tokens: Vec::new(),
+        })
     }
 
     pub fn conformance(&self, entry: &ConformanceEntry) -> Result<Run> {

@@ -62,5 +62,6 @@ pub fn model(
         weights,
         info,
         caveats: Vec::new(),
+        end_tokens: Vec::new(),
     })
 }

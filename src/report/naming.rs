@@ -56,10 +56,10 @@ impl<'a> Names<'a> {
     }
 
     fn around(&self, case: &str, question: &str, (before, after): (usize, usize)) -> Option<String> {
-        let place: usize = question.parse().ok()?;
         let mut results = self.runs.iter().filter_map(|run| run.results.iter().find(|result| result.id == case));
         let answers =
             &results.find(|it| it.answers.get(question).is_some_and(|answer| answer.token.is_some()))?.answers;
+        let place = answers.get_index_of(question)?;
         let (start, end) = (place.saturating_sub(before), (place + 1 + after).min(answers.len()));
         let (mut bytes, mut marks) = (Vec::new(), [0; 2]);
         for (at, answer) in answers.values().enumerate().take(end).skip(start) {

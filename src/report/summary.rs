@@ -52,7 +52,7 @@ fn measured(host: &JudgedRun, task: Task) -> String {
     }
     if let paths @ [_, ..] = &scores.failing_paths()[..] {
         let paths = Vec::from_iter(paths.iter().map(|name| format!("the {name} path"))).join(" and ");
-        sentences.insert(0, format!("Each request is right when it runs alone, but answers changed in {paths}."));
+        sentences.insert(0, format!("Short requests that run alone are right, but answers changed in {paths}."));
     }
     let effects = Vec::from_iter(invariance.iter().filter(|it| !it.passed).map(|it| &it.effect.name));
     sentences.extend(

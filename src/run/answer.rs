@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::paths::{PathName, PathResult};
-use crate::task::{Answer, Answers, Case, Reply, Request};
+use crate::task::{Answer, Answers, Case, Reply, Request, Values};
 
 /// One case, with exactly one of `answers`, `refusal` and `fault`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -86,6 +86,32 @@ impl CaseResult {
             question: question.clone(),
             probabilities: answers.get(question).map(Answer::numbers).unwrap_or_default(),
         })
+    }
+
+    pub fn continuation(&self) -> Vec<u32> {
+        self.answers.values().filter(|answer| answer.is_generated).filter_map(|answer| answer.token).collect()
+    }
+
+    /// The position of the first answer, for a task that has one for each token.
+    pub fn first_position(&self) -> usize {
+        self.answers
+            .first()
+            .filter(|(_, answer)| answer.token.is_some())
+            .and_then(|(id, _)| id.parse().ok())
+            .unwrap_or(0)
+    }
+
+    /// Whether only the end of the text is scored, as for the long prompt.
+    pub fn is_long(&self) -> bool {
+        self.first_position() > 0
+    }
+
+    /// The same positions, with no answers.
+    pub fn unasked(&self) -> Answers {
+        self.answers
+            .iter()
+            .map(|(id, answer)| (id.clone(), Answer { values: Values::Unasked, ..answer.clone() }))
+            .collect()
     }
 
     pub fn case(&self) -> Option<Case> {

@@ -45,7 +45,7 @@ pub const IMPLEMENTATION: &str = concat!("driftgate ", env!("CARGO_PKG_VERSION")
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Run {
-    /// 1 for a decision model, 3 for a redacted run whose answers contain token ids or for answers of the type `numbers`,
+    /// 1 for a decision model, 3 for a redacted run whose answers contain token ids or for answers that format 2 lacks,
     /// and 2 for any other run.
     pub format_version: u32,
     #[serde(default, skip_serializing_if = "Task::has_questions")]
@@ -321,6 +321,7 @@ impl Run {
     /// Drops the padded answers and vocabulary entries that no remaining result needs.
     pub fn drop_unused(&mut self) {
         self.padded.retain(|padded| self.results.iter().any(|result| result.id == padded.case));
+        self.format_version = if self.redacted { self.format_version } else { self.plain_format() };
         let used: HashSet<u32> = self
             .results
             .iter()
@@ -352,8 +353,12 @@ impl Run {
 
     /// The oldest format that can represent the run, unless it is redacted.
     fn plain_format(&self) -> u32 {
-        let has_numbers = self.answers().any(|answer| matches!(answer.values, Values::Numbers(_)));
-        if has_numbers { 3 } else { self.task.definition().format_version }
+        let is_new = |answer: &Answer| answer.is_generated || matches!(answer.values, Values::Numbers(_));
+        if self.answers().any(is_new) || self.results.iter().any(CaseResult::is_long) {
+            3
+        } else {
+            self.task.definition().format_version
+        }
     }
 
     /// The padded answers that no path has.

@@ -20,6 +20,8 @@ pub enum PathName {
     Batch,
     /// The last tokens of a text one at a time, through the KV cache
     Decode,
+    /// The built-in prompt of several thousand tokens
+    LongContext,
     /// Added in a later release.
     #[value(skip)]
     #[serde(other)]

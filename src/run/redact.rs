@@ -29,9 +29,8 @@ fn convert_token_ids(result: &mut CaseResult, request: &Request, is_legacy: bool
     let (mac, legacy_key) =
         (Hmac::<Sha256>::new_from_slice(secret.as_bytes()).expect("any length will do"), Sha256::digest(&secret));
     let on_paths = result.paths.values_mut().flat_map(|path| &mut path.answers);
-    for (position, answer) in
-        (0_u32..).zip(result.answers.values_mut()).chain(on_paths.map(|(id, answer)| (id.parse().unwrap_or(0), answer)))
-    {
+    for (id, answer) in result.answers.iter_mut().chain(on_paths) {
+        let position: u32 = id.parse().unwrap_or(0);
         let key = mac.clone().chain_update(position.to_le_bytes()).finalize().into_bytes();
         let cipher = Speck32_64::new_from_slice(&key[..8]).expect("its key has 64 bits");
         let convert = |id: u32| {

@@ -18,15 +18,10 @@ use crate::engine::trace::Trace;
 use crate::model::weights::Port;
 use crate::model::{Model, Weights};
 use crate::run::{CaseResult, Execution, Observed, PrefixSharing, Run, Runtime};
-use crate::settings;
-use crate::settings::{Device, Engine, Key, Precision};
+use crate::settings::{Device, Engine, Precision};
 use crate::task::decision::Profile;
 use crate::task::{Answers, Case, Plan, Planned, Reply, Request, Sequence, Unplanned, Values};
 use crate::util::{Failure, Result, notice};
-
-/// llama.cpp rounds a context up to a multiple of this.
-const CONTEXT_STEP: usize = 256;
-const USUAL_CONTEXT: usize = 8192;
 
 pub struct Local<'a> {
     pub(super) model: &'a Model,
@@ -37,7 +32,9 @@ pub struct Local<'a> {
     pub(super) paths: PathChoice,
     /// The number of tokens of each case that has run.
     pub(super) lengths: HashMap<String, usize>,
-    reference: Option<&'a Run>,
+    pub(super) reference: Option<&'a Run>,
+    /// The tokens that follow each request, by its hash.
+    pub(super) continuations: HashMap<String, Vec<u32>>,
     reduced_precision: BTreeSet<ReducedPrecision>,
     /// Why the run is not exact, judging only by the settings and the graph.
     known_inexactness: Option<String>,
@@ -83,7 +80,7 @@ impl<'a> Local<'a> {
         };
         let batching = Batching::of(model, &setup);
         let (worker, to_pad) = (worker.into(), batching.padded_sample);
-        let (paths, (lengths, reduced_precision)) = (options.paths.clone(), Default::default());
+        let (paths, (lengths, continuations, reduced_precision)) = (options.paths.clone(), Default::default());
         Ok(Self {
             model,
             recalibrated,
@@ -93,6 +90,7 @@ impl<'a> Local<'a> {
             paths,
             lengths,
             reference,
+            continuations,
             reduced_precision,
             known_inexactness,
             to_pad,
@@ -107,7 +105,9 @@ impl<'a> Local<'a> {
 
     pub(super) fn plan(&self, request: &Request) -> Planned<Plan<'_>> {
         let planner = self.recalibrated.as_ref().map_or(self.model.planner(), |profile| profile);
-        with_vocabulary(self.model, Some(&self.worker), |vocabulary| planner.plan(request, vocabulary))
+        let mut plan = with_vocabulary(self.model, Some(&self.worker), |vocabulary| planner.plan(request, vocabulary))?;
+        plan.sequences[0].ids.extend(self.continuations.get(request.sha256()).into_iter().flatten());
+        Ok(plan)
     }
 
     /// The forward pass that contains the sequence with this hash, or else the request's first pass.
@@ -192,31 +192,6 @@ impl<'a> Local<'a> {
         Ok(())
     }
 
-    /// Fixes a GGUF language model's context size for the whole run, since a model's answers can depend on it.
-    fn set_context(&mut self, cases: &[Case]) -> Result<()> {
-        let stated = self.setup.settings.context.0.map(|tokens| tokens.get() as usize);
-        if self.model.weights.engine() != Engine::Llama || !(self.model.task().is_causal() || stated.is_some()) {
-            return Ok(());
-        }
-        let sequences = cases.iter().filter_map(|case| self.plan(&case.request).ok()).flat_map(|plan| plan.sequences);
-        let longest = sequences.map(|sequence| sequence.ids.len()).max().unwrap_or(1);
-        let recorded = self.reference.map(|run| run.runtime.setting(Key::Context).filter(|&it: &usize| it >= longest));
-        let tokens = match (stated, recorded) {
-            (Some(tokens), _) if tokens < longest => {
-                let message = format!("--set context={tokens} is too small for a request of {longest} tokens");
-                return Err(Failure::usage(message, "raise it, or lower --max-length"));
-            }
-            (Some(tokens), _) | (None, Some(Some(tokens))) => tokens,
-            // A reference that does not say was made with no more than its requests need.
-            (None, Some(None)) => longest.next_multiple_of(CONTEXT_STEP),
-            (None, None) => self.model.max_length().min(USUAL_CONTEXT).max(longest),
-        };
-        let runtime = &mut self.observed.runtime;
-        runtime.settings.insert(Key::Context.name().into(), tokens.to_string());
-        settings::add_context(&mut runtime.server_settings, tokens);
-        request!(Worker::lock(&self.worker), WorkerRequest::SetContext(tokens), WorkerResponse::Loaded => ())
-    }
-
     fn record_evidence(&mut self, evidence: Evidence) {
         self.observed.placement = Some(evidence.placement);
         self.note_reduced_precision(evidence.reduced_precision);
@@ -256,7 +231,7 @@ impl Session for Local<'_> {
         }
         request!(worker, WorkerRequest::Load(file), WorkerResponse::Loaded => ())?;
         drop(worker);
-        self.set_context(cases)
+        self.prepare_language_model(cases)
     }
 
     fn run_paths(&mut self, results: &mut [CaseResult]) -> Result<()> {
@@ -264,9 +239,11 @@ impl Session for Local<'_> {
     }
 
     fn answer(&mut self, cases: &[Case], results: &mut Vec<CaseResult>, progress: &Progress) -> Result<()> {
+        let skipped = self.skipped_long_cases();
         let plan = |case: &Case| match self.plan(&case.request) {
+            _ if skipped.contains_key(&case.id) => Ok(Err(None)),
             Ok(plan) => Ok(Ok(plan)),
-            Err(Unplanned::Refused(refusal)) => Ok(Err(refusal)),
+            Err(Unplanned::Refused(refusal)) => Ok(Err(Some(refusal))),
             Err(Unplanned::Failed(failure)) => Err(failure.at(format_args!("case '{}'", case.id))),
         };
         let (planned, done) = (cases.par_iter().map(plan).collect::<Result<Vec<_>>>()?, results.len());
@@ -294,7 +271,8 @@ impl Session for Local<'_> {
             self.lengths.extend(length.as_ref().ok().map(|&tokens| (case.id.clone(), tokens)));
             let (reply, outputs) = match length {
                 Ok(_) => replies.next().ok_or_else(unexpected_response)?,
-                Err(refusal) => (Reply::Refusal(refusal.0.clone()), Answers::new()),
+                Err(Some(refusal)) => (Reply::Refusal(refusal.0.clone()), Answers::new()),
+                Err(None) => (Reply::Answers(skipped[&case.id].clone()), Answers::new()),
             };
             results.push(CaseResult { outputs, ..CaseResult::new(case, reply) });
         }

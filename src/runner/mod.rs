@@ -3,6 +3,7 @@
 mod batching;
 mod child;
 mod command;
+mod continuation;
 mod exact;
 mod local;
 mod model_file;

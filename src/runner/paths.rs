@@ -7,12 +7,13 @@ use super::local::Local;
 use super::options::{Depth, PathChoice};
 use super::worker::{Worker, request};
 use crate::engine::protocol::{Evidence, WorkerRequest, WorkerResponse};
+use crate::input::long_prompt::{LONG_TOKENS, SHORTEST_CONTEXT};
 use crate::model::Weights;
 use crate::model::weights::Feed;
 use crate::run::{CaseResult, Execution, PathName, PathResult, PathRun};
 use crate::settings::Batch;
-use crate::task::{Plan, Read, Reply, Sequence};
-use crate::util::{Failure, Result};
+use crate::task::{Answer, Answers, Plan, Read, Reply, Sequence};
+use crate::util::{Failure, Result, count};
 
 const BATCH_SIZE: usize = SERVER_SLOTS as usize;
 
@@ -57,7 +58,30 @@ impl Local<'_> {
             };
             self.observed.paths.push(path);
         }
+        self.observed
+            .paths
+            .extend(self.why_no_long_context(results).map(|why| PathRun::not_run(PathName::LongContext, &why)));
         Ok(())
+    }
+
+    /// For `--skip-path long-context`: the positions of each long case, with no answers.
+    pub(super) fn skipped_long_cases(&self) -> HashMap<String, Answers> {
+        let results = self
+            .reference
+            .iter()
+            .filter(|_| self.paths.skipped.contains(&PathName::LongContext))
+            .flat_map(|run| &run.results);
+        results.filter(|result| result.is_long()).map(|result| (result.id.clone(), result.unasked())).collect()
+    }
+
+    fn why_no_long_context(&self, results: &[CaseResult]) -> Option<String> {
+        if !self.skipped_long_cases().is_empty() {
+            return Some("--skip-path".into());
+        }
+        let (longest, most) = (self.lengths.values().copied().max()?, self.model.max_length());
+        let has_path = self.model.task().is_causal() && most >= SHORTEST_CONTEXT;
+        let is_covered = results.iter().any(CaseResult::is_long) || longest >= most.min(LONG_TOKENS);
+        (has_path && !is_covered).then(|| format!("the longest request has {}", count(longest, "token")))
     }
 
     /// `None` if the model has no such path. Otherwise, why it cannot be run, if there is a reason.
@@ -89,7 +113,7 @@ impl Local<'_> {
     }
 
     fn work_for(&self, name: PathName, results: &[CaseResult]) -> std::result::Result<Work<'_>, &'static str> {
-        let answered = results.iter().enumerate().filter(|(_, result)| !result.answers.is_empty());
+        let answered = results.iter().enumerate().filter(|(_, result)| result.answers.values().any(Answer::is_asked));
         let mut by_length = Vec::from_iter(answered.map(|(index, result)| (self.lengths[&result.id], index)));
         by_length.sort();
         let plan = |(_, index): &(usize, usize)| Some((*index, self.plan(results[*index].request.as_ref()?).ok()?));
@@ -97,12 +121,24 @@ impl Local<'_> {
         let work = match (name, self.model.task().is_causal()) {
             (PathName::Decode, _) => {
                 by_length.retain(|(tokens, _)| *tokens > 1);
-                let sample = if is_thorough { by_length } else { spread(by_length, 3) };
+                // A continuation is what production decodes, and the long prompt has the fullest cache.
+                let (long, short): (Vec<_>, Vec<_>) =
+                    by_length.into_iter().partition(|(_, index)| results[*index].is_long());
+                let (continued, others): (Vec<_>, Vec<_>) =
+                    short.into_iter().partition(|(_, index)| !results[*index].continuation().is_empty());
+                let most = |sampled| if is_thorough { usize::MAX } else { sampled };
+                let continued = spread(continued, most(2));
+                let sample =
+                    [spread(others, most(3 - continued.len().min(3))), continued, spread(long, most(1))].concat();
                 decoding(sample.iter().filter_map(plan).collect(), steps)
             }
             (_, true) => {
                 // Only the start of each text runs, so the longest cost no more than the others.
-                let sample = by_length.iter().rev().take(if is_thorough { usize::MAX } else { BATCH_SIZE });
+                let sample = by_length
+                    .iter()
+                    .rev()
+                    .filter(|(_, index)| !results[*index].is_long())
+                    .take(if is_thorough { usize::MAX } else { BATCH_SIZE });
                 batch_of_prefixes(sample.filter_map(plan).collect(), longest, self.batching.mixes_lengths)
             }
             (_, false) => {
@@ -179,8 +215,8 @@ fn interleave<T: Copy>(sorted: Vec<T>) -> Vec<T> {
 /// The end of each text, after the rest of it as the prompt.
 fn decoding(mut chosen: Vec<Chosen>, steps: usize) -> Work {
     for sequence in chosen.iter_mut().flat_map(|(_, plan)| &mut plan.sequences) {
-        let length = sequence.ids.len();
-        sequence.read = Read::Top { first: length - steps.min(length / 2), stepwise: true };
+        let (length, Read::Top { first, .. }) = (sequence.ids.len(), &sequence.read) else { continue };
+        sequence.read = Read::Top { first: (length - steps.min(length / 2)).max(*first), stepwise: true };
     }
     let batches = chosen.iter().map(|(_, plan)| plan.sequences.clone()).collect();
     Work { chosen, batches, extra_padding: false }

@@ -32,6 +32,8 @@ pub struct Answer {
     pub token_hashes: Vec<String>,
     /// A reranker's scores are the model's predictions of a number, and not logits.
     pub is_regression: bool,
+    /// The token is part of the continuation, and not of the request.
+    pub is_generated: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -54,7 +56,7 @@ pub enum Values {
 
 impl From<Values> for Answer {
     fn from(values: Values) -> Self {
-        Self { values, token: None, token_hashes: Vec::new(), is_regression: false }
+        Self { values, token: None, token_hashes: Vec::new(), is_regression: false, is_generated: false }
     }
 }
 
@@ -140,6 +142,9 @@ struct SavedAnswer {
     probabilities: Option<Probabilities>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     scores: Option<Vec<f64>>,
+    /// The token is part of the continuation, and not of the request.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    generated: bool,
     /// The scores are compared as numbers too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     regression: bool,
@@ -173,13 +178,26 @@ impl TryFrom<SavedAnswer> for Answer {
             AnswerType::Numbers => Values::Numbers(saved.numbers.ok_or("missing field `numbers`")?),
             AnswerType::Embedding => Values::Vector(saved.embedding.ok_or("missing field `embedding`")?.into()),
         };
-        Ok(Self { values, token: saved.token, token_hashes: saved.token_hashes, is_regression: saved.regression })
+        Ok(Self {
+            values,
+            token: saved.token,
+            token_hashes: saved.token_hashes,
+            is_regression: saved.regression,
+            is_generated: saved.generated,
+        })
     }
 }
 
 impl From<Answer> for SavedAnswer {
-    fn from(Answer { values, token, token_hashes, is_regression }: Answer) -> Self {
-        let saved = |kind| Self { kind, token, token_hashes, regression: is_regression, ..Self::default() };
+    fn from(Answer { values, token, token_hashes, is_regression, is_generated }: Answer) -> Self {
+        let saved = |kind| Self {
+            kind,
+            token,
+            token_hashes,
+            regression: is_regression,
+            generated: is_generated,
+            ..Self::default()
+        };
         let (kind, probabilities) = match values {
             Values::Distribution(Kind::Choice, named) => (AnswerType::Choice, named),
             Values::Distribution(Kind::Score, named) => (AnswerType::Score, named),

@@ -14,6 +14,8 @@ pub struct Definition {
     pub name: &'static str,
     /// The request keys that the task uses.
     pub keys: &'static [&'static str],
+    /// Keys that hold no text, and that other tasks may therefore ignore.
+    pub options: &'static [&'static str],
     /// The shapes of a request and of its answer, for error messages.
     pub request: &'static str,
     pub answer: &'static str,
@@ -70,6 +72,7 @@ pub struct Parts {
 pub(super) const USUAL: Definition = Definition {
     name: "",
     keys: &["text"],
+    options: &[],
     request: r#"{"text": TEXT}"#,
     answer: "",
     builtin_requests: &[TEXTS],

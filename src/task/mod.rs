@@ -30,7 +30,7 @@ pub use chat::ChatTemplate;
 use clap::ValueEnum;
 pub use definition::{Definition, Output, Parts, TextModel, Unit};
 pub use metrics::{Figures, Metrics};
-pub use next_token::{CHATS, top_lists};
+pub use next_token::{CHATS, Scoring, top_lists};
 pub use numbers::{Pooling, TOP_K, UNKNOWN_TOKENS, length, normalised, ranking, top_k};
 pub use pairing::{Move, Neighbours, Pairing};
 pub use plan::{Plan, Planned, Planner, Unplanned};

@@ -1,7 +1,10 @@
-//! `next-token`: the top-k next tokens at each position of a text. Nothing is generated, so one difference cannot
-//! snowball into a different text.
+//! `next-token`: the top-k next tokens at each position of a text and of its continuation. A check is fed the
+//! reference's continuation, so one difference cannot snowball into a different text.
+
+use std::num::NonZeroUsize;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
 use super::answer::{Answer, Answers, Probabilities, Reply, Values};
@@ -17,10 +20,14 @@ use crate::util::{Failure, Result};
 pub const DEFINITION: Definition = Definition {
     name: "next-token",
     keys: &["text", "messages"],
+    options: &["max_tokens", "score_last"],
     request: r#"{"text": TEXT}, or {"messages": [{"role": ROLE, "content": TEXT}, ...]}"#,
     answer: r#"{"tokens": [id, ...], "top": [{"ID": p, ...}, ...]}"#,
-    builtin_requests: &[include_str!("../../fixtures/requests/passages.jsonl")],
-    check_request: |request| Prompt::of(request).map(drop),
+    builtin_requests: &[
+        include_str!("../../fixtures/requests/passages.jsonl"),
+        include_str!("../../fixtures/requests/prompts.jsonl"),
+    ],
+    check_request: |request| Prompt::of(request).and(request.parse::<Scoring>()).map(drop),
     read_answer,
     unit: Unit::Token,
     output: Output::VocabularyLogits,
@@ -40,6 +47,33 @@ pub const DEFINITION: Definition = Definition {
 
 /// More built-in requests, for a model that has a chat template.
 pub const CHATS: &str = include_str!("../../fixtures/requests/chats.jsonl");
+
+/// How long a chat's continuation is, unless it has `max_tokens`.
+const CHAT_TOKENS: usize = 16;
+
+/// Which positions of a request are scored.
+#[derive(Default, Deserialize)]
+pub struct Scoring {
+    max_tokens: Option<usize>,
+    score_last: Option<NonZeroUsize>,
+    messages: Option<IgnoredAny>,
+}
+
+impl Scoring {
+    pub fn of(request: &Request) -> Self {
+        request.parse().unwrap_or_default()
+    }
+
+    /// How many tokens `record` generates.
+    pub fn max_tokens(&self) -> usize {
+        self.max_tokens.unwrap_or(if self.messages.is_some() { CHAT_TOKENS } else { 0 })
+    }
+
+    /// The first position that is scored, in a prompt of this many tokens.
+    pub fn first(&self, prompt: usize) -> usize {
+        self.score_last.map_or(0, |last| prompt.saturating_sub(last.get()))
+    }
+}
 
 enum Prompt {
     Text(String),
@@ -78,47 +112,70 @@ fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary
             return Err(Failure::invalid(message, "pass the whole prompt as \"text\"").into());
         }
     };
-    Ok(Plan::new(vec![vocabulary.encode(text)?.into_sequence(Read::EVERY_TOP)?], |rows, numbers| {
+    let encoded = vocabulary.encode(text)?;
+    let prompt = encoded.ids.len();
+    let read = Read::Top { first: Scoring::of(request).first(prompt), stepwise: false };
+    Ok(Plan::new(vec![encoded.into_sequence(read)?], move |rows, numbers| {
         let (ids, first) = (&rows[0].ids, if let Read::Top { first, .. } = rows[0].read { first } else { 0 });
         finite(&numbers[0])?;
         // Parsed from its text, so that the file holds only a float32's digits.
         let entry = |pair: &[f32]| ((pair[0] as u32).to_string(), pair[1].to_string().parse().expect("it is finite"));
         let lists =
             numbers[0].chunks(numbers[0].len() / (ids.len() - first)).map(|list| list.chunks(2).map(entry).collect());
-        Ok(answers(ids, first, lists.map(Some)))
+        Ok(answers(ids, first, prompt, lists.map(Some)))
     }))
 }
 
-/// `lists` starts at the position `first`.
-fn answers(tokens: &[u32], first: usize, lists: impl IntoIterator<Item = Option<Probabilities>>) -> Answers {
-    let answer = |(top, &token): (Option<_>, &u32)| Answer {
-        token: Some(token),
-        ..top.map_or(Values::Unasked, Values::Top).into()
+/// `lists` starts at the position `first`. The tokens after the first `prompt` are the continuation.
+fn answers(
+    tokens: &[u32],
+    first: usize,
+    prompt: usize,
+    lists: impl IntoIterator<Item = Option<Probabilities>>,
+) -> Answers {
+    let answer = |(place, top): (usize, Option<_>)| {
+        let values = top.map_or(Values::Unasked, Values::Top);
+        (place.to_string(), Answer { token: Some(tokens[place]), is_generated: place >= prompt, ..values.into() })
     };
-    (first..).map(|place: usize| place.to_string()).zip(lists.into_iter().zip(&tokens[first..]).map(answer)).collect()
+    (first..tokens.len()).zip(lists).map(answer).collect()
 }
 
-/// `lists` has the top-k after each token, or `None` for a position that was not sent to the server.
-pub fn top_lists(tokens: &[u32], lists: Vec<Option<Probabilities>>) -> Reply {
-    if tokens.is_empty() { Reply::Refusal(NO_TOKENS.into()) } else { Reply::Answers(answers(tokens, 0, lists)) }
+/// `lists` has the top-k after each token, or `None` for a position that was not sent to the server. The last
+/// `generated` tokens are the continuation.
+pub fn top_lists(request: &Request, tokens: &[u32], generated: usize, lists: Vec<Option<Probabilities>>) -> Reply {
+    let prompt = tokens.len().saturating_sub(generated);
+    let first = Scoring::of(request).first(prompt);
+    if prompt == 0 {
+        Reply::Refusal(NO_TOKENS.into())
+    } else {
+        Reply::Answers(answers(tokens, first, prompt, lists.into_iter().skip(first)))
+    }
 }
 
-fn read_answer(_: &Request, reply: &Value) -> Option<Reply> {
+fn read_answer(request: &Request, reply: &Value) -> Option<Reply> {
     let read_list = |list: &Value| -> Option<Probabilities> {
         list.as_object()?.iter().map(|(id, p)| Some((id.parse::<u32>().ok()?.to_string(), p.as_f64()?))).collect()
     };
     let lists: Option<Vec<_>> = reply.get("top")?.as_array()?.iter().map(read_list).collect();
+    let generated = reply["generated"].as_u64().unwrap_or(0) as usize;
+    // The lists for the positions that are not scored may be left out.
+    let lengths = |tokens: &[u32]| {
+        tokens.len() - Scoring::of(request).first(tokens.len().saturating_sub(generated))..=tokens.len()
+    };
     Some(match (read_tokens(reply), lists) {
         (None, _) => Reply::Fault("\"tokens\" is not a list of token ids".into()),
         (_, None) => {
             Reply::Fault("\"top\" has a key that is not a token id, or a value that is not a finite number".into())
         }
-        (Some(tokens), Some(lists)) if tokens.len() != lists.len() => Reply::Fault(format!(
+        (Some(tokens), Some(lists)) if !lengths(&tokens).contains(&lists.len()) => Reply::Fault(format!(
             "\"top\" has {} lists for {} tokens, and needs one after each",
             lists.len(),
             tokens.len()
         )),
-        (Some(tokens), Some(lists)) => top_lists(&tokens, lists.into_iter().map(Some).collect()),
+        (Some(tokens), Some(lists)) => {
+            let left_out = std::iter::repeat_n(None, tokens.len() - lists.len());
+            top_lists(request, &tokens, generated, left_out.chain(lists.into_iter().map(Some)).collect())
+        }
     })
 }
 

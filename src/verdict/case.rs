@@ -164,8 +164,12 @@ impl<'a> Rules<'a> {
         }
         // Reserve exactly, or every case of a long run would hold unused capacity.
         verdict.questions.reserve_exact(expected.answers.len());
+        let mut has_departed = false;
         for (id, wanted) in &expected.answers {
-            if observed.answers.get(id).is_some_and(|given| !(given.is_asked() && wanted.is_asked())) {
+            // A program that generates for itself is compared up to its first departure, which shows as a flip just before.
+            has_departed |=
+                wanted.is_generated && observed.answers.get(id).is_none_or(|given| given.token != wanted.token);
+            if has_departed || observed.answers.get(id).is_some_and(|given| !(given.is_asked() && wanted.is_asked())) {
                 verdict.unasked += 1;
                 continue;
             }
@@ -276,14 +280,20 @@ pub fn tokenized_differently(
     observed: &CaseResult,
     vocabularies: [&Pieces; 2],
 ) -> Option<String> {
-    let [was, now] = [expected, observed].map(|result| result.answers.values().map(|it| it.token).collect::<Vec<_>>());
+    let prompt =
+        |result: &CaseResult| Vec::from_iter(result.answers.values().filter(|it| !it.is_generated).map(|it| it.token));
+    let ([was, now], [was_from, now_from]) =
+        ([expected, observed].map(prompt), [expected, observed].map(CaseResult::first_position));
     let differing = was.iter().zip(&now).position(|(was, now)| was.is_some() && now.is_some() && was != now);
-    let Some(place) = differing else {
+    let Some(place) = differing.filter(|_| was_from == now_from) else {
         // The caller reports any other missing answer.
         let by_token = was.iter().chain(&now).any(Option::is_some) || now.len() > was.len();
-        let message =
-            format!("truncated or tokenized differently: {}, expected {}", count(now.len(), "token"), was.len());
-        return (by_token && now.len() != was.len()).then_some(message);
+        let message = format!(
+            "truncated or tokenized differently: {}, expected {}",
+            count(now_from + now.len(), "token"),
+            was_from + was.len()
+        );
+        return (by_token && (now_from, now.len()) != (was_from, was.len())).then_some(message);
     };
     let around = |tokens: &[Option<u32>], vocabulary: &Pieces| {
         let shown = tokens.iter().take(place + TOKENS_AROUND).skip(place.saturating_sub(TOKENS_AROUND));
@@ -291,5 +301,10 @@ pub fn tokenized_differently(
     };
     let texts = [("got", around(&now, vocabularies[1])), ("the reference has", around(&was, vocabularies[0]))];
     let texts = texts.map(|(side, text)| if text.is_empty() { text } else { format!("; {side} {text:?}") }).concat();
-    Some(format!("tokenized differently: token {place} is {}, expected {}{texts}", now[place]?, was[place]?))
+    Some(format!(
+        "tokenized differently: token {} is {}, expected {}{texts}",
+        was_from + place,
+        now[place]?,
+        was[place]?
+    ))
 }

@@ -1,6 +1,6 @@
 //! Checking a saved run's claims against its own evidence.
 
-use crate::run::{Run, TargetKind, provider_device};
+use crate::run::{PathName, Run, TargetKind, provider_device};
 use crate::settings::{Device, EXACT_ERROR, Precision};
 use crate::task::{Answer, decimals};
 use crate::util::{Failure, ProblemKind, scientific};
@@ -13,7 +13,12 @@ pub fn contradiction(run: &Run) -> Option<Failure> {
 }
 
 fn unsupported_claim(run: &Run) -> Option<Failure> {
-    let mut answers = run.results.iter().flat_map(|result| result.answers.values());
+    let skips_long = run.paths.iter().any(|path| path.name == PathName::LongContext && path.not_run.is_some());
+    let mut answers = run
+        .results
+        .iter()
+        .filter(|result| !(skips_long && result.is_long()))
+        .flat_map(|result| result.answers.values());
     if run.runtime.target != TargetKind::Url && !answers.all(Answer::is_asked) {
         return Some(Failure::invalid("the run skips an answer, which only a server's run may do", NEXT));
     }

@@ -17,7 +17,7 @@ use super::policy::Policy;
 use super::reference::{Origin, Reference, ReferenceKind};
 use super::scores::{Scores, different_requests};
 use super::summary;
-use crate::run::{Agreement, CaveatKind, Caveats, Effect, Refusals, Run, TargetKind};
+use crate::run::{Agreement, CaveatKind, Caveats, Effect, PathName, Refusals, Run, TargetKind};
 use crate::task::{Words, value_of};
 use crate::util::{Failure, Outcome, ProblemKind, count, scientific};
 
@@ -207,10 +207,15 @@ fn caveats(run: &Run, reference: Option<&Reference>, policy: &Policy, scores: &S
         )));
     }
     if let unasked @ 1.. = scores.judged.iter().map(|case| case.unasked).sum::<usize>() {
+        let why = match run.runtime.target {
+            TargetKind::Command => "the command did not generate all of the reference's continuation",
+            _ if run.paths.iter().any(|path| path.name == PathName::LongContext && path.not_run.is_some()) => {
+                "the long prompt was left out"
+            }
+            _ => "--positions or the server's API limits the rest",
+        };
         let (asked, total) = (scores.questions, scores.questions + unasked);
-        all.push(CaveatKind::Unasked.because(format!(
-            "only {asked} of {total} answers were checked: --positions or the server's API limits the rest"
-        )));
+        all.push(CaveatKind::Unasked.because(format!("only {asked} of {total} answers were checked: {why}")));
     }
     run.caveats.and(all)
 }

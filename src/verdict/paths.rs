@@ -38,11 +38,25 @@ impl PathVerdict {
 
 /// Lists the single path first. A case that passed it fails if it is wrong on another.
 pub fn judge_paths(judged: &mut [CaseVerdict], run: &Run, reference: &Run, rules: &Rules) -> Vec<PathVerdict> {
-    let questions = judged.iter().flat_map(|case| case.questions.values());
-    let single =
-        PathVerdict::of(PathRun::named(PathName::Single), judged.iter().all(|case| case.ok), judged.len(), questions);
-    let others = run.paths.iter().filter(|path| path.name != PathName::Single);
-    [single].into_iter().chain(others.map(|path| judge_path(path, judged, run, reference, rules))).collect()
+    let expected = reference.by_id();
+    // The long prompt runs with the other cases, and is judged as they are.
+    let of_own_answers = |name, is_long: bool| {
+        let cases = Vec::from_iter(judged.iter().filter(|case| expected[case.id.as_str()].is_long() == is_long));
+        let cases = Vec::from_iter(cases.into_iter().filter(|case| !is_long || !case.ok || !case.questions.is_empty()));
+        PathVerdict::of(
+            PathRun::named(name),
+            cases.iter().all(|case| case.ok),
+            cases.len(),
+            cases.iter().flat_map(|case| case.questions.values()),
+        )
+    };
+    let (single, long) = (of_own_answers(PathName::Single, false), of_own_answers(PathName::LongContext, true));
+    let others = run
+        .paths
+        .iter()
+        .filter(|path| path.not_run.is_some() || ![PathName::Single, PathName::LongContext].contains(&path.name));
+    let others = others.map(|path| judge_path(path, judged, run, reference, rules));
+    [single].into_iter().chain(others).chain(Some(long).filter(|long| long.cases > 0)).collect()
 }
 
 fn judge_path(path: &PathRun, judged: &mut [CaseVerdict], run: &Run, reference: &Run, rules: &Rules) -> PathVerdict {

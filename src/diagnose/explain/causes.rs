@@ -151,11 +151,16 @@ fn has_the_same_tokens(gate: &Gate, first: &JudgedRun) -> bool {
 pub fn path(first: &JudgedRun) -> Option<Cause> {
     let scores = &first.verdict().scores;
     let name = *scores.failing_paths().first()?;
-    let case = scores.judged.iter().find(|case| case.reason.is_some())?;
-    let evidence = format!("every case passes alone, but case '{}' fails {}", case.id, case.reason.as_ref()?);
+    let case = scores.judged.iter().find(|case| !case.ok)?;
+    let long = || Some(format!("in the {name} path, from position {}", case.failing().next()?.0));
+    let evidence =
+        format!("short requests pass alone, but case '{}' fails {}", case.id, case.reason.clone().or_else(long)?);
     let suspect = match name {
         PathName::Decode => {
             "the KV cache: its inputs and outputs in the export, its type, and the positions of new tokens"
+        }
+        PathName::LongContext => {
+            "what depends on length: RoPE scaling, a sliding window, or a mask that the export fixed"
         }
         _ => {
             "the attention mask, the position ids, and any quantizing of activations, whose scale depends on the batch"

@@ -132,6 +132,18 @@ impl Context {
         self.decode(seqs, 0, meter)
     }
 
+    /// The next `count` greedy tokens.
+    pub fn generate(&mut self, mut ids: Vec<u32>, count: usize, meter: &Meter) -> Result<Vec<u32>> {
+        let (prompt, mut cached) = (ids.len(), 0);
+        self.clear_cache();
+        for _ in 0..count {
+            let seq = Sequence::new(ids.clone(), Read::Top { first: ids.len() - 1, stepwise: false });
+            let top = self.decode(&[&seq], std::mem::replace(&mut cached, ids.len()), meter)?;
+            ids.push(f32::from_bits(top[0][0]) as u32);
+        }
+        Ok(ids.split_off(prompt))
+    }
+
     pub fn trace(&mut self, seq: &Sequence, nodes: Range<usize>, meter: &Meter) -> Result<Trace> {
         // SAFETY: no decode is running during either access.
         unsafe { (*self.watch).tracer = Some(Tracer::new(nodes)) };
@@ -172,7 +184,7 @@ impl Context {
         let tokens: Vec<(usize, usize)> = seqs.iter().enumerate().flat_map(places).collect();
         ensure!(tokens.len() <= self.capacity, "{} tokens do not fit a context of {}", tokens.len(), self.capacity);
         let mut outputs = vec![Vec::new(); seqs.len()];
-        let sliced = self.sliced;
+        let sliced = self.sliced && seqs[0].read == Read::EVERY_TOP;
         let (prompt, steps) = tokens.split_at(seqs[0].first_step().unwrap_or(tokens.len()));
         let pieces = prompt.chunks(self.piece).flat_map(|piece| if sliced { slices(piece) } else { vec![piece] });
         for piece in pieces.chain(steps.chunks(1)) {

@@ -119,7 +119,7 @@ impl Runner for LlamaRunner<'_> {
         if seqs().any(|seq| !matches!(seq.read, Read::Labels(_))) {
             self.reading = Reading::Alone;
         }
-        self.sliced &= seqs().all(|seq| seq.read == Read::EVERY_TOP);
+        self.sliced &= seqs().all(|seq| matches!(seq.read, Read::Top { .. }));
         let mut jobs = divide(batches, self.reading, self.batch_rows > 1);
         let mut in_turn = jobs.len();
         if self.llama.on_cpu() && !self.keeps_order() {
@@ -176,6 +176,16 @@ impl Runner for LlamaRunner<'_> {
         let Seen { sightings, reduced_precision } = context.take_seen();
         let evidence = Evidence { placement: Placement::new(&self.llama.device_name, &sightings), reduced_precision };
         Ok((Logits { bits, others: Vec::new(), compute_ms: meter.milliseconds(), execution }, evidence))
+    }
+
+    fn draft(&mut self, ids: Vec<u32>, count: usize, progress: Progress) -> Result<Vec<u32>> {
+        let tokens = ids.len() + count;
+        self.contexts.clear();
+        Context::new(self.llama, &self.model, &Read::EVERY_TOP, self.shape(tokens, 1))?.generate(
+            ids,
+            count,
+            &Meter::new(tokens, progress),
+        )
     }
 
     fn set_context(&mut self, tokens: usize) {

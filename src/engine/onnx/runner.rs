@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use anyhow::{Context, Result};
 use ort::session::Session;
 
-use super::decode::decode;
+use super::decode::Decoder;
 use super::provider::built;
 use super::session::Onnx;
 use super::stacks::{Stacker, Stacks};
@@ -19,7 +19,7 @@ use crate::engine::lanes;
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::{Evidence, Logits, OnnxFile, to_bits};
 use crate::engine::trace::Trace;
-use crate::model::weights::Axis;
+use crate::model::weights::{Axis, Feed};
 use crate::run::{Execution, Placement, Sighting, provider_device};
 use crate::settings::{Device, TENSORRT};
 use crate::task::Sequence;
@@ -220,7 +220,12 @@ impl<'a> OnnxRunner<'a> {
             let prompt = (&open.session, &self.file);
             let step = second.as_ref().map_or(prompt, |(session, file)| (session, *file));
             let first = seq.first_step().context("a path mixes decoding with whole sequences")?;
-            bits.push(vec![to_bits(decode(prompt, step, &seq.ids, first, &meter)?)]);
+            let mut decoder = Decoder::new(prompt, step);
+            decoder.feed(&seq.ids[..first], &meter)?;
+            let tops =
+                seq.ids[first..].chunks(1).map(|token| decoder.feed(token, &meter)).collect::<Result<Vec<_>>>()?;
+            drop(decoder);
+            bits.push(vec![to_bits(tops.concat())]);
             // Every later sequence takes the same branches, and a profile has a limited size.
             if std::mem::take(&mut open.profiling) {
                 sightings.extend(session::sightings(&mut open.session, &self.file.roles)?);
@@ -300,6 +305,18 @@ impl Runner for OnnxRunner<'_> {
             Logits { bits, others, compute_ms, execution },
             Evidence { placement, reduced_precision: Default::default() },
         ))
+    }
+
+    fn draft(&mut self, ids: Vec<u32>, count: usize, progress: Progress) -> Result<Vec<u32>> {
+        let has_cache = self.file.signature.port(Feed::Cache).is_some();
+        let Some(open) = self.open.as_ref().filter(|open| has_cache && !open.profiling) else { return Ok(Vec::new()) };
+        let (loaded, meter) = ((&open.session, &self.file), Meter::new(ids.len() + count, progress));
+        let (mut decoder, mut drafted) = (Decoder::new(loaded, loaded), Vec::new());
+        for _ in 0..count {
+            let top = decoder.feed(drafted.last().map_or(&ids[..], std::slice::from_ref), &meter)?;
+            drafted.push(top[0] as u32);
+        }
+        Ok(drafted)
     }
 
     fn trace(&mut self, pass: &[Sequence], nodes: Range<usize>, _: Progress) -> Result<Trace> {

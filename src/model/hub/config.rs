@@ -122,6 +122,15 @@ impl Config {
             .or(self.key("sbert_ce_default_activation_function").as_str())
     }
 
+    pub fn end_tokens(&self) -> Vec<u32> {
+        let key = self.key("eos_token_id");
+        key.as_array()
+            .map_or(std::slice::from_ref(key), Vec::as_slice)
+            .iter()
+            .filter_map(|id| id.as_u64()?.try_into().ok())
+            .collect()
+    }
+
     pub fn is_regression(&self) -> bool {
         self.problem_type.as_deref() == Some("regression")
     }

@@ -153,12 +153,13 @@ impl HubFolder {
             graph.served_outputs().map(|port| (port.name.clone(), self.role_of(port, output, detected))).collect();
 
         let tokenizer = self.tokenizer.load(&self.config, max_length, detected.preprocessing.lower_case.is_some())?;
-        let of_tokenizer = || tokenizer.id(self.tokenizer.special_tokens().get("pad_token")?);
+        let special = |name: &str| tokenizer.id(self.tokenizer.special_tokens().get(name)?);
+        detected.end_tokens = self.config.end_tokens().into_iter().chain(special("eos_token")).collect();
         // Servers pad a decoder with any token, since the mask hides it.
         let id = self
             .config
             .pad_id()
-            .or_else(of_tokenizer)
+            .or_else(|| special("pad_token"))
             .or(task.is_causal().then_some(0))
             .filter(|_| signature.port(Feed::Mask).is_some());
         // GroupQueryAttention takes each sequence's length from the mask, and so needs the padding on the right.

@@ -122,12 +122,6 @@ pub fn truncate_to(
     }
 }
 
-/// Selects at most `most` evenly spaced token positions, including the first and the last.
-pub fn sample(tokens: usize, most: usize) -> impl Fn(usize) -> bool {
-    let step = tokens.saturating_sub(1).div_ceil(most.max(2) - 1).max(1);
-    move |position| position.is_multiple_of(step) || position + 1 == tokens
-}
-
 pub fn top_k_cap(cap: usize) -> Caveat {
     CaveatKind::TopKCap.because(format!("the server returns only the top {cap} tokens at each position"))
 }

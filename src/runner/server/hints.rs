@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::http::{HttpResult, Server, Stop};
 use crate::model::Model;
 use crate::run::{CaseResult, Run};
-use crate::task::{Activation, Case, Labelling, Preprocessing, Request, Source, Task, Values, value_of};
+use crate::task::{Activation, Case, Labelling, Preprocessing, Request, Scoring, Source, Task, Values, value_of};
 use crate::util::{Failure, Result, warn};
 
 const POSITIONS: usize = 64;
@@ -59,7 +59,14 @@ pub struct RequestHints<'a> {
 impl<'a> RequestHints<'a> {
     pub fn new(task: Task, server: &'a Server, reference: Option<&'a Run>, model: Option<&'a Model>) -> Self {
         let of_model = model.map(|model| model.preprocessing.clone()).unwrap_or_default();
-        let longest = || reference?.results.iter().map(|it| it.answers.len()).max().filter(|_| task.is_per_token());
+        let longest = || {
+            reference?
+                .results
+                .iter()
+                .map(|it| it.first_position() + it.answers.len())
+                .max()
+                .filter(|_| task.is_per_token())
+        };
         let max_length = Source::Flag
             .gave(server.max_length.value)
             .or(Source::Reference.gave(reference.and_then(|run| value_of(&run.preprocessing.max_length))))
@@ -98,8 +105,19 @@ impl<'a> RequestHints<'a> {
         self.server.max_length.read().or(value_of(&self.preprocessing.max_length))
     }
 
-    pub fn positions(&self) -> usize {
-        self.server.positions.read().unwrap_or(POSITIONS)
+    /// Which positions to send, for an API that needs a request for each. The last `generated` are the continuation.
+    pub fn positions(&self, case: &Case, tokens: usize, generated: usize) -> impl Fn(usize) -> bool + use<> {
+        let (first, most) = (
+            Scoring::of(&case.request).first(tokens.saturating_sub(generated)),
+            self.server.positions.read().unwrap_or(POSITIONS),
+        );
+        // Each position of a long prompt costs a pass over all of it.
+        let is_chosen = sample(tokens - first, if first > 0 { 2 } else { most });
+        move |position| position.checked_sub(first).is_some_and(&is_chosen)
+    }
+
+    pub fn continuation(&self, case: &Case) -> Vec<u32> {
+        self.expected(case).map(CaseResult::continuation).unwrap_or_default()
     }
 
     pub fn normalizes(&self) -> bool {
@@ -133,4 +151,10 @@ impl<'a> RequestHints<'a> {
 /// A field of a request that has already been validated for its task.
 pub fn member(request: &Request, key: &str) -> Value {
     request.members().get(key).and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default()
+}
+
+/// Selects at most `most` evenly spaced token positions, including the first and the last.
+fn sample(tokens: usize, most: usize) -> impl Fn(usize) -> bool {
+    let step = tokens.saturating_sub(1).div_ceil(most.max(2) - 1).max(1);
+    move |position| position.is_multiple_of(step) || position + 1 == tokens
 }

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use serde_json::{Value, json};
 
-use super::dialect::{Dialect, Route, ServerAnswer, Truncation, by_index, no_logprobs, sample, token_ids, truncate_to};
+use super::dialect::{Dialect, Route, ServerAnswer, Truncation, by_index, no_logprobs, token_ids, truncate_to};
 use super::hints::{RequestHints, member};
 use super::http::{Http, HttpResult, Stop};
 use super::openai::{choose_model, for_model};
@@ -62,14 +62,18 @@ impl<'a> LlamaServer<'a> {
         truncate_to(self.hints.max_length(), ids, |text, special| self.tokenize(text, special))
     }
 
-    fn next_token(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
-        let (ids, truncation) = self.tokens(request)?;
+    fn next_token(&self, case @ Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
+        let ((prompt, truncation), continuation) = (self.tokens(request)?, self.hints.continuation(case));
+        let (ids, generated) = ([&prompt[..], &continuation].concat(), continuation.len());
         // The server needs room to generate one token, so skip the last position of a text that fills the context.
         let usable = ids.len() - usize::from(Some(ids.len()) == self.context_length());
-        let chosen = sample(usable, self.hints.positions());
+        let chosen = self.hints.positions(case, usable, generated);
         let list =
             |position| (position < usable && chosen(position)).then(|| self.top_k(&ids[..=position])).transpose();
-        Ok(ServerAnswer { reply: top_lists(&ids, (0..ids.len()).map(list).collect::<HttpResult<_>>()?), truncation })
+        Ok(ServerAnswer {
+            reply: top_lists(request, &ids, generated, (0..ids.len()).map(list).collect::<HttpResult<_>>()?),
+            truncation,
+        })
     }
 
     fn top_k(&self, prompt: &[u32]) -> HttpResult<Probabilities> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::dialect::{
-    DeviceClaim, Dialect, Route, ServerAnswer, no_logprobs, no_token_ids, sample, top_k_cap, truncate_if_refused,
+    DeviceClaim, Dialect, Route, ServerAnswer, no_logprobs, no_token_ids, top_k_cap, truncate_if_refused,
 };
 use super::hints::{RequestHints, member};
 use super::http::{Http, HttpResult, Stop};
@@ -13,7 +13,7 @@ use super::openai::{choose_model, find_model};
 use super::token_texts::TokenTexts;
 use crate::run::{Caveat, CaveatKind};
 use crate::settings::Device;
-use crate::task::{Case, Task, top_lists};
+use crate::task::{Case, Reply, Task, top_lists};
 use crate::util::{Failure, ProblemKind, Result};
 
 const MOST_LOGPROBS: usize = 20;
@@ -65,11 +65,15 @@ impl<'a> Ollama<'a> {
     fn next_token(&self, case: &Case) -> HttpResult<ServerAnswer> {
         let token_texts = self.token_texts.as_ref().expect("`start` builds it for this task");
         let expected = self.hints.expected(case);
-        let ids = token_texts.tokens(case, expected)?;
+        // The reference has only the last tokens of a long prompt, and this server cannot tell us the others.
+        if let Some(long) = expected.filter(|result| result.is_long()) {
+            return Ok(Reply::Answers(long.unasked()).into());
+        }
+        let (ids, generated) = (token_texts.tokens(case, expected)?, self.hints.continuation(case).len());
         let text = member(&case.request, "text");
         // The server needs room to generate one token, so skip the last position of a text that fills the context.
         let usable = ids.len() - usize::from(Some(ids.len()) == self.hints.max_length() && ids.len() > 1);
-        let (chosen, mut lists, mut added) = (sample(usable, self.hints.positions()), vec![None; ids.len()], 0);
+        let (chosen, mut lists, mut added) = (self.hints.positions(case, usable, generated), vec![None; ids.len()], 0);
         for position in (0..usable).filter(|&position| chosen(position)) {
             let Some(prompt) = token_texts.text(&ids[added.min(position + 1)..=position], text.as_str()) else {
                 continue;
@@ -90,7 +94,7 @@ impl<'a> Ollama<'a> {
                 Some(_) => {}
             }
         }
-        Ok(top_lists(&ids, lists).into())
+        Ok(top_lists(&case.request, &ids, generated, lists).into())
     }
 
     fn top_k(&self, prompt: &str, position: usize) -> HttpResult<TopK> {

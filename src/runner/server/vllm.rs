@@ -61,8 +61,9 @@ impl<'a> Vllm<'a> {
         })
     }
 
-    fn next_token(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
-        let (ids, truncation) = self.tokens(request)?;
+    fn next_token(&self, case @ Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
+        let ((prompt, truncation), continuation) = (self.tokens(request)?, self.hints.continuation(case));
+        let ids = [&prompt[..], &continuation].concat();
         // The server needs room to generate one token, so skip the last position of a text that fills the context.
         let prompt = &ids[..ids.len() - usize::from(self.model["max_model_len"] == ids.len())];
         let mut lists = Vec::new();
@@ -77,7 +78,7 @@ impl<'a> Vllm<'a> {
             }
         }
         lists.resize(ids.len(), None);
-        Ok(ServerAnswer { reply: top_lists(&ids, lists), truncation })
+        Ok(ServerAnswer { reply: top_lists(request, &ids, continuation.len(), lists), truncation })
     }
 
     /// Returns the completion, and the top-k that was requested at each position.
