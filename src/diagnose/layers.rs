@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::engine::trace::Sketch;
+use crate::engine::trace::{Sketch, TracedPass};
 use crate::gate::{CauseKind, Explanation, Gate, Layers, TracedNode};
 use crate::model::Model;
 use crate::model::weights::Node;
+use crate::run::PathName;
 use crate::runner::{Local, LocalOptions};
-use crate::settings::{EXACT_ERROR, Key};
-use crate::task::{Request, Sequence};
+use crate::settings::{EXACT_ERROR, Engine, Key};
+use crate::task::Request;
 use crate::util::{Failure, Result, notice};
 use crate::verdict::{CaseVerdict, JudgedRun};
 
@@ -18,6 +19,8 @@ const GROWTH: f64 = 100.0;
 /// If a traced run keeps less than this fraction of the drift, tracing has disabled the fusion that causes it.
 const KEPT_DRIFT: f64 = 0.25;
 const MOST_HALVINGS: usize = 48;
+/// Past this, each attention tensor needs a session of its own.
+const LONGEST_ONNX_TRACE: usize = 2048;
 
 /// Every node of one forward pass. A node has no sketch if exposing its output makes the drift disappear.
 #[derive(Default)]
@@ -29,7 +32,7 @@ struct Traced {
 
 struct Search<'a> {
     model: Local<'a>,
-    pass: &'a [Sequence],
+    pass: &'a TracedPass,
     traced: Traced,
     /// The float32 output, and the smallest error against it that still counts as the drift.
     drift: Option<(&'a Sketch, f64)>,
@@ -57,7 +60,7 @@ impl Search<'_> {
     }
 }
 
-fn trace_all(model: Local, pass: &[Sequence], float32: Option<&Sketch>) -> Result<Traced> {
+fn trace_all(model: Local, pass: &TracedPass, float32: Option<&Sketch>) -> Result<Traced> {
     let plain = model.trace(pass, 0..0)?;
     let drift =
         float32.and_then(|float32| Some((float32, plain.output.error(float32).filter(|&it| it > EXACT_ERROR)?)));
@@ -72,7 +75,10 @@ fn trace_all(model: Local, pass: &[Sequence], float32: Option<&Sketch>) -> Resul
 fn worst<'a>(gate: &'a Gate, first: &'a JudgedRun) -> Option<(&'a str, &'a Request, Option<&'a String>)> {
     let (expected, observed) = (gate.reference.run.by_id(), first.run().by_id());
     let answered = first.verdict().scores.judged.iter().filter(|case| observed[case.id.as_str()].refusal.is_none());
-    let size = |case: &&CaseVerdict| (!case.ok, case.max_dp, observed[case.id.as_str()].characters);
+    // A long prompt costs far more to trace.
+    let size = |case: &&CaseVerdict| {
+        (!case.ok, !observed[case.id.as_str()].is_long(), case.max_dp, observed[case.id.as_str()].characters)
+    };
     let case = answered.max_by(|a, b| size(a).partial_cmp(&size(b)).unwrap_or(std::cmp::Ordering::Equal))?;
     let question = case.questions.iter().max_by(|a, b| a.1.dp.total_cmp(&b.1.dp));
     let token_hash = question.and_then(|(id, question)| {
@@ -85,22 +91,41 @@ fn worst<'a>(gate: &'a Gate, first: &'a JudgedRun) -> Option<(&'a str, &'a Reque
 /// `found` holds the results of the experiments. Returns `None` if the run has no answers.
 pub fn trace(gate: &Gate, first: &JudgedRun, original: Option<&Model>, found: &Explanation) -> Option<Layers> {
     let ((options, model), (case, request, token_hash)) = (gate.target.local().zip(gate.model)?, worst(gate, first)?);
+    let scores = &first.verdict().scores;
+    let on_path = scores.failing_paths().into_iter().find(|&name| name != PathName::LongContext);
+    let on_path = scores
+        .paths
+        .iter()
+        .find(|it| Some(it.path.name) == on_path)
+        .and_then(|it| Some((it.path.name, it.first_failure.as_ref()?)));
+    let case = on_path.map_or(case, |(_, failure)| &failure.case);
     notice(format_args!("tracing case '{case}', node by node"));
-    let start = |options: &LocalOptions, model| Local::load(options, model, gate.target.timeout);
+    let start =
+        |options: &LocalOptions, model| Local::load(options, model, Some(&gate.reference.run), gate.target.timeout);
     // A different micro-batch size would change the tensors' shapes.
     let shapes = [Key::Ubatch, Key::LogitRows].map(|key| first.run().runtime.settings.get_key_value(key.name()));
     let assignments = shapes.into_iter().flatten().map(|(key, value)| (key.clone(), value.clone())).collect();
     let float32 = LocalOptions { assignments, ..options.float32_on_cpu() };
     // Only one model is in memory at a time.
     let compare = || {
-        let pass = start(options, model)?.pass_to_trace(request, token_hash)?;
-        let own = trace_all(start(&float32, model)?, &pass, None)?;
+        let [pass, plain] = match on_path {
+            Some((name, failure)) => start(options, model)?.path_to_trace(first.run(), name, failure)?,
+            None => start(options, model)?.pass_to_trace(request, token_hash).map(|pass| [pass.clone(), pass])?,
+        };
+        if model.weights.engine() == Engine::Onnx && plain.sequences.iter().any(|it| it.ids.len() > LONGEST_ONNX_TRACE)
+        {
+            let message = format!("an ONNX graph is traced on at most {LONGEST_ONNX_TRACE} tokens");
+            return Err(Failure::could_not_run(message, "record a shorter request that fails too"));
+        }
+        let own = trace_all(start(&float32, model)?, &plain, None)?;
         let run = trace_all(start(options, model)?, &pass, Some(&own.output))?;
-        let original = original.map(|original| trace_all(start(&float32, original)?, &pass, None)).transpose()?;
-        Ok::<_, Failure>(judge(&run, &own, original.as_ref(), found))
+        let original = original.map(|original| trace_all(start(&float32, original)?, &plain, None)).transpose()?;
+        Ok::<_, Failure>(judge(&run, &own, original.as_ref(), found, on_path.is_some()))
     };
     let layers = compare().unwrap_or_else(|failure| Layers { problem: Some(failure), ..Layers::default() });
-    Some(Layers { case: case.to_owned(), ..layers })
+    let position =
+        on_path.filter(|(name, _)| *name == PathName::Decode).and_then(|(_, failure)| failure.answer.parse().ok());
+    Some(Layers { case: case.to_owned(), path: on_path.map(|(name, _)| name), position, ..layers })
 }
 
 impl Traced {
@@ -110,7 +135,7 @@ impl Traced {
 }
 
 /// `own` is the float32 trace of the same weights as `run`.
-fn judge(run: &Traced, own: &Traced, original: Option<&Traced>, found: &Explanation) -> Layers {
+fn judge(run: &Traced, own: &Traced, original: Option<&Traced>, found: &Explanation, is_on_path: bool) -> Layers {
     let (own_nodes, original_nodes) = (own.by_key(), original.map(Traced::by_key));
     let measure = |(node, sketch): &(Node, Option<Sketch>)| {
         let (own, key) = (own_nodes.get(node.key.as_str())?, node.key.as_str());
@@ -128,14 +153,18 @@ fn judge(run: &Traced, own: &Traced, original: Option<&Traced>, found: &Explanat
     let by_weights = original.and_then(|original| own.output.error(&original.output)).unwrap_or(0.0);
     let blames_arithmetic = found.causes.iter().any(|cause| cause.kind == CauseKind::Arithmetic);
     let has_other_tensors = original.is_some() && found.changed_tensors.as_ref().is_some_and(|all| !all.is_empty());
-    let cause = if blames_arithmetic && by_arithmetic > EXACT_ERROR.max(4.0 * by_weights) {
+    let cause = if is_on_path {
+        Some(CauseKind::Path)
+    } else if blames_arithmetic && by_arithmetic > EXACT_ERROR.max(4.0 * by_weights) {
         Some(CauseKind::Arithmetic)
     } else {
         (has_other_tensors || by_weights > EXACT_ERROR).then_some(CauseKind::Weights)
     };
     // Weights are compared in float32 on both sides, so the only noise is float32 rounding.
     let (noise, error): (f64, fn(&TracedNode) -> Option<f64>) = match cause {
-        Some(CauseKind::Arithmetic) => (EXACT_ERROR.max(by_arithmetic / GROWTH), |node| node.arithmetic_error),
+        Some(CauseKind::Arithmetic | CauseKind::Path) => {
+            (EXACT_ERROR.max(by_arithmetic / GROWTH), |node| node.arithmetic_error)
+        }
         _ => (EXACT_ERROR, |node| node.weights_error),
     };
     let place = cause.and_then(|_| nodes.iter().position(|node| error(node) > Some(noise)));

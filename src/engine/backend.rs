@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::protocol::{Evidence, Logits, MatmulError, ModelFile, Started};
-use super::trace::Trace;
+use super::trace::{Trace, TracedPass};
 use crate::run::Placement;
 use crate::task::{Sequence, Text};
 
@@ -46,7 +46,7 @@ pub trait Runner {
     fn detokenize(&self, _ids: &[u32]) -> Result<Vec<String>> {
         anyhow::bail!(NO_VOCABULARY)
     }
-    fn trace(&mut self, pass: &[Sequence], nodes: Range<usize>, progress: Progress) -> Result<Trace>;
+    fn trace(&mut self, pass: &TracedPass, nodes: Range<usize>, progress: Progress) -> Result<Trace>;
     fn evidence(&self) -> Evidence;
 }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::trace::Trace;
+use super::trace::{Trace, TracedPass};
 use crate::model::weights::{Padding, Signature, Tensor};
 use crate::run::{Execution, Hardware, NodeRoles, Placement};
 use crate::settings::{Assignments, Device, Engine, Settings, TENSORRT};
@@ -48,7 +48,7 @@ pub enum WorkerRequest {
     SetContext(usize),
     /// Runs one forward pass and sketches the output of each of these nodes, given by index in the graph.
     Trace {
-        pass: Vec<Sequence>,
+        pass: TracedPass,
         nodes: Range<usize>,
     },
     PeakMemory,

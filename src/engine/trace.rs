@@ -1,8 +1,11 @@
 //! The result of a traced pass. It holds a sketch of each tensor, so that memory does not grow with the model.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::model::weights::Node;
+use crate::task::Sequence;
 
 const BUCKETS: usize = 128;
 /// Attention masks use -10,000 or less, and the exact value is irrelevant.
@@ -60,6 +63,21 @@ pub struct Trace {
     pub total: usize,
     /// The model's own output in the same pass.
     pub output: Sketch,
+}
+
+/// A forward pass to trace. For a sequence that is decoded, only the last step is traced.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct TracedPass {
+    pub sequences: Vec<Sequence>,
+    pub extra_padding: bool,
+    pub focus: Option<Focus>,
+}
+
+/// The part of each ONNX tensor to sketch, so that passes of different shapes can be compared.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Focus {
+    pub sequence: usize,
+    pub tokens: Range<usize>,
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::run::PathName;
 use crate::util::Failure;
 
 #[derive(Clone, Serialize)]
@@ -114,6 +115,12 @@ pub struct ChangedTensor {
 #[derive(Clone, Default, Serialize)]
 pub struct Layers {
     pub case: String,
+    /// The execution path that was traced, if the case passes alone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<PathName>,
+    /// The token position of the decode step that was traced.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub position: Option<usize>,
     pub against_original: bool,
     pub nodes: Vec<TracedNode>,
     /// The first node whose error is above the noise.

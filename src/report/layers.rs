@@ -32,6 +32,7 @@ fn error_of(layers: &Layers, node: &TracedNode) -> Option<f64> {
 fn compared(layers: &Layers) -> &'static str {
     match (layers.cause, layers.against_original) {
         (Some(CauseKind::Weights), _) => "these weights against the original's, both at float32",
+        (Some(CauseKind::Path), _) => "the failing path against float32",
         (None, true) => "this run against the original at float32",
         _ => "this run against float32 on the same weights",
     }
@@ -53,7 +54,9 @@ pub fn findings(layers: &Layers) -> Facts {
                 scientific(layers.noise)
             )
         }
-        _ if layers.against_original => "none: no node's error is above the noise floor".to_owned(),
+        _ if layers.against_original || layers.path.is_some() => {
+            "none: no node's error is above the noise floor".to_owned()
+        }
         _ => "none: precision is not at fault in this forward pass. To compare weights, add --against ORIGINAL"
             .to_owned(),
     };
@@ -63,7 +66,10 @@ pub fn findings(layers: &Layers) -> Facts {
             format!("{}; the drift disappears when one of these is made a graph output", some_of(&layers.fused, 4)),
         )
     });
-    [(Label::Plain("first node"), text)].into_iter().chain(fused).collect()
+    let step = layers.position.map_or(String::new(), |position| format!(", the step at position {position}"));
+    let traced =
+        layers.path.map(|path| (Label::Plain("traced"), format!("case '{}' in the {path} path{step}", layers.case)));
+    traced.into_iter().chain([(Label::Plain("first node"), text)]).chain(fused).collect()
 }
 
 /// Groups the nodes by layer. A node outside the layers joins the group before it, or else the output's.

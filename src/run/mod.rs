@@ -24,7 +24,7 @@ pub use execution::{Execution, PrefixSharing};
 pub use facts::{Fact, FactKind, flatten_provenance};
 pub use host::Machine;
 use indexmap::IndexMap;
-pub use paths::{PathName, PathResult, PathRun};
+pub use paths::{FirstFailure, PathName, PathResult, PathRun};
 pub use placement::{
     CPU, Hardware, NodeGroup, NodeRoles, Placement, ProfileEvent, Role, Sighting, buffer_device, is_matmul,
     provider_device,

@@ -62,3 +62,10 @@ impl PathRun {
         Self { not_run: Some(why.to_owned()), ..Self::named(name) }
     }
 }
+
+/// The first answer that was wrong on a path. For a language model, `answer` is a token position.
+#[derive(Clone, Serialize)]
+pub struct FirstFailure {
+    pub case: String,
+    pub answer: String,
+}

@@ -42,10 +42,16 @@ impl Local<'_> {
     /// The KV cache only drafts. A token is kept if a pass without the cache picks it too.
     fn continue_greedily(&self, request: &Request) -> Result<Vec<u32>> {
         let Ok(mut plan) = self.plan(request) else { return Ok(Vec::new()) };
-        let (mut ids, mut draft) = (plan.sequences.swap_remove(0).ids, Vec::new());
+        let mut ids = plan.sequences.swap_remove(0).ids;
         let (prompt, mut worker) = (ids.len(), Worker::lock(&self.worker));
         let end = prompt + self.tokens_to_generate(request, prompt);
         while ids.len() < end {
+            let draft = match end - ids.len() - 1 {
+                0 => Vec::new(),
+                count => {
+                    request!(worker, WorkerRequest::Draft { ids: ids.clone(), count }, WorkerResponse::Tokenized(ids) => ids)?
+                }
+            };
             let sequence =
                 Sequence::new([&ids[..], &draft].concat(), Read::Top { first: ids.len() - 1, stepwise: false });
             let verify = WorkerRequest::RunPath { batches: vec![vec![sequence]], extra_padding: false };
@@ -59,11 +65,6 @@ impl Local<'_> {
                 if draft.get(place) != ids.last() {
                     break;
                 }
-            }
-            if let count @ 1.. = (end - ids.len()).saturating_sub(1) {
-                draft = request!(worker, WorkerRequest::Draft { ids: ids.clone(), count }, WorkerResponse::Tokenized(ids) => ids)?;
-            } else {
-                draft.clear();
             }
         }
         Ok(ids.split_off(prompt))

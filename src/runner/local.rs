@@ -1,7 +1,6 @@
 //! The local runtime: tokenizes cases, runs the sequences in a worker, and turns their logits into answers.
 
 use std::collections::{BTreeSet, HashMap};
-use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -14,13 +13,12 @@ use super::session::{LARGEST_CHUNK, Progress, Session};
 use super::worker::{Worker, request, unexpected_response, with_vocabulary};
 use super::{exact, runtime};
 use crate::engine::protocol::{Evidence, Logits, ModelFile, ReducedPrecision, Setup, WorkerRequest, WorkerResponse};
-use crate::engine::trace::Trace;
 use crate::model::weights::Port;
 use crate::model::{Model, Weights};
 use crate::run::{CaseResult, Execution, Observed, PrefixSharing, Run, Runtime};
-use crate::settings::{Device, Engine, Precision};
+use crate::settings::{Device, Precision};
 use crate::task::decision::Profile;
-use crate::task::{Answers, Case, Plan, Planned, Reply, Request, Sequence, Unplanned, Values};
+use crate::task::{Answers, Case, Plan, Planned, Reply, Request, Unplanned, Values};
 use crate::util::{Failure, Result, notice};
 
 pub struct Local<'a> {
@@ -98,9 +96,16 @@ impl<'a> Local<'a> {
         })
     }
 
-    pub fn load(options: &LocalOptions, model: &'a Model, timeout: Duration) -> Result<Self> {
-        let mut local = Self::open(options, model, None, timeout)?;
-        local.prepare(&[]).map(|()| local)
+    pub fn load(
+        options: &LocalOptions,
+        model: &'a Model,
+        reference: Option<&'a Run>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let mut local = Self::open(options, model, reference, timeout)?;
+        local
+            .prepare(&Vec::from_iter(reference.iter().flat_map(|run| &run.results).filter_map(CaseResult::case)))
+            .map(|()| local)
     }
 
     pub(super) fn plan(&self, request: &Request) -> Planned<Plan<'_>> {
@@ -108,29 +113,6 @@ impl<'a> Local<'a> {
         let mut plan = with_vocabulary(self.model, Some(&self.worker), |vocabulary| planner.plan(request, vocabulary))?;
         plan.sequences[0].ids.extend(self.continuations.get(request.sha256()).into_iter().flatten());
         Ok(plan)
-    }
-
-    /// The forward pass that contains the sequence with this hash, or else the request's first pass.
-    pub fn pass_to_trace(&self, request: &Request, token_hash: Option<&String>) -> Result<Vec<Sequence>> {
-        let plan = match self.plan(request) {
-            Ok(plan) => plan,
-            Err(Unplanned::Refused(why)) => return Err(Failure::invalid(why.0, "choose another case with --case")),
-            Err(Unplanned::Failed(failure)) => return Err(failure),
-        };
-        let mut batches = self.batching.batches(&[&plan]);
-        let place = batches.iter().position(|batch| batch.iter().any(|it| Some(&it.token_hash()) == token_hash));
-        let mut pass = batches.swap_remove(place.unwrap_or(0));
-        // llama.cpp traces one sequence at a time.
-        if self.model.weights.engine() == Engine::Llama {
-            let place = pass.iter().position(|it| Some(&it.token_hash()) == token_hash);
-            pass = vec![pass.swap_remove(place.unwrap_or(0))];
-        }
-        Ok(pass)
-    }
-
-    pub fn trace(&self, pass: &[Sequence], nodes: Range<usize>) -> Result<Trace> {
-        let request = WorkerRequest::Trace { pass: pass.to_vec(), nodes };
-        request!(Worker::lock(&self.worker), request, WorkerResponse::Traced(trace) => trace)
     }
 
     /// One reply per plan, or `None` if prefix sharing changed any bit of the logits.

@@ -13,6 +13,7 @@ mod runtime;
 mod server;
 mod session;
 mod timing;
+mod tracing;
 
 pub mod worker;
 

@@ -157,6 +157,24 @@ impl Local<'_> {
         if work.chosen.is_empty() { Err("no request has a length that suits it") } else { Ok(work) }
     }
 
+    /// The batch in which a path runs a case's shortest sequence, its place there, and whether it gets extra padding.
+    pub(super) fn batch_holding(
+        &mut self,
+        name: PathName,
+        results: &[CaseResult],
+        case: &str,
+    ) -> Option<(Vec<Sequence>, usize, bool)> {
+        let length =
+            |result: &CaseResult| Some((result.id.clone(), self.plan(result.request.as_ref()?).ok()?.tokens()));
+        self.lengths = results.iter().filter_map(length).collect();
+        let Work { chosen, batches, extra_padding } = self.work_for(name, results).ok()?;
+        let (_, plan) = chosen.iter().find(|(index, _)| results[*index].id == case)?;
+        let own = plan.sequences.iter().min_by_key(|sequence| sequence.ids.len())?;
+        batches
+            .into_iter()
+            .find_map(|batch| batch.iter().position(|it| it == own).map(|place| (batch, place, extra_padding)))
+    }
+
     /// The cheapest cases that have different lengths, or the same length if the graph cannot be padded.
     fn shortest(&self, mut by_length: Vec<(usize, usize)>, takes_all: bool) -> Vec<(usize, usize)> {
         if self.batching.mixes_lengths {

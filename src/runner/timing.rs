@@ -28,7 +28,7 @@ pub struct Timing {
 impl Timing {
     /// Measures in a new worker, after one untimed warm-up pass.
     pub fn measure(options: &LocalOptions, model: &Model, cases: &[Case], timeout: Duration) -> Result<Self> {
-        let mut local = Local::load(options, model, timeout)?;
+        let mut local = Local::load(options, model, None, timeout)?;
         let mut pass = || -> Result<f64> {
             local.answer(cases, &mut Vec::new(), &Progress::hidden())?;
             Ok(std::mem::take(&mut local.observed.latency_ms.compute))

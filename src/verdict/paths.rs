@@ -3,9 +3,9 @@
 use serde::Serialize;
 
 use super::budget::Budget;
-use super::case::{CaseVerdict, QuestionVerdict, Rules};
+use super::case::{CaseVerdict, Rules};
 use super::thresholds::QuestionRef;
-use crate::run::{Caveat, CaveatKind, PathName, PathResult, PathRun, Run};
+use crate::run::{Caveat, CaveatKind, FirstFailure, PathName, PathResult, PathRun, Run};
 use crate::task::Task;
 use crate::util::scientific;
 
@@ -18,16 +18,24 @@ pub struct PathVerdict {
     pub cases: usize,
     pub questions: usize,
     pub max_abs_dp: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_failure: Option<FirstFailure>,
 }
 
 impl PathVerdict {
     pub fn unjudged(path: &PathRun) -> Self {
-        Self { path: path.clone(), passed: None, cases: 0, questions: 0, max_abs_dp: 0.0 }
+        Self { path: path.clone(), passed: None, cases: 0, questions: 0, max_abs_dp: 0.0, first_failure: None }
     }
 
-    fn of<'a>(path: PathRun, passed: bool, cases: usize, questions: impl Iterator<Item = &'a QuestionVerdict>) -> Self {
-        let (questions, max_abs_dp) = questions.fold((0, 0.0), |(count, most), it| (count + 1, it.dp.max(most)));
-        Self { path, passed: (cases > 0).then_some(passed), cases, questions, max_abs_dp }
+    fn of(path: PathRun, cases: &[&CaseVerdict]) -> Self {
+        let questions = || cases.iter().flat_map(|case| case.questions.values());
+        let first_failure = cases.iter().find(|case| !case.ok).map(|case| FirstFailure {
+            case: case.id.clone(),
+            answer: case.failing().next().map(|(id, _)| id.clone()).unwrap_or_default(),
+        });
+        let (passed, max_abs_dp) =
+            ((!cases.is_empty()).then_some(first_failure.is_none()), questions().map(|it| it.dp).fold(0.0, f64::max));
+        Self { path, passed, cases: cases.len(), questions: questions().count(), max_abs_dp, first_failure }
     }
 
     pub fn caveat(&self) -> Option<Caveat> {
@@ -43,12 +51,7 @@ pub fn judge_paths(judged: &mut [CaseVerdict], run: &Run, reference: &Run, rules
     let of_own_answers = |name, is_long: bool| {
         let cases = Vec::from_iter(judged.iter().filter(|case| expected[case.id.as_str()].is_long() == is_long));
         let cases = Vec::from_iter(cases.into_iter().filter(|case| !is_long || !case.ok || !case.questions.is_empty()));
-        PathVerdict::of(
-            PathRun::named(name),
-            cases.iter().all(|case| case.ok),
-            cases.len(),
-            cases.iter().flat_map(|case| case.questions.values()),
-        )
+        PathVerdict::of(PathRun::named(name), &cases)
     };
     let (single, long) = (of_own_answers(PathName::Single, false), of_own_answers(PathName::LongContext, true));
     let others = run
@@ -65,7 +68,7 @@ fn judge_path(path: &PathRun, judged: &mut [CaseVerdict], run: &Run, reference: 
     for case in judged.iter_mut().filter(|case| !case.questions.is_empty()) {
         let (expected, alone) = (expected[case.id.as_str()], observed[case.id.as_str()]);
         let Some(PathResult { answers, fault, .. }) = alone.paths.get(&path.name) else { continue };
-        let mut on_path = CaseVerdict { reason: fault.clone(), ..CaseVerdict::default() };
+        let mut on_path = CaseVerdict { id: case.id.clone(), reason: fault.clone(), ..CaseVerdict::default() };
         for (id, answer) in answers.iter().filter(|(id, _)| case.questions.contains_key(*id)) {
             // What a budget already covers is not counted again, but what the path adds to it is.
             let base = if case.questions[id].within_budget { &alone.answers[id] } else { &expected.answers[id] };
@@ -84,9 +87,7 @@ fn judge_path(path: &PathRun, judged: &mut [CaseVerdict], run: &Run, reference: 
             (case.ok, case.reason) = (false, Some(describe(path, on_path, run.task)));
         }
     }
-    let (passed, questions) =
-        (ran.iter().all(|(.., on_path)| on_path.ok), ran.iter().flat_map(|(.., it)| it.questions.values()));
-    PathVerdict::of(path.clone(), passed, ran.len(), questions)
+    PathVerdict::of(path.clone(), &Vec::from_iter(ran.iter().map(|(.., on_path)| on_path)))
 }
 
 fn describe(path: &PathRun, on_path: &CaseVerdict, task: Task) -> String {

@@ -144,10 +144,18 @@ impl Context {
         Ok(ids.split_off(prompt))
     }
 
-    pub fn trace(&mut self, seq: &Sequence, nodes: Range<usize>, meter: &Meter) -> Result<Trace> {
+    pub fn trace(&mut self, seqs: &[&Sequence], nodes: Range<usize>, meter: &Meter) -> Result<Trace> {
+        let (ids, last) = (&seqs[0].ids, seqs[0].ids.len() - 1);
+        let step = seqs[0].first_step().map(|_| Sequence::new(ids.clone(), Read::Top { first: last, stepwise: false }));
+        if step.is_some() {
+            self.run_fresh(&[&Sequence::new(ids[..last].to_vec(), seqs[0].read.clone())], meter)?;
+        }
         // SAFETY: no decode is running during either access.
         unsafe { (*self.watch).tracer = Some(Tracer::new(nodes)) };
-        self.run_fresh(&[seq], meter)?;
+        match step {
+            Some(step) => self.decode(&[&step], last, meter)?,
+            None => self.run_fresh(seqs, meter)?,
+        };
         Ok(unsafe { (*self.watch).tracer.take() }.map(Tracer::finish).unwrap_or_default())
     }
 

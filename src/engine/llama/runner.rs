@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 
 use super::context::{CACHE_STEP, Context, ContextShape, SLICE};
 use super::jobs::{Job, Step, divide};
@@ -15,7 +15,7 @@ use crate::engine::backend::{Progress, Runner};
 use crate::engine::lanes;
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::{Evidence, Logits};
-use crate::engine::trace::Trace;
+use crate::engine::trace::{Trace, TracedPass};
 use crate::run::{Execution, Placement, PrefixSharing};
 use crate::settings::{FlashAttention, Reading};
 use crate::task::{Read, Sequence, Text};
@@ -200,12 +200,16 @@ impl Runner for LlamaRunner<'_> {
         Ok(ids.iter().map(|&id| self.model.vocabulary().piece(id)).collect())
     }
 
-    fn trace(&mut self, pass: &[Sequence], nodes: Range<usize>, progress: Progress) -> Result<Trace> {
-        let [seq] = pass else { anyhow::bail!("llama.cpp traces one sequence at a time") };
-
+    fn trace(&mut self, pass: &TracedPass, nodes: Range<usize>, progress: Progress) -> Result<Trace> {
+        let seqs = Vec::from_iter(&pass.sequences);
+        let lengths = || seqs.iter().map(|seq| seq.ids.len());
+        let shape = self.shape(lengths().max().context("there is nothing to trace")?, self.batch_rows.max(seqs.len()));
         self.contexts.clear();
-        let mut context = Context::new(self.llama, &self.model, &seq.read, self.shape(seq.ids.len(), self.batch_rows))?;
-        context.trace(seq, nodes, &Meter::new(seq.ids.len(), progress))
+        Context::new(self.llama, &self.model, &seqs[0].read, shape)?.trace(
+            &seqs,
+            nodes,
+            &Meter::new(lengths().sum(), progress),
+        )
     }
 
     fn evidence(&self) -> Evidence {

@@ -29,12 +29,23 @@ impl<'a> Decoder<'a> {
         Self { prompt, step, cache: HashMap::new(), cached: 0 }
     }
 
+    /// The inputs of the next pass. They take the cache with them.
+    pub fn inputs(&mut self, ids: &[u32]) -> Result<Vec<(&'a str, DynValue)>> {
+        let (_, file) = if self.cached == 0 { self.prompt } else { self.step };
+        tensors::inputs_after(file, Sequence::new(ids.to_vec(), Read::EVERY_TOP), self.cached, &mut self.cache)
+    }
+
+    /// Runs the tokens before `first` as the prompt, and the rest one at a time. Returns the top-k after each of those.
+    pub fn decode(&mut self, ids: &[u32], first: usize, meter: &Meter) -> Result<Vec<f32>> {
+        self.feed(&ids[..first], meter)?;
+        Ok(ids[first..].chunks(1).map(|token| self.feed(token, meter)).collect::<Result<Vec<_>>>()?.concat())
+    }
+
     /// Runs the next tokens in one pass, and returns the top-k after the last of them.
     pub fn feed(&mut self, ids: &[u32], meter: &Meter) -> Result<Vec<f32>> {
         let (session, file) = if self.cached == 0 { self.prompt } else { self.step };
         let Signature { output, cache: ports, .. } = &file.signature;
-        let inputs =
-            tensors::inputs_after(file, Sequence::new(ids.to_vec(), Read::EVERY_TOP), self.cached, &mut self.cache)?;
+        let inputs = self.inputs(ids)?;
         let names =
             Vec::from_iter([&output.name].into_iter().chain(ports.iter().map(|(name, _)| name)).map(String::as_str));
         let mut outputs = meter.compute(ids.len(), || session::run(session, &inputs, &names))?;

@@ -18,7 +18,7 @@ use crate::engine::backend::{Progress, Runner};
 use crate::engine::lanes;
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::{Evidence, Logits, OnnxFile, to_bits};
-use crate::engine::trace::Trace;
+use crate::engine::trace::{Trace, TracedPass};
 use crate::model::weights::{Axis, Feed};
 use crate::run::{Execution, Placement, Sighting, provider_device};
 use crate::settings::{Device, TENSORRT};
@@ -220,12 +220,7 @@ impl<'a> OnnxRunner<'a> {
             let prompt = (&open.session, &self.file);
             let step = second.as_ref().map_or(prompt, |(session, file)| (session, *file));
             let first = seq.first_step().context("a path mixes decoding with whole sequences")?;
-            let mut decoder = Decoder::new(prompt, step);
-            decoder.feed(&seq.ids[..first], &meter)?;
-            let tops =
-                seq.ids[first..].chunks(1).map(|token| decoder.feed(token, &meter)).collect::<Result<Vec<_>>>()?;
-            drop(decoder);
-            bits.push(vec![to_bits(tops.concat())]);
+            bits.push(vec![to_bits(Decoder::new(prompt, step).decode(&seq.ids, first, &meter)?)]);
             // Every later sequence takes the same branches, and a profile has a limited size.
             if std::mem::take(&mut open.profiling) {
                 sightings.extend(session::sightings(&mut open.session, &self.file.roles)?);
@@ -319,9 +314,9 @@ impl Runner for OnnxRunner<'_> {
         Ok(drafted)
     }
 
-    fn trace(&mut self, pass: &[Sequence], nodes: Range<usize>, _: Progress) -> Result<Trace> {
-        self.open = None;
-        let shape = self.padded_shape(pass, None);
+    fn trace(&mut self, pass: &TracedPass, nodes: Range<usize>, _: Progress) -> Result<Trace> {
+        (self.open, self.extra_padding) = (None, pass.extra_padding);
+        let shape = self.padded_shape(&pass.sequences, None);
         tracing::trace(self.onnx, &self.file, pass, shape, nodes, &mut self.traced_tensor_bytes)
     }
 

@@ -118,17 +118,23 @@ pub fn floats(output: &DynValue) -> ort::Result<Cow<'_, [f32]>> {
     }))
 }
 
+pub fn is_integral(output: &DynValue) -> bool {
+    matches!(
+        output.dtype().tensor_type(),
+        Some(TensorElementType::Int64 | TensorElementType::Int32 | TensorElementType::Bool)
+    )
+}
+
 pub fn split_output(
     output: &DynValue,
     pass: &[Sequence],
     (tokens, options): Shape,
     padding: Padding,
 ) -> Result<Vec<Vec<f32>>> {
-    let is_integral = matches!(
-        output.dtype().tensor_type(),
-        Some(TensorElementType::Int64 | TensorElementType::Int32 | TensorElementType::Bool)
+    ensure!(
+        !is_integral(output),
+        Failure::invalid("the graph's output is not a float tensor", "export it with its logits")
     );
-    ensure!(!is_integral, Failure::invalid("the graph's output is not a float tensor", "export it with its logits"));
     let (values, dimensions): (_, &[i64]) = (floats(output)?, output.shape());
     let (batch, lengths) = (pass.len(), dimensions.iter().map(|&length| length as usize).collect::<Vec<_>>());
     let (fits, wanted) = match pass[0].read {

@@ -4,15 +4,17 @@ use std::fs;
 use std::ops::Range;
 
 use anyhow::Context;
+use ort::value::DynValue;
 use prost::Message;
 
+use super::decode::Decoder;
 use super::session::Onnx;
 use super::tensors::Shape;
 use super::{session, tensors};
+use crate::engine::lanes::Meter;
 use crate::engine::protocol::OnnxFile;
-use crate::engine::trace::{Sketch, Trace};
+use crate::engine::trace::{Focus, Sketch, Trace, TracedPass};
 use crate::model::weights::{onnx_nodes, onnx_proto as proto};
-use crate::task::Sequence;
 
 /// The runtime frees no output until the pass ends, so a session exposes tensors of about this many bytes.
 const EXPOSED_BYTES: usize = 128 << 20;
@@ -22,13 +24,15 @@ const HEADS: usize = 16;
 /// `bytes_per_tensor` is the largest mean tensor size that any session has had so far. This call updates it.
 pub fn trace(
     onnx: &Onnx,
-    file: &OnnxFile,
-    pass: &[Sequence],
+    model: &OnnxFile,
+    pass: &TracedPass,
     shape: Shape,
     wanted: Range<usize>,
     bytes_per_tensor: &mut Option<usize>,
 ) -> anyhow::Result<Trace> {
-    let inputs = tensors::inputs(file, pass, shape)?;
+    let (seq, first_step) = (&pass.sequences[0], pass.sequences[0].first_step());
+    let second_graph = model.with_past.as_deref().filter(|_| first_step.is_some());
+    let file = second_graph.unwrap_or(model);
     let mut bytes = fs::read(&file.path)?;
     let graph = proto::File::decode(bytes.as_slice())?.graph.context("the file contains no graph")?;
     let all = onnx_nodes(&graph);
@@ -44,18 +48,80 @@ pub fn trace(
         .encode(&mut bytes)?;
     let session = onnx.open(file, onnx.builder(onnx.setup.threads)?, Some(bytes))?;
 
+    let prompt = second_graph.map(|_| onnx.open(model, onnx.builder(onnx.setup.threads)?, None)).transpose()?;
+    let inputs = match first_step {
+        None => tensors::inputs(file, &pass.sequences, shape)?,
+        Some(first) => {
+            let (earlier, last) = seq.ids.split_at(seq.ids.len() - 1);
+            let mut decoder = Decoder::new((prompt.as_ref().unwrap_or(&session), model), (&session, file));
+            decoder.decode(earlier, first, &Meter::new(earlier.len(), &|_, _| ()))?;
+            decoder.inputs(last)?
+        }
+    };
+    let window = pass.focus.as_ref().map(|focus| Window::of(file, pass, focus, shape.0));
+
     let output = file.signature.output.name.as_str();
     let mut names: indexmap::IndexSet<&str> = nodes.iter().map(|node| node.key.as_str()).collect();
     let output_index = names.insert_full(output).0;
     let (mut sketches, mut held) = (Vec::new(), 0);
-    for value in session::run(&session, &inputs, &Vec::from_iter(names))? {
-        let (values, mut sketch) = (tensors::floats(&value).unwrap_or_default(), Sketch::default());
+    for (index, value) in session::run(&session, &inputs, &Vec::from_iter(names))?.iter().enumerate() {
+        let (values, mut sketch) = (tensors::floats(value).unwrap_or_default(), Sketch::default());
         held += size_of_val(&values[..]);
-        sketch.add(values.iter().copied());
+        match &window {
+            None => sketch.add(values.iter().copied()),
+            Some(window) if index == output_index || window.can_compare(value) => {
+                let shape = Vec::from_iter(value.shape().iter().map(|&length| length as usize));
+                sketch.add(
+                    values.iter().enumerate().filter(|(index, _)| window.holds(&shape, *index)).map(|(_, &it)| it),
+                );
+            }
+            Some(_) => {}
+        }
         sketches.push(sketch);
     }
     if !nodes.is_empty() {
         *bytes_per_tensor = (*bytes_per_tensor).max(Some(held / sketches.len()));
     }
     Ok(Trace { output: sketches[output_index].clone(), nodes: nodes.into_iter().zip(sketches).collect(), total })
+}
+
+/// One sequence's tokens within a padded batch. A tensor's axes are recognized by their lengths. Where that is wrong,
+/// the two passes keep different numbers of values, and the tensor is not compared.
+struct Window {
+    batch: usize,
+    sequence: usize,
+    length: usize,
+    tokens: Range<usize>,
+    is_step: bool,
+}
+
+impl Window {
+    fn of(file: &OnnxFile, pass: &TracedPass, Focus { sequence, tokens }: &Focus, length: usize) -> Self {
+        let (batch, seq) = (pass.sequences.len(), &pass.sequences[*sequence]);
+        let start = file.padding.for_batch_of(batch).span(seq.ids.len(), length).start;
+        Self {
+            batch,
+            sequence: *sequence,
+            length,
+            tokens: start + tokens.start..start + tokens.end,
+            is_step: seq.first_step().is_some(),
+        }
+    }
+
+    /// Shapes and other integers differ between the passes in a healthy graph too.
+    fn can_compare(&self, value: &DynValue) -> bool {
+        !tensors::is_integral(value) && (self.is_step || value.shape().contains(&(self.length as i64)))
+    }
+
+    fn holds(&self, shape: &[usize], mut index: usize) -> bool {
+        shape.iter().enumerate().rev().all(|(axis, &length)| {
+            let place = index % length;
+            index /= length;
+            if axis == 0 && length == self.batch {
+                place == self.sequence
+            } else {
+                length != self.length || self.tokens.contains(&place)
+            }
+        })
+    }
 }
