@@ -179,8 +179,8 @@ class Transformer:
         ends = {self.tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])}
         tokens, cache = list(prompt), None
         for _ in range(count):
-            past = {} if cache is None else {"past_key_values": cache}
-            output = self.model(self.batch_of(tokens[-1:] if past else tokens), use_cache=True, **past)
+            new = self.batch_of(tokens if cache is None else tokens[-1:])
+            output = self.model(new, use_cache=True, past_key_values=cache)
             cache, token = output.get("past_key_values"), int(output.logits[0, -1].argmax())
             if token in ends:
                 break

@@ -11,7 +11,7 @@ use crate::model::{Model, StoredModel};
 use crate::run::{CaseResult, PathName, Run, RunContext, TargetKind};
 use crate::runner::worker::with_vocabulary;
 use crate::runner::{Depth, LocalOptions, Target};
-use crate::settings::Engine;
+use crate::settings::{Engine, Key};
 use crate::task::{Case, Neighbours};
 use crate::util::{Failure, Outcome, Result, Table, count};
 use crate::verdict::{Policy, judge_placement};
@@ -161,7 +161,8 @@ pub fn long_case(stored: &StoredModel, model: Option<&Model>, target: &Target) -
         .then(|| options.load_vocabulary(model, target.timeout).map(Mutex::new))
         .transpose()?;
     // A server needs room for one more token than it is sent.
-    let room = LONG_TOKENS.min(model.max_length() - CONTINUATION - 1);
+    let stated = target.local().and_then(|options| options.assignments.get(Key::Context.name())?.parse().ok());
+    let room = LONG_TOKENS.min(model.max_length().min(stated.unwrap_or(usize::MAX)).saturating_sub(CONTINUATION + 1));
     let fits = |&entries: &usize| {
         let request = long_prompt(entries).request;
         with_vocabulary(model, worker.as_ref(), |it| {

@@ -101,9 +101,9 @@ impl CaseResult {
             .unwrap_or(0)
     }
 
-    /// Whether only the end of the text is scored, as for the long prompt.
+    /// Whether the case belongs to the long-context path: it has that tag, and only its end is scored.
     pub fn is_long(&self) -> bool {
-        self.first_position() > 0
+        self.first_position() > 0 && self.tags.contains(&PathName::LongContext.to_string())
     }
 
     /// The same positions, with no answers.

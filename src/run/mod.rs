@@ -354,7 +354,7 @@ impl Run {
     /// The oldest format that can represent the run, unless it is redacted.
     fn plain_format(&self) -> u32 {
         let is_new = |answer: &Answer| answer.is_generated || matches!(answer.values, Values::Numbers(_));
-        if self.answers().any(is_new) || self.results.iter().any(CaseResult::is_long) {
+        if self.answers().any(is_new) || self.results.iter().any(|result| result.first_position() > 0) {
             3
         } else {
             self.task.definition().format_version

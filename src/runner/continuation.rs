@@ -80,12 +80,16 @@ impl Local<'_> {
             let tokens = self.plan(request).ok()?.sequences.iter().map(|sequence| sequence.ids.len()).max()?;
             Some(tokens + self.tokens_to_generate(request, tokens))
         };
-        let longest = cases.iter().filter_map(length).max().unwrap_or(1);
+        let skipped = self.skipped_long_cases();
+        let longest = cases.iter().filter(|case| !skipped.contains_key(&case.id)).filter_map(length).max().unwrap_or(1);
         let recorded = self.reference.map(|run| run.runtime.setting(Key::Context).filter(|&it: &usize| it >= longest));
         let tokens = match (stated, recorded) {
             (Some(tokens), _) if tokens < longest => {
                 let message = format!("--set context={tokens} is too small for a request of {longest} tokens");
-                return Err(Failure::usage(message, "raise it, or lower --max-length"));
+                return Err(Failure::usage(
+                    message,
+                    "raise it, lower --max-length, or leave out the long prompt with --skip-path long-context",
+                ));
             }
             (Some(tokens), _) | (None, Some(Some(tokens))) => tokens,
             // A reference that does not say was made with no more than its requests need.

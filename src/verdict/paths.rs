@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::budget::Budget;
 use super::case::{CaseVerdict, Rules};
 use super::thresholds::QuestionRef;
-use crate::run::{Caveat, CaveatKind, FirstFailure, PathName, PathResult, PathRun, Run};
+use crate::run::{CaseResult, Caveat, CaveatKind, FirstFailure, PathName, PathResult, PathRun, Run};
 use crate::task::Task;
 use crate::util::scientific;
 
@@ -47,7 +47,10 @@ impl PathVerdict {
 /// Lists the single path first. A case that passed it fails if it is wrong on another.
 pub fn judge_paths(judged: &mut [CaseVerdict], run: &Run, reference: &Run, rules: &Rules) -> Vec<PathVerdict> {
     let expected = reference.by_id();
-    // The long prompt runs with the other cases, and is judged as they are.
+    for case in judged.iter_mut().filter(|case| expected[case.id.as_str()].is_long()) {
+        hold_to_own_budget(case, expected[case.id.as_str()], rules);
+    }
+    // The long prompt runs with the other cases.
     let of_own_answers = |name, is_long: bool| {
         let cases = Vec::from_iter(judged.iter().filter(|case| expected[case.id.as_str()].is_long() == is_long));
         let cases = Vec::from_iter(cases.into_iter().filter(|case| !is_long || !case.ok || !case.questions.is_empty()));
@@ -102,4 +105,16 @@ fn describe(path: &PathRun, on_path: &CaseVerdict, task: Task) -> String {
     });
     let padded = if path.execution.is_some_and(|it| it.padded) { " (in a padded batch)" } else { "" };
     format!("in the {} path{padded}, {}", path.name, on_path.reason.clone().or(first).unwrap_or_default())
+}
+
+/// A long prompt has so few scored positions that the whole run's budget could cover them all.
+fn hold_to_own_budget(case: &mut CaseVerdict, expected: &CaseResult, rules: &Rules) {
+    let mut own = case.clone();
+    own.questions.values_mut().for_each(|question| question.ok &= !question.within_budget);
+    let mut budget = Budget::for_sample(rules.policy, own.questions.len());
+    budget.spend(expected, &own);
+    if budget.is_spent() {
+        budget.cover(&mut own);
+        *case = own;
+    }
 }

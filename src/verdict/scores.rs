@@ -91,10 +91,17 @@ impl Scores {
         }
     }
 
-    /// The paths that fail, if the single path does not.
+    /// The paths that fail, if the single path does not. A long prompt that is wrong is not blamed on decoding it.
     pub fn failing_paths(&self) -> Vec<PathName> {
-        let failing = Vec::from_iter(self.paths.iter().filter(|it| it.passed == Some(false)).map(|it| it.path.name));
-        if failing.contains(&PathName::Single) { Vec::new() } else { failing }
+        let failing = || self.paths.iter().filter_map(|it| Some((it.path.name, &it.first_failure.as_ref()?.case)));
+        if failing().any(|(name, _)| name == PathName::Single) {
+            return Vec::new();
+        }
+        let long = failing().find(|(name, _)| *name == PathName::LongContext);
+        failing()
+            .filter(|&(name, case)| long.is_none_or(|long| name == long.0 || case != long.1))
+            .map(|(name, _)| name)
+            .collect()
     }
 
     pub fn questions(&self) -> impl Iterator<Item = &QuestionVerdict> {

@@ -6,6 +6,7 @@ mod budgets;
 mod causes;
 mod caveats;
 mod commands;
+mod continuations;
 mod diff;
 mod docs;
 mod every_flag;

@@ -6,10 +6,10 @@ use crate::model_servers::*;
 use crate::small_models::*;
 use crate::support::*;
 
-const FLOAT32: [&str; 4] = ["--precision", "float32", "--tolerance", "1e-4"];
+pub const FLOAT32: [&str; 4] = ["--precision", "float32", "--tolerance", "1e-4"];
 
 /// Each path's name, and whether it passed.
-fn outcomes(report: &Value) -> Value {
+pub fn outcomes(report: &Value) -> Value {
     report["paths"].as_array().unwrap().iter().map(|it| (it["name"].as_str().unwrap(), it["passed"].clone())).collect()
 }
 
@@ -46,7 +46,7 @@ fn other_architectures_agree_with_their_own_single_pass() {
     for kind in ["mamba", "experts", "sliding-window"] {
         let report = gate!("check", changed_gguf(kind), "--against-float32", "--invariance").args(&FLOAT32).report(0);
         assert_eq!(outcomes(&report), decoder(true, true, true), "{kind}");
-        assert_eq!(report["paths"][2]["cases"], 17, "{kind}: every text of two tokens or more");
+        assert_eq!(report["paths"][2]["cases"], 20, "{kind}: every text of two tokens or more");
     }
 }
 
@@ -169,7 +169,8 @@ fn a_server_that_is_started_as_serve_with_says_passes() {
     }
     assert!(flags_by_context[0].contains("--ctx-size 8192") && flags_by_context[1].contains("--ctx-size 2048"));
     // The two contexts really have different answers.
-    gate!("check", gguf, "--reference", work.join("auto.json"), "--set", "context=2048").exits(1);
+    gate!("check", gguf, "--reference", work.join("auto.json"), "--set", "context=2048", "--skip-path", "long-context")
+        .exits(1);
     gate!("check", gguf, "--reference", work.join("auto.json"), "--set", "context=16").exits(2).says("too small");
 }
 
@@ -185,4 +186,52 @@ fn a_server_that_is_started_as_serve_with_says_takes_a_text_past_its_usual_batch
     llama_server(&gguf, &Vec::from_iter(flags.chain(["--embeddings", "--pooling", "mean", "-c", "4096"])))
         .check(&recorded)
         .exits(0);
+}
+
+#[test]
+fn a_float32_reference_does_not_use_the_kernel_for_blocks_of_weights() {
+    for kind in ["int4-blocks", "int8-blocks"] {
+        let report =
+            gate!("check", changed_folder(kind, "classify"), "--against-float32", "--tolerance", "1e-5").report(0);
+        assert!(number(&report["max_abs_dp"]) > 0.0, "{kind}: two different computations agree");
+    }
+    let (large, faulty) = (changed_folder("int4-blocks-of-512", "classify"), install_runtime("1.26.0"));
+    let recorded = large.save("reference.json", 0, gate!("record", large, "--ort-lib", faulty));
+    let against = || gate!("check", large, "--reference", recorded);
+    against().arg("--ort-lib").arg(&faulty).exits(1);
+    against().args(&FLOAT32).exits(0);
+}
+
+#[test]
+fn layers_traces_the_decode_step_or_the_padded_batch_that_failed() {
+    let trace = |folder: &Folder, name| {
+        gate!("explain", folder, "--reference", reference(name), "--layers").report(1)["layers"].take()
+    };
+    for folder in [changed_folder("lost-cache-layer", "next-token"), two_graphs(Some("lost-cache-layer"))] {
+        let layers = trace(&folder, "next-token");
+        assert_eq!((&layers["path"], &layers["first"]["layer"]), (&json!("decode"), &json!(1)), "{}", layers["first"]);
+        assert!(layers["position"].is_u64() && layers["first"]["name"].as_str().unwrap().contains("self_attn"));
+    }
+    for name in ["classify", "next-token"] {
+        let layers = trace(&changed_folder("ignores-mask", name), name);
+        assert_eq!((&layers["path"], &layers["first"]["layer"]), (&json!("batch"), &json!(0)), "{}", layers["first"]);
+    }
+}
+
+#[test]
+fn layers_traces_the_paths_of_a_gguf() {
+    // Nothing but rounding tells its paths apart, so only a tolerance of 0 fails them.
+    let (gguf, work) = (model("next-token.gguf"), Folder::new());
+    let recorded = work.save("reference.json", 0, gate!("record", gguf, "--precision", "fast"));
+    for (skipped, traced) in [("batch", "decode"), ("decode", "batch")] {
+        let explain =
+            gate!("explain", gguf, "--reference", recorded, "--layers", "--tolerance", "0", "--skip-path", skipped);
+        let layers = explain.report(1)["layers"].take();
+        assert_eq!(layers["path"], traced);
+        assert!(
+            layers["nodes"].as_array().unwrap().len() > 20 && number(&layers["output_error"]) > 0.0,
+            "{}",
+            layers["problem"]
+        );
+    }
 }

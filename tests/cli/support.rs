@@ -35,11 +35,13 @@ pub fn tool(name: &str) -> Command {
 
 /// ONNX Runtime 1.23.2, whose optimizer has bugs that later versions fixed.
 pub fn older_runtime() -> &'static Path {
-    static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
-        let install = gate!("runtime", "install", "--version", "1.23.2");
-        install.env("XDG_DATA_HOME", env!("CARGO_TARGET_TMPDIR")).exits(0).stdout.trim().into()
-    });
+    static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| install_runtime("1.23.2"));
     &LIBRARY
+}
+
+pub fn install_runtime(version: &str) -> PathBuf {
+    let install = gate!("runtime", "install", "--version", version);
+    install.env("XDG_DATA_HOME", env!("CARGO_TARGET_TMPDIR")).exits(0).stdout.trim().into()
 }
 
 pub fn succeed(command: &mut Command) -> String {

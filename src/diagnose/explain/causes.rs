@@ -100,7 +100,8 @@ pub fn identify(
     });
     let noise = evidence.again.as_ref().and_then(|again| noise(gate, first, again));
     let experimented = evidence.again.is_some() && input.is_none() && noise.is_none();
-    let unexplained = experimented && !evidence.passes_at_float32();
+    let path = path(first).filter(|_| input.is_none());
+    let unexplained = experimented && path.is_none() && !evidence.passes_at_float32();
     let remainder = unexplained.then(|| remainder::cause(gate, tempered, evidence));
     // If a setting passes where float32 fails, it has only matched the reference's own rounding.
     let matched = evidence.fixed.is_some() || evidence.passes_on_cpu();
@@ -112,7 +113,8 @@ pub fn identify(
     let arithmetic = arithmetic::cause(gate, first.run(), evidence, kernels.unwrap_or(0.0));
     let calibration = calibration(&evidence.fits, float32.is_some());
     // List the causes that no setting can fix first.
-    let mut causes: Vec<Cause> = [input, noise, calibration, remainder, arithmetic].into_iter().flatten().collect();
+    let mut causes: Vec<Cause> =
+        [input, noise, path, calibration, remainder, arithmetic].into_iter().flatten().collect();
     if causes.is_empty() {
         causes.push(remainder::cause(gate, first, evidence));
     }
@@ -148,10 +150,11 @@ fn has_the_same_tokens(gate: &Gate, first: &JudgedRun) -> bool {
 }
 
 /// The same tokens and weights pass alone, so the fault is in what only that path does.
-pub fn path(first: &JudgedRun) -> Option<Cause> {
+fn path(first: &JudgedRun) -> Option<Cause> {
     let scores = &first.verdict().scores;
     let name = *scores.failing_paths().first()?;
-    let case = scores.judged.iter().find(|case| !case.ok)?;
+    let failure = scores.paths.iter().find(|it| it.path.name == name)?.first_failure.as_ref()?;
+    let case = scores.judged.iter().find(|case| case.id == failure.case)?;
     let long = || Some(format!("in the {name} path, from position {}", case.failing().next()?.0));
     let evidence =
         format!("short requests pass alone, but case '{}' fails {}", case.id, case.reason.clone().or_else(long)?);

@@ -27,8 +27,7 @@ pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>) -> Expl
     let input = server::truncation(first)
         .or_else(|| causes::pooling(gate, first))
         .or_else(|| causes::input(gate, first))
-        .or_else(|| tokenizer::compare_with_gguf(gate, first))
-        .or_else(|| causes::path(first));
+        .or_else(|| tokenizer::compare_with_gguf(gate, first));
     let local = gate.target.local().zip(gate.model).zip(first.run().runtime.device());
     let plan = local.map(|((options, model), device)| trials::plan(options, model, &device, &gate.reference.run));
     let experiments = plan.as_ref().map_or(1, |plan| plan.changes.len() + 2);

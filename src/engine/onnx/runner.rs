@@ -291,7 +291,8 @@ impl Runner for OnnxRunner<'_> {
             // A graph with branches is profiled anew. Any other runs the nodes that were seen before.
             let earlier = std::mem::take(&mut self.sightings);
             let (bits, compute_ms) = self.run_all(&passes, progress)?;
-            let seen = std::mem::replace(&mut self.sightings, earlier);
+            let seen = std::mem::take(&mut self.sightings);
+            self.sightings = if earlier.is_empty() { seen.clone() } else { earlier };
             (bits, compute_ms, if seen.is_empty() { self.sightings.clone() } else { seen })
         };
         let (bits, others) = bits.into_iter().map(|mut outputs| (outputs.remove(0), outputs)).unzip();

@@ -66,7 +66,7 @@ impl<'a> Ollama<'a> {
         let token_texts = self.token_texts.as_ref().expect("`start` builds it for this task");
         let expected = self.hints.expected(case);
         // The reference has only the last tokens of a long prompt, and this server cannot tell us the others.
-        if let Some(long) = expected.filter(|result| result.is_long()) {
+        if let Some(long) = expected.filter(|result| result.first_position() > 0) {
             return Ok(Reply::Answers(long.unasked()).into());
         }
         let (ids, generated) = (token_texts.tokens(case, expected)?, self.hints.continuation(case).len());

@@ -40,6 +40,24 @@ def add_sliding_window(file: GgufFile) -> None:
     rename(file, "olmo2")
 
 
+@gguf_fault("long-context")
+def lengthen_context(file: GgufFile) -> None:
+    """Takes 8,192 tokens."""
+    file.set_count(f"{file.architecture}.context_length", 8192)
+
+
+@gguf_fault("window-4096")
+def widen_window(file: GgufFile) -> None:
+    """Has a sliding window of 4,096 tokens, if its architecture has one."""
+    file.set_count(f"{file.architecture}.attention.sliding_window", 4096)
+
+
+@gguf_fault("window-8192")
+def remove_window(file: GgufFile) -> None:
+    """Has a sliding window that is wider than the long prompt."""
+    file.set_count(f"{file.architecture}.attention.sliding_window", 8192)
+
+
 @gguf_fault("mamba", seeded=True)
 def make_recurrent(file: GgufFile, random: np.random.Generator) -> None:
     """Becomes a Mamba with random layers, which has a state and no KV cache."""

@@ -1,4 +1,4 @@
-"""Changes to a decoder's graph that show only while it decodes, and its exports' other forms."""
+"""Changes to a decoder's graph that only one execution path shows, and its exports' other forms."""
 
 import numpy as np
 import onnx
@@ -53,6 +53,22 @@ def restart_positions(file: OnnxFile) -> None:
         helper.make_node("Shape", ["input_ids"], ["counted_shape"]),
         helper.make_node("Expand", ["count_by", "counted_shape"], ["counted"]),
         helper.make_node("CumSum", ["counted", "counted_axis"], ["position_ids"], exclusive=1),
+    )
+
+
+@onnx_fault("window-1024")
+def forget_past_1024(file: OnnxFile) -> None:
+    """Attends only to the last 1,024 tokens of a sequence."""
+    graph = file.graph
+    rename_uses(graph, "attention_mask", "windowed")
+    add_constant(graph, "window_axis", 1)
+    add_constant(graph, "window", 1024)
+    prepend(
+        graph,
+        helper.make_node("CumSum", ["attention_mask", "window_axis"], ["age"], reverse=1),
+        helper.make_node("LessOrEqual", ["age", "window"], ["is_recent"]),
+        helper.make_node("Cast", ["is_recent"], ["recent"], to=TensorProto.INT64),
+        helper.make_node("Mul", ["attention_mask", "recent"], ["windowed"]),
     )
 
 

@@ -8,7 +8,6 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from devtools.faults.errors import FaultError
 from devtools.faults.onnx_file import OnnxFile, assign, linear_weights, rename_uses
 from devtools.faults.registry import onnx_fault
 
@@ -44,26 +43,52 @@ def store_rounded(file: OnnxFile) -> None:
         assign(tensor, integers.astype(np.float32) * scales)
 
 
-def store_in_blocks(file: OnnxFile, accuracy_level: int) -> None:
+def pack_nibbles(values: NDArray[np.float32]) -> NDArray[np.uint8]:
+    """Two values in each byte along the last axis, the first in the low bits."""
+    padding = [(0, 0)] * (values.ndim - 1) + [(0, values.shape[-1] % 2)]
+    even = np.pad(values, padding).astype(np.uint8)
+    return (even[..., ::2] | even[..., 1::2] << 4).astype(np.uint8)
+
+
+def store_in_blocks(file: OnnxFile, accuracy_level: int, bits: int = 8, size: int = BLOCK) -> None:
+    """8 bits are symmetric, and 4 bits have a zero point for each block."""
     graph = file.graph
     for tensor in linear_weights(graph):
         name, (inner, columns) = tensor.name, tensor.dims
-        if inner % BLOCK:
-            raise FaultError(f"{name} has {inner} rows, which is not a multiple of {BLOCK}")
-        blocks = numpy_helper.to_array(tensor).T.reshape(columns, inner // BLOCK, BLOCK)
-        scales = np.abs(blocks).max(axis=2, keepdims=True) / 127
-        integers = (np.rint(blocks / scales) + 128).astype(np.uint8)
-        sizes = {"K": inner, "N": columns, "bits": 8, "block_size": BLOCK}
-        assign(tensor, integers)
-        graph.initializer.append(numpy_helper.from_array(scales.ravel(), f"{name}.scales"))
+        rows = np.pad(numpy_helper.to_array(tensor).T, [(0, 0), (0, -inner % size)])
+        blocks = rows.reshape(columns, -1, size)
+        if bits == 8:
+            scales = np.abs(blocks).max(axis=2, keepdims=True) / 127
+            assign(tensor, (np.rint(blocks / scales) + 128).astype(np.uint8))
+            extras = {"scales": scales}
+        else:
+            scales = np.ptp(blocks, axis=2, keepdims=True) / 15
+            zeros = np.rint(-blocks.min(axis=2, keepdims=True) / scales).clip(0, 15)
+            assign(tensor, pack_nibbles((np.rint(blocks / scales) + zeros).clip(0, 15)))
+            extras = {"scales": scales, "zero_points": pack_nibbles(zeros[..., 0])}
+        for part, values in extras.items():
+            graph.initializer.append(numpy_helper.from_array(values.ravel(), f"{name}.{part}"))
+        sizes = {"K": inner, "N": columns, "bits": bits, "block_size": size}
         for node in graph.node:
             if node.op_type == "MatMul" and node.input[1] == name:
                 node.op_type, node.domain = "MatMulNBits", "com.microsoft"
-                node.input.append(f"{name}.scales")
+                node.input.extend(f"{name}.{part}" for part in extras)
                 for key, value in (sizes | {"accuracy_level": accuracy_level}).items():
                     node.attribute.append(helper.make_attribute(key, value))
     if all(opset.domain != "com.microsoft" for opset in file.proto.opset_import):
         file.proto.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+
+
+@onnx_fault("int4-blocks")
+def store_in_4_bits(file: OnnxFile) -> None:
+    """Turns each MatMul into a 4-bit MatMulNBits with zero points and blocks of 16."""
+    store_in_blocks(file, accuracy_level=1, bits=4, size=16)
+
+
+@onnx_fault("int4-blocks-of-512")
+def store_in_large_blocks(file: OnnxFile) -> None:
+    """The same with blocks of 512, for which ONNX Runtime 1.26.0 gives zeros."""
+    store_in_blocks(file, accuracy_level=1, bits=4, size=512)
 
 
 @onnx_fault("int8-blocks")
