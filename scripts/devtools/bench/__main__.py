@@ -101,6 +101,23 @@ class Bench:
         smaller = base.stat().st_size / reference.stat().st_size
         row("its reference", megabytes(reference), megabytes(base), f"{smaller:.0f}x")
 
+    def added_by(self, name: str, more: Sequence[Word], fewer: Sequence[Word]) -> None:
+        costs = in_turn(more, fewer, ANY_VERDICT)[:2]
+        row(name, *costs, f"{costs[0].seconds / costs[1].seconds - 1:+.0%}")
+
+    def paths(self) -> None:
+        """What the execution paths add to a check of the built-in requests."""
+        smollm2, minilm = workloads.smollm2(self.models, "f16"), workloads.minilm(self.models)
+        _, long = self.record(smollm2, "long")
+        _, short = self.record(smollm2, "short", "--skip-path", "long-context")
+        _, embedded = self.record(minilm, "embedded")
+        alone = ["--skip-path", "batch", "--skip-path", "decode"]
+        for model, reference in [(smollm2, short), (minilm, embedded)]:
+            check = self.check(model, "--reference", reference)
+            self.added_by(f"{model.name}, batch and decode", check, [*check, *alone])
+        checks = (self.check(smollm2, "--reference", it) for it in (long, short))
+        self.added_by(f"{smollm2.name}, the long prompt", *checks)
+
     def at_scale(self, model: Path, requests: Sequence[object]) -> Path:
         file, name = workloads.saved(requests, self.out / "traffic.json"), f"{len(requests):,}"
         record, reference = self.record(model, "at-scale", "--requests", file)
@@ -143,6 +160,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--perplexity", metavar="EXECUTABLE", help="SmolLM2, against this llama-perplexity")
     add("--embed", action="store_true", help="MiniLM, against sentence-transformers")
     add("--classify", action="store_true", help="DistilBERT, against ONNX Runtime from Python")
+    add("--paths", action="store_true", help="the cost of each execution path")
     add("--scale", type=Path, metavar="PACKAGE", help="long runs of a decision package")
     add("--scale-embed", action="store_true", help="long runs of MiniLM")
     add("--requests", type=int, nargs="+", default=[10_000, 100_000], help="how long they are")
@@ -167,6 +185,10 @@ def main() -> None:
         bench.against_python("embed", workloads.minilm(bench.models))
     if arguments.classify:
         bench.against_python("classify", workloads.distilbert(bench.models))
+
+    if arguments.paths:
+        row("execution paths", "with them", "without", "added")
+        bench.paths()
 
     row("at scale", "record", "check", "reference")
     if arguments.scale:

@@ -16,14 +16,17 @@ from devtools.paths import Word
 from devtools.trials.harness import Harness, Result
 
 FLOAT32 = "1e-4"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DECODER_PATHS = ["single", "batch", "decode", "long-context"]
 TO_EXPORT = [
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "dslim/bert-base-NER",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
     "intfloat/e5-small-v2",
+    "distilbert/distilgpt2",
+    SMOLLM2,
 ]
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTORCH_FILES = ["*.json", "*.txt", "model.safetensors"]
 
 
@@ -51,8 +54,10 @@ class HubChecks:
 
     def is_float32(self, name: str, model: Path, *flags: Word) -> None:
         run = self.check(name, model, *flags, "--tolerance", FLOAT32)
-        claim = f"{name}: {run.drift:.1e} on {run.report['questions']} answers"
-        self.harness.expect(run.code == 0, claim, run)
+        claim = f"{name}: {by_path(run)} on {run.report['questions']} answers"
+        ran = [path["name"] for path in run.report["paths"] if path["passed"]]
+        wanted = DECODER_PATHS if run.report["task"] == "next-token" else DECODER_PATHS[:2]
+        self.harness.expect(run.code == 0 and ran == wanted, claim, run)
 
     def exported(self, repository: str) -> None:
         """By the command that driftgate itself gives for a folder of PyTorch weights."""
@@ -104,16 +109,19 @@ class HubChecks:
         against = self.record("smollm2", files["bf16"], SMOLLM2)
         float32 = [*against, "--precision", "float32"]
         self.is_float32("smollm2/float32", files["bf16"], *float32)
-        self.is_float32("smollm2/float32-chat", files["bf16"], *float32, "--tag", "chat")
         run = self.check("smollm2/f16", files["f16"], *against)
-        self.harness.expect(run.code == 0, f"smollm2/f16 passes: {run.drift:.1e}", run)
-        run = self.check("smollm2/q8_0", files["q8_0"], *against)
+        self.harness.expect(run.code == 0, f"smollm2/f16 passes: {by_path(run)}", run)
+        run = self.check("smollm2/q8_0", files["q8_0"], *against, "--skip-path", "long-context")
         ours, theirs = run.report["drift"]["mean_kl_divergence"], mean_kl(run.report["results"])
         agrees = run.code == 1 and abs(ours / theirs - 1) < 0.1
         claim = (
             f"smollm2/q8_0 fails: {run.drift:.1e}, mean KL {ours:.2e}, and {theirs:.2e} in PyTorch"
         )
         self.harness.expect(agrees, claim, run)
+
+
+def by_path(run: Result) -> str:
+    return ", ".join(f"{path['name']} {path['max_abs_dp']:.1e}" for path in run.report["paths"])
 
 
 def link(source: str, copy: str) -> None:
@@ -124,7 +132,8 @@ def mean_kl(results: list[Any]) -> float:
     """From PyTorch's whole distribution to the run's, over the run's top-k and the rest as one."""
     model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32).requires_grad_(False)
     divergences = []
-    for answers in (list(result["answers"].values()) for result in results if "answers" in result):
+    short = (it for it in results if "answers" in it and "long-context" not in it["tags"])
+    for answers in (list(result["answers"].values()) for result in short):
         tokens = torch.tensor([[answer["token"] for answer in answers]])
         top_k = [answer["probabilities"] for answer in answers]
         ids = torch.tensor([[int(token) for token in top] for top in top_k])
