@@ -24,7 +24,7 @@ REQUESTS = {
     "tag": ["texts"],
     "rerank": ["searches"],
     "embed": ["texts"],
-    "next-token": ["passages", "chats"],
+    "next-token": ["passages", "prompts", "chats"],
 }
 # Wide enough that answers differ from text to text, as a trained model's do.
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.25}

@@ -79,7 +79,7 @@ impl Contents {
         let mut ggufs: Vec<PathBuf> =
             own.iter().filter(|it| is_weights(it, "gguf")).map(|it| shards::first(it)).collect();
         ggufs.dedup();
-        let has_config = named(&|name| name == "config.json");
+        let has_config = named(&|name| ["config.json", "genai_config.json"].contains(&name));
         Self {
             graphs: own.iter().chain(&inner).filter(|path| is_weights(path, "onnx")).cloned().collect(),
             ggufs,

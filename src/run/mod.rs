@@ -96,7 +96,7 @@ pub struct Run {
     /// The model's other execution paths. Their answers are in `results`. Local runs only.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub paths: Vec<PathRun>,
-    /// A few answers, recomputed in a padded batch. In a run that has `paths`, they repeat the batch path's.
+    /// A few answers, recomputed in a padded batch. In a run that has a batch path, they repeat its answers.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub padded: Vec<PaddedAnswer>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -363,7 +363,7 @@ impl Run {
 
     /// The padded answers that no path has.
     pub fn padded_sample(&self) -> &[PaddedAnswer] {
-        if self.paths.is_empty() { &self.padded } else { &[] }
+        if self.paths.iter().any(|path| path.name == PathName::Batch) { &[] } else { &self.padded }
     }
 
     /// For a run that fails on a path. A release that knows nothing of paths would pass it, and must refuse it instead.

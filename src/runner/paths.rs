@@ -94,7 +94,10 @@ impl Local<'_> {
         if let Weights::Onnx { signature, with_past, .. } = &self.model.weights {
             let step = with_past.as_ref().map_or(signature, |it| &it.signature);
             obstacle = match name {
-                PathName::Decode if step.port(Feed::Cache).is_none() => return None,
+                PathName::Decode if step.port(Feed::Cache).is_none() && signature.cache.is_empty() => return None,
+                PathName::Decode if step.port(Feed::Cache).is_none() => {
+                    Some("the graph outputs a KV cache, but no decoder_with_past_model.onnx is beside it")
+                }
                 PathName::Decode if !step.can_continue(signature) => {
                     Some("the graph does not output the cache that it takes")
                 }

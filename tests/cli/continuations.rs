@@ -42,6 +42,10 @@ fn a_continuation_is_greedy_and_owes_nothing_to_the_cache() {
             assert_eq!(*top.unwrap().0, pair[1].1["token"].to_string());
         }
     }
+    let pytorch: Value =
+        serde_json::from_str(reference_text("next-token").lines().find(|line| line.contains("continue-list")).unwrap())
+            .unwrap();
+    assert!(pytorch["expected"]["tokens"].as_array().unwrap().ends_with(&continuation(&runs[0], "continue-list")));
     assert_eq!(runs[0]["format_version"], 3, "an older release would take the continuation for the text");
     let report = gate!("check", broken, "--reference", work.join("2.json")).report(1);
     assert_eq!(outcomes(&report)["decode"], false);

@@ -51,6 +51,7 @@ fn apply(folder: &Folder, edit: &Value) {
 fn as_served(result: &Value) -> Vec<f64> {
     let answers = result["answers"].as_object().into_iter().flat_map(|answers| answers.values());
     let numbers = |answer: &Value| match answer["type"].as_str().unwrap() {
+        "top" if answer["generated"] == true => Vec::new(),
         "top" => vec![number(&answer["token"])],
         "embedding" => answer["embedding"].as_array().unwrap().iter().map(number).collect(),
         "ranking" => answer["scores"].as_array().unwrap().iter().map(|it| 1.0 / (1.0 + (-number(it)).exp())).collect(),

@@ -30,6 +30,12 @@ fn a_healthy_decoder_gives_pytorchs_answers_on_every_path() {
         two_graphs(None),
         changed_folder("symbolic-head-size", "next-token"),
     );
+    std::fs::remove_file(genai.join("config.json")).unwrap();
+    let decoder_keys = json!({"head_size": 16, "num_key_value_heads": 1});
+    genai.write(
+        "genai_config.json",
+        json!({"model": {"context_length": 64, "eos_token_id": 2, "decoder": decoder_keys}}).to_string(),
+    );
     for model in [&*model("next-token"), &model("next-token.gguf"), &merged, &two, &genai] {
         let report = check(model, "next-token").args(&FLOAT32).report(0);
         assert_eq!(outcomes(&report), decoder(true, true, true), "{model:?}");
@@ -234,4 +240,11 @@ fn layers_traces_the_paths_of_a_gguf() {
             layers["problem"]
         );
     }
+}
+
+#[test]
+fn a_decoder_that_has_lost_its_second_graph_says_that_it_was_not_decoded() {
+    let folder = two_graphs(None);
+    std::fs::remove_file(folder.join("decoder_with_past_model.onnx")).unwrap();
+    check(&folder, "next-token").exits(0).says("the decode path was not run");
 }

@@ -148,6 +148,10 @@ fn the_references_of_each_task_can_be_checked_against_and_the_reports_keep_their
     for task in TASKS {
         let mut old = read_json(stored(task).join("runs/pass.json"));
         old["machine"]["cpu_flags"].as_array_mut().unwrap().truncate(1);
+        // Other cases are padded now, and a reranker's have different numbers of documents.
+        for padded in old.get_mut("padded").and_then(Value::as_array_mut).into_iter().flatten() {
+            padded["probabilities"].as_array_mut().unwrap().truncate(1);
+        }
         let new = gate!("check", model_of(task), "--reference", stored(task).join("reference.json")).report(0);
         assert_kept(&old, &new, task, same_type);
     }

@@ -41,7 +41,7 @@ pub fn older_runtime() -> &'static Path {
 
 pub fn install_runtime(version: &str) -> PathBuf {
     let install = gate!("runtime", "install", "--version", version);
-    install.env("XDG_DATA_HOME", env!("CARGO_TARGET_TMPDIR")).exits(0).stdout.trim().into()
+    install.env("XDG_DATA_HOME", Path::new(env!("CARGO_TARGET_TMPDIR")).join(version)).exits(0).stdout.trim().into()
 }
 
 pub fn succeed(command: &mut Command) -> String {

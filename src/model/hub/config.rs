@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashSet};
 
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::model::detection::Stated;
 use crate::task::Task;
-use crate::util::{Failure, Result};
+use crate::util::{Failure, Result, files};
 
 /// These models start their position ids after the padding token's id, so they fit that many fewer tokens.
 const ROBERTA_FAMILY: [&str; 10] = [
@@ -39,14 +39,33 @@ pub struct Config {
     pub vocab_size: Option<usize>,
     #[serde(flatten)]
     others: Map<String, Value>,
+    #[serde(skip)]
+    is_genai: bool,
 }
 
+/// onnxruntime-genai writes this file in place of config.json.
+pub const GENAI_CONFIG: &str = "genai_config.json";
+
 impl Config {
+    pub fn of_genai(file: &Value) -> Result<Self> {
+        let (model, decoder) = (&file["model"], &file["model"]["decoder"]);
+        let keys = json!({
+          "max_position_embeddings": model["context_length"], "vocab_size": model["vocab_size"],
+          "pad_token_id": model["pad_token_id"], "eos_token_id": model["eos_token_id"],
+          "num_key_value_heads": decoder["num_key_value_heads"], "head_dim": decoder["head_size"],
+        });
+        let config: Self = files::parse_json(&keys.to_string()).map_err(|failure| failure.at(GENAI_CONFIG))?;
+        Ok(Self { is_genai: true, ..config })
+    }
+
     pub fn architecture(&self) -> &str {
         self.architectures.iter().flatten().next().map_or("no architecture", String::as_str)
     }
 
     pub fn task(&self) -> Option<Stated<Task>> {
+        if self.is_genai {
+            return Some((Task::NextToken, GENAI_CONFIG.into()));
+        }
         let name = self.architecture();
         let is_classifier = name.ends_with("ForSequenceClassification");
         let (task, detail) = match name {
@@ -137,6 +156,7 @@ impl Config {
 
     pub fn positions(&self) -> Option<Stated<usize>> {
         let stated = usize::try_from(self.max_position_embeddings.max(self.n_positions)?).ok()?;
-        Some((stated.saturating_sub(self.first_position()), "the positions in config.json".into()))
+        let file = if self.is_genai { GENAI_CONFIG } else { "config.json" };
+        Some((stated.saturating_sub(self.first_position()), format!("the positions in {file}")))
     }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-use super::config::Config;
+use super::config::{Config, GENAI_CONFIG};
 use crate::task::{Output, Task};
 use crate::util::{Failure, Result, files, limits, shell_line};
 
@@ -19,7 +19,10 @@ impl Layout {
     /// `named` is the folder that the user gave, if any. It is searched first.
     pub fn of(graph: &Path, named: Option<&Path>) -> Self {
         let beside = graph.with_file_name("");
-        let whole = || ["config.json", "tokenizer.json"].iter().all(|name| beside.join(name).exists());
+        let whole = || {
+            ["config.json", GENAI_CONFIG].iter().any(|name| beside.join(name).exists())
+                && beside.join("tokenizer.json").exists()
+        };
         let is_inner = || std::path::absolute(beside.join(".")).is_ok_and(|it| it.ends_with("onnx")) || !whole();
         // Prefer the lexical parent to `..`, which leads somewhere else if the folder is a symlink.
         let parent = beside.parent().filter(|_| beside.file_name().is_some());
@@ -54,7 +57,7 @@ pub fn how_to_export(folder: &Path, given: Option<Task>) -> Failure {
     let task = match given.or_else(stated).map(|task| task.definition().output) {
         Some(Output::LabelLogits | Output::OneLogit) => "text-classification",
         Some(Output::LabelLogitsPerToken) => "token-classification",
-        Some(Output::VocabularyLogits) => "text-generation",
+        Some(Output::VocabularyLogits) => "text-generation-with-past",
         Some(Output::Embedding | Output::Declared) | None => "feature-extraction",
     };
     let (from, to) = (folder.to_string_lossy(), folder.join("onnx"));

@@ -8,7 +8,7 @@ mod tokenizer;
 use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
 
-use config::Config;
+use config::{Config, GENAI_CONFIG};
 use layout::Layout;
 pub use layout::how_to_export;
 use modules::Modules;
@@ -41,7 +41,10 @@ impl HubFolder {
         let missing = |name: &str, next: &str| {
             Failure::invalid(format!("{} has no {name} in its folder or the parent folder", graph.display()), next)
         };
-        let config = layout.read("config", "config.json")?;
+        let config = match layout.read("config", "config.json")? {
+            None => layout.read("config", GENAI_CONFIG)?.as_ref().map(Config::of_genai).transpose()?,
+            config => config,
+        };
         let config = config.ok_or_else(|| missing("config.json", "finish copying the model's folder"))?;
         let tokenizer = match (layout.find("tokenizer", "tokenizer.json"), &options.tokenizer) {
             (Some(_), Some(_)) => {
