@@ -114,7 +114,7 @@ pub enum ModelFile {
     Gguf(GgufFile),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct OnnxFile {
     pub path: PathBuf,
     pub external: Vec<String>,

@@ -28,8 +28,9 @@ fn with_context(tokens: usize) -> Folder {
 #[test]
 fn a_continuation_is_greedy_and_owes_nothing_to_the_cache() {
     let (work, broken) = (Folder::new(), changed_folder("lost-cache", "next-token"));
-    let models = [&*model("next-token"), &model("next-token.gguf"), &broken];
-    let runs = [0, 1, 2].map(|it| read_json(work.save(&format!("{it}.json"), 0, gate!("record", models[it]))));
+    let models =
+        [&*model("next-token"), &model("next-token.gguf"), &broken, &changed_folder("two-graphs", "next-token")];
+    let runs = [0, 1, 2, 3].map(|it| read_json(work.save(&format!("{it}.json"), 0, gate!("record", models[it]))));
     for id in ["chat", "continue-list", "continue-code"] {
         let tokens = continuation(&runs[0], id);
         assert!(tokens.len() == 16 && runs.iter().all(|run| continuation(run, id) == tokens), "{id}");

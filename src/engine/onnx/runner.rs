@@ -42,6 +42,8 @@ pub struct OnnxRunner<'a> {
     stacker: Option<Stacker>,
     /// Only one session is open at a time, because each compiled shape holds its own copy of the weights.
     open: Option<Open>,
+    /// Runs the steps of a draft, if the open session cannot.
+    drafter: Option<Session>,
     sightings: HashSet<Sighting>,
     /// The largest number of profile events per pass so far, for a graph with branches.
     events_per_pass: Option<usize>,
@@ -66,6 +68,7 @@ impl<'a> OnnxRunner<'a> {
             extra_padding: false,
             execution: Execution { fixed_shapes, ..Execution::default() },
             open: None,
+            drafter: None,
             sightings: HashSet::new(),
             events_per_pass: None,
             traced_tensor_bytes: None,
@@ -304,10 +307,19 @@ impl Runner for OnnxRunner<'_> {
     }
 
     fn draft(&mut self, ids: Vec<u32>, count: usize, progress: Progress) -> Result<Vec<u32>> {
-        let has_cache = self.file.signature.port(Feed::Cache).is_some();
+        let step_file = self.file.with_past.as_deref().unwrap_or(&self.file);
+        let has_cache = step_file.signature.port(Feed::Cache).is_some();
         let Some(open) = self.open.as_ref().filter(|open| has_cache && !open.profiling) else { return Ok(Vec::new()) };
-        let (loaded, meter) = ((&open.session, &self.file), Meter::new(ids.len() + count, progress));
-        let (mut decoder, mut drafted) = (Decoder::new(loaded, loaded), Vec::new());
+        // A draft is only a guess, so its steps need not pay for dequantizing every weight.
+        if self.drafter.is_none() && (self.file.with_past.is_some() || self.file.dequantize.is_some()) {
+            let file = OnnxFile { dequantize: None, ..step_file.clone() };
+            self.drafter
+                .insert(self.onnx.open(&file, self.onnx.builder(self.onnx.setup.threads)?, None)?)
+                .end_profiling()?;
+        }
+        let step = (self.drafter.as_ref().unwrap_or(&open.session), step_file);
+        let (mut decoder, mut drafted) = (Decoder::new((&open.session, &self.file), step), Vec::new());
+        let meter = Meter::new(ids.len() + count, progress);
         for _ in 0..count {
             let top = decoder.feed(drafted.last().map_or(&ids[..], std::slice::from_ref), &meter)?;
             drafted.push(top[0] as u32);
