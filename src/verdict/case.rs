@@ -167,8 +167,15 @@ impl<'a> Rules<'a> {
         let mut has_departed = false;
         for (id, wanted) in &expected.answers {
             // A program that generates for itself is compared up to its first departure, which shows as a flip just before.
-            has_departed |=
-                wanted.is_generated && observed.answers.get(id).is_none_or(|given| given.token != wanted.token);
+            let token = observed.answers.get(id).map(|given| given.token);
+            if wanted.is_generated && !has_departed && token != Some(wanted.token) {
+                has_departed = true;
+                if token.is_some() && verdict.questions.last().is_some_and(|(_, before)| !before.flipped()) {
+                    verdict.reason = Some(format!(
+                        "the token generated at position {id} is not the top of its own list: turn off sampling"
+                    ));
+                }
+            }
             if has_departed || observed.answers.get(id).is_some_and(|given| !(given.is_asked() && wanted.is_asked())) {
                 verdict.unasked += 1;
                 continue;

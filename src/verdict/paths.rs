@@ -90,7 +90,14 @@ fn judge_path(path: &PathRun, judged: &mut [CaseVerdict], run: &Run, reference: 
             (case.ok, case.reason) = (false, Some(describe(path, on_path, run.task)));
         }
     }
-    PathVerdict::of(path.clone(), &Vec::from_iter(ran.iter().map(|(.., on_path)| on_path)))
+    let verdict = PathVerdict::of(path.clone(), &Vec::from_iter(ran.iter().map(|(.., on_path)| on_path)));
+    if verdict.passed == Some(true) && verdict.questions == 0 {
+        return PathVerdict::unjudged(&PathRun {
+            not_run: Some("the reference has none of its positions".into()),
+            ..path.clone()
+        });
+    }
+    verdict
 }
 
 fn describe(path: &PathRun, on_path: &CaseVerdict, task: Task) -> String {

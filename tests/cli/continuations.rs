@@ -109,6 +109,7 @@ fn a_command_that_generates_is_compared_up_to_its_first_departure() {
     against(replying("b", &[5, 7, 4], json!({"3": 0.4, "4": 0.4001}))).exits(0).says("only 2 of 3 answers");
     against(replying("c", &[5], tied.clone())).exits(0).says("did not generate");
     against(replying("d", &[5, 7, 4], json!({"3": 0.1, "4": 0.7}))).exits(1);
+    against(replying("f", &[5, 7, 4], tied.clone())).exits(1).says("not the top of its own list");
     against(replying("e", &[6, 7, 3], tied)).exits(1).says("tokenized differently");
 }
 

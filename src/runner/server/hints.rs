@@ -1,8 +1,6 @@
 //! Settings for a server's requests, taken from the flags, the reference and the model's files.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::{Map, Value};
 
@@ -10,41 +8,9 @@ use super::http::{HttpResult, Server, Stop};
 use crate::model::Model;
 use crate::run::{CaseResult, Run};
 use crate::task::{Activation, Case, Labelling, Preprocessing, Request, Scoring, Source, Task, Values, value_of};
-use crate::util::{Failure, Result, warn};
+use crate::util::Failure;
 
 const POSITIONS: usize = 64;
-
-/// A flag that only some APIs act on. It remembers whether one did.
-#[derive(Clone, Default)]
-pub struct Tracked<T> {
-    flag: &'static str,
-    value: Option<T>,
-    is_harmless: bool,
-    was_read: Arc<AtomicBool>,
-}
-
-impl<T: Copy> Tracked<T> {
-    pub fn new(flag: &'static str, value: Option<T>, is_harmless: bool) -> Self {
-        Self { flag, value, is_harmless, was_read: Arc::default() }
-    }
-
-    fn read(&self) -> Option<T> {
-        self.was_read.store(true, Ordering::Relaxed);
-        self.value
-    }
-
-    pub(super) fn check_was_read(&self, situation: &str) -> Result<()> {
-        if self.value.is_none() || self.was_read.load(Ordering::Relaxed) {
-            return Ok(());
-        }
-        let message = format!("{} has no effect {situation}", self.flag);
-        if !self.is_harmless {
-            return Err(Failure::usage(message, "remove it, and set this where the server is started"));
-        }
-        warn(message);
-        Ok(())
-    }
-}
 
 pub struct RequestHints<'a> {
     server: &'a Server,

@@ -9,7 +9,7 @@ use ureq::http;
 use ureq::http::Uri;
 use ureq::tls::{RootCerts, TlsConfig};
 
-use super::hints::Tracked;
+use super::tracked::Tracked;
 use crate::runner::session::parse_reply;
 use crate::settings::Api;
 use crate::util::{Failure, ProblemKind, Result, limits, shorten};

@@ -9,13 +9,13 @@ mod openai;
 mod systemone;
 mod tei;
 mod token_texts;
+mod tracked;
 mod vllm;
 
 use std::time::Duration;
 
 use dialect::{Dialect, Route, ServerAnswer, Truncation, as_claims};
 use hints::RequestHints;
-pub use hints::Tracked;
 pub use http::Server;
 use http::{Http, Stop};
 use llama_server::LlamaServer;
@@ -24,6 +24,7 @@ use openai::OpenAi;
 use rayon::prelude::*;
 use systemone::SystemOne;
 use tei::Tei;
+pub use tracked::Tracked;
 use vllm::Vllm;
 
 use super::session::{Progress, Session};
