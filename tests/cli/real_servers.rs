@@ -27,9 +27,9 @@ fn other_weights(name: &str) -> (Folder, PathBuf) {
 fn llama_server_gives_pytorchs_next_tokens_and_other_weights_fail() {
     let (right, (_folder, other)) = (llama_server(&model("next-token.gguf"), &[]), other_weights("next-token"));
     let report = right.check(&reference("next-token")).report(0);
-    assert_eq!((&report["runtime"]["api"], &report["cases"]), (&json!("llama-server"), &json!(18)));
+    assert_eq!((&report["runtime"]["api"], &report["cases"]), (&json!("llama-server"), &json!(21)));
     // Every position but the last of each text that fills the context.
-    assert_eq!(report["questions"], 806);
+    assert_eq!(report["questions"], 956);
     assert!(report["runtime"]["libraries"]["model"].as_str().unwrap().ends_with("next-token.gguf"));
     right.check(&reference("next-token")).args(&["--positions", "4"]).exits(0).says("answers were checked");
     right.check(&reference("next-token")).args(&["--device", "cuda"]).exits(3);

@@ -9,7 +9,8 @@ use crate::support::*;
 fn each_task_gives_pytorchs_answers() {
     for (name, task) in ALL {
         let report = check(&model(name), name).args(&["--tolerance", "1e-5"]).report(0);
-        assert_eq!((&report["task"], &report["format_version"]), (&task.into(), &2.into()));
+        let format = if task == "next-token" { 3 } else { 2 };
+        assert_eq!((&report["task"], &report["format_version"]), (&task.into(), &format.into()));
         assert!(report["results"][0]["request"].is_object() && report["compatible"] == false, "{name}");
     }
     check(&model("classify"), "classify").arg("-v").exits(0).says("logits moved by up to").never_says("caveat");
@@ -18,7 +19,7 @@ fn each_task_gives_pytorchs_answers() {
 #[test]
 fn a_gguf_gives_pytorchs_answers_with_its_own_vocabulary_and_template() {
     let exact = ["--precision", "exact", "--tolerance", "1e-5"];
-    check(&model("next-token.gguf"), "next-token").args(&exact).exits(0).says("cases 18/18").never_says("partly exact");
+    check(&model("next-token.gguf"), "next-token").args(&exact).exits(0).says("cases 21/21").never_says("partly exact");
     check(&model("next-token.gguf"), "next-token").args(&exact).args(&["--batch-rows", "3"]).exits(0);
     let some = ["--tag", "long", "--tag", "case", "--tag", "short", "--max-length", "48", "--precision", "exact"];
     check(&model("embed.gguf"), "embed").args(&some).exits(0).says("computes GELU with a 16-bit lookup table");
