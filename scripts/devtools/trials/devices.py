@@ -181,8 +181,8 @@ class DeviceChecks:
             "chat",
         )
         fallback = self.subject.fallback
-        # The export guards its own attention against NaN.
-        allow = ("--allow-cpu-op", "IsNaN") if fallback and "IsNaN" in fallback[1] else ()
+        # The export guards its own attention with IsNaN, which several providers lack.
+        allow = () if gguf else ("--allow-cpu-op", "IsNaN")
         run = self.run("paths", *against, *allow, package=model, all_cases=True)
         for path in run.report["paths"][1:]:
             nodes = path["placement"]["nodes"]

@@ -97,12 +97,12 @@ def spoil_cached_branch(file: OnnxFile) -> None:
 
 @onnx_fault("guarded-cached-branch")
 def guard_cached_branch(file: OnnxFile) -> None:
-    """Is a merged decoder with the same answers, and IsNaN and Sinh in its cached branch alone."""
+    """Is a merged decoder with the same answers, and IsInf and Sinh in its cached branch alone."""
     branch_on_cache(
         file.graph,
         helper.make_node("Sinh", ["unbranched"], ["grown"], "cached_sinh"),
-        helper.make_node("IsNaN", ["grown"], ["is_nan"], "cached_is_nan"),
-        helper.make_node("Where", ["is_nan", "grown", "unbranched"], ["cached"]),
+        helper.make_node("IsInf", ["grown"], ["is_inf"], "cached_is_inf"),
+        helper.make_node("Where", ["is_inf", "grown", "unbranched"], ["cached"]),
     )
 
 
