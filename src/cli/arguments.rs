@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use clap::ArgAction::SetTrue;
 
 use super::layers::{Layer, Toggle, options};
-use super::values::{Age, Assignment, Count, Name, Seconds, Sha256, Share, ShellCommand};
+use super::values::{Age, Assignment, Count, Name, Ratio, Seconds, Sha256, Share, ShellCommand};
 use crate::run::PathName;
 use crate::settings::{Api, BatchCache, Device, Optimization, Precision};
 use crate::task::{Pooling, Task};
 use crate::util::Result;
 use crate::util::limits::SEQUENCE_TOKENS;
-use crate::verdict::Threshold;
+use crate::verdict::{BaselineSource, Threshold};
 
 options! {
     #[command(next_help_heading = "Libraries and providers")]
@@ -162,6 +162,12 @@ options! {
         /// Allow this fraction of predictions to flip or cross a threshold. Adds a caveat to the result [default: 0]
         #[arg(long, value_name = "FRACTION")]
         pub max_flip_rate: Option<Share>,
+        /// Accept drift like that of this saved run, or with `cpu` of a run on this host's CPU (repeatable)
+        #[arg(long, value_name = "RUN")]
+        pub baseline: Option<Vec<BaselineSource>>,
+        /// With a baseline: how many times its mean error a run may have [default: 1.3]
+        #[arg(long, value_name = "R")]
+        pub max_drift_ratio: Option<Ratio>,
         /// Allow this operator to fall back to the CPU in a GPU run (repeatable)
         #[arg(long, value_name = "OP")]
         pub allow_cpu_op: Option<Vec<String>>,

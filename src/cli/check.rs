@@ -42,7 +42,7 @@ pub struct Explain {
     /// Compare the worst case with float32 node by node, and find the node where the error starts
     #[arg(long)]
     layers: bool,
-    /// The model that this one was derived from. Lists the tensors that differ, and is the baseline for --layers
+    /// The model that this one was derived from. Lists the tensors that differ, and --layers compares with it
     #[arg(long = "against", value_name = "ORIGINAL")]
     original: Option<PathBuf>,
     #[command(flatten)]
@@ -210,6 +210,12 @@ impl<'a> Plan<'a> {
             let message = format!("--reference {} is a single file, but there are several models", file.display());
             Failure::invalid(message, "check one model, or give a folder with a NAME.json for each model")
         });
+        let one_file = one_file.or((self.several && policy.baseline.is_some()).then(|| {
+            Failure::usage(
+                "a baseline is of one model, but there are several",
+                "check one model, or give each its own gate",
+            )
+        }));
         let target = run.target(Precision::Fast, &Subjects::of_sources(&self.all));
         let target = target.map(|it| if check.invariance.is_on() { it.with_depth(Depth::Thorough) } else { it });
         let (target, policy) = (reserved.and(one_file.map_or(target, Err)), policy.policy());

@@ -70,7 +70,9 @@ impl Diff {
             return self.run_gates(&typed, &config);
         }
         typed.run.target.libraries.warn_unless(self.device.is_some(), "has no effect without --device");
-        let runs = self.find_runs(&typed, &self.runs, std::slice::from_ref(&self.reference))?;
+        typed.policy.warn_of_unused();
+        let inputs = Vec::from_iter(policy_of(&typed).baseline_files().chain([self.reference.clone()]));
+        let runs = self.find_runs(&typed, &self.runs, &inputs)?;
         let comparison = compare_fleet(&self.reference, &runs, self.fleet.expect_hosts.as_deref(), &policy_of(&typed));
         self.deliver(&typed, comparison.map(|comparison| vec![comparison]))
     }
@@ -114,7 +116,12 @@ impl Diff {
             let next = "leave out --host; to require a class, write LABEL = CLASS in the --expect-hosts file";
             return Err(Failure::usage("diff reads the host class from each run", next));
         }
-        let references = Vec::from_iter(specs.iter().map(|it| it.reference.clone()).chain([config.path.clone()]));
+        let references = Vec::from_iter(
+            specs
+                .iter()
+                .flat_map(|it| it.policy.baseline_files().chain([it.reference.clone()]))
+                .chain([config.path.clone()]),
+        );
         let runs =
             self.find_runs(options, &[std::slice::from_ref(&self.reference), &self.runs].concat(), &references)?;
         let others: Vec<&String> = config.gates(&[])?.into_iter().filter(|gate| !gates.contains(gate)).collect();

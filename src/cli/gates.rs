@@ -132,6 +132,17 @@ impl ConfigArgs {
         Ok(all)
     }
 
+    /// Whether a gate with this reference has a baseline, on any class of host.
+    pub fn has_baseline_of(&self, reference: &Path) -> bool {
+        let Ok(Some(config)) = self.open(false) else { return false };
+        let classes = || [None].into_iter().chain(config.classes().into_iter().map(|class| Some(class.as_str())));
+        let gates = config.gates(&[]).unwrap_or_default();
+        let mut all = gates.iter().flat_map(|gate| classes().flat_map(|class| config.options(gate, class)));
+        all.any(|it| {
+            it.policy.baseline.is_some() && it.against.reference.is_some_and(|file| files::same_file(&file, reference))
+        })
+    }
+
     pub fn protected(&self, all: &[&Merged]) -> Protected {
         all.iter().fold(Protected::of_gates(self.config.as_deref()), |protected, merged| protected.and(&merged.options))
     }
@@ -170,7 +181,14 @@ impl Options {
         Self {
             against: ReferenceArgs { reference: against.reference, ..ReferenceArgs::default() },
             run: run.for_recording(),
-            policy: PolicyArgs { quantile: None, max_flip_rate: None, allow_cpu_op: None, ..policy },
+            policy: PolicyArgs {
+                baseline: None,
+                max_drift_ratio: None,
+                quantile: None,
+                max_flip_rate: None,
+                allow_cpu_op: None,
+                ..policy
+            },
             outputs: outputs.without_files(),
             destination: DestinationArgs { output, ..DestinationArgs::default() },
             model,
@@ -182,6 +200,7 @@ impl Options {
 
     fn validate(&self, purpose: Purpose) -> Result<()> {
         self.run.validate()?;
+        self.policy.warn_of_unused();
         let (has_model, has_reference) = (self.model.is_some(), self.reference_for(purpose).is_some());
         let (float32, into_package) = (self.against.against_float32.is_on(), self.destination.into_package.is_on());
         let problem = match purpose {
@@ -192,6 +211,9 @@ impl Options {
                 "--into-package needs a MODEL and --command"
             }
             _ if into_package && self.outputs.redact.is_on() => "--into-package cannot be used with --redact",
+            Purpose::Renew { .. } if self.policy.baseline.is_some() => {
+                "renew runs at float32, so --baseline does not apply"
+            }
             _ if float32 && has_reference => "--reference cannot be used with --against-float32",
             Purpose::Check | Purpose::Explain if self.run.traffic.requests.is_some() && !float32 && !has_reference => {
                 "--requests needs --reference or --against-float32"

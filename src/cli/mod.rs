@@ -1,5 +1,6 @@
 //! The command line. Commands, flags and exit codes may be added, but are never changed or removed.
 
+mod approve;
 mod arguments;
 mod check;
 mod config;
@@ -29,7 +30,7 @@ use crate::engine;
 use crate::report::terminal::Screen;
 use crate::run::Run;
 use crate::runner::{LocalOptions, worker};
-use crate::settings::{Baseline, Engine};
+use crate::settings::{Engine, ModelDefaults};
 use crate::util::{Failure, Outcome, Result, files, warn};
 
 const EXIT_CODES: &str = "Exit codes: 0 passed, 1 the answers differ, 2 wrong usage, \
@@ -61,6 +62,8 @@ enum Command {
     Record(record::Record),
     /// Show how a new version of the model changes the answers, and with --accept replace its reference
     Renew(renew::Renew),
+    /// Accept this host's drift as a gate's baseline, for a quantized model that cannot meet the strict rule
+    Approve(approve::Approve),
     /// Compare saved runs with a reference, side by side
     Diff(diff::Diff),
     /// Find out why a check fails, and look for a setting that passes
@@ -151,6 +154,7 @@ fn dispatch(cli: Cli) -> Result<Outcome> {
         Some(Command::Init(init)) => return init.run(),
         Some(Command::Record(record)) => return record.run(),
         Some(Command::Renew(renew)) => return renew.run(),
+        Some(Command::Approve(approve)) => return approve.run(),
         Some(Command::Sweep(sweep)) => return sweep.run(),
         Some(Command::Diff(diff)) => return diff.run(),
         Some(Command::Validate(validate)) => return validate.run(),
@@ -170,7 +174,7 @@ fn dispatch(cli: Cli) -> Result<Outcome> {
 }
 
 fn versions() -> String {
-    let started = LocalOptions::default().start(Engine::Onnx, Baseline::default(), QUICK);
+    let started = LocalOptions::default().start(Engine::Onnx, ModelDefaults::default(), QUICK);
     let onnx = started.map_or("onnxruntime: not found; run `driftgate runtime install`".to_owned(), |(.., started)| {
         format!("{} ({})", started.backend, started.library.unwrap_or_default())
     });

@@ -93,7 +93,10 @@ impl Renew {
         drafts::install_all(drafts.collect::<Result<_>>()?)?;
         for path in paths() {
             let what = format!("{} now holds the new version's answers", path.display());
-            let next = "keep it with the model, and check each host against it";
+            let next = match config.has_baseline_of(path) {
+                true => "its baseline is now stale: run `driftgate approve`, also for each host class that has its own",
+                false => "keep it with the model, and check each host against it",
+            };
             Screen::show(outputs.takes_stdout(), |screen| screen.done("RENEWED", &what, next))?;
         }
         Ok(Outcome::Passed)

@@ -17,7 +17,7 @@ use crate::model;
 use crate::model::{OpenOptions, StoredModel};
 use crate::run::{PathName, RunContext};
 use crate::runner::{LocalOptions, PathChoice, Place, Server, Target, Tracked};
-use crate::settings::{Assignments, Baseline, Device, Engine, Key, Precision};
+use crate::settings::{Assignments, Device, Engine, Key, ModelDefaults, Precision};
 use crate::util::{Failure, Result, some_of, warn};
 use crate::verdict::Policy;
 
@@ -258,7 +258,7 @@ impl TargetArgs {
             paths: PathChoice { skipped: skip_path.clone().unwrap_or_default(), ..PathChoice::default() },
             ..self.libraries.take(device, subjects)?
         };
-        options.settings(Baseline::default(), &options.device)?;
+        options.settings(ModelDefaults::default(), &options.device)?;
         let applies = |key: Key| engines.is_empty() || engines.iter().any(|engine| engine.keys().contains(&key));
         for key in options.assignments.keys().filter(|key| Key::named(key).is_some_and(|key| !applies(key))) {
             let engine = engines[0];
@@ -274,6 +274,12 @@ impl TargetArgs {
 }
 
 impl PolicyArgs {
+    pub fn warn_of_unused(&self) {
+        if self.max_drift_ratio.is_some() && self.baseline.is_none() {
+            warn("--max-drift-ratio has no effect without --baseline");
+        }
+    }
+
     pub fn policy(&self) -> Policy {
         let standard = Policy::with_thresholds(self.threshold.as_deref().unwrap_or_default());
         let or = |share: &Option<Share>, default| share.as_ref().map_or(default, |it| it.0);
@@ -282,6 +288,8 @@ impl PolicyArgs {
             tie_margin: or(&self.tie_margin, standard.tie_margin),
             quantile: or(&self.quantile, standard.quantile),
             max_flip_rate: or(&self.max_flip_rate, standard.max_flip_rate),
+            baseline_sources: self.baseline.clone().unwrap_or_default(),
+            max_drift_ratio: self.max_drift_ratio.as_ref().map_or(standard.max_drift_ratio, |it| it.0),
             allowed_cpu_ops: self.allow_cpu_op.clone().unwrap_or_default(),
             expected_sha256: self.expect_sha256.clone().map(|hash| hash.0),
             ..standard

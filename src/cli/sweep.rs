@@ -10,7 +10,7 @@ use super::layers::Toggle;
 use super::protected::Protected;
 use super::resolve::Subjects;
 use crate::diagnose::Bench;
-use crate::gate::Sources;
+use crate::gate::{Sources, Subject};
 use crate::model::{Located, StoredModel};
 use crate::report::ReportFiles;
 use crate::report::terminal::Screen;
@@ -48,6 +48,7 @@ pub struct Sweep {
 impl Sweep {
     pub fn run(&self) -> Result<Outcome> {
         self.run.validate()?;
+        self.policy.warn_of_unused();
         let found = model::variants(&self.models);
         notice_left_out(&found.left_out, "since no model was found there");
         let open = |Located { path, name }| Ok((name, StoredModel::open(&path, &self.run.files.options())?));
@@ -64,8 +65,7 @@ impl Sweep {
         })?;
         let precisions =
             self.run.target.local.precision.as_ref().map_or(Precision::value_variants(), std::slice::from_ref);
-        let policy = &self.policy.policy();
-        let reference = &self.reference(&variants, policy)?;
+        let (reference, policy) = &self.reference(&variants, &self.policy.policy())?;
         let mut sweep = Bench { target: &target, options, precisions, reference, policy }.sweep(&variants)?;
         for problem in sweep.variants.iter_mut().flat_map(|variant| &mut variant.problem) {
             problem.detail.take_if(|_| self.redact.is_on());
@@ -84,23 +84,23 @@ impl Sweep {
         let outputs = Outputs { report, markdown, html, redact: self.redact, ..Outputs::default() };
         outputs.honour_redact();
         let paths = variants.iter().map(|(_, stored)| stored.path().to_owned()).chain(self.reference.clone());
-        let given = Options { run: self.run.clone(), ..Options::default() };
+        let given = Options { run: self.run.clone(), policy: self.policy.clone(), ..Options::default() };
         outputs.check(&[], ReportFiles::Diff, &Protected::of_gates(None).and(&given).and_paths(paths))?;
         outputs.paths().try_for_each(|path| files::check_writable(path))?;
         Ok(outputs)
     }
 
-    fn reference(&self, variants: &[(String, StoredModel)], policy: &Policy) -> Result<Reference> {
+    fn reference(&self, variants: &[(String, StoredModel)], policy: &Policy) -> Result<(Reference, Policy)> {
         let size =
             |stored: &StoredModel| stored.files().iter().flat_map(std::fs::metadata).map(|it| it.len()).sum::<u64>();
         let (name, largest) = variants.iter().min_by_key(|(_, it)| Reverse(size(it))).expect("a model was named");
         let records = self.reference.is_none() && (self.run.traffic().is_some() || largest.conformance()?.is_none());
         let sources = self.run.sources(name.clone(), Some(largest.path().to_owned()), self.reference.clone());
         let sources = Sources { float32: records.then(|| self.run.float32_on_cpu()), ..sources };
-        let mut reference = sources.open(policy, None)?.reference;
+        let Subject { mut reference, policy, .. } = sources.open(policy, None)?;
         if records {
             (reference.origin.name, reference.origin.of_own_files) = (format!("{name} at float32"), false);
         }
-        Ok(reference)
+        Ok((reference, policy))
     }
 }

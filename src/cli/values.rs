@@ -13,7 +13,7 @@ use crate::settings::{Api, BatchCache, Device, Optimization, Precision};
 use crate::task::{Pooling, Task};
 use crate::util::secrets::without_secrets;
 use crate::util::some_of;
-use crate::verdict::Threshold;
+use crate::verdict::{BaselineSource, Threshold};
 
 type Parsed<T> = std::result::Result<T, String>;
 
@@ -46,6 +46,27 @@ impl Scalar for PathBuf {
 
     fn write(&self) -> Written {
         Written { is_path: true, ..Written::plain(self.display()) }
+    }
+}
+
+impl Scalar for BaselineSource {
+    fn parse(text: &str, folder: &Path) -> Parsed<Self> {
+        Ok(if text == "cpu" { Self::Cpu } else { Self::Run(folder.join(text)) })
+    }
+
+    fn write(&self) -> Written {
+        match self {
+            Self::Run(path) => path.write(),
+            Self::Cpu => Written::plain("cpu"),
+        }
+    }
+}
+
+impl FromStr for BaselineSource {
+    type Err = String;
+
+    fn from_str(text: &str) -> Parsed<Self> {
+        Self::parse(text, Path::new(""))
     }
 }
 
@@ -92,6 +113,7 @@ macro_rules! checked_values {
 checked_values! {
     Share(f64) = |text| text.parse().ok().filter(|it| (0.0..=1.0).contains(it)),
         "give a number from 0 to 1, such as 0.01 for 1%";
+    Ratio(f64) = |text| text.parse().ok().filter(|it| (1.0..=100.0).contains(it)), "give a number from 1 to 100";
     Seconds(Duration) = |text| text.parse().ok().filter(|&it| it > 0.0 && it < 1e8).map(Duration::from_secs_f64),
         "give a number of seconds above 0";
     Age(SignedDuration) = age, "give a duration with a unit, such as 90m, 24h or 7d";

@@ -8,7 +8,7 @@ use crate::run::{Hardware, Machine};
 use crate::runner::LocalOptions;
 use crate::runner::worker::{Worker, survey_cuda, survey_vulkan};
 use crate::settings;
-use crate::settings::{Baseline, Device, EXACT_ERROR, Engine, Precision};
+use crate::settings::{Device, EXACT_ERROR, Engine, ModelDefaults, Precision};
 use crate::util::{Failure, ProblemKind, Result, Table, scientific, some_of};
 
 fn measure(mut worker: Worker) -> Result<Vec<MatmulError>> {
@@ -113,7 +113,7 @@ fn survey_vulkan_devices(found: &mut Examination, options: &LocalOptions, timeou
     let first = LocalOptions { device: Device::Vulkan(0), ..options.clone() };
     // If Vulkan does not start, still try one device, so that the error is reported.
     let count =
-        first.start(Engine::Llama, Baseline::default(), timeout).map_or(1, |(.., started)| started.discrete.len());
+        first.start(Engine::Llama, ModelDefaults::default(), timeout).map_or(1, |(.., started)| started.discrete.len());
     (0..count).map(Device::Vulkan).chain([Device::WebGpu]).collect()
 }
 
@@ -127,7 +127,7 @@ fn try_engine(
 ) -> Result<()> {
     for precision in [Precision::Fast, Precision::Exact] {
         let (worker, Setup { device, .. }, started) =
-            LocalOptions { precision, ..options.clone() }.start(engine, Baseline::default(), timeout)?;
+            LocalOptions { precision, ..options.clone() }.start(engine, ModelDefaults::default(), timeout)?;
         found.fact(engine.name(), describe(engine, &started, options));
         if device != Device::Cpu {
             found.fact(&device.to_string(), describe_hardware(&started));

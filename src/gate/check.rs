@@ -7,7 +7,7 @@ use super::subject::{Sources, Subject};
 use super::{Comparison, Explanation};
 use crate::model::Model;
 use crate::run::{CaseResult, Run, RunContext, read_run};
-use crate::runner::{LocalOptions, StopAt, Target};
+use crate::runner::{Depth, LocalOptions, StopAt, Target};
 use crate::settings::Key;
 use crate::task::decision::Calibration;
 use crate::task::{Answer, decimals, half_unit};
@@ -61,7 +61,8 @@ impl Gate<'_> {
             let (expected, mut budget) = (expected[observed.id.as_str()], budget.borrow_mut());
             let case = rules.judge_case(expected, observed);
             budget.spend(expected, &case);
-            case.reason.is_some() || budget.is_spent()
+            // Under a baseline, drift can be judged only once every case has run.
+            case.reason.is_some() || (budget.is_spent() && self.policy.baseline.is_none())
         };
         self.run_cases(order.into_iter().map(|(_, result)| result).collect(), Some(&fails))
     }
@@ -73,7 +74,13 @@ impl Gate<'_> {
 
     fn run_cases(&self, expected: Vec<&CaseResult>, stop_at: StopAt) -> JudgedRun {
         let cases: Vec<_> = expected.into_iter().filter_map(CaseResult::case).collect();
-        let run = self.target.ask(self.model, Some(&self.reference.run), &cases, stop_at, self.context.clone());
+        let is_sampled = self.target.local().is_some_and(|options| options.paths.depth == Depth::Sample);
+        let target = if is_sampled && self.policy.baseline.is_some() {
+            &self.target.with_depth(Depth::Wide)
+        } else {
+            self.target
+        };
+        let run = target.ask(self.model, Some(&self.reference.run), &cases, stop_at, self.context.clone());
         JudgedRun::new(run, Some(self.reference), self.policy)
     }
 }
@@ -81,7 +88,7 @@ impl Gate<'_> {
 fn was_made_with(run: &Run, options: &LocalOptions, model: &Model) -> bool {
     let runtime = &run.runtime;
     let Some(device) = runtime.device() else { return false };
-    let Ok(settings) = options.settings(model.weights.baseline(), &device) else { return false };
+    let Ok(settings) = options.settings(model.weights.defaults(), &device) else { return false };
     let mut keys = model.weights.engine().keys().iter().filter(|&&key| device.uses(key));
     // A run from an older release does not have the newer settings.
     let is_unset = |key: Key| !options.assignments.contains_key(key.name());
@@ -108,13 +115,13 @@ pub struct Job<'a> {
 impl Job<'_> {
     pub fn compare(&self, sources: &Sources) -> Comparison {
         let (title, context) = (sources.title.clone(), sources.describe(self.context.clone()));
-        let (Subject { reference, selection, model, calibration, .. }, target) = match self.open(sources) {
+        let (Subject { reference, selection, model, calibration, policy, .. }, target) = match self.open(sources) {
             Ok(opened) => opened,
             Err(failure) => return Comparison::failed(title, context, failure, &self.policy),
         };
         let Run { task, kept_from, .. } = reference.run;
         let context = RunContext { task, kept_from, caveats: context.caveats.and(selection), ..context };
-        let (model, calibration, policy) = (model.as_ref(), calibration.as_ref(), &self.policy);
+        let (model, calibration, policy) = (model.as_ref(), calibration.as_ref(), &policy);
         let run_on = |(target, context): &_| {
             (self.run_gate)(&Gate { target, model, calibration, reference: &reference, policy, context })
         };

@@ -1,15 +1,17 @@
 //! Compares saved runs side by side. An unreadable, stale or missing run gets a failing row, and is never dropped.
 
-use std::collections::HashSet;
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use indexmap::IndexSet;
 use rayon::prelude::*;
 
+use super::baseline::with_baseline;
 use super::subject::read_reference;
 use super::{Comparison, RunFiles};
 use crate::model::OpenOptions;
-use crate::run::{CaseResult, Run, RunContext, TargetKind};
+use crate::run::{Run, RunContext, TargetKind};
 use crate::util::{Failure, ProblemKind, Result, files, limits};
 use crate::verdict::{JudgedRun, Policy, Reference};
 use crate::{model, run};
@@ -66,14 +68,23 @@ pub(super) fn judge_rows(mut reference: Option<Reference>, rows: Vec<(Row, &Poli
         let message = "there is no run to compare, besides the reference itself";
         return Err(Failure::invalid(message, "give the run files, or a folder that contains them"));
     }
+    // Many runs share a policy, and its baseline is loaded once.
+    let mut loaded: HashMap<*const Policy, Policy> = HashMap::new();
     if let Some(reference) = &mut reference {
-        align(&mut reference.run, &mut runs);
+        for &policy in &policies {
+            if let Entry::Vacant(entry) = loaded.entry(policy) {
+                entry.insert(with_baseline(policy, reference, None)?);
+            }
+        }
+        run::align(&mut reference.run, &mut runs);
         runs.iter_mut().filter(|run| is_copy(run, &reference.run)).for_each(reject_copy);
         policies.iter().try_for_each(|policy| policy.check_thresholds(&reference.run))?;
     }
     disambiguate_labels(&mut runs, &paths);
     let names = reference.iter().map(|reference| &reference.run).chain(&runs).map(|run| &run.package.name);
     let title = names.into_iter().find(|name| !name.is_empty()).cloned().unwrap_or_default();
+    let policies =
+        Vec::from_iter(policies.into_iter().map(|policy| loaded.get(&std::ptr::from_ref(policy)).unwrap_or(policy)));
     let judge = |(run, policy)| JudgedRun::new(run, reference.as_ref(), policy);
     let hosts = runs.into_par_iter().zip(policies).map(judge).collect();
     Ok(Comparison { title, reference, hosts, ..Comparison::default() })
@@ -132,30 +143,6 @@ pub(super) fn missing_hosts(runs: &[&Run], mut expected: IndexSet<String>) -> Ve
     let failure = Failure::could_not_run("no run was found for this host", next).of_kind(ProblemKind::MissingRun);
     expected.retain(|label| !present.contains(label));
     expected.iter().map(|label| RunContext::named(label).failed(failure.clone())).collect()
-}
-
-/// Makes the runs comparable with the reference when some are redacted or were saved without their requests.
-fn align(reference: &mut Run, runs: &mut [Run]) {
-    if reference.redacted || runs.iter().any(|run| run.redacted) {
-        let all = || [&*reference].into_iter().chain(&*runs);
-        let legacy_tokens = all().find(|run| run.redacted).is_some_and(|run| run.legacy_tokens);
-        let cases = all().find_map(|run| run.cases().ok().filter(|cases| !cases.is_empty())).unwrap_or_default();
-        reference.redact_like(legacy_tokens, &cases);
-        for run in runs {
-            if !run.redact_like(legacy_tokens, &cases) {
-                let message = "this run and the others were redacted by releases that encrypt token ids differently";
-                let next = "run the check again against this reference, or add one run that is not redacted";
-                *run = RunContext::named(&run.label).failed(Failure::invalid(message, next));
-            }
-        }
-        return;
-    }
-    for run in runs {
-        if reference.results.iter().chain(&run.results).any(|result| result.request.is_none()) {
-            reference.adopt_requests(run.results.iter().filter_map(CaseResult::case));
-            run.adopt_requests(reference.results.iter().filter_map(CaseResult::case));
-        }
-    }
 }
 
 /// Adds the file name to any label that several runs share.

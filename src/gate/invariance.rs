@@ -150,6 +150,7 @@ impl Invariance<'_> {
     fn effect(&self, name: &str, base: &ByQuestion, other: &ByQuestion) -> Effect {
         let mut effect = Effect { name: name.to_owned(), questions: base.len(), ..Effect::default() };
         let rules = Rules::new(self.gate.policy, Rounding::of(self.first, self.first), &self.gate.reference.neighbours);
+        let mut roots = 0.0;
         for (key @ (case, question), answer) in base {
             let asked = QuestionRef { case, question, ..QuestionRef::default() };
             let Some(verdict) = other.get(key).and_then(|other| rules.judge_question(asked, answer, other)) else {
@@ -162,7 +163,8 @@ impl Invariance<'_> {
             effect.max_abs_dp = effect.max_abs_dp.max(verdict.dp);
             effect.flips += usize::from(!verdict.argmax_ok);
             effect.crossings += verdict.crossed.len();
+            roots += verdict.error.root;
         }
-        effect
+        Effect { mean_error: Some((roots / base.len().max(1) as f64).powi(2)), ..effect }
     }
 }

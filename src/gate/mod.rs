@@ -1,5 +1,7 @@
 //! Loads a model and its reference, runs the cases, and builds the result that the reports print.
 
+mod approve;
+mod baseline;
 mod check;
 mod classes;
 mod comparison;
@@ -12,6 +14,7 @@ mod record;
 mod run_files;
 mod subject;
 
+pub use approve::{Accepted, Approving};
 pub use check::{Gate, Job};
 pub use classes::{GateSpec, compare_classes};
 pub use comparison::Comparison;
@@ -23,4 +26,4 @@ pub use gate_keys::GateKeys;
 pub use invariance::check_invariance;
 pub use record::{Recorder, Recording, long_case};
 pub use run_files::RunFiles;
-pub use subject::{NewRequests, Selection, Sources, check_task};
+pub use subject::{NewRequests, Selection, Sources, Subject, check_task};

@@ -78,7 +78,11 @@ impl<'a> Recorder<'a> {
         run.results.retain(stays);
         let hashed = self.model.filter(|_| self.will_save && self.target.local().is_some());
         let tensors = thresholds.and_then(|()| check_valid(&run)).and_then(|()| hashed.map(Model::digests).transpose());
-        Recording { refusals, reference: tensors.map(|tensors| Run { tensors: tensors.unwrap_or_default(), ..run }) }
+        let attributes = hashed.map(Model::attributes).unwrap_or_default();
+        Recording {
+            refusals,
+            reference: tensors.map(|tensors| Run { tensors: tensors.unwrap_or_default(), attributes, ..run }),
+        }
     }
 }
 

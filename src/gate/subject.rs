@@ -4,12 +4,14 @@ use std::collections::HashSet;
 use std::mem::take;
 use std::path::{Path, PathBuf};
 
+use super::baseline::with_baseline;
 use super::record::{Recorder, long_case};
 use crate::input::Traffic;
 use crate::input::long_prompt::long_prompt_of;
 use crate::model::{Model, OpenOptions, StoredModel};
-use crate::run::{CaseResult, Caveat, CaveatKind, RunContext, TargetKind};
-use crate::runner::Target;
+use crate::run::{CaseResult, Caveat, CaveatKind, Run, RunContext, TargetKind};
+use crate::runner::{LocalOptions, Target};
+use crate::settings::{Device, Precision};
 use crate::task::decision::Calibration;
 use crate::task::{Case, Task};
 use crate::util::{Failure, Result, count, notice, shell_line, some_of, warn};
@@ -51,6 +53,8 @@ pub struct Subject {
     /// The reference, reduced to the selected cases.
     pub reference: Reference,
     pub selection: Option<Caveat>,
+    /// With its baseline loaded.
+    pub policy: Policy,
     pub model: Option<Model>,
     pub calibration: Option<Calibration>,
     /// Whether the reference file was saved without the text of its requests.
@@ -122,9 +126,19 @@ impl Sources {
         if let Some(stored) = stored.filter(|_| needs_model && model.is_none()) {
             model = Some(stored.model(Some(&reference.run))?);
         }
+        let on_cpu = || self.run_on_cpu(stored.zip(target), &reference);
+        let policy = with_baseline(policy, &reference, target.map(|_| &on_cpu as _))?;
         let (reference, selection) = self.selection.apply(reference)?;
         let calibration = stored.and_then(StoredModel::calibration);
-        Ok(Subject { reference, selection, model: model.filter(|_| needs_model), calibration, was_redacted, new_cases })
+        Ok(Subject {
+            reference,
+            selection,
+            policy,
+            model: model.filter(|_| needs_model),
+            calibration,
+            was_redacted,
+            new_cases,
+        })
     }
 
     /// Restores any requests that the reference was saved without. Returns the file's cases if they are to be recorded.
@@ -165,6 +179,25 @@ impl Sources {
             *reference = Reference::new(take(&mut reference.run), take(&mut reference.origin.name), false)?;
         }
         Ok(new_cases)
+    }
+
+    /// The run for `--baseline cpu`.
+    fn run_on_cpu(&self, subject: Option<(&StoredModel, &Target)>, reference: &Reference) -> Result<Run> {
+        let next = "give the model, with --device or --url; or approve a baseline with `driftgate approve`";
+        let is_elsewhere = |(_, target): &(_, &Target)| {
+            target.local().is_none_or(|it| ![Device::Cpu, Device::Auto].contains(&it.device))
+        };
+        let (stored, target) = subject.filter(is_elsewhere).ok_or_else(|| {
+            Failure::usage("--baseline cpu needs a model, and a device or a server to compare with the CPU", next)
+        })?;
+        notice("measuring the baseline on the CPU");
+        let options = LocalOptions {
+            precision: Precision::Fast,
+            ..target.local().map(LocalOptions::float32_on_cpu).unwrap_or_default()
+        };
+        let context = stored.describe(RunContext { task: reference.run.task, ..RunContext::now(None) });
+        let model = stored.model(Some(&reference.run))?;
+        Ok(target.with_options(options).ask(Some(&model), Some(&reference.run), &reference.run.cases()?, None, context))
     }
 
     /// Records the reference for `--against-float32`.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::weights;
 use super::weights::{Gguf, Graph, Padding, Signature, Tensor, digests};
 use crate::run::{Caveat, Digests, ModelInfo};
-use crate::settings::{Baseline, Decoding, Engine};
+use crate::settings::{Assignments, Decoding, Engine, ModelDefaults};
 use crate::task::decision::{Profile, RequestLimits};
 use crate::task::{Planner, Preprocessing, Task, TextModel, TextTokenizer, value_of};
 use crate::util::{Result, files};
@@ -92,6 +92,14 @@ impl Model {
         }
     }
 
+    /// What decides the answers besides the tensors, such as the RoPE base.
+    pub fn attributes(&self) -> Assignments {
+        match &self.weights {
+            Weights::Onnx { graph, .. } => graph.attributes.clone(),
+            Weights::Gguf { header, .. } => header.attributes(),
+        }
+    }
+
     pub fn planner(&self) -> &dyn Planner {
         match &self.head {
             Head::Decision(profile) => profile,
@@ -142,20 +150,24 @@ impl Weights {
         self.tensors().iter().any(|tensor| tensor.is_low_precision() && tensor.bits() < 16)
     }
 
+    pub fn quantizes_activations(&self) -> bool {
+        matches!(self, Self::Onnx { graph, .. } if graph.quantizes_activations)
+    }
+
     pub fn may_compute_in_int8(&self) -> bool {
         let Self::Onnx { graph, .. } = self else { return false };
         let has_bytes = graph.tensors.iter().any(|tensor| tensor.element.contains("INT") && tensor.bits() <= 8);
         has_bytes || graph.quantizes_activations || graph.dequantizes_weights || graph.asks_for_int8
     }
 
-    pub fn baseline(&self) -> Baseline {
+    pub fn defaults(&self) -> ModelDefaults {
         match self {
-            Self::Onnx { graph, .. } => Baseline {
+            Self::Onnx { graph, .. } => ModelDefaults {
                 weight_only_int8: graph.dequantizes_weights && !graph.quantizes_activations,
                 may_saturate: graph.quantizes_activations,
-                ..Baseline::default()
+                ..ModelDefaults::default()
             },
-            Self::Gguf { decoding, .. } => Baseline { decoding: *decoding, ..Baseline::default() },
+            Self::Gguf { decoding, .. } => ModelDefaults { decoding: *decoding, ..ModelDefaults::default() },
         }
     }
 

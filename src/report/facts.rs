@@ -5,7 +5,6 @@ use indexmap::IndexMap;
 use crate::gate::Comparison;
 use crate::run::{Hardware, Run, TargetKind};
 use crate::settings::{Assignments, Device};
-use crate::task::Task;
 use crate::util::{count, scientific, some_of};
 use crate::verdict::{Budget, JudgedRun, PathVerdict, Policy, Threshold, describe_placement};
 
@@ -130,11 +129,23 @@ pub fn of_comparison(comparison: &Comparison) -> Facts {
     if let [host] = &comparison.hosts[..]
         && host.verdict().scores.paths.len() > 1
     {
-        let lines = host.verdict().scores.paths.iter().filter_map(|path| describe_path(path, host.run().task));
+        let lines = host.verdict().scores.paths.iter().filter_map(|path| describe_path(path, host));
         let place =
             facts.iter().position(|(label, _)| *label == Label::Plain("batching")).map_or(facts.len(), |it| it + 1);
         facts.splice(place..place, lines.map(|line| (Label::Plain("path"), line)));
     }
+    facts.extend(once_for_all_hosts(comparison, |host| {
+        let approved = host.verdict().scores.baseline.iter().flat_map(|baseline| &baseline.approved);
+        approved
+            .map(|it| {
+                let (date, on) = (it.checked_at.get(..10).unwrap_or_default(), [&*it.label, &it.device, &it.backend]);
+                (
+                    Label::Plain("baseline"),
+                    format!("from {date}, on {}", some_of(on.iter().filter(|it| !it.is_empty()), 3)),
+                )
+            })
+            .collect()
+    }));
     // Leave out the settings that failed, since the fix lists its own.
     let has_fix = comparison.explanation.as_ref().is_some_and(|explanation| explanation.fix.is_some());
     facts.retain(|(name, _)| !has_fix || *name != Label::ServeWith);
@@ -164,7 +175,19 @@ pub fn of_comparison(comparison: &Comparison) -> Facts {
     facts
 }
 
-fn describe_path(PathVerdict { path, passed, cases, max_abs_dp, .. }: &PathVerdict, task: Task) -> Option<String> {
+fn describe_path(
+    PathVerdict { path, passed, cases, max_abs_dp, .. }: &PathVerdict,
+    host: &JudgedRun,
+) -> Option<String> {
+    if let Some(ratio) = host.verdict().scores.baseline.as_ref().and_then(|it| it.of_path(path.name)) {
+        return Some(format!(
+            "{}: {}, {}, {ratio}",
+            path.name,
+            if (*passed)? { "passed" } else { "FAILED" },
+            count(*cases, "case")
+        ));
+    }
+    let task = host.run().task;
     let (result, how) =
         (if (*passed)? { "passed" } else { "FAILED" }, path.execution.map(|it| format!(" ({it})")).unwrap_or_default());
     Some(format!(

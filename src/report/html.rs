@@ -7,8 +7,9 @@ use super::facts::{Facts, Label};
 use super::failing::FailingQuestion;
 use super::layers::DepthChart;
 use super::naming::Names;
+use super::ratios::RatioRow;
 use super::wording::badge;
-use super::{charts, experiments, facts, failing, layers, metrics, summary, tables};
+use super::{charts, experiments, facts, failing, layers, metrics, ratios, summary, tables};
 use crate::gate::Comparison;
 use crate::run::IMPLEMENTATION;
 use crate::task::Words;
@@ -42,6 +43,7 @@ struct Section {
     hosts: Table,
     tables: Vec<Table>,
     depth_chart: Option<DepthChart>,
+    ratios: Vec<RatioRow>,
     scatters: Vec<Scatter>,
     spreads: Vec<Spread>,
     tolerance_position: f64,
@@ -125,6 +127,7 @@ fn section(comparison: &Comparison) -> Section {
         hosts: inert(tables::hosts(comparison)),
         tables: shown(tables),
         depth_chart: comparison.explanation.as_ref().and_then(|it| layers::chart(it.layers.as_ref()?)),
+        ratios: ratios::chart(comparison),
         scatters: plotted.iter().filter_map(|host| Some(charts::scatter(host, reference?, reach))).collect(),
         spreads: measured.iter().map(|host| charts::spread(host)).collect(),
         tolerance_position: charts::log_position(policy.max_abs_dp),

@@ -51,6 +51,7 @@ fn section(comparison: &Comparison) -> String {
     let lines = [experiments::findings, experiments::serve_with, facts::of_comparison, facts::notes, facts::warnings];
     blocks.push(list(lines.iter().flat_map(|lines| lines(comparison))));
     let shown = [
+        super::ratios::table(comparison),
         tables::worst(comparison, WORST_SHOWN),
         metrics::changes(comparison, WORST_SHOWN),
         tables::differences(comparison),

@@ -17,6 +17,7 @@ use crate::gate::Comparison;
 use crate::util::{Result, files};
 
 mod metrics;
+mod ratios;
 mod summary;
 pub mod sweep;
 mod tables;

@@ -1,6 +1,7 @@
 //! A report's first lines, for a reader who is not an engineer: what happened, how much changed, and what to do.
 
 use crate::gate::Comparison;
+use crate::run::PathName;
 use crate::task::Task;
 use crate::util::{Outcome, count, some_of};
 use crate::verdict::{JudgedRun, QuestionVerdict, Verdict};
@@ -37,12 +38,19 @@ fn measured(host: &JudgedRun, task: Task) -> String {
         }
         over => format!("{} drifted by up to {largest}; the tolerance is {allowed}.", count(over, words.unit)),
     };
+    let baseline = scores.baseline.as_ref().filter(|it| it.covered > 0 || !passed);
+    let ratio = baseline.and_then(|it| it.ratios.iter().find(|it| !it.holds() && !passed).or(it.ratios.first()));
     let failed = scores.failures.iter().filter(|case| case.reason.is_some()).count();
     // Showing only figures that are within the limits would make a failure look like a pass.
     let shows_figures = scores.questions > 0 && (failed == 0 || those(|it| !it.ok) > 0);
     let changed =
         Some(changed).filter(|_| !host.run().is_regression() || those(|it| !it.expected_argmax.is_empty()) > 0);
     let mut sentences = Vec::from_iter(changed.into_iter().chain([moved]).filter(|_| shows_figures));
+    if let Some(ratio) = ratio {
+        let place = ratio.part.clone().or((ratio.path != PathName::Single).then(|| format!("the {} path", ratio.path)));
+        sentences =
+            vec![place.map_or(format!("The drift is {ratio}."), |place| format!("In {place}, the drift is {ratio}."))];
+    }
     if let crossed @ 1.. = those(|it| !it.crossed.is_empty()) {
         sentences.push(format!("{} crossed a threshold.", count(crossed, words.unit)));
     }

@@ -166,6 +166,7 @@ impl Screen {
         let shown = [
             tables::inferred(comparison).filter(|_| in_full),
             (!alone).then(|| tables::hosts(comparison)),
+            Some(super::ratios::table(comparison)),
             (!alone).then(|| tables::pairs(comparison)),
             (!alone || comparison.arguments.is_empty()).then(|| tables::differences(comparison)),
             Some(tables::worst(comparison, WORST_SHOWN)),

@@ -31,6 +31,11 @@ pub enum CaveatKind {
     Quantile,
     FlipRate,
     CpuOperators,
+    /// Some answers pass only because of a baseline.
+    Baseline,
+    BaselineOfOtherWeights,
+    /// A baseline's limit was raised, since there are too few answers to tell it from chance.
+    FewAnswers,
     /// Every case with some tag passes only because of a budget.
     FailedTag,
     UncomparedOutputs,
@@ -74,8 +79,22 @@ impl Caveat {
     pub fn is_from_verdict(&self) -> bool {
         use CaveatKind::*;
         match self.kind {
-            Tolerance | TieMargin | Quantile | FlipRate | CpuOperators | FailedTag | UncomparedOutputs
-            | SkippedPath | RoundedAnswers | WeakReference | UnlistedTokens | Unasked | OwnReference
+            Tolerance
+            | TieMargin
+            | Quantile
+            | FlipRate
+            | CpuOperators
+            | Baseline
+            | BaselineOfOtherWeights
+            | FewAnswers
+            | FailedTag
+            | UncomparedOutputs
+            | SkippedPath
+            | RoundedAnswers
+            | WeakReference
+            | UnlistedTokens
+            | Unasked
+            | OwnReference
             | ReferenceNotFloat32 => !self.inherited,
             SomeCases | NoHashes | Temperature | OtherWeights | AssumedPreprocessing | UnverifiedWeights
             | AutoDevice | SoftwareDevice | UnobservedHardware | HiddenGpus | TopKCap | NoTokenIds | PromptCache

@@ -30,7 +30,7 @@ pub use placement::{
     provider_device,
 };
 pub use read::{Contents, parse, read_run, read_saved, stream_run};
-pub use redact::hidden_name;
+pub use redact::{align, hidden_name};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use validity::distinct_ids;
@@ -90,6 +90,9 @@ pub struct Run {
     /// `record --keep` selected the cases from this many, so they are not a random sample.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kept_from: Option<usize>,
+    /// `approve` saved this run as a baseline for the reference with this id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approved_for: Option<String>,
     /// What `--invariance` measured.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub invariance: Vec<Effect>,
@@ -110,6 +113,9 @@ pub struct Run {
     /// `record` saves a digest of each tensor, so that `explain` can list the tensors that changed.
     #[serde(default, skip_serializing_if = "Digests::is_empty")]
     pub tensors: Digests,
+    /// `record` also saves a GGUF's header values, or the numeric attributes of an ONNX graph's nodes.
+    #[serde(default, skip_serializing_if = "Assignments::is_empty")]
+    pub attributes: Assignments,
     /// Replaces `results` for a report from another tool that contains no answers.
     #[serde(skip)]
     pub summary: Option<Summary>,
@@ -133,6 +139,9 @@ pub struct ModelInfo {
     /// The hash of the manifest or, if there is none, a combined hash of `files`.
     pub manifest_sha256: Option<String>,
     pub weights_sha256: Option<String>,
+    /// The graph computes a scale for its activations from each batch.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub quantizes_activations: bool,
     pub conformance_sha256: Option<String>,
     /// The SHA-256 of each of the model's files, by its role.
     pub files: Assignments,
@@ -244,6 +253,9 @@ pub struct Effect {
     pub name: String,
     pub questions: usize,
     pub max_abs_dp: f64,
+    /// The error that baselines compare, between the two runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mean_error: Option<f64>,
     pub flips: usize,
     /// How many times a threshold was crossed.
     pub crossings: usize,
@@ -306,6 +318,8 @@ impl Run {
             caveats: self.caveats.clone(),
             latency_ms: self.latency_ms.clone(),
             error: self.error.clone(),
+            approved_for: self.approved_for.clone(),
+            attributes: self.attributes.clone(),
             invariance: self.invariance.clone(),
             paths: self.paths.clone(),
             padded: self.padded.clone(),
@@ -329,6 +343,18 @@ impl Run {
             .flat_map(|it| it.token.into_iter().chain(it.top_ids()))
             .collect();
         self.vocabulary.retain(|id, _| used.contains(id));
+    }
+
+    /// Tells one recording from another of the same requests, whether or not it is redacted.
+    pub fn recording_id(&self) -> String {
+        let made = || {
+            format!("{} {} {:?} {}", self.checked_at, self.label, self.package.manifest_sha256, self.latency_ms.replay)
+        };
+        self.package
+            .conformance_sha256
+            .clone()
+            .filter(|_| self.runtime.target == TargetKind::Imported)
+            .unwrap_or_else(|| crate::util::files::sha256(made()))
     }
 
     pub fn by_id(&self) -> HashMap<&str, &CaseResult> {

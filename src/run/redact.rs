@@ -7,11 +7,12 @@ use sha2::{Digest, Sha256};
 use speck_cipher::Speck32_64;
 use speck_cipher::cipher::{BlockCipherDecrypt, BlockCipherEncrypt};
 
+use super::context::RunContext;
 use super::imports::payload_sha256;
 use super::migrate::permute_as_format_2;
 use super::{CaseResult, Run};
 use crate::task::{Answer, Case, Kind, Outline, Probabilities, Request, Values};
-use crate::util::{Outcome, REDACTED, files};
+use crate::util::{Failure, Outcome, REDACTED, files};
 
 /// The placeholder for the name of a choice's option, which is part of the request's text.
 pub fn hidden_name(request_sha256: &str, name: &str) -> String {
@@ -147,6 +148,30 @@ impl Run {
         self.redacted &= self.results.iter().any(|result| result.request.is_none());
         if !self.redacted {
             self.format_version = self.plain_format();
+        }
+    }
+}
+
+/// Makes the runs comparable with the reference when some are redacted or were saved without their requests.
+pub fn align(reference: &mut Run, runs: &mut [Run]) {
+    if reference.redacted || runs.iter().any(|run| run.redacted) {
+        let all = || [&*reference].into_iter().chain(&*runs);
+        let legacy_tokens = all().find(|run| run.redacted).is_some_and(|run| run.legacy_tokens);
+        let cases = all().find_map(|run| run.cases().ok().filter(|cases| !cases.is_empty())).unwrap_or_default();
+        reference.redact_like(legacy_tokens, &cases);
+        for run in runs {
+            if !run.redact_like(legacy_tokens, &cases) {
+                let message = "this run and the others were redacted by releases that encrypt token ids differently";
+                let next = "run the check again against this reference, or add one run that is not redacted";
+                *run = RunContext::named(&run.label).failed(Failure::invalid(message, next));
+            }
+        }
+        return;
+    }
+    for run in runs {
+        if reference.results.iter().chain(&run.results).any(|result| result.request.is_none()) {
+            reference.adopt_requests(run.results.iter().filter_map(CaseResult::case));
+            run.adopt_requests(reference.results.iter().filter_map(CaseResult::case));
         }
     }
 }

@@ -53,12 +53,12 @@ pub fn known_inexactness(options: &LocalOptions, model: &Model, setup: &Setup) -
 /// A `--set` or `--provider-option` that overrides a value set by `--precision`.
 fn overriding_setting(options: &LocalOptions, model: &Model, setup: &Setup) -> Option<String> {
     // Ignore the package's own decode settings, which would hide that the precision sets them too.
-    let mut baseline = model.weights.baseline();
-    if let Decoding::Declared(decode) = &mut baseline.decoding {
+    let mut defaults = model.weights.defaults();
+    if let Decoding::Declared(decode) = &mut defaults.decoding {
         *decode = Decode::default();
     }
     let set_by = |precision| -> Assignments {
-        let settings = Settings::new(precision, baseline, &setup.device);
+        let settings = Settings::new(precision, defaults, &setup.device);
         let provider = settings.provider_options(&setup.device, &Assignments::new());
         settings.assignments(setup.engine.keys()).into_iter().chain(provider).collect()
     };

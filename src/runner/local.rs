@@ -15,7 +15,7 @@ use super::{exact, runtime};
 use crate::engine::protocol::{Evidence, Logits, ModelFile, ReducedPrecision, Setup, WorkerRequest, WorkerResponse};
 use crate::model::weights::Port;
 use crate::model::{Model, Weights};
-use crate::run::{CaseResult, Execution, Observed, PrefixSharing, Run, Runtime};
+use crate::run::{CaseResult, Execution, ModelInfo, Observed, PrefixSharing, Run, Runtime};
 use crate::settings::{Device, Precision};
 use crate::task::decision::Profile;
 use crate::task::{Answers, Case, Plan, Planned, Reply, Request, Unplanned, Values};
@@ -45,7 +45,7 @@ pub fn requested(options: &LocalOptions, model: &Model) -> Observed {
     let (device, precision) = (options.device.to_string(), Some(options.precision));
     Observed {
         runtime: Runtime { device, precision, ..Runtime::default() },
-        package: Some(model.info.clone()),
+        package: Some(ModelInfo { quantizes_activations: model.weights.quantizes_activations(), ..model.info.clone() }),
         caveats: runtime::temperature_caveats(options),
         preprocessing: model.preprocessing.clone(),
         labels: model.planner().labelling().map(|it| it.names.clone()).unwrap_or_default(),
@@ -62,7 +62,7 @@ impl<'a> Local<'a> {
         timeout: Duration,
     ) -> Result<Self> {
         let recalibrated = recalibrate(model, options)?;
-        let (worker, setup, started) = options.start(model.weights.engine(), model.weights.baseline(), timeout)?;
+        let (worker, setup, started) = options.start(model.weights.engine(), model.weights.defaults(), timeout)?;
         if options.device == Device::Auto {
             notice(format_args!("--device auto chose {}; to gate a deploy, specify the device", setup.device));
         }

@@ -10,7 +10,7 @@ use crate::engine::library::OrtLibrary;
 use crate::engine::protocol::{Setup, Started, WorkerRequest, WorkerResponse};
 use crate::model::Model;
 use crate::run::{Hardware, PathName};
-use crate::settings::{Assignments, Baseline, Device, Engine, Precision, Settings, is_temperature};
+use crate::settings::{Assignments, Device, Engine, ModelDefaults, Precision, Settings, is_temperature};
 use crate::util::{Failure, Outcome, ProblemKind, Result};
 
 type StartedWorker = (Worker, Setup, Started);
@@ -43,8 +43,8 @@ impl LocalOptions {
         Self { precision: Precision::Float32, threads, ort_lib, backends, found_library, ..Self::default() }
     }
 
-    pub fn settings(&self, baseline: Baseline, device: &Device) -> Result<Settings> {
-        Settings::new(self.precision, baseline, device).with(&self.assignments)
+    pub fn settings(&self, defaults: ModelDefaults, device: &Device) -> Result<Settings> {
+        Settings::new(self.precision, defaults, device).with(&self.assignments)
     }
 
     /// The folders of the CUDA libraries that pip installed. The run adds them to the loader's path.
@@ -53,8 +53,8 @@ impl LocalOptions {
     }
 
     /// Starts the runtime on the requested device. Only `auto` may fall back to another one.
-    pub fn start(&self, engine: Engine, baseline: Baseline, timeout: Duration) -> Result<StartedWorker> {
-        let on = |device| self.start_on(device, engine, baseline, timeout);
+    pub fn start(&self, engine: Engine, defaults: ModelDefaults, timeout: Duration) -> Result<StartedWorker> {
+        let on = |device| self.start_on(device, engine, defaults, timeout);
         match &self.device {
             Device::Gpu => match self.accelerator(engine, timeout)? {
                 Device::Cuda(index) => on(Device::Cuda(index)).map_err(|failure| with_other_vendors(failure, engine)),
@@ -79,7 +79,8 @@ impl LocalOptions {
             (false, Engine::Onnx) => Device::WebGpu,
             (false, Engine::Llama) => Device::Vulkan(0),
         };
-        let start = |device| self.start_on(device, engine, Baseline::default(), timeout).map(|(.., started)| started);
+        let start =
+            |device| self.start_on(device, engine, ModelDefaults::default(), timeout).map(|(.., started)| started);
         let offers = start(Device::Cpu)?.offers;
         let has = |device: &Device| offers.iter().any(|offered| device.backend_in(engine) == Some(offered));
         if !has(&portable) || (has(&Device::Cuda(0)) && survey_cuda(timeout)?.version.is_some()) {
@@ -92,7 +93,13 @@ impl LocalOptions {
         Ok(Device::Vulkan(start(portable)?.discrete.iter().position(|&discrete| discrete).unwrap_or(0)))
     }
 
-    fn start_on(&self, device: Device, engine: Engine, baseline: Baseline, timeout: Duration) -> Result<StartedWorker> {
+    fn start_on(
+        &self,
+        device: Device,
+        engine: Engine,
+        defaults: ModelDefaults,
+        timeout: Duration,
+    ) -> Result<StartedWorker> {
         if device == Device::Metal && self.precision > Precision::Fast {
             let message = "Metal has no exact mode: it computes every matmul in 16 bits";
             return Err(Failure::not_as_asked(message, "use --precision fast, or --device cpu"));
@@ -101,7 +108,7 @@ impl LocalOptions {
         let has_provider = engine == Engine::Onnx && device != Device::Cpu;
         let setup = Setup {
             engine,
-            settings: self.settings(baseline, &device)?,
+            settings: self.settings(defaults, &device)?,
             device,
             threads: self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)),
             library: match engine {
@@ -135,7 +142,7 @@ impl LocalOptions {
 
     /// Starts a worker that loads only a GGUF's vocabulary, without the weights.
     pub fn load_vocabulary(&self, model: &Model, timeout: Duration) -> Result<Worker> {
-        let (mut worker, ..) = self.start_on(Device::Cpu, Engine::Llama, model.weights.baseline(), timeout)?;
+        let (mut worker, ..) = self.start_on(Device::Cpu, Engine::Llama, model.weights.defaults(), timeout)?;
         request!(worker, WorkerRequest::LoadVocabulary(model.weights_path.clone()), WorkerResponse::Loaded => ())
             .map(|()| worker)
     }
@@ -153,6 +160,8 @@ pub enum Depth {
     None,
     #[default]
     Sample,
+    /// Enough answers on each path to average, for a baseline.
+    Wide,
     /// Every case, for `--invariance`.
     Thorough,
 }

@@ -20,7 +20,20 @@ const BATCH_SIZE: usize = SERVER_SLOTS as usize;
 impl Depth {
     /// How many tokens of a text are decoded, and the most that a language model's sequence has in a batch.
     fn tokens(self) -> (usize, usize) {
-        if self == Self::Thorough { (32, 128) } else { (8, 24) }
+        match self {
+            Self::Wide => (128, 128),
+            Self::Thorough => (32, 128),
+            _ => (8, 24),
+        }
+    }
+
+    /// The most cases on a path, given how many a plain check runs.
+    fn cases(self, sampled: usize) -> usize {
+        match self {
+            Self::Wide => 64,
+            Self::Thorough => usize::MAX,
+            _ => sampled,
+        }
     }
 }
 
@@ -120,7 +133,9 @@ impl Local<'_> {
         let mut by_length = Vec::from_iter(answered.map(|(index, result)| (self.lengths[&result.id], index)));
         by_length.sort();
         let plan = |(_, index): &(usize, usize)| Some((*index, self.plan(results[*index].request.as_ref()?).ok()?));
-        let (is_thorough, (steps, longest)) = (self.paths.depth == Depth::Thorough, self.paths.depth.tokens());
+        let (is_thorough, (steps, longest)) =
+            (matches!(self.paths.depth, Depth::Wide | Depth::Thorough), self.paths.depth.tokens());
+        let most = |sampled| self.paths.depth.cases(sampled);
         let work = match (name, self.model.task().is_causal()) {
             (PathName::Decode, _) => {
                 by_length.retain(|(tokens, _)| *tokens > 1);
@@ -129,26 +144,23 @@ impl Local<'_> {
                     by_length.into_iter().partition(|(_, index)| results[*index].is_long());
                 let (continued, others): (Vec<_>, Vec<_>) =
                     short.into_iter().partition(|(_, index)| !results[*index].continuation().is_empty());
-                let most = |sampled| if is_thorough { usize::MAX } else { sampled };
+
                 let continued = spread(continued, most(2));
                 let sample =
                     [spread(others, most(3 - continued.len().min(3))), continued, spread(long, most(1))].concat();
-                decoding(sample.iter().filter_map(plan).collect(), steps)
+                decoding(sample.iter().filter_map(plan).collect(), steps, self.paths.depth)
             }
             (_, true) => {
                 // Only the start of each text runs, so the longest cost no more than the others.
-                let sample = by_length
-                    .iter()
-                    .rev()
-                    .filter(|(_, index)| !results[*index].is_long())
-                    .take(if is_thorough { usize::MAX } else { BATCH_SIZE });
+                let sample =
+                    by_length.iter().rev().filter(|(_, index)| !results[*index].is_long()).take(most(BATCH_SIZE));
                 batch_of_prefixes(sample.filter_map(plan).collect(), longest, self.batching.mixes_lengths)
             }
             (_, false) => {
                 let sample = if is_thorough && self.batching.mixes_lengths {
-                    interleave(by_length)
+                    interleave(spread(by_length, most(BATCH_SIZE)))
                 } else {
-                    self.shortest(by_length, is_thorough)
+                    self.shortest(by_length, most(BATCH_SIZE))
                 };
                 let chosen = Vec::from_iter(sample.iter().filter_map(plan));
                 let sequences = chosen.iter().flat_map(|(_, plan)| plan.sequences.clone()).collect();
@@ -179,7 +191,7 @@ impl Local<'_> {
     }
 
     /// The cheapest cases that have different lengths, or the same length if the graph cannot be padded.
-    fn shortest(&self, mut by_length: Vec<(usize, usize)>, takes_all: bool) -> Vec<(usize, usize)> {
+    fn shortest(&self, mut by_length: Vec<(usize, usize)>, most: usize) -> Vec<(usize, usize)> {
         if self.batching.mixes_lengths {
             let mut seen = HashSet::new();
             by_length.sort_by_cached_key(|(tokens, _)| !seen.insert(*tokens));
@@ -187,7 +199,7 @@ impl Local<'_> {
             by_length =
                 by_length.chunk_by(|a, b| a.0 == b.0).filter(|equal| equal.len() > 1).flatten().copied().collect();
         }
-        by_length.truncate(if takes_all { usize::MAX } else { BATCH_SIZE });
+        by_length.truncate(most);
         by_length
     }
 
@@ -234,10 +246,11 @@ fn interleave<T: Copy>(sorted: Vec<T>) -> Vec<T> {
 }
 
 /// The end of each text, after the rest of it as the prompt.
-fn decoding(mut chosen: Vec<Chosen>, steps: usize) -> Work {
+fn decoding(mut chosen: Vec<Chosen>, steps: usize, depth: Depth) -> Work {
     for sequence in chosen.iter_mut().flat_map(|(_, plan)| &mut plan.sequences) {
         let (length, Read::Top { first, .. }) = (sequence.ids.len(), &sequence.read) else { continue };
-        sequence.read = Read::Top { first: (length - steps.min(length / 2)).max(*first), stepwise: true };
+        let steps = steps.min(if depth == Depth::Wide { length - 1 } else { length / 2 });
+        sequence.read = Read::Top { first: (length - steps).max(*first), stepwise: true };
     }
     let batches = chosen.iter().map(|(_, plan)| plan.sequences.clone()).collect();
     Work { chosen, batches, extra_padding: false }

@@ -98,7 +98,7 @@ impl Decoding {
 
 /// The properties of a model that affect its settings.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Baseline {
+pub struct ModelDefaults {
     pub decoding: Decoding,
     /// Int8 weights with float activations. Such a graph cannot saturate, and ONNX Runtime's saturation workaround
     /// breaks it if it has no zero points.
@@ -116,8 +116,8 @@ pub fn is_temperature(key: &str) -> bool {
 }
 
 impl Settings {
-    pub fn new(precision: Precision, baseline: Baseline, device: &Device) -> Self {
-        let Baseline { decoding, weight_only_int8, may_saturate } = baseline;
+    pub fn new(precision: Precision, defaults: ModelDefaults, device: &Device) -> Self {
+        let ModelDefaults { decoding, weight_only_int8, may_saturate } = defaults;
         let (exact, float32) = (precision >= Precision::Exact, precision == Precision::Float32);
         let Decode { flash_attention, kv_cache, ubatch } = decoding.at(precision, device);
         Self {

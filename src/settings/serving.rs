@@ -195,13 +195,13 @@ impl Settings {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Baseline, Precision};
+    use super::super::{ModelDefaults, Precision};
     use super::*;
 
     #[test]
     fn server_settings_offload_all_layers_explicitly() {
         let device = Device::Cuda(1);
-        let settings = Settings::new(Precision::Fast, Baseline::default(), &device);
+        let settings = Settings::new(Precision::Fast, ModelDefaults::default(), &device);
         let lines = settings.server_lines(Engine::Llama, &device, &Assignments::new());
         assert!(lines.iter().any(|line| line.starts_with("--device CUDA1 --n-gpu-layers all ")), "{lines:?}");
     }
@@ -209,7 +209,7 @@ mod tests {
     #[test]
     fn exact_turns_off_tf32_and_16_bits_in_tensorrt() {
         let device = Device::Provider(TENSORRT.into());
-        let settings = Settings::new(Precision::Exact, Baseline::default(), &device);
+        let settings = Settings::new(Precision::Exact, ModelDefaults::default(), &device);
         assert_eq!(settings.environment(Engine::Onnx, &device), [(TF32_OVERRIDE, Some("0".into()))]);
         assert_eq!(settings.provider_options(&device, &Assignments::new())["trt_fp16_enable"], "0");
     }

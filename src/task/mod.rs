@@ -7,6 +7,7 @@ mod classify;
 pub mod decision;
 mod definition;
 mod embed;
+mod error;
 mod metrics;
 mod next_token;
 mod numbers;
@@ -29,6 +30,7 @@ pub use case::{Asking, Case, Json, Kind, NOUL_KEYS, Outline, Question, Refusal, 
 pub use chat::ChatTemplate;
 use clap::ValueEnum;
 pub use definition::{Definition, Output, Parts, TextModel, Unit};
+pub use error::AnswerError;
 pub use metrics::{Figures, Metrics};
 pub use next_token::{CHATS, Scoring, top_lists};
 pub use numbers::{Pooling, TOP_K, UNKNOWN_TOKENS, length, normalised, ranking, top_k};
@@ -85,6 +87,11 @@ impl Task {
     /// Whether the model predicts the next token, and therefore has causal attention and a KV cache.
     pub fn is_causal(self) -> bool {
         self.definition().output == Output::VocabularyLogits
+    }
+
+    /// The name of `AnswerError::loss`.
+    pub fn loss_name(self) -> &'static str {
+        if self.gives_vectors() { "squared distance" } else { "KL divergence" }
     }
 
     pub fn gives_vectors(self) -> bool {

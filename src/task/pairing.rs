@@ -210,7 +210,7 @@ fn of_top_lists<'a>(was: &'a Probabilities, now: &'a Probabilities) -> Pairing<'
     Pairing { rivals, hidden, figures: Figures { kl_divergence, ..Figures::default() }, ..Pairing::default() }
 }
 
-fn divergence(shared: &[Move]) -> f64 {
+pub(super) fn divergence(shared: &[Move]) -> f64 {
     // In a float32 sum, a smaller probability is indistinguishable from 0.
     const FLOOR: f64 = 1e-7;
     let rest = shared.iter().fold((1.0, 1.0), |(was, now), token| (was - token.was, now - token.now));

@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::policy::Policy;
 use super::thresholds::QuestionRef;
 use crate::run::{CaseResult, Run};
-use crate::task::{Answer, Figures, Move, Neighbours, Pieces, half_unit};
+use crate::task::{Answer, AnswerError, Figures, Move, Neighbours, Pieces, half_unit};
 use crate::util::count;
 
 /// The most that a server's rounding can have moved a probability on each side.
@@ -42,6 +42,11 @@ pub struct QuestionVerdict {
     /// The answer passes only because of `--quantile` or `--max-flip-rate`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub within_budget: bool,
+    /// The answer passes only because of a baseline.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub within_baseline: bool,
+    #[serde(skip)]
+    pub error: AnswerError,
     pub expected_argmax: String,
     pub observed_argmax: String,
     /// The option that moved most, and its two probabilities.
@@ -241,6 +246,8 @@ impl<'a> Rules<'a> {
             argmax_ok,
             tie_forgiven: argmax_ok && expected_argmax != observed_argmax,
             within_budget: false,
+            within_baseline: false,
+            error: AnswerError::of(&pairing, &expected.values, &observed.values, self.rounding.allowance()),
             expected_argmax,
             observed_argmax,
             option: moved.map(|option| option.name.to_string()).unwrap_or_default(),

@@ -168,8 +168,12 @@ fn other_activation(run: &Run, reference: &Run) -> Option<Failure> {
 
 fn judge_effects(run: &Run, policy: &Policy) -> Vec<JudgedEffect> {
     let allowed = policy.max_abs_dp + Rounding::of(run, run).allowance();
+    // Each of two healthy runs has the baseline's error, so the error between them is up to twice that.
+    let most = policy.baseline.as_ref().map(|baseline| baseline.mean_root().powi(2) * 2.0 * policy.max_drift_ratio);
+    let is_noise = |effect: &Effect| effect.mean_error.zip(most).is_some_and(|(error, most)| error <= most);
     let judge = |effect: &Effect| JudgedEffect {
-        passed: effect.max_abs_dp <= allowed && effect.flips + effect.crossings + effect.unanswered == 0,
+        passed: ((effect.max_abs_dp <= allowed && effect.flips == 0) || is_noise(effect))
+            && effect.crossings + effect.unanswered == 0,
         effect: effect.clone(),
     };
     run.invariance.iter().map(judge).collect()
@@ -194,13 +198,16 @@ fn caveats(run: &Run, reference: Option<&Reference>, policy: &Policy, scores: &S
                 "answers are rounded to {decimals} decimals, so the tolerance is widened by {allowance}"
             )));
         }
+        all.extend(
+            scores.baseline.iter().zip(&policy.baseline).flat_map(|(verdict, baseline)| verdict.caveats(baseline)),
+        );
         all.extend(failed_tags(&scores.judged, &reference.run));
         all.extend(scores.paths.iter().filter_map(PathVerdict::caveat));
         all.extend(uncompared_outputs(&scores.outputs));
         all.extend(reference.caveats(policy));
     }
     let hidden = scores.questions().map(|question| question.hidden).fold(0.0, f64::max);
-    if hidden > policy.max_abs_dp {
+    if hidden > policy.max_abs_dp && scores.baseline.as_ref().is_none_or(|it| it.covered == 0) {
         all.push(CaveatKind::UnlistedTokens.because(format!(
             "a token outside the top-k may have drifted {} more than was measured",
             scientific(hidden)

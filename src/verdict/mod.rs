@@ -1,5 +1,7 @@
 //! Compares a run with a reference, under a policy. Does no I/O.
 
+mod approved;
+mod baseline;
 mod between;
 mod budget;
 mod case;
@@ -13,11 +15,14 @@ mod outputs;
 mod paths;
 mod placement;
 mod policy;
+mod ratio;
 mod reference;
 mod scores;
 mod summary;
 mod thresholds;
 
+pub use approved::{any_drift, baseline_of};
+pub use baseline::BaselineSource;
 pub use between::{changed, differences, distance};
 pub use budget::Budget;
 pub use case::{CaseVerdict, QuestionVerdict, Rounding, Rules};
@@ -28,6 +33,7 @@ pub use notes::truncated_texts;
 pub use paths::PathVerdict;
 pub use placement::{describe_placement, judge_placement};
 pub use policy::{MaxAge, Policy};
+pub use ratio::DriftRatio;
 pub use reference::{Origin, Reference, ReferenceKind, mostly_refusals, weakness};
 pub use thresholds::{QuestionRef, Threshold};
 

@@ -3,9 +3,11 @@
 use super::case::CaseVerdict;
 use super::changed_files::changed_files;
 use super::policy::Policy;
+use super::ratio::MOST_LOSS;
 use super::reference::Reference;
 use super::scores::Scores;
-use crate::run::{Run, TargetKind};
+use crate::run::{PathName, Run, TargetKind};
+use crate::settings::Precision;
 use crate::task::Unit;
 use crate::util::{count, some_of};
 
@@ -33,7 +35,7 @@ pub fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores, policy: 
     if !others.is_empty() {
         notes.push(format!("compared with the reference's files, {}", some_of(others, usize::MAX)));
     }
-    notes.extend(truncated_texts(run, scores));
+    notes.extend(truncated_texts(run, scores).into_iter().chain(about_baselines(run, reference, scores)));
     if !scores.failures.is_empty() {
         let sides = [reference.run.by_id(), run.by_id()];
         let answers = |case: &CaseVerdict| sides.each_ref().map(|results| &results[case.id.as_str()].answers);
@@ -81,4 +83,22 @@ pub fn truncated_texts(run: &Run, scores: &Scores) -> Option<String> {
             )
         },
     )
+}
+
+/// Backends differ in whether they quantize activations, so one's baseline can be far too loose for another.
+const FAR_BELOW: f64 = 0.25;
+
+fn about_baselines(run: &Run, reference: &Reference, scores: &Scores) -> Option<String> {
+    if let Some(baseline) = &scores.baseline {
+        let is_loose = baseline.covered > 0 && baseline.of_path(PathName::Single)?.ratio < FAR_BELOW;
+        return is_loose.then(|| "this host drifts far less than the baseline, which could hide a fault here: approve one for its own class of host".into());
+    }
+    let package = if run.runtime.target == TargetKind::Local { &run.package } else { &reference.run.package };
+    let is_reduced =
+        package.weight_types.iter().any(|kind| kind != "F32") && run.runtime.precision != Some(Precision::Float32);
+    let is_noise =
+        scores.paths.iter().all(|path| path.mean_loss <= MOST_LOSS) && scores.paths.first()?.passed == Some(false);
+    (is_reduced && is_noise && !reference.has_other_weights(run)).then(|| {
+    "a model that computes in fewer than 32 bits is expected to fail the strict rule. If this host is healthy, `driftgate approve` gates the model by its mean drift instead".into()
+  })
 }

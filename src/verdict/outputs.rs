@@ -35,10 +35,14 @@ pub fn judge_outputs(judged: &mut [CaseVerdict], run: &Run, reference: &Run, pol
     let is_gone = |name: &String| !run.package.outputs.is_empty() && !run.package.outputs.contains_key(name);
     for name in others(run).into_iter().chain(others(reference).into_iter().filter(is_gone)) {
         let (mut drifts, mut wrong) = (Vec::new(), Vec::new());
+        // Two healthy runs are up to twice the error apart, and the largest drift varies more than the mean.
+        let approved = policy.baseline.as_ref().and_then(|baseline| baseline.outputs.get(&name));
+        let tolerance =
+            policy.max_abs_dp.max(approved.map_or(0.0, |drift| drift * (4.0 * policy.max_drift_ratio).sqrt()));
         for case in judged.iter_mut().filter(|case| !case.questions.is_empty()) {
             let gaps = gaps(&name, run, [expected[case.id.as_str()], observed[case.id.as_str()]], case);
             drifts.extend(gaps.iter().filter(|gap| gap.from != UNPADDED).map(|gap| gap.drift));
-            let fault = match gaps.into_iter().find(|gap| gap.drift > policy.max_abs_dp) {
+            let fault = match gaps.into_iter().find(|gap| gap.drift > tolerance) {
                 _ if is_gone(&name) => "is gone".to_owned(),
                 Some(Gap { drift: f64::MAX, from }) => format!("has a different size from {from}"),
                 Some(Gap { drift, from }) => format!("is {} away from {from}", scientific(drift)),

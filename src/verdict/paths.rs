@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::budget::Budget;
 use super::case::{CaseVerdict, Rules};
+use super::ratio::BaselineVerdict;
 use super::thresholds::QuestionRef;
 use crate::run::{CaseResult, Caveat, CaveatKind, FirstFailure, PathName, PathResult, PathRun, Run};
 use crate::task::Task;
@@ -18,13 +19,23 @@ pub struct PathVerdict {
     pub cases: usize,
     pub questions: usize,
     pub max_abs_dp: f64,
+    #[serde(skip)]
+    pub mean_loss: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first_failure: Option<FirstFailure>,
 }
 
 impl PathVerdict {
     pub fn unjudged(path: &PathRun) -> Self {
-        Self { path: path.clone(), passed: None, cases: 0, questions: 0, max_abs_dp: 0.0, first_failure: None }
+        Self {
+            path: path.clone(),
+            passed: None,
+            cases: 0,
+            questions: 0,
+            max_abs_dp: 0.0,
+            mean_loss: 0.0,
+            first_failure: None,
+        }
     }
 
     fn of(path: PathRun, cases: &[&CaseVerdict]) -> Self {
@@ -35,7 +46,8 @@ impl PathVerdict {
         });
         let (passed, max_abs_dp) =
             ((!cases.is_empty()).then_some(first_failure.is_none()), questions().map(|it| it.dp).fold(0.0, f64::max));
-        Self { path, passed, cases: cases.len(), questions: questions().count(), max_abs_dp, first_failure }
+        let mean_loss = questions().map(|it| it.error.loss).sum::<f64>() / questions().count().max(1) as f64;
+        Self { path, passed, mean_loss, cases: cases.len(), questions: questions().count(), max_abs_dp, first_failure }
     }
 
     pub fn caveat(&self) -> Option<Caveat> {
@@ -45,7 +57,13 @@ impl PathVerdict {
 }
 
 /// Lists the single path first. A case that passed it fails if it is wrong on another.
-pub fn judge_paths(judged: &mut [CaseVerdict], run: &Run, reference: &Run, rules: &Rules) -> Vec<PathVerdict> {
+pub fn judge_paths(
+    judged: &mut [CaseVerdict],
+    run: &Run,
+    reference: &Run,
+    rules: &Rules,
+    mut baseline: Option<&mut BaselineVerdict>,
+) -> Vec<PathVerdict> {
     let expected = reference.by_id();
     for case in judged.iter_mut().filter(|case| expected[case.id.as_str()].is_long()) {
         hold_to_own_budget(case, expected[case.id.as_str()], rules);
@@ -61,11 +79,18 @@ pub fn judge_paths(judged: &mut [CaseVerdict], run: &Run, reference: &Run, rules
         .paths
         .iter()
         .filter(|path| path.not_run.is_some() || ![PathName::Single, PathName::LongContext].contains(&path.name));
-    let others = others.map(|path| judge_path(path, judged, run, reference, rules));
+    let others = others.map(|path| judge_path(path, judged, run, reference, rules, baseline.as_deref_mut()));
     [single].into_iter().chain(others).chain(Some(long).filter(|long| long.cases > 0)).collect()
 }
 
-fn judge_path(path: &PathRun, judged: &mut [CaseVerdict], run: &Run, reference: &Run, rules: &Rules) -> PathVerdict {
+fn judge_path(
+    path: &PathRun,
+    judged: &mut [CaseVerdict],
+    run: &Run,
+    reference: &Run,
+    rules: &Rules,
+    baseline: Option<&mut BaselineVerdict>,
+) -> PathVerdict {
     let (expected, observed) = (reference.by_id(), run.by_id());
     let mut ran = Vec::new();
     for case in judged.iter_mut().filter(|case| !case.questions.is_empty()) {
@@ -81,6 +106,13 @@ fn judge_path(path: &PathRun, judged: &mut [CaseVerdict], run: &Run, reference: 
             }
         }
         ran.push((case, expected, on_path));
+    }
+    if let Some(baseline) = baseline {
+        baseline.cover(
+            path.name,
+            ran.iter_mut().map(|(_, expected, on_path)| (*expected, on_path)).collect(),
+            rules.policy,
+        );
     }
     let mut budget = Budget::for_sample(rules.policy, ran.iter().map(|(.., on_path)| on_path.questions.len()).sum());
     ran.iter().for_each(|(_, expected, on_path)| budget.spend(expected, on_path));

@@ -1,8 +1,12 @@
 //! What the caller will accept.
 
+use std::path::PathBuf;
+use std::sync::Arc;
+
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
+use super::baseline::{Baseline, BaselineSource, STANDARD_RATIO};
 use super::thresholds::{QuestionRef, Threshold};
 use crate::run::{CaseResult, Caveat, CaveatKind, Hardware, ModelInfo, Run};
 use crate::settings::{Device, Precision};
@@ -27,6 +31,13 @@ pub struct Policy {
     /// The fraction of answers that must be within the tolerance.
     pub quantile: f64,
     pub max_flip_rate: f64,
+    #[serde(skip)]
+    pub baseline_sources: Vec<BaselineSource>,
+    /// Loaded from the sources once there is a reference. Until then, the strict rule holds.
+    #[serde(skip)]
+    pub baseline: Option<Arc<Baseline>>,
+    #[serde(skip)]
+    pub max_drift_ratio: f64,
     #[serde(skip)]
     pub allowed_cpu_ops: Vec<String>,
     #[serde(skip)]
@@ -59,6 +70,9 @@ impl Default for Policy {
             named_thresholds: Vec::new(),
             quantile: 1.0,
             max_flip_rate: 0.0,
+            baseline_sources: Vec::new(),
+            baseline: None,
+            max_drift_ratio: STANDARD_RATIO,
             allowed_cpu_ops: Vec::new(),
             expected_sha256: None,
             max_age: None,
@@ -90,6 +104,12 @@ impl Policy {
             allowed_on_cpu(&self.allowed_cpu_ops),
         ];
         all.into_iter().flatten().collect()
+    }
+
+    pub fn baseline_files(&self) -> impl Iterator<Item = PathBuf> {
+        self.baseline_sources
+            .iter()
+            .filter_map(|source| if let BaselineSource::Run(path) = source { Some(path.clone()) } else { None })
     }
 
     pub fn has_budget(&self) -> bool {

@@ -11,6 +11,7 @@ use super::drift::Drift;
 use super::outputs::{OutputVerdict, judge_outputs};
 use super::paths::{PathVerdict, judge_paths};
 use super::policy::Policy;
+use super::ratio::BaselineVerdict;
 use super::reference::Reference;
 use super::thresholds::QuestionRef;
 use crate::run::{Agreement, CaseResult, PaddedAnswer, PathName, Refusals, Run};
@@ -33,6 +34,8 @@ pub struct Scores {
     pub drift: Option<Drift>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub budget: Option<Budget>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<BaselineVerdict>,
     pub paths: Vec<PathVerdict>,
     /// The graph's other outputs.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -55,15 +58,27 @@ impl Scores {
             let observed = *observed.get(expected.id.as_str())?;
             let alone = rules.judge_case(expected, observed);
             // A budget may cover drift in the unpadded run, but must not also cover what padding adds.
-            let base = if alone.ok { Some(expected) } else { Some(observed).filter(|_| policy.has_budget()) };
+            let base = if alone.ok {
+                Some(expected)
+            } else {
+                Some(observed).filter(|_| policy.has_budget() || policy.baseline.is_some())
+            };
             let mut padded =
                 run.padded_sample().iter().filter(|padded| alone.reason.is_none() && padded.case == expected.id);
             let reason = padded.find_map(|padded| fault_when_padded(base?, observed, padded, &rules));
             Some(if reason.is_some() { CaseVerdict { ok: false, reason, ..alone } } else { alone })
         };
         let mut judged: Vec<CaseVerdict> = reference.results.par_iter().filter_map(judge).collect();
+        let mut baseline = BaselineVerdict::new(policy);
+        if let Some(baseline) = &mut baseline {
+            let expected = reference.by_id();
+            let (long, short) =
+                judged.iter_mut().map(|case| (expected[case.id.as_str()], case)).partition(|(it, _)| it.is_long());
+            baseline.cover(PathName::Single, short, policy);
+            baseline.cover(PathName::LongContext, long, policy);
+        }
         let budget = policy.has_budget().then(|| apply_budget(&mut judged, run, reference, policy));
-        let paths = judge_paths(&mut judged, run, reference, &rules);
+        let paths = judge_paths(&mut judged, run, reference, &rules, baseline.as_mut());
         let outputs = judge_outputs(&mut judged, run, reference, policy);
         let mut failures: Vec<CaseVerdict> = judged.iter().filter(|case| !case.ok).cloned().collect();
         failures.sort_by(|a, b| b.gravity().total_cmp(&a.gravity()));
@@ -85,6 +100,7 @@ impl Scores {
             ties_forgiven: questions.iter().filter(|question| question.tie_forgiven).count(),
             drift: Drift::of(&judged, run, reference),
             budget,
+            baseline,
             paths,
             outputs,
             judged,

@@ -23,6 +23,7 @@ const SAMPLES: &[(&str, &str, &str)] = &[
     ("allow-software-device", "", ""),
     ("api", "tei", ""),
     ("backends", "missing", ""),
+    ("baseline", "missing", ""),
     ("batch-cache", "per-row", ""),
     ("batch-rows", "2", ""),
     ("case", "request-1", ""),
@@ -50,6 +51,7 @@ const SAMPLES: &[(&str, &str, &str)] = &[
     ("layers", "", ""),
     ("markdown", "out/r.md", ""),
     ("max-age", "1ms", ""),
+    ("max-drift-ratio", "2", ""),
     ("max-flip-rate", "0.5", ""),
     ("max-length", "6", ""),
     ("model", "v2", ""),
@@ -192,7 +194,8 @@ impl Bench {
             // These two use no runner, so once is enough.
             "diff" if is_local && model == "embed" => "reference.json run.json --report out/r.json".to_owned(),
             "doctor" if is_local && model == "embed" => "--report out/r.json".to_owned(),
-            "sweep" | "validate" | "diff" | "doctor" => return None,
+            // Its flags only choose gates, and baselines.rs tests them.
+            "sweep" | "validate" | "diff" | "doctor" | "approve" => return None,
             _ => panic!("the command {command} has flags, and needs its arguments here"),
         };
         Some(words.split_whitespace().map(str::to_owned).chain(self.remote.clone()).collect())

@@ -2,6 +2,7 @@
 
 mod bare_faults;
 mod bare_folders;
+mod baselines;
 mod budgets;
 mod causes;
 mod caveats;

@@ -28,11 +28,27 @@ pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>) -> Expl
         .or_else(|| causes::pooling(gate, first))
         .or_else(|| causes::input(gate, first))
         .or_else(|| tokenizer::compare_with_gguf(gate, first));
+    // A baseline leaves room for a changed model to pass at float32, which would look like a fault of the arithmetic.
+    let changed = gate
+        .policy
+        .baseline
+        .as_ref()
+        .filter(|it| it.caveats.is_empty())
+        .and_then(|_| remainder::other_weights(gate, first.run(), changed_tensors.as_deref()));
+    if let Some(cause) = changed {
+        return Explanation {
+            causes: input.into_iter().chain([cause]).collect(),
+            changed_tensors,
+            ..Explanation::default()
+        };
+    }
     let local = gate.target.local().zip(gate.model).zip(first.run().runtime.device());
     let plan = local.map(|((options, model), device)| trials::plan(options, model, &device, &gate.reference.run));
     let experiments = plan.as_ref().map_or(1, |plan| plan.changes.len() + 2);
-    let worst_of = |judged: &JudgedRun| {
-        gate.reference.with_results(sample::choose(gate, first.run(), judged.verdict(), experiments))
+    // A mean over the worst cases alone would say nothing about the ratio to a baseline.
+    let worst_of = |judged: &JudgedRun| match gate.policy.baseline {
+        Some(_) => gate.reference.clone(),
+        None => gate.reference.with_results(sample::choose(gate, first.run(), judged.verdict(), experiments)),
     };
 
     let mut evidence = Evidence { changed_tensors, ..Evidence::default() };

@@ -1,5 +1,7 @@
 //! Explains the drift that remains at float32: the weights, the reference, or an unknown cause.
 
+use indexmap::IndexSet;
+
 use super::experimenter::Evidence;
 use super::{server, tokenizer};
 use crate::gate::{Cause, CauseKind, ChangedTensor, Gate};
@@ -23,7 +25,7 @@ pub fn cause(gate: &Gate, first: &JudgedRun, evidence: &Evidence) -> Cause {
         None => format!("the max drift is {}", scientific(first.verdict().scores.max_abs_dp)),
     };
     let (reference, run) = (gate.reference, first.run());
-    let found = other_weights(reference, run, evidence.changed_tensors.as_deref())
+    let found = other_weights(gate, run, evidence.changed_tensors.as_deref())
         .or_else(|| reduced_precision_reference(reference))
         .or_else(|| tokenizer::suspect_from_drift(gate, first))
         .or_else(|| quantized(gate))
@@ -37,13 +39,15 @@ pub fn cause(gate: &Gate, first: &JudgedRun, evidence: &Evidence) -> Cause {
     Cause { evidence: format!("{left}, and {}", cause.evidence), ..cause }
 }
 
-fn other_weights(reference: &Reference, run: &Run, changed: Option<&[ChangedTensor]>) -> Option<Cause> {
+pub fn other_weights(gate: &Gate, run: &Run, changed: Option<&[ChangedTensor]>) -> Option<Cause> {
+    let reference = gate.reference;
     let [was, is] = [&reference.run, run].map(|run| run.package.weight_types.join(", "));
     let has_other_hash = reference.has_other_weights(run);
     let evidence = [
         has_other_hash.then(|| "the weights' hash differs".to_owned()),
         (has_other_hash && was != is).then(|| format!("the reference has {was} weights, but these are {is}")),
         changed.map(describe_tensors),
+        changed.and_then(|_| changed_attributes(gate)),
     ];
     let evidence = evidence.into_iter().flatten().collect::<Vec<_>>().join("; ");
     let next = "deploy the reference's weights, or accept these ones by recording a new reference (see 'next')";
@@ -106,4 +110,14 @@ fn describe_tensors(changed: &[ChangedTensor]) -> String {
         [] => "every tensor is the same, so the graph or the metadata has changed".to_owned(),
         _ => format!("{} changed: {}", count(changed.len(), "tensor"), some_of(changed.iter().map(name), 3)),
     }
+}
+
+fn changed_attributes(gate: &Gate) -> Option<String> {
+    let (before, now) = (&gate.reference.run.attributes, gate.model?.attributes());
+    let keys: IndexSet<&String> =
+        before.keys().chain(now.keys()).filter(|key| before.get(*key) != now.get(*key)).collect();
+    let shown = |value: Option<&String>| value.map_or("not set".to_owned(), String::clone);
+    let changes =
+        keys.iter().map(|&key| format!("{key} is {}, and was {}", shown(now.get(key)), shown(before.get(key))));
+    (!before.is_empty() && !keys.is_empty()).then(|| some_of(changes, 3))
 }

@@ -68,17 +68,17 @@ fn effective_keys(model: &Model, device: &Device) -> Vec<Key> {
 }
 
 pub fn plan(options: &LocalOptions, model: &Model, device: &Device, reference: &Run) -> Plan {
-    let baseline = model.weights.baseline();
+    let defaults = model.weights.defaults();
     let keys = effective_keys(model, device);
-    let at = |precision| Settings::new(precision, baseline, device).assignments(&keys);
+    let at = |precision| Settings::new(precision, defaults, device).assignments(&keys);
     let outcome = |change: &Change| {
-        let settings = change.apply(options).settings(baseline, device).ok()?;
+        let settings = change.apply(options).settings(defaults, device).ok()?;
         Some((change.device.clone(), settings.assignments(&keys)))
     };
     // The user's --set overrides --precision, so it has to be reset explicitly.
     let precision = |precision: Precision, moved_to: Option<Device>| {
         let device = moved_to.as_ref().unwrap_or(device);
-        let mut assignments = Settings::new(precision, baseline, device).assignments(model.weights.engine().keys());
+        let mut assignments = Settings::new(precision, defaults, device).assignments(model.weights.engine().keys());
         assignments.retain(|key, value| options.assignments.get(key).is_some_and(|given| given != value));
         Change { device: moved_to, precision: Some(precision), assignments }
     };

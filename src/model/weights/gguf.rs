@@ -1,6 +1,6 @@
 //! Parses a GGUF header. Many of the files that this rejects with a message would make llama.cpp abort.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::io::{BufReader, Read, Seek};
@@ -8,8 +8,10 @@ use std::ops::Range;
 use std::path::Path;
 
 use super::{GgmlType, Tensor, damaged};
+use crate::settings::Assignments;
 use crate::util::{Failure, Result, files};
 
+const FLOAT32: u32 = 6;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 /// Far larger than any valid header. It stops a corrupt count from making us read the whole file into memory.
@@ -24,6 +26,8 @@ pub struct Gguf {
     /// Scalar metadata. Arrays other than the vocabulary are skipped.
     numbers: HashMap<String, u64>,
     texts: HashMap<String, String>,
+    /// The keys whose number is the bits of a float32.
+    floats: HashSet<String>,
     /// Where the last tensor ends.
     size: u64,
 }
@@ -59,6 +63,18 @@ impl Gguf {
 
     pub fn text(&self, key: &str) -> Option<&str> {
         self.texts.get(key).map(String::as_str)
+    }
+
+    /// The architecture's own keys, sorted.
+    pub fn attributes(&self) -> Assignments {
+        let shown = |key, bits: u64| {
+            if self.floats.contains(key) { f32::from_bits(bits as u32).to_string() } else { bits.to_string() }
+        };
+        let numbers = self.numbers.iter().map(|(key, &bits)| (key.clone(), shown(key, bits)));
+        let prefix = format!("{}.", self.text("general.architecture").unwrap_or_default());
+        let sorted: BTreeMap<String, String> =
+            numbers.chain(self.texts.clone()).filter(|(key, _)| key.starts_with(&prefix)).collect();
+        sorted.into_iter().collect()
     }
 
     pub fn shards(&self) -> u64 {
@@ -98,7 +114,10 @@ impl<R: Read + Seek> Header<R> {
                     }
                 }
                 (key, STRING) => _ = gguf.texts.insert(key.to_owned(), self.string()?),
-                (key, kind) => _ = gguf.numbers.insert(key.to_owned(), self.scalar(kind)?),
+                (key, kind) => {
+                    gguf.floats.extend((kind == FLOAT32).then(|| key.to_owned()));
+                    gguf.numbers.insert(key.to_owned(), self.scalar(kind)?);
+                }
             }
         }
         let alignment = gguf.number("general.alignment").unwrap_or(32);

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Tensor, damaged, onnx_flow, onnx_proto as proto};
 use crate::run::NodeRoles;
+use crate::settings::Assignments;
 use crate::util::{Failure, Result, files, limits};
 
 /// An input or an output of a graph.
@@ -65,11 +66,16 @@ pub struct Graph {
     pub has_branches: bool,
     pub has_group_query_attention: bool,
     pub has_block_matmuls: bool,
+    /// The numeric attributes of the named nodes, as `NODE.ATTRIBUTE`.
+    pub attributes: Assignments,
     pub roles: NodeRoles,
     /// The required inputs, which excludes those that have an initializer.
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
 }
+
+/// A graph has thousands of these, and does not run if one of their attributes is wrong.
+const SHAPE_OPERATORS: [&str; 5] = ["Concat", "Gather", "Reshape", "Shape", "Split"];
 
 impl Graph {
     pub fn read(path: &Path) -> Result<Self> {
@@ -132,6 +138,14 @@ impl Graph {
         self.quantizes_activations |=
             ["Quantize", "DynamicQuantize", "QLinear"].iter().any(|start| op.starts_with(start));
         self.has_group_query_attention |= op == "GroupQueryAttention";
+        for attribute in node.attributes.iter().filter(|_| !node.name.is_empty() && !SHAPE_OPERATORS.contains(&op)) {
+            let value = match attribute.kind {
+                proto::Attribute::FLOAT => attribute.float.to_string(),
+                proto::Attribute::INTEGER => attribute.integer.to_string(),
+                _ => continue,
+            };
+            self.attributes.insert(format!("{}.{}", node.name, attribute.name), value);
+        }
         self.has_block_matmuls |= op == "MatMulNBits";
         self.dequantizes_weights |= op == "DequantizeLinear";
         node.attributes.iter().for_each(|attribute| self.visit_attribute(attribute));

@@ -98,6 +98,8 @@ pub struct Node {
 pub struct Attribute {
     #[prost(string, tag = "1")]
     pub name: String,
+    #[prost(float, tag = "2")]
+    pub float: f32,
     #[prost(int64, tag = "3")]
     pub integer: i64,
     #[prost(message, repeated, tag = "5")]
@@ -190,6 +192,7 @@ pub struct Dimension {
 
 impl Attribute {
     /// Values of `kind`.
+    pub const FLOAT: i32 = 1;
     pub const INTEGER: i32 = 2;
     pub const TENSOR: i32 = 4;
 }

@@ -40,6 +40,13 @@ def add_sliding_window(file: GgufFile) -> None:
     rename(file, "olmo2")
 
 
+@gguf_fault("halved-rope-base")
+def halve_rope_base(file: GgufFile) -> None:
+    """Has half of its RoPE base."""
+    key = f"{file.architecture}.rope.freq_base"
+    file.set_field(key, file.field(key) / 2)
+
+
 @gguf_fault("long-context")
 def lengthen_context(file: GgufFile) -> None:
     """Takes 8,192 tokens."""

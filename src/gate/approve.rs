@@ -1,0 +1,138 @@
+//! `approve`: runs a gate under a few equivalent settings, and checks that the runs are fit to be its baseline.
+
+use std::sync::Arc;
+
+use super::record::Recorder;
+use super::subject::{Sources, Subject};
+use crate::model::Model;
+use crate::run::{Run, RunContext, TargetKind};
+use crate::runner::{Depth, Target};
+use crate::settings::{Engine, Key};
+use crate::util::{Failure, Outcome, Result, Table, is_redacting, notice, scientific, warn};
+use crate::verdict::{JudgedRun, Policy, Reference, any_drift, baseline_of, judge_placement};
+
+pub struct Approving<'a> {
+    pub sources: &'a Sources,
+    pub target: &'a Target,
+    pub float32: Target,
+    pub policy: &'a Policy,
+    pub context: RunContext,
+}
+
+pub struct Accepted {
+    pub runs: Vec<Run>,
+    /// A reference of the model's own weights, if the gate's is of the original's.
+    pub reference: Option<Run>,
+    pub table: Table,
+}
+
+/// Settings that a healthy host may serve with. The gate's own keys are never overridden.
+fn variants(target: &Target, model: Option<&Model>) -> Vec<(String, Target)> {
+    let mut all = vec![("the gate's settings".to_owned(), target.with_depth(Depth::Wide))];
+    let Some((options, model)) = target.local().zip(model) else { return all };
+    let settings: &[(Key, &str)] = match model.weights.engine() {
+        Engine::Llama => &[(Key::FlashAttention, "disabled"), (Key::BatchRows, "4")],
+        Engine::Onnx if model.weights.quantizes_activations() => &[(Key::Batch, "mixed"), (Key::Int8Saturation, "off")],
+        Engine::Onnx => &[(Key::Optimization, "basic")],
+    };
+    for (key, value) in settings.iter().filter(|(key, _)| !options.assignments.contains_key(key.name())) {
+        let mut options = options.clone();
+        options.assignments.insert(key.name().into(), (*value).into());
+        all.push((format!("{}={value}", key.name()), target.with_options(options)));
+    }
+    all
+}
+
+fn row(name: String, host: &JudgedRun) -> Vec<String> {
+    let scores = &host.verdict().scores;
+    let flips = format!("{} of {}", scores.questions().filter(|it| it.flipped()).count(), scores.questions);
+    vec![
+        name,
+        scientific(scores.paths.first().map_or(0.0, |path| path.mean_loss)),
+        scientific(scores.max_abs_dp),
+        flips,
+    ]
+}
+
+impl Approving<'_> {
+    pub fn run(&self) -> Result<Accepted> {
+        let Subject { mut reference, model, was_redacted, .. } = self.sources.open(self.policy, Some(self.target))?;
+        let (task, lenient) = (reference.run.task, any_drift(self.policy));
+        let context =
+            self.sources.describe(RunContext { task, kept_from: reference.run.kept_from, ..self.context.clone() });
+        let (mut rows, mut own_reference) = (Vec::new(), None);
+        if let Some(own) = self.record_own_weights(&reference, model.as_ref())? {
+            rows.push(row(
+                "the weights' own loss against the original".into(),
+                &JudgedRun::new(own.clone(), Some(&reference), &lenient),
+            ));
+            reference = Reference::new(own.clone(), "the new reference".into(), false)?;
+            own_reference = Some(own);
+        }
+        let mut runs = Vec::new();
+        for (name, target) in variants(self.target, model.as_ref()) {
+            notice(format_args!("running with {name}"));
+            let run = target.ask(model.as_ref(), Some(&reference.run), &reference.run.cases()?, None, context.clone());
+            judge_placement(&run, &self.policy.allowed_cpu_ops).or(run.error.clone()).map_or(Ok(()), Err)?;
+            let host = JudgedRun::new(run, Some(&reference), &lenient);
+            rows.push(row(name.clone(), &host));
+            runs.push((
+                format!("the run with {name}"),
+                Run { approved_for: Some(reference.run.recording_id()), ..host.run().clone() },
+            ));
+        }
+        let not_approved = |failure: Failure| Failure {
+            outcome: Outcome::Differs,
+            next: "find the cause with `driftgate explain`; nothing was approved".into(),
+            ..failure
+        };
+        let baseline = baseline_of(runs.clone(), &reference, self.policy).map_err(not_approved)?;
+        // A path that is far worse than the rest of its own run is a fault, and not noise.
+        let policy = Policy {
+            baseline: Some(Arc::new(baseline)),
+            ..Policy { allowed_cpu_ops: lenient.allowed_cpu_ops, ..Policy::default() }
+        };
+        for (name, run) in &runs {
+            let host = JudgedRun::new(run.clone(), Some(&reference), &policy);
+            if let Some(case) = host.verdict().scores.failures.first() {
+                let message = format!(
+                    "{name} fails even against itself: case '{}' fails {}",
+                    case.id,
+                    case.reason.as_deref().unwrap_or_default()
+                );
+                return Err(not_approved(Failure::invalid(message, "")));
+            }
+        }
+        let mut runs = Vec::from_iter(runs.into_iter().map(|(_, run)| run));
+        runs.iter_mut().chain(&mut own_reference).filter(|_| was_redacted || is_redacting()).for_each(Run::redact);
+        let header = ["run", &format!("mean {}", task.loss_name()), &format!("max {}", task.words().drift), "flips"];
+        Ok(Accepted { runs, reference: own_reference, table: Table::new("What is being accepted", &header, rows) })
+    }
+
+    /// The loss from quantizing is far larger than a host's noise, so a baseline against the original would hide faults.
+    fn record_own_weights(&self, reference: &Reference, model: Option<&Model>) -> Result<Option<Run>> {
+        let Some((stored, model)) = self.sources.opened().zip(model).filter(|(_, model)| model.weights.is_quantized())
+        else {
+            return Ok(None);
+        };
+        let is_own = reference.run.runtime.target == TargetKind::Local
+            && reference.run.package.weights_sha256 == model.info.weights_sha256;
+        if model.weights.quantizes_activations() && is_own {
+            warn(
+                "this graph quantizes its activations at float32 too, so this baseline may not hold on other hosts or versions; a reference of the original model would",
+            );
+        }
+        if is_own || model.weights.quantizes_activations() {
+            return Ok(None);
+        }
+        notice("the reference is of other weights, so recording these at float32");
+        let recorder =
+            Recorder { previous: Some(&reference.run), will_save: true, ..Recorder::new(&self.float32, Some(model)) };
+        let run = recorder.run(
+            Some(stored),
+            &reference.run.cases()?,
+            RunContext { task: reference.run.task, ..RunContext::now(None) },
+        );
+        recorder.make_reference(run).reference.map(Some)
+    }
+}

@@ -1,0 +1,74 @@
+//! A baseline: how far each answer was from the reference in the runs that the team has accepted.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use crate::run::Caveat;
+
+pub const STANDARD_RATIO: f64 = 1.3;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum BaselineSource {
+    Run(PathBuf),
+    /// A run to make now, on this host's CPU.
+    Cpu,
+}
+
+#[derive(Debug, Default)]
+pub struct Baseline {
+    pub runs: Vec<ApprovedRun>,
+    /// The largest drift of each of a graph's other outputs.
+    pub outputs: HashMap<String, f64>,
+    pub caveats: Vec<Caveat>,
+}
+
+#[derive(Debug)]
+pub struct ApprovedRun {
+    pub approval: Approval,
+    pub alone: Errors,
+    /// A graph that quantizes its activations has other noise in a batch. Empty for any other model.
+    pub in_a_batch: Errors,
+    pub mean_loss: f64,
+}
+
+/// When and on what a run was made.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Approval {
+    pub label: String,
+    pub checked_at: String,
+    pub device: String,
+    pub backend: String,
+}
+
+/// The root of each answer's error, by case and answer.
+#[derive(Debug, Default)]
+pub struct Errors {
+    by_case: HashMap<String, HashMap<String, f64>>,
+    sum: f64,
+    count: usize,
+    pub largest: f64,
+}
+
+impl Errors {
+    pub fn add(&mut self, case: &str, answer: &str, root: f64) {
+        self.by_case.entry(case.to_owned()).or_default().insert(answer.to_owned(), root);
+        (self.sum, self.count, self.largest) = (self.sum + root, self.count + 1, self.largest.max(root));
+    }
+
+    pub fn mean(&self) -> f64 {
+        self.sum / self.count.max(1) as f64
+    }
+
+    /// The mean stands in for an answer that this run was not asked for.
+    pub fn of(&self, case: &str, answer: &str) -> f64 {
+        self.by_case.get(case).and_then(|answers| answers.get(answer)).copied().unwrap_or(self.mean())
+    }
+}
+
+impl Baseline {
+    pub fn mean_root(&self) -> f64 {
+        self.runs.iter().map(|run| run.alone.mean()).fold(0.0, f64::max)
+    }
+}
