@@ -146,8 +146,9 @@ fn a_smaller_ratio_never_passes_more_and_no_ratio_excuses_a_nan_a_fallback_or_a_
     assert!(flips.get() > 0, "the ratio decided nothing");
 
     folder.run("check --max-drift-ratio 100 --tie-margin 0 --threshold 0.03").exits(1).says("crossed");
-    change("nan-weight", folder.join("model.gguf"));
-    folder.run("check --max-drift-ratio 100 --report nan.json").exits(1);
+    let folder = approved_graph("classify");
+    change("nan-last-output", folder.join("model.onnx"));
+    folder.run("check --max-drift-ratio 100 --report nan.json").exits(1).says("NaN");
     folder.run("check --baseline nan.json").exits(4).says("cannot be a baseline");
 }
 
