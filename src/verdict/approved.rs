@@ -78,10 +78,5 @@ fn errors_of(host: &JudgedRun, reference: &Reference) -> ApprovedRun {
     }
     let Run { label, checked_at, runtime, .. } = run.with_results(Vec::new());
     let approval = Approval { label, checked_at, device: runtime.device, backend: runtime.backend };
-    ApprovedRun {
-        approval,
-        alone,
-        in_a_batch,
-        mean_loss: verdict.scores.paths.first().map_or(0.0, |path| path.mean_loss),
-    }
+    ApprovedRun { approval, alone, in_a_batch }
 }

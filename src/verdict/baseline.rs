@@ -30,7 +30,6 @@ pub struct ApprovedRun {
     pub alone: Errors,
     /// A graph that quantizes its activations has other noise in a batch. Empty for any other model.
     pub in_a_batch: Errors,
-    pub mean_loss: f64,
 }
 
 /// When and on what a run was made.
