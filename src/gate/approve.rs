@@ -1,15 +1,32 @@
 //! `approve`: runs a gate under a few equivalent settings, and checks that the runs are fit to be its baseline.
 
-use std::sync::Arc;
-
 use super::record::Recorder;
-use super::subject::{Sources, Subject};
+use super::subject::Sources;
+use super::subject::Subject;
 use crate::model::Model;
-use crate::run::{Run, RunContext, TargetKind};
-use crate::runner::{Depth, Target};
-use crate::settings::{Engine, Key};
-use crate::util::{Failure, Outcome, Result, Table, is_redacting, notice, scientific, warn};
-use crate::verdict::{JudgedRun, Policy, Reference, any_drift, baseline_of, judge_placement};
+use crate::run::Run;
+use crate::run::RunContext;
+use crate::run::TargetKind;
+use crate::runner::Depth;
+use crate::runner::Target;
+use crate::settings::Engine;
+use crate::settings::Key;
+use crate::util::Failure;
+use crate::util::Outcome;
+use crate::util::Result;
+use crate::util::Table;
+use crate::util::is_redacting;
+use crate::util::notice;
+use crate::util::scientific;
+use crate::util::warn;
+use crate::verdict::JudgedRun;
+use crate::verdict::Policy;
+use crate::verdict::Reference;
+use crate::verdict::Verdict;
+use crate::verdict::any_drift;
+use crate::verdict::baseline_of;
+use crate::verdict::judge_placement;
+use std::sync::Arc;
 
 pub struct Approving<'a> {
     pub sources: &'a Sources,
@@ -62,10 +79,18 @@ impl Approving<'_> {
             self.sources.describe(RunContext { task, kept_from: reference.run.kept_from, ..self.context.clone() });
         let (mut rows, mut own_reference) = (Vec::new(), None);
         if let Some(own) = self.record_own_weights(&reference, model.as_ref())? {
-            rows.push(row(
-                "the weights' own loss against the original".into(),
-                &JudgedRun::new(own.clone(), Some(&reference), &lenient),
-            ));
+            let against_original = JudgedRun::new(own.clone(), Some(&reference), &lenient);
+            // The new reference could never show a fault of the conversion, such as a wrong tokenizer.
+            let Verdict { problems, scores, .. } = against_original.verdict();
+            let fault = scores
+                .failures
+                .first()
+                .map(|case| format!("case '{}': {}", case.id, case.reason.as_deref().unwrap_or_default()));
+            if let Some(fault) = problems.first().map(|it| it.message.clone()).or(fault) {
+                let message = format!("this model differs from the original by more than drift: {fault}");
+                return Err(Failure::new(Outcome::Differs, message, "convert it again; nothing was approved"));
+            }
+            rows.push(row("the weights' own loss against the original".into(), &against_original));
             reference = Reference::new(own.clone(), "the new reference".into(), false)?;
             own_reference = Some(own);
         }

@@ -212,3 +212,14 @@ fn sweep_judges_by_a_baseline() {
     };
     assert_eq!([passed(""), passed(" --baseline references/model.baseline-1.json")], [false, true]);
 }
+
+#[test]
+fn approve_does_not_replace_an_originals_reference_that_shows_a_wrong_tokenizer() {
+    let folder = changed_gguf("q8_0");
+    change("other-merges", folder.join("model.gguf"));
+    folder.save("original.json", 0, gate!("record", model("next-token.gguf")));
+    let config = "[gate.it]\nmodel = 'model.gguf'\nreference = 'original.json'\nthreads = 1\n";
+    folder.write("driftgate.toml", config);
+    folder.run("approve").exits(1).says("tokenized differently").says("nothing was approved");
+    assert_eq!(read(folder.join("driftgate.toml")), config);
+}
