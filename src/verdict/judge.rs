@@ -122,7 +122,11 @@ fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
     let gravest = problems.first().map(|problem| problem.outcome.max(Outcome::Differs));
     let outcome = gravest.unwrap_or(if differs { Outcome::Differs } else { Outcome::Passed });
 
-    let (passed, caveats) = (outcome == Outcome::Passed, caveats(run, reference, policy, &scores));
+    let needs_baseline = invariance.iter().any(|it| it.passed && !is_within_tolerance(&it.effect, run, policy));
+    let message = "answers changed under --invariance, and only the baseline accepts that";
+    let caveats = caveats(run, reference, policy, &scores);
+    let caveats = caveats.and(needs_baseline.then(|| CaveatKind::Baseline.because(message)));
+    let passed = outcome == Outcome::Passed;
     let invalid = problems.iter().filter(|problem| problem.outcome == Outcome::Invalid);
     Verdict {
         passed,
@@ -166,13 +170,16 @@ fn other_activation(run: &Run, reference: &Run) -> Option<Failure> {
     (now != before).then(|| Failure::new(Outcome::Differs, message, next))
 }
 
+fn is_within_tolerance(effect: &Effect, run: &Run, policy: &Policy) -> bool {
+    effect.max_abs_dp <= policy.max_abs_dp + Rounding::of(run, run).allowance() && effect.flips == 0
+}
+
 fn judge_effects(run: &Run, policy: &Policy) -> Vec<JudgedEffect> {
-    let allowed = policy.max_abs_dp + Rounding::of(run, run).allowance();
     // Each of two healthy runs has the baseline's error, so the error between them is up to twice that.
     let most = policy.baseline.as_ref().map(|baseline| baseline.mean_root().powi(2) * 2.0 * policy.max_drift_ratio);
     let is_noise = |effect: &Effect| effect.mean_error.zip(most).is_some_and(|(error, most)| error <= most);
     let judge = |effect: &Effect| JudgedEffect {
-        passed: ((effect.max_abs_dp <= allowed && effect.flips == 0) || is_noise(effect))
+        passed: (is_within_tolerance(effect, run, policy) || is_noise(effect))
             && effect.crossings + effect.unanswered == 0,
         effect: effect.clone(),
     };
