@@ -126,6 +126,7 @@ pub struct OnnxFile {
     pub has_branches: bool,
     /// Switches the nodes that request int8 activations to float activations.
     pub raise_accuracy: bool,
+    pub bypass_quantization: bool,
     /// The graph's initializers, if its `MatMulNBits` nodes are to be replaced with float32 matmuls.
     pub dequantize: Option<Vec<Tensor>>,
     pub roles: NodeRoles,

@@ -1,32 +1,15 @@
 //! `approve`: runs a gate under a few equivalent settings, and checks that the runs are fit to be its baseline.
 
-use super::record::Recorder;
-use super::subject::Sources;
-use super::subject::Subject;
-use crate::model::Model;
-use crate::run::Run;
-use crate::run::RunContext;
-use crate::run::TargetKind;
-use crate::runner::Depth;
-use crate::runner::Target;
-use crate::settings::Engine;
-use crate::settings::Key;
-use crate::util::Failure;
-use crate::util::Outcome;
-use crate::util::Result;
-use crate::util::Table;
-use crate::util::is_redacting;
-use crate::util::notice;
-use crate::util::scientific;
-use crate::util::warn;
-use crate::verdict::JudgedRun;
-use crate::verdict::Policy;
-use crate::verdict::Reference;
-use crate::verdict::Verdict;
-use crate::verdict::any_drift;
-use crate::verdict::baseline_of;
-use crate::verdict::judge_placement;
 use std::sync::Arc;
+
+use super::record::Recorder;
+use super::subject::{Sources, Subject};
+use crate::model::Model;
+use crate::run::{ModelInfo, Run, RunContext, TargetKind};
+use crate::runner::{Depth, Target};
+use crate::settings::{Engine, Key, WeightWidth};
+use crate::util::{Failure, Outcome, Result, Table, is_redacting, notice, scientific, warn};
+use crate::verdict::{JudgedRun, Policy, Reference, Verdict, any_drift, baseline_of, judge_placement};
 
 pub struct Approving<'a> {
     pub sources: &'a Sources,
@@ -71,6 +54,10 @@ fn row(name: String, host: &JudgedRun) -> Vec<String> {
     ]
 }
 
+fn is_of_same_weights(reference: &Reference, model: &ModelInfo) -> bool {
+    reference.run.runtime.target == TargetKind::Local && reference.run.package.weights_sha256 == model.weights_sha256
+}
+
 impl Approving<'_> {
     pub fn run(&self) -> Result<Accepted> {
         let Subject { mut reference, model, was_redacted, .. } = self.sources.open(self.policy, Some(self.target))?;
@@ -90,7 +77,11 @@ impl Approving<'_> {
                 let message = format!("this model differs from the original by more than drift: {fault}");
                 return Err(Failure::new(Outcome::Differs, message, "convert it again; nothing was approved"));
             }
-            rows.push(row("the weights' own loss against the original".into(), &against_original));
+            let name = match is_of_same_weights(&reference, &own.package) {
+                true => "true float32 against the old reference",
+                false => "the weights' own loss against the original",
+            };
+            rows.push(row(name.into(), &against_original));
             reference = Reference::new(own.clone(), "the new reference".into(), false)?;
             own_reference = Some(own);
         }
@@ -140,19 +131,26 @@ impl Approving<'_> {
         else {
             return Ok(None);
         };
-        let is_own = reference.run.runtime.target == TargetKind::Local
-            && reference.run.package.weights_sha256 == model.info.weights_sha256;
-        if model.weights.quantizes_activations() && is_own {
-            warn(
-                "this graph quantizes its activations at float32 too, so this baseline may not hold on other hosts or versions; a reference of the original model would",
-            );
-        }
-        if is_own || model.weights.quantizes_activations() {
+        let (is_own, can_bypass) =
+            (is_of_same_weights(reference, &model.info), model.weights.can_bypass_quantization());
+        if model.weights.quantizes_activations() && !can_bypass {
+            if is_own {
+                warn(
+                    "this graph quantizes its activations at float32 too, so this baseline may not hold on other \
+                     hosts or versions; a reference of the original model would",
+                );
+            }
             return Ok(None);
         }
-        notice("the reference is of other weights, so recording these at float32");
+        if is_own && (!can_bypass || reference.run.runtime.setting(Key::Activations) == Some(WeightWidth::F32)) {
+            return Ok(None);
+        }
+        notice("recording these weights at float32, since the reference has other weights or quantized activations");
+        let mut options = self.float32.local().cloned().unwrap_or_default();
+        options.assignments.extend(can_bypass.then(|| (Key::Activations.name().into(), WeightWidth::F32.to_string())));
+        let float32 = self.float32.with_options(options);
         let recorder =
-            Recorder { previous: Some(&reference.run), will_save: true, ..Recorder::new(&self.float32, Some(model)) };
+            Recorder { previous: Some(&reference.run), will_save: true, ..Recorder::new(&float32, Some(model)) };
         let run = recorder.run(
             Some(stored),
             &reference.run.cases()?,

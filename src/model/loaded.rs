@@ -154,6 +154,10 @@ impl Weights {
         matches!(self, Self::Onnx { graph, .. } if graph.quantizes_activations)
     }
 
+    pub fn can_bypass_quantization(&self) -> bool {
+        matches!(self, Self::Onnx { graph, .. } if graph.can_bypass_quantization)
+    }
+
     pub fn may_compute_in_int8(&self) -> bool {
         let Self::Onnx { graph, .. } = self else { return false };
         let has_bytes = graph.tensors.iter().any(|tensor| tensor.element.contains("INT") && tensor.bits() <= 8);

@@ -82,7 +82,7 @@ pub fn scatter(host: &JudgedRun, reference: &Reference, reach: f64) -> Scatter {
                 let flipped = !question.argmax_ok && *option == question.observed_argmax;
                 let [square, difference] = &mut marks[usize::from(
                     ((moved || flipped) && !question.within_baseline)
- || question.crossed.iter().any(|crossing| crossing.option == *option),
+                        || question.crossed.iter().any(|crossing| crossing.option == *option),
                 )];
                 // A cosine similarity can be slightly negative.
                 square.add(was.max(0.0) * SIDE, (1.0 - now.max(0.0)) * SIDE);

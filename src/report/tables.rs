@@ -77,7 +77,7 @@ pub fn differences(comparison: &Comparison) -> Table {
     let (labels, runs): (Vec<&str>, Vec<&Run>) = started.unzip();
     let types = Vec::from_iter(runs.iter().flat_map(|run| &run.package.weight_types));
     let applies = |name: &str| match Key::named(name) {
-        Some(Key::Int8Activations | Key::Int8Saturation) => {
+        Some(Key::Int8Activations | Key::Int8Saturation | Key::Activations) => {
             types.iter().any(|it| !["F32", "F16", "BF16"].contains(&it.as_str()))
         }
         Some(Key::Weights) => types.iter().any(|it| *it != "F32"),

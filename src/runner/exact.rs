@@ -38,7 +38,9 @@ pub fn check_self_test(error: f64, device: &Device) -> Result<()> {
 /// A reason, known before the run starts, why it cannot reach the requested precision.
 pub fn known_inexactness(options: &LocalOptions, model: &Model, setup: &Setup) -> Option<String> {
     let of_graph = || match &model.weights {
-        Weights::Onnx { graph, .. } if graph.quantizes_activations => {
+        Weights::Onnx { graph, .. }
+            if graph.quantizes_activations && setup.settings.activations == WeightWidth::Stored =>
+        {
             Some("the graph itself quantizes its activations")
         }
         Weights::Onnx { graph, .. } if graph.asks_for_int8 && setup.settings.weights == WeightWidth::Stored => {

@@ -25,6 +25,10 @@ pub fn model_file(model: &Model, setup: &Setup, batching: Batching, precision: O
         let stored = || model.weights_files().iter().flat_map(std::fs::metadata).map(|file| file.len()).sum();
         check_memory(upcast_size.unwrap_or_else(stored), upcast_size.is_some())?;
     }
+    if settings.activations == WeightWidth::F32 && !model.weights.can_bypass_quantization() {
+        let message = "--set activations=f32 is only for a graph with DynamicQuantizeLinear and MatMulInteger nodes";
+        return Err(Failure::usage(message, "remove that setting"));
+    }
     upcast_size.map_or(Ok(()), check_disk)?;
     Ok(match &model.weights {
         Weights::Onnx { graph, signature, padding, with_past } => {
@@ -37,6 +41,7 @@ pub fn model_file(model: &Model, setup: &Setup, batching: Batching, precision: O
                 may_stack: batching.may_stack,
                 has_branches: graph.has_branches,
                 raise_accuracy: graph.asks_for_int8 && settings.weights == WeightWidth::F32,
+                bypass_quantization: graph.can_bypass_quantization && settings.activations == WeightWidth::F32,
                 dequantize: (graph.has_block_matmuls && is_reference).then(|| graph.tensors.clone()),
                 roles: graph.roles.clone(),
                 with_past: None,

@@ -101,6 +101,8 @@ settings! {
     DisabledPasses => disabled_passes: Passes,
     Int8Activations => int8_activations: Switch,
     Int8Saturation => int8_saturation: Switch,
+    /// `f32` bypasses a graph's dynamic quantization, which no precision does.
+    Activations => activations: WeightWidth,
     Batch => batch: Batch,
     Shapes => shapes: Shapes,
     CublasType => cublas_type: CublasType,
@@ -153,6 +155,7 @@ impl Engine {
                 DisabledPasses,
                 Int8Activations,
                 Int8Saturation,
+                Activations,
                 Weights,
                 Batch,
                 Shapes,

@@ -131,6 +131,7 @@ impl Settings {
             disabled_passes: Passes::default(),
             int8_activations: if exact { Switch::Off } else { Switch::On },
             int8_saturation: if exact && !weight_only_int8 { Switch::Off } else { Switch::On },
+            activations: WeightWidth::Stored,
             batch: Batch::Auto,
             shapes: Shapes::Auto,
             cublas_type: if exact { CublasType::F32 } else { CublasType::Auto },

@@ -157,6 +157,8 @@ impl Settings {
                 lines.extend(options_line("provider", self.provider_options(device, given_options)));
                 lines.extend(device.is_provider(TENSORRT).then(|| "CUDAExecutionProvider after TensorRT".to_owned()));
                 lines.extend(options_line("session", self.session_options()));
+                let bypass = "the graph's dynamic quantization bypassed";
+                lines.extend((self.activations == WeightWidth::F32).then(|| bypass.to_owned()));
                 lines.extend((self.batch == Batch::Row).then(|| "batch size 1, with no padding".to_owned()));
                 lines.push(format!("graph optimization level: {}", self.optimization));
             }

@@ -223,3 +223,58 @@ fn approve_does_not_replace_an_originals_reference_that_shows_a_wrong_tokenizer(
     folder.run("approve").exits(1).says("tokenized differently").says("nothing was approved");
     assert_eq!(read(folder.join("driftgate.toml")), config);
 }
+
+#[test]
+fn a_graph_that_quantizes_its_activations_is_approved_against_its_true_float32() {
+    for name in ["classify", "next-token"] {
+        let folder = changed_folder("dynamic-int8", name);
+        folder.run(&format!("init . --gate it --threads 1 {STRICT}")).exits(0);
+        folder.run("approve").exits(0).says("true float32 against the old reference");
+        let reference = read_json(folder.join("references/it.own-weights.json"));
+        assert!(reference["runtime"]["partly_exact"].is_null(), "{}", reference["runtime"]);
+        assert!(caveats(&folder.run("check --optimization basic").report(0)).contains(&"baseline"));
+        folder.run("approve").exits(0).never_says("the old reference");
+
+        // Only quantized activations depend on the rest of their batch.
+        let in_batches = "check . --reference references/it.own-weights.json --set batch=mixed --tolerance 2e-5";
+        folder.run(in_batches).exits(1);
+        folder.run(in_batches).args(&["--set", "activations=f32"]).exits(0);
+        check(&folder, name)
+            .args(&["--set", "activations=f32", "--tolerance", "0.1", "--max-flip-rate", "0.1"])
+            .exits(0);
+    }
+    check(&model("classify"), "classify").args(&["--set", "activations=f32"]).exits(2);
+}
+
+#[test]
+fn the_charts_do_not_mark_what_a_baseline_accepts() {
+    let (folder, cross) = (gate(), "m-2 -2l4 4m0 -4l-4 4");
+    let crosses = |code: i32| {
+        folder.run("check --html r.html").exits(code);
+        read(folder.join("r.html")).matches(cross).count()
+    };
+    assert!(crosses(1) > 20);
+    folder.run("approve").exits(0);
+    assert!(crosses(0) <= 1, "only the legend may have one");
+}
+
+#[test]
+fn explain_names_a_changed_attribute_of_a_graph() {
+    let folder = approved_graph("classify");
+    change("large-epsilon", folder.join("model.onnx"));
+    folder.run("explain").exits(1).says(".epsilon is 0.1, and was ");
+}
+
+#[test]
+fn a_servers_gate_can_be_approved() {
+    let (folder, broken) = (gate(), changed_gguf("halved-rope-base"));
+    change("q8_0", broken.join("model.gguf"));
+    let [healthy, faulty] = [&folder, &broken].map(|it| llama_server(&it.join("model.gguf"), &[]));
+    let keys =
+        format!("reference = 'references/model.json'\ntolerance = 1e-4\npositions = 16\nurl = '{}'", healthy.url);
+    folder.write("driftgate.toml", format!("[gate.model]\nwait = 60\n{keys}\n"));
+    folder.run("check").exits(1);
+    folder.run("approve").exits(0);
+    folder.run("check").exits(0).says("× the approved drift");
+    folder.run("check --url").arg(&faulty.url).exits(1).says("× the approved drift");
+}

@@ -187,8 +187,10 @@ fn the_gates_that_1f3c0be_wrote_keep_their_meaning() {
         for gate in ["triage", "search"] {
             let old = read_json(stored("team").join(format!("runs/{host}/{gate}.json")));
             let new = gate!("check", "--gate", gate).args(class).inside(stored("team")).report(0);
-            for key in ["/tolerance", "/runtime/precision", "/runtime/settings", "/host_class", "/cases"] {
-                assert_eq!(old.pointer(key), new.pointer(key), "{gate} on {host}: {key}");
+            let settings = old["runtime"]["settings"].as_object().unwrap().keys();
+            let keys = ["/tolerance", "/runtime/precision", "/host_class", "/cases"].map(str::to_owned);
+            for key in settings.map(|name| format!("/runtime/settings/{name}")).chain(keys) {
+                assert_eq!(old.pointer(&key), new.pointer(&key), "{gate} on {host}: {key}");
             }
             // The strict hosts' `batch = "row"` leaves out the batch path, which is now a caveat.
             let skipped = new["caveats"].as_array().unwrap().iter().filter(|it| it["kind"] == "skipped_path").count();

@@ -219,10 +219,13 @@ class Benchmark:
             library = found[0] if found else subprocess.check_output(install, env=data, text=True)
             gate.healthy(["--ort-lib", str(library).strip()], f"onnxruntime {version}")
 
-    def encoder(self, original: Path, kind: str, faults: Faults) -> None:
-        gate = Gate(self.harness, f"{original.name}-{kind}", self.converted(original, kind))
-        # A graph that quantizes its activations has no float32 of its own.
-        gate.approve(original if kind == "dynamic-int8" else gate.model)
+    def encoder(self, original: Path, kind: str, faults: Faults, texts: int = 0) -> None:
+        """With no `texts`, it has the built-in requests."""
+        name = f"{original.name}-{kind}" + (f"-{texts}" if texts else "")
+        gate = Gate(self.harness, name, self.converted(original, kind))
+        requests = [{"text": text} for text in workloads.texts(texts, 12)]
+        file = workloads.saved(requests, self.models / "texts.json")
+        gate.approve(gate.model, *(["--requests", file] if texts else []))
         for flags in ONNX_SETTINGS:
             gate.healthy(flags)
         self.other_runtimes(gate)
@@ -252,8 +255,10 @@ class Benchmark:
         gate.faulty("10% noise in its weights", noisy)
 
     def subjects(self) -> dict[str, Callable[[], None]]:
-        def encoders(get: Callable[[Path], Path], kind: str, faults: Faults) -> Callable[[], None]:
-            return lambda: self.encoder(get(self.models), kind, faults)
+                def encoders(
+            get: Callable[[Path], Path], kind: str, faults: Faults, texts: int = 0
+        ) -> Callable[[], None]:
+            return lambda: self.encoder(get(self.models), kind, faults, texts)
 
         causal = [[word for word in it if word not in ALONE] for it in GGUF_SETTINGS]
         return {
@@ -268,6 +273,9 @@ class Benchmark:
                 ]
                 for kind in ["dynamic-int8", "int8-blocks-level-4", "float16"]
             },
+            "distilbert-dynamic-int8-1000": encoders(
+                workloads.distilbert, "dynamic-int8", CLASSIFIER_FAULTS, 1000
+            ),
             "decoder": self.decoder,
             "triage-causal": partial(self.package, "triage-causal", "q8_0", [*causal, VULKAN]),
             "triage-encoder": partial(

@@ -77,6 +77,7 @@ fn meaning(key: Key, change: &Change, gate: &Gate, first: &Run) -> String {
         Key::Weights => format!("{device} rounds activations for the {types} weights"),
         Key::Optimization => "graph optimization fuses nodes into kernels that round differently".into(),
         Key::Int8Activations => "ONNX Runtime rounds activations to int8 when the weights are int8".into(),
+        Key::Activations => "the graph itself rounds activations to int8".into(),
         Key::Int8Saturation => "8-bit matmuls saturate on a CPU without VNNI".into(),
         Key::LogitRows => "llama.cpp's small-batch CUDA kernel accumulates F16 matmuls in 16 bits".into(),
         Key::GpuLayers => "the layers are split between devices".into(),

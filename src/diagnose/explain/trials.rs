@@ -58,6 +58,7 @@ fn effective_keys(model: &Model, device: &Device) -> Vec<Key> {
     let is_effective = |key: &Key| match (key, &model.weights) {
         (Key::GpuLayers | Key::DisabledPasses, _) => false,
         (Key::Context, weights) => weights.has_long_rope(),
+        (Key::Activations, weights) => weights.can_bypass_quantization(),
         (Key::Weights, Weights::Onnx { graph, .. }) => graph.asks_for_int8,
         (Key::Weights, weights) => weights.tensors().iter().any(|tensor| tensor.is_low_precision()),
         (Key::Int8Activations, Weights::Onnx { graph, .. }) => graph.dequantizes_weights && *device == Device::Cpu,

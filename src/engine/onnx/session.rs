@@ -17,7 +17,7 @@ use super::plugin::PluginDevice;
 use super::provider;
 use super::provider::{built, checked};
 use crate::engine::protocol::{OnnxFile, Setup};
-use crate::model::weights::{with_dequantized_weights, with_float_activations};
+use crate::model::weights::{with_dequantized_weights, with_float_activations, with_unquantized_activations};
 use crate::run::{NodeRoles, ProfileEvent, Sighting};
 use crate::settings::{Assignments, Device, Optimization, TENSORRT};
 use crate::util::Failure;
@@ -82,6 +82,10 @@ impl Onnx {
         let changed = match &file.dequantize {
             Some(tensors) => Some(with_dequantized_weights(&changed.map_or_else(|| fs::read(path), Ok)?, tensors)?),
             None => changed,
+        };
+        let changed = match file.bypass_quantization {
+            true => Some(with_unquantized_activations(&changed.map_or_else(|| fs::read(path), Ok)?)?),
+            false => changed,
         };
         let committed = match changed {
             Some(graph) => {

@@ -7,6 +7,7 @@ use std::{fmt, fs};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
+use super::onnx_dequantize::can_bypass_quantization;
 use super::{Tensor, damaged, onnx_flow, onnx_proto as proto};
 use crate::run::NodeRoles;
 use crate::settings::Assignments;
@@ -56,6 +57,8 @@ pub struct Graph {
     pub external: BTreeMap<String, u64>,
     /// The graph quantizes activations itself, regardless of session options.
     pub quantizes_activations: bool,
+    /// It does so only in a way that `--set activations=f32` can bypass.
+    pub can_bypass_quantization: bool,
     /// A `MatMulNBits` node has `accuracy_level` 4, which requests int8 activations.
     pub asks_for_int8: bool,
     /// The graph has `DequantizeLinear` nodes, which ONNX Runtime may fuse into matmuls with int8 activations.
@@ -91,6 +94,8 @@ impl Graph {
         graph.outputs = main.outputs.iter().map(Port::of).collect();
         graph.visit_graph(main);
         graph.computes_in_half = computes_in_half(main);
+        graph.can_bypass_quantization =
+            graph.quantizes_activations && model.functions.is_empty() && can_bypass_quantization(main);
         for function in &model.functions {
             function.nodes.iter().for_each(|node| graph.visit_node(node));
             function.default_attributes.iter().for_each(|attribute| graph.visit_attribute(attribute));
@@ -135,8 +140,7 @@ impl Graph {
     fn visit_node(&mut self, node: &proto::Node) {
         let op = node.op_type.as_str();
         self.asks_for_int8 |= node.attributes.iter().any(|it| it.name == "accuracy_level" && it.integer == 4);
-        self.quantizes_activations |=
-            ["Quantize", "DynamicQuantize", "QLinear"].iter().any(|start| op.starts_with(start));
+        self.quantizes_activations |= node.quantizes_activations();
         self.has_group_query_attention |= op == "GroupQueryAttention";
         for attribute in node.attributes.iter().filter(|_| !node.name.is_empty() && !SHAPE_OPERATORS.contains(&op)) {
             let value = match attribute.kind {

@@ -1,5 +1,5 @@
-//! Replaces each `MatMulNBits` node with plain operators that dequantize its weights, and a float32 matmul. A reference
-//! then owes nothing to the kernel that a check tests.
+//! Replaces a graph's quantized matmuls with plain operators that dequantize their weights, and a float32 matmul. A
+//! reference then owes nothing to the kernels that a check tests.
 
 use std::collections::HashMap;
 
@@ -10,13 +10,17 @@ use prost::{Message, encoding};
 use super::onnx_proto::{Attribute, FLOAT, INT32, INT64, Node, UINT8};
 use super::{Tensor, onnx_proto as proto};
 
-/// Protobuf field numbers: a model's graph, a graph's nodes, a node's attributes, and an attribute's subgraph.
+/// Protobuf field numbers: a model's graph, a graph's nodes and the types of its values, a node's attributes, and an
+/// attribute's subgraph.
 const GRAPH: u32 = 7;
 const NODE: u32 = 1;
+const VALUE_TYPES: u32 = 13;
 const ATTRIBUTE: u32 = 5;
 const SUBGRAPH: u32 = 6;
 
 type Replacement<'a> = &'a dyn Fn(&[u8]) -> Result<Vec<Vec<u8>>>;
+/// The nodes that replace a node, or `None` to keep it.
+type Expansion<'a> = &'a dyn Fn(&Node) -> Option<Vec<Node>>;
 
 /// Edits the bytes, because we decode too few of the file's fields to serialize it again.
 fn replace_field(mut message: &[u8], number: u32, replace: Replacement) -> Result<Vec<u8>> {
@@ -39,13 +43,42 @@ fn replace_field(mut message: &[u8], number: u32, replace: Replacement) -> Resul
 /// `tensors` are the graph's initializers.
 pub fn with_dequantized_weights(file: &[u8], tensors: &[Tensor]) -> Result<Vec<u8>> {
     let types = tensors.iter().map(|tensor| (tensor.name.as_str(), tensor.element.as_str())).collect();
-    replace_field(file, GRAPH, &|graph| Ok(vec![dequantize_graph(graph, &types)?]))
+    replace_field(file, GRAPH, &|graph| Ok(vec![expand_graph(graph, &|node| expand_blocks(node, &types))?]))
 }
 
-fn dequantize_graph(graph: &[u8], types: &HashMap<&str, &str>) -> Result<Vec<u8>> {
+/// Bypasses dynamic quantization, in a graph for which `can_bypass_quantization` holds.
+pub fn with_unquantized_activations(file: &[u8]) -> Result<Vec<u8>> {
+    replace_field(file, GRAPH, &|graph| Ok(vec![expand_graph(graph, &expand_dynamic)?]))
+}
+
+/// Whether all quantized activations go from `DynamicQuantizeLinear` straight through `MatMulInteger` to a `Cast`.
+pub(super) fn can_bypass_quantization(graph: &proto::Graph) -> bool {
+    fn nodes_of(graph: &proto::Graph) -> Vec<&Node> {
+        let branches = graph.nodes.iter().flat_map(|node| &node.attributes).flat_map(|it| &it.graph);
+        graph.nodes.iter().chain(branches.flat_map(nodes_of)).collect()
+    }
+    let (nodes, mut only_reader) = (nodes_of(graph), HashMap::new());
+    for node in &nodes {
+        match (node.op_type.as_str(), &node.outputs[..]) {
+            ("DynamicQuantizeLinear", [values, _, zero]) => {
+                only_reader.extend([(values, "MatMulInteger"), (zero, "MatMulInteger")]);
+            }
+            ("MatMulInteger", [sums]) => _ = only_reader.insert(sums, "Cast"),
+            _ if node.quantizes_activations() => return false,
+            _ => {}
+        }
+    }
+    let reads_as_expected =
+        |node: &&Node| node.inputs.iter().all(|input| only_reader.get(input).is_none_or(|op| *op == node.op_type));
+    !only_reader.is_empty() && nodes.iter().all(reads_as_expected)
+}
+
+fn expand_graph(graph: &[u8], expand: Expansion) -> Result<Vec<u8>> {
     let in_attribute =
-        |attribute: &[u8]| Ok(vec![replace_field(attribute, SUBGRAPH, &|it| Ok(vec![dequantize_graph(it, types)?]))?]);
-    replace_field(graph, NODE, &|node| match expand(&Node::decode(node)?, types) {
+        |attribute: &[u8]| Ok(vec![replace_field(attribute, SUBGRAPH, &|it| Ok(vec![expand_graph(it, expand)?]))?]);
+    // Some values change their type, and ONNX Runtime infers them all again.
+    let graph = replace_field(graph, VALUE_TYPES, &|_| Ok(Vec::new()))?;
+    replace_field(&graph, NODE, &|node| match expand(&Node::decode(node)?) {
         Some(nodes) => Ok(nodes.iter().map(Node::encode_to_vec).collect()),
         None => Ok(vec![replace_field(node, ATTRIBUTE, &in_attribute)?]),
     })
@@ -70,6 +103,14 @@ impl Nodes {
             INT64 => tensor.long_integers = values.to_vec(),
             _ => tensor.integers = values.iter().map(|&value| value as i32).collect(),
         }
+        self.constant(tensor)
+    }
+
+    fn name_last(&mut self, output: &str) {
+        self.list.last_mut().expect("a node was added").outputs = vec![output.to_owned()];
+    }
+
+    fn constant(&mut self, tensor: proto::Tensor) -> String {
         self.add(
             "Constant",
             &[],
@@ -118,7 +159,7 @@ impl Nodes {
 }
 
 /// `None` for any other node, and for the deprecated form that has a group index for each column.
-fn expand(node: &Node, types: &HashMap<&str, &str>) -> Option<Vec<Node>> {
+fn expand_blocks(node: &Node, types: &HashMap<&str, &str>) -> Option<Vec<Node>> {
     let input = |index: usize| node.inputs.get(index).map(String::as_str).filter(|name| !name.is_empty());
     let number =
         |name: &str| node.attributes.iter().find(|it| it.name == name).map(|it| it.integer).filter(|&it| it > 0);
@@ -158,6 +199,33 @@ fn expand(node: &Node, types: &HashMap<&str, &str>) -> Option<Vec<Node>> {
         result = nodes.add("Add", &[&result, &bias], Vec::new());
     }
     nodes.cast(&result, type_of(scales)?);
-    nodes.list.last_mut()?.outputs = vec![output.clone()];
+    nodes.name_last(output);
+    Some(nodes.list)
+}
+
+/// The activations stay float32, with a scale of 1 and a zero point of 0.
+fn expand_dynamic(node: &Node) -> Option<Vec<Node>> {
+    let input = |index: usize| node.inputs.get(index).map(String::as_str).filter(|name| !name.is_empty());
+    let mut nodes = Nodes { prefix: node.outputs.first()?.clone(), list: Vec::new() };
+    match (node.op_type.as_str(), &node.outputs[..]) {
+        ("DynamicQuantizeLinear", [values, scale, zero_point]) => {
+            nodes.cast(input(0)?, FLOAT);
+            nodes.name_last(values);
+            for (value, output) in [(1.0, scale), (0.0, zero_point)] {
+                nodes.constant(proto::Tensor { floats: vec![value], ..proto::Tensor::new("", FLOAT, &[]) });
+                nodes.name_last(output);
+            }
+        }
+        ("MatMulInteger", [sums]) => {
+            let [left, right] = [(input(0)?, input(2)), (input(1)?, input(3))].map(|(values, zero_point)| {
+                let values = nodes.cast(values, FLOAT);
+                let Some(zero_point) = zero_point.map(|it| nodes.cast(it, FLOAT)) else { return values };
+                nodes.add("Sub", &[&values, &zero_point], Vec::new())
+            });
+            nodes.add("MatMul", &[&left, &right], Vec::new());
+            nodes.name_last(sums);
+        }
+        _ => return None,
+    }
     Some(nodes.list)
 }

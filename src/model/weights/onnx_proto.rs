@@ -202,6 +202,10 @@ impl Node {
         let inputs = inputs.iter().map(|&name| name.into()).collect();
         Self { inputs, outputs: vec![output.into()], op_type: op.into(), ..Self::default() }
     }
+
+    pub fn quantizes_activations(&self) -> bool {
+        ["Quantize", "DynamicQuantize", "QLinear"].iter().any(|start| self.op_type.starts_with(start))
+    }
 }
 
 impl Tensor {

@@ -125,3 +125,10 @@ def mix_sequences(file: OnnxFile) -> None:
 def flatten_batch(file: OnnxFile) -> None:
     """Reshapes the output to one sequence's: right only in a batch of one."""
     end_in(file.graph, "Reshape", [1, -1])
+
+
+@onnx_fault("large-epsilon")
+def enlarge_epsilon(file: OnnxFile) -> None:
+    """Gives the first node that has an epsilon one of 0.1."""
+    attributes = (it for node in file.graph.node for it in node.attribute)
+    first((it for it in attributes if it.name == "epsilon"), "node with an epsilon").f = 0.1
