@@ -55,8 +55,6 @@ options! {
         /// GGUF: whether the sequences in a batch share one KV cache or each have their own
         #[arg(long, value_name = "KIND")]
         pub batch_cache: Option<BatchCache>,
-/// Do not run this execution path. Adds a caveat to the result (repeatable)
-#[arg(long, value_name = "NAME")] pub skip_path: Option<Vec<PathName>>,
     }
 
     pub struct ServerArgs {
@@ -66,7 +64,7 @@ options! {
         /// Wait up to this long for a server that is still starting or loading its model
         #[arg(long, value_name = "SECONDS")]
         pub wait: Option<Seconds>,
-        /// Check at most this many token positions per text, if the server needs a request for each [default: 64]
+        /// Check at most this many positions of each prompt, if the server needs a request for each [default: 64]
         #[arg(long, value_name = "N")]
         pub positions: Option<Count<2>>,
         /// The model name to send in each request to the server
@@ -86,6 +84,9 @@ options! {
         pub device: Option<Device>,
         #[command(flatten)]
         pub local: LocalArgs,
+        /// Do not run this execution path. Adds a caveat to the result (repeatable)
+        #[arg(long, value_name = "NAME")]
+        pub skip_path: Option<Vec<PathName>>,
         /// Send the requests to the server at this URL instead of running the model locally
         #[arg(long)]
         pub url: Option<String>,
@@ -139,8 +140,9 @@ options! {
         #[arg(long, value_name = "NAME")]
         pub field: Option<String>,
         /// The column or JSON key of --requests that names each case [default: request-1, request-2 and so on]
-#[arg(long, value_name = "NAME")] pub id_field: Option<String>,
-/// Decision models: a JSON file of the questions to ask about each text
+        #[arg(long, value_name = "NAME")]
+        pub id_field: Option<String>,
+        /// Decision models: a JSON file of the questions to ask about each text
         #[arg(long, value_name = "FILE")]
         pub questions: Option<PathBuf>,
     }
@@ -171,6 +173,12 @@ options! {
         /// Allow this operator to fall back to the CPU in a GPU run (repeatable)
         #[arg(long, value_name = "OP")]
         pub allow_cpu_op: Option<Vec<String>>,
+        /// Accept a server whose sampler or stop words change its greedy text. Adds a caveat to the result
+        #[arg(long, action = SetTrue)]
+        pub allow_sampler: Toggle,
+        /// Accept a server that says it has other weights than the reference. Adds a caveat to the result
+        #[arg(long, action = SetTrue)]
+        pub allow_other_weights: Toggle,
         /// Fail unless the model has this SHA-256: the digest of its files, or of a decision package's manifest
         #[arg(long, value_name = "HASH")]
         pub expect_sha256: Option<Sha256>,

@@ -104,7 +104,7 @@ impl Explain {
     fn explain(&self, gate: &Gate, options: &OpenOptions) -> Result<(JudgedRun, Explanation)> {
         let original = self.original.as_ref().map(|path| Self::open_original(path, gate, options)).transpose()?;
         let first = self.from.as_ref().map_or_else(|| Ok(gate.run()), |path| gate.load_run(path))?;
-        let mut explanation = explain(gate, &first, original.as_ref());
+        let mut explanation = explain(gate, &first, original.as_ref(), options);
         if self.layers {
             explanation.layers = trace(gate, &first, original.as_ref(), &explanation);
         }

@@ -108,7 +108,7 @@ fn compare(merged: &Merged, sources: &Sources, accept: bool) -> Result<(Comparis
     let (target, policy) =
         (arguments.recording_target(&Subjects::of_sources(std::slice::from_ref(sources)))?, policy.policy());
     refusals.warn_unless(accept && target.kind() == TargetKind::Url, "has no effect without --url and --accept");
-    if arguments.target.local.skip_path.is_some() {
+    if arguments.target.skip_path.is_some() {
         return Err(Failure::usage(
             "renew runs every case of the reference, so it has no path to skip",
             "remove --skip-path",

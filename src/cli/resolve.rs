@@ -143,7 +143,11 @@ impl RunArgs {
             take(&mut files.no_hashes);
         }
         let (place, situation) = match (target.url.take(), target.command.take()) {
-            (Some(url), _) => (Place::Url(target.server.take(&url, files, subjects)?, device), "on a server".into()),
+            (Some(url), _) => {
+                let mut server = target.server.take(&url, files, subjects)?;
+                server.paths = target.take_paths();
+                (Place::Url(server, device), "on a server".into())
+            }
             (_, Some(command)) => (Place::Command(command.0, device), "on a command".into()),
             (None, None) => {
                 // A local run opens the model with these, and its format refuses those that do not fit it.
@@ -183,7 +187,7 @@ impl RunArgs {
         if self.target.device == Some(Device::CudaAll) {
             return Err(Failure::usage("cannot record on cuda:all", "select one GPU with --device cuda:N"));
         }
-        if self.target.local.skip_path.iter().flatten().any(|&name| name != PathName::LongContext) {
+        if self.target.skip_path.iter().flatten().any(|&name| name != PathName::LongContext) {
             return Err(Failure::usage(
                 "a recording runs each request alone, so it has no such path to skip",
                 "remove --skip-path",
@@ -203,8 +207,8 @@ impl RunArgs {
 
     pub fn float32_on_cpu(&self) -> Target {
         let mut arguments = Self { files: ModelArgs::default(), ..self.for_recording() };
-        let skipped = self.target.local.skip_path.iter().flatten().copied();
-        arguments.target.local.skip_path = Some(skipped.filter(|&name| name == PathName::LongContext).collect());
+        let skipped = self.target.skip_path.iter().flatten().copied();
+        arguments.target.skip_path = Some(skipped.filter(|&name| name == PathName::LongContext).collect());
         arguments.recording_target(&Subjects::default()).expect("the remaining options are always valid")
     }
 }
@@ -241,9 +245,12 @@ impl TargetArgs {
         self.url.is_some() || self.command.is_some()
     }
 
+    fn take_paths(&mut self) -> PathChoice {
+        PathChoice { skipped: self.skip_path.take().unwrap_or_default(), ..PathChoice::default() }
+    }
+
     fn take_local(&mut self, device: Device, default: Precision, subjects: &Subjects) -> Result<LocalOptions> {
-        let LocalArgs { precision, set, threads, optimization, batch_rows, batch_cache, skip_path } =
-            &take(&mut self.local);
+        let LocalArgs { precision, set, threads, optimization, batch_rows, batch_cache } = &take(&mut self.local);
         let engines = &subjects.engines;
         let shorthands = [
             (Key::Optimization, optimization.map(|level| level.to_string())),
@@ -255,9 +262,12 @@ impl TargetArgs {
             precision: precision.unwrap_or(default),
             assignments: shorthands.chain(pairs(set)).collect(),
             threads: threads.map(|it| it.0),
-            paths: PathChoice { skipped: skip_path.clone().unwrap_or_default(), ..PathChoice::default() },
+            paths: self.take_paths(),
             ..self.libraries.take(device, subjects)?
         };
+        if options.paths.skipped.contains(&PathName::Chat) {
+            warn("--skip-path chat has no effect without --url");
+        }
         options.settings(ModelDefaults::default(), &options.device)?;
         let applies = |key: Key| engines.is_empty() || engines.iter().any(|engine| engine.keys().contains(&key));
         for key in options.assignments.keys().filter(|key| Key::named(key).is_some_and(|key| !applies(key))) {
@@ -291,6 +301,8 @@ impl PolicyArgs {
             baseline_sources: self.baseline.clone().unwrap_or_default(),
             max_drift_ratio: self.max_drift_ratio.as_ref().map_or(standard.max_drift_ratio, |it| it.0),
             allowed_cpu_ops: self.allow_cpu_op.clone().unwrap_or_default(),
+            allow_sampler: self.allow_sampler.is_on(),
+            allow_other_weights: self.allow_other_weights.is_on(),
             expected_sha256: self.expect_sha256.clone().map(|hash| hash.0),
             ..standard
         }

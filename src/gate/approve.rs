@@ -104,10 +104,7 @@ impl Approving<'_> {
         };
         let baseline = baseline_of(runs.clone(), &reference, self.policy).map_err(not_approved)?;
         // A path that is far worse than the rest of its own run is a fault, and not noise.
-        let policy = Policy {
-            baseline: Some(Arc::new(baseline)),
-            ..Policy { allowed_cpu_ops: lenient.allowed_cpu_ops, ..Policy::default() }
-        };
+        let policy = Policy { baseline: Some(Arc::new(baseline)), ..self.policy.only_allowances() };
         for (name, run) in &runs {
             let host = JudgedRun::new(run.clone(), Some(&reference), &policy);
             if let Some(case) = host.verdict().scores.failures.first() {

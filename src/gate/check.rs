@@ -74,7 +74,7 @@ impl Gate<'_> {
 
     fn run_cases(&self, expected: Vec<&CaseResult>, stop_at: StopAt) -> JudgedRun {
         let cases: Vec<_> = expected.into_iter().filter_map(CaseResult::case).collect();
-        let is_sampled = self.target.local().is_some_and(|options| options.paths.depth == Depth::Sample);
+        let is_sampled = self.target.paths().is_some_and(|paths| paths.depth == Depth::Sample);
         let target = if is_sampled && self.policy.baseline.is_some() {
             &self.target.with_depth(Depth::Wide)
         } else {

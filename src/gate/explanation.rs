@@ -27,6 +27,9 @@ pub struct Experiment {
     pub speed_spread: Option<f64>,
     /// Why a case produced no output, if that happened.
     pub problem: Option<String>,
+    /// For a trial that is run here to reproduce a server: its mean error against the server's answers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error_against_server: Option<f64>,
 }
 
 #[derive(Clone, Default, Serialize)]
@@ -52,6 +55,12 @@ pub struct Explanation {
 pub enum CauseKind {
     Loading,
     Tokens,
+    Template,
+    Context,
+    Sampler,
+    /// The type of a server's KV cache.
+    Cache,
+    Rope,
     Pooling,
     Path,
     Calibration,
@@ -65,7 +74,7 @@ pub enum CauseKind {
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Certainty {
-    /// An experiment changed only this, and the failure went away.
+    /// An experiment changed only this, and the failure went away, or appeared here as it does on the server.
     Confirmed,
     /// A difference was measured, and no experiment could undo it.
     Likely,

@@ -13,6 +13,8 @@ use crate::verdict::{JudgedRun, QuestionRef, Rounding, Rules, judge_placement};
 const ALONE: &str = "asked alone";
 const TOGETHER: &str = "among others and padding";
 const LOAD_JOBS: usize = 8;
+/// Marks the id of an answer that a server generated.
+const GENERATED: &str = "generated after ";
 
 pub fn check_invariance(gate: &Gate, host: JudgedRun) -> JudgedRun {
     if !host.verdict().problems.is_empty() || host.run().stopped_early {
@@ -31,8 +33,11 @@ pub fn check_invariance(gate: &Gate, host: JudgedRun) -> JudgedRun {
 type ByQuestion = IndexMap<(String, String), Answer>;
 
 fn by_question(results: Vec<CaseResult>) -> ByQuestion {
-    let keyed =
-        |result: CaseResult| result.answers.into_iter().map(move |(id, answer)| ((result.id.clone(), id), answer));
+    let keyed = |CaseResult { id: case, answers, paths, .. }| {
+        let generated = paths.into_values().filter(|path| path.generation.is_some()).flat_map(|path| path.answers);
+        let generated = generated.map(|(id, answer)| (format!("{GENERATED}{id}"), answer));
+        answers.into_iter().chain(generated).map(move |(id, answer)| ((case.clone(), id), answer))
+    };
     results.into_iter().flat_map(keyed).filter(|(_, answer)| answer.is_asked()).collect()
 }
 
@@ -130,7 +135,9 @@ impl Invariance<'_> {
     fn run(&self, how: &str, target: &Target, cases: &[Case]) -> Result<Run> {
         notice(format_args!("invariance: {how}"));
         let Gate { model, reference, context, policy, .. } = *self.gate;
-        let run = target.with_depth(Depth::None).ask(model, Some(&reference.run), cases, None, context.clone());
+        // Only generating goes through a server's prompt cache.
+        let depth = if target.local().is_none() && context.task.is_causal() { Depth::Sample } else { Depth::None };
+        let run = target.with_depth(depth).ask(model, Some(&reference.run), cases, None, context.clone());
         judge_placement(&run, &policy.allowed_cpu_ops).or(run.error.clone()).map_or(Ok(run), Err)
     }
 
@@ -148,10 +155,13 @@ impl Invariance<'_> {
     }
 
     fn effect(&self, name: &str, base: &ByQuestion, other: &ByQuestion) -> Effect {
+        // Two runs may stop generating at different departures.
+        let base =
+            Vec::from_iter(base.iter().filter(|(key, _)| !key.1.starts_with(GENERATED) || other.contains_key(*key)));
         let mut effect = Effect { name: name.to_owned(), questions: base.len(), ..Effect::default() };
         let rules = Rules::new(self.gate.policy, Rounding::of(self.first, self.first), &self.gate.reference.neighbours);
         let mut roots = 0.0;
-        for (key @ (case, question), answer) in base {
+        for &(key @ (case, question), answer) in &base {
             let asked = QuestionRef { case, question, ..QuestionRef::default() };
             let Some(verdict) = other.get(key).and_then(|other| rules.judge_question(asked, answer, other)) else {
                 (effect.unanswered, effect.worst) = (effect.unanswered + 1, format!("{case}, {question}: no answer"));

@@ -152,7 +152,7 @@ fn kind(result: &CaseResult) -> (u32, Option<String>, Option<Script>) {
 pub fn long_case(stored: &StoredModel, model: Option<&Model>, target: &Target) -> Result<Option<Case>> {
     // A command needs no model that we can load, and then gets no long prompt.
     let loaded = (stored.task().is_causal() && model.is_none()).then(|| stored.model(None).ok()).flatten();
-    if target.local().is_some_and(|options| options.paths.skipped.contains(&PathName::LongContext)) {
+    if target.paths().is_some_and(|paths| paths.skipped.contains(&PathName::LongContext)) {
         return Ok(None);
     }
     let Some(model) =

@@ -9,6 +9,7 @@ use super::detection::{DetectedConfig, Stated};
 use super::gguf::BareGguf;
 use super::hub::{HubFolder, how_to_export};
 use super::paths::{Contents, is_weights};
+use super::weights::matrix_types;
 use super::{Model, OpenOptions, model_name, shards};
 use crate::run::{ModelInfo, Run};
 use crate::settings::{Assignments, Engine};
@@ -125,7 +126,19 @@ impl Bare {
             )
         };
         let file_names = self.files_by_role().into_iter().map(name).collect();
-        Ok(ModelInfo { manifest_sha256, weights_sha256, files, file_names, ..self.outline() })
+        let (weight_types, weight_bytes) = match &self.format {
+            Format::Gguf(file) => (matrix_types(&file.header.tensors), file.header.weight_bytes()),
+            Format::Hub(_) => Default::default(),
+        };
+        Ok(ModelInfo {
+            manifest_sha256,
+            weights_sha256,
+            files,
+            file_names,
+            weight_types,
+            weight_bytes,
+            ..self.outline()
+        })
     }
 
     pub fn model(&self, options: &OpenOptions, reference: Option<&Run>) -> Result<Model> {

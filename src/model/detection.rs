@@ -8,6 +8,7 @@ use indexmap::IndexMap;
 
 use super::Head;
 use crate::run::{Caveat, Inferred, OutputRole, Run};
+use crate::settings::Api;
 use crate::task::{
     ChatTemplate, Labelling, Pooling, Preprocessing, Source, Sourced, Task, TextModel, TextTokenizer, value_of,
 };
@@ -136,6 +137,17 @@ impl DetectedConfig<'_> {
         self.note("chat template", ("its own", from));
         self.preprocessing.chat_template_sha256 = Source::Model.gave(Some(files::sha256(source)));
         ChatTemplate::new(source, special)
+    }
+
+    /// A reference that rendered its chats as transformers does keeps doing so.
+    pub fn serves_chats(&mut self) -> bool {
+        let is_served =
+            |run: &Run| run.preprocessing.served_chats.is_some() || run.runtime.api == Some(Api::LlamaServer);
+        self.preprocessing.served_chats = match self.reference {
+            Some(reference) => Source::Reference.gave(is_served(reference).then_some(true)),
+            None => Source::Default.gave(Some(true)),
+        };
+        self.preprocessing.served_chats.is_some()
     }
 
     /// Call this after all settings have been detected.

@@ -18,7 +18,7 @@ const RANK_POOLING: u64 = 4;
 
 pub struct BareGguf {
     path: PathBuf,
-    header: Gguf,
+    pub header: Gguf,
 }
 
 impl BareGguf {
@@ -131,6 +131,8 @@ impl BareGguf {
         };
         let names = [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")];
         let from = format!("the GGUF's {CHAT_TEMPLATE}");
-        Some(detected.chat_template((source, from), names.into_iter().filter_map(token).collect()))
+        let mut template = detected.chat_template((source, from), names.into_iter().filter_map(token).collect());
+        template.is_served = detected.serves_chats();
+        Some(template)
     }
 }

@@ -175,9 +175,7 @@ impl Weights {
         }
     }
 
-    /// The reduced-precision types among the weight matrices, or `F32` if there are none.
     pub(super) fn types(&self) -> Vec<String> {
-        let reduced = weights::count_by_type(self.tensors().iter().filter(|tensor| tensor.is_low_precision()));
-        if reduced.is_empty() { vec!["F32".to_owned()] } else { reduced.into_keys().map(str::to_owned).collect() }
+        weights::matrix_types(self.tensors())
     }
 }

@@ -32,7 +32,7 @@ fn invariance(comparison: &Comparison) -> Table {
 }
 
 fn experiments(explanation: &Explanation, task: Task) -> Table {
-    let rows = explanation.experiments.iter().map(|experiment| {
+    let rows = explanation.experiments.iter().filter(|it| it.error_against_server.is_none()).map(|experiment| {
         vec![
             if experiment.args.is_empty() { "(the same settings again)".into() } else { experiment.args.join(" ") },
             format!("{} {}", if experiment.all_cases { "all" } else { "the worst" }, experiment.questions),
@@ -52,10 +52,23 @@ fn experiments(explanation: &Explanation, task: Task) -> Table {
     Table::new("Experiments", &["setting", "answers tried", &drift_columns(task)[0], "flips", "speed", "result"], rows)
 }
 
+fn reproductions(explanation: &Explanation) -> Table {
+    let rows = explanation.experiments.iter().filter_map(|experiment| {
+        let setting = Some(experiment.args.join(" ")).filter(|args| !args.is_empty()).unwrap_or("(none)".into());
+        Some(vec![setting, scientific(experiment.error_against_server?)])
+    });
+    Table::new("The model run here, against the server's answers", &["setting", "mean error"], rows)
+}
+
 pub fn tables(comparison: &Comparison) -> Vec<Table> {
     let explained = comparison.explanation.iter().flat_map(|it| {
         let tensors = it.changed_tensors.as_deref().map(layers::changed_tensors);
-        [Some(experiments(it, comparison.task())), tensors, it.layers.as_ref().map(layers::by_depth)]
+        [
+            Some(reproductions(it)),
+            Some(experiments(it, comparison.task())),
+            tensors,
+            it.layers.as_ref().map(layers::by_depth),
+        ]
     });
     [invariance(comparison)].into_iter().chain(explained.flatten()).collect()
 }
@@ -77,7 +90,7 @@ pub fn findings(comparison: &Comparison) -> Facts {
         let how_sure = match cause.certainty {
             Certainty::Confirmed => "confirmed by an experiment",
             Certainty::Likely => "likely: the difference was measured, but no experiment could undo it",
-            Certainty::Suspected => "suspected: it could not be tested from here",
+            Certainty::Suspected => "suspected: no experiment could confirm it",
         };
         let how_sure = (cause.kind != CauseKind::Unknown).then(|| (Label::Plain("confidence"), how_sure.to_owned()));
         let named = (Label::Cause, format!("{}: {}", cause.kind, cause.evidence));
@@ -98,9 +111,17 @@ pub fn findings(comparison: &Comparison) -> Facts {
     let fix = explanation.fix.as_ref().map_or("none: no setting that was tried passes every case".to_owned(), |fix| {
         format!("{} passes every case, with max {drift} {}", fix.args.join(" "), scientific(fix.max_abs_dp))
     });
+    // A server's settings cannot be tried from here.
+    let is_server = comparison.hosts.iter().any(|host| host.run().runtime.api.is_some());
     let keys = explanation.fix.iter().filter(|_| comparison.gate_arguments.is_some()).map(|fix| as_keys(&fix.args));
     let keys = keys.map(|keys| (Label::Plain("to keep it"), format!("add to driftgate.toml: {keys}")));
-    causes.chain(traced).chain(ruled_out).chain(shares).chain([(Label::Fix, fix)]).chain(keys).collect()
+    causes
+        .chain(traced)
+        .chain(ruled_out)
+        .chain(shares)
+        .chain(Some((Label::Fix, fix)).filter(|_| !is_server))
+        .chain(keys)
+        .collect()
 }
 
 /// Formats flags and their values as driftgate.toml keys.

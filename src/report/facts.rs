@@ -3,8 +3,8 @@
 use indexmap::IndexMap;
 
 use crate::gate::Comparison;
-use crate::run::{Hardware, Run, TargetKind};
-use crate::settings::{Assignments, Device};
+use crate::run::{Hardware, PathName, Run, TargetKind};
+use crate::settings::{Api, Assignments, Device};
 use crate::util::{count, scientific, some_of};
 use crate::verdict::{Budget, JudgedRun, PathVerdict, Policy, Threshold, describe_placement};
 
@@ -98,11 +98,31 @@ pub fn of_run(run: &Run) -> Facts {
         (Label::Placement, run.placement.as_ref().map(describe_placement)),
         (Label::SelfTest, runtime.probe_error.map(|it| format!("a float32 matmul had an error of {}", scientific(it)))),
         (Label::Plain("not exact"), runtime.partly_exact.clone()),
-        (Label::ServeWith, Some(runtime.server_settings.join("; "))),
+        (Label::ServeWith, Some(runtime.server_settings.join("; ")).filter(|_| runtime.api.is_none())),
         (Label::Plain("inherited"), Some(pairs(&runtime.inherited, "="))),
         (Label::Took, (latency.replay > 0.0).then(|| Vec::from_iter(took).join(", "))),
     ];
-    facts.into_iter().filter_map(|(label, value)| Some((label, value.filter(|value| !value.is_empty())?))).collect()
+    // A server's are lines of a command or of a file.
+    let of_server = runtime.api.iter().flat_map(|_| &runtime.server_settings).map(|it| (Label::ServeWith, it.clone()));
+    let facts = facts.into_iter().filter_map(|(label, value)| Some((label, value.filter(|value| !value.is_empty())?)));
+    facts.chain(of_server).collect()
+}
+
+/// How to start each server that can run a reference's task.
+pub fn of_servers(reference: &Run) -> Facts {
+    let servers = [
+        ("llama-server", Api::LlamaServer),
+        ("Ollama's Modelfile", Api::Ollama),
+        ("vLLM", Api::Vllm),
+        ("TEI", Api::Tei),
+    ];
+    let lines =
+        servers.into_iter().map(|(name, api)| (name, reference.serve_with(api))).filter(|(_, it)| !it.is_empty());
+    let fact = |(name, lines): (&str, Vec<String>)| match &lines[..] {
+        [command] => (Label::ServeWith, command.clone()),
+        _ => (Label::ServeWith, format!("{name}:\n{}", lines.join("\n"))),
+    };
+    lines.map(fact).collect()
 }
 
 /// Each problem with its next step, for the formats that have no other place for them.
@@ -176,27 +196,23 @@ pub fn of_comparison(comparison: &Comparison) -> Facts {
 }
 
 fn describe_path(
-    PathVerdict { path, passed, cases, max_abs_dp, .. }: &PathVerdict,
+    PathVerdict { path, passed, cases, questions, matched_tokens, max_abs_dp, .. }: &PathVerdict,
     host: &JudgedRun,
 ) -> Option<String> {
-    if let Some(ratio) = host.verdict().scores.baseline.as_ref().and_then(|it| it.of_path(path.name)) {
-        return Some(format!(
-            "{}: {}, {}, {ratio}",
-            path.name,
-            if (*passed)? { "passed" } else { "FAILED" },
-            count(*cases, "case")
-        ));
+    let (task, result) = (host.run().task, if (*passed)? { "passed" } else { "FAILED" });
+    if host.run().runtime.api.is_some() && *questions == 0 && path.name == PathName::Single && *passed == Some(true) {
+        return None;
     }
-    let task = host.run().task;
-    let (result, how) =
-        (if (*passed)? { "passed" } else { "FAILED" }, path.execution.map(|it| format!(" ({it})")).unwrap_or_default());
-    Some(format!(
-        "{}: {result}, {}, max {} {}{how}",
-        path.name,
-        count(*cases, "case"),
-        task.words().drift,
-        scientific(*max_abs_dp)
-    ))
+    let is_generated = host.run().runtime.api.is_some() && task.is_causal();
+    let positions = (is_generated && *questions > 0).then(|| count(*questions, "position"));
+    let matched = (*matched_tokens > 0).then(|| format!("{} matched", count(*matched_tokens, "token")));
+    let how = path.execution.map(|it| format!(" ({it})")).unwrap_or_default();
+    let drift = match host.verdict().scores.baseline.as_ref().and_then(|it| it.of_path(path.name)) {
+        Some(ratio) => Some(ratio.to_string()),
+        None => (*questions > 0).then(|| format!("max {} {}{how}", task.words().drift, scientific(*max_abs_dp))),
+    };
+    let parts = [Some(count(*cases, "case")), positions, matched, drift].into_iter().flatten();
+    Some(format!("{}: {result}, {}", path.name, Vec::from_iter(parts).join(", ")))
 }
 
 fn describe_policy(policy: &Policy) -> String {

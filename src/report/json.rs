@@ -38,10 +38,14 @@ pub fn check<'a>(comparison: &'a Comparison, host: &'a JudgedRun) -> impl Serial
         paths: Vec::new(),
         ..run.with_results(Vec::new())
     };
+    let has_server_problem =
+        run.runtime.api.is_some() && verdict.problems.iter().any(|it| it.outcome == Outcome::Differs);
+    let fails_in_a_new_way =
+        !verdict.scores.failing_paths().is_empty() || (has_server_problem && !verdict.scores.paths.is_empty());
     CheckReport {
         verdict,
         explanation: comparison.explanation.as_ref(),
-        run: if verdict.scores.failing_paths().is_empty() { saved } else { saved.in_newest_format() },
+        run: if fails_in_a_new_way { saved.in_newest_format() } else { saved },
         invariance: &verdict.invariance,
         results: &run.results,
     }

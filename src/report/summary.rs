@@ -73,6 +73,9 @@ fn measured(host: &JudgedRun, task: Task) -> String {
 fn happened(host: &JudgedRun, task: Task) -> String {
     match host.verdict().outcome {
         Outcome::Passed | Outcome::Differs if host.verdict().problems.is_empty() => measured(host, task),
+        Outcome::Differs if host.run().runtime.api.is_some() => {
+            "The server is not set up as the reference needs.".to_owned()
+        }
         Outcome::Passed | Outcome::Differs => "The run failed for a reason other than its answers.".to_owned(),
         Outcome::NotAsAsked => "The model did not run on the device, or in the way, that you asked for.".to_owned(),
         Outcome::CouldNotRun => "The check did not finish.".to_owned(),
@@ -95,8 +98,13 @@ fn advice(comparison: &Comparison) -> &'static str {
             "Read the changes below. The reference is replaced only with --accept."
         }
         (_, Some(true)) => "Do not deploy it as it is. A setting fixes it: see 'fix' and 'serve with' below.",
+        (Outcome::Differs, Some(false)) if comparison.hosts.iter().any(|it| it.run().runtime.api.is_some()) => {
+            "Do not deploy it. See 'cause' below."
+        }
         (Outcome::Differs, Some(false)) => "Do not deploy it. No setting fixes it: see 'cause' below.",
-        (Outcome::Differs, None) => "Do not deploy what failed. To find out why, see 'next' below.",
+        (Outcome::Differs, None) if comparison.hosts.iter().all(|it| it.verdict().problems.is_empty()) => {
+            "Do not deploy what failed. To find out why, see 'next' below."
+        }
         _ => "Do not deploy what failed. See 'error' below.",
     }
 }

@@ -1,5 +1,7 @@
 //! The tables that every format shows, as unescaped text.
 
+use std::collections::HashSet;
+
 use indexmap::IndexMap;
 
 use super::facts::ran_on;
@@ -124,7 +126,14 @@ pub fn pairs(comparison: &Comparison) -> Table {
 }
 
 pub fn worst(comparison: &Comparison, most: usize) -> Table {
-    let found = comparison.failures();
+    let mut found = comparison.failures();
+    // Chats that share a system prompt have the same answers throughout it.
+    let expected = comparison.reference.as_ref().map(|it| it.run.by_id()).filter(|_| comparison.task().is_causal());
+    let mut seen = HashSet::new();
+    found.retain(|(host, case, question)| {
+        let prefix = || expected.as_ref()?.get(case.id.as_str())?.prefix_to(question.as_ref()?.0);
+        prefix().is_none_or(|prefix| seen.insert((&host.run().label, prefix)))
+    });
     let (skip, names) = (usize::from(comparison.hosts.len() == 1), Names::of(comparison));
     let Words { unit, option, drift, is_relative, .. } = *names.task.words();
     let one_answer = usize::from(names.task.definition().unit == Unit::Request);

@@ -200,7 +200,8 @@ impl Screen {
     }
 
     pub fn recording(&mut self, run: &Run, destination: &str) {
-        let questions = count(run.results.iter().map(|result| result.answers.len()).sum(), run.task.words().unit);
+        let answers = run.results.iter().flat_map(|result| result.answers.values());
+        let questions = count(answers.filter(|answer| answer.is_asked()).count(), run.task.words().unit);
         self.heading(
             "RECORDED",
             Outcome::Passed,
@@ -215,6 +216,9 @@ impl Screen {
             )
         };
         self.facts(run.kept_from.map(kept).into_iter().chain(facts::of_run(run).into_iter().map(of_recording)));
+        for (label, lines) in facts::of_servers(run).into_iter().filter(|_| run.runtime.api.is_none()) {
+            self.labelled(label, &plain_lines(&lines));
+        }
         self.facts(run.caveats.iter().map(|caveat| (Label::Caveat, caveat.to_string())));
         self.table(&run.package.table_of_inferred());
     }

@@ -78,6 +78,12 @@ impl Comparison {
         }
         let host = self.hosts.iter().find(|host| host.verdict().outcome == Outcome::Differs)?;
         match &self.explanation {
+            None if host.run().runtime.api.is_some()
+                && !host.verdict().problems.is_empty()
+                && self.renewal.is_none() =>
+            {
+                None
+            }
             _ if self.renewal.is_some() => {
                 (self.renewal == Some(false)).then(|| self.command("renew", &["--accept".into()]))
             }

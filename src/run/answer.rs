@@ -1,5 +1,7 @@
 //! The result of each case, or the summary of a `noulxp check` report, which has no per-case results.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -37,6 +39,9 @@ pub struct CaseResult {
     /// The server truncated the text because it was too long.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub cut_by_server: bool,
+    /// In a reference of embeddings: the text fills the max length, or was truncated to it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_full: bool,
 }
 
 /// An answer recomputed in a padded batch, the way a server would run it.
@@ -90,6 +95,14 @@ impl CaseResult {
 
     pub fn continuation(&self) -> Vec<u32> {
         self.answers.values().filter(|answer| answer.is_generated).filter_map(|answer| answer.token).collect()
+    }
+
+    /// A hash of the tokens up to and including an answer's, if they are all known.
+    pub fn prefix_to(&self, id: &str) -> Option<u64> {
+        let (last, mut hasher) =
+            (self.answers.get_index_of(id).filter(|_| self.first_position() == 0)?, DefaultHasher::new());
+        self.answers.values().take(last + 1).for_each(|answer| answer.token.hash(&mut hasher));
+        Some(hasher.finish())
     }
 
     /// The position of the first answer, for a task that has one for each token.

@@ -27,6 +27,16 @@ pub enum CaveatKind {
     NoTokenIds,
     PromptCache,
     Tolerance,
+    /// A server's chat template writes today's date.
+    DatedTemplate,
+    NoLogprobs,
+    NoContinuation,
+    /// A server's completion route applies its chat template.
+    NoRawText,
+    /// A server says that it runs on a GPU, which cannot be observed.
+    ClaimedDevice,
+    AllowedSampler,
+    AllowedWeights,
     TieMargin,
     Quantile,
     FlipRate,
@@ -83,6 +93,8 @@ impl Caveat {
             | TieMargin
             | Quantile
             | FlipRate
+            | AllowedSampler
+            | AllowedWeights
             | CpuOperators
             | Baseline
             | BaselineOfOtherWeights
@@ -98,7 +110,7 @@ impl Caveat {
             | ReferenceNotFloat32 => !self.inherited,
             SomeCases | NoHashes | Temperature | OtherWeights | AssumedPreprocessing | UnverifiedWeights
             | AutoDevice | SoftwareDevice | UnobservedHardware | HiddenGpus | TopKCap | NoTokenIds | PromptCache
-            | Unknown => false,
+            | DatedTemplate | NoLogprobs | NoContinuation | NoRawText | ClaimedDevice | Unknown => false,
         }
     }
 }

@@ -5,7 +5,7 @@ use super::{
     CaseResult, Caveat, Caveats, IMPLEMENTATION, Latency, Machine, ModelInfo, PaddedAnswer, Placement, Run, Runtime,
 };
 use crate::settings::Assignments;
-use crate::task::{Pieces, Preprocessing, Task};
+use crate::task::{ChatLayout, Pieces, Preprocessing, Task};
 use crate::util::Failure;
 
 #[derive(Clone, Default)]
@@ -38,6 +38,7 @@ pub struct Observed {
     pub latency_ms: Latency,
     pub labels: Vec<String>,
     pub vocabulary: Pieces,
+    pub chat_layout: Option<ChatLayout>,
     pub paths: Vec<PathRun>,
     pub padded: Vec<PaddedAnswer>,
     pub results: Vec<CaseResult>,
@@ -86,6 +87,7 @@ impl Run {
             latency_ms: observed.latency_ms,
             labels: observed.labels,
             vocabulary: observed.vocabulary,
+            chat_layout: observed.chat_layout,
             paths: observed.paths,
             padded: observed.padded,
             results: observed.results,

@@ -5,7 +5,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::util::count;
+use crate::util::{count, is_zero};
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -59,8 +59,4 @@ impl fmt::Display for Execution {
             }),
         }
     }
-}
-
-fn is_zero(number: &usize) -> bool {
-    *number == 0
 }

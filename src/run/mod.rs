@@ -2,6 +2,7 @@
 
 mod answer;
 mod caveat;
+mod claims;
 mod context;
 mod execution;
 mod facts;
@@ -12,6 +13,7 @@ mod paths;
 pub mod placement;
 mod read;
 mod redact;
+mod serving;
 mod validity;
 
 use std::collections::{HashMap, HashSet};
@@ -19,12 +21,13 @@ use std::str::FromStr;
 
 pub use answer::{Agreement, CaseResult, PaddedAnswer, Refusals, Summary};
 pub use caveat::{Caveat, CaveatKind, Caveats};
+pub use claims::ServerClaims;
 pub use context::{Observed, RunContext};
 pub use execution::{Execution, PrefixSharing};
 pub use facts::{Fact, FactKind, flatten_provenance};
 pub use host::Machine;
 use indexmap::IndexMap;
-pub use paths::{FirstFailure, PathName, PathResult, PathRun};
+pub use paths::{Departure, DepartureKind, FirstFailure, Generation, Mismatch, PathName, PathResult, PathRun};
 pub use placement::{
     CPU, Hardware, NodeGroup, NodeRoles, Placement, ProfileEvent, Role, Sighting, buffer_device, is_matmul,
     provider_device,
@@ -36,7 +39,7 @@ use serde::{Deserialize, Serialize};
 pub use validity::distinct_ids;
 
 use crate::settings::{Api, Assignments, Device, Key, Precision};
-use crate::task::{Answer, Case, Pieces, Preprocessing, Task, Values, length};
+use crate::task::{Answer, Case, ChatLayout, Pieces, Preprocessing, Task, Values, length};
 use crate::util::{Failure, Outcome, Table};
 
 /// A run is written in the oldest format that can represent it, so that older releases can still read it.
@@ -96,7 +99,7 @@ pub struct Run {
     /// What `--invariance` measured.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub invariance: Vec<Effect>,
-    /// The model's other execution paths. Their answers are in `results`. Local runs only.
+    /// The model's other execution paths. Their answers are in `results`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub paths: Vec<PathRun>,
     /// A few answers, recomputed in a padded batch. In a run that has a batch path, they repeat its answers.
@@ -116,6 +119,9 @@ pub struct Run {
     /// `record` also saves a GGUF's header values, or the numeric attributes of an ONNX graph's nodes.
     #[serde(default, skip_serializing_if = "Assignments::is_empty")]
     pub attributes: Assignments,
+    /// `record` saves the text that the chat template puts around messages.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub chat_layout: Option<ChatLayout>,
     /// Replaces `results` for a report from another tool that contains no answers.
     #[serde(skip)]
     pub summary: Option<Summary>,
@@ -153,6 +159,9 @@ pub struct ModelInfo {
     pub outputs: IndexMap<String, OutputRole>,
     /// The types of the weight matrices, such as `BF16` or `Q8_0`.
     pub weight_types: Vec<String>,
+    /// The size of a GGUF's tensors, if it is a single file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weight_bytes: Option<u64>,
     /// The task, pooling, max length and so on, as detected from a Hugging Face folder or GGUF file.
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub inferred: IndexMap<String, Inferred>,
@@ -219,6 +228,8 @@ pub struct Runtime {
     pub threads: Option<usize>,
     /// The versions of the runtime and the driver, or what a command or a server reports about itself.
     pub libraries: Assignments,
+    #[serde(skip_serializing_if = "ServerClaims::is_empty")]
+    pub claims: ServerClaims,
     /// The effective value of every `--set` key.
     pub settings: Assignments,
     /// The equivalent settings for a server.
@@ -320,6 +331,7 @@ impl Run {
             error: self.error.clone(),
             approved_for: self.approved_for.clone(),
             attributes: self.attributes.clone(),
+            chat_layout: self.chat_layout.clone(),
             invariance: self.invariance.clone(),
             paths: self.paths.clone(),
             padded: self.padded.clone(),
@@ -385,6 +397,10 @@ impl Run {
         } else {
             self.task.definition().format_version
         }
+    }
+
+    pub fn skips(&self, name: PathName) -> bool {
+        self.paths.iter().any(|path| path.name == name && path.is_skipped)
     }
 
     /// The padded answers that no path has.

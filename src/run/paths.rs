@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Placement;
 use super::execution::Execution;
 use crate::task::Answers;
+use crate::util::Failure;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema, ValueEnum, strum::Display)]
 #[serde(rename_all = "kebab-case")]
@@ -18,10 +19,12 @@ pub enum PathName {
     Single,
     /// Requests of different lengths in one batch
     Batch,
-    /// The last tokens of a text one at a time, through the KV cache
+    /// The last tokens of a text one at a time, through the KV cache; a server generates them
     Decode,
     /// The built-in prompt of several thousand tokens
     LongContext,
+    /// Messages sent to a server's chat route, with its own template
+    Chat,
     /// Added in a later release.
     #[value(skip)]
     #[serde(other)]
@@ -39,6 +42,9 @@ pub struct PathRun {
     pub placement: Option<Placement>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub not_run: Option<String>,
+    /// A server's path was left out by `--skip-path`, so its claims about that path are not judged.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_skipped: bool,
 }
 
 /// What one case gave on one path. A language model answers only some of its token positions there.
@@ -51,11 +57,68 @@ pub struct PathResult {
     pub outputs: Answers,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fault: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub generation: Option<Generation>,
+}
+
+/// What a server did while it generated, besides giving lists.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Generation {
+    /// How many tokens of the continuation it wrote, where it gave no log-probabilities.
+    pub matched: usize,
+    /// The first position after which it generated a token that is not the top of its own list.
+    pub sampled_at: Option<usize>,
+    /// Where it left the continuation without giving a list.
+    pub departures: Vec<Departure>,
+    /// The kind of the path's `fault`, if that is known.
+    pub mismatch: Option<Mismatch>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Departure {
+    pub position: usize,
+    pub kind: DepartureKind,
+    /// How much less probable than its top token the reference finds what the server did, or 1 if that is not listed.
+    pub gap: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum DepartureKind {
+    End,
+    #[serde(other)]
+    Token,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Mismatch {
+    Template,
+    Bos,
+    Context,
+    /// Added in a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+impl PathName {
+    pub fn failed(self, failure: Failure) -> Failure {
+        let next = format!("{}; if production never takes this path, pass --skip-path {self}", failure.next);
+        Failure { next, ..failure.at(format_args!("in the {self} path")) }
+    }
+}
+
+impl PathResult {
+    pub fn is_empty(&self) -> bool {
+        let has_events = self.generation.as_ref().is_some_and(|it| *it != Generation::default());
+        self.answers.is_empty() && self.fault.is_none() && !has_events
+    }
 }
 
 impl PathRun {
     pub fn named(name: PathName) -> Self {
-        Self { name, execution: None, placement: None, not_run: None }
+        Self { name, execution: None, placement: None, not_run: None, is_skipped: false }
     }
 
     pub fn not_run(name: PathName, why: &str) -> Self {

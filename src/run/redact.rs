@@ -67,7 +67,9 @@ impl Run {
 
     /// For a run that was saved without `--redact`: its messages may quote anything.
     pub(super) fn redact_messages(&mut self) {
-        let faults = self.results.iter_mut().filter_map(|result| result.fault.as_mut());
+        let faults = self.results.iter_mut().flat_map(|result| {
+            result.fault.iter_mut().chain(result.paths.values_mut().filter_map(|path| path.fault.as_mut()))
+        });
         faults.for_each(|fault| *fault = format!("the reply was invalid: {REDACTED}"));
         if let Some(error) = self.error.as_mut().filter(|error| error.outcome == Outcome::Invalid) {
             (error.message, error.next) =

@@ -63,6 +63,12 @@ impl Run {
                 result.answers.clear();
                 result.fault = Some(format!("the reply {problem}"));
             }
+            for path in result.paths.values_mut() {
+                if let Some((what, fault)) = path.answers.values().find_map(|it| problem(it, rounding, true)) {
+                    path.answers.clear();
+                    path.fault = Some(format!("the reply has {what} that {fault}"));
+                }
+            }
         }
         // Recomputed from the remaining answers, since only those are saved as evidence of the rounding.
         self.runtime.decimals = rounding.and_then(|_| decimals(self.probabilities()));

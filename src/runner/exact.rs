@@ -84,7 +84,7 @@ pub fn describe_reduced_precision(seen: &BTreeSet<ReducedPrecision>, device: &st
             ReducedPrecision::FlashAttention => {
                 "flash attention computes in 16 bits (flash_attention=disabled avoids it)"
             }
-            ReducedPrecision::Cache => "the KV cache is stored in 16 bits (kv_cache=f32 avoids it)",
+            ReducedPrecision::Cache => "the KV cache is stored in 16 bits or fewer (kv_cache=f32 avoids it)",
             ReducedPrecision::VulkanAttention => {
                 "Vulkan rounds attention's operands to 16 bits (ubatch=1 avoids it, but is slow)"
             }

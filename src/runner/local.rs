@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::batching::Batching;
 use super::model_file::model_file;
-use super::options::{LocalOptions, PathChoice};
+use super::options::{Depth, LocalOptions, PathChoice};
 use super::session::{LARGEST_CHUNK, Progress, Session};
 use super::worker::{Worker, request, unexpected_response, with_vocabulary};
 use super::{exact, runtime};
@@ -18,7 +18,7 @@ use crate::model::{Model, Weights};
 use crate::run::{CaseResult, Execution, ModelInfo, Observed, PrefixSharing, Run, Runtime};
 use crate::settings::{Device, Precision};
 use crate::task::decision::Profile;
-use crate::task::{Answers, Case, Plan, Planned, Reply, Request, Unplanned, Values};
+use crate::task::{Answers, Case, ChatLayout, Plan, Planned, Reply, Request, Unplanned, Values};
 use crate::util::{Failure, Result, notice};
 
 pub struct Local<'a> {
@@ -256,7 +256,9 @@ impl Session for Local<'_> {
                 Err(Some(refusal)) => (Reply::Refusal(refusal.0.clone()), Answers::new()),
                 Err(None) => (Reply::Answers(skipped[&case.id].clone()), Answers::new()),
             };
-            results.push(CaseResult { outputs, ..CaseResult::new(case, reply) });
+            let is_recorded_text = self.paths.depth == Depth::None && self.model.task().gives_vectors();
+            let is_full = is_recorded_text && length.as_ref().is_ok_and(|&tokens| tokens == self.model.max_length());
+            results.push(CaseResult { outputs, is_full, ..CaseResult::new(case, reply) });
         }
         let answered =
             lengths.into_iter().zip(&results[done..]).filter_map(|(tokens, result)| Some((tokens.ok()?, result)));
@@ -270,6 +272,10 @@ impl Session for Local<'_> {
         if !ids.is_empty() {
             let pieces = with_vocabulary(self.model, Some(&self.worker), |it| it.pieces(&Vec::from_iter(ids.clone())))?;
             self.observed.vocabulary = ids.into_iter().zip(pieces).collect();
+        }
+        if let Some(template) = self.model.planner().chat_template().filter(|_| self.paths.depth == Depth::None) {
+            self.observed.chat_layout =
+                with_vocabulary(self.model, Some(&self.worker), |it| ChatLayout::of(template, it));
         }
         Ok(())
     }

@@ -74,10 +74,18 @@ impl Target {
 
     pub fn with_depth(&self, depth: Depth) -> Self {
         let mut target = self.clone();
-        if let Place::Local(options) = &mut target.place {
-            options.paths.depth = depth;
+        match &mut target.place {
+            Place::Local(LocalOptions { paths, .. }) | Place::Url(Server { paths, .. }, _) => paths.depth = depth,
+            Place::Command(..) => {}
         }
         target
+    }
+
+    pub fn paths(&self) -> Option<&PathChoice> {
+        match &self.place {
+            Place::Local(LocalOptions { paths, .. }) | Place::Url(Server { paths, .. }, _) => Some(paths),
+            Place::Command(..) => None,
+        }
     }
 
     /// This target, or for `cuda:all` one target per GPU, each with its own context.

@@ -171,3 +171,12 @@ pub struct PathChoice {
     pub depth: Depth,
     pub skipped: Vec<PathName>,
 }
+
+impl PathChoice {
+    pub fn obstacle_to(&self, name: PathName) -> Option<&'static str> {
+        match self.depth {
+            Depth::None => Some("a recording runs each request alone"),
+            _ => self.skipped.contains(&name).then_some("--skip-path"),
+        }
+    }
+}

@@ -13,7 +13,7 @@ use crate::model::weights::Feed;
 use crate::run::{CaseResult, Execution, PathName, PathResult, PathRun};
 use crate::settings::Batch;
 use crate::task::{Answer, Answers, Plan, Read, Reply, Sequence};
-use crate::util::{Failure, Result, count};
+use crate::util::{Result, count};
 
 const BATCH_SIZE: usize = SERVER_SLOTS as usize;
 
@@ -28,7 +28,7 @@ impl Depth {
     }
 
     /// The most cases on a path, given how many a plain check runs.
-    fn cases(self, sampled: usize) -> usize {
+    pub(super) fn cases(self, sampled: usize) -> usize {
         match self {
             Self::Wide => 64,
             Self::Thorough => usize::MAX,
@@ -56,11 +56,7 @@ impl Local<'_> {
             let path = match ran {
                 Err(why) => PathRun::not_run(name, why),
                 Ok(ran) => {
-                    let (execution, evidence) = ran.map_err(|failure| {
-                        let next =
-                            format!("{}; if production never takes this path, pass --skip-path {name}", failure.next);
-                        Failure { next, ..failure.at(format_args!("in the {name} path")) }
-                    })?;
+                    let (execution, evidence) = ran.map_err(|failure| name.failed(failure))?;
                     self.note_reduced_precision(evidence.reduced_precision);
                     if execution.padded && !self.model.task().is_causal() {
                         let batched = results.iter().filter_map(|it| Some(it.as_padded(&it.paths.get(&name)?.answers)));
@@ -99,7 +95,7 @@ impl Local<'_> {
 
     /// `None` if the model has no such path. Otherwise, why it cannot be run, if there is a reason.
     fn obstacle_to(&self, name: PathName) -> Option<Option<&'static str>> {
-        let (is_decode, PathChoice { depth, skipped }) = (name == PathName::Decode, &self.paths);
+        let (is_decode, PathChoice { depth, .. }) = (name == PathName::Decode, &self.paths);
         if self.model.profile().is_some() || (is_decode && !self.model.task().is_causal()) {
             return None;
         }
@@ -121,11 +117,7 @@ impl Local<'_> {
                 _ => self.batching.fixed_shapes.then_some("with fixed shapes, each shape is compiled anew"),
             };
         }
-        Some(match depth {
-            Depth::None => Some("a recording runs each request alone"),
-            _ if skipped.contains(&name) => Some("--skip-path"),
-            _ => obstacle,
-        })
+        Some(self.paths.obstacle_to(name).or(obstacle))
     }
 
     fn work_for(&self, name: PathName, results: &[CaseResult]) -> std::result::Result<Work<'_>, &'static str> {
@@ -220,7 +212,7 @@ impl Local<'_> {
                 (Reply::Answers(answers), _) if self.model.task().is_causal() => {
                     PathResult { answers, ..PathResult::default() }
                 }
-                (Reply::Answers(answers), outputs) => PathResult { answers, outputs, fault: None },
+                (Reply::Answers(answers), outputs) => PathResult { answers, outputs, ..PathResult::default() },
                 (Reply::Fault(why) | Reply::Refusal(why), _) => {
                     PathResult { fault: Some(why), ..PathResult::default() }
                 }
@@ -232,7 +224,7 @@ impl Local<'_> {
 }
 
 /// `most` items from the first three quarters of a sorted list: the longest texts would cost the most.
-fn spread<T: Copy>(sorted: Vec<T>, most: usize) -> Vec<T> {
+pub(super) fn spread<T: Copy>(sorted: Vec<T>, most: usize) -> Vec<T> {
     if sorted.len() <= most {
         return sorted;
     }
@@ -240,7 +232,7 @@ fn spread<T: Copy>(sorted: Vec<T>, most: usize) -> Vec<T> {
 }
 
 /// Short and long by turns, so that every batch has padding.
-fn interleave<T: Copy>(sorted: Vec<T>) -> Vec<T> {
+pub(super) fn interleave<T: Copy>(sorted: Vec<T>) -> Vec<T> {
     let by_turns = (0..sorted.len()).map(|turn| if turn % 2 == 0 { turn / 2 } else { sorted.len() - 1 - turn / 2 });
     by_turns.map(|index| sorted[index]).collect()
 }

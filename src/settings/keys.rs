@@ -37,7 +37,18 @@ choices! {
     /// `auto` pads to fixed buckets for the providers that compile a graph for each shape.
     pub enum Shapes { Auto, Dynamic, Fixed }
     pub enum FlashAttention { Auto, Enabled, Disabled }
-    pub enum CacheType { F16, F32 }
+    pub enum CacheType {
+        F16,
+        F32,
+        #[serde(rename = "q8_0")]
+        #[strum(serialize = "q8_0")]
+        Q8_0,
+        #[serde(rename = "q4_0")]
+        #[strum(serialize = "q4_0")]
+        Q4_0,
+    }
+    /// `auto` is what the GGUF says.
+    pub enum RopeScaling { Auto, Linear, Yarn }
     pub enum WeightWidth { Stored, F32 }
     /// Whether a sequence reuses the prefix that it shares with the previous one. `guarded` does, and checks on a
     /// sample that the output is bit-identical. `auto` is `guarded` where that is known to hold, otherwise `alone`.
@@ -61,6 +72,25 @@ impl std::str::FromStr for ContextSize {
 impl std::fmt::Display for ContextSize {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.write_str(&self.0.map_or("auto".into(), |tokens| tokens.to_string()))
+    }
+}
+
+/// Replaces a number in a GGUF's header. `None` is `auto`, which keeps it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Override(pub Option<f32>);
+
+impl std::str::FromStr for Override {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let number = text.parse().ok().filter(|number: &f32| number.is_finite() && *number > 0.0);
+        (number.is_some() || text == "auto").then_some(Self(number)).ok_or("expected a number above 0, or auto")
+    }
+}
+
+impl std::fmt::Display for Override {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.0.map_or("auto".into(), |number| number.to_string()))
     }
 }
 
@@ -108,7 +138,11 @@ settings! {
     CublasType => cublas_type: CublasType,
     FlashAttention => flash_attention: FlashAttention,
     KvCache => kv_cache: CacheType,
-    Ubatch => ubatch: NonZeroU32, Context => context: ContextSize,
+    Ubatch => ubatch: NonZeroU32,
+    Context => context: ContextSize,
+    RopeBase => rope_base: Override,
+    RopeScale => rope_scale: Override,
+    RopeScaling => rope_scaling: RopeScaling,
     Weights => weights: WeightWidth,
     /// How many of a sequence's last tokens get logits. Above 16, the CUDA backend runs the last layer in cuBLAS.
     LogitRows => logit_rows: NonZeroU16,
@@ -168,6 +202,9 @@ impl Engine {
                 KvCache,
                 Ubatch,
                 Context,
+                RopeBase,
+                RopeScale,
+                RopeScaling,
                 Weights,
                 LogitRows,
                 GpuLayers,

@@ -1,5 +1,6 @@
 //! Everything that changes a local run's numbers: the device, the precision, and the keys of `--set`.
 
+mod advice;
 mod device;
 mod keys;
 mod passes;
@@ -7,12 +8,13 @@ mod serving;
 
 use std::num::{NonZeroU8, NonZeroU16, NonZeroU32};
 
+pub use advice::Advice;
 use clap::ValueEnum;
 pub use device::{Device, OPENVINO, TENSORRT};
 use indexmap::IndexMap;
 pub use keys::{
     Batch, BatchCache, CacheType, CublasType, Engine, FlashAttention, HalfPrecision, Key, Optimization, Reading,
-    Settings, Shapes, Switch, Tf32, WeightWidth,
+    RopeScaling, Settings, Shapes, Switch, Tf32, WeightWidth,
 };
 pub use passes::Passes;
 use schemars::JsonSchema;
@@ -139,6 +141,9 @@ impl Settings {
             kv_cache,
             ubatch,
             context: Default::default(),
+            rope_base: Default::default(),
+            rope_scale: Default::default(),
+            rope_scaling: RopeScaling::Auto,
             weights: if float32 { WeightWidth::F32 } else { WeightWidth::Stored },
             logit_rows: NonZeroU16::MIN,
             gpu_layers: -1,
@@ -176,6 +181,6 @@ pub enum Api {
     Ollama,
     Vllm,
     Tei,
-    /// Any server's /v1/embeddings
+    /// Any server with OpenAI's chat, completion or embedding routes
     Openai,
 }

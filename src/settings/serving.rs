@@ -5,8 +5,8 @@ use std::fmt::Display;
 use std::path::PathBuf;
 
 use super::{
-    Assignments, Batch, CublasType, Device, Engine, FlashAttention, HalfPrecision, Key, OPENVINO, Reading, Settings,
-    Switch, TENSORRT, Tf32, WeightWidth,
+    Assignments, Batch, CublasType, Device, Engine, FlashAttention, HalfPrecision, Key, OPENVINO, Reading, RopeScaling,
+    Settings, Switch, TENSORRT, Tf32, WeightWidth,
 };
 use crate::util::shell_line;
 
@@ -186,7 +186,12 @@ impl Settings {
             if self.ubatch.get() > USUAL_BATCH { format!("{flags} --batch-size {}", self.ubatch) } else { flags };
         let upcast = "weights converted to F32 (llama-quantize --allow-requantize IN OUT F32)";
         let (logits, batch) = (self.logit_rows.get(), self.batch_rows.get());
-        let mut lines = vec![flags];
+        let rope = [
+            self.rope_base.0.map(|base| format!(" --rope-freq-base {base}")),
+            self.rope_scale.0.map(|scale| format!(" --rope-scale {scale}")),
+            (self.rope_scaling != RopeScaling::Auto).then(|| format!(" --rope-scaling {}", self.rope_scaling)),
+        ];
+        let mut lines = vec![flags + &String::from_iter(rope.into_iter().flatten())];
         lines.extend((self.weights == WeightWidth::F32).then(|| upcast.to_owned()));
         lines.extend((logits > 1).then(|| format!("logits for the last {logits} tokens of a sequence")));
         lines.extend((self.reading == Reading::Shared).then(|| "prompt cache on".to_owned()));

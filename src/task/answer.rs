@@ -84,8 +84,12 @@ impl Answer {
 
     /// The ids of the top-k tokens, most probable first.
     pub fn top_ids(&self) -> Vec<u32> {
+        self.top_list().into_iter().map(|(id, _)| id).collect()
+    }
+
+    pub fn top_list(&self) -> Vec<(u32, f64)> {
         let Values::Top(list) = &self.values else { return Vec::new() };
-        list.clone().sorted_by(|_, a, _, b| b.total_cmp(a)).filter_map(|(id, _)| id.parse().ok()).collect()
+        list.clone().sorted_by(|_, a, _, b| b.total_cmp(a)).filter_map(|(id, p)| Some((id.parse().ok()?, p))).collect()
     }
 
     /// Its values, without their names.

@@ -7,11 +7,13 @@ use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
 use serde::Serialize;
 
-use super::{Json, Planned, Refusal};
+use super::{Json, Planned, Refusal, Text};
 use crate::util::Failure;
 
 /// Some templates insert today's date, so it is fixed to keep references valid. This date is Llama 3's default.
-const TODAY: jiff::civil::DateTime = jiff::civil::datetime(2024, 7, 26, 0, 0, 0, 0);
+pub const FIXED_DATE: jiff::civil::DateTime = jiff::civil::datetime(2024, 7, 26, 0, 0, 0, 0);
+/// How templates write a date.
+const DATE_FORMATS: [&str; 4] = ["%d %b %Y", "%Y-%m-%d", "%B %d, %Y", "%d %B %Y"];
 /// The maximum number of template steps, which stops an endless loop.
 const FUEL: u64 = 20_000_000;
 
@@ -31,6 +33,8 @@ pub struct ChatTemplate {
     source: String,
     /// `bos_token`, `eos_token` and the like.
     special_tokens: BTreeMap<String, String>,
+    /// Renders as llama-server does, where that differs from transformers.
+    pub is_served: bool,
 }
 
 impl ChatTemplate {
@@ -40,7 +44,11 @@ impl ChatTemplate {
         let as_if = |found: &fancy_regex::Captures<str>| {
             format!("{{%{} {} {}%}}", &found[1], if found.get(2).is_some() { "endif" } else { "if true" }, &found[3])
         };
-        Self { source: tag.replace_all(source, as_if).into_owned(), special_tokens }
+        Self { source: tag.replace_all(source, as_if).into_owned(), special_tokens, is_served: false }
+    }
+
+    pub fn prompt(&self, messages: &impl Serialize) -> Planned<Text> {
+        self.render(messages).map(if self.is_served { Text::ServedPrompt } else { Text::Prompt })
     }
 
     /// Renders the messages with the generation prompt added, as a server does.
@@ -48,6 +56,9 @@ impl ChatTemplate {
         let mut context = serde_json::json!(self.special_tokens);
         (context["messages"], context["add_generation_prompt"]) = (serde_json::json!(messages), true.into());
         (context["tools"], context["documents"]) = Default::default();
+        if self.is_served {
+            context["enable_thinking"] = true.into();
+        }
         environment().render_str(&self.source, Serde(context)).map_err(|error| {
             if let Some(raised) = std::error::Error::source(&error).filter(|source| source.is::<Raised>()) {
                 return Refusal(raised.to_string()).into();
@@ -56,6 +67,26 @@ impl ChatTemplate {
             Failure::invalid(message, "pass the whole prompt as \"text\"").with_detail(&error.to_string()).into()
         })
     }
+}
+
+/// How many more times `date` is in a prompt than in its messages.
+fn added_by_template(date: &str, prompt: &str, messages: &str) -> usize {
+    prompt.matches(date).count().saturating_sub(messages.matches(date).count())
+}
+
+/// A server's prompt, with the fixed date where its template wrote today's. Its time zone may differ from ours.
+pub fn with_fixed_date(prompt: &str, messages: &str) -> String {
+    let (now, mut prompt) = (jiff::Timestamp::now(), prompt.to_owned());
+    for (format, hours) in DATE_FORMATS.into_iter().flat_map(|format| [-14, 0, 14].map(|hours| (format, hours))) {
+        let today = (now + jiff::SignedDuration::from_hours(hours)).strftime(format).to_string();
+        let fixed = FIXED_DATE.strftime(format).to_string();
+        prompt = prompt.replacen(&today, &fixed, added_by_template(&today, &prompt, messages));
+    }
+    prompt
+}
+
+pub fn has_fixed_date(prompt: &str, messages: &str) -> bool {
+    DATE_FORMATS.iter().any(|format| added_by_template(&FIXED_DATE.strftime(format).to_string(), prompt, messages) > 0)
 }
 
 fn environment() -> Environment<'static> {
@@ -68,7 +99,7 @@ fn environment() -> Environment<'static> {
         Err::<String, _>(invalid(why.clone()).with_source(Raised(why)))
     });
     environment.add_function("strftime_now", move |format: String| {
-        jiff::fmt::strtime::format(format, TODAY).map_err(|error| invalid(error.to_string()))
+        jiff::fmt::strtime::format(format, FIXED_DATE).map_err(|error| invalid(error.to_string()))
     });
     // These type tests answer as Jinja2's do, which follow Python's types.
     let has_items = |value: &Value| {
@@ -105,6 +136,15 @@ mod tests {
             {% if add_generation_prompt %}A:{% endif %}";
         let expected = "<s>26 Jul 2024\n<Grüße>{\"role\": \"user\", \"content\": \" <Grüße> \"}A:";
         assert_eq!(render(source).ok().unwrap(), expected);
+    }
+
+    #[test]
+    fn only_the_date_that_the_template_wrote_is_fixed() {
+        let today = jiff::Timestamp::now().strftime("%Y-%m-%d").to_string();
+        let (prompt, messages) = (format!("Date: {today}. USER: is it {today}?"), format!("is it {today}?"));
+        let fixed = with_fixed_date(&prompt, &messages);
+        assert_eq!(fixed, format!("Date: 2024-07-26. USER: is it {today}?"));
+        assert_eq!([&prompt, &fixed].map(|it| has_fixed_date(it, &messages)), [false, true]);
     }
 
     #[test]

@@ -19,6 +19,8 @@ pub struct Definition {
     /// The shapes of a request and of its answer, for error messages.
     pub request: &'static str,
     pub answer: &'static str,
+    /// The id of a request's only answer, for a task that has one.
+    pub answer_id: &'static str,
     /// JSON Lines.
     pub builtin_requests: &'static [&'static str],
     pub check_request: fn(&Request) -> Result<()>,
@@ -75,6 +77,7 @@ pub(super) const USUAL: Definition = Definition {
     options: &[],
     request: r#"{"text": TEXT}"#,
     answer: "",
+    answer_id: "label",
     builtin_requests: &[TEXTS],
     check_request: |request| text_of(request).map(drop),
     read_answer: |_, _| None,
@@ -133,5 +136,9 @@ impl Planner for TextModel {
 
     fn labelling(&self) -> Option<&Labelling> {
         Some(&self.labelling).filter(|labelling| !labelling.names.is_empty())
+    }
+
+    fn chat_template(&self) -> Option<&ChatTemplate> {
+        self.chat.as_ref()
     }
 }

@@ -15,6 +15,7 @@ use crate::task::Request;
 pub const DEFINITION: Definition = Definition {
     name: "embed",
     answer: r#"{"embedding": [x, ...]}"#,
+    answer_id: "embedding",
     read_answer,
     output: Output::Embedding,
     plan,

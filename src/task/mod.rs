@@ -3,6 +3,7 @@
 mod answer;
 pub mod case;
 mod chat;
+mod chat_layout;
 mod classify;
 pub mod decision;
 mod definition;
@@ -27,13 +28,14 @@ use std::fmt;
 
 pub use answer::{Activation, Answer, Answers, Labelling, Pieces, Probabilities, Reply, Values};
 pub use case::{Asking, Case, Json, Kind, NOUL_KEYS, Outline, Question, Refusal, Request};
-pub use chat::ChatTemplate;
+pub use chat::{ChatTemplate, FIXED_DATE, has_fixed_date, with_fixed_date};
+pub use chat_layout::ChatLayout;
 use clap::ValueEnum;
 pub use definition::{Definition, Output, Parts, TextModel, Unit};
 pub use error::AnswerError;
 pub use metrics::{Figures, Metrics};
 pub use next_token::{CHATS, Scoring, top_lists};
-pub use numbers::{Pooling, TOP_K, UNKNOWN_TOKENS, length, normalised, ranking, top_k};
+pub use numbers::{Pooling, TOP_K, UNKNOWN_TOKENS, length, normalised, ranking, sigmoid, top_k};
 pub use pairing::{Move, Neighbours, Pairing};
 pub use plan::{Plan, Planned, Planner, Unplanned};
 pub use preprocessing::{Preprocessing, Source, Sourced, value_of};
@@ -44,7 +46,9 @@ pub use sequence::{Read, Sequence};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 pub use tokens::{TextTokenizer, Tokens};
-pub use vocabulary::{Encoded, Text, Vocabulary, kept_lengths, piece_bytes, piece_text, truncate};
+pub use vocabulary::{
+    Encoded, NO_TOKENS, Text, Vocabulary, kept_lengths, looks_special, piece_bytes, piece_text, truncate,
+};
 pub use words::{Texts, Words};
 
 use crate::util::{Failure, Result};

@@ -106,7 +106,7 @@ impl Prompt {
 fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'a>> {
     let text = match (Prompt::of(request)?, &model.chat) {
         (Prompt::Text(text), _) => Text::Single(text),
-        (Prompt::Messages(messages), Some(chat)) => Text::Prompt(chat.render(&messages)?),
+        (Prompt::Messages(messages), Some(chat)) => chat.prompt(&messages)?,
         (Prompt::Messages(_), None) => {
             let message = "the request has \"messages\", and the model has no chat template";
             return Err(Failure::invalid(message, "pass the whole prompt as \"text\"").into());

@@ -1,6 +1,6 @@
 //! The plan for a request: the sequences to run, or the reason why there are none.
 
-use super::{Answers, Labelling, Refusal, Reply, Request, Sequence, Vocabulary};
+use super::{Answers, ChatTemplate, Labelling, Refusal, Reply, Request, Sequence, Vocabulary};
 use crate::util::Failure;
 
 /// Plans requests for one model and its task.
@@ -8,6 +8,10 @@ pub trait Planner: Send + Sync {
     fn plan(&self, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'_>>;
 
     fn labelling(&self) -> Option<&Labelling> {
+        None
+    }
+
+    fn chat_template(&self) -> Option<&ChatTemplate> {
         None
     }
 }

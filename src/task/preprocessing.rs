@@ -27,6 +27,9 @@ pub struct Preprocessing {
     pub lower_case: Option<Sourced<bool>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chat_template_sha256: Option<Sourced<String>>,
+    /// A GGUF's chats are rendered as llama-server does: with a BOS token if the tokenizer adds one, and thinking on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub served_chats: Option<Sourced<bool>>,
     /// A GGUF reranker's prompt, with `{query}` and `{document}` in it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pair_template: Option<Sourced<String>>,

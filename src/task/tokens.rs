@@ -176,7 +176,7 @@ impl Vocabulary for TextTokenizer {
         let (first, second, special) = match &text {
             Text::Single(text) => (text, None, true),
             Text::Pair(first, second) => (first, Some(second), true),
-            Text::Prompt(text) => (text, None, false),
+            Text::Prompt(text) | Text::ServedPrompt(text) => (text, None, false),
             Text::Templated { .. } => unreachable!("only a GGUF has a rerank template"),
         };
         let tokenize = |text: &str, type_id: u32| {

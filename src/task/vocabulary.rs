@@ -18,6 +18,8 @@ pub enum Text {
     },
     /// A chat template has written the special tokens already.
     Prompt(String),
+    /// The same, but llama-server adds the BOS token if the template left it out.
+    ServedPrompt(String),
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -60,8 +62,13 @@ pub fn piece_bytes(piece: &str) -> Vec<u8> {
     bytes
 }
 
+/// Whether a token's text is like that of a special token, such as `</s>`, `<|im_end|>` or `[EOS]`.
+pub fn looks_special(piece: &str) -> bool {
+    piece.len() > 2 && piece.starts_with(['<', '[']) && piece.ends_with(['>', ']'])
+}
+
 /// No model can run on zero tokens. All runners give this same refusal.
-pub(super) const NO_TOKENS: &str = "the text has no tokens";
+pub const NO_TOKENS: &str = "the text has no tokens";
 
 /// How many tokens of each text of a pair fit in `room`. The longer text is truncated first.
 pub fn kept_lengths([first, second]: [usize; 2], room: usize) -> [usize; 2] {

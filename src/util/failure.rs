@@ -65,6 +65,13 @@ pub enum ProblemKind {
     WrongDevice,
     WrongPrecision,
     WrongModel,
+    /// A server's setting contradicts the reference.
+    ServerWeights,
+    ServerContext,
+    ServerTemplate,
+    ServerBos,
+    ServerSampler,
+    NoRoute,
     SelfTest,
     OtherRequests,
     NoRequest,

@@ -11,5 +11,5 @@ mod text;
 pub use failure::{Failure, Outcome, ProblemKind, Result};
 pub use private::{REDACTED, is_redacting, private, start_redacting};
 pub use text::{
-    Table, count, notice, notice_left_out, plain, plain_lines, scientific, shell_line, shorten, some_of, warn,
+    Table, count, is_zero, notice, notice_left_out, plain, plain_lines, scientific, shell_line, shorten, some_of, warn,
 };

@@ -57,6 +57,11 @@ pub fn shorten(text: &str, most: usize) -> String {
     }
 }
 
+/// For a count that JSON leaves out when it is 0.
+pub fn is_zero(number: &usize) -> bool {
+    *number == 0
+}
+
 /// `8.20e-03`, as C and Python print it.
 pub fn scientific(value: f64) -> String {
     let text = format!("{value:.2e}");

@@ -13,12 +13,7 @@ const NEXT: &str = "approve a healthy host again with `driftgate approve`, or pa
 
 /// Accepts any drift, but no NaN, fallback or other tokenization.
 pub fn any_drift(policy: &Policy) -> Policy {
-    Policy {
-        max_abs_dp: f64::MAX,
-        max_flip_rate: 1.0,
-        allowed_cpu_ops: policy.allowed_cpu_ops.clone(),
-        ..Policy::default()
-    }
+    Policy { max_abs_dp: f64::MAX, max_flip_rate: 1.0, ..policy.only_allowances() }
 }
 
 /// Each run comes with its name.
@@ -52,6 +47,7 @@ pub fn baseline_of(runs: Vec<(String, Run)>, reference: &Reference, policy: &Pol
                 "the baseline has other weights than the reference, so the loss from quantizing them can hide a fault";
             baseline.caveats.push(CaveatKind::BaselineOfOtherWeights.because(message));
         }
+        baseline.widest_flip = verdict.scores.questions().map(|it| it.flip_gap).fold(baseline.widest_flip, f64::max);
         for output in &verdict.scores.outputs {
             let most = baseline.outputs.entry(output.name.clone()).or_default();
             *most = most.max(output.max_drift.unwrap_or(0.0));

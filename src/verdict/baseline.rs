@@ -21,6 +21,8 @@ pub struct Baseline {
     pub runs: Vec<ApprovedRun>,
     /// The largest drift of each of a graph's other outputs.
     pub outputs: HashMap<String, f64>,
+    /// The largest lead in the reference that a prediction lost.
+    pub widest_flip: f64,
     pub caveats: Vec<Caveat>,
 }
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use indexmap::IndexMap;
 
 use crate::run::{Fact, FactKind, Run};
-use crate::task::Neighbours;
+use crate::task::{AnswerError, Neighbours};
 use crate::util::some_of;
 
 /// The facts on which these runs disagree, each with every run's value.
@@ -42,6 +42,19 @@ pub fn distance(a: &Run, b: &Run, neighbours: &Neighbours) -> Option<(f64, usize
         (pairing.drift, usize::from(ours != theirs))
     });
     moves.reduce(|a, b| (a.0.max(b.0), a.1 + b.1))
+}
+
+/// The mean root of the errors between a run's answers on all of its paths, and another run's on its single path.
+pub fn mean_error(run: &Run, other: &Run) -> Option<f64> {
+    let (others, mut roots) = (other.by_id(), Vec::new());
+    for (result, other) in run.results.iter().filter_map(|it| Some((it, *others.get(it.id.as_str())?))) {
+        for (id, ours) in result.answers.iter().chain(result.paths.values().flat_map(|path| &path.answers)) {
+            let Some(theirs) = other.answers.get(id).filter(|it| it.token == ours.token) else { continue };
+            let pairing = Neighbours::NONE.pair(&result.id, theirs, ours);
+            roots.extend(pairing.map(|it| AnswerError::of(&it, &theirs.values, &ours.values, 0.0).root));
+        }
+    }
+    (!roots.is_empty()).then(|| roots.iter().sum::<f64>() / roots.len() as f64)
 }
 
 /// How the facts of two runs differ, for the kinds of fact that `wanted` selects.

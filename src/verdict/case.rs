@@ -61,6 +61,9 @@ pub struct QuestionVerdict {
     pub rank: Option<usize>,
     /// The observed prediction's lead over the next option.
     pub margin: f64,
+    /// The lead that the reference's prediction had over the observed one.
+    #[serde(skip)]
+    pub flip_gap: f64,
     pub crossed: Vec<Crossing>,
     pub tokens_differ: bool,
     #[serde(flatten)]
@@ -260,6 +263,7 @@ impl<'a> Rules<'a> {
                 Some(_) => "softmax",
             },
             margin: pairing.margin(),
+            flip_gap: pairing.winners().map_or(0.0, |(was, now)| was.was - now.was),
             crossed,
             tokens_differ: both_hashed && expected.token_hashes != observed.token_hashes,
             figures: pairing.figures,

@@ -16,6 +16,7 @@ use super::placement::judge_placement;
 use super::policy::Policy;
 use super::reference::{Origin, Reference, ReferenceKind};
 use super::scores::{Scores, different_requests};
+use super::server::server_problems;
 use super::summary;
 use crate::run::{Agreement, CaveatKind, Caveats, Effect, PathName, Refusals, Run, TargetKind};
 use crate::task::{Words, value_of};
@@ -88,8 +89,18 @@ impl JudgedRun {
         let (Words { unit, drift, .. }, most) = (self.run.task.words(), scientific(max_abs_dp));
         let (figures, refusals) = match self.run.task.has_questions() {
             true => (format!("questions {questions}, max {drift} {most}, argmax {agree}/{total}"), "errors"),
-            false if questions == 0 => ("no answers could be compared".to_owned(), "refusals"),
-            false => (format!("{}, max {drift} {most}", count(questions, unit)), "refusals"),
+            false => {
+                let (scores, is_causal) = (&self.verdict.scores, self.run.task.is_causal());
+                let (generated, matched) = (scores.path_questions(), scores.matched_tokens());
+                let figures = [
+                    (questions > 0).then(|| format!("{}, max {drift} {most}", count(questions, unit))),
+                    (generated > 0 && is_causal)
+                        .then(|| format!("{} on other paths", count(generated, &format!("more {unit}")))),
+                    (matched > 0).then(|| format!("{} matched", count(matched, "generated token"))),
+                ];
+                let figures = Vec::from_iter(figures.into_iter().flatten()).join(", ");
+                (if figures.is_empty() { "no answers could be compared".to_owned() } else { figures }, "refusals")
+            }
         };
         let refusals = if expected > 0 { format!(", {refusals} matched {matched}/{expected}") } else { String::new() };
         format!("cases {cases_passed}/{cases} passed, {figures}{refusals}")
@@ -107,7 +118,15 @@ fn judge(run: &Run, reference: Option<&Reference>, policy: &Policy) -> Verdict {
     let differs = !scores.failures.is_empty() || invariance.iter().any(|effect| !effect.passed);
 
     let mut problems = [problems_of_the_run(run, policy), unfit].concat();
-    if problems.is_empty() && !differs && (scores.cases_not_asked > 0 || scores.questions == 0) {
+    if problems.is_empty()
+        && !differs
+        && scores.cases_not_asked == 0
+        && scores.questions + scores.path_questions() + scores.matched_tokens() == 0
+    {
+        let next = "check that the server returns log-probabilities or text for these requests, and read the caveats";
+        problems.push(Failure::could_not_run("no answer could be compared", next).of_kind(ProblemKind::Unfinished));
+    }
+    if problems.is_empty() && !differs && scores.cases_not_asked > 0 {
         let message = format!("{} of {} were not run", scores.cases_not_asked, count(scores.cases, "case"));
         problems.push(
             Failure::could_not_run(message, "run the check again, without --fail-fast")
@@ -156,7 +175,14 @@ fn score(run: &Run, reference: Option<&Reference>, policy: &Policy) -> (Scores, 
         (None, None) => (Scores::default(), Vec::new()),
         (None, Some(reference)) => match different_requests(run, &reference.run) {
             Some(failure) => (Scores::none(&reference.run), vec![failure.of_kind(ProblemKind::OtherRequests)]),
-            None => (Scores::of(run, reference, policy), Vec::from_iter(other_activation(run, &reference.run))),
+            None => {
+                let problems = other_activation(run, &reference.run).into_iter().chain(server_problems(
+                    run,
+                    &reference.run,
+                    policy,
+                ));
+                (Scores::of(run, reference, policy), problems.collect())
+            }
         },
     }
 }
@@ -220,15 +246,18 @@ fn caveats(run: &Run, reference: Option<&Reference>, policy: &Policy, scores: &S
             scientific(hidden)
         )));
     }
-    if let unasked @ 1.. = scores.judged.iter().map(|case| case.unasked).sum::<usize>() {
+    if let unasked @ 1.. = scores.judged.iter().map(|case| case.unasked).sum::<usize>() - scores.path_questions() {
         let why = match run.runtime.target {
             TargetKind::Command => "the command did not generate all of the reference's continuation",
-            _ if run.paths.iter().any(|path| path.name == PathName::LongContext && path.not_run.is_some()) => {
+            TargetKind::Local
+                if run.paths.iter().any(|path| path.name == PathName::LongContext && path.not_run.is_some()) =>
+            {
                 "the long prompt was left out"
             }
             _ => "--positions or the server's API limits the rest",
         };
-        let (asked, total) = (scores.questions, scores.questions + unasked);
+        let asked = scores.questions + scores.path_questions();
+        let total = asked + unasked;
         all.push(CaveatKind::Unasked.because(format!("only {asked} of {total} answers were checked: {why}")));
     }
     run.caveats.and(all)

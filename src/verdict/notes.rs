@@ -7,7 +7,7 @@ use super::ratio::MOST_LOSS;
 use super::reference::Reference;
 use super::scores::Scores;
 use crate::run::{PathName, Run, TargetKind};
-use crate::settings::Precision;
+use crate::settings::{Advice, Precision};
 use crate::task::Unit;
 use crate::util::{count, some_of};
 
@@ -43,9 +43,8 @@ pub fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores, policy: 
         notes.extend((run.task.definition().recognize_fault)(&failing, policy.max_abs_dp).map(str::to_owned));
     }
     if scores.differ_in_length_alone() {
-        notes.push(
-            "the vectors differ from the reference only in length: one side normalizes them (see --normalize)".into(),
-        );
+        let how = run.runtime.api.map_or("see --normalize", |api| Advice::of(api).normalize);
+        notes.push(format!("the vectors differ from the reference only in length: one side normalizes them ({how})"));
     }
     if let retokenized @ 1.. = scores.questions().filter(|question| question.tokens_differ).count() {
         notes.push(format!(
@@ -68,21 +67,26 @@ pub fn truncated_texts(run: &Run, scores: &Scores) -> Option<String> {
     }
     let results = run.by_id();
     let failing: Vec<_> = scores.failures.iter().filter_map(|case| results.get(case.id.as_str())).collect();
+    if !failing.is_empty() && scores.cases_passed > 0 && failing.iter().all(|result| result.cut_by_server) {
+        let ids = some_of(failing.iter().map(|result| &result.id), 3);
+        return Some(format!("the server truncated {}, and only those fail ({ids})", count(failing.len(), "text")));
+    }
+    let ids = only_the_longest_fail(run, scores)?;
+    Some(format!(
+        "only the longest texts fail ({ids}): they are probably being silently truncated at a different length"
+    ))
+}
+
+/// Some of the failing cases' ids, if each is longer than every case that passes.
+pub fn only_the_longest_fail(run: &Run, scores: &Scores) -> Option<String> {
+    let results = run.by_id();
+    let failing: Vec<_> = scores.failures.iter().filter_map(|case| results.get(case.id.as_str())).collect();
     let passing = || scores.judged.iter().filter(|case| case.ok).filter_map(|case| results.get(case.id.as_str()));
     let (shortest, longest_passing) =
         (failing.iter().map(|it| it.characters).min()?, passing().map(|it| it.characters).max()?);
-    let ids = some_of(failing.iter().map(|result| &result.id), 3);
-    if failing.iter().all(|result| result.cut_by_server) {
-        return Some(format!("the server truncated {}, and only those fail ({ids})", count(failing.len(), "text")));
-    }
     let is_telling = failing.iter().all(|result| !result.answers.is_empty()) && passing().count() >= FEWEST_PASSING;
-    (is_telling && shortest > longest_passing && (shortest >= LONG_TEXT || shortest >= 2 * longest_passing)).then(
-        || {
-            format!(
-                "only the longest texts fail ({ids}): they are probably being silently truncated at a different length"
-            )
-        },
-    )
+    let is_apart = shortest > longest_passing && (shortest >= LONG_TEXT || shortest >= 2 * longest_passing);
+    (is_telling && is_apart).then(|| some_of(failing.iter().map(|result| &result.id), 3))
 }
 
 /// Backends differ in whether they quantize activations, so one's baseline can be far too loose for another.

@@ -4,11 +4,12 @@ use serde::Serialize;
 
 use super::budget::Budget;
 use super::case::{CaseVerdict, Rules};
+use super::generation::GenerationRules;
 use super::ratio::BaselineVerdict;
 use super::thresholds::QuestionRef;
 use crate::run::{CaseResult, Caveat, CaveatKind, FirstFailure, PathName, PathResult, PathRun, Run};
-use crate::task::Task;
-use crate::util::scientific;
+use crate::task::{Answer, Task};
+use crate::util::{is_zero, scientific};
 
 #[derive(Clone, Serialize)]
 pub struct PathVerdict {
@@ -18,6 +19,12 @@ pub struct PathVerdict {
     pub passed: Option<bool>,
     pub cases: usize,
     pub questions: usize,
+    /// How many generated tokens are the reference's, from a server that gives no log-probabilities.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub matched_tokens: usize,
+    /// The answers that the single path lacks, by case.
+    #[serde(skip)]
+    pub new_questions: Vec<(String, String)>,
     pub max_abs_dp: f64,
     #[serde(skip)]
     pub mean_loss: f64,
@@ -32,6 +39,8 @@ impl PathVerdict {
             passed: None,
             cases: 0,
             questions: 0,
+            matched_tokens: 0,
+            new_questions: Vec::new(),
             max_abs_dp: 0.0,
             mean_loss: 0.0,
             first_failure: None,
@@ -47,7 +56,8 @@ impl PathVerdict {
         let (passed, max_abs_dp) =
             ((!cases.is_empty()).then_some(first_failure.is_none()), questions().map(|it| it.dp).fold(0.0, f64::max));
         let mean_loss = questions().map(|it| it.error.loss).sum::<f64>() / questions().count().max(1) as f64;
-        Self { path, passed, mean_loss, cases: cases.len(), questions: questions().count(), max_abs_dp, first_failure }
+        let (cases, questions) = (cases.len(), questions().count());
+        Self { passed, mean_loss, cases, questions, max_abs_dp, first_failure, ..Self::unjudged(&path) }
     }
 
     pub fn caveat(&self) -> Option<Caveat> {
@@ -75,11 +85,13 @@ pub fn judge_paths(
         PathVerdict::of(PathRun::named(name), &cases)
     };
     let (single, long) = (of_own_answers(PathName::Single, false), of_own_answers(PathName::LongContext, true));
-    let others = run
-        .paths
-        .iter()
-        .filter(|path| path.not_run.is_some() || ![PathName::Single, PathName::LongContext].contains(&path.name));
-    let others = others.map(|path| judge_path(path, judged, run, reference, rules, baseline.as_deref_mut()));
+    // A server generates from the long prompt, and has it as a path like the others.
+    let is_own = |name| {
+        name == PathName::Single || (name == PathName::LongContext && (long.cases > 0 || run.runtime.api.is_none()))
+    };
+    let others = Vec::from_iter(run.paths.iter().filter(|path| path.not_run.is_some() || !is_own(path.name)));
+    let others =
+        others.into_iter().map(|path| judge_path(path, judged, run, reference, rules, baseline.as_deref_mut()));
     [single].into_iter().chain(others).chain(Some(long).filter(|long| long.cases > 0)).collect()
 }
 
@@ -92,14 +104,27 @@ fn judge_path(
     baseline: Option<&mut BaselineVerdict>,
 ) -> PathVerdict {
     let (expected, observed) = (reference.by_id(), run.by_id());
-    let mut ran = Vec::new();
-    for case in judged.iter_mut().filter(|case| !case.questions.is_empty()) {
+    let (generation_rules, mut baseline) = (GenerationRules::new(run, rules.policy), baseline);
+    let (mut ran, mut new_questions, mut matched_tokens) = (Vec::new(), Vec::new(), 0);
+    for case in judged.iter_mut().filter(|case| !case.questions.is_empty() || case.unasked > 0) {
         let (expected, alone) = (expected[case.id.as_str()], observed[case.id.as_str()]);
-        let Some(PathResult { answers, fault, .. }) = alone.paths.get(&path.name) else { continue };
-        let mut on_path = CaseVerdict { id: case.id.clone(), reason: fault.clone(), ..CaseVerdict::default() };
-        for (id, answer) in answers.iter().filter(|(id, _)| case.questions.contains_key(*id)) {
+        let Some(PathResult { answers, fault, generation, .. }) = alone.paths.get(&path.name) else { continue };
+        let reason = fault.clone().or_else(|| generation_rules.fault(generation.as_ref()?));
+        let mut on_path = CaseVerdict { id: case.id.clone(), reason, ..CaseVerdict::default() };
+        if let Some(generation) = generation {
+            matched_tokens += generation.matched;
+            baseline.iter_mut().for_each(|baseline| baseline.covered += generation_rules.covered(generation));
+        }
+        // An answer that the single path did not ask for counts only while the tokens so far are the reference's.
+        let has_same_token =
+            |(id, it): &(&String, &Answer)| alone.answers.get(*id).is_some_and(|own| own.token == it.token);
+        let same_tokens = expected.answers.iter().take_while(has_same_token).count();
+        for (place, (id, wanted)) in expected.answers.iter().enumerate().filter(|(_, (_, it))| it.is_asked()) {
+            let single = case.questions.get(id);
+            let Some(answer) = answers.get(id).filter(|_| single.is_some() || place < same_tokens) else { continue };
+            new_questions.extend(single.is_none().then(|| (case.id.clone(), id.clone())));
             // What a budget already covers is not counted again, but what the path adds to it is.
-            let base = if case.questions[id].within_budget { &alone.answers[id] } else { &expected.answers[id] };
+            let base = if single.is_some_and(|it| it.within_budget) { &alone.answers[id] } else { wanted };
             match rules.judge_question(QuestionRef::of(expected, id), base, answer) {
                 Some(question) => _ = on_path.questions.insert(id.clone(), question),
                 None => on_path.reason = Some(format!("'{id}' has a different shape")),
@@ -123,7 +148,8 @@ fn judge_path(
         }
     }
     let verdict = PathVerdict::of(path.clone(), &Vec::from_iter(ran.iter().map(|(.., on_path)| on_path)));
-    if verdict.passed == Some(true) && verdict.questions == 0 {
+    let verdict = PathVerdict { matched_tokens, new_questions, ..verdict };
+    if verdict.passed == Some(true) && verdict.questions + matched_tokens == 0 {
         return PathVerdict::unjudged(&PathRun {
             not_run: Some("the reference has none of its positions".into()),
             ..path.clone()

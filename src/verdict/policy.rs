@@ -41,6 +41,10 @@ pub struct Policy {
     #[serde(skip)]
     pub allowed_cpu_ops: Vec<String>,
     #[serde(skip)]
+    pub allow_sampler: bool,
+    #[serde(skip)]
+    pub allow_other_weights: bool,
+    #[serde(skip)]
     pub expected_sha256: Option<String>,
     #[serde(skip)]
     pub max_age: Option<MaxAge>,
@@ -74,6 +78,8 @@ impl Default for Policy {
             baseline: None,
             max_drift_ratio: STANDARD_RATIO,
             allowed_cpu_ops: Vec::new(),
+            allow_sampler: false,
+            allow_other_weights: false,
             expected_sha256: None,
             max_age: None,
             device: None,
@@ -90,6 +96,12 @@ impl Policy {
         Self { named_thresholds, thresholds: general.iter().map(|it| it.at).collect(), ..Self::default() }
     }
 
+    /// The strict rule, with only this policy's `--allow` flags.
+    pub fn only_allowances(&self) -> Self {
+        let Self { allowed_cpu_ops, allow_sampler, allow_other_weights, .. } = self.clone();
+        Self { allowed_cpu_ops, allow_sampler, allow_other_weights, ..Self::default() }
+    }
+
     pub fn caveats(&self) -> Vec<Caveat> {
         let Self { max_abs_dp, tie_margin, quantile, max_flip_rate, .. } = *self;
         let tolerance = format!("--tolerance {max_abs_dp}: looser than the default {STANDARD_TOLERANCE}");
@@ -102,6 +114,10 @@ impl Policy {
             (quantile < 1.0).then(|| CaveatKind::Quantile.because(moves)),
             (max_flip_rate > 0.0).then(|| CaveatKind::FlipRate.because(flips)),
             allowed_on_cpu(&self.allowed_cpu_ops),
+            self.allow_sampler
+                .then(|| CaveatKind::AllowedSampler.because("--allow-sampler: a server's sampler may change its text")),
+            self.allow_other_weights
+                .then(|| CaveatKind::AllowedWeights.because("--allow-other-weights: a server may have other weights")),
         ];
         all.into_iter().flatten().collect()
     }

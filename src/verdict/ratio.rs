@@ -20,7 +20,7 @@ const CHANCE_OF_A_PART: f64 = 6.0;
 const ROOM_OF_A_PATH: f64 = 4.0 / 3.0;
 const ROOM_OF_A_PART: f64 = 2.0;
 /// Which answer is the outlier changes between healthy runs, so any may have this many times the largest root.
-const OUTLIER: f64 = 1.5;
+pub const OUTLIER: f64 = 1.5;
 /// Stands for the ratio to a baseline with no error, since JSON has no infinity.
 const LARGEST_RATIO: f64 = 1e6;
 
@@ -114,7 +114,7 @@ impl BaselineVerdict {
 
     /// A run that passes by the plain tolerance owes nothing to its baseline.
     pub fn caveats(&self, baseline: &Baseline) -> Vec<Caveat> {
-        let Some(single) = self.of_path(PathName::Single).filter(|_| self.covered > 0) else { return Vec::new() };
+        let Some(single) = self.ratios.first().filter(|_| self.covered > 0) else { return Vec::new() };
         let message =
             format!("{} drifted or flipped, and only the baseline accepts them", count(self.covered, "answer"));
         let few = (single.limit > self.max_drift_ratio).then(|| CaveatKind::FewAnswers.because(format!(

@@ -141,7 +141,7 @@ impl Reference {
         let Run { runtime, package, .. } = &self.run;
         if runtime.target == TargetKind::Local {
             let is_reduced = package.weight_types.iter().any(|kind| kind != "F32")
-                || runtime.setting(Key::KvCache) == Some(CacheType::F16);
+                || runtime.setting(Key::KvCache).is_some_and(|cache: CacheType| cache != CacheType::F32);
             let rounds =
                 runtime.precision == Some(Precision::Fast) && (is_reduced || runtime.device() != Some(Device::Cpu));
             return (rounds || runtime.partly_exact.is_some())

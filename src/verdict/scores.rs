@@ -120,6 +120,15 @@ impl Scores {
             .collect()
     }
 
+    /// How many answers only another path has, such as the positions that a server generated.
+    pub fn path_questions(&self) -> usize {
+        self.paths.iter().flat_map(|path| &path.new_questions).collect::<HashSet<_>>().len()
+    }
+
+    pub fn matched_tokens(&self) -> usize {
+        self.paths.iter().map(|path| path.matched_tokens).sum()
+    }
+
     pub fn questions(&self) -> impl Iterator<Item = &QuestionVerdict> {
         self.judged.iter().flat_map(|case| case.questions.values())
     }

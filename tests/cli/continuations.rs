@@ -171,5 +171,8 @@ fn a_server_with_a_smaller_context_fails_the_long_prompt() {
         .replace("--ctx-size 8192", "--ctx-size 4096");
     let report =
         llama_server(&gguf, &Vec::from_iter(flags.split(' '))).check(&recorded).args(&["--positions", "2"]).report(1);
-    assert_eq!(outcomes(&report), json!({"single": true, "long-context": false}));
+    assert_eq!(
+        outcomes(&report),
+        json!({"single": true, "batch": true, "decode": true, "chat": true, "long-context": false})
+    );
 }

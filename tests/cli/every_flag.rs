@@ -19,7 +19,9 @@ const SAMPLES: &[(&str, &str, &str)] = &[
     ("against", "missing", ""),
     ("against-float32", "", ""),
     ("allow-cpu-op", "Gather", ""),
+    ("allow-other-weights", "", ""),
     ("allow-refusals", "", ""),
+    ("allow-sampler", "", ""),
     ("allow-software-device", "", ""),
     ("api", "tei", ""),
     ("backends", "missing", ""),
@@ -143,7 +145,12 @@ impl Bench {
             log.lock().unwrap().push(format!("{} {} {overlaps}", incoming.path, incoming.body));
             match incoming.path.as_str() {
                 "/v1/embeddings" if incoming.body.contains("Refuse") => respond("400 Bad Request", ""),
-                "/v1/embeddings" => respond("200 OK", json!({"data": [{"index": 0, "embedding": [0.6, 0.8]}]})),
+                "/v1/embeddings" => {
+                    let texts =
+                        serde_json::from_str::<Value>(&incoming.body).unwrap()["input"].as_array().unwrap().len();
+                    let data = Vec::from_iter((0..texts).map(|index| json!({"index": index, "embedding": [0.6, 0.8]})));
+                    respond("200 OK", json!({"data": data}))
+                }
                 _ => respond("404 Not Found", ""),
             }
         });

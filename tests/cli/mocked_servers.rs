@@ -39,11 +39,13 @@ fn vllm_gives_pytorchs_answers_for_every_task() {
 
 #[test]
 fn tei_gives_pytorchs_answers_though_it_sorts_them_by_score() {
-    for name in ["classify", "multi-label", "embed"] {
+    for name in ["classify", "embed"] {
         let server = served("tei", name, "");
         server.check(&reference(name)).args(&TIGHT).args(&NOT_EMPTY).arg("-v").exits(0).says("model type float16");
-        server.check(&reference(name)).exits(1).says("cannot be empty");
+        server.check(&reference(name)).exits(0).says("answers were checked");
     }
+    // Its clients get a softmax over labels that are independent.
+    served("tei", "multi-label", "").check(&reference("multi-label")).exits(1).says("over tolerance");
     let reranker = served("tei", "rerank", "");
     reranker.check(&reference("rerank")).args(&TIGHT).args(&NOT_EMPTY).exits(0);
     reranker.check(&reference("embed")).exits(2).says("model type is reranker, which does not support the task embed");
@@ -105,7 +107,7 @@ fn results_are_matched_by_their_index_alone() {
 #[test]
 fn a_position_with_no_log_probabilities_fails() {
     let fault =
-        "if route == '/v1/completions' and len(body['prompt']) > 9: reply['choices'][0]['prompt_logprobs'][8] = None";
+        "if 'prompt_logprobs' in body and len(body['prompt']) > 9: reply['choices'][0]['prompt_logprobs'][8] = None";
     served("vllm", "next-token", fault)
         .check(&reference("next-token"))
         .exits(1)
@@ -120,8 +122,28 @@ fn a_token_missing_from_a_capped_top_k_is_drift() {
 
 #[test]
 fn invariance_fails_a_server_whose_prompt_cache_changes_its_answers() {
-    let fault = "if route == '/v1/completions' and 'cache_salt' not in body: top = reply['choices'][0]['logprobs']['top_logprobs'][0]; top[max(top, key=top.get)] += 0.5";
-    let server = served("vllm", "next-token", fault);
-    server.check(&reference("next-token")).exits(0);
-    server.check(&reference("next-token")).arg("--invariance").exits(1).says("with a warm prompt cache");
+    // As in vLLM, only a request without prompt_logprobs uses the cache.
+    let fault = "seen = routes.setdefault('seen', [])\n\
+        if route == '/v1/completions' and 'prompt_logprobs' not in body:\n \
+        top = reply['choices'][0]['logprobs']['top_logprobs'][-1]; top[sorted(top, key=top.get)[-2]] -= 9 * (body in seen); seen.append(body)";
+    served("vllm", "next-token", fault).check(&reference("next-token")).exits(0);
+    let report = served("vllm", "next-token", fault).check(&reference("next-token")).arg("--invariance").report(1);
+    let warm =
+        report["invariance"].as_array().unwrap().iter().find(|it| it["name"] == "with a warm prompt cache").unwrap();
+    assert!(warm["passed"] == false && warm["worst"].to_string().contains("generated"), "{warm}");
+}
+
+#[test]
+fn a_ranking_is_judged_by_the_scores_that_a_default_client_gets() {
+    let fault = "if route == '/rerank' and 'use_activation' not in body: reply['results'][0]['relevance_score'] /= 2";
+    served("vllm", "rerank", fault).check(&reference("rerank")).exits(1).says("over tolerance");
+    let without_sigmoid = "if route == '/rerank': reply = routes[route](body | {'use_activation': False})";
+    served("vllm", "rerank", without_sigmoid).check(&reference("rerank")).args(&TIGHT).exits(0);
+}
+
+#[test]
+fn a_vllm_with_a_smaller_limit_refuses_only_the_long_pairs() {
+    let server = mock("vllm", "rerank", 60, "");
+    let report = against(&server, "rerank").report(1);
+    assert!(number(&report["cases_passed"]) > 2.0, "{}", report["failures"]);
 }

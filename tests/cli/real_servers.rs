@@ -3,9 +3,8 @@
 use std::path::PathBuf;
 use std::process::Stdio;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::mock_server::{respond, serve};
 use crate::model_servers::*;
 use crate::small_models::*;
 use crate::support::*;
@@ -28,8 +27,10 @@ fn llama_server_gives_pytorchs_next_tokens_and_other_weights_fail() {
     let (right, (_folder, other)) = (llama_server(&model("next-token.gguf"), &[]), other_weights("next-token"));
     let report = right.check(&reference("next-token")).report(0);
     assert_eq!((&report["runtime"]["api"], &report["cases"]), (&json!("llama-server"), &json!(21)));
-    // Every position but the last of each text that fills the context.
-    assert_eq!(report["questions"], 956);
+    // Every position of each prompt, but the last of a text that fills the context.
+    assert_eq!(report["questions"], 892);
+    // Much of what this model generates is not valid UTF-8, for which the server gives no list.
+    assert!(number(&report["paths"][2]["questions"]) > 20.0, "{}", report["paths"]);
     assert!(report["runtime"]["libraries"]["model"].as_str().unwrap().ends_with("next-token.gguf"));
     right.check(&reference("next-token")).args(&["--positions", "4"]).exits(0).says("answers were checked");
     right.check(&reference("next-token")).args(&["--device", "cuda"]).exits(3);
@@ -38,7 +39,7 @@ fn llama_server_gives_pytorchs_next_tokens_and_other_weights_fail() {
     wrong.check(&reference("next-token")).args(&["--positions", "4"]).exits(1).says("over tolerance");
     gate!("explain", "--reference", reference("next-token"), "--url", wrong.url, "--positions", "4")
         .exits(1)
-        .says("point --model at the reference's weights");
+        .says("point its --model at the reference's weights");
 }
 
 #[test]
@@ -150,18 +151,15 @@ fn ollama_embeds_and_says_that_it_is_on_the_cpu() {
 
 /// The same server, except for the fraction of the model that `/api/ps` reports on the GPU.
 fn with_share_on_gpu(server: &Running, share: f64) -> String {
-    let url = server.url.clone();
-    serve(move |incoming| {
-        let agent: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
-        let url = format!("{url}{}", incoming.path);
-        let sent = if incoming.body.is_empty() { agent.get(url).call() } else { agent.post(url).send(&incoming.body) };
-        let Ok(mut response) = sent else { return respond("404 Not Found", "") };
-        let mut reply: Value = serde_json::from_reader(response.body_mut().as_reader()).unwrap();
-        if incoming.path == "/api/ps" {
-            reply["models"][0]["size_vram"] = json!((number(&reply["models"][0]["size"]) * share) as u64);
-        }
-        respond("200 OK", reply)
-    })
+    proxy(
+        server,
+        |_, _| (),
+        move |route, _, reply| {
+            if let Some(loaded) = reply["models"].get_mut(0).filter(|_| route == "/api/ps") {
+                loaded["size_vram"] = json!((number(&loaded["size"]) * share) as u64);
+            }
+        },
+    )
 }
 
 #[test]
@@ -174,4 +172,25 @@ fn only_a_model_that_ollama_has_wholly_on_the_gpu_passes_as_on_it() {
     check(1.0, "cuda").exits(0).says("claims to run on gpu");
     check(0.999, "cuda").exits(3).says("has 99% of the model on the GPU");
     check(1.0, "cpu").exits(3).says("has 100% of the model on the GPU");
+}
+
+#[test]
+fn ollama_does_not_pass_as_on_the_gpu_with_a_size_that_it_took_from_the_file() {
+    let server = ollama(&[("right", &model("embed.gguf")), ("alias", &model("embed.gguf"))]);
+    let guessing = proxy(
+        &server,
+        |_, _| (),
+        |route, _, reply| {
+            if let Some(loaded) = reply["models"].get_mut(0).filter(|_| route == "/api/ps") {
+                let size = json!(model("embed.gguf").metadata().unwrap().len());
+                (loaded["size"], loaded["size_vram"]) = (size.clone(), size);
+            }
+        },
+    );
+    let check = |url: &str, name: &str| {
+        gate!("check", "--reference", reference("embed"), "--url", url, "--model", name).args(&PLAIN_TEXTS)
+    };
+    check(&guessing, "right").args(&["--device", "cuda"]).exits(3).says("just the size of the file");
+    // The model is loaded under its other name.
+    check(&server.url, "alias").args(&["--device", "cpu"]).exits(0);
 }

@@ -255,7 +255,7 @@ class Benchmark:
         gate.faulty("10% noise in its weights", noisy)
 
     def subjects(self) -> dict[str, Callable[[], None]]:
-                def encoders(
+        def encoders(
             get: Callable[[Path], Path], kind: str, faults: Faults, texts: int = 0
         ) -> Callable[[], None]:
             return lambda: self.encoder(get(self.models), kind, faults, texts)

@@ -4,7 +4,7 @@ use super::experimenter::{Evidence, Trial};
 use super::trials::Change;
 use crate::gate::{Cause, CauseKind, Gate};
 use crate::run::Run;
-use crate::settings::{Device, Engine, Key};
+use crate::settings::{CacheType, Device, Engine, Key};
 use crate::util::scientific;
 
 /// `kernels` is the distance between the run and float32 on the same weights.
@@ -61,7 +61,11 @@ fn meaning(key: Key, change: &Change, gate: &Gate, first: &Run) -> String {
         Key::CublasType => "cuBLAS computes matmuls in 16 bits".into(),
         Key::HalfPrecision => format!("{device} computes matmuls in 16 bits"),
         Key::FlashAttention => "flash attention computes in 16 bits".into(),
-        Key::KvCache => "the KV cache is stored in 16 bits".into(),
+        Key::KvCache => match first.runtime.setting(key) {
+            Some(cache @ (CacheType::Q8_0 | CacheType::Q4_0)) => format!("the KV cache is quantized to {cache}"),
+            _ => "the KV cache is stored in 16 bits".into(),
+        },
+        Key::RopeBase | Key::RopeScale | Key::RopeScaling => "RoPE is set differently from the reference".into(),
         Key::Ubatch if first.runtime.device().is_some_and(|device| device.is_vulkan()) => {
             "Vulkan rounds attention's operands to 16 bits in micro-batches of more than one token".into()
         }

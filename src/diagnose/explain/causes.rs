@@ -2,7 +2,7 @@
 
 use super::experimenter::Evidence;
 use super::temperature::Fit;
-use super::{arithmetic, remainder};
+use super::{arithmetic, remainder, server, tokenizer};
 use crate::gate::{Cause, CauseKind, Gate, RuledOut, Shares};
 use crate::run::{FactKind, PathName};
 use crate::util::{count, scientific, some_of};
@@ -102,7 +102,7 @@ pub fn identify(
     let experimented = evidence.again.is_some() && input.is_none() && noise.is_none();
     let path = path(first).filter(|_| input.is_none());
     let unexplained = experimented && path.is_none() && !evidence.passes_at_float32();
-    let remainder = unexplained.then(|| remainder::cause(gate, tempered, evidence));
+    let remainder = unexplained.then(|| remaining(gate, tempered, evidence));
     // If a setting passes where float32 fails, it has only matched the reference's own rounding.
     let matched = evidence.fixed.is_some() || evidence.passes_on_cpu();
     // Or the weights differ and cause most of the drift, and the setting just happened to bring it within tolerance.
@@ -116,9 +116,14 @@ pub fn identify(
     let mut causes: Vec<Cause> =
         [input, noise, path, calibration, remainder, arithmetic].into_iter().flatten().collect();
     if causes.is_empty() {
-        causes.push(remainder::cause(gate, first, evidence));
+        causes.push(remaining(gate, first, evidence));
     }
     (causes, shares.filter(|_| experimented))
+}
+
+fn remaining(gate: &Gate, first: &JudgedRun, evidence: &Evidence) -> Cause {
+    let of_server = server::suspects(gate, first).map(|it| tokenizer::suspect_from_drift(gate, first).unwrap_or(it));
+    of_server.unwrap_or_else(|| remainder::cause(gate, first, evidence))
 }
 
 pub fn ruled_out(gate: &Gate, first: &JudgedRun, evidence: &Evidence, causes: &[Cause]) -> Vec<RuledOut> {
@@ -129,13 +134,14 @@ pub fn ruled_out(gate: &Gate, first: &JudgedRun, evidence: &Evidence, causes: &[
         let temperature = if evidence.fits.is_empty() { "" } else { ", at the fitted temperature" };
         Some(format!("float32 on the CPU {how} {}{temperature}", count(verdict.scores.cases, "case")))
     };
+    let is_true_float32 = evidence.float32.as_ref().is_some_and(|host| !host.run().package.quantizes_activations);
     let no_fit = || at_float32(false).map(|_| "no temperature makes float32 pass".to_owned());
     let reasons = [
         (CauseKind::Tokens, has_the_same_tokens(gate, first).then(|| "the token ids match the reference".to_owned())),
         (CauseKind::Noise, evidence.again.as_ref().map(|_| "two runs of the same cases agree".to_owned())),
         (CauseKind::Weights, at_float32(true)),
         (CauseKind::Calibration, at_float32(true).or_else(no_fit).filter(|_| has_questions)),
-        (CauseKind::Arithmetic, at_float32(false).filter(|_| evidence.again.is_some())),
+        (CauseKind::Arithmetic, at_float32(false).filter(|_| evidence.again.is_some() && is_true_float32)),
     ];
     let unnamed = reasons.into_iter().filter(|(kind, _)| causes.iter().all(|cause| cause.kind != *kind));
     unnamed.filter_map(|(kind, evidence)| Some(RuledOut { kind, evidence: evidence? })).collect()
@@ -159,6 +165,7 @@ fn path(first: &JudgedRun) -> Option<Cause> {
     let evidence =
         format!("short requests pass alone, but case '{}' fails {}", case.id, case.reason.clone().or_else(long)?);
     let suspect = match name {
+        _ if first.run().runtime.api.is_some() => server::suspect_on(name),
         PathName::Decode => {
             "the KV cache: its inputs and outputs in the export, its type, and the positions of new tokens"
         }

@@ -83,6 +83,7 @@ impl<'a> Experimenter<'a> {
                 relative_speed: timings.map(|(before, after)| before.shortest() / after.shortest()),
                 speed_spread: timings.and_then(|(before, after)| Some(before.spread()?.max(after.spread()?))),
                 problem: verdict.problems.first().map(|problem| problem.message.clone()).or(unmeasured),
+                error_against_server: None,
                 args,
             }
         };

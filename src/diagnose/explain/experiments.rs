@@ -9,14 +9,14 @@ use super::temperature::Fit;
 use super::trials::{Change, Plan};
 use super::{arithmetic, causes, optimizer, remainder, sample, server, temperature, tokenizer, trials};
 use crate::gate::{Explanation, Gate};
-use crate::model::Model;
+use crate::model::{Model, OpenOptions};
 use crate::runner::Timing;
 use crate::settings::{Assignments, Key, Precision};
 use crate::util::Outcome;
 use crate::verdict::{JudgedRun, Reference};
 
 /// `original` is the model given with `--against`.
-pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>) -> Explanation {
+pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>, options: &OpenOptions) -> Explanation {
     let (mut lab, began) = (Experimenter::new(gate), Instant::now());
     let differs = first.verdict().outcome == Outcome::Differs;
     let changed_tensors = if differs || original.is_some() { remainder::changed_tensors(gate, original) } else { None };
@@ -24,8 +24,11 @@ pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>) -> Expl
         let found = optimizer::explain_loading(&mut lab, first).unwrap_or_default();
         return Explanation { experiments: lab.experiments(), changed_tensors, ..found };
     }
-    let input = server::truncation(first)
-        .or_else(|| causes::pooling(gate, first))
+    let of_server = server::explain(gate, first, options).unwrap_or_default();
+    if !of_server.causes.is_empty() {
+        return of_server;
+    }
+    let input = causes::pooling(gate, first)
         .or_else(|| causes::input(gate, first))
         .or_else(|| tokenizer::compare_with_gguf(gate, first));
     // A baseline leaves room for a changed model to pass at float32, which would look like a fault of the arithmetic.
@@ -33,7 +36,7 @@ pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>) -> Expl
         .policy
         .baseline
         .as_ref()
-        .filter(|it| it.caveats.is_empty())
+        .filter(|it| it.caveats.is_empty() && first.run().runtime.api.is_none())
         .and_then(|_| remainder::other_weights(gate, first.run(), changed_tensors.as_deref()));
     if let Some(cause) = changed {
         return Explanation {
@@ -72,7 +75,7 @@ pub fn explain(gate: &Gate, first: &JudgedRun, original: Option<&Model>) -> Expl
         causes,
         fix: evidence.fixed.as_ref().map(Trial::as_fix),
         shares,
-        experiments: lab.experiments(),
+        experiments: [of_server.experiments, lab.experiments()].concat(),
         experiment_seconds,
         changed_tensors: evidence.changed_tensors,
         layers: None,

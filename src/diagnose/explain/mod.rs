@@ -6,6 +6,7 @@ mod experimenter;
 mod experiments;
 mod optimizer;
 mod remainder;
+mod reproduce;
 mod sample;
 mod server;
 mod temperature;

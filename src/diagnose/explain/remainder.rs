@@ -3,12 +3,12 @@
 use indexmap::IndexSet;
 
 use super::experimenter::Evidence;
-use super::{server, tokenizer};
+use super::tokenizer;
 use crate::gate::{Cause, CauseKind, ChangedTensor, Gate};
 use crate::model::Model;
 use crate::run::{Digests, FactKind, Run};
 use crate::util::{count, scientific, some_of};
-use crate::verdict::{JudgedRun, Reference, ReferenceKind, changed};
+use crate::verdict::{JudgedRun, Reference, ReferenceKind, changed, only_the_longest_fail};
 
 pub fn cause(gate: &Gate, first: &JudgedRun, evidence: &Evidence) -> Cause {
     // Servers and commands have no float32 run, since we cannot set their precision.
@@ -17,17 +17,17 @@ pub fn cause(gate: &Gate, first: &JudgedRun, evidence: &Evidence) -> Cause {
         let next = "convert the weights again: they contain a NaN or an infinity, or overflow";
         return Cause::new(CauseKind::Weights, format!("{fault}, even at float32"), next);
     }
-    if let Some(cause) = server::remainder(first) {
-        return tokenizer::suspect_from_drift(gate, first).unwrap_or(cause);
-    }
+
     let left = match float32 {
         Some(host) => format!("even at float32 the max drift is {}", scientific(host.verdict().scores.max_abs_dp)),
         None => format!("the max drift is {}", scientific(first.verdict().scores.max_abs_dp)),
     };
     let (reference, run) = (gate.reference, first.run());
     let found = other_weights(gate, run, evidence.changed_tensors.as_deref())
+        .or_else(|| other_int8_kernels(reference, run))
         .or_else(|| reduced_precision_reference(reference))
         .or_else(|| tokenizer::suspect_from_drift(gate, first))
+        .or_else(|| only_long_texts(gate, first))
         .or_else(|| quantized(gate))
         .or_else(|| other_libraries(reference, run));
     let cause = found.unwrap_or_else(|| {
@@ -53,6 +53,23 @@ pub fn other_weights(gate: &Gate, run: &Run, changed: Option<&[ChangedTensor]>) 
     let next = "deploy the reference's weights, or accept these ones by recording a new reference (see 'next')";
     let has_other_tensors = changed.is_some_and(|changed| !changed.is_empty());
     (has_other_hash || has_other_tensors).then(|| Cause::new(CauseKind::Weights, evidence, next))
+}
+
+/// A graph that quantizes its activations does so at every precision, and each version rounds in its own way.
+fn other_int8_kernels(reference: &Reference, run: &Run) -> Option<Cause> {
+    let [was, now] = [&reference.run, run].map(|run| &run.runtime.backend);
+    let evidence =
+        format!("the reference was recorded with {was}, and this is {now}: int8 results vary between versions");
+    let next = "pin the reference's version, or gate the model by its mean drift with `driftgate approve`";
+    let is_alike = reference.run.runtime.target == run.runtime.target && run.package.quantizes_activations;
+    (is_alike && was != now).then(|| Cause::new(CauseKind::Arithmetic, evidence, next))
+}
+
+fn only_long_texts(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
+    let ids = only_the_longest_fail(first.run(), &first.verdict().scores).filter(|_| gate.target.local().is_some())?;
+    let evidence = format!("only the longest texts fail ({ids}), though their tokens are the reference's");
+    let next = "suspect the export: tracing keeps only the branches that its example's length took, so export it again";
+    Some(Cause::new(CauseKind::Path, evidence, next).suspected())
 }
 
 fn reduced_precision_reference(reference: &Reference) -> Option<Cause> {
@@ -83,11 +100,14 @@ fn other_libraries(reference: &Reference, run: &Run) -> Option<Cause> {
 /// The tensors that differ from the original or the reference. `None` if there is nothing to compare with.
 pub fn changed_tensors(gate: &Gate, original: Option<&Model>) -> Option<Vec<ChangedTensor>> {
     let model = gate.model.filter(|_| gate.target.local().is_some())?;
-    let before: Digests = match original {
-        Some(original) => original.digests().ok()?,
-        None => Some(gate.reference.run.tensors.clone()).filter(|tensors| !tensors.is_empty())?,
-    };
-    let now = model.digests().ok()?;
+    match original {
+        Some(original) => changed_tensors_of(model, &original.digests().ok()?),
+        None => changed_tensors_of(model, &gate.reference.run.tensors),
+    }
+}
+
+pub fn changed_tensors_of(model: &Model, before: &Digests) -> Option<Vec<ChangedTensor>> {
+    let now = (!before.is_empty()).then(|| model.digests().ok())??;
     // Different formats name their tensors differently, so they cannot be compared.
     now.keys().find(|name| before.contains_key(*name))?;
     let names = now.keys().chain(before.keys().filter(|name| !now.contains_key(*name)));

@@ -1,84 +1,97 @@
-//! Suggests changes to a server's flags. We cannot try them, so the only evidence is its answers and its metadata.
+//! Why a server fails: what its verdict already shows, what can be reproduced here, and failing that, the suspects.
 
-use crate::gate::{Cause, CauseKind};
-use crate::settings::Api;
-use crate::util::scientific;
+use super::reproduce::reproduce;
+use crate::gate::{Cause, CauseKind, Explanation, Gate};
+use crate::model::OpenOptions;
+use crate::run::{PathName, Run};
+use crate::settings::Advice;
+use crate::util::{Failure, ProblemKind, scientific, some_of};
 use crate::verdict::{JudgedRun, truncated_texts};
 
-/// A mean drift above this is more than 16-bit arithmetic or 8-bit weights can cause.
-const ANOTHER_MODEL: f64 = 0.05;
-
-/// How to make a server accept longer texts, serve the right weights, and compute in float32.
-struct Flags {
-    length: &'static str,
-    weights: &'static str,
-    arithmetic: &'static str,
+/// With no causes, the search goes on with the experiments that any target gets.
+pub fn explain(gate: &Gate, first: &JudgedRun, options: &OpenOptions) -> Option<Explanation> {
+    let (run, scores) = (first.run(), &first.verdict().scores);
+    let advice = Advice::of(run.runtime.api?);
+    let scaled = || {
+        Cause::new(CauseKind::Pooling, "only the vectors' norms differ: one side normalizes".into(), advice.normalize)
+    };
+    let mut causes = Vec::from_iter(first.verdict().problems.iter().filter_map(of_problem));
+    causes.extend(other_header(run, &gate.reference.run, &advice));
+    causes.extend(scores.differ_in_length_alone().then(scaled));
+    // These say nothing about the answers to short texts, which may have a cause of their own.
+    let is_partial = |it: &Cause| matches!(it.kind, CauseKind::Template | CauseKind::Context | CauseKind::Sampler);
+    let texts_drift = scores.failures.iter().any(|case| case.failing().next().is_some());
+    let mut explanation = Explanation::default();
+    if causes.iter().all(is_partial) && (causes.is_empty() || texts_drift) {
+        explanation = reproduce(gate, first, options, &advice).unwrap_or_default();
+    }
+    causes.append(&mut explanation.causes);
+    if causes.is_empty() {
+        causes.extend(truncated_texts(run, scores).map(|it| Cause::new(CauseKind::Tokens, it, advice.length)));
+    }
+    Some(Explanation { causes, ..explanation })
 }
 
-fn flags(api: Api) -> Flags {
-    match api {
-        Api::LlamaServer => Flags {
-            length: "start it with a larger --ctx-size; \
-                     for embedding or reranking, raise --batch-size and --ubatch-size too",
-            weights: "point --model at the reference's weights, in F16 or higher precision",
-            arithmetic: "start it with --flash-attn off -ctk f32 -ctv f32, and on CUDA with NVIDIA_TF32_OVERRIDE=0",
-        },
-        Api::Ollama => Flags {
-            length: "set num_ctx in its Modelfile, or OLLAMA_CONTEXT_LENGTH, to the reference's length",
-            weights: "pull a tag with higher precision, such as fp16, or `ollama create` one from the reference's GGUF",
-            arithmetic: "start it with OLLAMA_FLASH_ATTENTION=0 and OLLAMA_KV_CACHE_TYPE=f16",
-        },
-        Api::Vllm => Flags {
-            length: "start it with --max-model-len set to the reference's length",
-            weights: "serve the reference's checkpoint and --revision, without --quantization",
-            arithmetic: "start it with --dtype float32 (auto uses 16 bits) and --kv-cache-dtype auto",
-        },
-        Api::Tei => Flags {
-            length: "set the model's max_seq_length to the reference's, and --max-batch-tokens at least as high",
-            weights: "point --model-id and --revision at the reference's checkpoint",
-            arithmetic: "start it with --dtype float32; its tanh GELU still causes a small drift",
-        },
-        Api::Openai | Api::Systemone => Flags {
-            length: "raise the server's token limit to the reference's, or truncate texts before sending them",
-            weights: "serve the reference's weights, unquantized",
-            arithmetic: "start the server in float32",
-        },
-    }
+fn of_problem(problem: &Failure) -> Option<Cause> {
+    let kind = match problem.kind {
+        ProblemKind::ServerWeights => CauseKind::Weights,
+        ProblemKind::ServerTemplate => CauseKind::Template,
+        ProblemKind::ServerBos => CauseKind::Tokens,
+        ProblemKind::ServerContext => CauseKind::Context,
+        ProblemKind::ServerSampler => CauseKind::Sampler,
+        _ => return None,
+    };
+    Some(Cause::new(kind, problem.message.clone(), &problem.next))
 }
 
-pub fn truncation(first: &JudgedRun) -> Option<Cause> {
-    let (api, evidence) = first.run().runtime.api.zip(truncated_texts(first.run(), &first.verdict().scores))?;
-    Some(Cause::new(CauseKind::Tokens, evidence, flags(api).length))
+/// Ollama shows its GGUF's header.
+fn other_header(run: &Run, reference: &Run, advice: &Advice) -> Option<Cause> {
+    let number = |text: &str| text.parse::<f32>().ok();
+    let changed = Vec::from_iter(run.runtime.claims.attributes.iter().filter_map(|(key, now)| {
+        let was = reference.attributes.get(key).filter(|_| !key.ends_with(".context_length"))?;
+        (number(was)? != number(now)?).then_some((key, was, now))
+    }));
+    let (kind, next) = match changed.first()?.0 {
+        key if key.contains(".rope.") => (CauseKind::Rope, advice.rope),
+        key if key.ends_with(".pooling_type") => (CauseKind::Pooling, advice.pooling),
+        _ => (CauseKind::Weights, advice.weights),
+    };
+    let changes = some_of(changed.iter().map(|(key, was, now)| format!("{key} is {now}, and was {was}")), 3);
+    Some(Cause::new(kind, format!("the server says that in its GGUF's header, {changes}"), next))
 }
 
-/// The cause when the tokens match and repeated runs agree.
-pub fn remainder(first: &JudgedRun) -> Option<Cause> {
-    let (runtime, scores) = (&first.run().runtime, &first.verdict().scores);
-    let (flags, off) = (flags(runtime.api?), format!("the max drift is {}", scientific(scores.max_abs_dp)));
-    let mut claims = ["model type", "model"].into_iter().filter_map(|name| runtime.libraries.get(name));
-    if let Some(claim) = claims.find(|claim| names_quantized(claim)) {
-        let evidence = format!("{off}, and the server reports {claim}, which is quantized");
-        return Some(Cause::new(CauseKind::Weights, evidence, flags.weights));
-    }
-    if scores.mean_abs_dp > ANOTHER_MODEL {
-        let evidence = format!("{off}, too large for rounding error: the weights are probably different");
-        return Some(Cause::new(CauseKind::Weights, evidence, flags.weights).suspected());
-    }
-    if let Some(kind) = runtime.libraries.get("model type").filter(|kind| kind.contains("16")) {
-        let evidence = format!("{off}, and the server reports that it computes in {kind}");
-        return Some(Cause::new(CauseKind::Arithmetic, evidence, flags.arithmetic).suspected());
-    }
-    let evidence = format!("{off}, and the server reports too little to tell whether weights or arithmetic cause it");
-    let next = format!("to rule out arithmetic, {}; if it still fails, {}", flags.arithmetic, flags.weights);
+/// The size of a drift is no evidence of its cause, so this only lists what can cause one.
+pub fn suspects(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
+    let (run, scores) = (first.run(), &first.verdict().scores);
+    let advice = Advice::of(run.runtime.api?);
+    let (is_causal, is_embedding) = (run.task.is_causal(), run.task.gives_vectors());
+    let suspects = [
+        (is_causal, "a quantized KV cache", advice.kv_cache),
+        (is_causal, "another RoPE base or scaling", advice.rope),
+        (is_embedding, "other pooling", advice.pooling),
+        (true, "other weights", advice.weights),
+        (true, "reduced precision", advice.arithmetic),
+    ];
+    let (names, steps): (Vec<_>, Vec<_>) = suspects.into_iter().filter(|it| it.0).map(|it| (it.1, it.2)).unzip();
+    let (tried, next) = match gate.model {
+        Some(_) => ("nothing that was tried here gives the server's answers", steps.join("; ")),
+        None => {
+            ("none was tested", format!("name the model's file, so that they are tried here; or {}", steps.join("; ")))
+        }
+    };
+    let most = scores.paths.iter().map(|path| path.max_abs_dp).fold(0.0, f64::max);
+    let evidence = format!("the max drift is {}. The suspects are {}, and {tried}", scientific(most), names.join(", "));
     Some(Cause::new(CauseKind::Unknown, evidence, &next))
 }
 
-/// `Q4_K_M`, `IQ2_XS`, `model-q8_0.gguf`, `AWQ` and the like.
-fn names_quantized(claim: &str) -> bool {
-    let is_type = |word: &str| {
-        let bits = word.strip_prefix('i').unwrap_or(word).strip_prefix('q');
-        bits.is_some_and(|bits| bits.parse::<u8>().is_ok_and(|bits| bits <= 8))
-            || ["awq", "gptq", "int4", "int8", "fp8"].contains(&word)
-    };
-    claim.rsplit('/').next().unwrap_or(claim).to_lowercase().split(|c: char| !c.is_ascii_alphanumeric()).any(is_type)
+/// What to look at when a server is right for one short request at a time.
+pub fn suspect_on(path: PathName) -> &'static str {
+    match path {
+        PathName::Batch => "how the server batches a list: the order of its results, its padding and its slots",
+        PathName::Chat => "the server's chat template, and any default system prompt",
+        PathName::LongContext => {
+            "what depends on length: the server's RoPE scaling, a sliding window, or a context shift"
+        }
+        _ => "what the server does only while it generates: its KV cache, its decode kernels and speculative decoding",
+    }
 }

@@ -14,7 +14,7 @@ use super::watch::{Seen, Watch, observe};
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::to_bits;
 use crate::engine::trace::Trace;
-use crate::settings::{BatchCache, CacheType, FlashAttention};
+use crate::settings::{BatchCache, CacheType, FlashAttention, RopeScaling};
 use crate::task::{Pooling, Read, Sequence, prefixes, top_k};
 use crate::util::Failure;
 
@@ -59,7 +59,12 @@ impl Context {
     pub fn new(llama: &Llama, model: &LoadedModel, read: &Read, shape: ContextShape) -> Result<Self> {
         let ContextShape { capacity, sequences, threads, sliced, stated_size } = shape;
         let settings = &llama.setup.settings;
-        let cache = if settings.kv_cache == CacheType::F32 { sys::GGML_TYPE_F32 } else { sys::GGML_TYPE_F16 };
+        let cache = match settings.kv_cache {
+            CacheType::F32 => sys::GGML_TYPE_F32,
+            CacheType::F16 => sys::GGML_TYPE_F16,
+            CacheType::Q8_0 => sys::GGML_TYPE_Q8_0,
+            CacheType::Q4_0 => sys::GGML_TYPE_Q4_0,
+        };
         let (n_seq, logit_rows) = (sequences as u32, settings.logit_rows.get());
         let (pooling, ubatch) = (pooling(read), settings.ubatch.get() as usize);
         // A pooled sequence must fit one micro-batch. Logits for every token of a long sequence would take gigabytes.
@@ -92,6 +97,14 @@ impl Context {
             },
             type_k: cache,
             type_v: cache,
+            // For these, 0 keeps the GGUF's value.
+            rope_freq_base: settings.rope_base.0.unwrap_or(0.0),
+            rope_freq_scale: settings.rope_scale.0.map_or(0.0, f32::recip),
+            rope_scaling_type: match settings.rope_scaling {
+                RopeScaling::Auto => sys::LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED,
+                RopeScaling::Linear => sys::LLAMA_ROPE_SCALING_TYPE_LINEAR,
+                RopeScaling::Yarn => sys::LLAMA_ROPE_SCALING_TYPE_YARN,
+            },
             op_offload: !llama.on_cpu(),
             offload_kqv: !llama.on_cpu(),
             cb_eval: Some(observe),
@@ -102,7 +115,13 @@ impl Context {
         // SAFETY: the model lives as long as the worker, and `watch` until this context is dropped.
         let Some(pointer) = NonNull::new(unsafe { sys::llama_init_from_model(model.pointer(), parameters) }) else {
             let message = format!("llama.cpp cannot create a context for {capacity} tokens");
-            bail!(Failure::could_not_run(message, "free memory on the device, or use fewer --threads"));
+            let next = match settings.kv_cache {
+                CacheType::F32 | CacheType::F16 => "free memory on the device, or use fewer --threads",
+                CacheType::Q8_0 | CacheType::Q4_0 => {
+                    "a quantized KV cache needs flash attention, and heads of a multiple of 32 values"
+                }
+            };
+            bail!(Failure::could_not_run(message, next));
         };
         // SAFETY: it only allocates.
         let batch = unsafe { sys::llama_batch_init(capacity as i32, 0, 1) };

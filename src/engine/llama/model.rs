@@ -140,6 +140,11 @@ impl Vocabulary {
     pub fn encode(self, text: &Text, max_length: usize) -> Result<Vec<u32>> {
         let ids = match text {
             Text::Prompt(prompt) => return Ok(self.tokenize(prompt, false)?.into_iter().take(max_length).collect()),
+            Text::ServedPrompt(prompt) => {
+                let ids = self.tokenize(prompt, false)?;
+                let opening = self.opening().filter(|bos| ids.first() != Some(bos));
+                return Ok(opening.into_iter().chain(ids).take(max_length).collect());
+            }
             Text::Templated { template, query, document } => {
                 return self.templated(template, [query, document], max_length);
             }
@@ -175,13 +180,19 @@ impl Vocabulary {
         Ok(ids)
     }
 
+    /// The BOS token, if the tokenizer adds it to a text.
+    fn opening(self) -> Option<u32> {
+        // SAFETY: the vocabulary is never freed.
+        unsafe { u32::try_from(sys::llama_vocab_bos(self.0)).ok().filter(|_| sys::llama_vocab_get_add_bos(self.0)) }
+    }
+
     fn pair(self, first: &str, second: &str, max_length: usize) -> Result<Vec<u32>> {
         let id = |token: sys::llama_token| u32::try_from(token).ok();
         // SAFETY: the vocabulary is never freed.
         let (opening, closing, separator) = unsafe {
             let separator = id(sys::llama_vocab_sep(self.0));
             (
-                id(sys::llama_vocab_bos(self.0)).filter(|_| sys::llama_vocab_get_add_bos(self.0)),
+                self.opening(),
                 id(sys::llama_vocab_eos(self.0)).or(separator).filter(|_| sys::llama_vocab_get_add_eos(self.0)),
                 separator.filter(|_| sys::llama_vocab_get_add_sep(self.0)),
             )

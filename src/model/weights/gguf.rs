@@ -81,6 +81,10 @@ impl Gguf {
         self.number("split.count").unwrap_or(1).max(1)
     }
 
+    pub fn weight_bytes(&self) -> Option<u64> {
+        (self.shards() == 1).then(|| self.byte_ranges.iter().map(|range| range.end - range.start).sum())
+    }
+
     /// The size in bytes with every weight converted to F32.
     pub fn upcast_size(&self) -> u64 {
         self.tensors.iter().fold(0, |bytes, tensor| tensor.elements().saturating_mul(4).saturating_add(bytes))

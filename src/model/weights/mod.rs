@@ -53,6 +53,12 @@ pub fn count_by_type<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> BTree
     counts
 }
 
+/// The reduced-precision types among the weight matrices, or `F32` if there are none.
+pub fn matrix_types(tensors: &[Tensor]) -> Vec<String> {
+    let reduced = count_by_type(tensors.iter().filter(|tensor| tensor.is_low_precision()));
+    if reduced.is_empty() { vec!["F32".to_owned()] } else { reduced.into_keys().map(str::to_owned).collect() }
+}
+
 fn damaged(path: &Path, problem: impl std::fmt::Display) -> Failure {
     let message = format!("{} {problem}", path.display());
     Failure::invalid(message, "download the file again: it is incomplete or damaged")

@@ -2,17 +2,34 @@
 
 use serde_json::{Value, json};
 
+use super::generator::Generator;
+use super::hints::RequestHints;
 use super::http::{Http, HttpResult, Stop};
-use crate::run::{Caveat, CaveatKind};
+use crate::run::{Caveat, CaveatKind, ServerClaims};
 use crate::runner::session::check_claim;
 use crate::settings::{Assignments, Device};
-use crate::task::{Case, Reply, Request, Task, truncate};
+use crate::task::{Case, Probabilities, Reply, Request, Task, Values, sigmoid, top_lists, truncate};
 use crate::util::{Failure, Result, private};
 
 pub trait Dialect: Sync {
     /// What the server reports about itself: its version, weights, data type and limits.
     fn claims(&self) -> Vec<(&'static str, Value)> {
         Vec::new()
+    }
+
+    /// The claims that are judged against the reference.
+    fn judged_claims(&self) -> ServerClaims {
+        ServerClaims::default()
+    }
+
+    /// For a language model.
+    fn generator(&self) -> Option<(&dyn Generator, &RequestHints<'_>)> {
+        None
+    }
+
+    /// The most texts that one request may hold.
+    fn longest_list(&self) -> usize {
+        usize::MAX
     }
 
     /// What could not be checked through this API. Called after the cases have run.
@@ -27,18 +44,28 @@ pub trait Dialect: Sync {
         }
         let claim = http.claimed_device(requested.is_some())?;
         let mismatch = check_claim(requested, claim.as_deref(), "the server").err();
-        Ok(Some(DeviceClaim { device: claim.unwrap_or_default(), mismatch, context_length: None }))
+        Ok(Some(DeviceClaim { device: claim.unwrap_or_default(), mismatch }))
     }
 }
 
-/// A task that an API supports, and the function that sends one case of it.
-pub type Route<D> = (Task, fn(&D, &Case) -> HttpResult<ServerAnswer>);
+/// A task that an API supports, and the functions that send one case of it, or several in one request.
+pub struct Route<D> {
+    pub task: Task,
+    pub one: fn(&D, &Case) -> HttpResult<ServerAnswer>,
+    pub list: Option<SendList<D>>,
+}
+
+type SendList<D> = fn(&D, &[Case]) -> HttpResult<Vec<ServerAnswer>>;
+
+/// Sends one case to a route that takes lists.
+pub fn alone<D>(dialect: &D, send: SendList<D>, case: &Case) -> HttpResult<ServerAnswer> {
+    Ok(send(dialect, std::slice::from_ref(case))?.remove(0))
+}
 
 pub struct DeviceClaim {
     pub device: String,
     /// Set if this is not the requested device.
     pub mismatch: Option<Failure>,
-    pub context_length: Option<u64>,
 }
 
 pub struct ServerAnswer {
@@ -65,6 +92,16 @@ impl ServerAnswer {
     pub fn of(task: Task, request: &Request, answer: &Value, truncation: Option<Truncation>) -> Self {
         let reply = task.read_answer(request, answer).expect("the answer has the task's key");
         Self { reply, truncation }
+    }
+
+    /// For a request that this API cannot be sent.
+    pub fn unasked(task: Task) -> Self {
+        Reply::Answers([(task.definition().answer_id.to_owned(), Values::Unasked.into())].into()).into()
+    }
+
+    pub fn last_position(case: &Case, ids: &[u32], list: Probabilities) -> Self {
+        let lists = std::iter::repeat_n(None, ids.len().saturating_sub(1)).chain([Some(list)]).collect();
+        top_lists(&case.request, ids, 0, lists).into()
     }
 
     pub fn embedding(
@@ -138,4 +175,21 @@ pub fn as_claims(http: &Http, claims: Vec<(&'static str, Value)>) -> Assignments
     let stated = claims.into_iter().filter(|(_, value)| !value.is_null() && *value != "");
     let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     stated.map(|(name, value)| (name.to_owned(), http.without_token(&text(value)))).collect()
+}
+
+/// The logits behind the scores that a default client gets, which may have gone through a sigmoid. `raw` is the same
+/// request's without one: it tells which, and stands in where the sigmoid has saturated.
+pub fn as_logits(served: Vec<Value>, raw: Vec<Value>) -> Vec<Value> {
+    const SATURATED: f64 = 1e-4;
+    let pairs = served.iter().zip(&raw).map(|(served, raw)| served.as_f64().zip(raw.as_f64()));
+    let Some(pairs) = pairs.collect::<Option<Vec<_>>>() else { return vec![Value::Null; raw.len()] };
+    let distance = |convert: fn(f64) -> f64| pairs.iter().map(|&(it, raw)| (it - convert(raw)).abs()).sum::<f64>();
+    if distance(|raw| raw) <= distance(sigmoid) {
+        return served;
+    }
+    let logit = |&(p, raw): &(f64, f64)| {
+        let is_saturated = !(SATURATED..1.0 - SATURATED).contains(&p) && (p - sigmoid(raw)).abs() < SATURATED;
+        json!(if is_saturated { raw } else { (p / (1.0 - p)).ln() })
+    };
+    pairs.iter().map(logit).collect()
 }

@@ -6,7 +6,8 @@ use serde_json::{Map, Value};
 
 use super::http::{HttpResult, Server, Stop};
 use crate::model::Model;
-use crate::run::{CaseResult, Run};
+use crate::run::{CaseResult, PathName, Run};
+use crate::runner::options::Depth;
 use crate::task::{Activation, Case, Labelling, Preprocessing, Request, Scoring, Source, Task, Values, value_of};
 use crate::util::Failure;
 
@@ -71,46 +72,65 @@ impl<'a> RequestHints<'a> {
         self.server.max_length.read().or(value_of(&self.preprocessing.max_length))
     }
 
-    /// Which positions to send, for an API that needs a request for each. The last `generated` are the continuation.
-    pub fn positions(&self, case: &Case, tokens: usize, generated: usize) -> impl Fn(usize) -> bool + use<> {
-        let (first, most) = (
-            Scoring::of(&case.request).first(tokens.saturating_sub(generated)),
-            self.server.positions.read().unwrap_or(POSITIONS),
-        );
+    /// The path on which a server generates from this request.
+    pub fn path_of(case: &Case, expected: &CaseResult) -> PathName {
+        match member(&case.request, "messages") {
+            _ if expected.is_long() => PathName::LongContext,
+            Value::Null => PathName::Decode,
+            _ => PathName::Chat,
+        }
+    }
+
+    /// Whether the case is left to the long-context path, which may be skipped.
+    pub fn is_left_to_long_path(&self, case: &Case) -> bool {
+        self.server.paths.depth != Depth::None && self.expected(case).is_some_and(CaseResult::is_long)
+    }
+
+    /// Which positions to send, for an API that needs a request for each. Of its `tokens`, the first `prompt` are the
+    /// request's. The others are sent too if the server will not generate them.
+    pub fn positions(&self, case: &Case, prompt: usize, tokens: usize) -> impl Fn(usize) -> bool + use<> {
+        let (first, most) =
+            (Scoring::of(&case.request).first(prompt), self.server.positions.read().unwrap_or(POSITIONS));
+        let path = self.expected(case).map(|expected| Self::path_of(case, expected));
+        let end = match path.is_some_and(|path| self.server.paths.obstacle_to(path).is_none()) {
+            _ if self.is_left_to_long_path(case) => first,
+            true => prompt.min(tokens),
+            false => tokens,
+        };
         // Each position of a long prompt costs a pass over all of it.
-        let is_chosen = sample(tokens - first, if first > 0 { 2 } else { most });
-        move |position| position.checked_sub(first).is_some_and(&is_chosen)
+        let is_chosen = sample(end.saturating_sub(first), if first > 0 { 2 } else { most });
+        move |position| (first..end).contains(&position) && is_chosen(position - first)
     }
 
     pub fn continuation(&self, case: &Case) -> Vec<u32> {
         self.expected(case).map(CaseResult::continuation).unwrap_or_default()
     }
 
-    pub fn normalizes(&self) -> bool {
-        self.server.normalize.read().or(value_of(&self.preprocessing.normalize)) == Some(true)
+    /// What `--normalize` says that clients ask for. Without it, the server's own default is tested.
+    pub fn normalize(&self) -> Option<bool> {
+        self.server.normalize.read()
     }
 
     pub fn expected(&self, case: &Case) -> Option<&'a CaseResult> {
         self.expected.get(case.id.as_str()).copied().filter(|result| result.request_sha256 == case.request.sha256())
     }
 
-    /// Names the logits of a server that returns them unlabelled, in the model's order.
-    pub fn name_logits(&self, logits: &Value) -> HttpResult<Value> {
-        let (names, count) = (&self.labelling.names, logits.as_array().map_or(0, Vec::len));
+    /// Names the values of a server that returns them unlabelled, in the model's order.
+    pub fn name_labels(&self, values: &Value) -> HttpResult<Map<String, Value>> {
+        let (names, count) = (&self.labelling.names, values.as_array().map_or(0, Vec::len));
         if names.is_empty() {
             let message = "this server returns labels by index, and their names are unknown";
             return Err(Failure::invalid(message, "also pass the model's folder, whose config.json lists them").into());
         }
         if names.len() != count {
-            return Err(Stop::Fault(format!("the server returned {count} logits for {} labels", names.len())));
+            return Err(Stop::Fault(format!("the server returned {count} values for {} labels", names.len())));
         }
-        Ok(self.activate(names.iter().cloned().zip(logits.as_array().into_iter().flatten().cloned()).collect()))
+        Ok(names.iter().cloned().zip(values.as_array().into_iter().flatten().cloned()).collect())
     }
 
-    /// Turns logits into probabilities. If any is not a number, all are left as they are, so that the answer fails.
-    pub fn activate(&self, named: Map<String, Value>) -> Value {
-        let Some(logits) = named.values().map(Value::as_f64).collect::<Option<Vec<_>>>() else { return named.into() };
-        named.into_iter().map(|(name, _)| name).zip(self.labelling.probabilities(logits)).collect()
+    /// A regression model's clients must ask for its raw outputs. Any other's take the server's probabilities.
+    pub fn wants_raw_scores(&self) -> bool {
+        self.labelling.activation == Activation::None
     }
 }
 

@@ -10,6 +10,7 @@ use ureq::http::Uri;
 use ureq::tls::{RootCerts, TlsConfig};
 
 use super::tracked::Tracked;
+use crate::runner::options::PathChoice;
 use crate::runner::session::parse_reply;
 use crate::settings::Api;
 use crate::util::{Failure, ProblemKind, Result, limits, shorten};
@@ -104,6 +105,14 @@ impl<'a> Http<'a> {
         }
     }
 
+    /// `None` if the server has no such route.
+    pub fn post_if_offered(&self, route: &str, body: &Value) -> HttpResult<Option<Value>> {
+        match self.post(route, body) {
+            Err(Stop::Failed(Failure { kind: ProblemKind::NoRoute, .. })) => Ok(None),
+            reply => reply.map(Some),
+        }
+    }
+
     /// The error for a reply that does not match the API's schema.
     pub fn malformed(&self, message: &str, reply: &Value) -> Stop {
         let text = reply.as_str().map_or_else(|| reply.to_string(), str::to_owned);
@@ -121,7 +130,8 @@ impl<'a> Http<'a> {
             _ => "see the server's log",
         };
         let message = format!("the server returned HTTP {status} for {method} {}{route}", self.server.base);
-        Failure::could_not_run(message, next).with_detail(&self.excerpt(body))
+        let failure = Failure::could_not_run(message, next).with_detail(&self.excerpt(body));
+        if [404, 405].contains(status) { failure.of_kind(ProblemKind::NoRoute) } else { failure }
     }
 
     /// The device that the server reports. Unless it is `needed`, missing or hanging endpoints do not stop the run.
@@ -236,6 +246,7 @@ pub struct Server {
     pub normalize: Tracked<bool>,
     /// For `--invariance`: enable the server's prompt cache, and warm it first.
     pub warm: bool,
+    pub paths: PathChoice,
 }
 
 impl Server {
@@ -248,7 +259,9 @@ impl Server {
             return Err(Failure::usage(message, "put a token in DRIFTGATE_TOKEN"));
         }
         let url = url.trim_end_matches('/');
-        let base = ["/v1/systemone", "/v1/embeddings", "/v1"].iter().find_map(|route| url.strip_suffix(route));
+        let base = ["/v1/systemone", "/v1/embeddings", "/v1/chat/completions", "/v1/completions", "/v1"]
+            .iter()
+            .find_map(|route| url.strip_suffix(route));
         Ok(Self { base: base.unwrap_or(url).to_owned(), token, ..Self::default() })
     }
 }

@@ -1,21 +1,26 @@
 //! `--url`: detects a server's API and sends it the cases. Each API has its own file.
 
+mod completion;
 mod dialect;
+mod generation;
+mod generator;
 mod hints;
 mod http;
 mod llama_server;
 mod ollama;
 mod openai;
+mod paths;
 mod systemone;
 mod tei;
 mod token_texts;
 mod tracked;
 mod vllm;
 
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use dialect::{Dialect, Route, ServerAnswer, Truncation, as_claims};
-use hints::RequestHints;
+use hints::{RequestHints, member};
 pub use http::Server;
 use http::{Http, Stop};
 use llama_server::LlamaServer;
@@ -29,7 +34,7 @@ use vllm::Vllm;
 
 use super::session::{Progress, Session};
 use crate::model::Model;
-use crate::run::{CaseResult, Observed, Run, Runtime, TargetKind};
+use crate::run::{CaseResult, CaveatKind, Observed, Run, Runtime, ServerClaims, TargetKind};
 use crate::settings::{Api, Device};
 use crate::task::{Answer, Case, Preprocessing, Reply, Task};
 use crate::util::{Failure, Result, some_of};
@@ -43,6 +48,10 @@ struct Client<'a, D> {
     http: Http<'a>,
     device: Option<&'a Device>,
     jobs: rayon::ThreadPool,
+    /// The reference's results, by case.
+    expected: HashMap<&'a str, &'a CaseResult>,
+    /// The cases whose text we or the server truncated.
+    truncated: HashSet<String>,
     observed: Observed,
 }
 
@@ -90,16 +99,16 @@ pub fn open<'a>(
     if api == Api::Tei {
         (observed.preprocessing.prompt, observed.preprocessing.lower_case) = (None, None);
     }
-    observed.runtime.server_settings =
-        Preprocessing { max_length: None, ..observed.preprocessing.clone() }.left_to_clients().collect();
-    let connection = Connection { http, api, task, device, observed };
+    let of_clients = Preprocessing { max_length: None, ..observed.preprocessing.clone() }.left_to_clients();
+    observed.runtime.server_settings = reference.iter().flat_map(|run| run.serve_with(api)).chain(of_clients).collect();
+    let connection = Connection { http, api, task, device, reference, observed };
     match api {
-        Api::Systemone => connection.start(&SystemOne::ROUTES, |http| Ok(SystemOne(http))),
-        Api::LlamaServer => connection.start(&LlamaServer::ROUTES, |http| LlamaServer::start(http, hints)),
-        Api::Ollama => connection.start(&Ollama::ROUTES, |http| Ollama::start(http, hints, timeout)),
-        Api::Vllm => connection.start(&Vllm::ROUTES, |http| Vllm::start(http, hints)),
-        Api::Tei => connection.start(&Tei::ROUTES, |http| Tei::start(http, hints)),
-        Api::Openai => connection.start(&OpenAi::ROUTES, OpenAi::start),
+        Api::Systemone => connection.start(SystemOne::ROUTES, |http| Ok(SystemOne(http))),
+        Api::LlamaServer => connection.start(LlamaServer::ROUTES, |http| LlamaServer::start(http, hints)),
+        Api::Ollama => connection.start(Ollama::ROUTES, |http| Ollama::start(http, hints, timeout)),
+        Api::Vllm => connection.start(Vllm::ROUTES, |http| Vllm::start(http, hints)),
+        Api::Tei => connection.start(Tei::ROUTES, |http| Tei::start(http, hints)),
+        Api::Openai => connection.start(OpenAi::ROUTES, |http| OpenAi::start(http, hints, timeout)),
     }
 }
 
@@ -109,19 +118,20 @@ struct Connection<'a> {
     api: Api,
     task: Task,
     device: Option<&'a Device>,
+    reference: Option<&'a Run>,
     observed: Observed,
 }
 
 impl<'a> Connection<'a> {
     fn start<D: Dialect + 'a>(
         self,
-        routes: &[Route<D>],
+        routes: impl IntoIterator<Item = Route<D>>,
         start: impl FnOnce(Http<'a>) -> Result<D>,
     ) -> Result<Box<dyn Session + 'a>> {
-        let Self { http, api, task, device, mut observed } = self;
-        let Some(&route) = routes.iter().find(|(offered, _)| *offered == task) else {
+        let (Self { http, api, task, device, reference, mut observed }, mut routes) = (self, Vec::from_iter(routes));
+        let Some(place) = routes.iter().position(|route| route.task == task) else {
             let how = if http.server.api.is_some() { "--api is" } else { "the server was detected as" };
-            let offered = some_of(routes.iter().map(|(task, _)| task), 6);
+            let offered = some_of(routes.iter().map(|route| route.task), 6);
             let message = format!("{how} {api}, which does not support the task {task}; it supports {offered}");
             return Err(Failure::usage(message, "set the API with --api, or call the server from a --command"));
         };
@@ -129,37 +139,47 @@ impl<'a> Connection<'a> {
         observed.runtime.libraries = as_claims(&http, dialect.claims());
         let jobs =
             rayon::ThreadPoolBuilder::new().num_threads(http.server.jobs).build().map_err(anyhow::Error::from)?;
-        Ok(Box::new(Client { dialect, route, http, device, jobs, observed }))
+        let (route, expected) = (routes.swap_remove(place), reference.map(Run::by_id).unwrap_or_default());
+        Ok(Box::new(Client { dialect, route, http, device, jobs, expected, truncated: HashSet::new(), observed }))
     }
 }
 
 impl<D: Dialect> Client<'_, D> {
     fn check_device(&mut self, has_answered: bool) -> Result<()> {
         let Some(claim) = self.dialect.device_claim(&self.http, self.device, has_answered)? else { return Ok(()) };
-        let runtime = &mut self.observed.runtime;
-        runtime.device = claim.device;
-        runtime.libraries.extend(claim.context_length.map(|it| ("context length".into(), it.to_string())));
+        self.observed.runtime.device = claim.device;
         claim.mismatch.map_or(Ok(()), Err)
     }
 
     fn check_flags_were_read(&self) -> Result<()> {
         let Server { positions, max_length, normalize, .. } = self.http.server;
-        let situation = format!("for the task {} on this {}", self.route.0, self.observed.runtime.backend);
+        let situation = format!("for the task {} on this {}", self.route.task, self.observed.runtime.backend);
         positions
             .check_was_read(&situation)
             .and(max_length.check_was_read(&situation))
             .and(normalize.check_was_read(&situation))
     }
 
+    fn as_sent(&self, case: &Case) -> Result<Case> {
+        Ok(Case { request: self.observed.preprocessing.apply(&case.request)?, ..case.clone() })
+    }
+
+    /// Some APIs take no empty text, and an API without token ids cannot be sent a text as the reference truncated it.
+    fn is_beyond_the_api(&self, sent: &Case, expected: &CaseResult) -> bool {
+        let is_empty = member(&sent.request, "text") == "" && member(&sent.request, "text_pair").is_null();
+        let is_too_long = expected.is_full && self.observed.runtime.api == Some(Api::Openai);
+        expected.refusal.is_none() && (is_empty || is_too_long)
+    }
+
     fn ask(&self, case: &Case) -> Result<(CaseResult, Option<Truncation>)> {
-        let (_, send) = self.route;
-        let sent = &Case { request: self.observed.preprocessing.apply(&case.request)?, ..case.clone() };
+        let (send, sent, expected) = (self.route.one, &self.as_sent(case)?, self.expected.get(case.id.as_str()));
         if self.http.server.warm {
             let _ = send(&self.dialect, sent);
         }
+        let unasked = expected.filter(|it| self.is_beyond_the_api(sent, it)).map(|it| Reply::Answers(it.unasked()));
         let ServerAnswer { reply, truncation } = match send(&self.dialect, sent) {
             Ok(answer) => answer,
-            Err(Stop::Refused(why)) => Reply::Refusal(why).into(),
+            Err(Stop::Refused(why)) => unasked.unwrap_or(Reply::Refusal(why)).into(),
             Err(Stop::Fault(why)) => Reply::Fault(why).into(),
             Err(Stop::Failed(failure)) => return Err(failure.at(format_args!("case '{}'", case.id))),
         };
@@ -184,6 +204,7 @@ impl<D: Dialect> Session for Client<'_, D> {
                     );
                     lines.extend(Some(line).filter(|line| !lines.contains(line)));
                 }
+                self.truncated.extend(truncation.map(|_| result.id.clone()));
                 results.push(result);
             }
             // Until a case is answered, the server may not have loaded the model.
@@ -196,7 +217,24 @@ impl<D: Dialect> Session for Client<'_, D> {
         Ok(())
     }
 
+    fn run_paths(&mut self, results: &mut [CaseResult]) -> Result<()> {
+        self.run_each_path(results)
+    }
+
+    fn finish(&mut self, results: &[CaseResult]) -> Result<()> {
+        let has_answered = results.iter().any(|it| !it.paths.is_empty() || it.answers.values().any(Answer::is_asked));
+        self.check_device(has_answered)?;
+        let (runtime, claims) = (&mut self.observed.runtime, self.dialect.judged_claims());
+        runtime.libraries.extend(claims.context.map(|tokens| ("context length".into(), tokens.to_string())));
+        runtime.claims = ServerClaims { chat_prompt: runtime.claims.chat_prompt.take(), ..claims };
+        Ok(())
+    }
+
     fn observed(self: Box<Self>) -> Observed {
-        Observed { caveats: self.dialect.caveats(), ..self.observed }
+        let is_on_gpu = self.observed.runtime.api == Some(Api::Ollama) && self.observed.runtime.device == "gpu";
+        let claim = "that the model is on a GPU is the server's claim, and cannot be observed";
+        let claim = is_on_gpu.then(|| CaveatKind::ClaimedDevice.because(claim));
+        let caveats = [self.dialect.caveats(), self.observed.caveats, Vec::from_iter(claim)].concat();
+        Observed { caveats, ..self.observed }
     }
 }

@@ -10,7 +10,7 @@ pub const ROUTE: &str = "/v1/systemone";
 pub struct SystemOne<'a>(pub Http<'a>);
 
 impl SystemOne<'_> {
-    pub const ROUTES: [Route<Self>; 1] = [(Task::Decision, Self::ask)];
+    pub const ROUTES: [Route<Self>; 1] = [Route { task: Task::Decision, one: Self::ask, list: None }];
 
     fn body(&self, request: &Request) -> String {
         let Some(model) = &self.0.server.model else { return request.text().to_owned() };

@@ -4,13 +4,17 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use super::hints::RequestHints;
+use super::completion::{Candidate, Completion};
+use super::generator::by_id;
+use super::hints::{RequestHints, member};
 use super::http::{HttpResult, Stop};
 use crate::model::{Head, Model, Weights};
 use crate::run::CaseResult;
 use crate::runner::options::LocalOptions;
 use crate::runner::worker::{Worker, with_vocabulary};
-use crate::task::{Answer, Case, Pieces, Probabilities, UNKNOWN_TOKENS, Unplanned, piece_bytes};
+use crate::task::{
+    Answer, Case, Pieces, Probabilities, Reply, UNKNOWN_TOKENS, Unplanned, looks_special, piece_bytes, top_lists,
+};
 use crate::util::{Failure, Result};
 
 pub struct TokenTexts<'a> {
@@ -51,7 +55,7 @@ impl<'a> TokenTexts<'a> {
     }
 
     /// The case's token ids: from the reference, or from the model's tokenizer when recording.
-    pub fn tokens(&self, case: &Case, expected: Option<&CaseResult>) -> HttpResult<Vec<u32>> {
+    fn tokens(&self, case: &Case, expected: Option<&CaseResult>) -> HttpResult<Vec<u32>> {
         let (None, Some(model)) = (expected, self.model) else {
             if let Some(why) = expected.and_then(|result| result.refusal.clone()) {
                 return Err(Stop::Refused(why));
@@ -72,27 +76,81 @@ impl<'a> TokenTexts<'a> {
 
     /// Detokenizes `ids`. `None` if the text is empty or ends inside a character. `whole` is the request's text, if
     /// any.
-    pub fn text(&self, ids: &[u32], whole: Option<&str>) -> Option<String> {
-        let bytes: Vec<Vec<u8>> =
-            ids.iter().map(|id| self.pieces.get(id).map(|piece| piece_bytes(piece))).collect::<Option<_>>()?;
-        let text = String::from_utf8(bytes.concat()).ok().filter(|text| !text.contains(char::REPLACEMENT_CHARACTER))?;
+    fn text(&self, ids: &[u32], whole: Option<&str>) -> Option<String> {
+        let text = self.detokenize(ids).filter(|text| !text.contains(char::REPLACEMENT_CHARACTER))?;
         // SentencePiece adds a leading space, and the server would add it again.
         let unspaced = text.strip_prefix(' ').filter(|_| whole.is_some_and(|whole| !whole.starts_with(&text)));
         Some(unspaced.unwrap_or(&text).to_owned()).filter(|text| !text.is_empty())
     }
 
-    /// Maps a top-k list from text to token ids. Tokens with the same text are assigned in the reference's order.
+    /// `None` if a token is unknown. Part of a character is U+FFFD.
+    pub fn detokenize(&self, ids: &[u32]) -> Option<String> {
+        let bytes = ids.iter().map(|id| self.pieces.get(id).map(|it| piece_bytes(it))).collect::<Option<Vec<_>>>()?;
+        Some(String::from_utf8_lossy(&bytes.concat()).into_owned())
+    }
+
+    /// Maps a top-k list from bytes to token ids. Tokens that look the same are assigned in the reference's order.
     /// Without a reference, such a list is ambiguous and the result is `None`.
-    pub fn identify(&self, listed: Vec<(String, f64)>, expected: Option<&Answer>) -> Option<Probabilities> {
+    pub fn identify(&self, top: &[Candidate], expected: Option<&Answer>) -> Option<Probabilities> {
+        if let Some(list) = by_id(top) {
+            return Some(list);
+        }
         let expected_ids: Vec<u32> = expected.into_iter().flat_map(|answer| answer.top_ids()).collect();
         let mut list = Probabilities::new();
-        for (rank, (text, p)) in (0..).zip(listed) {
-            let alike = self.ids.get(&as_shown(&text)).map_or(&[][..], Vec::as_slice);
+        for (rank, Candidate { bytes, p, .. }) in (0..).zip(top) {
+            let mut alike = self.ids.get(&as_shown(&String::from_utf8_lossy(bytes))).cloned().unwrap_or_default();
+            let is_exact = |id: &u32| piece_bytes(&self.pieces[id]) == *bytes;
+            if str::from_utf8(bytes).is_err() && alike.iter().any(is_exact) {
+                alike.retain(is_exact);
+            }
+            // A server may show a special token as no text at all.
+            let is_special = |id: &&u32| self.pieces.get(id).is_some_and(|it| bytes.is_empty() && looks_special(it));
+            alike.extend(expected_ids.iter().filter(is_special));
             let unused = |id: &&u32| alike.contains(id) && !list.contains_key(&id.to_string());
             let id = expected_ids.iter().find(unused).or(alike.first().filter(|only| alike.len() == 1 && unused(only)));
-            list.insert(id.copied().or(expected.map(|_| UNKNOWN_TOKENS + rank))?.to_string(), p);
+            list.insert(id.copied().or(expected.map(|_| UNKNOWN_TOKENS + rank))?.to_string(), *p);
         }
         Some(list)
+    }
+
+    /// Sends each chosen prefix of a prompt as text. `ask` gets it and its last position, and returns a completion
+    /// whose first step has the top-k there. That is used only if the server tokenized the prefix to the same length.
+    pub fn prompt_positions(
+        &self,
+        hints: &RequestHints,
+        case: &Case,
+        ask: impl Fn(&str, usize) -> HttpResult<Option<Completion>>,
+    ) -> HttpResult<Reply> {
+        let expected = hints.expected(case);
+        // The reference has only the last tokens of a long prompt, and this server cannot tell us the others.
+        if let Some(long) = expected.filter(|result| result.first_position() > 0) {
+            return Ok(Reply::Answers(long.unasked()));
+        }
+        let (ids, generated) = (self.tokens(case, expected)?, hints.continuation(case).len());
+        let text = member(&case.request, "text");
+        // The server needs room to generate one token, so skip the last position of a text that fills the context.
+        let usable = ids.len() - usize::from(Some(ids.len()) == hints.max_length() && ids.len() > 1);
+        let (chosen, mut lists, mut added) =
+            (hints.positions(case, ids.len() - generated, usable), vec![None; ids.len()], 0);
+        for position in (0..usable).filter(|&position| chosen(position)) {
+            let Some(prompt) = self.text(&ids[added.min(position + 1)..=position], text.as_str()) else { continue };
+            let Some(Completion { steps, prompt_tokens, .. }) = ask(&prompt, position)? else { continue };
+            match prompt_tokens.filter(|&counted| counted != position + 1) {
+                None => {
+                    let expected = expected.and_then(|result| result.answers.values().nth(position));
+                    lists[position] = steps.first().and_then(|step| self.identify(&step.top, expected));
+                }
+                // The server adds its own BOS to every prompt.
+                Some(2) if position == 0 && text.as_str().is_none_or(|text| !text.starts_with(&prompt)) => added = 1,
+                Some(counted) if text == prompt => {
+                    let counts = format!("{counted} tokens, expected {}", position + 1);
+                    return Err(Stop::Fault(format!("the server tokenized differently or truncated: {counts}")));
+                }
+                // A prefix may tokenize differently from the whole text.
+                Some(_) => {}
+            }
+        }
+        Ok(top_lists(&case.request, &ids, generated, lists))
     }
 }
 

@@ -6,14 +6,19 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Value, json};
 
+use super::completion::Completion;
 use super::dialect::{
-    Dialect, Route, ServerAnswer, Truncation, by_index, no_logprobs, token_ids, top_k_cap, truncate_to,
+    Dialect, Route, ServerAnswer, Truncation, alone, as_logits, by_index, no_logprobs, token_ids, top_k_cap,
+    truncate_to,
+};
+use super::generator::{
+    Generator, Prompt, TemplateDate, chat_body, invalid_completion, openai_request, render_undated,
 };
 use super::hints::{RequestHints, member};
 use super::http::{Http, HttpResult, Stop};
-use super::openai::{choose_model, for_model};
-use crate::run::Caveat;
-use crate::task::{Case, Probabilities, Reply, Request, Search, TOP_K, Task, Values, top_lists};
+use super::openai::{choose_model, for_model, listed_claims};
+use crate::run::{Caveat, ServerClaims};
+use crate::task::{Case, Probabilities, Request, Search, TOP_K, Task, top_lists};
 use crate::util::{Result, private};
 
 /// The default of `--max-logprobs`.
@@ -33,11 +38,11 @@ pub struct Vllm<'a> {
 
 impl<'a> Vllm<'a> {
     pub const ROUTES: [Route<Self>; 5] = [
-        (Task::NextToken, Self::next_token),
-        (Task::Embed, Self::embed),
-        (Task::Classify, Self::classify),
-        (Task::Tag, Self::tag),
-        (Task::Rerank, Self::rerank),
+        Route { task: Task::NextToken, one: Self::next_token, list: Some(Self::last_positions) },
+        Route { task: Task::Embed, one: |this, case| alone(this, Self::embed, case), list: Some(Self::embed) },
+        Route { task: Task::Classify, one: Self::classify_one, list: Some(Self::classify) },
+        Route { task: Task::Tag, one: |this, case| alone(this, Self::tag, case), list: Some(Self::tag) },
+        Route { task: Task::Rerank, one: Self::rerank, list: None },
     ];
 
     pub fn start(http: Http<'a>, hints: RequestHints<'a>) -> Result<Self> {
@@ -49,16 +54,34 @@ impl<'a> Vllm<'a> {
         self.http.post(route, &for_model(&self.model["id"], body))
     }
 
+    fn tokenize(&self, body: Value) -> HttpResult<Vec<u32>> {
+        token_ids(&self.http, &self.post("/tokenize", body)?["tokens"])
+    }
+
+    fn tokenize_text(&self, text: impl Into<Value>, special: bool) -> HttpResult<Vec<u32>> {
+        self.tokenize(json!({"prompt": text.into(), "add_special_tokens": special}))
+    }
+
+    fn tokenize_chat(&self, messages: &Value, pins_date: bool) -> HttpResult<Vec<u32>> {
+        let mut body = chat_body(messages, pins_date);
+        body["add_generation_prompt"] = true.into();
+        self.tokenize(body)
+    }
+
     /// Uses the server's own chat template and tokenizer, so that the verdict covers those too.
     fn tokens(&self, request: &Request) -> HttpResult<(Vec<u32>, Option<Truncation>)> {
-        let tokenize = |body| token_ids(&self.http, &self.post("/tokenize", body)?["tokens"]);
-        let ids = tokenize(match member(request, "messages") {
-            Value::Null => json!({"prompt": member(request, "text"), "add_special_tokens": true}),
-            messages => json!({"messages": messages, "add_generation_prompt": true}),
-        })?;
-        truncate_to(self.hints.max_length(), ids, |text, special| {
-            tokenize(json!({"prompt": text, "add_special_tokens": special}))
-        })
+        let ids = match member(request, "messages") {
+            Value::Null => self.tokenize_text(member(request, "text"), true)?,
+            messages => match render_undated(self, &messages)? {
+                Some(rendered) if rendered.date == TemplateDate::Replaced => {
+                    self.tokenize_text(rendered.text, false)?
+                }
+                rendered => {
+                    self.tokenize_chat(&messages, rendered.is_some_and(|it| it.date == TemplateDate::Pinned))?
+                }
+            },
+        };
+        truncate_to(self.hints.max_length(), ids, |text, special| self.tokenize_text(text, special))
     }
 
     fn next_token(&self, case @ Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
@@ -67,7 +90,7 @@ impl<'a> Vllm<'a> {
         // The server needs room to generate one token, so skip the last position of a text that fills the context.
         let prompt = &ids[..ids.len() - usize::from(self.model["max_model_len"] == ids.len())];
         let mut lists = Vec::new();
-        if !prompt.is_empty() {
+        if !prompt.is_empty() && !self.hints.is_left_to_long_path(case) {
             let (choice, cap) = self.complete(prompt)?;
             for position in 0..prompt.len() {
                 let listed = match position + 1 == prompt.len() {
@@ -81,32 +104,56 @@ impl<'a> Vllm<'a> {
         Ok(ServerAnswer { reply: top_lists(request, &ids, continuation.len(), lists), truncation })
     }
 
-    /// Returns the completion, and the top-k that was requested at each position.
-    fn complete(&self, prompt: &[u32]) -> HttpResult<(Value, usize)> {
+    /// Returns the reply, and the top-k that was requested at each position. `request` makes its route and body.
+    fn with_logprobs(&self, request: &dyn Fn(usize) -> (&'static str, Value)) -> HttpResult<(Value, usize)> {
         let cap = self.cap.load(Relaxed);
-        let mut body = json!({"prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": cap,
-            "prompt_logprobs": cap, "return_tokens_as_token_ids": true, "add_special_tokens": false});
-        if !self.http.server.warm {
-            body["cache_salt"] = format!("driftgate-{:016x}", RandomState::new().hash_one(prompt)).into();
-        }
-        match self.post("/v1/completions", body) {
+        let (route, mut body) = request(cap);
+        body["return_tokens_as_token_ids"] = true.into();
+        match self.post(route, body) {
             Err(Stop::Refused(why)) if why.contains("logprobs") && allowed(&why) < cap => {
                 self.cap.fetch_min(allowed(&why), Relaxed);
-                self.complete(prompt)
+                self.with_logprobs(request)
             }
-            reply => Ok((reply?["choices"][0].take(), cap)),
+            reply => Ok((reply?, cap)),
         }
     }
 
-    /// Runs a pooling model, and returns the `key` of its single result.
-    fn pool(&self, route: &str, key: &str, mut body: Value, request: &Request) -> HttpResult<Pooled> {
-        let (ids, truncation) = self.tokens(request)?;
-        (body["input"], body["add_special_tokens"]) = (json!(ids), false.into());
-        let mut reply = self.post(route, body)?;
-        if let Some(label) = reply["data"][0]["label"].as_str() {
-            self.check_label_order(label, &reply["data"][0]["probs"])?;
+    fn complete(&self, prompt: &[u32]) -> HttpResult<(Value, usize)> {
+        let (mut reply, cap) = self.with_logprobs(&|cap| {
+            let mut body = json!({"prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": cap,
+                "prompt_logprobs": cap, "add_special_tokens": false});
+            if !self.http.server.warm {
+                body["cache_salt"] = format!("driftgate-{:016x}", RandomState::new().hash_one(prompt)).into();
+            }
+            ("/v1/completions", body)
+        })?;
+        Ok((reply["choices"][0].take(), cap))
+    }
+
+    fn last_positions(&self, cases: &[Case]) -> HttpResult<Vec<ServerAnswer>> {
+        let prompts = cases.iter().map(|case| Ok(self.tokens(&case.request)?.0)).collect::<HttpResult<Vec<_>>>()?;
+        let body = |cap| json!({"prompt": prompts, "max_tokens": 1, "temperature": 0, "logprobs": cap});
+        let (reply, cap) = self.with_logprobs(&|cap| ("/v1/completions", body(cap)))?;
+        let answer = |((case, ids), logprobs): ((&Case, &Vec<u32>), Value)| {
+            let list = top_k(&logprobs["top_logprobs"][0], cap).ok_or_else(|| no_logprobs(ids.len() - 1))?;
+            Ok(ServerAnswer::last_position(case, ids, list))
+        };
+        let lists = by_index(&self.http, &reply["choices"], "logprobs", cases.len())?;
+        cases.iter().zip(&prompts).zip(lists).map(answer).collect()
+    }
+
+    /// Runs a pooling model, and returns the `key` of each result.
+    fn pool(&self, route: &str, key: &str, mut body: Value, cases: &[Case]) -> HttpResult<Vec<Pooled>> {
+        let tokens = cases.iter().map(|case| self.tokens(&case.request)).collect::<HttpResult<Vec<_>>>()?;
+        let inputs = Vec::from_iter(tokens.iter().map(|(ids, _)| ids));
+        body["input"] = if let [only] = inputs[..] { json!(only) } else { json!(inputs) };
+        body["add_special_tokens"] = false.into();
+        let reply = self.post(route, body)?;
+        for result in reply["data"].as_array().into_iter().flatten() {
+            result["label"].as_str().map_or(Ok(()), |label| self.check_label_order(label, &result["probs"]))?;
         }
-        Ok((by_index(&self.http, &reply["data"].take(), key, 1)?.remove(0), ids, truncation))
+        let values = by_index(&self.http, &reply["data"], key, cases.len())?;
+        Ok(values.into_iter().zip(tokens).map(|(value, (ids, truncation))| (value, ids, truncation)).collect())
     }
 
     /// vLLM names only the top label. Check that it is at the index where we expect it.
@@ -125,34 +172,77 @@ impl<'a> Vllm<'a> {
 
     fn rerank(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
         let Search { query, documents } = Search::of(request)?;
-        let body = json!({"query": query, "documents": documents, "use_activation": false,
-            "truncate_prompt_tokens": self.hints.max_length()});
-        let scores = by_index(&self.http, &self.post("/rerank", body)?["results"], "relevance_score", documents.len())?;
-        Ok(ServerAnswer::of(Task::Rerank, request, &json!({"scores": scores}), None))
-    }
-
-    fn embed(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
-        let body = json!({"encoding_format": "float", "use_activation": self.hints.normalizes()});
-        let (vector, ids, truncation) = self.pool("/v1/embeddings", "embedding", body, request)?;
-        ServerAnswer::embedding(request, &vector, Some(&ids), truncation)
-    }
-
-    fn tag(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
-        let body = json!({"task": "token_classify", "use_activation": false});
-        let (logits, ids, truncation) = self.pool("/pooling", "data", body, request)?;
-        let named = logits.as_array().into_iter().flatten().map(|token| self.hints.name_logits(token));
-        let answer = json!({"probabilities": named.collect::<HttpResult<Vec<_>>>()?, "tokens": ids});
-        Ok(ServerAnswer::of(Task::Tag, request, &answer, truncation))
-    }
-
-    fn classify(&self, Case { request, .. }: &Case) -> HttpResult<ServerAnswer> {
-        // `/classify` does not accept text pairs.
-        if member(request, "text_pair").as_str().is_some_and(|pair| !pair.is_empty()) {
-            return Ok(Reply::Answers([("label".to_owned(), Values::Unasked.into())].into()).into());
+        let mut body = json!({"query": query, "documents": documents});
+        // The server refuses any request that names more than its own limit. Without the key, only long ones fail.
+        if let Some(most) = self.hints.max_length().filter(|&most| self.context_length().is_none_or(|it| most <= it)) {
+            body["truncate_prompt_tokens"] = most.into();
         }
-        let (logits, ids, truncation) = self.pool("/classify", "probs", json!({"use_activation": false}), request)?;
-        let answer = json!({self.hints.labelling.reply_key(): self.hints.name_logits(&logits)?, "tokens": ids});
-        Ok(ServerAnswer::of(Task::Classify, request, &answer, truncation))
+        let scores =
+            |body| by_index(&self.http, &self.post("/rerank", body)?["results"], "relevance_score", documents.len());
+        let served = scores(body.clone())?;
+        body["use_activation"] = false.into();
+        Ok(ServerAnswer::of(Task::Rerank, request, &json!({"scores": as_logits(served, scores(body)?)}), None))
+    }
+
+    fn embed(&self, cases: &[Case]) -> HttpResult<Vec<ServerAnswer>> {
+        let mut body = json!({"encoding_format": "float"});
+        if let Some(normalize) = self.hints.normalize() {
+            body["use_activation"] = normalize.into();
+        }
+        let answer = |(case, (vector, ids, truncation)): (&Case, Pooled)| {
+            ServerAnswer::embedding(&case.request, &vector, Some(&ids), truncation)
+        };
+        cases.iter().zip(self.pool("/v1/embeddings", "embedding", body, cases)?).map(answer).collect()
+    }
+
+    fn tag(&self, cases: &[Case]) -> HttpResult<Vec<ServerAnswer>> {
+        let answer = |(case, (tokens, ids, truncation)): (&Case, Pooled)| {
+            let named = tokens.as_array().into_iter().flatten().map(|token| self.hints.name_labels(token));
+            let answer = json!({"probabilities": named.collect::<HttpResult<Vec<_>>>()?, "tokens": ids});
+            Ok(ServerAnswer::of(Task::Tag, &case.request, &answer, truncation))
+        };
+        cases.iter().zip(self.pool("/pooling", "data", json!({"task": "token_classify"}), cases)?).map(answer).collect()
+    }
+
+    fn classify_one(&self, case: &Case) -> HttpResult<ServerAnswer> {
+        // `/classify` does not accept text pairs.
+        if member(&case.request, "text_pair").as_str().is_some_and(|pair| !pair.is_empty()) {
+            return Ok(ServerAnswer::unasked(Task::Classify));
+        }
+        alone(self, Self::classify, case)
+    }
+
+    fn classify(&self, cases: &[Case]) -> HttpResult<Vec<ServerAnswer>> {
+        let body = if self.hints.wants_raw_scores() { json!({"use_activation": false}) } else { json!({}) };
+        let answer = |(case, (values, ids, truncation)): (&Case, Pooled)| {
+            let answer = json!({self.hints.labelling.reply_key(): self.hints.name_labels(&values)?, "tokens": ids});
+            Ok(ServerAnswer::of(Task::Classify, &case.request, &answer, truncation))
+        };
+        cases.iter().zip(self.pool("/classify", "probs", body, cases)?).map(answer).collect()
+    }
+}
+
+impl Generator for Vllm<'_> {
+    fn generate(&self, prompt: &Prompt, most: usize) -> HttpResult<Option<Completion>> {
+        let (reply, _) = self.with_logprobs(&|cap| openai_request(prompt, most, cap))?;
+        Completion::of_openai(&reply).map(Some).ok_or_else(invalid_completion)
+    }
+
+    fn prompt_ids(&self, request: &Request) -> HttpResult<Option<Vec<u32>>> {
+        Ok(Some(self.tokens(request)?.0))
+    }
+
+    fn render(&self, messages: &Value, pins_date: bool) -> HttpResult<Option<String>> {
+        self.detokenize(&self.tokenize_chat(messages, pins_date)?)
+    }
+
+    fn detokenize(&self, ids: &[u32]) -> HttpResult<Option<String>> {
+        let reply = self.http.post_if_offered("/detokenize", &for_model(&self.model["id"], json!({"tokens": ids})))?;
+        Ok(reply.and_then(|reply| reply["prompt"].as_str().map(str::to_owned)))
+    }
+
+    fn context_length(&self) -> Option<usize> {
+        listed_claims(&self.model).context
     }
 }
 
@@ -177,6 +267,14 @@ fn top_k(listed: &Value, most: usize) -> Option<Probabilities> {
 }
 
 impl Dialect for Vllm<'_> {
+    fn generator(&self) -> Option<(&dyn Generator, &RequestHints<'_>)> {
+        self.hints.task.is_causal().then_some((self, &self.hints))
+    }
+
+    fn judged_claims(&self) -> ServerClaims {
+        listed_claims(&self.model)
+    }
+
     fn claims(&self) -> Vec<(&'static str, Value)> {
         vec![
             ("server version", self.version.clone()),

@@ -35,6 +35,7 @@ class Handler(BaseHTTPRequestHandler):
             if self.path not in routes:
                 raise RequestError(404, {"detail": "Not Found"})
             names = {"status": 200, "route": self.path, "body": body, "os": os, "time": time}
+            names["routes"] = routes
             names["reply"] = routes[self.path](body)
             if body and statement:
                 names["count"] = next(counter)

@@ -26,6 +26,10 @@ class Served:
         tokenizer.enable_truncation(most) if most else tokenizer.no_truncation()
         return tokenizer.encode(first, second, add_special_tokens=special)
 
+    def decode(self, ids):
+        tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        return tokenizer.decode(ids, skip_special_tokens=False)
+
     def chat(self, messages):
         def raise_exception(message):
             raise RequestError(400, {"error": {"message": message}})
@@ -61,5 +65,7 @@ def log_softmax(logits):
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
-def activate(logits):
-    return 1 / (1 + np.exp(-logits)) if logits.shape[-1] == 1 else np.exp(log_softmax(logits))
+def activate(logits, is_multi_label=False):
+    if is_multi_label or logits.shape[-1] == 1:
+        return 1 / (1 + np.exp(-logits))
+    return np.exp(log_softmax(logits))

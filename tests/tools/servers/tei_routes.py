@@ -24,21 +24,33 @@ def routes(model):
     def best_first(results):
         return sorted(results, key=lambda it: -it["score"])
 
-    def predict(body):
-        texts = body["inputs"] if isinstance(body["inputs"], list) else [body["inputs"]]
+    def labelled(body, texts):
         named = zip(model.labels, scores(body, *texts), strict=True)
         return best_first({"label": label, "score": score} for label, score in named)
 
-    def rerank(body):
-        if len(body["texts"]) > MAX_CLIENT_BATCH:
+    def within_batch(inputs):
+        if len(inputs) > MAX_CLIENT_BATCH:
             raise RequestError(422, {"error": "batch size > maximum allowed batch size"})
+        return inputs
+
+    def predict(body):
+        inputs = body["inputs"]
+        if isinstance(inputs, str):
+            return labelled(body, [inputs])
+        if isinstance(inputs[0], str):
+            return labelled(body, inputs)
+        return [labelled(body, texts) for texts in within_batch(inputs)]
+
+    def rerank(body):
         return best_first(
             {"index": index, "score": scores(body, body["query"], text)[0]}
-            for index, text in enumerate(body["texts"])
+            for index, text in enumerate(within_batch(body["texts"]))
         )
 
     def embed(body):
-        return [model.embed(encode(body, body["inputs"]).ids, body.get("normalize", True))]
+        texts = [body["inputs"]] if isinstance(body["inputs"], str) else body["inputs"]
+        normalize = body.get("normalize", True)
+        return [model.embed(encode(body, text).ids, normalize) for text in within_batch(texts)]
 
     kind = {0: "embedding", 1: "reranker"}.get(len(model.labels), "classifier")
     info = {

@@ -65,6 +65,43 @@ def remove_window(file: GgufFile) -> None:
     file.set_count(f"{file.architecture}.attention.sliding_window", 8192)
 
 
+@gguf_fault("plain-words", seeded=True)
+def make_plain_words(file: GgufFile, random: np.random.Generator) -> None:
+    """Becomes a wider Llama with random layers, which generates only ASCII words.
+
+    Its heads are wide enough for a quantized KV cache, and its context is 1,024 tokens.
+    """
+    width, head, tokens = 128, 64, file.field("tokenizer.ggml.tokens")
+
+    def store(name: str, rows: int, scale: float = 1) -> None:
+        weights = random.normal(scale=scale / width**0.5, size=(rows, width))
+        file.store(f"{name}.weight", weights.astype(np.float32), F32)
+
+    store("token_embd", len(tokens), width**0.5)
+    store("output", len(tokens), 1.5)
+    is_word = [text.lstrip("Ġ").isascii() and text.lstrip("Ġ").isalpha() for text in tokens]
+    file.store("output.weight", file.values("output.weight") * np.array(is_word)[:, None])
+    norms = ["output_norm"]
+    for block in (f"blk.{layer}" for layer in range(file.field("llama.block_count"))):
+        norms += [f"{block}.attn_norm", f"{block}.ffn_norm"]
+        for name in ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]:
+            store(f"{block}.{name}", width, 1.3)
+    for name in norms:
+        file.store(f"{name}.weight", np.ones(width, np.float32), F32)
+    sizes = {
+        "context_length": 1024,
+        "embedding_length": width,
+        "feed_forward_length": width,
+        "attention.head_count": width // head,
+        "attention.head_count_kv": width // head,
+        "attention.key_length": head,
+        "attention.value_length": head,
+        "rope.dimension_count": head,
+    }
+    for key, size in sizes.items():
+        file.set_count(f"llama.{key}", size)
+
+
 @gguf_fault("mamba", seeded=True)
 def make_recurrent(file: GgufFile, random: np.random.Generator) -> None:
     """Becomes a Mamba with random layers, which has a state and no KV cache."""
