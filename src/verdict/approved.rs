@@ -1,6 +1,6 @@
 //! Turns saved runs into a baseline, and refuses those that are not merely noisy.
 
-use super::baseline::{Approval, ApprovedRun, Baseline, Errors};
+use super::baseline::{Approval, ApprovedRun, Baseline, Errors, mixes_requests};
 use super::judge::JudgedRun;
 use super::policy::Policy;
 use super::ratio::MOST_LOSS;
@@ -74,5 +74,5 @@ fn errors_of(host: &JudgedRun, reference: &Reference) -> ApprovedRun {
     }
     let Run { label, checked_at, runtime, .. } = run.with_results(Vec::new());
     let approval = Approval { label, checked_at, device: runtime.device, backend: runtime.backend };
-    ApprovedRun { approval, alone, in_a_batch }
+    ApprovedRun { approval, alone, in_a_batch, mixes_requests: mixes_requests(run) }
 }

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use crate::run::Caveat;
+use crate::run::{Caveat, Run};
+use crate::settings::{Batch, Key};
 
 pub const STANDARD_RATIO: f64 = 1.3;
 
@@ -32,6 +33,8 @@ pub struct ApprovedRun {
     pub alone: Errors,
     /// A graph that quantizes its activations has other noise in a batch. Empty for any other model.
     pub in_a_batch: Errors,
+    /// Even `alone` is of batches, with that noise.
+    pub mixes_requests: bool,
 }
 
 /// When and on what a run was made.
@@ -66,6 +69,11 @@ impl Errors {
     pub fn of(&self, case: &str, answer: &str) -> f64 {
         self.by_case.get(case).and_then(|answers| answers.get(answer)).copied().unwrap_or(self.mean())
     }
+}
+
+/// Whether a run's own answers may come from batches in which requests share the scale of their activations.
+pub fn mixes_requests(run: &Run) -> bool {
+    run.package.quantizes_activations && run.runtime.setting(Key::Batch) == Some(Batch::Mixed)
 }
 
 impl Baseline {

@@ -5,10 +5,10 @@ use std::collections::HashSet;
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use super::baseline::{Approval, Baseline, Errors};
+use super::baseline::{Approval, ApprovedRun, Baseline, Errors, mixes_requests};
 use super::case::CaseVerdict;
 use super::policy::Policy;
-use crate::run::{CaseResult, Caveat, CaveatKind, PathName};
+use crate::run::{CaseResult, Caveat, CaveatKind, PathName, Run, TargetKind};
 use crate::util::count;
 
 /// The largest mean loss that a baseline may have.
@@ -43,6 +43,9 @@ pub struct BaselineVerdict {
     pub ratios: Vec<DriftRatio>,
     /// How many answers pass only because of the baseline.
     pub covered: usize,
+    /// The run's single path ran each request by itself.
+    #[serde(skip)]
+    is_unbatched: bool,
 }
 
 impl DriftRatio {
@@ -65,12 +68,13 @@ impl std::fmt::Display for DriftRatio {
 }
 
 impl BaselineVerdict {
-    pub fn new(policy: &Policy) -> Option<Self> {
+    pub fn new(policy: &Policy, run: &Run) -> Option<Self> {
         let mut approved = Vec::from_iter(policy.baseline.as_ref()?.runs.iter().map(|run| run.approval.clone()));
         approved.dedup_by(|a, b| {
             (&a.label, &a.device, a.checked_at.get(..10)) == (&b.label, &b.device, b.checked_at.get(..10))
         });
-        Some(Self { max_drift_ratio: policy.max_drift_ratio, approved, ..Self::default() })
+        let is_unbatched = run.runtime.target == TargetKind::Local && !mixes_requests(run);
+        Some(Self { max_drift_ratio: policy.max_drift_ratio, approved, is_unbatched, ..Self::default() })
     }
 
     pub fn of_path(&self, path: PathName) -> Option<&DriftRatio> {
@@ -87,12 +91,17 @@ impl BaselineVerdict {
                 parts.entry(part).or_default().push(index);
             }
         }
+        // Batches are noisier, and would loosen the limit for a run that has none.
+        let mut runs = Vec::from_iter(&baseline.runs);
+        if self.is_unbatched && path != PathName::Batch && runs.iter().any(|run| !run.mixes_requests) {
+            runs.retain(|run| !run.mixes_requests);
+        }
         let mut uncovered = HashSet::new();
         for (part, members) in parts {
             // A duplicate request adds no evidence.
             let distinct: IndexMap<_, _> =
                 members.iter().map(|&index| (&cases[index].0.request_sha256, &*cases[index].1)).collect();
-            let ratio = measure(baseline, path, part, &Vec::from_iter(distinct.into_values()), self.max_drift_ratio);
+            let ratio = measure(&runs, path, part, &Vec::from_iter(distinct.into_values()), self.max_drift_ratio);
             let is_news = !ratio.holds() && !members.iter().all(|index| uncovered.contains(index));
             if is_news {
                 uncovered.extend(members);
@@ -124,12 +133,18 @@ impl BaselineVerdict {
 }
 
 /// Compares with the baseline's noisiest run on these answers.
-fn measure(baseline: &Baseline, path: PathName, part: Option<String>, cases: &[&CaseVerdict], most: f64) -> DriftRatio {
+fn measure(
+    runs: &[&ApprovedRun],
+    path: PathName,
+    part: Option<String>,
+    cases: &[&CaseVerdict],
+    most: f64,
+) -> DriftRatio {
     let answers = || cases.iter().flat_map(|case| case.questions.iter().map(|(id, it)| (&case.id, id, it.error)));
     let questions = answers().count();
     let sum = |errors: &Errors| answers().map(|(case, id, _)| errors.of(case, id)).sum::<f64>();
-    let batched = baseline.runs.iter().map(|run| &run.in_a_batch).filter(|_| path == PathName::Batch);
-    let all = baseline.runs.iter().map(|run| &run.alone).chain(batched);
+    let batched = runs.iter().map(|run| &run.in_a_batch).filter(|_| path == PathName::Batch);
+    let all = runs.iter().map(|run| &run.alone).chain(batched);
     let errors = all.max_by(|a, b| sum(a).total_cmp(&sum(b))).expect("a baseline has a run");
     // A few answers may have been close in the baseline by luck.
     let least = if part.is_some() { errors.mean() * questions as f64 } else { 0.0 };
@@ -148,7 +163,7 @@ fn measure(baseline: &Baseline, path: PathName, part: Option<String>, cases: &[&
     };
     let ratio = if own > 0.0 { (own / approved).powi(2).min(LARGEST_RATIO) } else { 0.0 };
     let outlier = if approved > 0.0 {
-        OUTLIER * baseline.runs.iter().map(|run| run.alone.largest).fold(errors.largest, f64::max) / approved
+        OUTLIER * runs.iter().map(|run| run.alone.largest).fold(errors.largest, f64::max) / approved
     } else {
         0.0
     };

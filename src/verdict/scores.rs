@@ -69,7 +69,7 @@ impl Scores {
             Some(if reason.is_some() { CaseVerdict { ok: false, reason, ..alone } } else { alone })
         };
         let mut judged: Vec<CaseVerdict> = reference.results.par_iter().filter_map(judge).collect();
-        let mut baseline = BaselineVerdict::new(policy);
+        let mut baseline = BaselineVerdict::new(policy, run);
         if let Some(baseline) = &mut baseline {
             let expected = reference.by_id();
             let (long, short) =

@@ -278,3 +278,14 @@ fn a_servers_gate_can_be_approved() {
     folder.run("check").exits(0).says("× the approved drift");
     folder.run("check --url").arg(&faulty.url).exits(1).says("× the approved drift");
 }
+
+#[test]
+fn the_noise_of_batches_does_not_loosen_the_limit_for_requests_that_run_alone() {
+    let folder = changed_folder("dynamic-int8", "embed");
+    folder.run(&format!("init . --gate it --threads 1 {STRICT}")).exits(0);
+    folder.run("approve").exits(0);
+    for flags in ["check", "check --set batch=mixed"] {
+        let ratio = number(&folder.run(flags).report(0)["baseline"]["ratios"][0]["ratio"]);
+        assert!((ratio - 1.0).abs() < 0.01, "{flags}: {ratio}");
+    }
+}
