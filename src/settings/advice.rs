@@ -33,17 +33,20 @@ impl Advice {
     pub fn of(api: Api) -> Self {
         match api {
             Api::LlamaServer => Self {
-                context: "start it with a larger --ctx-size (-c), and with --kv-unified so that its slots do not divide that",
+                context: "start it with a larger --ctx-size (-c), \
+                          and with --kv-unified so that its slots do not divide that",
                 length: "start it with a larger --ctx-size; \
                          for embedding or reranking, raise --batch-size and --ubatch-size too",
                 weights: "point its --model at the reference's weights",
-                template: "start it without --chat-template, --chat-template-file or --reasoning, on the reference's GGUF",
-                sampler: "start it without --repeat-penalty, --presence-penalty, --frequency-penalty, --dry-multiplier, \
-                          --logit-bias or --reverse-prompt",
+                template: "start it without --chat-template, --chat-template-file or --reasoning, \
+                           on the reference's GGUF",
+                sampler: "start it without --repeat-penalty, --presence-penalty, --frequency-penalty, \
+                          --dry-multiplier, --logit-bias or --reverse-prompt",
                 kv_cache: "start it without --cache-type-k and --cache-type-v (-ctk, -ctv)",
                 rope: "start it without --rope-freq-base, --rope-scale or --rope-scaling, on the reference's GGUF",
                 pooling: "start it with the reference's --pooling",
-                normalize: "start it with --embd-normalize 2 to normalize or -1 not to; if clients choose, pass --normalize",
+                normalize: "start it with --embd-normalize 2 to normalize or -1 not to; \
+                            if clients choose, pass --normalize",
                 arithmetic: "start it with --flash-attn off -ctk f32 -ctv f32, and on CUDA with NVIDIA_TF32_OVERRIDE=0",
             },
             Api::Ollama => Self {

@@ -138,6 +138,8 @@ settings! {
     CublasType => cublas_type: CublasType,
     FlashAttention => flash_attention: FlashAttention,
     KvCache => kv_cache: CacheType,
+    /// Whether keys and values are rotated before they are quantized. Older versions of llama.cpp do not.
+    KvRotation => kv_rotation: Switch,
     Ubatch => ubatch: NonZeroU32,
     Context => context: ContextSize,
     RopeBase => rope_base: Override,
@@ -200,6 +202,7 @@ impl Engine {
                 HalfPrecision,
                 FlashAttention,
                 KvCache,
+                KvRotation,
                 Ubatch,
                 Context,
                 RopeBase,

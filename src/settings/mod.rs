@@ -139,6 +139,7 @@ impl Settings {
             cublas_type: if exact { CublasType::F32 } else { CublasType::Auto },
             flash_attention,
             kv_cache,
+            kv_rotation: Switch::On,
             ubatch,
             context: Default::default(),
             rope_base: Default::default(),

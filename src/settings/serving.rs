@@ -12,6 +12,8 @@ use crate::util::shell_line;
 
 const TF32_OVERRIDE: &str = "NVIDIA_TF32_OVERRIDE";
 const CUBLAS_TYPE: &str = "GGML_CUDA_CUBLAS_COMPUTE_TYPE";
+const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
+const NO_ROTATION: &str = "LLAMA_ATTN_ROT_DISABLE";
 /// Each turns off a family of Vulkan kernels that compute in 16 or 8 bits.
 const VULKAN_REDUCED_KERNELS: [&str; 7] = [
     "GGML_VK_DISABLE_F16",
@@ -27,7 +29,7 @@ const VULKAN_REDUCED_KERNELS: [&str; 7] = [
 const NUMERIC_VARIABLES: [&str; 33] = [
     TF32_OVERRIDE,
     CUBLAS_TYPE,
-    "CUDA_VISIBLE_DEVICES",
+    VISIBLE_GPUS,
     "CUDA_DEVICE_ORDER",
     "CUBLAS_WORKSPACE_CONFIG",
     "CUBLAS_EMULATE_SINGLE_PRECISION",
@@ -48,7 +50,7 @@ const NUMERIC_VARIABLES: [&str; 33] = [
     "GGML_VK_DISABLE_FUSION",
     "GGML_VK_DISABLE_MULTI_ADD",
     "GGML_VK_FORCE_MMVQ",
-    "LLAMA_ATTN_ROT_DISABLE",
+    NO_ROTATION,
     "VK_DRIVER_FILES",
     "VK_ICD_FILENAMES",
     "VK_LOADER_DRIVERS_DISABLE",
@@ -95,10 +97,12 @@ fn options_line(whose: &str, options: impl IntoIterator<Item = (impl Display, St
 impl Settings {
     /// The variables that the worker must have (`Some`) or must not have (`None`). CUDA reads them once, at start.
     pub fn environment(&self, engine: Engine, device: &Device) -> Vec<(&'static str, Option<String>)> {
+        let mut variables =
+            Vec::from_iter((self.kv_rotation == Switch::Off).then(|| (NO_ROTATION, Some("1".to_owned()))));
         if *device == Device::Cpu {
-            return vec![("CUDA_VISIBLE_DEVICES", Some(String::new()))];
+            variables.push((VISIBLE_GPUS, Some(String::new())));
+            return variables;
         }
-        let mut variables = Vec::new();
         if device.uses(Key::Tf32) && self.tf32 != Tf32::Auto {
             // The variable overrides ONNX Runtime's own option, whether that is on or off.
             variables.push((TF32_OVERRIDE, (self.tf32 == Tf32::Off).then(|| "0".to_owned())));
@@ -149,9 +153,8 @@ impl Settings {
 
     /// The settings that a server must use for a passing result to apply to it.
     pub fn server_lines(&self, engine: Engine, device: &Device, given_options: &Assignments) -> Vec<String> {
-        let variables = if *device == Device::Cpu { Vec::new() } else { self.environment(engine, device) };
-        let mut lines: Vec<String> =
-            variables.iter().map(|(name, value)| variable_line(name, value.as_deref())).collect();
+        let variables = self.environment(engine, device).into_iter().filter(|(name, _)| *name != VISIBLE_GPUS);
+        let mut lines: Vec<String> = variables.map(|(name, value)| variable_line(name, value.as_deref())).collect();
         match engine {
             Engine::Onnx => {
                 lines.extend(options_line("provider", self.provider_options(device, given_options)));

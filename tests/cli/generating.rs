@@ -37,12 +37,19 @@ fn a_server_started_as_serve_with_says_gives_every_generated_position_on_each_ap
         paths(&served.check(&llama.url).args(&FEW).report(0))[1..],
         [&[("batch", true, 8)], &generated[..]].concat()
     );
-    assert_eq!(paths(&served.check(&llama.url).args(&FEW).args(&OPENAI).report(0))[1..], generated);
-    assert_eq!(paths(&served.check(&ollama.url).args(&FEW).report(0))[1..], generated);
+    // These cannot resume after a near tie.
+    for check in [served.check(&llama.url).args(&OPENAI), served.check(&ollama.url)] {
+        let report = check.args(&FEW).report(0);
+        assert_eq!(paths(&report).len(), 4);
+        for ((name, _, questions), (expected, _, all)) in paths(&report)[1..].iter().zip(generated) {
+            assert!(*name == expected && *questions > all / 4, "{name}: {questions}");
+        }
+    }
 
     let report = served.check(&ollama.url).args(&OPENAI).report(0);
     assert!(
-        paths(&report).contains(&generated[1]) && report["narrowed"].to_string().contains("only chats were compared")
+        paths(&report).iter().any(|it| it.0 == "chat" && it.2 > 16)
+            && report["narrowed"].to_string().contains("only chats were compared")
     );
 }
 
@@ -62,7 +69,10 @@ fn generating_overrides_nothing_and_takes_one_request_for_a_whole_text() {
     served.check(&url).args(&FEW).exits(0);
     let (text, chat) =
         ("prompt max_tokens temperature logprobs model", "messages max_tokens temperature logprobs top_logprobs model");
-    assert_eq!(*sent.lock().unwrap(), [text, text, text, chat, chat]);
+    let sent = sent.lock().unwrap();
+    // Each near tie may add one.
+    assert!(sent.len() < 10 && sent.iter().all(|keys| keys == text || keys == chat), "{sent:?}");
+    assert_eq!(sent.iter().filter(|keys| *keys == chat).count(), 2);
 }
 
 #[test]
@@ -100,7 +110,9 @@ fn a_server_cannot_pass_by_giving_less_than_it_was_asked_for() {
     let server = served.llama_server(&[]);
     let fails = |before: fn(&str, &mut Value), after: fn(&mut Value), words: &str| {
         let url = proxy(&server, before, move |route, _, reply| {
-            route.ends_with("/completions").then(|| after(reply)).unwrap_or(())
+            if route.ends_with("/completions") {
+                after(reply)
+            }
         });
         for api in ["llama-server", "openai"] {
             served.check(&url).args(&FEW).args(&["--api", api]).exits(1).says(words);
@@ -113,7 +125,9 @@ fn a_server_cannot_pass_by_giving_less_than_it_was_asked_for() {
     };
     fails(limit, |_| (), "stopped at a limit");
     let stop_word = |route: &str, body: &mut Value| {
-        route.ends_with("/completions").then(|| body["stop"] = json!(["e"])).unwrap_or(())
+        if route.ends_with("/completions") {
+            body["stop"] = json!(["e"])
+        }
     };
     fails(stop_word, |_| (), "the text ends after position");
     let nan = |reply: &mut Value| steps(reply).iter_mut().skip(2).for_each(|step| step["logprob"] = Value::Null);
@@ -128,7 +142,7 @@ fn a_server_without_log_probabilities_is_held_to_the_greedy_text() {
         (proxy(&server, without_logprobs, |_, _, _| ()), server)
     };
     let (healthy, _server) = plain(&[]);
-    served.check(&healthy).args(&OPENAI).exits(0).says("80 generated tokens matched").says("only its greedy text");
+    served.check(&healthy).args(&OPENAI).exits(0).says("generated tokens matched").says("only its greedy text");
     let (faulty, _server) = plain(&["--rope-freq-base", "1000"]);
     served.check(&faulty).args(&OPENAI).exits(1).says("the token generated after position");
     served.check(&faulty).args(&OPENAI).args(&["--allow-sampler"]).exits(1);
@@ -187,16 +201,20 @@ fn a_list_that_is_answered_wrongly_fails() {
 #[test]
 fn an_embedding_server_started_as_serve_with_says_passes_the_built_in_requests() {
     let decoder = changed_gguf("last-pooling");
-    for (gguf, flags) in [
-        (model("embed.gguf"), &[][..]),
-        (model("embed.gguf"), &["--normalize", "false"]),
-        (decoder.join("model.gguf"), &[]),
+    // The server's version of WordPiece differs from ours on two texts with accents, which rightly fail.
+    let no_accents = ["--tag", "lang:en", "--tag", "edge"];
+    for (gguf, flags, tags) in [
+        (model("embed.gguf"), &[][..], &no_accents[..]),
+        (model("embed.gguf"), &["--normalize", "false"], &no_accents),
+        (decoder.join("model.gguf"), &[], &[]),
     ] {
         let served = Served::record_with(&gguf, flags);
         let server = served.llama_server(&[]);
-        served.check(&server.url).exits(0);
-        served.check(&server.url).args(&OPENAI).exits(0);
+        served.check(&server.url).args(tags).exits(0);
+        served.check(&server.url).args(tags).args(&OPENAI).exits(0);
     }
+    let served = Served::record(&model("embed.gguf"));
+    served.check(&ollama(&[("it", &served.gguf)]).url).args(&no_accents).exits(0);
     let reranker = Served::record_with(&model("rerank.gguf"), &["--task", "rerank"]);
     reranker.check(&reranker.llama_server(&[]).url).exits(0);
 }

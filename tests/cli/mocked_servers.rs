@@ -136,9 +136,9 @@ fn invariance_fails_a_server_whose_prompt_cache_changes_its_answers() {
 #[test]
 fn a_ranking_is_judged_by_the_scores_that_a_default_client_gets() {
     let fault = "if route == '/rerank' and 'use_activation' not in body: reply['results'][0]['relevance_score'] /= 2";
-    served("vllm", "rerank", fault).check(&reference("rerank")).exits(1).says("over tolerance");
+    against(&served("vllm", "rerank", fault), "rerank").exits(1).says("over tolerance");
     let without_sigmoid = "if route == '/rerank': reply = routes[route](body | {'use_activation': False})";
-    served("vllm", "rerank", without_sigmoid).check(&reference("rerank")).args(&TIGHT).exits(0);
+    against(&served("vllm", "rerank", without_sigmoid), "rerank").args(&TIGHT).exits(0);
 }
 
 #[test]

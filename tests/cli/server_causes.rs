@@ -102,7 +102,7 @@ fn other_pooling_and_normalizing_are_named() {
     );
     let unnormalized = served.llama_server(&["--embd-normalize", "-1"]);
     blames(served.explain(&unnormalized.url), &["pooling"], &["norms differ", "--embd-normalize"]);
-    served.check(&unnormalized.url).args(&["--normalize", "true"]).exits(0);
+    served.check(&unnormalized.url).args(&short).args(&["--normalize", "true"]).exits(0);
 
     let cls = changed_gguf_of("cls-pooling", "embed");
     let server = ollama(&[("mean", &served.gguf), ("cls", &cls.join("model.gguf"))]);

@@ -14,6 +14,7 @@ import numpy as np
 from devtools.bench import workloads
 from devtools.bench.costs import Cost, in_turn, measure
 from devtools.paths import ROOT, Word
+from devtools.servers import Servers
 
 THREADS = ("--threads", "2")
 # A failed verdict has still done all the work.
@@ -118,6 +119,58 @@ class Bench:
         checks = (self.check(smollm2, "--reference", it) for it in (long, short))
         self.added_by(f"{smollm2.name}, the long prompt", *checks)
 
+    def on_server(self, servers: Servers, earlier: str) -> None:
+        """About 500 positions on llama-server: generated, and by an earlier release one by one."""
+        model, ours, theirs = (
+            workloads.smollm2(self.models, "f16"),
+            self.report,
+            self.out / "theirs.json",
+        )
+        stories = [f"Tell a long story about {it}." for it in workloads.texts(8, 4, spread=0)]
+        chats = [
+            {"messages": [{"role": "user", "content": it}], "max_tokens": 64} for it in stories
+        ]
+        requests = workloads.saved(chats, self.out / "texts.json")
+        _, generated = self.record(model, "generated", "--requests", requests)
+        texts = workloads.saved(workloads.texts(8, 80, spread=0), self.out / "texts.json")
+        prompts = self.out / "prompts.json"
+        measure(
+            earlier,
+            "record",
+            model,
+            "--requests",
+            texts,
+            "--max-length",
+            "64",
+            "--force",
+            "--output",
+            prompts,
+        )
+        with servers.llama_server(model, ["--ctx-size", "8192", "--kv-unified"]) as url:
+            check: list[Word] = ["check", *url, "--reference"]
+            own = measure(
+                self.driftgate,
+                *check,
+                generated,
+                "--positions",
+                "2",
+                "--report",
+                ours,
+                codes=ANY_VERDICT,
+            )
+            rival = measure(earlier, *check, prompts, "--report", theirs, codes=ANY_VERDICT)
+        paths = json.loads(ours.read_text())["paths"]
+        counts = [sum(it["questions"] for it in paths), json.loads(theirs.read_text())["questions"]]
+        speed = (counts[0] / own.seconds) / (counts[1] / rival.seconds)
+        row(
+            "on llama-server",
+            own,
+            rival,
+            f"{speed:.2f}x",
+            "",
+            f"{counts[0]} and {counts[1]} answers",
+        )
+
     def at_scale(self, model: Path, requests: Sequence[object]) -> Path:
         file, name = workloads.saved(requests, self.out / "traffic.json"), f"{len(requests):,}"
         record, reference = self.record(model, "at-scale", "--requests", file)
@@ -161,6 +214,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--embed", action="store_true", help="MiniLM, against sentence-transformers")
     add("--classify", action="store_true", help="DistilBERT, against ONNX Runtime from Python")
     add("--paths", action="store_true", help="the cost of each execution path")
+    add(
+        "--server",
+        metavar="EXECUTABLE",
+        help="SmolLM2 on llama-server, against this earlier driftgate",
+    )
+    add("--servers", type=Path, required=True, help="where they are installed")
     add("--scale", type=Path, metavar="PACKAGE", help="long runs of a decision package")
     add("--scale-embed", action="store_true", help="long runs of MiniLM")
     add("--requests", type=int, nargs="+", default=[10_000, 100_000], help="how long they are")
@@ -185,6 +244,8 @@ def main() -> None:
         bench.against_python("embed", workloads.minilm(bench.models))
     if arguments.classify:
         bench.against_python("classify", workloads.distilbert(bench.models))
+    if arguments.server:
+        bench.on_server(Servers(arguments.servers), arguments.server)
 
     if arguments.paths:
         row("execution paths", "with them", "without", "added")

@@ -11,8 +11,9 @@ import gguf
 import numpy as np
 from huggingface_hub import snapshot_download
 
-from devtools.converting import optimum, to_gguf
+from devtools.converting import optimum, quietly, to_gguf
 from devtools.paths import ROOT
+from devtools.servers import Servers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTORCH_FILES = ["*.json", "*.txt", "model.safetensors"]
@@ -97,6 +98,13 @@ def smollm2(models: Path, kind: str) -> Path:
     file = models / f"smollm2-{kind}.gguf"
     if not file.exists():
         to_gguf(download(SMOLLM2, models / "smollm2"), file, kind)
+    return file
+
+
+def quantized_smollm2(models: Path, kind: str, servers: Servers) -> Path:
+    file = models / f"smollm2-{kind}.gguf"
+    if not file.exists():
+        quietly(servers.program("llama-quantize"), smollm2(models, "f16"), file, kind)
     return file
 
 

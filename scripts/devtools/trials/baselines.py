@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tomllib
@@ -24,6 +23,7 @@ from devtools.faults.gguf_file import GgufFile
 from devtools.faults.model import Model
 from devtools.faults.onnx_file import OnnxFile
 from devtools.paths import ROOT, Word
+from devtools.servers import Servers
 from devtools.trials.harness import Harness, Result, with_fault
 
 # Each fault, with its sizes from the largest down. The first must be caught.
@@ -161,30 +161,19 @@ class Gate:
 @dataclass
 class Benchmark:
     harness: Harness
-    llama: Path
+    servers: Servers
 
     def __post_init__(self) -> None:
         self.models = self.harness.out / "models"
         self.models.mkdir(parents=True, exist_ok=True)
 
     def gguf(self, kind: str) -> Path:
-        file = self.models / f"smollm2-{kind}.gguf"
-        if not file.exists():
-            original = workloads.smollm2(self.models, "f16")
-            quietly(self.llama / "llama-quantize", original, file, kind)
-        return file
+        return workloads.quantized_smollm2(self.models, kind, self.servers)
 
     @contextmanager
     def server(self, model: Path, flags: Sequence[str]) -> Iterator[list[Word]]:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = str(free.getsockname()[1])
-        words = ["--model", str(model), "--host", "127.0.0.1", "--port", port, *flags]
-        log = subprocess.DEVNULL
-        with subprocess.Popen([self.llama / "llama-server", *words], stderr=log) as process:
-            try:
-                yield ["--url", f"http://127.0.0.1:{port}", "--wait", "60", "--positions", "12"]
-            finally:
-                process.kill()
+        with self.servers.llama_server(model, flags) as url:
+            yield [*url, "--positions", "4"]
 
     def smollm2(self, kind: str, other: str) -> None:
         gate = Gate(self.harness, f"smollm2-{kind}", self.gguf(kind))
@@ -225,7 +214,8 @@ class Benchmark:
         gate = Gate(self.harness, name, self.converted(original, kind))
         requests = [{"text": text} for text in workloads.texts(texts, 12)]
         file = workloads.saved(requests, self.models / "texts.json")
-        gate.approve(gate.model, *(["--requests", file] if texts else []))
+        own: list[Word] = ["--requests", file] if texts else []
+        gate.approve(gate.model, *own)
         for flags in ONNX_SETTINGS:
             gate.healthy(flags)
         self.other_runtimes(gate)
@@ -288,10 +278,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/baseline-check", description=__doc__)
     parser.add_argument("subjects", nargs="*", help="such as q4_k_m [default: all]")
     parser.add_argument("--out", type=Path, required=True, help="runs that are here are reused")
-    parser.add_argument("--llama", type=Path, required=True, help="the folder of llama-server")
+    parser.add_argument("--servers", type=Path, required=True, help="where they are installed")
     arguments = parser.parse_args()
     harness = Harness(Path(os.environ["DRIFTGATE"]), arguments.out.absolute())
-    subjects = Benchmark(harness, arguments.llama).subjects()
+    subjects = Benchmark(harness, Servers(arguments.servers)).subjects()
     for name in arguments.subjects or subjects:
         subjects[name]()
     harness.finish()

@@ -65,6 +65,7 @@ fn meaning(key: Key, change: &Change, gate: &Gate, first: &Run) -> String {
             Some(cache @ (CacheType::Q8_0 | CacheType::Q4_0)) => format!("the KV cache is quantized to {cache}"),
             _ => "the KV cache is stored in 16 bits".into(),
         },
+        Key::KvRotation => "the KV cache is not rotated before it is quantized".into(),
         Key::RopeBase | Key::RopeScale | Key::RopeScaling => "RoPE is set differently from the reference".into(),
         Key::Ubatch if first.runtime.device().is_some_and(|device| device.is_vulkan()) => {
             "Vulkan rounds attention's operands to 16 bits in micro-batches of more than one token".into()

@@ -8,7 +8,7 @@ use crate::gate::{Cause, CauseKind, Experiment, Explanation, Gate};
 use crate::model::{Model, OpenOptions, StoredModel};
 use crate::run::{CaseResult, Run};
 use crate::runner::{Depth, LocalOptions};
-use crate::settings::{Advice, CacheType, Engine, Key, RopeScaling};
+use crate::settings::{Advice, CacheType, Engine, Key, RopeScaling, Switch};
 use crate::task::{Pooling, value_of};
 use crate::util::{count, notice, scientific};
 use crate::verdict::{CaseVerdict, JudgedRun, Reference, mean_error};
@@ -26,7 +26,8 @@ const ROPE_SEARCH_STEPS: usize = 4;
 #[derive(Clone)]
 enum Suspect {
     Nothing,
-    Cache(CacheType),
+    /// With or without the rotation that newer versions apply.
+    Cache(CacheType, Switch),
     RopeBase(f64),
     RopeScale(RopeScaling, f64),
     Pooling(Pooling),
@@ -36,7 +37,10 @@ enum Suspect {
 impl Suspect {
     fn change(&self) -> Change {
         match *self {
-            Self::Cache(kind) => Change::set(Key::KvCache, kind),
+            Self::Cache(kind, Switch::On) => Change::set(Key::KvCache, kind),
+            Self::Cache(kind, off) => {
+                Change::set(Key::KvCache, kind).and(&Change::set(Key::KvRotation, off).assignments)
+            }
             Self::RopeBase(base) => Change::set(Key::RopeBase, base),
             Self::RopeScale(kind, scale) => {
                 Change::set(Key::RopeScale, scale).and(&Change::set(Key::RopeScaling, kind).assignments)
@@ -54,7 +58,7 @@ impl Suspect {
     }
 }
 
-struct Lab<'a> {
+struct Reproducer<'a> {
     gate: &'a Gate<'a>,
     model: &'a Model,
     options: &'a OpenOptions,
@@ -67,15 +71,15 @@ struct Lab<'a> {
 /// `None` if no model was named, or it cannot be run here.
 pub fn reproduce(gate: &Gate, first: &JudgedRun, options: &OpenOptions, advice: &Advice) -> Option<Explanation> {
     let (began, sample) = (Instant::now(), gate.reference.with_results(worst_cases(gate, first)));
-    let mut lab = Lab { gate, model: gate.model?, options, sample, served: first.run(), trials: Vec::new() };
-    let of_server = mean_error(first.run(), &lab.sample.run)?;
-    let plain = lab.try_out(Suspect::Nothing)?;
-    let cause = lab.as_it_is(of_server, plain, advice).or_else(|| lab.search(plain, advice));
+    let mut reproducer =
+        Reproducer { gate, model: gate.model?, options, sample, served: first.run(), trials: Vec::new() };
+    let of_server = mean_error(first.run(), &reproducer.sample.run)?;
+    let plain = reproducer.try_out(Suspect::Nothing)?;
+    let cause = reproducer.as_it_is(of_server, plain, advice).or_else(|| reproducer.search(plain, advice));
 
     Some(Explanation {
         causes: Vec::from_iter(cause),
-
-        experiments: lab.trials.iter().map(experiment).collect(),
+        experiments: reproducer.trials.iter().map(experiment).collect(),
         experiment_seconds: began.elapsed().as_secs_f64(),
         ..Explanation::default()
     })
@@ -112,7 +116,7 @@ fn experiment((suspect, host, error): &(Suspect, JudgedRun, f64)) -> Experiment 
     }
 }
 
-impl Lab<'_> {
+impl Reproducer<'_> {
     /// The trial's mean error against the server.
     fn try_out(&mut self, suspect: Suspect) -> Option<f64> {
         if let Some((.., error)) = self.trials.iter().find(|(done, ..)| done.args() == suspect.args()) {
@@ -178,7 +182,9 @@ impl Lab<'_> {
             suspects.extend(others.map(Suspect::Pooling));
         }
         if self.model.weights.engine() == Engine::Llama && task.is_causal() {
-            suspects.extend([CacheType::Q4_0, CacheType::Q8_0].map(Suspect::Cache));
+            for kind in [CacheType::Q4_0, CacheType::Q8_0] {
+                suspects.extend([Switch::On, Switch::Off].map(|rotation| Suspect::Cache(kind, rotation)));
+            }
         }
         if let Some((_, own)) = self.header(".rope.freq_base") {
             let bases = [0.5, 0.1, 2.0, 10.0].map(|factor| own * factor).into_iter().chain(USUAL_ROPE_BASES);
@@ -201,7 +207,7 @@ impl Lab<'_> {
 
     fn search(&mut self, plain: f64, advice: &Advice) -> Option<Cause> {
         // Only the same setting comes this close.
-        let is_exact = |lab: &Self| lab.best().1 < REPRODUCED.powi(4) * plain;
+        let is_exact = |reproducer: &Self| reproducer.best().1 < REPRODUCED.powi(4) * plain;
         for suspect in self.suspects() {
             self.try_out(suspect);
             if is_exact(self) {
@@ -212,7 +218,7 @@ impl Lab<'_> {
         let (suspect, error) = self.best();
         let (kind, what, next) = match suspect {
             Suspect::Nothing => return None,
-            Suspect::Cache(kind) => (CauseKind::Cache, format!("a {kind} KV cache"), advice.kv_cache),
+            Suspect::Cache(kind, _) => (CauseKind::Cache, format!("a {kind} KV cache"), advice.kv_cache),
             Suspect::RopeBase(base) => {
                 let ((key, own), about) = (self.header(".rope.freq_base")?, if is_exact(self) { "" } else { "about " });
                 (CauseKind::Rope, format!("a RoPE base ({key}) of {about}{base} in place of {own}"), advice.rope)

@@ -36,7 +36,7 @@ fn of_problem(problem: &Failure) -> Option<Cause> {
     let kind = match problem.kind {
         ProblemKind::ServerWeights => CauseKind::Weights,
         ProblemKind::ServerTemplate => CauseKind::Template,
-        ProblemKind::ServerBos => CauseKind::Tokens,
+        ProblemKind::ServerSpecialToken => CauseKind::Tokens,
         ProblemKind::ServerContext => CauseKind::Context,
         ProblemKind::ServerSampler => CauseKind::Sampler,
         _ => return None,

@@ -1,0 +1,140 @@
+"""Check real servers, healthy and set up wrongly, and each of llama.cpp's chat templates."""
+
+import argparse
+import os
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gguf import Keys
+
+from devtools.bench import workloads
+from devtools.faults import sized
+from devtools.faults.gguf_file import GgufFile
+from devtools.faults.model import Model
+from devtools.paths import ROOT, Word
+from devtools.servers import Servers
+from devtools.trials.baselines import Gate, plant, plant_named, ratios
+from devtools.trials.harness import Harness
+
+APIS = [[], ["--api", "openai"]]
+SHORT = ["--skip-path", "long-context"]
+HEALTHY = [[], ["-fa", "off"], ["-ub", "16"], ["--parallel", "1", "-ctk", "f32", "-ctv", "f32"]]
+# Each wrong setting, and the kind of cause that `explain` must name.
+FAULTY = [
+    (["--chat-template", "chatml"], "template"),
+    (["--ctx-size", "256"], "context"),
+    (["--repeat-penalty", "1.3"], "sampler"),
+    (["-ctk", "q4_0", "-ctv", "q4_0"], "cache"),
+    (["--rope-freq-base", "10000"], "rope"),
+]
+QUANTIZED_CACHE = {"OLLAMA_FLASH_ATTENTION": "1", "OLLAMA_KV_CACHE_TYPE": "q4_0"}
+
+
+@dataclass
+class Trial:
+    harness: Harness
+    servers: Servers
+
+    def __post_init__(self) -> None:
+        self.models = self.harness.out / "models"
+        self.models.mkdir(parents=True, exist_ok=True)
+
+    def ask(self, gate: Gate, name: str, url: Sequence[Word], cause: str | None) -> None:
+        """With no `cause`, the server is healthy. Only its own API is explained, which is slow."""
+        for api in APIS:
+            is_explained = cause is not None and not api
+            words: list[Word] = ["explain" if is_explained else "check", gate.model, *url, *api]
+            words += ["--reference", gate.reference, *gate.baseline, "--positions", "4"]
+            words += SHORT if cause not in (None, "context") else []
+            run = self.harness.run(f"{gate.name}/{name} {' '.join(api)}".strip(), *words)
+            figures = ratios(run) if run.report.get("baseline", {}).get("ratios") else ""
+            causes = [f"{it['kind']} ({it['certainty']})" for it in run.report.get("causes", [])]
+            claim = f"{name} {' '.join(api)}: exit {run.code}, {figures} {', '.join(causes)}"
+            is_named = not is_explained or run.causes == [cause]
+            self.harness.expect(run.code == (1 if cause else 0) and is_named, claim, run)
+
+    def smollm2(self) -> None:
+        model = workloads.quantized_smollm2(self.models, "q4_k_m", self.servers)
+        gate = Gate(self.harness, "smollm2-served", model)
+        gate.approve(model)
+        serve_with = ["--ctx-size", "8192", "--kv-unified"]
+        for flags, cause in [*((it, None) for it in HEALTHY), *FAULTY]:
+            with self.servers.llama_server(model, [*serve_with, *flags]) as url:
+                self.ask(gate, f"llama-server {' '.join(flags)}".strip(), url, cause)
+
+        # A check of any Ollama prints the Modelfile that it should have.
+        with self.servers.ollama(f"FROM {model}", {}) as url:
+            words: list[Word] = ["--reference", gate.reference, "--case", "one-word", *url]
+            lines = self.harness.run("modelfile", "check", *words).report["runtime"][
+                "server_settings"
+            ]
+        other = Path(shutil.copy(model, self.models / "other-base.gguf"))
+        plant(sized.scale_field("rope.freq_base"), 0.1, other)
+
+        def modelfile(without: str = "\0", file: Path = model) -> str:
+            return "\n".join(it for it in lines if without not in it).replace(
+                "MODEL.gguf", str(file)
+            )
+
+        setups = [
+            ("as it should be", modelfile(), {}, None),
+            ("no TEMPLATE", modelfile("TEMPLATE"), {}, "template"),
+            ("no num_ctx", modelfile("num_ctx"), {}, "context"),
+            ("no repeat_penalty", modelfile("repeat_penalty"), {}, "sampler"),
+            ("a q4_0 cache", modelfile(), QUANTIZED_CACHE, "cache"),
+            ("another RoPE base", modelfile(file=other), {}, "rope"),
+        ]
+        for name, text, variables, cause in setups:
+            with self.servers.ollama(text, variables) as url:
+                self.ask(gate, f"Ollama, {name}", url, cause)
+
+    def template(self, source: Path, tiny: Path) -> str:
+        model = Path(shutil.copy(tiny, self.models / "templated.gguf"))
+        file = GgufFile.read(Model.open(model))
+        file.set_field(Keys.Tokenizer.CHAT_TEMPLATE, source.read_text())
+        file.write(Model.open(model))
+        chats: list[Word] = ["--requests", ROOT / "fixtures/requests/chats.jsonl"]
+        recorded = self.harness.run("templates/reference", "record", model, *chats)
+        words: list[Word] = ["--reference", self.harness.out / "templates/reference.json"]
+        with self.servers.llama_server(model, []) as url:
+            if recorded.code:
+                print(f"       {source.name}: {' '.join(recorded.text.split())[:200]}")
+                return "takes no plain chat"
+            run = self.harness.run(
+                f"templates/{source.stem}", "check", *words, *url, "--positions", "2"
+            )
+        notable = ["dated_template", "skipped_path"]
+        caveats = [it["message"] for it in run.report["caveats"] if it["kind"] in notable]
+        caveats = [it for it in caveats if "long-context" not in it and "decode" not in it]
+        positions = sum(it["questions"] for it in run.report["paths"] if it["name"] == "chat")
+        claim = f"{source.name}: {positions} positions. {'; '.join(caveats)}"
+        self.harness.expect(run.code == 0, claim, run)
+        return "fails" if run.code else "passes with a caveat" if caveats else "passes"
+
+    def templates(self) -> None:
+        tiny = Path(shutil.copy(ROOT / "fixtures/models/next-token.gguf", self.models))
+        for kind in ["plain-words", "long-context"]:
+            plant_named(kind, tiny)
+        sources = sorted(Path(os.environ["LLAMA_CPP"], "models/templates").glob("*.jinja"))
+        print(dict(Counter(self.template(source, tiny) for source in sources)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/server-check", description=__doc__)
+    parser.add_argument("subjects", nargs="*", help="smollm2 or templates [default: both]")
+    parser.add_argument("--out", type=Path, required=True, help="for models and runs")
+    parser.add_argument("--servers", type=Path, required=True, help="where they are installed")
+    arguments = parser.parse_args()
+    harness = Harness(Path(os.environ["DRIFTGATE"]), arguments.out.absolute())
+    trial = Trial(harness, Servers(arguments.servers))
+    subjects = {"smollm2": trial.smollm2, "templates": trial.templates}
+    for name in arguments.subjects or subjects:
+        subjects[name]()
+    harness.finish()
+
+
+if __name__ == "__main__":
+    main()
