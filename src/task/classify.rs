@@ -6,9 +6,10 @@ use serde_json::Value;
 use super::answer::{Activation, Answer, Answers, Reply, Values};
 use super::definition::{Definition, TEXTS, TextModel, USUAL, not_numbers, read_labels, read_tokens};
 use super::numbers::finite;
-use super::plan::{Plan, Planned};
+use super::plan::Plan;
 use super::rounding::{decimals, reply_sums_to_one};
 use super::sequence::{Read, token_hash};
+use super::unplanned::Planned;
 use super::vocabulary::{Text, Vocabulary};
 use crate::task::{Kind, Request};
 

@@ -21,6 +21,7 @@ pub mod rounding;
 mod sequence;
 mod tag;
 mod tokens;
+mod unplanned;
 mod vocabulary;
 mod words;
 
@@ -37,7 +38,7 @@ pub use metrics::{Figures, Metrics};
 pub use next_token::{CHATS, Scoring, top_lists};
 pub use numbers::{Pooling, TOP_K, UNKNOWN_TOKENS, length, normalised, ranking, sigmoid, top_k};
 pub use pairing::{Move, Neighbours, Pairing};
-pub use plan::{Plan, Planned, Planner, Unplanned};
+pub use plan::{Plan, Planner};
 pub use preprocessing::{Preprocessing, Source, Sourced, value_of};
 pub use rerank::Search;
 pub use rounding::{decimals, half_unit, is_part_of_one, reply_sums_to_one, rounded, sum_is_one};
@@ -46,6 +47,7 @@ pub use sequence::{Read, Sequence};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 pub use tokens::{TextTokenizer, Tokens};
+pub use unplanned::{Planned, Unplanned};
 pub use vocabulary::{
     Encoded, NO_TOKENS, Text, Vocabulary, kept_lengths, looks_special, piece_bytes, piece_text, truncate,
 };

@@ -1,7 +1,6 @@
-//! The plan for a request: the sequences to run, or the reason why there are none.
+//! The plan for a request: the sequences to run, and how to read their outputs.
 
-use super::{Answers, ChatTemplate, Labelling, Refusal, Reply, Request, Sequence, Vocabulary};
-use crate::util::Failure;
+use super::{Answers, ChatTemplate, Labelling, Planned, Reply, Request, Sequence, Vocabulary};
 
 /// Plans requests for one model and its task.
 pub trait Planner: Send + Sync {
@@ -41,23 +40,3 @@ impl<'a> Plan<'a> {
         (self.readout)(&self.sequences, numbers).map_or_else(Reply::Fault, Reply::Answers)
     }
 }
-
-/// Why a request has no plan. Only `Refused` can match an expected refusal.
-pub enum Unplanned {
-    Refused(Refusal),
-    Failed(Failure),
-}
-
-impl From<Refusal> for Unplanned {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
-    }
-}
-
-impl From<Failure> for Unplanned {
-    fn from(failure: Failure) -> Self {
-        Self::Failed(failure)
-    }
-}
-
-pub type Planned<T> = Result<T, Unplanned>;
