@@ -31,7 +31,11 @@ impl Run {
         let sized =
             |flags: &[&str]| String::from_iter(flags.iter().filter_map(|it| Some(format!(" {it} {}", length?))));
         let pooling = |name: fn(Pooling) -> String| value_of(&self.preprocessing.pooling).map(name).unwrap_or_default();
-        let whole_texts = sized(&["--ctx-size", "--batch-size", "--ubatch-size"]);
+        // A decoder's slots share one KV cache, which a list of long texts would overflow.
+        let is_decoder = self.attributes.keys().any(|key| key.ends_with(".block_count"))
+            && !self.attributes.iter().any(|(key, value)| key.ends_with(".attention.causal") && value == "0");
+        let slots = if is_decoder { " --parallel 1" } else { "" };
+        let whole_texts = sized(&["--ctx-size", "--batch-size", "--ubatch-size"]) + slots;
         let line = match (api, output) {
             (Api::LlamaServer, Output::VocabularyLogits) => {
                 format!("llama-server --model MODEL.gguf{} --kv-unified", sized(&["--ctx-size"]))

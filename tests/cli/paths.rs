@@ -186,12 +186,8 @@ fn a_server_that_is_started_as_serve_with_says_takes_a_text_past_its_usual_batch
     let (gguf, requests) =
         (long_rope.join("model.gguf"), work.write("texts.txt", "One word after another. ".repeat(250)));
     let as_embedder = ["--task", "embed", "--pooling", "mean", "--max-length", "4000"];
-    let recorded = work.save("reference.json", 0, gate!("record", gguf, "--requests", requests).args(&as_embedder));
-    let run = read_json(&recorded);
-    let flags = run["runtime"]["server_settings"][0].as_str().unwrap().split(' ');
-    llama_server(&gguf, &Vec::from_iter(flags.chain(["--embeddings", "--pooling", "mean", "-c", "4096"])))
-        .check(&recorded)
-        .exits(0);
+    let served = Served::record_with(&gguf, &[&as_embedder[..], &["--requests", requests.to_str().unwrap()]].concat());
+    served.check(&served.llama_server(&[]).url).exits(0).says("batch: passed");
 }
 
 #[test]
