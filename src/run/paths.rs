@@ -96,6 +96,8 @@ pub enum DepartureKind {
 pub enum Mismatch {
     Template,
     Bos,
+    /// It goes on after the token at which the model ends its text.
+    EndToken,
     Context,
     /// Added in a later release.
     #[serde(other)]

@@ -69,7 +69,7 @@ pub enum ProblemKind {
     ServerWeights,
     ServerContext,
     ServerTemplate,
-    ServerBos,
+    ServerSpecialToken,
     ServerSampler,
     NoRoute,
     SelfTest,

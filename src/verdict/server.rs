@@ -28,16 +28,23 @@ pub fn server_problems(run: &Run, reference: &Run, policy: &Policy) -> Vec<Failu
             format!("{}; or, if no client sends chats, pass --skip-path chat", advice.template),
         ),
         problem(
-            ProblemKind::ServerBos,
+            ProblemKind::ServerSpecialToken,
             seen(Mismatch::Bos),
             "record the reference again from the GGUF that it serves, or convert that with the same add_bos_token"
+                .into(),
+        ),
+        problem(
+            ProblemKind::ServerSpecialToken,
+            seen(Mismatch::EndToken),
+            "its replies would not end: serve the reference's file, with the same eos_token_id and no override of it"
                 .into(),
         ),
         problem(
             ProblemKind::ServerContext,
             seen(Mismatch::Context).or(smaller_context(claims, run, reference)),
             format!(
-                "{}; or, if its clients need no more, record with a smaller --set context=N or pass --skip-path long-context",
+                "{}; or, if its clients need no more, record with a smaller --set context=N \
+                 or pass --skip-path long-context",
                 advice.context
             ),
         ),

@@ -154,6 +154,47 @@ fn a_server_without_log_probabilities_is_held_to_the_greedy_text() {
 }
 
 #[test]
+fn a_server_that_goes_on_after_the_end_token_fails() {
+    let served = Served::plain_words(&["early-end"], &SHORT);
+    let ollama = ollama_with(&[], &[("it", served.modelfile(&served.gguf))]);
+    served.check(&ollama.url).args(&FEW).exits(0);
+    for (flags, code) in [(&[][..], 0), (&["--override-kv", "tokenizer.ggml.eos_token_id=int:0"], 1)] {
+        let server = served.llama_server(flags);
+        for api in ["llama-server", "openai"] {
+            let printed = served.check(&server.url).args(&FEW).args(&["--api", api]).exits(code).stdout;
+            assert_eq!(printed.contains("goes on after the end token"), code == 1, "{printed}");
+        }
+        served.check(&proxy(&server, without_logprobs, |_, _, _| ())).args(&OPENAI).exits(code);
+    }
+}
+
+#[test]
+fn a_server_that_decodes_speculatively_is_held_to_the_tokens_that_it_drafted() {
+    let served = Served::plain_words(&[], &SHORT);
+    let server = served.llama_server(&[
+        "--spec-type",
+        "draft-simple",
+        "--model-draft",
+        served.gguf.to_str().unwrap(),
+        "--draft-p-min",
+        "0",
+    ]);
+    let accepting_a_wrong_draft = proxy(
+        &server,
+        |_, _| (),
+        |_, _, reply| {
+            let drafted = steps(reply).iter_mut().filter(|step| step["top_logprobs"] == json!([]));
+            drafted.for_each(|step| step["id"] = json!(0));
+        },
+    );
+    for api in ["llama-server", "openai"] {
+        served.check(&server.url).args(&FEW).args(&["--api", api]).exits(0).says("speculative decoding");
+        let report = served.check(&accepting_a_wrong_draft).args(&FEW).args(&["--api", api]).report(1);
+        assert_eq!(failing(&report), ["decode", "chat"]);
+    }
+}
+
+#[test]
 fn a_reference_with_no_continuation_and_no_chat_still_shows_a_sampler_and_a_template() {
     let folder = Folder::new();
     let texts = folder.write("texts.txt", "The ferry is late\nWhere is my parcel?\n");
@@ -162,6 +203,15 @@ fn a_reference_with_no_continuation_and_no_chat_still_shows_a_sampler_and_a_temp
     let server = served.llama_server(&["--repeat-penalty", "3", "--chat-template", "chatml"]);
     served.check(&server.url).exits(1).says("not the top of the server's own list").says("<|im_start|>user");
     served.check(&server.url).args(&["--allow-sampler", "--skip-path", "chat"]).exits(0);
+}
+
+#[test]
+fn a_server_that_takes_only_chats_does_not_pass_a_reference_of_texts() {
+    let folder = Folder::new();
+    let texts = folder.write("texts.txt", "The ferry is late\nWhere is my parcel?\n");
+    let served = Served::plain_words(&[], &["--requests", texts.to_str().unwrap()]);
+    let server = ollama_with(&[], &[("it", served.modelfile(&served.gguf))]);
+    served.check(&server.url).args(&OPENAI).exits(5).says("only chats");
 }
 
 #[test]
@@ -214,7 +264,11 @@ fn an_embedding_server_started_as_serve_with_says_passes_the_built_in_requests()
         served.check(&server.url).args(tags).args(&OPENAI).exits(0);
     }
     let served = Served::record(&model("embed.gguf"));
-    served.check(&ollama(&[("it", &served.gguf)]).url).args(&no_accents).exits(0);
+    let server = ollama(&[("it", &served.gguf)]);
+    served.check(&server.url).args(&["--tag", "short"]).exits(0);
+    // Ollama has its own WordPiece, which really differs on emoji and on special tokens in a text.
+    let report = served.explain(&server.url).args(&no_accents).report(1);
+    assert_eq!(report["causes"][0]["kind"], "tokens", "{}", report["causes"]);
     let reranker = Served::record_with(&model("rerank.gguf"), &["--task", "rerank"]);
     reranker.check(&reranker.llama_server(&[]).url).exits(0);
 }

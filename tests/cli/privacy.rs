@@ -7,6 +7,7 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use crate::mock_server::{respond, serve};
+use crate::model_servers::Served;
 use crate::support::*;
 
 /// The digits leak too if they are given as a number.
@@ -185,4 +186,19 @@ fn init_does_not_save_a_secret() {
     folder.run("init embed --url http://user:hunter2@127.0.0.1").exits(2).never_says("hunter2");
     assert!(!folder.join("driftgate.toml").exists());
     init("API_KEY=$API_KEY ./serve --token-file /run/token").exits(0);
+}
+
+#[test]
+fn a_wrong_template_or_context_is_reported_without_the_chat() {
+    let folder = Folder::new();
+    let chat = json!({"messages": [{"role": "user", "content": format!("{MARKER} ").repeat(40)}]});
+    let requests = folder.write("chats.jsonl", chat.to_string());
+    let served = Served::plain_words(&["long-context"], &["--requests", requests.to_str().unwrap()]);
+    for flags in [["--chat-template", "chatml"], ["--ctx-size", "256"]] {
+        let server = served.llama_server(&flags);
+        for (command, api) in [("check", "llama-server"), ("explain", "llama-server"), ("check", "openai")] {
+            let words = format!("{command} {REPORTS} --wait 60 --positions 2 --api {api} --url {}", server.url);
+            assert_eq!(leaks_nothing(&folder, &words, &["--reference", served.reference.to_str().unwrap()]), 1);
+        }
+    }
 }

@@ -111,12 +111,13 @@ impl Completion {
         })
     }
 
-    /// Whether there is a list for each generated token. Servers leave out those for parts of a character, and nothing
-    /// says which. Ollama also leaves out the end token's.
-    pub fn has_every_list(&self) -> bool {
+    /// Whether there is a step for each generated token, and a list for the first. Servers leave out the steps for
+    /// parts of a character, and nothing says which. Ollama also leaves out the end token's.
+    pub fn has_every_step(&self) -> bool {
         let lists_end = self.steps.last().is_some_and(|step| step.chosen.bytes.is_empty());
         let missing = self.generated_tokens.map_or(0, |tokens| tokens.saturating_sub(self.steps.len()));
-        missing <= usize::from(self.has_stopped && !lists_end) && self.steps.iter().all(|step| !step.top.is_empty())
+        missing <= usize::from(self.has_stopped && !lists_end)
+            && self.steps.first().is_none_or(|step| !step.top.is_empty())
     }
 
     /// Whether it wrote plain text, and still gave no top-k for it.

@@ -1,12 +1,12 @@
 //! Has a server generate a reference's continuation, and notes what it gave up to each departure.
 
-use super::completion::{Candidate, Completion};
+use super::completion::{Candidate, Completion, Step};
 use super::dialect::no_logprobs;
 use super::generator::{Generator, Prompt, TemplateDate, listed_texts, render_undated};
 use super::hints::{RequestHints, member};
 use super::http::{HttpResult, Stop};
 use crate::run::{CaseResult, Caveat, CaveatKind, Departure, DepartureKind, Generation, Mismatch, PathResult};
-use crate::task::{Answer, Case, Values, has_fixed_date, looks_special};
+use crate::task::{Answer, Case, Scoring, Values, has_fixed_date, looks_special};
 use crate::util::{Failure, count, private};
 
 /// Without a continuation only the first position can be compared, but a sampler shows in the tokens after it.
@@ -19,6 +19,8 @@ pub struct Follower<'a> {
     expected: &'a CaseResult,
     prompt_length: usize,
     continuation: Vec<u32>,
+    /// The model ended the continuation itself, with an end token.
+    has_ended: bool,
     /// How many tokens to ask for.
     wanted: usize,
     result: PathResult,
@@ -28,13 +30,20 @@ pub struct Follower<'a> {
 
 impl<'a> Follower<'a> {
     /// `None` if the prompt leaves no room for a token.
-    pub fn new(generator: &'a dyn Generator, hints: &RequestHints, expected: &'a CaseResult) -> Option<Self> {
+    pub fn new(generator: &'a dyn Generator, hints: &RequestHints<'a>, case: &Case) -> Option<Self> {
+        let expected = hints.expected(case)?;
         let continuation = expected.continuation();
         let prompt_length = expected.first_position() + expected.answers.len() - continuation.len();
-        let wanted = if continuation.is_empty() { TOKENS_WITHOUT_CONTINUATION } else { continuation.len() + 1 };
-        let wanted = wanted.min(hints.max_length().unwrap_or(usize::MAX).saturating_sub(prompt_length));
+        let room = hints.max_length().unwrap_or(usize::MAX).saturating_sub(prompt_length);
+        let has_ended = (1..Scoring::of(&case.request).max_tokens().min(room)).contains(&continuation.len());
+        let wanted = room.min(match continuation.len() {
+            0 => TOKENS_WITHOUT_CONTINUATION,
+            // Only a token after the end token shows that a server does not stop there.
+            tokens => tokens + 1 + usize::from(has_ended),
+        });
         let (result, generation, caveats) = Default::default();
-        let follower = Self { generator, expected, prompt_length, continuation, wanted, result, generation, caveats };
+        let follower =
+            Self { generator, expected, prompt_length, continuation, has_ended, wanted, result, generation, caveats };
         (prompt_length > 0 && wanted > 0).then_some(follower)
     }
 
@@ -78,6 +87,11 @@ impl<'a> Follower<'a> {
 
     fn expected_at(&self, step: usize) -> Option<&'a Answer> {
         self.expected.answers.get(&self.position(step).to_string()).filter(|answer| answer.is_asked())
+    }
+
+    /// After the continuation, it is the reference's top token.
+    fn token_at(&self, step: usize) -> Option<u32> {
+        self.continuation.get(step).copied().or_else(|| self.expected_at(step)?.top_ids().first().copied())
     }
 
     fn mismatch(&mut self, mismatch: Mismatch, message: String) -> Stop {
@@ -158,10 +172,10 @@ impl<'a> Follower<'a> {
         Err(self.mismatch(mismatch, message))
     }
 
-    /// The longest completion that has a list for each token, and whether the next token would have spoiled it.
+    /// The longest completion that has a step for each token, and whether the next token would have spoiled it.
     fn generate_cleanly(&self, prompt: &Prompt, most: usize) -> HttpResult<(Completion, bool)> {
         let is_clean =
-            |it: &Completion| it.has_every_list() || (it.lacks_logprobs() && self.generator.may_lack_logprobs());
+            |it: &Completion| it.has_every_step() || (it.lacks_logprobs() && self.generator.may_lack_logprobs());
         let (mut best, mut clean, mut garbled, mut asked) = (Completion::default(), 0, most + 1, most);
         while asked > clean {
             match self.generator.generate(prompt, asked)? {
@@ -189,24 +203,46 @@ impl<'a> Follower<'a> {
         })
     }
 
+    /// A server that decodes speculatively gives no list for the tokens that it drafted.
+    fn keep_step(&mut self, Step { chosen, top }: &Step, step: usize, is_expected: bool) -> HttpResult<()> {
+        let Some(expected) = self.expected_at(step) else { return Ok(()) };
+        if !top.is_empty() {
+            let list = self.generator.identify(top, Some(expected)).ok_or_else(|| no_logprobs(self.position(step)))?;
+            let answer = Answer { values: Values::Top(list), ..expected.clone() };
+            self.result.answers.insert(self.position(step).to_string(), answer);
+            return Ok(());
+        }
+        let message = "the server gave no log-probabilities for some tokens, as in speculative decoding, \
+                       so only its choice of those was compared";
+        self.caveats.push(CaveatKind::NoLogprobs.because(message));
+        if is_expected {
+            self.generation.matched += 1;
+            return Ok(());
+        }
+        let is_chosen = |id, text: &str| chosen.id.map_or(text.as_bytes() == chosen.bytes, |chosen| chosen == id);
+        self.depart(step, DepartureKind::Token, &is_chosen)
+    }
+
     /// `completion` starts after `done` tokens of the continuation. Returns how many steps are now dealt with.
     fn compare_lists(&mut self, completion: &Completion, mut done: usize, is_garbled_next: bool) -> HttpResult<usize> {
         if let Some(step) = completion.steps.iter().position(|step| !step.is_greedy()) {
             self.generation.sampled_at = self.generation.sampled_at.or(Some(self.position(done + step)));
         }
-        for step in &completion.steps {
-            if let Some(expected) = self.expected_at(done) {
-                let list = self
-                    .generator
-                    .identify(&step.top, Some(expected))
-                    .ok_or_else(|| no_logprobs(self.position(done)))?;
-                let answer = Answer { values: Values::Top(list), ..expected.clone() };
-                self.result.answers.insert(self.position(done).to_string(), answer);
-            }
+        for (place, step) in completion.steps.iter().enumerate() {
+            let is_expected = self.token_at(done).map_or(Ok(false), |id| self.is_token(&step.chosen, id))?;
+            self.keep_step(step, done, is_expected)?;
             done += 1;
-            if !self.continuation.get(done - 1).map_or(Ok(false), |&id| self.is_token(&step.chosen, id))? {
+            if is_expected && done > self.continuation.len() && self.has_ended && place + 1 < completion.steps.len() {
+                let message =
+                    format!("the server goes on after the end token that follows position {}", self.position(done - 1));
+                return Err(self.mismatch(Mismatch::EndToken, message));
+            }
+            if !is_expected || done > self.continuation.len() {
                 return Ok(done);
             }
+        }
+        if completion.has_stopped && self.has_ended && done == self.continuation.len() {
+            return Ok(done + 1);
         }
         let last = &self.continuation[done - completion.steps.len().min(1)..done];
         if completion.has_stopped && self.generator.detokenize(last)?.is_some_and(|text| looks_special(&text)) {
@@ -214,9 +250,9 @@ impl<'a> Follower<'a> {
             return Ok(done + usize::from(last.is_empty()));
         }
         if completion.has_stopped {
-            self.depart(done, DepartureKind::End, &looks_special)?;
+            self.depart(done, DepartureKind::End, &|_, text| looks_special(text))?;
         } else if is_garbled_next {
-            self.depart(done, DepartureKind::Token, &|text| {
+            self.depart(done, DepartureKind::Token, &|_, text| {
                 is_partial(text) || looks_special(text) || text.is_empty()
             })?;
         } else if done < self.wanted {
@@ -235,8 +271,8 @@ impl<'a> Follower<'a> {
         Ok(Some(best.map_or(1.0, |best| expected.probabilities().fold(0.0, f64::max) - best)))
     }
 
-    fn depart(&mut self, step: usize, kind: DepartureKind, could_be: &dyn Fn(&str) -> bool) -> HttpResult<()> {
-        let (gap, position) = (self.gap_at(step, &|_, text| could_be(text))?, self.position(step));
+    fn depart(&mut self, step: usize, kind: DepartureKind, could_be: &dyn Fn(u32, &str) -> bool) -> HttpResult<()> {
+        let (gap, position) = (self.gap_at(step, could_be)?, self.position(step));
         self.generation.departures.extend(gap.filter(|&gap| gap > 0.0).map(|gap| Departure { position, kind, gap }));
         Ok(())
     }
@@ -266,7 +302,11 @@ impl<'a> Follower<'a> {
             }
         }
         self.generation.matched = rests.len() - 1;
-        Ok(())
+        // A server may print the end token itself.
+        let end = self.generator.detokenize(self.token_at(self.continuation.len()).as_slice())?.unwrap_or_default();
+        let rest = rests.get(self.continuation.len()).map_or("", |rest| rest.trim());
+        let goes_on = self.has_ended && !rest.is_empty() && rest != end.trim();
+        if goes_on { self.depart_from_text(&rests, completion.has_stopped) } else { Ok(()) }
     }
 
     /// The text shows no token boundaries, so the server may have departed at any step so far.
@@ -278,7 +318,7 @@ impl<'a> Follower<'a> {
                 first if is_partial(text) => first.is_none_or(|c| !c.is_ascii()),
                 _ => !text.is_empty() && after_piece(rest, text, rest.len() == rests[0].len()).is_some(),
             };
-            gaps.extend(self.gap_at(step, &|id, text| id != self.continuation[step] && fits(text))?);
+            gaps.extend(self.gap_at(step, &|id, text| Some(id) != self.token_at(step) && fits(text))?);
         }
         let kind = if rests[last].is_empty() && has_stopped { DepartureKind::End } else { DepartureKind::Token };
         let departure = |gap| Departure { position: self.position(last), kind, gap };

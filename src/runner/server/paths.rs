@@ -93,7 +93,7 @@ impl<D: Dialect> Client<'_, D> {
         let on_path = |(index, result): (usize, &CaseResult)| {
             let case = result.case()?;
             let expected = hints.expected(&case).filter(|it| RequestHints::path_of(&case, it) == name)?;
-            Follower::new(generator, hints, expected).map(|_| (index, expected))
+            Follower::new(generator, hints, &case).map(|_| (index, expected))
         };
         let all = Vec::from_iter(results.iter().enumerate().filter_map(on_path));
         let (continued, others): (Vec<_>, Vec<_>) =
@@ -110,10 +110,7 @@ impl<D: Dialect> Client<'_, D> {
 
     fn generate(&mut self, cases: &[Case]) -> Result<Vec<PathResult>> {
         let (generator, hints) = self.dialect.generator().expect("the cases were chosen for it");
-        let follow = |case: &Case| {
-            let follower = hints.expected(case).and_then(|expected| Follower::new(generator, hints, expected));
-            follower.expect("the case was chosen for it").follow(case)
-        };
+        let follow = |case| Follower::new(generator, hints, case).expect("the case was chosen for it").follow(case);
         let followed =
             self.jobs.install(|| cases.par_iter().with_max_len(1).map(follow).collect::<Result<Vec<_>>>())?;
         let (results, caveats): (Vec<_>, Vec<_>) = followed.into_iter().unzip();

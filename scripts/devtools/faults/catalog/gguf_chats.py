@@ -37,6 +37,16 @@ def think_on_request(file: GgufFile) -> None:
     file.set_field(Keys.Tokenizer.CHAT_TEMPLATE, TURNS + thinking)
 
 
+@gguf_fault("early-end")
+def end_early(file: GgufFile) -> None:
+    """Takes a word for its end token, and says it often. Plant `plain-words` first."""
+    weights = file.values("output.weight").copy()
+    word = int(weights.any(axis=1).argmax())
+    weights[word] *= 3
+    file.store("output.weight", weights)
+    file.set_count(Keys.Tokenizer.EOS_ID, word)
+
+
 @gguf_fault("cls-pooling")
 def pool_first_token(file: GgufFile) -> None:
     """Pools the first token."""
