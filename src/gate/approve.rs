@@ -105,16 +105,17 @@ impl Approving<'_> {
         let baseline = baseline_of(runs.clone(), &reference, self.policy).map_err(not_approved)?;
         // A path that is far worse than the rest of its own run is a fault, and not noise.
         let policy = Policy { baseline: Some(Arc::new(baseline)), ..self.policy.only_allowances() };
-        for (name, run) in &runs {
+        let first_failure = |run: &Run| {
             let host = JudgedRun::new(run.clone(), Some(&reference), &policy);
-            if let Some(case) = host.verdict().scores.failures.first() {
-                let message = format!(
-                    "{name} fails even against itself: case '{}' fails {}",
-                    case.id,
-                    case.reason.as_deref().unwrap_or_default()
-                );
-                return Err(not_approved(Failure::invalid(message, "")));
-            }
+            let case = host.verdict().scores.failures.first()?;
+            Some(format!("case '{}' fails {}", case.id, case.reason.as_deref().unwrap_or_default()))
+        };
+        let failures = Vec::from_iter(runs.iter().map(|(name, run)| (name, first_failure(run))));
+        if let Some((name, Some(why))) = failures.iter().find(|(_, failure)| failure.is_some()) {
+            let sound = failures.iter().find(|(_, failure)| failure.is_none());
+            let cure = sound.map_or(String::new(), |(name, _)| format!(", but {name} does not"));
+            let message = format!("{name} fails even against itself{cure}: {why}");
+            return Err(not_approved(Failure::invalid(message, "")));
         }
         let mut runs = Vec::from_iter(runs.into_iter().map(|(_, run)| run));
         runs.iter_mut().chain(&mut own_reference).filter(|_| was_redacted || is_redacting()).for_each(Run::redact);

@@ -10,6 +10,8 @@ use crate::support::*;
 
 /// These small models drift little, so their strict rule is made stricter.
 const STRICT: &str = "--tolerance 1e-4";
+/// Only some CPUs saturate, and this gives every host the same noise.
+const UNSATURATED: &str = "--set int8_saturation=off";
 
 /// A folder with `model.gguf` at Q8_0 and its gate.
 fn gate() -> Folder {
@@ -228,11 +230,11 @@ fn approve_does_not_replace_an_originals_reference_that_shows_a_wrong_tokenizer(
 fn a_graph_that_quantizes_its_activations_is_approved_against_its_true_float32() {
     for name in ["classify", "next-token"] {
         let folder = changed_folder("dynamic-int8", name);
-        folder.run(&format!("init . --gate it --threads 1 {STRICT}")).exits(0);
+        folder.run(&format!("init . --gate it --threads 1 {STRICT} {UNSATURATED}")).exits(0);
         folder.run("approve").exits(0).says("true float32 against the old reference");
         let reference = read_json(folder.join("references/it.own-weights.json"));
         assert!(reference["runtime"]["partly_exact"].is_null(), "{}", reference["runtime"]);
-        assert!(caveats(&folder.run("check --optimization basic").report(0)).contains(&"baseline"));
+        assert!(caveats(&folder.run("check --optimization extended").report(0)).contains(&"baseline"));
         folder.run("approve").exits(0).never_says("the old reference");
 
         // Only quantized activations depend on the rest of their batch.
@@ -282,10 +284,19 @@ fn a_servers_gate_can_be_approved() {
 #[test]
 fn the_noise_of_batches_does_not_loosen_the_limit_for_requests_that_run_alone() {
     let folder = changed_folder("dynamic-int8", "embed");
-    folder.run(&format!("init . --gate it --threads 1 {STRICT}")).exits(0);
+    folder.run(&format!("init . --gate it --threads 1 {STRICT} {UNSATURATED}")).exits(0);
     folder.run("approve").exits(0);
     for flags in ["check", "check --set batch=mixed"] {
         let ratio = number(&folder.run(flags).report(0)["baseline"]["ratios"][0]["ratio"]);
         assert!((ratio - 1.0).abs() < 0.01, "{flags}: {ratio}");
     }
+}
+
+#[test]
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+fn saturation_that_spoils_decoding_is_not_approved() {
+    let folder = changed_folder("dynamic-int8", "next-token");
+    folder.run(&format!("init . --gate it --threads 1 {STRICT}")).exits(0);
+    let refusal = folder.run("approve").without_vnni().exits(1);
+    refusal.says("in the decode path").says("but the run with int8_saturation=off does not");
 }

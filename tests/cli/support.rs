@@ -68,10 +68,20 @@ impl Invocation {
         self
     }
 
+    /// Valgrind hides VNNI, so that int8 matmuls saturate on any x86 host.
+    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    pub fn without_vnni(self) -> Self {
+        match read("/proc/cpuinfo").contains("vnni") {
+            true => self.under(&["valgrind", "--quiet", "--tool=none", "--trace-children=yes"]),
+            false => self,
+        }
+    }
+
     /// The same command, started by `wrapper`.
     pub fn under(self, wrapper: &[&str]) -> Self {
         let mut command = Command::new(wrapper[0]);
         command.args(&wrapper[1..]).arg(self.0.get_program()).args(self.0.get_args()).stdin(Stdio::null());
+        command.current_dir(self.0.get_current_dir().unwrap_or(Path::new(".")));
         for (name, value) in self.0.get_envs() {
             match value {
                 Some(value) => command.env(name, value),
