@@ -61,17 +61,13 @@ fn no_temperature_is_offered_unless_float32_passes_at_it() {
     assert_eq!((kinds(&report["causes"]), &report["cure"]), (vec!["unknown"], &Value::Null));
 }
 
-/// Valgrind hides VNNI, so that int8 matmuls saturate on any x86 host.
 #[test]
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 fn int8_saturation_is_named_and_not_the_weights() {
     let (package, folder) = (Folder::derived("dynamic-int8", ENCODER), Folder::new());
     let recorded = folder.save("float32.json", 0, gate!("record", package));
-    let mut explain = gate!("explain", package, "--reference", recorded, "--case", "bulk-quote", "--tolerance", "1e-4");
-    if read("/proc/cpuinfo").contains("vnni") {
-        explain = explain.under(&["valgrind", "--quiet", "--tool=none", "--trace-children=yes"]);
-    }
-    let report = explain.report(1);
+    let explain = gate!("explain", package, "--reference", recorded, "--case", "bulk-quote", "--tolerance", "1e-4");
+    let report = explain.without_vnni().report(1);
     assert_eq!(kinds(&report["causes"]), ["arithmetic"]);
     assert!(report["causes"][0]["evidence"].as_str().unwrap().contains("saturate"), "{}", report["causes"]);
 }
@@ -126,4 +122,23 @@ fn the_advice_to_approve_quantized_weights_works_when_pasted() {
         let printed = gate!("explain", q8, "--tolerance", "2e-3", "--threads", "1").args(reference).exits(1);
         assert_eq!(paste_next(&printed.says("recording a new reference"), &Folder::new()), Some(0));
     }
+}
+
+#[test]
+fn an_export_that_is_wrong_only_for_long_texts_is_suspected() {
+    let frozen = changed_folder("frozen-branch", "classify");
+    let report = gate!("explain", frozen, "--reference", reference("classify")).report(1);
+    assert_eq!(kinds(&report["causes"]), ["path"], "{}", report["causes"]);
+    assert!(report["causes"][0]["next"].as_str().unwrap().contains("suspect the export"));
+}
+
+#[test]
+fn int8_results_that_differ_between_versions_name_both() {
+    let folder = changed_folder("dynamic-int8", "classify");
+    folder.run("record . --output older.json --ort-lib").arg(&older_runtime()).exits(0);
+    let report = folder.run("explain . --reference older.json --tolerance 1e-9").report(1);
+    let versions = [&read_json(folder.join("older.json")), &report].map(|run| run["runtime"]["backend"].clone());
+    let evidence = report["causes"][0]["evidence"].as_str().unwrap();
+    assert!(versions.iter().all(|version| evidence.contains(version.as_str().unwrap())), "{}", report["causes"]);
+    assert!(!kinds(&report["ruled_out"]).contains(&"arithmetic"));
 }

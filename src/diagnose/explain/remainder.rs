@@ -6,7 +6,7 @@ use super::experimenter::Evidence;
 use super::tokenizer;
 use crate::gate::{Cause, CauseKind, ChangedTensor, Gate};
 use crate::model::Model;
-use crate::run::{Digests, FactKind, Run};
+use crate::run::{CaseResult, Digests, FactKind, Run};
 use crate::util::{count, scientific, some_of};
 use crate::verdict::{JudgedRun, Reference, ReferenceKind, changed, only_the_longest_fail};
 
@@ -26,8 +26,8 @@ pub fn cause(gate: &Gate, first: &JudgedRun, evidence: &Evidence) -> Cause {
     let found = other_weights(gate, run, evidence.changed_tensors.as_deref())
         .or_else(|| other_int8_kernels(reference, run))
         .or_else(|| reduced_precision_reference(reference))
-        .or_else(|| tokenizer::suspect_from_drift(gate, first))
         .or_else(|| only_long_texts(gate, first))
+        .or_else(|| tokenizer::suspect_from_drift(gate, first))
         .or_else(|| quantized(gate))
         .or_else(|| other_libraries(reference, run));
     let cause = found.unwrap_or_else(|| {
@@ -67,9 +67,13 @@ fn other_int8_kernels(reference: &Reference, run: &Run) -> Option<Cause> {
 
 fn only_long_texts(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
     let ids = only_the_longest_fail(first.run(), &first.verdict().scores).filter(|_| gate.target.local().is_some())?;
-    let evidence = format!("only the longest texts fail ({ids}), though their tokens are the reference's");
-    let next = "suspect the export: tracing keeps only the branches that its example's length took, so export it again";
-    Some(Cause::new(CauseKind::Path, evidence, next).suspected())
+    let export =
+        "suspect the export: tracing keeps only the branches that its example's length took, so export it again";
+    let (tokens, next) = match gate.reference.run.results.iter().any(CaseResult::shows_tokens) {
+        true => (", though their tokens are the reference's", export.to_owned()),
+        false => ("", format!("check that the reference has the same max length; if it does, {export}")),
+    };
+    Some(Cause::new(CauseKind::Path, format!("only the longest texts fail ({ids}){tokens}"), &next).suspected())
 }
 
 fn reduced_precision_reference(reference: &Reference) -> Option<Cause> {

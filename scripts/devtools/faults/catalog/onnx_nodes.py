@@ -132,3 +132,19 @@ def enlarge_epsilon(file: OnnxFile) -> None:
     """Gives the first node that has an epsilon one of 0.1."""
     attributes = (it for node in file.graph.node for it in node.attribute)
     first((it for it in attributes if it.name == "epsilon"), "node with an epsilon").f = 0.1
+
+
+@onnx_fault("frozen-branch")
+def negate_long_sequences(file: OnnxFile) -> None:
+    """Is wrong from 64 tokens on, like a trace that kept only its short example's branch."""
+    graph, output = file.graph, divert_output(file.graph, "own")
+    add_constant(graph, "length_axis", 1)
+    add_constant(graph, "traced_length", 64)
+    steps = [
+        ("Shape", ["input_ids"], "ids_shape"),
+        ("Gather", ["ids_shape", "length_axis"], "ids_length"),
+        ("Less", ["ids_length", "traced_length"], "is_short"),
+        ("Neg", ["own"], "negated"),
+        ("Where", ["is_short", "own", "negated"], output),
+    ]
+    graph.node.extend(helper.make_node(op, inputs, [result]) for op, inputs, result in steps)
