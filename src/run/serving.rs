@@ -38,7 +38,10 @@ impl Run {
         let whole_texts = sized(&["--ctx-size", "--batch-size", "--ubatch-size"]) + slots;
         let line = match (api, output) {
             (Api::LlamaServer, Output::VocabularyLogits) => {
-                format!("llama-server --model MODEL.gguf{} --kv-unified", sized(&["--ctx-size"]))
+                // By default, it turns thinking off if it does not recognize the template's tags for it.
+                let thinks = self.chat_layout.as_ref().is_some_and(|layout| layout.enables_thinking);
+                let reasoning = if thinks { " --reasoning on" } else { "" };
+                format!("llama-server --model MODEL.gguf{} --kv-unified{reasoning}", sized(&["--ctx-size"]))
             }
             (Api::LlamaServer, Output::Embedding) => {
                 let pooling = pooling(|it| format!(" --pooling {it}"));

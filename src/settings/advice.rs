@@ -38,8 +38,7 @@ impl Advice {
                 length: "start it with a larger --ctx-size; \
                          for embedding or reranking, raise --batch-size and --ubatch-size too",
                 weights: "point its --model at the reference's weights",
-                template: "start it without --chat-template, --chat-template-file or --reasoning, \
-                           on the reference's GGUF",
+                template: "start it on the reference's GGUF as 'serve with' says, with no --chat-template",
                 sampler: "start it without --repeat-penalty, --presence-penalty, --frequency-penalty, \
                           --dry-multiplier, --logit-bias or --reverse-prompt",
                 kv_cache: "start it without --cache-type-k and --cache-type-v (-ctk, -ctv)",

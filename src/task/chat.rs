@@ -47,6 +47,10 @@ impl ChatTemplate {
         Self { source: tag.replace_all(source, as_if).into_owned(), special_tokens, is_served: false }
     }
 
+    pub fn enables_thinking(&self) -> bool {
+        self.is_served && self.source.contains("enable_thinking")
+    }
+
     pub fn prompt(&self, messages: &impl Serialize) -> Planned<Text> {
         self.render(messages).map(if self.is_served { Text::ServedPrompt } else { Text::Prompt })
     }
@@ -56,7 +60,7 @@ impl ChatTemplate {
         let mut context = serde_json::json!(self.special_tokens);
         (context["messages"], context["add_generation_prompt"]) = (serde_json::json!(messages), true.into());
         (context["tools"], context["documents"]) = Default::default();
-        if self.is_served {
+        if self.enables_thinking() {
             context["enable_thinking"] = true.into();
         }
         environment().render_str(&self.source, Serde(context)).map_err(|error| {

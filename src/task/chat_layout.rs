@@ -19,6 +19,9 @@ pub struct ChatLayout {
     pub around_reply: [String; 2],
     /// After the last message.
     pub closing: String,
+    /// The template has a switch for thinking, and it is on.
+    #[serde(default)]
+    pub enables_thinking: bool,
 }
 
 fn chat(roles: &[&str]) -> Value {
@@ -38,7 +41,8 @@ impl ChatLayout {
         let [_, before, after, _] = parts(&["user", "assistant", "user"])?.try_into().ok()?;
         let system = parts(&["system", "user"]).and_then(|parts| parts.try_into().ok());
         let around_system = system.map(|[before, after, _]: [String; 3]| [before, after]);
-        Some(Self { opening, around_system, around_reply: [before, after], closing })
+        let enables_thinking = template.enables_thinking();
+        Some(Self { opening, around_system, around_reply: [before, after], closing, enables_thinking })
     }
 
     /// The chat that a server is asked to render.
