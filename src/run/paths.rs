@@ -87,6 +87,8 @@ pub struct Departure {
 #[serde(rename_all = "snake_case")]
 pub enum DepartureKind {
     End,
+    /// The server failed the request, because it could not parse what the model had generated.
+    Unparsed,
     #[serde(other)]
     Token,
 }

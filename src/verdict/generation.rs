@@ -6,6 +6,9 @@ use super::ratio::OUTLIER;
 use crate::run::{Departure, DepartureKind, Generation, Run};
 use crate::util::scientific;
 
+const UNPARSED: &str = "makes the server answer HTTP 500: it is not valid UTF-8, or not in the format that the server \
+                        expects for its template (see --skip-chat-parsing)";
+
 pub struct GenerationRules<'a> {
     policy: &'a Policy,
     /// A departure is a flip, and is excused as one is.
@@ -41,8 +44,9 @@ impl<'a> GenerationRules<'a> {
 
     pub fn fault(&self, generation: &Generation) -> Option<String> {
         let departed =
-            generation.departures.iter().find(|it| !self.excuses(it)).map(|Departure { position, gap, .. }| {
+            generation.departures.iter().find(|it| !self.excuses(it)).map(|Departure { position, kind, gap }| {
                 let how = match gap {
+                    _ if *kind == DepartureKind::Unparsed => UNPARSED.to_owned(),
                     1.0.. => "is not in the reference's top-k".to_owned(),
                     _ => format!("has a probability {} below the top token's in the reference", scientific(*gap)),
                 };

@@ -135,6 +135,13 @@ fn a_server_cannot_pass_by_giving_less_than_it_was_asked_for() {
 }
 
 #[test]
+fn a_server_that_cannot_parse_its_own_output_fails_and_says_so() {
+    let served = Served::plain_words(&["template-with-recipient"], &SHORT);
+    served.check(&served.llama_server(&[]).url).args(&FEW).exits(1).says("HTTP 500").says("--skip-chat-parsing");
+    served.check(&served.llama_server(&["--skip-chat-parsing"]).url).args(&FEW).exits(0);
+}
+
+#[test]
 fn a_server_without_log_probabilities_is_held_to_the_greedy_text() {
     let served = Served::plain_words(&[], &SHORT);
     let plain = |flags: &[&str]| {
@@ -221,6 +228,7 @@ fn a_template_that_writes_the_date_or_leaves_the_bos_to_the_tokenizer_passes() {
         ("template-with-date-string", false),
         ("template-without-bos", false),
         ("template-with-thinking", false),
+        ("template-with-deliberation", false),
     ] {
         let served = Served::plain_words(&[template], &SHORT);
         let server = served.llama_server(&[]);

@@ -68,12 +68,12 @@ impl<'a> Follower<'a> {
         let Some(mut prompt) = self.first_prompt(case, ids.as_deref())? else { return Ok(()) };
         let mut done = 0;
         while done < self.wanted && done <= self.continuation.len() {
-            let (completion, is_garbled_next) = self.generate_cleanly(&prompt, self.wanted - done)?;
+            let (completion, spoiled_next) = self.generate_cleanly(&prompt, self.wanted - done)?;
             self.check_length(&prompt, completion.prompt_tokens, self.prompt_length + done)?;
             if completion.lacks_logprobs() && self.generator.may_lack_logprobs() {
                 return self.compare_text(&completion);
             }
-            done = self.compare_lists(&completion, done, is_garbled_next)?;
+            done = self.compare_lists(&completion, done, spoiled_next)?;
             // Text does not tokenize back the same, so only a route that takes ids can resume after a departure.
             let Some(ids) = &ids else { break };
             prompt = Prompt::Ids(ids.iter().chain(self.continuation.iter().take(done)).copied().collect());
@@ -172,11 +172,12 @@ impl<'a> Follower<'a> {
         Err(self.mismatch(mismatch, message))
     }
 
-    /// The longest completion that has a step for each token, and whether the next token would have spoiled it.
-    fn generate_cleanly(&self, prompt: &Prompt, most: usize) -> HttpResult<(Completion, bool)> {
+    /// The longest completion that has a step for each token, and how the next token would have spoiled it.
+    fn generate_cleanly(&self, prompt: &Prompt, most: usize) -> HttpResult<(Completion, Option<DepartureKind>)> {
         let is_clean =
             |it: &Completion| it.has_every_step() || (it.lacks_logprobs() && self.generator.may_lack_logprobs());
         let (mut best, mut clean, mut garbled, mut asked) = (Completion::default(), 0, most + 1, most);
+        let mut spoiled_next = None;
         while asked > clean {
             match self.generator.generate(prompt, asked)? {
                 Some(completion) if is_clean(&completion) => (best, clean) = (completion, asked),
@@ -184,13 +185,14 @@ impl<'a> Follower<'a> {
                     return Err(no_logprobs(self.position(0)));
                 }
                 spoiled => {
+                    spoiled_next = Some(if spoiled.is_some() { DepartureKind::Token } else { DepartureKind::Unparsed });
                     best.prompt_tokens = spoiled.and_then(|it| it.prompt_tokens).or(best.prompt_tokens);
                     garbled = asked;
                 }
             }
             asked = usize::midpoint(clean, garbled);
         }
-        Ok((best, clean < most))
+        Ok((best, spoiled_next))
     }
 
     fn is_token(&self, chosen: &Candidate, id: u32) -> HttpResult<bool> {
@@ -224,7 +226,12 @@ impl<'a> Follower<'a> {
     }
 
     /// `completion` starts after `done` tokens of the continuation. Returns how many steps are now dealt with.
-    fn compare_lists(&mut self, completion: &Completion, mut done: usize, is_garbled_next: bool) -> HttpResult<usize> {
+    fn compare_lists(
+        &mut self,
+        completion: &Completion,
+        mut done: usize,
+        spoiled_next: Option<DepartureKind>,
+    ) -> HttpResult<usize> {
         if let Some(step) = completion.steps.iter().position(|step| !step.is_greedy()) {
             self.generation.sampled_at = self.generation.sampled_at.or(Some(self.position(done + step)));
         }
@@ -251,10 +258,8 @@ impl<'a> Follower<'a> {
         }
         if completion.has_stopped {
             self.depart(done, DepartureKind::End, &|_, text| looks_special(text))?;
-        } else if is_garbled_next {
-            self.depart(done, DepartureKind::Token, &|_, text| {
-                is_partial(text) || looks_special(text) || text.is_empty()
-            })?;
+        } else if let Some(kind) = spoiled_next {
+            self.depart(done, kind, &|_, text| is_partial(text) || looks_special(text) || text.is_empty())?;
         } else if done < self.wanted {
             let message =
                 format!("the server stopped at a limit, after {} in all", count(self.position(done) + 1, "token"));

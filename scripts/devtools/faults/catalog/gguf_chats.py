@@ -37,6 +37,19 @@ def think_on_request(file: GgufFile) -> None:
     file.set_field(Keys.Tokenizer.CHAT_TEMPLATE, TURNS + thinking)
 
 
+@gguf_fault("template-with-deliberation")
+def think_without_tags(file: GgufFile) -> None:
+    """Has a chat template that turns thinking on in words, as Apertus's does."""
+    thinking = "Deliberate: {{ 'yes' if enable_thinking else 'no' }}.\n"
+    file.set_field(Keys.Tokenizer.CHAT_TEMPLATE, thinking + TURNS)
+
+
+@gguf_fault("template-with-recipient")
+def expect_recipient(file: GgufFile) -> None:
+    """Has a chat template that llama-server takes for Functionary's, whose replies it parses."""
+    file.set_field(Keys.Tokenizer.CHAT_TEMPLATE, "{# >>>all >>>${recipient} #}" + TURNS + ">>>")
+
+
 @gguf_fault("early-end")
 def end_early(file: GgufFile) -> None:
     """Takes a word for its end token, and says it often. Plant `plain-words` first."""
