@@ -48,12 +48,14 @@ class Servers:
         return self.folder / environment / "bin" / name
 
     @contextmanager
-    def llama_server(self, model: Path, flags: Sequence[Word]) -> Iterator[list[Word]]:
+    def llama_server(
+        self, model: Path, flags: Sequence[Word], wait: int = 60
+    ) -> Iterator[list[Word]]:
         port = free_port()
         words: list[Word] = [self.program("llama-server"), "--model", model, *flags]
         words += ["--host", "127.0.0.1", "--port", str(port), "--threads", str(self.threads)]
         with listening(words, port, os.environ) as url:
-            yield [*url, "--wait", "60"]
+            yield [*url, "--wait", str(wait)]
 
     @contextmanager
     def ollama(self, modelfile: str, variables: Mapping[str, str]) -> Iterator[list[Word]]:

@@ -1,6 +1,7 @@
 """Check real servers, healthy and set up wrongly, and each of llama.cpp's chat templates."""
 
 import argparse
+import json
 import os
 import shutil
 from collections import Counter
@@ -17,7 +18,7 @@ from devtools.faults.model import Model
 from devtools.paths import ROOT, Word
 from devtools.servers import Servers
 from devtools.trials.baselines import Gate, plant, plant_named, ratios
-from devtools.trials.harness import Harness
+from devtools.trials.harness import Harness, Result
 
 APIS = [[], ["--api", "openai"]]
 SHORT = ["--skip-path", "long-context"]
@@ -42,29 +43,47 @@ class Trial:
         self.models = self.harness.out / "models"
         self.models.mkdir(parents=True, exist_ok=True)
 
-    def ask(self, gate: Gate, name: str, url: Sequence[Word], cause: str | None) -> None:
+    def run_once(self, name: str, *words: Word) -> Result:
+        """A verdict that was saved earlier is reused."""
+        saved = self.harness.out / f"{name}.json"
+        report = json.loads(saved.read_text()) if saved.exists() else {}
+        if report.get("exit_code") in (0, 1):
+            return Result(report["exit_code"], "", report, 0)
+        return self.harness.run(name, *words)
+
+    def ask(
+        self, gate: Gate, name: str, url: Sequence[Word], cause: str | None, is_long: bool
+    ) -> None:
         """With no `cause`, the server is healthy. Only its own API is explained, which is slow."""
         for api in APIS:
             is_explained = cause is not None and not api
             words: list[Word] = ["explain" if is_explained else "check", gate.model, *url, *api]
             words += ["--reference", gate.reference, *gate.baseline, "--positions", "4"]
-            words += SHORT if cause not in (None, "context") else []
-            run = self.harness.run(f"{gate.name}/{name} {' '.join(api)}".strip(), *words)
+            words += [] if is_long else SHORT
+            run = self.run_once(f"{gate.name}/{name} {' '.join(api)}".strip(), *words)
             figures = ratios(run) if run.report.get("baseline", {}).get("ratios") else ""
             causes = [f"{it['kind']} ({it['certainty']})" for it in run.report.get("causes", [])]
             claim = f"{name} {' '.join(api)}: exit {run.code}, {figures} {', '.join(causes)}"
             is_named = not is_explained or run.causes == [cause]
             self.harness.expect(run.code == (1 if cause else 0) and is_named, claim, run)
 
-    def smollm2(self) -> None:
+    def approved(self) -> Gate:
         model = workloads.quantized_smollm2(self.models, "q4_k_m", self.servers)
         gate = Gate(self.harness, "smollm2-served", model)
         gate.approve(model)
-        serve_with = ["--ctx-size", "8192", "--kv-unified"]
-        for flags, cause in [*((it, None) for it in HEALTHY), *FAULTY]:
-            with self.servers.llama_server(model, [*serve_with, *flags]) as url:
-                self.ask(gate, f"llama-server {' '.join(flags)}".strip(), url, cause)
+        return gate
 
+    def llama_server(self) -> None:
+        """The long prompt takes minutes, so most settings go without it."""
+        gate, serve_with = self.approved(), ["--ctx-size", "8192", "--kv-unified"]
+        for flags, cause in [*((it, None) for it in HEALTHY), *FAULTY]:
+            with self.servers.llama_server(gate.model, [*serve_with, *flags]) as url:
+                name = f"llama-server {' '.join(flags)}".strip()
+                self.ask(gate, name, url, cause, is_long=not flags or cause == "context")
+
+    def ollama(self) -> None:
+        gate = self.approved()
+        model = gate.model
         # A check of any Ollama prints the Modelfile that it should have.
         with self.servers.ollama(f"FROM {model}", {}) as url:
             words: list[Word] = ["--reference", gate.reference, "--case", "one-word", *url]
@@ -89,7 +108,7 @@ class Trial:
         ]
         for name, text, variables, cause in setups:
             with self.servers.ollama(text, variables) as url:
-                self.ask(gate, f"Ollama, {name}", url, cause)
+                self.ask(gate, f"Ollama, {name}", url, cause, is_long=cause in (None, "context"))
 
     def template(self, source: Path, tiny: Path) -> str:
         model = Path(shutil.copy(tiny, self.models / "templated.gguf"))
@@ -98,14 +117,27 @@ class Trial:
         file.write(Model.open(model))
         chats: list[Word] = ["--requests", ROOT / "fixtures/requests/chats.jsonl"]
         recorded = self.harness.run("templates/reference", "record", model, *chats)
-        words: list[Word] = ["--reference", self.harness.out / "templates/reference.json"]
-        with self.servers.llama_server(model, []) as url:
-            if recorded.code:
-                print(f"       {source.name}: {' '.join(recorded.text.split())[:200]}")
-                return "takes no plain chat"
-            run = self.harness.run(
-                f"templates/{source.stem}", "check", *words, *url, "--positions", "2"
-            )
+        if recorded.code:
+            print(f"       {source.name}: {' '.join(recorded.text.split())[:200]}")
+            return "takes no plain chat"
+        line = next(it for it in recorded.text.splitlines() if "llama-server --model" in it)
+        serve_with = line.split("MODEL.gguf")[1].split()
+        reference = self.harness.out / "templates/reference.json"
+
+        def check(*flags: str) -> Result:
+            with self.servers.llama_server(model, [*serve_with, *flags], wait=5) as url:
+                words: list[Word] = ["check", "--reference", reference, *url, "--positions", "2"]
+                return self.harness.run(f"templates/{source.stem}", *words)
+
+        run = check()
+        if "was not ready" in run.text:
+            print(f"       {source.name}: the server does not start with it")
+            return "the server cannot load it"
+        # The tiny model does not reply in a template's own format, and the server may insist on that.
+        if "--skip-chat-parsing" in run.text:
+            run = check("--skip-chat-parsing")
+            self.harness.expect(run.code == 0, f"{source.name}: with --skip-chat-parsing", run)
+            return "fails" if run.code else "passes with --skip-chat-parsing"
         notable = ["dated_template", "skipped_path"]
         caveats = [it["message"] for it in run.report["caveats"] if it["kind"] in notable]
         caveats = [it for it in caveats if "long-context" not in it and "decode" not in it]
@@ -124,13 +156,19 @@ class Trial:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/server-check", description=__doc__)
-    parser.add_argument("subjects", nargs="*", help="smollm2 or templates [default: both]")
-    parser.add_argument("--out", type=Path, required=True, help="for models and runs")
+    parser.add_argument(
+        "subjects", nargs="*", help="llama-server, ollama or templates [default: all]"
+    )
+    parser.add_argument("--out", type=Path, required=True, help="runs that are here are reused")
     parser.add_argument("--servers", type=Path, required=True, help="where they are installed")
     arguments = parser.parse_args()
     harness = Harness(Path(os.environ["DRIFTGATE"]), arguments.out.absolute())
     trial = Trial(harness, Servers(arguments.servers))
-    subjects = {"smollm2": trial.smollm2, "templates": trial.templates}
+    subjects = {
+        "llama-server": trial.llama_server,
+        "ollama": trial.ollama,
+        "templates": trial.templates,
+    }
     for name in arguments.subjects or subjects:
         subjects[name]()
     harness.finish()
