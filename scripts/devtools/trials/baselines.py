@@ -150,12 +150,25 @@ class Gate:
             change(copy / "model.onnx" if copy.is_dir() else copy)
         yield copy
 
-    def sized_faults(self, faults: Faults, *flags: Word) -> None:
+    def sized_faults(self, faults: Faults, *flags: Word, elusive: str = "") -> None:
+        """The `elusive` kind is known to pass, and is only reported."""
         for kind, (change, sizes) in faults.items():
             for size in sizes:
                 name = f"{kind} x{size}"
                 with self.copy(name, partial(plant, change, size)) as copy:
-                    self.faulty(name, copy, *flags, must_be_caught=size == sizes[0])
+                    self.faulty(
+                        name, copy, *flags, must_be_caught=size == sizes[0] and kind != elusive
+                    )
+
+    def with_quantization_bypassed(self, faults: Faults) -> None:
+        """The strict rule, at each fault's largest size."""
+        bypassed: list[Word] = ["--reference", self.reference, "--set", "activations=f32"]
+        run = self.harness.run("bypassed", "check", self.model, *bypassed)
+        self.harness.expect(run.code == 0, f"{self.name}, bypassed, healthy: {run.drift:.1e}")
+        for kind, (change, sizes) in faults.items():
+            with self.copy("bypassed", partial(plant, change, sizes[0])) as copy:
+                run = self.harness.run("bypassed", "check", copy, *bypassed)
+            self.harness.expect(run.code == 1, f"{self.name}, bypassed, {kind}: {run.drift:.1e}")
 
 
 @dataclass
@@ -219,7 +232,11 @@ class Benchmark:
         for flags in ONNX_SETTINGS:
             gate.healthy(flags)
         self.other_runtimes(gate)
-        gate.sized_faults(faults)
+        # There, that fault moves the answers no further from float32 than the quantization does.
+        is_noisiest = (original.name, kind) == ("distilbert", "dynamic-int8")
+        gate.sized_faults(faults, elusive="one norm" if is_noisiest else "")
+        if kind == "dynamic-int8" and not texts:
+            gate.with_quantization_bypassed(faults)
 
     def decoder(self) -> None:
         """Only a graph can be given a fault that shows in decoding alone."""
