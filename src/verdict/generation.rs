@@ -6,8 +6,8 @@ use super::ratio::OUTLIER;
 use crate::run::{Departure, DepartureKind, Generation, Run};
 use crate::util::scientific;
 
-const UNPARSED: &str = "makes the server answer HTTP 500: it is not valid UTF-8, or not in the format that the server \
-                        expects for its template (see --skip-chat-parsing)";
+const UNPARSED: &str =
+    "makes the server answer HTTP 500, since it cannot parse its own output (see --skip-chat-parsing)";
 
 pub struct GenerationRules<'a> {
     policy: &'a Policy,
