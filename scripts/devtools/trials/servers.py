@@ -64,7 +64,9 @@ class Trial:
             figures = ratios(run) if run.report.get("baseline", {}).get("ratios") else ""
             causes = [f"{it['kind']} ({it['certainty']})" for it in run.report.get("causes", [])]
             claim = f"{name} {' '.join(api)}: exit {run.code}, {figures} {', '.join(causes)}"
-            is_named = not is_explained or run.causes == [cause]
+            # With quantized weights, a quantized cache may only be listed as a suspect.
+            is_listed = cause == "cache" and "none can rule out the cache" in str(run.report)
+            is_named = not is_explained or run.causes == [cause] or is_listed
             self.harness.expect(run.code == (1 if cause else 0) and is_named, claim, run)
 
     def approved(self) -> Gate:

@@ -74,6 +74,11 @@ pub fn suspects(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
     ];
     let (names, steps): (Vec<_>, Vec<_>) = suspects.into_iter().filter(|it| it.0).map(|it| (it.1, it.2)).unzip();
     let (tried, next) = match gate.model {
+        // The rounding of quantized activations differs between hosts, and changes that of a quantized cache.
+        Some(model) if is_causal && model.weights.is_quantized() => (
+            "no trial gives the server's answers, but with quantized weights none can rule out the cache",
+            steps.join("; "),
+        ),
         Some(_) => ("nothing that was tried here gives the server's answers", steps.join("; ")),
         None => {
             ("none was tested", format!("name the model's file, so that they are tried here; or {}", steps.join("; ")))
