@@ -135,7 +135,7 @@ class Trial:
         if "was not ready" in run.text:
             print(f"       {source.name}: the server does not start with it")
             return "the server cannot load it"
-        # The tiny model does not reply in a template's own format, and the server may insist on that.
+        # The tiny model does not reply in a template's own format, which the server may require.
         if "--skip-chat-parsing" in run.text:
             run = check("--skip-chat-parsing")
             self.harness.expect(run.code == 0, f"{source.name}: with --skip-chat-parsing", run)
