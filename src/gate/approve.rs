@@ -113,8 +113,8 @@ impl Approving<'_> {
         let failures = Vec::from_iter(runs.iter().map(|(name, run)| (name, first_failure(run))));
         if let Some((name, Some(why))) = failures.iter().find(|(_, failure)| failure.is_some()) {
             let sound = failures.iter().find(|(_, failure)| failure.is_none());
-            let cure = sound.map_or(String::new(), |(name, _)| format!(", but {name} does not"));
-            let message = format!("{name} fails even against itself{cure}: {why}");
+            let exception = sound.map_or(String::new(), |(name, _)| format!(", but {name} does not"));
+            let message = format!("{name} fails even against itself{exception}: {why}");
             return Err(not_approved(Failure::invalid(message, "")));
         }
         let mut runs = Vec::from_iter(runs.into_iter().map(|(_, run)| run));
