@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import math
 import os
 import shutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from gguf import Keys
 
@@ -16,11 +18,14 @@ from devtools.faults import sized
 from devtools.faults.gguf_file import GgufFile
 from devtools.faults.model import Model
 from devtools.paths import ROOT, Word
+from devtools.proxy import proxy
 from devtools.servers import Servers
 from devtools.trials.baselines import Gate, plant, plant_named, ratios
 from devtools.trials.harness import Harness, Result
 
+GENERATING = "smollm2-served"
 APIS = [[], ["--api", "openai"]]
+LONG = ["--timeout", "1800"]
 SHORT = ["--skip-path", "long-context"]
 HEALTHY = [[], ["-fa", "off"], ["-ub", "16"], ["--parallel", "1", "-ctk", "f32", "-ctv", "f32"]]
 # Each wrong setting, and the kind of cause that `explain` must name.
@@ -32,6 +37,20 @@ FAULTY = [
     (["--rope-freq-base", "10000"], "rope"),
 ]
 QUANTIZED_CACHE = {"OLLAMA_FLASH_ATTENTION": "1", "OLLAMA_KV_CACHE_TYPE": "q4_0"}
+FAULTY_EMBEDDINGS = [["--pooling", "mean"], ["--embd-normalize", "-1"]]
+
+
+def sharpen_later_tokens(reply: dict[str, Any]) -> None:
+    """From the second generated token on, each runner-up is half as probable."""
+    for choice in reply.get("choices", []):
+        for step in (choice.get("logprobs") or {}).get("content", [])[1:]:
+            for runner_up in step["top_logprobs"][1:]:
+                runner_up["logprob"] -= math.log(2)
+
+
+def reverse_lists(request: dict[str, Any]) -> None:
+    if isinstance(texts := request.get("input"), list) and not isinstance(texts[0], int):
+        texts.reverse()
 
 
 @dataclass
@@ -51,15 +70,15 @@ class Trial:
             return Result(report["exit_code"], "", report, 0)
         return self.harness.run(name, *words)
 
-    def ask(
-        self, gate: Gate, name: str, url: Sequence[Word], cause: str | None, is_long: bool
-    ) -> None:
+    def ask(self, gate: Gate, name: str, url: Sequence[Word], cause: str | None) -> None:
         """With no `cause`, the server is healthy. Only its own API is explained, which is slow."""
         for api in APIS:
             is_explained = cause is not None and not api
             words: list[Word] = ["explain" if is_explained else "check", gate.model, *url, *api]
-            words += ["--reference", gate.reference, *gate.baseline, "--positions", "4"]
-            words += [] if is_long else SHORT
+            words += ["--reference", gate.reference, *gate.baseline]
+            if gate.name == GENERATING:
+                # On one core the long prompt can take ten minutes, and most faults fail without it.
+                words += ["--positions", "4", *(LONG if cause in (None, "context") else SHORT)]
             run = self.run_once(f"{gate.name}/{name} {' '.join(api)}".strip(), *words)
             figures = ratios(run) if run.report.get("baseline", {}).get("ratios") else ""
             causes = [f"{it['kind']} ({it['certainty']})" for it in run.report.get("causes", [])]
@@ -71,17 +90,35 @@ class Trial:
 
     def approved(self) -> Gate:
         model = workloads.quantized_smollm2(self.models, "q4_k_m", self.servers)
-        gate = Gate(self.harness, "smollm2-served", model)
+        gate = Gate(self.harness, GENERATING, model)
         gate.approve(model)
         return gate
 
     def llama_server(self) -> None:
-        """The long prompt takes minutes, so most settings go without it."""
         gate, serve_with = self.approved(), ["--ctx-size", "8192", "--kv-unified"]
         for flags, cause in [*((it, None) for it in HEALTHY), *FAULTY]:
             with self.servers.llama_server(gate.model, [*serve_with, *flags]) as url:
                 name = f"llama-server {' '.join(flags)}".strip()
-                self.ask(gate, name, url, cause, is_long=not flags or cause == "context")
+                self.ask(gate, name, url, cause)
+        with (
+            self.servers.llama_server(gate.model, serve_with) as url,
+            proxy(url, reply=sharpen_later_tokens) as faulty,
+        ):
+            self.ask(gate, "llama-server, wrong from the second token", faulty, "path")
+
+    def embeddings(self) -> None:
+        """The same file as an embedding model, for the faults that only embeddings have."""
+        model = workloads.quantized_smollm2(self.models, "q4_k_m", self.servers)
+        gate = Gate(self.harness, "smollm2-embeddings", model)
+        gate.approve(model, "--task", "embed", "--pooling", "last", "--max-length", "256")
+        serve_with = ["--embeddings", "--pooling", "last"]
+        with self.servers.llama_server(model, serve_with) as url:
+            self.ask(gate, "llama-server", url, None)
+            with proxy(url, request=reverse_lists) as faulty:
+                self.ask(gate, "llama-server, a list in reverse", faulty, "path")
+        for flags in FAULTY_EMBEDDINGS:
+            with self.servers.llama_server(model, [*serve_with, *flags]) as url:
+                self.ask(gate, f"llama-server {' '.join(flags)}", url, "pooling")
 
     def ollama(self) -> None:
         gate = self.approved()
@@ -110,7 +147,7 @@ class Trial:
         ]
         for name, text, variables, cause in setups:
             with self.servers.ollama(text, variables) as url:
-                self.ask(gate, f"Ollama, {name}", url, cause, is_long=cause in (None, "context"))
+                self.ask(gate, f"Ollama, {name}", url, cause)
 
     def template(self, source: Path, tiny: Path) -> str:
         model = Path(shutil.copy(tiny, self.models / "templated.gguf"))
@@ -159,7 +196,7 @@ class Trial:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/server-check", description=__doc__)
     parser.add_argument(
-        "subjects", nargs="*", help="llama-server, ollama or templates [default: all]"
+        "subjects", nargs="*", help="llama-server, embeddings, ollama or templates [default: all]"
     )
     parser.add_argument("--out", type=Path, required=True, help="runs that are here are reused")
     parser.add_argument("--servers", type=Path, required=True, help="where they are installed")
@@ -168,6 +205,7 @@ def main() -> None:
     trial = Trial(harness, Servers(arguments.servers))
     subjects = {
         "llama-server": trial.llama_server,
+        "embeddings": trial.embeddings,
         "ollama": trial.ollama,
         "templates": trial.templates,
     }
