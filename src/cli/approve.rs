@@ -56,8 +56,11 @@ impl Approve {
             let baseline =
                 Vec::from_iter((1..=runs.len()).map(|number| folder.join(format!("{name}.baseline-{number}.json"))));
             let reference = reference.map(|run| (folder.join(format!("{name}.own-weights.json")), run));
-            for (path, run) in baseline.iter().zip(&runs).chain(reference.iter().map(|(path, run)| (path, run))) {
+            for (path, run) in baseline.iter().zip(&runs) {
                 drafts.push(Draft::new(path, may_replace(path, &merged), files::json(run))?);
+            }
+            if let Some((path, run)) = &reference {
+                drafts.extend(run.drafts(path, may_replace(path, &merged))?);
             }
             all_keys.push(Keys { gate, baseline, reference: reference.map(|(path, _)| path) });
         }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::ArgAction::SetTrue;
 
 use super::layers::{Layer, Toggle, options};
-use super::values::{Age, Assignment, Count, Name, Ratio, Seconds, Sha256, Share, ShellCommand};
+use super::values::{Age, Assignment, Count, InputShape, Name, Ratio, Seconds, Sha256, Share, ShellCommand};
 use crate::run::PathName;
 use crate::settings::{Api, BatchCache, Device, Optimization, Precision};
 use crate::task::{Pooling, Task};
@@ -128,11 +128,15 @@ options! {
         /// Run a decision package with other weights, such as another quantization. Adds a caveat to the result
         #[arg(long, value_name = "FILE")]
         pub weights: Option<PathBuf>,
+        /// For a graph with no requests: the shape of a random input, such as image=1x3x224x224 (repeatable)
+        #[arg(long, value_name = "NAME=SHAPE")]
+        pub shape: Option<Vec<InputShape>>,
     }
 
     #[command(next_help_heading = "Requests")]
     pub struct TrafficArgs {
-        /// Use your own requests: a CSV, TSV, JSON, JSON Lines or text file, optionally gzipped, or - for stdin
+        /// Use your own requests: a CSV, TSV, JSON, JSON Lines or text file, optionally gzipped, or - for stdin.
+        /// For a graph of arrays: a CSV, an .npz, .npy or .safetensors file, or a folder of those
         /// [default: the model's own requests, or a built-in set]
         #[arg(long, value_name = "FILE")]
         pub requests: Option<PathBuf>,
@@ -145,6 +149,9 @@ options! {
         /// Decision models: a JSON file of the questions to ask about each text
         #[arg(long, value_name = "FILE")]
         pub questions: Option<PathBuf>,
+        /// Each row of the first axis of the arrays in --requests is one request
+        #[arg(long, action = SetTrue)]
+        pub split: Toggle,
     }
 
     #[command(next_help_heading = "Policy")]

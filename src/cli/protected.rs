@@ -103,7 +103,8 @@ fn is_part_of(output: &Path, input: &Path) -> bool {
     // A server may read more of a model's files than driftgate does.
     let is_for_a_server = || is_inside() && model::may_belong_to_a_model(output) && !is_ours(output);
     let is_opened = || model::files_of(input).iter().any(|file| files::same_file(output, file));
-    files::same_file(output, input) || (output.exists() && (is_for_a_server() || is_opened()))
+    let is_its_arrays = || files::same_file(output, &run::arrays_file(input));
+    files::same_file(output, input) || (output.exists() && (is_its_arrays() || is_for_a_server() || is_opened()))
 }
 
 /// Whether this JSON file starts as a report or a reference of any release does.

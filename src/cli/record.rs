@@ -17,7 +17,7 @@ use crate::report::terminal::Screen;
 use crate::run::{Run, RunContext, TargetKind};
 use crate::settings::Precision;
 use crate::util::drafts::Draft;
-use crate::util::{Outcome, Result, drafts, files, is_redacting, notice, some_of, warn};
+use crate::util::{Failure, Outcome, Result, drafts, files, is_redacting, notice, some_of, warn};
 use crate::verdict::{Policy, Threshold, mostly_refusals, weakness};
 
 #[derive(Args)]
@@ -72,7 +72,7 @@ pub fn save(all: &[Recorded], config: Option<Draft>) -> Result<()> {
     for Recorded { run, path, may_replace, package } in all {
         match package {
             Some(package) => package.store_conformance(run)?,
-            None => drafts.push(Draft::new(path, *may_replace, files::json(run))?),
+            None => drafts.extend(run.drafts(path, *may_replace)?),
         }
     }
     drafts::install_all(drafts.into_iter().chain(config).collect())?;
@@ -88,8 +88,13 @@ pub fn record(options: &Options, protected: &Protected) -> Result<Recorded> {
     options.refusals.warn_unless(target.kind() == TargetKind::Url, "has no effect without --url");
     let task = stored.as_ref().map(StoredModel::task).or(arguments.files.task).unwrap_or_default();
     let mut cases = match (arguments.traffic(), &stored) {
-        (Some(traffic), _) => traffic.cases(task)?,
+        (Some(traffic), _) => {
+            traffic.cases(task, stored.as_ref().map(StoredModel::interface).transpose()?.flatten().as_ref())?
+        }
         (None, Some(stored)) => stored.usual_cases()?,
+        (None, None) if task.takes_tensors() => {
+            return Err(Failure::usage("the task tensors has no built-in requests", "pass --requests, or the model"));
+        }
         (None, None) => input::builtin_cases(task, false),
     };
     let destination = destination(options, stored.as_ref(), protected)?;

@@ -14,7 +14,6 @@ use crate::report::ReportFiles;
 use crate::report::terminal::Screen;
 use crate::run::{Run, RunContext, TargetKind};
 use crate::task::Case;
-use crate::util::drafts::Draft;
 use crate::util::{Failure, Outcome, Result, Table, count, drafts, files, notice, warn};
 use crate::verdict::JudgedRun;
 
@@ -89,8 +88,8 @@ impl Renew {
             ..failure.at("no reference was replaced")
         })?;
         let paths = || sources.iter().flat_map(|sources| &sources.reference);
-        let drafts = paths().zip(&new).map(|(path, run)| Draft::new(path, true, files::json(run)));
-        drafts::install_all(drafts.collect::<Result<_>>()?)?;
+        let drafts = paths().zip(&new).map(|(path, run)| run.drafts(path, true));
+        drafts::install_all(drafts.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())?;
         for path in paths() {
             let what = format!("{} now holds the new version's answers", path.display());
             let next = match config.has_baseline_of(path) {

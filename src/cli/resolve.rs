@@ -98,6 +98,9 @@ impl RunArgs {
             "name the file of requests, or remove it",
         )?;
         server.only_if(self.target.is_remote(), "needs --url", "name the server, or remove it")?;
+        if self.traffic.requests.is_some() {
+            self.files.options().refuse_shapes("--requests gives real ones")?;
+        }
         if url.is_some() && command.is_some() {
             return Err(Failure::usage("--url cannot be used with --command", "give one or the other"));
         }
@@ -108,8 +111,8 @@ impl RunArgs {
     }
 
     pub fn traffic(&self) -> Option<Traffic> {
-        let TrafficArgs { requests, field, id_field, questions } = self.traffic.clone();
-        Some(Traffic { path: requests?, field, id_field, questions })
+        let TrafficArgs { requests, field, id_field, questions, split } = self.traffic.clone();
+        Some(Traffic { path: requests?, field, id_field, questions, split: split.is_on() })
     }
 
     /// The inputs for checking a model against all of a reference's cases.
@@ -139,6 +142,7 @@ impl RunArgs {
         let Self { target, files, .. } = &mut unread;
         let (device, timeout) = (target.device.take(), target.timeout.take().map_or(TIMEOUT, |it| it.0));
         files.task.take();
+        files.shape.take_if(|_| subjects.has_model);
         if !subjects.has_no_manifest {
             take(&mut files.no_hashes);
         }
@@ -311,8 +315,9 @@ impl PolicyArgs {
 
 impl ModelArgs {
     pub fn options(&self) -> OpenOptions {
-        let Self { task, pooling, normalize, max_length, no_hashes, tokenizer, weights } = self.clone();
+        let Self { task, pooling, normalize, max_length, no_hashes, tokenizer, weights, shape } = self.clone();
         let (skip_hashes, max_length) = (no_hashes.is_on(), max_length.map(|it| it.0));
-        OpenOptions { skip_hashes, tokenizer, weights, task, pooling, normalize, max_length }
+        let shapes = shape.into_iter().flatten().map(|shape| shape.0).collect();
+        OpenOptions { skip_hashes, tokenizer, weights, task, pooling, normalize, max_length, shapes }
     }
 }

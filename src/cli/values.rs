@@ -123,6 +123,13 @@ checked_values! {
     ShellCommand(String) = |text| Some(text.to_owned()), "", shown = without_secrets;
     Assignment((String, String)) = |text| text.split_once('=').map(|(key, it)| (key.to_owned(), it.to_owned())),
         "write it as KEY=VALUE", appends = true;
+    InputShape((String, Vec<usize>)) = input_shape, "write it as NAME=1x3x224x224", appends = true;
+}
+
+/// A scalar has no axes.
+fn input_shape(text: &str) -> Option<(String, Vec<usize>)> {
+    let (name, lengths) = text.rsplit_once('=')?;
+    Some((name.to_owned(), lengths.split_terminator(['x', ',']).map(|it| it.parse().ok()).collect::<Option<_>>()?))
 }
 
 fn age(text: &str) -> Option<SignedDuration> {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::engine::trace::{Sketch, TracedPass};
+use crate::engine::trace::{Outputs, Sketch, TracedPass};
 use crate::gate::{CauseKind, Explanation, Gate, Layers, TracedNode};
 use crate::model::Model;
 use crate::model::weights::Node;
@@ -27,7 +27,7 @@ const LONGEST_ONNX_TRACE: usize = 2048;
 struct Traced {
     nodes: Vec<(Node, Option<Sketch>)>,
     /// The model's output when no node is exposed.
-    output: Sketch,
+    outputs: Outputs,
 }
 
 struct Search<'a> {
@@ -35,7 +35,7 @@ struct Search<'a> {
     pass: &'a TracedPass,
     traced: Traced,
     /// The float32 output, and the smallest error against it that still counts as the drift.
-    drift: Option<(&'a Sketch, f64)>,
+    drift: Option<(&'a Outputs, f64)>,
     halvings: usize,
 }
 
@@ -45,7 +45,7 @@ impl Search<'_> {
         while !nodes.is_empty() {
             let trace = self.model.trace(self.pass, nodes.clone())?;
             let group = nodes.start..nodes.start + trace.nodes.len();
-            let drifts = self.drift.is_none_or(|(float32, least)| trace.output.error(float32) >= Some(least));
+            let drifts = self.drift.is_none_or(|(float32, least)| trace.outputs.error(float32) >= Some(least));
             if !drifts && group.len() > 1 && self.halvings < MOST_HALVINGS {
                 self.halvings += 1;
                 let middle = group.start.midpoint(group.end);
@@ -60,12 +60,12 @@ impl Search<'_> {
     }
 }
 
-fn trace_all(model: Local, pass: &TracedPass, float32: Option<&Sketch>) -> Result<Traced> {
+fn trace_all(model: Local, pass: &TracedPass, float32: Option<&Outputs>) -> Result<Traced> {
     let plain = model.trace(pass, 0..0)?;
     let drift =
-        float32.and_then(|float32| Some((float32, plain.output.error(float32).filter(|&it| it > EXACT_ERROR)?)));
+        float32.and_then(|float32| Some((float32, plain.outputs.error(float32).filter(|&it| it > EXACT_ERROR)?)));
     let drift = drift.map(|(float32, error)| (float32, KEPT_DRIFT * error));
-    let traced = Traced { nodes: Vec::new(), output: plain.output };
+    let traced = Traced { nodes: Vec::new(), outputs: plain.outputs };
     let mut search = Search { model, pass, traced, drift, halvings: 0 };
     search.expose(0..plain.total)?;
     Ok(search.traced)
@@ -92,7 +92,8 @@ fn worst<'a>(gate: &'a Gate, first: &'a JudgedRun) -> Option<(&'a str, &'a Reque
 pub fn trace(gate: &Gate, first: &JudgedRun, original: Option<&Model>, found: &Explanation) -> Option<Layers> {
     let ((options, model), (case, request, token_hash)) = (gate.target.local().zip(gate.model)?, worst(gate, first)?);
     let scores = &first.verdict().scores;
-    let on_path = scores.failing_paths().into_iter().find(|&name| name != PathName::LongContext);
+    let on_path =
+        scores.failing_paths().into_iter().find(|&name| ![PathName::LongContext, PathName::Repeat].contains(&name));
     let on_path = scores
         .paths
         .iter()
@@ -118,7 +119,7 @@ pub fn trace(gate: &Gate, first: &JudgedRun, original: Option<&Model>, found: &E
             return Err(Failure::could_not_run(message, "record a shorter request that fails too"));
         }
         let own = trace_all(start(&float32, model)?, &plain, None)?;
-        let run = trace_all(start(options, model)?, &pass, Some(&own.output))?;
+        let run = trace_all(start(options, model)?, &pass, Some(&own.outputs))?;
         let original = original.map(|original| trace_all(start(&float32, original)?, &plain, None)).transpose()?;
         Ok::<_, Failure>(judge(&run, &own, original.as_ref(), found, on_path.is_some()))
     };
@@ -149,8 +150,8 @@ fn judge(run: &Traced, own: &Traced, original: Option<&Traced>, found: &Explanat
     };
     let nodes: Vec<TracedNode> = run.nodes.iter().filter_map(measure).collect();
 
-    let by_arithmetic = run.output.error(&own.output).unwrap_or(0.0);
-    let by_weights = original.and_then(|original| own.output.error(&original.output)).unwrap_or(0.0);
+    let by_arithmetic = run.outputs.error(&own.outputs).unwrap_or(0.0);
+    let by_weights = original.and_then(|original| own.outputs.error(&original.outputs)).unwrap_or(0.0);
     let blames_arithmetic = found.causes.iter().any(|cause| cause.kind == CauseKind::Arithmetic);
     let has_other_tensors = original.is_some() && found.changed_tensors.as_ref().is_some_and(|all| !all.is_empty());
     let cause = if is_on_path {
@@ -174,7 +175,7 @@ fn judge(run: &Traced, own: &Traced, original: Option<&Traced>, found: &Explanat
         fused: hidden.map(|node| node.name.clone()).collect(),
         cause: place.and(cause),
         against_original: original.is_some(),
-        output_error: run.output.error(&original.unwrap_or(own).output),
+        output_error: run.outputs.error(&original.unwrap_or(own).outputs),
         noise,
         nodes,
         ..Layers::default()

@@ -74,8 +74,15 @@ fn examine_weights(found: &mut Examination, model: &Model) {
     found.tables.push(Table::new("Weight matrices", &["tensor", "type", "count"], rows));
     match &model.weights {
         Weights::Onnx { graph, signature, .. } => {
-            let inputs = some_of(signature.inputs.iter().map(|(port, _)| &port.name), 5);
-            found.fact("graph", format!("opset {}; {inputs} → {}", graph.opset, signature.output.name));
+            let (inputs, outputs) = match model.interface() {
+                Some(_) => {
+                    (some_of(graph.inputs.iter().map(|port| &port.name), 5), some_of(signature.output_names(), 5))
+                }
+                None => {
+                    (some_of(signature.inputs.iter().map(|(port, _)| &port.name), 5), signature.output.name.clone())
+                }
+            };
+            found.fact("graph", format!("opset {}; {inputs} → {outputs}", graph.opset));
             if graph.opset < OLDEST_OPSET && model.profile().is_some() {
                 let message = format!("the graph uses opset {}", graph.opset);
                 found.problems.push(Failure::invalid(message, format!("export it at opset {OLDEST_OPSET} or later")));

@@ -5,9 +5,10 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::protocol::{Evidence, Logits, MatmulError, ModelFile, Started};
+use super::protocol::{ArrayPass, Evidence, Logits, MatmulError, ModelFile, Started};
 use super::trace::{Trace, TracedPass};
 use crate::run::Placement;
+use crate::task::tensors::Arrays;
 use crate::task::{Sequence, Text};
 
 const NO_VOCABULARY: &str = "only GGUF files have a built-in vocabulary";
@@ -35,6 +36,11 @@ pub trait Runner {
         extra_padding: bool,
         progress: Progress,
     ) -> Result<(Logits, Evidence)>;
+
+    /// Returns each pass's outputs, and the compute time in milliseconds.
+    fn run_arrays(&mut self, _: &[ArrayPass], _is_path: bool, _: Progress) -> Result<(Vec<Arrays>, f64, Evidence)> {
+        anyhow::bail!("only ONNX graphs take arrays")
+    }
 
     fn draft(&mut self, ids: Vec<u32>, count: usize, progress: Progress) -> Result<Vec<u32>>;
 

@@ -3,6 +3,7 @@
 
 mod backend;
 mod cuda;
+pub mod frames;
 mod lanes;
 pub mod library;
 mod llama;

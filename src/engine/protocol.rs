@@ -1,4 +1,4 @@
-//! The messages between the parent process and its worker, as one JSON value per line.
+//! The messages between the parent process and its worker.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -6,10 +6,12 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::frames::Message;
 use super::trace::{Trace, TracedPass};
 use crate::model::weights::{Padding, Signature, Tensor};
 use crate::run::{Execution, Hardware, NodeRoles, Placement};
 use crate::settings::{Assignments, Device, Engine, Settings, TENSORRT};
+use crate::task::tensors::{Array, Arrays};
 use crate::task::{Sequence, Text};
 use crate::util::Failure;
 
@@ -38,6 +40,11 @@ pub enum WorkerRequest {
     RunPath {
         batches: Vec<Vec<Sequence>>,
         extra_padding: bool,
+    },
+    /// Runs a graph on each set of inputs. On a path, the evidence is of these passes alone.
+    RunArrays {
+        passes: Vec<ArrayPass>,
+        is_path: bool,
     },
     /// Up to `count` greedy tokens after `ids`, from the KV cache. They are only a guess, and there may be none.
     Draft {
@@ -69,11 +76,42 @@ pub enum WorkerResponse {
     Detokenized(Vec<String>),
     /// The evidence covers every forward pass so far.
     Forwarded(Logits, Evidence),
+    RanArrays {
+        outputs: Vec<Arrays>,
+        compute_ms: f64,
+        evidence: Evidence,
+    },
     PrefixesDiffer,
     Traced(Trace),
     /// In bytes, if the operating system reports it.
     PeakMemory(Option<u64>),
     Failed(Failure),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ArrayPass {
+    /// For messages.
+    pub case: String,
+    pub inputs: Arrays,
+}
+
+impl Message for WorkerRequest {
+    fn arrays(&mut self) -> Vec<&mut Array> {
+        match self {
+            Self::RunArrays { passes, .. } => passes.iter_mut().flat_map(|pass| pass.inputs.values_mut()).collect(),
+            Self::Trace { pass, .. } => pass.arrays.iter_mut().flat_map(Arrays::values_mut).collect(),
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl Message for WorkerResponse {
+    fn arrays(&mut self) -> Vec<&mut Array> {
+        match self {
+            Self::RanArrays { outputs, .. } => outputs.iter_mut().flat_map(Arrays::values_mut).collect(),
+            _ => Vec::new(),
+        }
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::weights::Node;
 use crate::task::Sequence;
+use crate::task::tensors::Arrays;
 
 const BUCKETS: usize = 128;
 /// Attention masks use -10,000 or less, and the exact value is irrelevant.
@@ -61,14 +62,26 @@ pub struct Trace {
     pub nodes: Vec<(Node, Sketch)>,
     /// How many nodes the graph has.
     pub total: usize,
-    /// The model's own output in the same pass.
-    pub output: Sketch,
+    /// The model's own outputs in the same pass.
+    pub outputs: Outputs,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Outputs(pub Vec<Sketch>);
+
+impl Outputs {
+    /// That of the output with the largest.
+    pub fn error(&self, reference: &Self) -> Option<f64> {
+        self.0.iter().zip(&reference.0).filter_map(|(own, reference)| own.error(reference)).reduce(f64::max)
+    }
 }
 
 /// A forward pass to trace. For a sequence that is decoded, only the last step is traced.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct TracedPass {
     pub sequences: Vec<Sequence>,
+    /// In place of the sequences, for the task `tensors`.
+    pub arrays: Option<Arrays>,
     pub extra_padding: bool,
     pub focus: Option<Focus>,
 }
@@ -77,6 +90,8 @@ pub struct TracedPass {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Focus {
     pub sequence: usize,
+    /// How many sequences or requests the pass has.
+    pub of: usize,
     pub tokens: Range<usize>,
 }
 

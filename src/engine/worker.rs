@@ -1,6 +1,6 @@
 //! The worker process, which handles requests from stdin until it closes.
 
-use std::io::{BufRead, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, mpsc};
 use std::{fs, io, thread};
@@ -8,6 +8,7 @@ use std::{fs, io, thread};
 use anyhow::{Context, Result, bail};
 
 use super::backend::{Backend, Runner};
+use super::frames::{Message, read_frame};
 use super::protocol::{Setup, Started, WorkerRequest, WorkerResponse};
 use super::{cuda, llama, onnx, system, vulkan};
 use crate::settings::Engine;
@@ -16,20 +17,21 @@ use crate::settings::Engine;
 pub fn serve(scratch: PathBuf) -> Result<()> {
     let responses = Mutex::new(system::take_stdout()?);
     let send = |response: WorkerResponse| {
-        let line = serde_json::to_string(&response).expect("a response serializes to JSON") + "\n";
+        let frames = response.into_frames().expect("a response serializes to JSON");
+        let mut responses = responses.lock().expect("no writer panics");
         // If the parent process has exited, the thread below is about to end this one.
-        let _ = responses.lock().expect("no writer panics").write_all(line.as_bytes());
+        let _ = frames.iter().try_for_each(|bytes| responses.write_all(bytes));
     };
     let (requests, inbox) = mpsc::channel();
     thread::spawn(move || {
-        for line in io::stdin().lock().lines().map_while(io::Result::ok) {
-            let _ = requests.send(line);
+        let next_frame = || read_frame(io::stdin());
+        while let Ok(request) = next_frame().and_then(|json| WorkerRequest::from_frames(&json, next_frame)) {
+            let _ = requests.send(request);
         }
         remove_scratch(&scratch);
         system::exit_now()
     });
-    let mut requests =
-        inbox.into_iter().map(|line| serde_json::from_str(&line).context("the worker received a malformed request"));
+    let mut requests = inbox.into_iter().map(|request| request.context("the worker received a malformed request"));
     if let Err(error) = handle(&mut requests, send) {
         send(WorkerResponse::Failed(error.into()));
     }
@@ -101,6 +103,10 @@ fn handle(
             (WorkerRequest::RunPath { batches, extra_padding }, Some(runner)) => {
                 let (logits, evidence) = runner.run_path(&batches, extra_padding, &progress)?;
                 WorkerResponse::Forwarded(logits, evidence)
+            }
+            (WorkerRequest::RunArrays { passes, is_path }, Some(runner)) => {
+                let (outputs, compute_ms, evidence) = runner.run_arrays(&passes, is_path, &progress)?;
+                WorkerResponse::RanArrays { outputs, compute_ms, evidence }
             }
             // A reference must not depend on the KV cache, not even on its working at all.
             (WorkerRequest::Draft { ids, count }, Some(runner)) => {

@@ -8,10 +8,11 @@ use unicode_script::{Script, UnicodeScript};
 
 use crate::input::long_prompt::{CONTINUATION, LONG_TOKENS, MOST_ENTRIES, SHORTEST_CONTEXT, long_prompt};
 use crate::model::{Model, StoredModel};
-use crate::run::{CaseResult, PathName, Run, RunContext, TargetKind};
+use crate::run::{CaseResult, CaveatKind, PathName, Run, RunContext, TargetKind};
 use crate::runner::worker::with_vocabulary;
 use crate::runner::{Depth, LocalOptions, Target};
 use crate::settings::{Engine, Key};
+use crate::task::tensors::RANDOM_TAG;
 use crate::task::{Case, Neighbours};
 use crate::util::{Failure, Outcome, Result, Table, count};
 use crate::verdict::{Policy, judge_placement};
@@ -46,7 +47,14 @@ impl<'a> Recorder<'a> {
     }
 
     pub fn run(&self, stored: Option<&StoredModel>, cases: &[Case], context: RunContext) -> Run {
-        let context = RunContext { kept_from: self.previous.and_then(|run| run.kept_from), ..context };
+        let noise =
+            "the inputs are random noise, which can hide drift that real ones would show: pass some with --requests";
+        let noise = cases
+            .iter()
+            .any(|case| case.tags.iter().any(|tag| tag == RANDOM_TAG))
+            .then(|| CaveatKind::RandomInputs.because(noise));
+        let (kept_from, caveats) = (self.previous.and_then(|run| run.kept_from), context.caveats.and(noise));
+        let context = RunContext { kept_from, caveats, ..context };
         // A command or a server answers with its own weights, not those in the files that its task was detected from.
         let described = stored.filter(|stored| stored.task().has_questions() || self.target.local().is_some());
         let context = described.into_iter().fold(context, |context, stored| stored.describe(context));
@@ -141,7 +149,7 @@ fn round_robin<K: Eq + std::hash::Hash>(
 /// Groups cases by length (to a factor of two), first prediction and writing system.
 fn kind(result: &CaseResult) -> (u32, Option<String>, Option<Script>) {
     let labelled = result.answers.values().next().filter(|answer| answer.token.is_none());
-    let prediction = labelled.and_then(|it| Some(Neighbours::NONE.pair("", it, it)?.decisions().0));
+    let prediction = labelled.and_then(|it| Some(Neighbours::NONE.pair([""; 2], it, it)?.decisions().0));
     let text = result.request.as_ref().map(|request| request.state_text()).unwrap_or_default();
     let scripts = text.chars().filter(|c| !c.is_ascii()).map(|c| c.script());
     let script = scripts.min_by_key(|script| matches!(script, Script::Latin | Script::Common | Script::Inherited));

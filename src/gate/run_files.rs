@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use crate::run::is_arrays_file;
 use crate::util::files;
 use crate::util::files::Visited;
 
@@ -50,6 +51,7 @@ impl RunFiles {
         for entry in entries {
             match entry.is_dir() {
                 true => self.folder(&entry, visited, runs),
+                false if is_arrays_file(&entry) => {}
                 false if is_document(&entry) => self.left_out.push(entry),
                 false => runs.push(entry),
             }

@@ -110,6 +110,9 @@ impl Sources {
             (Some(path), ..) => {
                 let mut reference = read_reference(path, &OpenOptions { weights: None, ..self.options.clone() })?;
                 was_redacted = reference.run.redacted;
+                if self.new_requests != NewRequests::Leave {
+                    self.options.refuse_shapes("the reference has its own")?;
+                }
                 new_cases = self.read_requests(&mut reference)?;
                 reference
             }
@@ -147,7 +150,10 @@ impl Sources {
         let is_complete = run.results.iter().all(|result| result.request.is_some());
         let requests = self.requests.as_ref().filter(|_| !(is_complete && self.new_requests == NewRequests::Leave));
         let cases = match requests {
-            Some(requests) => requests.cases(run.task)?,
+            Some(requests) => {
+                let of_model = self.opened().map(StoredModel::interface).transpose()?.flatten();
+                requests.cases(run.task, of_model.as_ref().or(run.package.interface.as_ref()))?
+            }
             None if is_complete => return Ok(None),
             None => input::builtin_cases(run.task, true).into_iter().chain(long_prompt_of(run)).collect(),
         };
@@ -203,7 +209,7 @@ impl Sources {
     /// Records the reference for `--against-float32`.
     fn record(&self, stored: &StoredModel, model: &Model, target: &Target) -> Result<Reference> {
         let cases = match &self.requests {
-            Some(requests) => requests.cases(stored.task())?,
+            Some(requests) => requests.cases(stored.task(), stored.interface()?.as_ref())?,
             None => stored.usual_cases()?.into_iter().chain(long_case(stored, Some(model), target)?).collect(),
         };
         notice(format_args!("recording {} at float32 on the CPU", count(cases.len(), "case")));

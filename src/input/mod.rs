@@ -1,5 +1,6 @@
-//! Reads requests from JSON Lines, a run or a conformance file, or builds them from tables, logs and plain text.
+//! Reads requests from JSON Lines, a run or a conformance file, or builds them from tables, logs, text and arrays.
 
+mod arrays;
 mod keys;
 pub mod long_prompt;
 mod table;
@@ -7,9 +8,13 @@ mod texts;
 
 use std::path::{Path, PathBuf};
 
+use arrays::ArrayReader;
+pub use arrays::random_cases;
+
 use crate::run;
 use crate::run::{Contents, distinct_ids};
 use crate::task::case::lines::{Line, each_line, items, read_case, split};
+use crate::task::tensors::Interface;
 use crate::task::{CHATS, Case, Task};
 use crate::util::{Failure, ProblemKind, Result, files, limits, notice, private, some_of, warn};
 
@@ -26,13 +31,26 @@ pub struct Traffic {
     pub id_field: Option<String>,
     /// A file with the questions to ask a decision model about each text.
     pub questions: Option<PathBuf>,
+    /// Each row of an array is a request.
+    pub split: bool,
 }
 
 impl Traffic {
-    pub fn cases(&self, task: Task) -> Result<Vec<Case>> {
+    /// `interface` describes the graph's inputs, for the task `tensors`.
+    pub fn cases(&self, task: Task, interface: Option<&Interface>) -> Result<Vec<Case>> {
         if self.questions.is_some() && !task.has_questions() {
             let message = format!("--questions is only for decision models, but the task is {task}");
             return Err(Failure::usage(message, "remove the flag"));
+        }
+        if task.takes_tensors() {
+            let cases = self.cases_of_arrays(task, interface)?;
+            return distinct_ids(cases.iter().map(|case| case.id.as_str())).map(|()| cases);
+        }
+        if self.split {
+            return Err(Failure::usage(
+                format!("--split is only for arrays, but the task is {task}"),
+                "remove the flag",
+            ));
         }
         if self.id_field.is_some() && self.field.is_none() {
             return Err(Failure::usage(
@@ -62,6 +80,37 @@ impl Traffic {
             warn(format_args!("{name}: the task {task} ignores {}", private(some_of(ignored, 8))));
         }
         Ok(cases)
+    }
+
+    fn cases_of_arrays(&self, task: Task, interface: Option<&Interface>) -> Result<Vec<Case>> {
+        let (mut reader, at_path) = (ArrayReader::new(interface), |failure: Failure| failure.at(self.path.display()));
+        let unused = |flag: &str, is_given: bool| match is_given {
+            true => Err(Failure::usage(format!("{flag} has no effect on {}", self.path.display()), "remove the flag")),
+            false => Ok(()),
+        };
+        unused("--field", self.field.is_some())?;
+        if arrays::holds_arrays(&self.path) {
+            unused("--id-field", self.id_field.is_some())?;
+            return reader.read_path(&self.path, self.split).and_then(|()| reader.finish()).map_err(at_path);
+        }
+        unused("--split", self.split)?;
+        if let Some(run) = run::stream_run(&self.path) {
+            unused("--id-field", self.id_field.is_some())?;
+            return run
+                .with_arrays_beside(&self.path)
+                .and_then(|run| cases_of(Contents::Run(run.into()), task))
+                .map_err(at_path);
+        }
+        let text = files::read_text(&self.path, &limits::CASE_FILE)?;
+        if text.trim_start().starts_with(['{', '[']) {
+            unused("--id-field", self.id_field.is_some())?;
+            parse_cases(&text, task).and_then(|cases| reader.read_cases(cases)).map_err(at_path)?;
+        } else {
+            reader
+                .read_table(&text.replace("\r\n", "\n").replace('\r', "\n"), self.id_field.as_deref())
+                .map_err(at_path)?;
+        }
+        reader.finish().map_err(at_path)
     }
 
     fn cases_in_text(&self, task: Task) -> Result<Vec<Case>> {
@@ -126,12 +175,13 @@ fn first_line_is_json(text: &str) -> bool {
 pub fn holds_requests(path: &Path) -> bool {
     let has_request = |text: String| split(&text).0.first().is_some_and(|line| read_case(line).is_ok());
     let is_table = Traffic { path: path.to_owned(), ..Traffic::default() }.has_extension(&TABLE_FILES);
-    (is_table && path.is_file()) || files::read_text(path, &limits::CASE_FILE).is_ok_and(has_request)
+    ((is_table || arrays::holds_arrays(path)) && path.is_file())
+        || files::read_text(path, &limits::CASE_FILE).is_ok_and(has_request)
 }
 
 pub fn builtin_cases(task: Task, with_chats: bool) -> Vec<Case> {
     let text = task.definition().builtin_requests.concat() + if with_chats && task.is_causal() { CHATS } else { "" };
-    parse_cases(&text, task).expect("the built-in requests are well formed")
+    if text.is_empty() { Vec::new() } else { parse_cases(&text, task).expect("the built-in requests are well formed") }
 }
 
 fn parse_cases(text: &str, task: Task) -> Result<Vec<Case>> {

@@ -1,21 +1,21 @@
-//! Reads one column of a CSV or TSV file, as exported by a spreadsheet.
+//! Reads one column, or all, of a CSV or TSV file, as exported by a spreadsheet.
 
-use crate::util::{Failure, Result, count, private, shorten, some_of};
+use crate::util::{Failure, Result, count, notice, private, shorten, some_of};
 
 /// Each separator, and whether cells may be quoted. Programs that write TSV often use no quoting.
 const DIALECTS: [(u8, bool); 5] = [(b',', true), (b';', true), (b'\t', true), (b'\t', false), (b'|', true)];
 /// How many rows to search for the header, which may be below titles and notes.
 const HEADER_ROWS: usize = 20;
 
-struct Row {
-    line: usize,
-    cells: Vec<String>,
+pub struct Row {
+    pub line: usize,
+    pub cells: Vec<String>,
     /// The csv crate accepts malformed quoting, and would silently drop or keep the stray quotes.
     has_stray_quote: bool,
 }
 
 impl Row {
-    fn filled(&self) -> usize {
+    pub fn filled(&self) -> usize {
         self.cells.iter().filter(|cell| !cell.trim().is_empty()).count()
     }
 
@@ -94,6 +94,46 @@ pub fn looks_like_a_table(text: &str) -> bool {
 pub fn columns(text: &str) -> String {
     let alone = || rows(text, DIALECTS[0]).find(|row| row.filled() > 0);
     guess_header(text).map(|(_, row)| row).or_else(alone).map(|row| row.names()).unwrap_or_default()
+}
+
+/// The separator, and every row from the header on. A title above the table is left out, with a notice.
+pub fn whole(text: &str) -> Result<(u8, Vec<Row>)> {
+    let filled = |dialect| rows(text, dialect).filter(|row| row.filled() > 0 || row.cells.len() > 1);
+    // Decimal commas give more cells than semicolons do, so a comma is the last choice.
+    let splits =
+        |&dialect: &(u8, bool)| filled(dialect).take(2 * HEADER_ROWS).last().is_some_and(|row| row.cells.len() > 1);
+    let is_in_every_row = |&dialect: &(u8, bool)| {
+        filled(dialect).take(2 * HEADER_ROWS).filter(|it| it.cells.len() > 1).count() * 2
+            >= filled(dialect).take(2 * HEADER_ROWS).count()
+    };
+    let dialect = DIALECTS[1..].iter().copied().filter(splits).find(is_in_every_row).unwrap_or(DIALECTS[0]);
+    let mut all = Vec::from_iter(filled(dialect).filter(|row| row.filled() > 0));
+    let width = all.iter().take(2 * HEADER_ROWS).map(|row| row.cells.len()).max().unwrap_or(0);
+    let is_title = |row: &&Row| {
+        width > 1
+            && row.filled() == 1
+            && row.cells[0].trim().contains(char::is_alphabetic)
+            && row.cells[0].trim().parse::<f64>().is_err()
+    };
+    let titles = all.iter().take(HEADER_ROWS).take_while(is_title).count();
+    for title in all.drain(..titles) {
+        notice(format_args!("left out line {}, which seems to be a title", title.line));
+    }
+    let width = all.first().map_or(0, |row| row.cells.len());
+    if let Some(row) = all.iter().find(|row| row.has_stray_quote || row.cells.len() != width) {
+        let problem = match row.has_stray_quote {
+            true => "a quote is not closed, or has text after it".to_owned(),
+            false => format!("the row has {}, but the first has {width}", count(row.cells.len(), "cell")),
+        };
+        return Err(Failure::invalid(
+            format!("line {}: {problem}", row.line),
+            "correct that row, and remove any footer",
+        ));
+    }
+    let last_filled = |row: &Row| row.cells.iter().rposition(|cell| !cell.trim().is_empty());
+    let used = all.iter().filter_map(last_filled).max().map_or(0, |last| last + 1);
+    all.iter_mut().for_each(|row| row.cells.truncate(used));
+    Ok((dialect.0, all))
 }
 
 /// Returns the column's cell for each row below the header, or `None` for an empty row.

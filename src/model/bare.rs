@@ -1,4 +1,4 @@
-//! A "bare" model is a Hugging Face folder or a GGUF file, which has no manifest. This finds, hashes and loads one.
+//! Finds, hashes and loads a "bare" model, which has no manifest: a Hugging Face folder, an ONNX graph or a GGUF file.
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::detection::{DetectedConfig, Stated};
 use super::gguf::BareGguf;
+use super::graph::BareGraph;
 use super::hub::{HubFolder, how_to_export};
 use super::paths::{Contents, is_weights};
 use super::weights::matrix_types;
@@ -14,11 +15,13 @@ use super::{Model, OpenOptions, model_name, shards};
 use crate::run::{ModelInfo, Run};
 use crate::settings::{Assignments, Engine};
 use crate::task::Task;
+use crate::task::tensors::Interface;
 use crate::util::{Failure, Result, files, some_of};
 
 enum Format {
     Hub(Box<HubFolder>),
     Gguf(Box<BareGguf>),
+    Graph(Box<BareGraph>),
 }
 
 pub struct Bare {
@@ -41,16 +44,20 @@ impl Bare {
         } else {
             (path.to_owned(), None)
         };
-        let format = if is_weights(&weights, "gguf") {
-            Format::Gguf(BareGguf::open(&weights, options)?.into())
+        let (format, task) = if is_weights(&weights, "gguf") {
+            if options.task.is_some_and(Task::takes_tensors) {
+                return Err(Failure::usage(
+                    "--task tensors is for ONNX graphs, and this is a GGUF file",
+                    "remove the flag",
+                ));
+            }
+            let file = BareGguf::open(&weights, options)?;
+            let task = file.task(options)?;
+            (Format::Gguf(file.into()), task)
         } else if is_weights(&weights, "onnx") {
-            Format::Hub(HubFolder::open(&weights, chosen.as_ref().map(|_| path), options)?.into())
+            open_onnx(&weights, chosen.as_ref().map(|_| path), options)?
         } else {
             return Ok(None);
-        };
-        let task = match &format {
-            Format::Hub(folder) => folder.task(options)?,
-            Format::Gguf(file) => file.task(options)?,
         };
         if let Some(flag) = options.embedding_flag().filter(|_| !task.0.gives_vectors()) {
             let message =
@@ -65,7 +72,11 @@ impl Bare {
     }
 
     pub fn engine(&self) -> Engine {
-        if let Format::Hub(_) = self.format { Engine::Onnx } else { Engine::Llama }
+        if let Format::Gguf(_) = self.format { Engine::Llama } else { Engine::Onnx }
+    }
+
+    pub fn interface(&self) -> Result<Option<Interface>> {
+        if let Format::Graph(graph) = &self.format { graph.interface().map(Some) } else { Ok(None) }
     }
 
     pub fn has_chat_template(&self) -> bool {
@@ -73,6 +84,7 @@ impl Bare {
             _ if !self.task().is_causal() => false,
             Format::Hub(folder) => folder.chat_template.is_some(),
             Format::Gguf(file) => file.has_chat_template(),
+            Format::Graph(_) => false,
         }
     }
 
@@ -80,6 +92,7 @@ impl Bare {
         match &self.format {
             Format::Hub(folder) => folder.files(),
             Format::Gguf(file) => file.files(),
+            Format::Graph(_) => vec![("weights".into(), self.weights_path.clone())],
         }
     }
 
@@ -94,9 +107,11 @@ impl Bare {
 
     fn hash_files(&self) -> Result<Assignments> {
         let mut all = self.files_by_role();
-        if let Format::Hub(folder) = &self.format {
-            all.extend(folder.external_data()?);
-        }
+        all.extend(match &self.format {
+            Format::Hub(folder) => folder.external_data()?,
+            Format::Graph(graph) => graph.external_data()?,
+            Format::Gguf(_) => Vec::new(),
+        });
         let hash = |(role, path): (String, PathBuf)| {
             files::check_present(&path)?;
             Ok((role, files::sha256_of_file(&path)?))
@@ -128,7 +143,7 @@ impl Bare {
         let file_names = self.files_by_role().into_iter().map(name).collect();
         let (weight_types, weight_bytes) = match &self.format {
             Format::Gguf(file) => (matrix_types(&file.header.tensors), file.header.weight_bytes()),
-            Format::Hub(_) => Default::default(),
+            Format::Hub(_) | Format::Graph(_) => Default::default(),
         };
         Ok(ModelInfo {
             manifest_sha256,
@@ -137,6 +152,7 @@ impl Bare {
             file_names,
             weight_types,
             weight_bytes,
+            interface: self.interface()?,
             ..self.outline()
         })
     }
@@ -150,6 +166,7 @@ impl Bare {
         let (head, weights) = match &self.format {
             Format::Hub(folder) => folder.load(task, &mut detected)?,
             Format::Gguf(file) => file.load(task, &mut detected)?,
+            Format::Graph(graph) => graph.load(&mut detected)?,
         };
         let (weights_path, info) =
             (self.weights_path.clone(), ModelInfo { inferred: detected.noted, outputs: detected.outputs, ..info });
@@ -163,6 +180,26 @@ impl Bare {
             end_tokens: detected.end_tokens,
         })
     }
+}
+
+/// A graph that takes no token ids has the task `tensors`, unless its folder is that of a text model.
+fn open_onnx(path: &Path, named: Option<&Path>, options: &OpenOptions) -> Result<(Format, Stated<Task>)> {
+    let of_text = || {
+        let folder = HubFolder::open(path, named, options)?;
+        let task = folder.task(options)?;
+        Ok((Format::Hub(folder.into()), task))
+    };
+    let (graph, why) = match options.task {
+        Some(Task::Tensors) => (BareGraph::open(path)?, "--task"),
+        Some(_) => return of_text(),
+        None => match (of_text(), || BareGraph::open(path)) {
+            (Ok(text_model), _) => return Ok(text_model),
+            (Err(failure), open) => {
+                (Some(open()?).filter(|it| !it.takes_tokens()).ok_or(failure)?, "no input is input_ids")
+            }
+        },
+    };
+    BareGraph::check_flags(options).map(|()| (Format::Graph(graph.into()), (Task::Tensors, why.into())))
 }
 
 fn choose_weights(folder: &Path, options: &OpenOptions) -> Result<Option<PathBuf>> {

@@ -182,9 +182,16 @@ pub struct OpenOptions {
     pub pooling: Option<Pooling>,
     pub normalize: Option<bool>,
     pub max_length: Option<usize>,
+    /// The shapes of random inputs, by name.
+    pub shapes: Vec<(String, Vec<usize>)>,
 }
 
 impl OpenOptions {
+    pub fn refuse_shapes(&self, why: &str) -> Result<()> {
+        let unused = || Failure::usage(format!("--shape is only for random inputs, but {why}"), "remove the flag");
+        self.shapes.is_empty().then_some(()).ok_or_else(unused)
+    }
+
     /// The first flag passed that applies only to embedding models.
     pub(super) fn embedding_flag(&self) -> Option<&'static str> {
         self.pooling.map(|_| "--pooling").or(self.normalize.map(|_| "--normalize"))

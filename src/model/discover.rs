@@ -112,7 +112,7 @@ pub fn may_belong_to_a_model(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let is_metadata = ["config", "token", "vocab", "merges", "modules", "template"].iter().any(|it| name.contains(it));
     let has_extension = |all: &[&str]| path.extension().is_some_and(|extension| all.iter().any(|it| extension == *it));
-    has_extension(&["onnx", "gguf", "safetensors", "bin", "model", "jinja", "data", "onnx_data"])
+    has_extension(&["onnx", "gguf", "safetensors", "bin", "model", "jinja", "data", "onnx_data", "pb"])
         || (is_metadata && has_extension(&["json", "txt"]))
 }
 

@@ -7,6 +7,7 @@ use super::weights::{Gguf, Graph, Padding, Signature, Tensor, digests};
 use crate::run::{Caveat, Digests, ModelInfo};
 use crate::settings::{Assignments, Decoding, Engine, ModelDefaults};
 use crate::task::decision::{Profile, RequestLimits};
+use crate::task::tensors::Interface;
 use crate::task::{Planner, Preprocessing, Task, TextModel, TextTokenizer, value_of};
 use crate::util::{Result, files};
 
@@ -32,7 +33,7 @@ pub struct WithPast {
     pub signature: Signature,
 }
 
-/// Converts requests into token sequences.
+/// Converts requests into token sequences, or takes their arrays as they are.
 pub enum Head {
     Decision(Profile),
     Text {
@@ -41,6 +42,7 @@ pub enum Head {
         /// `None` for a GGUF file, which llama.cpp tokenizes in the worker.
         tokenizer: Option<Box<TextTokenizer>>,
     },
+    Tensors(Interface),
 }
 
 /// Everything that a local run needs, verified.
@@ -62,7 +64,15 @@ impl Model {
     }
 
     pub fn task(&self) -> Task {
-        if let Head::Text { task, .. } = self.head { task } else { Task::Decision }
+        match self.head {
+            Head::Decision(_) => Task::Decision,
+            Head::Text { task, .. } => task,
+            Head::Tensors(_) => Task::Tensors,
+        }
+    }
+
+    pub fn interface(&self) -> Option<&Interface> {
+        if let Head::Tensors(interface) = &self.head { Some(interface) } else { None }
     }
 
     pub fn weights_files(&self) -> Vec<PathBuf> {
@@ -104,6 +114,7 @@ impl Model {
         match &self.head {
             Head::Decision(profile) => profile,
             Head::Text { planner, .. } => &**planner,
+            Head::Tensors(interface) => interface,
         }
     }
 

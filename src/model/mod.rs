@@ -4,6 +4,7 @@ mod bare;
 mod detection;
 mod discover;
 mod gguf;
+mod graph;
 mod hub;
 mod loaded;
 mod manifest;

@@ -12,6 +12,7 @@ use crate::input;
 use crate::run::{CaveatKind, ModelInfo, Run, RunContext};
 use crate::settings::Engine;
 use crate::task::decision::{Calibration, OpenJevXConfig};
+use crate::task::tensors::Interface;
 use crate::task::{Case, Task};
 use crate::util::{Failure, Result, files};
 
@@ -35,7 +36,9 @@ pub struct StoredModel {
 pub fn files_of(path: &Path) -> Vec<PathBuf> {
     // The task does not affect the list of files.
     let any_task = OpenOptions { task: Some(Task::Embed), ..OpenOptions::default() };
-    if let Some(bare) = (!is_package(path)).then(|| Bare::open(path, &any_task).ok()).flatten().flatten() {
+    let open = |options: &OpenOptions| Bare::open(path, options).ok().flatten();
+    if let Some(bare) = (!is_package(path)).then(|| open(&any_task).or_else(|| open(&OpenOptions::default()))).flatten()
+    {
         return bare.files();
     }
     let manifest = if path.is_dir() { manifest_in(path) } else { Some(path.to_owned()) };
@@ -116,10 +119,22 @@ impl StoredModel {
         if let Format::Bare(bare) = &self.format { bare.task() } else { Task::Decision }
     }
 
-    /// The cases in the package's conformance file, or else the task's built-in cases.
+    /// The cases in the package's conformance file, or else the task's built-in cases, or random arrays.
     pub fn usual_cases(&self) -> Result<Vec<Case>> {
         let with_chats = matches!(&self.format, Format::Bare(bare) if bare.has_chat_template());
-        self.conformance()?.map_or_else(|| Ok(input::builtin_cases(self.task(), with_chats)), |own| own.cases())
+        match (self.conformance()?, self.interface()?) {
+            (None, Some(interface)) => input::random_cases(&interface, &self.options.shapes),
+            (Some(own), _) => self.options.refuse_shapes("the model has its own requests").and_then(|()| own.cases()),
+            (None, None) => self
+                .options
+                .refuse_shapes("the model takes text")
+                .map(|()| input::builtin_cases(self.task(), with_chats)),
+        }
+    }
+
+    /// The inputs and outputs of a graph for the task `tensors`.
+    pub fn interface(&self) -> Result<Option<Interface>> {
+        if let Format::Bare(bare) = &self.format { bare.interface() } else { Ok(None) }
     }
 
     /// Hashes a Hugging Face folder or GGUF file, since nothing else identifies it. A manifest already has hashes.

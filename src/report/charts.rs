@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use super::elements::{MOST_OUTPUTS, bar_heights};
 use crate::run::Run;
+use crate::task::tensors::BIN_EDGES;
 use crate::task::{Answer, Move, Values};
 use crate::util::{plain, scientific};
-use crate::verdict::{CaseVerdict, JudgedRun, Policy, Reference};
+use crate::verdict::{CaseVerdict, JudgedRun, OutputVerdict, Policy, Reference};
 
 /// The side of the square plot, and half the height of the difference plot under it.
 const SIDE: f64 = 200.0;
@@ -72,7 +74,7 @@ pub fn scatter(host: &JudgedRun, reference: &Reference, reach: f64) -> Scatter {
     for case in &host.verdict().scores.judged {
         for (id, question) in &case.questions {
             let (before, after) = (&expected[case.id.as_str()].answers[id], &observed[case.id.as_str()].answers[id]);
-            let Some(pairing) = reference.neighbours.pair(&case.id, before, after) else { continue };
+            let Some(pairing) = reference.neighbours.pair([&case.id, id], before, after) else { continue };
             for &Move { name: ref option, was, now } in pairing.gauged() {
                 // A regression model's numbers are drawn as shares of the reference's range.
                 let [was, now] = [was, now]
@@ -108,7 +110,7 @@ pub fn scatter(host: &JudgedRun, reference: &Reference, reach: f64) -> Scatter {
     }
 }
 
-pub fn log_position(dp: f64) -> f64 {
+fn log_position(dp: f64) -> f64 {
     ((dp.log10() / DECADES + 1.0).clamp(0.0, 1.0) * SPREAD_WIDTH).round()
 }
 
@@ -118,6 +120,7 @@ pub struct Spread {
     pub within: String,
     pub over: String,
     pub largest: String,
+    pub tolerance_position: f64,
 }
 
 pub fn spread(host: &JudgedRun) -> Spread {
@@ -144,7 +147,46 @@ pub fn spread(host: &JudgedRun) -> Spread {
         within: bars(false),
         over: bars(true),
         largest: scientific(host.verdict().scores.max_abs_dp),
+        tolerance_position: log_position(host.verdict().policy.max_abs_dp),
     }
+}
+
+/// A histogram of the elements of each float output, by decade.
+pub fn spread_of_each_output(host: &JudgedRun, names_host: bool) -> Vec<Spread> {
+    let spread = |output: &OutputVerdict| {
+        let totals = output.totals.as_ref()?;
+        // The axis has no room outside its decades, so the first and the last bin join their neighbours.
+        let (mut bins, tolerance) = (totals.histogram, totals.tolerance?);
+        let last = bins.len() - 1;
+        (bins[1], bins[last - 1], bins[0], bins[last]) = (bins[0] + bins[1], bins[last - 1] + bins[last], 0, 0);
+        let bars = |over: bool| -> String {
+            let decades =
+                BIN_EDGES.windows(2).zip(bar_heights(&bins).into_iter().skip(1)).filter(|(_, height)| *height > 0.0);
+            let bar = |(edges, height): (&[f64], f64)| {
+                let [left, right] = [edges[0], edges[1]].map(log_position);
+                let path = format!(
+                    "M{} {SPREAD_HEIGHT}v-{:.1}H{}V{SPREAD_HEIGHT}z",
+                    left + 1.0,
+                    height * SPREAD_HEIGHT,
+                    right - 1.0
+                );
+                ((edges[0] >= tolerance) == over).then_some(path)
+            };
+            decades.filter_map(bar).collect()
+        };
+        Some(Spread {
+            label: plain(&if names_host {
+                format!("{}: {}", host.run().label, output.name)
+            } else {
+                output.name.clone()
+            }),
+            within: bars(false),
+            over: bars(true),
+            largest: scientific(output.max_drift?),
+            tolerance_position: log_position(tolerance),
+        })
+    };
+    host.verdict().scores.outputs.iter().filter_map(spread).take(MOST_OUTPUTS).collect()
 }
 
 /// A shade for the size of the drift, and a glyph for a failure, so that colour is never the only cue.

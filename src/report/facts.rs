@@ -139,6 +139,7 @@ pub fn of_comparison(comparison: &Comparison) -> Facts {
             .scores
             .outputs
             .iter()
+            .filter(|it| it.totals.is_none())
             .filter_map(|it| Some((&it.name, it.max_drift.filter(|&it| it < f64::MAX)?)));
         compared
             .map(|(name, drift)| {

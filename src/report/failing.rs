@@ -60,13 +60,17 @@ pub fn question<'a>(
     let why = |case: &CaseVerdict| match question.map(|id| &case.questions[id]) {
         Some(it) => match it.figures.cosine {
             Some(cosine) => format!("{} (distance {}, cosine {cosine:.5})", names.why(it), scientific(it.dp)),
+            None if it.element.is_some() => {
+                let [was, now] = names.values(it);
+                format!("{}: {} is {now}, and was {was}", names.why(it), it.option)
+            }
             None => names.why(it),
         },
         None => case.reason.clone().unwrap_or_default(),
     };
     let pair = |(host, _): &(&'a JudgedRun, _)| {
         let observed = host.run().results.iter().find(|result| result.id == expected.id)?;
-        neighbours.pair(&expected.id, expected.answers.get(question?)?, observed.answers.get(question?)?)
+        neighbours.pair([&expected.id, question?], expected.answers.get(question?)?, observed.answers.get(question?)?)
     };
     let (mut options, more_options) = option_rows(&shown.iter().filter_map(pair).collect::<Vec<_>>(), names.task);
     for option in &mut options {

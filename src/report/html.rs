@@ -46,7 +46,8 @@ struct Section {
     ratios: Vec<RatioRow>,
     scatters: Vec<Scatter>,
     spreads: Vec<Spread>,
-    tolerance_position: f64,
+    /// The histograms count the elements of a graph's outputs.
+    has_elements: bool,
     heat_map: Option<HeatMap>,
     questions: Vec<FailingQuestion>,
     failing_total: usize,
@@ -94,11 +95,12 @@ fn section(comparison: &Comparison) -> Section {
     let mut figures = Vec::new();
     if let ([host], 1) = (&measured[..], comparison.hosts.len()) {
         figures.push(host.summary());
-        figures.extend(host.verdict().scores.drift.iter().map(|drift| tables::flip_sentence(drift, names.task)));
+        figures.extend(host.verdict().scores.drift.iter().filter_map(|drift| tables::flip_sentence(drift, names.task)));
         figures.extend(metrics::lines(host, &names));
     }
     let mut tables = experiments::tables(comparison);
     tables.extend([
+        super::elements::table(comparison),
         metrics::changes(comparison, MOST_CHANGES),
         tables::differences(comparison),
         tables::pairs(comparison),
@@ -128,9 +130,16 @@ fn section(comparison: &Comparison) -> Section {
         tables: shown(tables),
         depth_chart: comparison.explanation.as_ref().and_then(|it| layers::chart(it.layers.as_ref()?)),
         ratios: ratios::chart(comparison),
-        scatters: plotted.iter().filter_map(|host| Some(charts::scatter(host, reference?, reach))).collect(),
-        spreads: measured.iter().map(|host| charts::spread(host)).collect(),
-        tolerance_position: charts::log_position(policy.max_abs_dp),
+        scatters: plotted
+            .iter()
+            .filter(|_| !names.task.takes_tensors())
+            .filter_map(|host| Some(charts::scatter(host, reference?, reach)))
+            .collect(),
+        spreads: match names.task.takes_tensors() {
+            true => plotted.iter().flat_map(|host| charts::spread_of_each_output(host, plotted.len() > 1)).collect(),
+            false => measured.iter().map(|host| charts::spread(host)).collect(),
+        },
+        has_elements: names.task.takes_tensors(),
         heat_map: reference.map(|reference| charts::heat_map(&comparison.hosts, &reference.run)),
         questions: questions.collect(),
         failing_total: failing.len(),

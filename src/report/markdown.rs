@@ -52,6 +52,7 @@ fn section(comparison: &Comparison) -> String {
     blocks.push(list(lines.iter().flat_map(|lines| lines(comparison))));
     let shown = [
         super::ratios::table(comparison),
+        super::elements::table(comparison),
         tables::worst(comparison, WORST_SHOWN),
         metrics::changes(comparison, WORST_SHOWN),
         tables::differences(comparison),

@@ -49,7 +49,9 @@ pub fn changes(comparison: &Comparison, most: usize) -> Table {
                     let reference = comparison.reference.as_ref().map(|reference| &reference.run);
                     (order(reference).unwrap_or_default(), order(Some(host.run())).unwrap_or_default())
                 }
-                Figures { ranks_changed: None, .. } if !question.argmax_ok && !names.task.is_per_token() => {
+                Figures { ranks_changed: None, .. }
+                    if !question.argmax_ok && !names.task.is_per_token() && question.element.is_none() =>
+                {
                     let asked = if names.task.has_questions() { format!("{id}: ") } else { String::new() };
                     let [was, now] = [&question.expected_argmax, &question.observed_argmax].map(|it| shorten(it, 28));
                     (format!("{asked}{was}"), now)

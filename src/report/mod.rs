@@ -1,6 +1,7 @@
 //! One result, written for a terminal and as JSON, JUnit, Markdown and HTML.
 
 mod charts;
+mod elements;
 mod experiments;
 mod facts;
 mod failing;

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 
+use super::elements;
 use crate::gate::Comparison;
 use crate::run::{CaseResult, Run};
 use crate::task::{Task, Texts, piece_bytes};
-use crate::util::shorten;
+use crate::util::{count, shorten};
 use crate::verdict::{JudgedRun, QuestionVerdict};
 
 /// How many tokens are shown before a token, and after it.
@@ -32,7 +33,9 @@ impl<'a> Names<'a> {
     /// A generated id means nothing to the reader, so the start of the text follows it.
     pub fn case(&self, id: &str) -> String {
         let request = self.expected.get(id).and_then(|it| it.request.as_ref()).filter(|_| id.starts_with("request-"));
-        request.map_or(shorten(id, 40), |it| format!("{} \"{}\"", shorten(id, 16), shorten(&it.state_text(), 24)))
+        request.map_or(shorten(id, 40), |it| {
+            format!("{} \"{}\"", shorten(id, 16), shorten(&self.task.describe_request(it), 24))
+        })
     }
 
     pub fn option(&self, name: &str) -> String {
@@ -86,7 +89,18 @@ impl<'a> Names<'a> {
     }
 
     pub fn why(&self, question: &QuestionVerdict) -> String {
-        question.why(self.task.words().flipped, |name| self.option(name))
+        match question.element.as_ref().filter(|gap| gap.changed > 0) {
+            Some(gap) => format!("{} of {} changed", gap.changed, count(gap.elements, "element")),
+            None => question.why(self.task.words().flipped, |name| self.option(name)),
+        }
+    }
+
+    /// The values of the option that moved most, in the reference and in the run.
+    pub fn values(&self, question: &QuestionVerdict) -> [String; 2] {
+        match &question.element {
+            Some(gap) => [&gap.expected, &gap.observed].map(elements::value),
+            None => [question.expected, question.observed].map(|p| format!("{p:.4}")),
+        }
     }
 }
 
@@ -96,6 +110,6 @@ impl Texts for Names<'_> {
     }
 
     fn of_case(&self, id: &str) -> Option<String> {
-        Some(self.expected.get(id)?.request.as_ref()?.state_text())
+        Some(self.task.describe_request(self.expected.get(id)?.request.as_ref()?))
     }
 }

@@ -20,7 +20,7 @@ fn size(drift: f64, is_relative: bool) -> String {
 fn measured(host: &JudgedRun, task: Task) -> String {
     let (Verdict { scores, policy, invariance, passed, .. }, words) = (host.verdict(), task.words());
     let those = |test: fn(&QuestionVerdict) -> bool| scores.questions().filter(|it| test(it)).count();
-    let all = count(scores.questions, words.prediction);
+    let all = count(scores.argmax_agreement.total, words.prediction);
     let changed = match (scores.argmax_agreement.total - scores.argmax_agreement.agree, scores.ties_forgiven) {
         (0, 0) => format!("None of {all} changed."),
         (0, ties) => format!("None of {all} changed, apart from {}.", count(ties, "near tie")),
@@ -45,7 +45,9 @@ fn measured(host: &JudgedRun, task: Task) -> String {
     let shows_figures = scores.questions > 0 && (failed == 0 || those(|it| !it.ok) > 0);
     let changed =
         Some(changed).filter(|_| !host.run().is_regression() || those(|it| !it.expected_argmax.is_empty()) > 0);
-    let mut sentences = Vec::from_iter(changed.into_iter().chain([moved]).filter(|_| shows_figures));
+    let mut sentences = Vec::from_iter(
+        changed.into_iter().filter(|_| scores.argmax_agreement.total > 0).chain([moved]).filter(|_| shows_figures),
+    );
     if let Some(ratio) = ratio {
         let place = ratio.part.clone().or((ratio.path != PathName::Single).then(|| format!("the {} path", ratio.path)));
         sentences =
@@ -60,7 +62,8 @@ fn measured(host: &JudgedRun, task: Task) -> String {
     }
     if let paths @ [_, ..] = &scores.failing_paths()[..] {
         let paths = Vec::from_iter(paths.iter().map(|name| format!("the {name} path"))).join(" and ");
-        sentences.insert(0, format!("Short requests that run alone are right, but answers changed in {paths}."));
+        let requests = if task.takes_tensors() { "Requests" } else { "Short requests" };
+        sentences.insert(0, format!("{requests} that run alone are right, but answers changed in {paths}."));
     }
     let effects = Vec::from_iter(invariance.iter().filter(|it| !it.passed).map(|it| &it.effect.name));
     sentences.extend(

@@ -27,21 +27,23 @@ pub fn drift_line(host: &JudgedRun, names: &Names) -> Option<String> {
     } else {
         String::new()
     };
-    let copies = if drift.questions < verdict.scores.questions { "; duplicate requests count once" } else { "" };
+    let copies =
+        if drift.questions < verdict.scores.argmax_agreement.total { "; duplicate requests count once" } else { "" };
     let spread = format!("{} mean {mean}, median {p50}, p90 {p90}, p99 {p99}", names.task.words().drift);
-    let lines =
-        [spread, flip_sentence(drift, names.task) + &ties + copies].into_iter().chain(metrics::lines(host, names));
+    let flips = flip_sentence(drift, names.task).map(|sentence| sentence + &ties + copies);
+    let lines = [spread].into_iter().chain(flips).chain(metrics::lines(host, names));
     // A token's text may hold a line break.
     Some(lines.map(|line| plain(&line)).collect::<Vec<_>>().join("\n"))
 }
 
-pub fn flip_sentence(drift: &Drift, task: Task) -> String {
+pub fn flip_sentence(drift: &Drift, task: Task) -> Option<String> {
     let chosen =
         "the reference keeps only close calls (record --keep), so this is not the flip rate of your traffic".to_owned();
     let rate = drift
         .flip_bound()
         .map_or(chosen, |bound| format!("with this many, the true flip rate may be {bound} (95% confidence)"));
-    format!("{} of {} changed: {rate}", drift.flips, count(drift.questions, task.words().prediction))
+    (drift.questions > 0)
+        .then(|| format!("{} of {} changed: {rate}", drift.flips, count(drift.questions, task.words().prediction)))
 }
 
 /// Only for a single run. With several, `differences` shows where they disagree.
@@ -135,19 +137,25 @@ pub fn worst(comparison: &Comparison, most: usize) -> Table {
         prefix().is_none_or(|prefix| seen.insert((&host.run().label, prefix)))
     });
     let (skip, names) = (usize::from(comparison.hosts.len() == 1), Names::of(comparison));
-    let Words { unit, option, drift, is_relative, .. } = *names.task.words();
+    let Words { unit, option, drift, .. } = *names.task.words();
     let one_answer = usize::from(names.task.definition().unit == Unit::Request);
-    let columns =
-        if is_relative { &["cosine", drift] } else { &[unit, option, "reference", "observed", drift][one_answer..] };
+    let columns = if names.task.gives_vectors() {
+        &["cosine", drift]
+    } else {
+        &[unit, option, "reference", "observed", drift][one_answer..]
+    };
     let rows = found.iter().take(most).map(|(host, case, question)| {
         let (cells, why) = match question {
             Some((id, q)) => {
                 let of_option = || {
-                    let [was, now] = [q.expected, q.observed].map(|p| format!("{p:.4}"));
+                    let [was, now] = names.values(q);
                     vec![names.question(&case.id, id), shorten(&names.moved(q), 28), was, now].split_off(one_answer)
                 };
                 let cells = q.figures.cosine.map_or_else(of_option, |cosine| vec![metrics::cosine(cosine)]);
-                ([cells, vec![scientific(q.dp)]].concat(), shorten(&names.why(q), 120))
+                (
+                    [cells, vec![if q.has_an_error() { scientific(q.dp) } else { "-".into() }]].concat(),
+                    shorten(&names.why(q), 120),
+                )
             }
             None => (vec!["-".to_owned(); columns.len()], shorten(case.reason.as_deref().unwrap_or_default(), 200)),
         };

@@ -169,6 +169,7 @@ impl Screen {
             Some(super::ratios::table(comparison)),
             (!alone).then(|| tables::pairs(comparison)),
             (!alone || comparison.arguments.is_empty()).then(|| tables::differences(comparison)),
+            in_full.then(|| super::elements::table(comparison)),
             Some(tables::worst(comparison, WORST_SHOWN)),
             (in_full || comparison.renewal.is_some()).then(|| metrics::changes(comparison, WORST_SHOWN)),
         ];

@@ -17,6 +17,8 @@ pub enum CaveatKind {
     /// The model's files do not settle how its embeddings are finished.
     AssumedPreprocessing,
 
+    /// The requests are seeded noise.
+    RandomInputs,
     /// A command or a server answered, so its weights could not be checked.
     UnverifiedWeights,
     AutoDevice,
@@ -110,7 +112,7 @@ impl Caveat {
             | ReferenceNotFloat32 => !self.inherited,
             SomeCases | NoHashes | Temperature | OtherWeights | AssumedPreprocessing | UnverifiedWeights
             | AutoDevice | SoftwareDevice | UnobservedHardware | HiddenGpus | TopKCap | NoTokenIds | PromptCache
-            | DatedTemplate | NoLogprobs | NoContinuation | NoRawText | ClaimedDevice | Unknown => false,
+            | DatedTemplate | NoLogprobs | NoContinuation | NoRawText | ClaimedDevice | RandomInputs | Unknown => false,
         }
     }
 }

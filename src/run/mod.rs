@@ -1,6 +1,7 @@
 //! A run: a target's unrounded answers, with the host, settings and evidence behind them. References are runs too.
 
 mod answer;
+mod arrays;
 mod caveat;
 mod claims;
 mod context;
@@ -20,6 +21,7 @@ use std::collections::{HashMap, HashSet};
 use std::str::FromStr;
 
 pub use answer::{Agreement, CaseResult, PaddedAnswer, Refusals, Summary};
+pub use arrays::{arrays_file, is_arrays_file};
 pub use caveat::{Caveat, CaveatKind, Caveats};
 pub use claims::ServerClaims;
 pub use context::{Observed, RunContext};
@@ -39,6 +41,7 @@ use serde::{Deserialize, Serialize};
 pub use validity::distinct_ids;
 
 use crate::settings::{Api, Assignments, Device, Key, Precision};
+use crate::task::tensors::Interface;
 use crate::task::{Answer, Case, ChatLayout, Pieces, Preprocessing, Task, Values, length};
 use crate::util::{Failure, Outcome, Table};
 
@@ -107,6 +110,9 @@ pub struct Run {
     pub padded: Vec<PaddedAnswer>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub results: Vec<CaseResult>,
+    /// The hash and the size of each array in the file beside a reference, in their order there.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub arrays: IndexMap<String, usize>,
     /// The labels of a classifier or tagger, in the model's order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<String>,
@@ -157,6 +163,9 @@ pub struct ModelInfo {
     /// An ONNX graph's outputs, other than its KV cache.
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub outputs: IndexMap<String, OutputRole>,
+    /// For the task `tensors`, the graph's inputs and outputs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interface: Option<Interface>,
     /// The types of the weight matrices, such as `BF16` or `Q8_0`.
     pub weight_types: Vec<String>,
     /// The size of a GGUF's tensors, if it is a single file.
@@ -336,6 +345,7 @@ impl Run {
             paths: self.paths.clone(),
             padded: self.padded.clone(),
             labels: self.labels.clone(),
+            arrays: self.arrays.clone(),
             vocabulary: self.vocabulary.clone(),
             tensors: self.tensors.clone(),
             summary: self.summary.clone(),

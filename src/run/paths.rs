@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Placement;
 use super::execution::Execution;
-use crate::task::Answers;
+use crate::task::{Answers, Reply};
 use crate::util::Failure;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema, ValueEnum, strum::Display)]
@@ -25,6 +25,8 @@ pub enum PathName {
     LongContext,
     /// Messages sent to a server's chat route, with its own template
     Chat,
+    /// A request of arrays, run a second time
+    Repeat,
     /// Added in a later release.
     #[value(skip)]
     #[serde(other)]
@@ -117,6 +119,15 @@ impl PathResult {
     pub fn is_empty(&self) -> bool {
         let has_events = self.generation.as_ref().is_some_and(|it| *it != Generation::default());
         self.answers.is_empty() && self.fault.is_none() && !has_events
+    }
+}
+
+impl From<Reply> for PathResult {
+    fn from(reply: Reply) -> Self {
+        match reply {
+            Reply::Answers(answers) => Self { answers, ..Self::default() },
+            Reply::Fault(why) | Reply::Refusal(why) => Self { fault: Some(why), ..Self::default() },
+        }
     }
 }
 

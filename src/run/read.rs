@@ -165,7 +165,9 @@ pub fn read_saved(path: &Path) -> Result<Run> {
         Some(run) => Ok(run),
         None => parse_saved(&files::read_text(path, &limits::CASE_FILE)?),
     };
-    run.and_then(|run| run.check_results().map(|()| run)).map_err(|failure| failure.at(path.display()))
+    run.and_then(|run| run.with_arrays_beside(path))
+        .and_then(|run| run.check_results().map(|()| run))
+        .map_err(|failure| failure.at(path.display()))
 }
 
 /// Reads a run, and fails if it contains only a summary.

@@ -11,6 +11,7 @@ use super::context::RunContext;
 use super::imports::payload_sha256;
 use super::migrate::permute_as_format_2;
 use super::{CaseResult, Run};
+use crate::task::tensors::{Array, DType, StoredArray, hidden_string};
 use crate::task::{Answer, Case, Kind, Outline, Probabilities, Request, Values};
 use crate::util::{Failure, Outcome, REDACTED, files};
 
@@ -47,6 +48,18 @@ fn convert_token_ids(result: &mut CaseResult, request: &Request, is_legacy: bool
         if let Values::Top(list) = &mut answer.values {
             *list = list.drain(..).map(|(id, p)| (id.parse().map_or(id, |id| convert(id).to_string()), p)).collect();
         }
+    }
+}
+
+/// A graph's output of strings may repeat its input.
+fn hide_strings(result: &mut CaseResult) {
+    let on_paths = result.paths.values_mut().flat_map(|path| path.answers.values_mut());
+    for answer in result.answers.values_mut().chain(on_paths) {
+        let Some(output) = answer.tensor().filter(|output| output.dtype == DType::String) else { continue };
+        let hide =
+            |array: Array| Array::of_strings(array.shape.clone(), array.strings().into_iter().map(hidden_string));
+        let hidden = output.load().and_then(hide).and_then(StoredArray::new);
+        answer.values = hidden.map_or(Values::Unasked, |array| Values::Tensor(array.into()));
     }
 }
 
@@ -110,6 +123,7 @@ impl Run {
             let request = result.request.take();
             // Another program's refusal may quote the request.
             result.refusal = result.refusal.take().map(|_| REDACTED.to_owned());
+            hide_strings(result);
             // In other tasks, the labels come from the model and reveal nothing about the request.
             if !self.task.has_questions() {
                 request.iter().for_each(|request| convert_token_ids(result, request, self.legacy_tokens, true));

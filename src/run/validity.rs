@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use rayon::prelude::*;
 
 use super::{CaseResult, Run, TargetKind};
+use crate::task::tensors::Array;
 use crate::task::{Answer, Task, Values, decimals, is_part_of_one, reply_sums_to_one, sum_is_one};
 use crate::util::{Failure, Result, some_of};
 
@@ -86,6 +87,9 @@ impl CaseResult {
             if task.has_questions() && answer.distribution().is_none() {
                 return Some(format!("has an answer to question '{id}' that is not a decision model's answer"));
             }
+            if task.takes_tensors() != answer.tensor().is_some() {
+                return Some(format!("has an answer '{id}' that is not of the task {task}"));
+            }
             if let Some((what, fault)) = problem(answer, rounding, from_server) {
                 return Some(format!("has {what} in answer '{id}' that {fault}"));
             }
@@ -125,6 +129,10 @@ fn problem(answer: &Answer, rounding: Option<u8>, from_server: bool) -> Option<(
         Values::Top(_) => (is_part_of_one(values, rounding), "probabilities", "are missing, below 0, or sum to over 1"),
         Values::Scores(scores) => {
             (!scores.is_empty() && scores.iter().all(|it| it.is_finite()), "scores", "are missing or not finite")
+        }
+        Values::Tensor(array) => {
+            let nan = |array: Array| array.floats().any(f64::is_nan).then(|| "include NaN".to_owned());
+            return array.load().map_or_else(|it| Some(format!("cannot be read: {it}")), nan).map(|it| ("values", it));
         }
         Values::Vector(vector) => {
             (!vector.is_empty() && vector.iter().all(|it| it.is_finite()), "values", "are missing or not finite")

@@ -1,4 +1,4 @@
-//! A child process that exchanges lines of text, and that can neither hang driftgate nor outlive it.
+//! A child process that exchanges lines of text or binary frames, and that can neither hang driftgate nor outlive it.
 
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -13,6 +13,7 @@ use std::{fs, io, thread};
 use shared_child::SharedChild;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
+use crate::engine::frames::read_frame;
 use crate::engine::system::kill_group;
 use crate::util::{Failure, ProblemKind, Result};
 
@@ -46,11 +47,32 @@ fn end_children_on_signals() {
     });
 }
 
+/// How a child's output is divided into messages.
+#[derive(Clone, Copy)]
+pub enum Framing {
+    /// Lines of at most this many bytes. Blank ones are skipped.
+    Lines(usize),
+    Frames,
+}
+
+impl Framing {
+    /// `None` at the end of the output, and `Some(None)` for a line that is too long.
+    fn read(self, source: &mut impl BufRead) -> Option<Option<Vec<u8>>> {
+        let Self::Lines(longest) = self else { return read_frame(source).ok().map(Some) };
+        let mut line = Vec::new();
+        while line.len() <= longest && line.trim_ascii().is_empty() {
+            line.clear();
+            source.by_ref().take(longest as u64 + 1).read_until(b'\n', &mut line).ok().filter(|&length| length > 0)?;
+        }
+        Some(Some(line).filter(|line| line.len() <= longest))
+    }
+}
+
 pub struct Child {
     process: SharedChild,
     name: &'static str,
     timeout: Duration,
-    input: Option<Sender<String>>,
+    input: Option<Sender<Vec<u8>>>,
     /// `None` stands for a line that exceeds the length limit.
     output: Receiver<Option<Vec<u8>>>,
     stderr: Arc<Mutex<VecDeque<u8>>>,
@@ -65,7 +87,7 @@ impl Child {
         mut command: Command,
         scratch: Option<PathBuf>,
         timeout: Duration,
-        longest_line: usize,
+        framing: Framing,
     ) -> io::Result<Self> {
         static HANDLER: Once = Once::new();
         HANDLER.call_once(end_children_on_signals);
@@ -77,19 +99,13 @@ impl Child {
         let ((mut stdin, stdout), mut stderr) =
             process.take_stdin().zip(process.take_stdout()).zip(process.take_stderr()).expect("all are piped");
 
-        let (input, lines) = mpsc::channel::<String>();
-        thread::spawn(move || lines.into_iter().try_for_each(|line| stdin.write_all(line.as_bytes())));
+        let (input, pieces) = mpsc::channel::<Vec<u8>>();
+        thread::spawn(move || pieces.into_iter().try_for_each(|bytes| stdin.write_all(&bytes)));
 
-        let (lines, output) = mpsc::sync_channel(1);
+        let (messages, output) = mpsc::sync_channel(1);
         thread::spawn(move || {
             let mut stdout = BufReader::new(stdout);
-            loop {
-                let mut line = Vec::new();
-                let length = stdout.by_ref().take(longest_line as u64 + 1).read_until(b'\n', &mut line).unwrap_or(0);
-                if length == 0 || lines.send((length <= longest_line).then_some(line)).is_err() {
-                    break;
-                }
-            }
+            std::iter::from_fn(|| framing.read(&mut stdout)).try_for_each(|message| messages.send(message))
         });
 
         let (tail, (open, stderr_open)) = (Arc::new(Mutex::new(VecDeque::new())), mpsc::channel());
@@ -115,41 +131,36 @@ impl Child {
     }
 
     /// Never blocks. If the child has died, the next `receive` reports it.
-    pub fn send(&self, line: String) {
-        self.input.iter().for_each(|input| _ = input.send(line.clone() + "\n"));
+    pub fn send(&self, bytes: Vec<u8>) {
+        let _ = self.input.as_ref().map(|input| input.send(bytes));
     }
 
-    /// The next line that is not blank.
     pub fn receive(&mut self) -> Result<Vec<u8>> {
-        self.next_line(self.timeout)?.ok_or_else(|| self.exit_failure())
+        self.next_message(self.timeout)?.ok_or_else(|| self.exit_failure())
     }
 
     /// Closes the child's stdin, and returns its next line of output, if there is one.
     pub fn finish(&mut self) -> Option<Vec<u8>> {
         self.input = None;
-        self.next_line(GRACE).ok().flatten()
+        self.next_message(GRACE).ok().flatten()
     }
 
-    fn next_line(&mut self, timeout: Duration) -> Result<Option<Vec<u8>>> {
-        let (name, began) = (self.name, Instant::now());
-        loop {
-            let left = timeout.checked_sub(began.elapsed()).ok_or(RecvTimeoutError::Timeout);
-            let failure = match left.and_then(|left| self.output.recv_timeout(left)) {
-                Ok(Some(line)) if line.trim_ascii().is_empty() => continue,
-                Ok(Some(line)) => return Ok(Some(line)),
-                Err(RecvTimeoutError::Disconnected) => return Ok(None),
-                Ok(None) => Failure::could_not_run(
-                    format!("{name} wrote a line that exceeds the length limit"),
-                    "write one reply per line to stdout, and send logs to stderr",
-                ),
-                Err(RecvTimeoutError::Timeout) => Failure::could_not_run(
-                    format!("{name} timed out: it made no progress for {} s, and was killed", timeout.as_secs_f64()),
-                    "check the host's load and its driver; raise --timeout if it is only slow",
-                )
-                .of_kind(ProblemKind::Timeout),
-            };
-            return Err(failure.with_detail(&self.stderr_tail()));
-        }
+    fn next_message(&mut self, timeout: Duration) -> Result<Option<Vec<u8>>> {
+        let name = self.name;
+        let failure = match self.output.recv_timeout(timeout) {
+            Ok(Some(message)) => return Ok(Some(message)),
+            Err(RecvTimeoutError::Disconnected) => return Ok(None),
+            Ok(None) => Failure::could_not_run(
+                format!("{name} wrote a line that exceeds the length limit"),
+                "write one reply per line to stdout, and send logs to stderr",
+            ),
+            Err(RecvTimeoutError::Timeout) => Failure::could_not_run(
+                format!("{name} timed out: it made no progress for {} s, and was killed", timeout.as_secs_f64()),
+                "check the host's load and its driver; raise --timeout if it is only slow",
+            )
+            .of_kind(ProblemKind::Timeout),
+        };
+        Err(failure.with_detail(&self.stderr_tail()))
     }
 
     /// `None` if it is still running after a short wait.

@@ -7,11 +7,12 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::child::Child;
+use super::child::{Child, Framing};
 use super::session::{Progress, Session, check_claim, parse_reply};
 use crate::run::{CaseResult, Observed, Runtime, TargetKind, flatten_provenance};
 use crate::settings::Device;
 use crate::task::decision::has_error_and_answers;
+use crate::task::tensors::whole_request;
 use crate::task::{Case, Labelling, Preprocessing, Reply, Task, Values};
 use crate::util::{Failure, Result, limits, secrets, shorten};
 
@@ -35,8 +36,8 @@ impl Piped {
     pub fn open(line: &str, task: Task, device: Option<Device>, timeout: Duration) -> Result<Self> {
         let mut shell = Command::new("/bin/sh");
         shell.arg("-c").arg(line);
-        let child =
-            Child::spawn("the command", shell, None, timeout, limits::LINE.most).and_then(Child::kill_with_parent);
+        let framing = Framing::Lines(if task.takes_tensors() { limits::ARRAY_REPLY.most } else { limits::LINE.most });
+        let child = Child::spawn("the command", shell, None, timeout, framing).and_then(Child::kill_with_parent);
         let child = child
             .map_err(|error| Failure::could_not_run(format!("cannot start the command: {error}"), "run it by hand"))?;
         Ok(Self { child, device, task, seen_first_line: false, observed: requested(line) })
@@ -48,8 +49,12 @@ impl Piped {
     }
 
     fn ask(&mut self, case: &Case) -> Result<CaseResult> {
-        // JSON has no raw line breaks inside strings, so replacing them is safe.
-        self.child.send(case.request.text().replace(['\r', '\n'], " "));
+        let line = match self.task.takes_tensors() {
+            true => whole_request(&case.request)?,
+            // JSON has no raw line breaks inside strings, so replacing them is safe.
+            false => case.request.text().replace(['\r', '\n'], " "),
+        };
+        self.child.send((line + "\n").into());
         let (task, mut reply) = (self.task, self.receive()?);
         if !std::mem::replace(&mut self.seen_first_line, true) {
             let answers = reply.get("answers").is_some() || task.read_answer(&case.request, &reply).is_some();

@@ -19,7 +19,7 @@ use crate::run::{CaseResult, Execution, ModelInfo, Observed, PrefixSharing, Run,
 use crate::settings::{Device, Precision};
 use crate::task::decision::Profile;
 use crate::task::{Answers, Case, ChatLayout, Plan, Planned, Reply, Request, Unplanned, Values};
-use crate::util::{Failure, Result, notice};
+use crate::util::{Failure, Result, note, notice};
 
 pub struct Local<'a> {
     pub(super) model: &'a Model,
@@ -33,6 +33,8 @@ pub struct Local<'a> {
     pub(super) reference: Option<&'a Run>,
     /// The tokens that follow each request, by its hash.
     pub(super) continuations: HashMap<String, Vec<u32>>,
+    /// Each input that was cast to the graph's type.
+    pub(super) casts: BTreeSet<String>,
     reduced_precision: BTreeSet<ReducedPrecision>,
     /// Why the run is not exact, judging only by the settings and the graph.
     known_inexactness: Option<String>,
@@ -78,7 +80,7 @@ impl<'a> Local<'a> {
         };
         let batching = Batching::of(model, &setup);
         let (worker, to_pad) = (worker.into(), batching.padded_sample);
-        let (paths, (lengths, continuations, reduced_precision)) = (options.paths.clone(), Default::default());
+        let (paths, (lengths, continuations, casts, reduced_precision)) = (options.paths.clone(), Default::default());
         Ok(Self {
             model,
             recalibrated,
@@ -89,6 +91,7 @@ impl<'a> Local<'a> {
             lengths,
             reference,
             continuations,
+            casts,
             reduced_precision,
             known_inexactness,
             to_pad,
@@ -121,7 +124,7 @@ impl<'a> Local<'a> {
         let request = WorkerRequest::Forward { batches: batching.batches(plans), extra_padding };
         let sequences = plans.iter().map(|plan| plan.sequences.len()).sum::<usize>();
         let (Logits { bits, others, compute_ms, execution }, evidence) =
-            match Worker::lock(&self.worker).ask(&request, progress)? {
+            match Worker::lock(&self.worker).ask(request, progress)? {
                 WorkerResponse::Forwarded(logits, evidence) if logits.bits.len() == sequences => (logits, evidence),
                 WorkerResponse::PrefixesDiffer => return Ok(None),
                 _ => return Err(unexpected_response()),
@@ -174,7 +177,7 @@ impl<'a> Local<'a> {
         Ok(())
     }
 
-    fn record_evidence(&mut self, evidence: Evidence) {
+    pub(super) fn record_evidence(&mut self, evidence: Evidence) {
         self.observed.placement = Some(evidence.placement);
         self.note_reduced_precision(evidence.reduced_precision);
     }
@@ -217,10 +220,16 @@ impl Session for Local<'_> {
     }
 
     fn run_paths(&mut self, results: &mut [CaseResult]) -> Result<()> {
-        self.run_each_path(results)
+        match self.model.interface() {
+            Some(interface) => self.run_tensor_paths(interface, results),
+            None => self.run_each_path(results),
+        }
     }
 
     fn answer(&mut self, cases: &[Case], results: &mut Vec<CaseResult>, progress: &Progress) -> Result<()> {
+        if let Some(interface) = self.model.interface() {
+            return self.answer_tensors(interface, cases, results, progress);
+        }
         let skipped = self.skipped_long_cases();
         let plan = |case: &Case| match self.plan(&case.request) {
             _ if skipped.contains_key(&case.id) => Ok(Err(None)),
@@ -267,6 +276,7 @@ impl Session for Local<'_> {
 
     /// Detokenizes the ids in the answers, so that a report can be rendered without the model.
     fn finish(&mut self, results: &[CaseResult]) -> Result<()> {
+        self.casts.iter().for_each(note);
         let answers = results.iter().flat_map(CaseResult::answers_on_all_paths);
         let ids: BTreeSet<u32> = answers.flat_map(|it| it.token.into_iter().chain(it.top_ids())).collect();
         if !ids.is_empty() {

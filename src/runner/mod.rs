@@ -12,6 +12,8 @@ mod paths;
 mod runtime;
 mod server;
 mod session;
+mod tensor_paths;
+mod tensors;
 mod timing;
 mod tracing;
 

@@ -11,7 +11,7 @@ use crate::engine::protocol::{GgufFile, ModelFile, OnnxFile, Setup};
 use crate::engine::system::address_space_limit;
 use crate::model::weights::{Graph, Signature};
 use crate::model::{Model, Weights};
-use crate::settings::{Decoding, Device, Precision, Reading, WeightWidth};
+use crate::settings::{Decoding, Device, Precision, Reading, Shapes, WeightWidth};
 use crate::util::{Failure, Result, notice};
 
 pub fn model_file(model: &Model, setup: &Setup, batching: Batching, precision: Option<Precision>) -> Result<ModelFile> {
@@ -28,6 +28,12 @@ pub fn model_file(model: &Model, setup: &Setup, batching: Batching, precision: O
     if settings.activations == WeightWidth::F32 && !model.weights.can_bypass_quantization() {
         let message = "--set activations=f32 is only for a graph with DynamicQuantizeLinear and MatMulInteger nodes";
         return Err(Failure::usage(message, "remove that setting"));
+    }
+    if model.interface().is_some() && settings.shapes == Shapes::Fixed {
+        return Err(Failure::usage(
+            "--set shapes=fixed pads tokens, and this graph takes arrays",
+            "remove that setting",
+        ));
     }
     upcast_size.map_or(Ok(()), check_disk)?;
     Ok(match &model.weights {

@@ -12,7 +12,7 @@ use crate::model::Weights;
 use crate::model::weights::Feed;
 use crate::run::{CaseResult, Execution, PathName, PathResult, PathRun};
 use crate::settings::Batch;
-use crate::task::{Answer, Answers, Plan, Read, Reply, Sequence};
+use crate::task::{Answer, Answers, Plan, Read, Sequence};
 use crate::util::{Result, count};
 
 const BATCH_SIZE: usize = SERVER_SLOTS as usize;
@@ -209,13 +209,8 @@ impl Local<'_> {
                 Vec::from_iter(own().filter_map(|place| logits.others.get(place).filter(|it| !it.is_empty()).cloned()));
             let result = match self.with_outputs(plan.reply(&numbers), &others) {
                 // A part of a text has other averages than the whole.
-                (Reply::Answers(answers), _) if self.model.task().is_causal() => {
-                    PathResult { answers, ..PathResult::default() }
-                }
-                (Reply::Answers(answers), outputs) => PathResult { answers, outputs, ..PathResult::default() },
-                (Reply::Fault(why) | Reply::Refusal(why), _) => {
-                    PathResult { fault: Some(why), ..PathResult::default() }
-                }
+                (reply, _) if self.model.task().is_causal() => reply.into(),
+                (reply, outputs) => PathResult { outputs, ..reply.into() },
             };
             results[index].paths.insert(name, result);
         }

@@ -14,6 +14,9 @@ use crate::util::{Failure, Result};
 impl Local<'_> {
     /// The forward pass that contains the sequence with this hash, or else the request's first pass.
     pub fn pass_to_trace(&self, request: &Request, token_hash: Option<&String>) -> Result<TracedPass> {
+        if let Some(interface) = self.model.interface() {
+            return Self::arrays_to_trace(interface, request);
+        }
         let plan = match self.plan(request) {
             Ok(plan) => plan,
             Err(Unplanned::Refused(why)) => return Err(Failure::invalid(why.0, "choose another case with --case")),
@@ -44,6 +47,9 @@ impl Local<'_> {
                 "run explain without --from",
             )
         };
+        if let Some(interface) = self.model.interface() {
+            return Self::batch_to_trace(interface, &run.results, &failure.case)?.ok_or_else(missing);
+        }
         let (mut sequences, sequence, extra_padding) =
             self.batch_holding(name, &run.results, &failure.case).ok_or_else(missing)?;
         let own = &mut sequences[sequence];
@@ -54,13 +60,13 @@ impl Local<'_> {
             *stepwise = false;
         }
         let tokens = step.unwrap_or(0)..alone.ids.len();
-        let on_path = TracedPass { sequences, extra_padding, focus: Some(Focus { sequence, tokens: tokens.clone() }) };
+        let focus = |sequence, of| Some(Focus { sequence, of, tokens: tokens.clone() });
+        let on_path = TracedPass { focus: focus(sequence, sequences.len()), sequences, extra_padding, arrays: None };
         Ok(match self.model.weights.engine() {
             Engine::Llama => [on_path.clone(), on_path],
-            Engine::Onnx => [
-                on_path,
-                TracedPass { sequences: vec![alone], extra_padding: false, focus: Some(Focus { sequence: 0, tokens }) },
-            ],
+            Engine::Onnx => {
+                [on_path, TracedPass { sequences: vec![alone], focus: focus(0, 1), ..TracedPass::default() }]
+            }
         })
     }
 }

@@ -7,7 +7,8 @@ use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 use std::{env, io};
 
-use super::child::Child;
+use super::child::{Child, Framing};
+use crate::engine::frames::Message;
 use crate::engine::protocol::{Cuda, MatmulError, Setup, Started, VulkanDevice, WorkerRequest, WorkerResponse};
 use crate::model::{Head, Model};
 use crate::run::Placement;
@@ -15,7 +16,6 @@ use crate::task::{Encoded, Text, Vocabulary};
 use crate::util::{Failure, Result};
 
 pub const SUBCOMMAND: &str = "worker";
-const LONGEST_RESPONSE: usize = 1 << 30;
 /// Load time is mostly page faults, which huge pages reduce. Memory freed after loading should go back to the OS.
 const ALLOCATOR: &str = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=1000000";
 
@@ -24,7 +24,7 @@ pub struct Worker(Child);
 /// Sends a request to the worker, and destructures the expected response.
 macro_rules! request {
     ($worker:expr, $request:expr, $response:pat => $value:expr) => {
-        $worker.ask(&$request, &|_| ()).and_then(|response| match response {
+        $worker.ask($request, &|_| ()).and_then(|response| match response {
             $response => Ok($value),
             _ => Err($crate::runner::worker::unexpected_response()),
         })
@@ -54,8 +54,7 @@ impl Worker {
                     None => command.env_remove(name),
                 };
             }
-            let child =
-                Child::spawn("the worker", command, Some(scratch.path().to_owned()), timeout, LONGEST_RESPONSE)?;
+            let child = Child::spawn("the worker", command, Some(scratch.path().to_owned()), timeout, Framing::Frames)?;
             let _ = scratch.keep();
             Ok(child)
         };
@@ -95,16 +94,17 @@ impl Worker {
     }
 
     /// `progress` receives the fraction of the request that is done.
-    pub fn ask(&mut self, request: &WorkerRequest, progress: &dyn Fn(f64)) -> Result<WorkerResponse> {
+    pub fn ask(&mut self, request: WorkerRequest, progress: &dyn Fn(f64)) -> Result<WorkerResponse> {
         let unsendable = |error| {
             Failure::invalid(
                 format!("cannot pass a path to the worker: {error}"),
                 "rename the file so that its path is valid UTF-8",
             )
         };
-        self.0.send(serde_json::to_string(request).map_err(unsendable)?);
+        request.into_frames().map_err(unsendable)?.into_iter().for_each(|bytes| self.0.send(bytes));
         loop {
-            match serde_json::from_slice(&self.0.receive()?).map_err(|_| unexpected_response())? {
+            let json = self.0.receive()?;
+            match WorkerResponse::from_frames(&json, || self.0.receive())?.ok_or_else(unexpected_response)? {
                 WorkerResponse::Progress { done, total } => progress((done as f64 / total.max(1) as f64).min(1.0)),
                 WorkerResponse::Failed(failure) if failure.detail.is_none() => {
                     // Wait for the worker's stderr, which may arrive after its response.

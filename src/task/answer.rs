@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::Kind;
 use super::numbers::{sigmoid, softmax};
+use super::tensors::StoredArray;
 
 pub type Probabilities = IndexMap<String, f64>;
 /// Keyed by question id, token position, or a fixed name such as `label`.
@@ -50,6 +51,8 @@ pub enum Values {
     Top(Probabilities),
     /// Boxed, since a `Vec` that grew during parsing can have up to half its capacity unused.
     Vector(Box<[f32]>),
+    /// One of a graph's outputs.
+    Tensor(Box<StoredArray>),
     /// A server could not provide this answer, which adds a caveat to a pass.
     Unasked,
 }
@@ -65,11 +68,24 @@ impl Answer {
         if let Values::Distribution(kind, probabilities) = &self.values { Some((*kind, probabilities)) } else { None }
     }
 
+    pub fn tensor(&self) -> Option<&StoredArray> {
+        if let Values::Tensor(array) = &self.values { Some(array) } else { None }
+    }
+
+    pub fn tensor_mut(&mut self) -> Option<&mut StoredArray> {
+        if let Values::Tensor(array) = &mut self.values { Some(array) } else { None }
+    }
+
+    /// Whether the answer is a prediction that can flip, and whether it has numbers that can drift.
+    pub fn can_flip_and_drift(&self) -> [bool; 2] {
+        self.tensor().map_or([true; 2], |it| [!it.dtype.is_float() || !it.labels.is_empty(), it.dtype.is_float()])
+    }
+
     /// Empty for scores or a vector.
     pub fn probabilities(&self) -> impl Iterator<Item = f64> + Clone {
         let named = match &self.values {
             Values::Distribution(_, named) | Values::Independent(named) | Values::Top(named) => Some(named),
-            Values::Scores(_) | Values::Numbers(_) | Values::Vector(_) | Values::Unasked => None,
+            Values::Scores(_) | Values::Numbers(_) | Values::Vector(_) | Values::Tensor(_) | Values::Unasked => None,
         };
         named.into_iter().flat_map(|named| named.values().copied())
     }
@@ -92,7 +108,7 @@ impl Answer {
         list.clone().sorted_by(|_, a, _, b| b.total_cmp(a)).filter_map(|(id, p)| Some((id.parse().ok()?, p))).collect()
     }
 
-    /// Its values, without their names.
+    /// Its values, without their names. Empty for an array, which may be too large to hold.
     pub fn numbers(&self) -> Vec<f64> {
         match &self.values {
             Values::Scores(scores) => scores.clone(),
@@ -110,7 +126,7 @@ impl Answer {
             Values::Independent(names) => Values::Independent(named(names)),
             Values::Numbers(names) => Values::Numbers(named(names)),
             Values::Top(names) => Values::Top(named(names)),
-            Values::Unasked => Values::Unasked,
+            Values::Unasked | Values::Tensor(_) => Values::Unasked,
             Values::Scores(_) => Values::Scores(numbers.to_vec()),
             Values::Vector(_) => Values::Vector(numbers.iter().map(|&number| number as f32).collect()),
         };
@@ -131,10 +147,11 @@ enum AnswerType {
     Numbers,
     Top,
     Embedding,
+    Tensor,
     Unasked,
 }
 
-/// One answer. It has one of `probabilities`, `scores`, `numbers` and `embedding`, unless its type is `unasked`.
+/// One answer. It has one of `probabilities`, `scores`, `numbers`, `embedding` and `tensor`, unless it is `unasked`.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 struct SavedAnswer {
     #[serde(rename = "type")]
@@ -156,6 +173,8 @@ struct SavedAnswer {
     numbers: Option<Probabilities>,
     #[serde(default, skip_serializing_if = "Option::is_none", serialize_with = "on_one_line")]
     embedding: Option<Vec<f32>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    tensor: Option<Box<StoredArray>>,
     /// For each sequence, the first 16 hex digits of the SHA-256 of its token ids as little-endian 32-bit integers.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     token_hashes: Vec<String>,
@@ -181,6 +200,7 @@ impl TryFrom<SavedAnswer> for Answer {
             AnswerType::Ranking => Values::Scores(saved.scores.ok_or("missing field `scores`")?),
             AnswerType::Numbers => Values::Numbers(saved.numbers.ok_or("missing field `numbers`")?),
             AnswerType::Embedding => Values::Vector(saved.embedding.ok_or("missing field `embedding`")?.into()),
+            AnswerType::Tensor => Values::Tensor(saved.tensor.ok_or("missing field `tensor`")?),
         };
         Ok(Self {
             values,
@@ -212,6 +232,7 @@ impl From<Answer> for SavedAnswer {
             Values::Scores(scores) => return Self { scores: Some(scores), ..saved(AnswerType::Ranking) },
             Values::Numbers(named) => return Self { numbers: Some(named), ..saved(AnswerType::Numbers) },
             Values::Vector(vector) => return Self { embedding: Some(vector.into()), ..saved(AnswerType::Embedding) },
+            Values::Tensor(array) => return Self { tensor: Some(array), ..saved(AnswerType::Tensor) },
         };
         Self { probabilities: Some(probabilities), ..saved(kind) }
     }

@@ -24,6 +24,7 @@ pub struct Definition {
     /// JSON Lines.
     pub builtin_requests: &'static [&'static str],
     pub check_request: fn(&Request) -> Result<()>,
+    pub describe_request: fn(&Request) -> String,
     /// Parses another program's answer. `None` if it does not have this task's shape.
     pub read_answer: fn(&Request, &Value) -> Option<Reply>,
     /// The oldest run format that can represent the task's answers.
@@ -47,6 +48,8 @@ pub enum Unit {
     Token,
     /// The request contains its own questions, each with its own options.
     Question,
+    /// One of a graph's outputs.
+    Output,
 }
 
 /// The model output that a task needs, which each model format uses to find the right tensor.
@@ -59,6 +62,8 @@ pub enum Output {
     VocabularyLogits,
     /// Declared in the package's manifest.
     Declared,
+    /// Every output, as it is.
+    Tensors,
 }
 
 type Crowd = fn(&[Case]) -> Result<Vec<Case>>;
@@ -80,6 +85,7 @@ pub(super) const USUAL: Definition = Definition {
     answer_id: "label",
     builtin_requests: &[TEXTS],
     check_request: |request| text_of(request).map(drop),
+    describe_request: Request::state_text,
     read_answer: |_, _| None,
     format_version: 2,
     unit: Unit::Request,

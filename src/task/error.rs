@@ -7,6 +7,8 @@ use super::pairing::{Move, Pairing, divergence};
 const SPREAD_OF_ONE_LOGIT: f64 = 0.76;
 const SPREAD_OF_MANY_LOGITS: f64 = 0.5;
 const SPREAD_OF_A_VECTOR: f64 = 0.2;
+/// The elements of a short output, such as a few logits, mostly move together.
+const FEW_ELEMENTS: usize = 32;
 /// A rounded probability tells its logit only if it is this many times the rounding.
 const ABOVE_ROUNDING: f64 = 50.0;
 
@@ -28,6 +30,10 @@ fn mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
 impl AnswerError {
     pub fn of(pairing: &Pairing, was: &Values, now: &Values, rounding: f64) -> Self {
         let Pairing { rivals, levels, numbers, drift, .. } = pairing;
+        if let Some(gap) = &pairing.element {
+            let spread = if gap.elements > FEW_ELEMENTS { SPREAD_OF_A_VECTOR } else { SPREAD_OF_ONE_LOGIT };
+            return Self { root: gap.typical_drift, spread, loss: gap.distance.powi(2) };
+        }
         // Closer to 1 than this, a float32 probability has lost its logit.
         let (least, most) =
             ((ABOVE_ROUNDING * rounding).clamp(1e-12, 0.05), 1.0 - (ABOVE_ROUNDING * rounding).clamp(1e-5, 0.05));

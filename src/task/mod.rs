@@ -1,4 +1,5 @@
-//! Tasks turn a request into sequences, and the model's outputs into answers. This module does no I/O.
+//! Tasks turn a request into sequences or arrays, and the model's outputs into answers. Their only I/O is to keep large
+//! arrays on disk.
 
 mod answer;
 pub mod case;
@@ -20,6 +21,7 @@ mod rerank;
 pub mod rounding;
 mod sequence;
 mod tag;
+pub mod tensors;
 mod tokens;
 mod unplanned;
 mod vocabulary;
@@ -79,6 +81,7 @@ tasks! {
     Rerank => rerank,
     Embed => embed,
     NextToken => next_token,
+    Tensors => tensors,
 }
 
 impl Task {
@@ -97,11 +100,21 @@ impl Task {
 
     /// The name of `AnswerError::loss`.
     pub fn loss_name(self) -> &'static str {
-        if self.gives_vectors() { "squared distance" } else { "KL divergence" }
+        if self.gives_vectors() || self.takes_tensors() { "squared distance" } else { "KL divergence" }
     }
 
     pub fn gives_vectors(self) -> bool {
         self.definition().output == Output::Embedding
+    }
+
+    /// Whether a request holds arrays, and not text.
+    pub fn takes_tensors(self) -> bool {
+        self.definition().output == Output::Tensors
+    }
+
+    /// What a report shows of a request.
+    pub fn describe_request(self, request: &Request) -> String {
+        (self.definition().describe_request)(request)
     }
 
     /// Whether requests contain their own questions, as they do for a decision model.

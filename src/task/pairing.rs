@@ -1,8 +1,10 @@
 //! Pairs an observed answer with the reference's, to find the drift and the values that decide the prediction.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 
 use super::numbers::{dot, sigmoid, softmax};
+use super::tensors::{ElementGap, usual_sizes};
 use super::{Answer, Answers, Figures, Probabilities, TOP_K, Values, length, ranking};
 
 /// An option's probability, or a neighbour's cosine, in the reference and in the run.
@@ -30,6 +32,8 @@ pub struct Pairing<'a> {
     /// An upper bound on the unmeasured drift of a token that is missing from a top-k list.
     pub hidden: f64,
     pub figures: Figures,
+    /// For one of a graph's outputs.
+    pub element: Option<Box<ElementGap>>,
 }
 
 /// A document that is now ranked below one that it was above.
@@ -121,6 +125,9 @@ impl<'a> Pairing<'a> {
 
     /// The prediction in the reference and in the run.
     pub fn decisions(&self) -> (String, String) {
+        if let Some(gap) = self.element.as_ref().filter(|gap| gap.is_discrete) {
+            return (gap.expected.to_string(), gap.observed.to_string());
+        }
         if let Some([swap, ..]) = self.swaps.as_deref() {
             return (swap.fallen.to_string(), swap.risen.to_string());
         }
@@ -243,24 +250,36 @@ fn of_vectors<'a>(was: &[f32], now: &[f32], neighbours: impl Iterator<Item = Nei
 /// Each embedding is compared with at most this many, so that the time is linear in the number of cases.
 const MAX_NEIGHBOURS: usize = 1000;
 
-/// The reference's first embeddings, each with its case id and norm. Empty for other tasks.
+/// What an answer is judged beside: the reference's other answers.
 #[derive(Default)]
-pub struct Neighbours(Vec<(String, Box<[f32]>, f64)>);
+pub struct Neighbours {
+    /// The first embeddings, each with its case id and norm.
+    embeddings: Vec<(String, Box<[f32]>, f64)>,
+    /// A small size for each of a graph's short outputs.
+    usual_sizes: Option<HashMap<String, f64>>,
+}
 
 impl Neighbours {
-    pub const NONE: &'static Self = &Self(Vec::new());
+    pub const NONE: &'static Self = &Self { embeddings: Vec::new(), usual_sizes: None };
 
-    pub fn of<'a>(cases: impl Iterator<Item = (&'a String, &'a Answers)>) -> Self {
+    pub fn of<'a>(cases: impl Iterator<Item = (&'a String, &'a Answers)> + Clone) -> Self {
+        let usual_sizes = Some(usual_sizes(cases.clone().map(|(_, answers)| answers)));
         let vectors = cases.filter_map(|(id, answers)| match &answers.first()?.1.values {
             Values::Vector(vector) => Some((id.clone(), vector.clone(), length(vector))),
             _ => None,
         });
-        Self(vectors.take(MAX_NEIGHBOURS).collect())
+        Self { embeddings: vectors.take(MAX_NEIGHBOURS).collect(), usual_sizes }
     }
 
-    /// Pairs two answers to `case`, which is excluded from its own neighbours.
-    pub fn pair<'a>(&'a self, case: &str, was: &'a Answer, now: &'a Answer) -> Option<Pairing<'a>> {
-        let others = self.0.iter().filter(|(id, ..)| id != case);
+    /// Pairs two answers that have this `id` in `case`, which is excluded from its own neighbours.
+    pub fn pair<'a>(&'a self, [case, id]: [&str; 2], was: &'a Answer, now: &'a Answer) -> Option<Pairing<'a>> {
+        if let Some((was, now)) = was.tensor().zip(now.tensor()) {
+            let usual = self.usual_sizes.as_ref().and_then(|sizes| sizes.get(id).copied());
+            let gap = ElementGap::between(was, now, usual).ok()?;
+            let (drift, rivals) = (gap.drift, gap.rivals.clone());
+            return Some(Pairing { drift, rivals, element: Some(gap.into()), ..Pairing::default() });
+        }
+        let others = self.embeddings.iter().filter(|(id, ..)| id != case);
         Pairing::of(was, now, others.map(|(id, vector, length)| -> Neighbour { (id, vector, *length) }))
     }
 }

@@ -1,5 +1,6 @@
 //! Shared utilities: errors, files, limits, private text, secrets and text.
 
+pub mod blobs;
 pub mod drafts;
 mod failure;
 pub mod files;
@@ -11,5 +12,6 @@ mod text;
 pub use failure::{Failure, Outcome, ProblemKind, Result};
 pub use private::{REDACTED, is_redacting, private, start_redacting};
 pub use text::{
-    Table, count, is_zero, notice, notice_left_out, plain, plain_lines, scientific, shell_line, shorten, some_of, warn,
+    Table, count, is_zero, note, notice, notice_left_out, plain, plain_lines, scientific, shell_line, shorten, some_of,
+    warn,
 };

@@ -99,9 +99,17 @@ pub fn notice(message: impl Display) {
 
 /// Prints a warning once, however many gates or runs it applies to.
 pub fn warn(message: impl Display) {
+    notice_once(format!("warning: {message}"));
+}
+
+pub fn note(message: impl Display) {
+    notice_once(format!("note: {message}"));
+}
+
+fn notice_once(line: String) {
     static PRINTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    if PRINTED.lock().is_ok_and(|mut printed| printed.insert(message.to_string())) {
-        notice(format_args!("warning: {message}"));
+    if PRINTED.lock().is_ok_and(|mut printed| printed.insert(line.clone())) {
+        notice(line);
     }
 }
 

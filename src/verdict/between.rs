@@ -33,9 +33,9 @@ pub fn distance(a: &Run, b: &Run, neighbours: &Neighbours) -> Option<(f64, usize
     let others = b.by_id();
     let both = a.results.iter().filter_map(|result| Some((result, *others.get(result.id.as_str())?)));
     let pairings = both.flat_map(|(a, b)| {
-        let alike = a.answers.iter().filter_map(|(id, answer)| Some((answer, b.answers.get(id)?)));
-        let alike = alike.take_while(|(ours, theirs)| ours.token.zip(theirs.token).is_none_or(|(a, b)| a == b));
-        alike.filter_map(|(ours, theirs)| neighbours.pair(&a.id, ours, theirs))
+        let alike = a.answers.iter().filter_map(|(id, answer)| Some((id, answer, b.answers.get(id)?)));
+        let alike = alike.take_while(|(_, ours, theirs)| ours.token.zip(theirs.token).is_none_or(|(a, b)| a == b));
+        alike.filter_map(|(id, ours, theirs)| neighbours.pair([&a.id, id], ours, theirs))
     });
     let moves = pairings.map(|pairing| {
         let (ours, theirs) = pairing.decisions();
@@ -50,7 +50,7 @@ pub fn mean_error(run: &Run, other: &Run) -> Option<f64> {
     for (result, other) in run.results.iter().filter_map(|it| Some((it, *others.get(it.id.as_str())?))) {
         for (id, ours) in result.answers.iter().chain(result.paths.values().flat_map(|path| &path.answers)) {
             let Some(theirs) = other.answers.get(id).filter(|it| it.token == ours.token) else { continue };
-            let pairing = Neighbours::NONE.pair(&result.id, theirs, ours);
+            let pairing = Neighbours::NONE.pair([&result.id, id], theirs, ours);
             roots.extend(pairing.map(|it| AnswerError::of(&it, &theirs.values, &ours.values, 0.0).root));
         }
     }

@@ -1,6 +1,6 @@
 //! `--quantile` and `--max-flip-rate`: how many answers may exceed the tolerance, and how many may flip.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexMap;
 use serde::Serialize;
@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::case::CaseVerdict;
 use super::policy::Policy;
 use crate::run::{CaseResult, Caveat, CaveatKind, Run};
+use crate::task::Answer;
 
 /// A request's hash and an answer's id. Duplicate requests count once, so they neither spend a budget nor grow it.
 pub type Question = (String, String);
@@ -33,27 +34,41 @@ pub struct Budget {
     counted: [HashSet<Question>; 2],
 }
 
-pub fn distinct_questions<'a>(questions: impl Iterator<Item = (&'a CaseResult, &'a String)>) -> usize {
-    questions.map(|(result, id)| (&result.request_sha256, id)).collect::<HashSet<_>>().len()
+/// How many answers can flip, and how many can drift.
+pub type Counts = [usize; 2];
+
+pub fn counts<'a>(answers: impl Iterator<Item = &'a Answer>) -> Counts {
+    answers
+        .map(Answer::can_flip_and_drift)
+        .fold([0; 2], |[a, b], [flips, drifts]| [a + usize::from(flips), b + usize::from(drifts)])
+}
+
+pub fn distinct_questions<'a>(questions: impl Iterator<Item = (&'a CaseResult, &'a String)>) -> Counts {
+    let distinct = HashMap::<_, _>::from_iter(questions.map(|(it, id)| ((&it.request_sha256, id), &it.answers[id])));
+    counts(distinct.into_values())
 }
 
 impl Budget {
-    pub fn new(policy: &Policy, questions: usize) -> Self {
+    pub fn new(policy: &Policy, [predictions, numbers]: Counts) -> Self {
         // The epsilon is needed because 1 - 0.9 is slightly less than 0.1 in floating point.
-        let allowance = |share: f64| Allowance { spent: 0, allowed: (share * questions as f64 + 1e-9) as usize };
+        let allowance =
+            |share: f64, questions: usize| Allowance { spent: 0, allowed: (share * questions as f64 + 1e-9) as usize };
         Self {
-            over_tolerance: allowance(1.0 - policy.quantile),
-            flips: allowance(policy.max_flip_rate),
+            over_tolerance: allowance(1.0 - policy.quantile, numbers),
+            flips: allowance(policy.max_flip_rate, predictions),
             ..Self::default()
         }
     }
 
     /// Rounds up, since a small sample would otherwise be allowed nothing.
-    pub fn for_sample(policy: &Policy, questions: usize) -> Self {
-        let allowance = |share: f64| Allowance { spent: 0, allowed: (share * questions as f64 - 1e-9).ceil() as usize };
+    pub fn for_sample(policy: &Policy, [predictions, numbers]: Counts) -> Self {
+        let allowance = |share: f64, questions: usize| Allowance {
+            spent: 0,
+            allowed: (share * questions as f64 - 1e-9).ceil() as usize,
+        };
         Self {
-            over_tolerance: allowance(1.0 - policy.quantile),
-            flips: allowance(policy.max_flip_rate),
+            over_tolerance: allowance(1.0 - policy.quantile, numbers),
+            flips: allowance(policy.max_flip_rate, predictions),
             ..Self::default()
         }
     }

@@ -6,6 +6,7 @@ use serde::Serialize;
 use super::policy::Policy;
 use super::thresholds::QuestionRef;
 use crate::run::{CaseResult, Run};
+use crate::task::tensors::{ElementGap, StoredArray};
 use crate::task::{Answer, AnswerError, Figures, Move, Neighbours, Pieces, half_unit};
 use crate::util::count;
 
@@ -68,6 +69,9 @@ pub struct QuestionVerdict {
     pub tokens_differ: bool,
     #[serde(flatten)]
     pub figures: Figures,
+    /// For one of a graph's outputs, its worst element.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub element: Option<Box<ElementGap>>,
     /// How much more a token may have drifted, if it is missing from one of the top-k lists.
     #[serde(skip)]
     pub hidden: f64,
@@ -77,6 +81,16 @@ impl QuestionVerdict {
     /// Whether the prediction changed, even if that was forgiven as a tie.
     pub fn flipped(&self) -> bool {
         self.expected_argmax != self.observed_argmax
+    }
+
+    /// An output of floats only drifts.
+    pub fn is_a_prediction(&self) -> bool {
+        self.element.as_ref().is_none_or(|gap| gap.is_decision())
+    }
+
+    /// Integers and strings only flip.
+    pub fn has_an_error(&self) -> bool {
+        self.element.as_ref().is_none_or(|gap| !gap.is_discrete)
     }
 
     /// It flipped and was not a tie, or it crossed a threshold.
@@ -163,7 +177,7 @@ impl<'a> Rules<'a> {
             (_, None, Some(refusal)) => Some(format!("refused, but the reference has an answer: {refusal}")),
             _ => None,
         };
-        if verdict.reason.is_none() {
+        if verdict.reason.is_none() && expected.answers.values().all(|answer| answer.tensor().is_none()) {
             verdict.reason = tokenized_differently(expected, observed, self.vocabularies);
             verdict.tokenized_differently = verdict.reason.is_some();
         }
@@ -194,6 +208,10 @@ impl<'a> Rules<'a> {
                 .map(|given| self.judge_question(QuestionRef::of(expected, id), wanted, given))
             {
                 Some(Some(question)) => _ = verdict.questions.insert(id.clone(), question),
+                Some(None) if wanted.tensor().is_some() => {
+                    verdict.reason = verdict.reason.or(other_output(id, wanted, &observed.answers[id]))
+                }
+                None if wanted.tensor().is_some() => verdict.reason = Some(format!("there is no output {id}")),
                 Some(None) if wanted.probabilities().next().is_none() => {
                     let [here, there] = [&observed.answers[id], wanted].map(|answer| answer.numbers().len());
                     verdict.reason = Some(format!("the {id} has {here} values, expected {there}"))
@@ -217,7 +235,7 @@ impl<'a> Rules<'a> {
         expected: &Answer,
         observed: &Answer,
     ) -> Option<QuestionVerdict> {
-        let pairing = self.neighbours.pair(question_ref.case, expected, observed)?;
+        let pairing = self.neighbours.pair([question_ref.case, question_ref.question], expected, observed)?;
 
         let moves = pairing.moves().enumerate();
         let (place, moved) =
@@ -233,16 +251,20 @@ impl<'a> Rules<'a> {
             Some(_) => swap.is_none(),
             None => pairing.winners().is_none_or(|(was, now)| was.name == now.name || self.is_a_tie(was, now)),
         };
-        let argmax_ok = keeps_winner && !pairing.sides().iter().any(|level| self.crosses(level, 0.5));
+        let is_equal = pairing.element.as_ref().is_none_or(|gap| gap.changed == 0);
+        let argmax_ok = keeps_winner && is_equal && !pairing.sides().iter().any(|level| self.crosses(level, 0.5));
         let crossed = pairing.gauged().iter().flat_map(|option| {
             let thresholds =
                 self.policy.thresholds_for(question_ref, &option.name).filter(|&at| self.crosses(option, at));
             thresholds.map(|threshold| Crossing { option: option.name.to_string(), threshold })
         });
-        let crossed: Vec<Crossing> = crossed.collect();
-        let within = pairing.drift <= self.policy.max_abs_dp + self.rounding.allowance();
+        let crossed: Vec<Crossing> = match expected.tensor().zip(observed.tensor()) {
+            Some((expected, observed)) => self.crossed_elements(question_ref, expected, observed)?,
+            None => crossed.collect(),
+        };
+        let within = pairing.drift <= self.policy.tolerance_for(question_ref.question) + self.rounding.allowance();
         let both_hashed = !expected.token_hashes.is_empty() && !observed.token_hashes.is_empty();
-        Some(QuestionVerdict {
+        let verdict = QuestionVerdict {
             ok: within && argmax_ok && crossed.is_empty(),
             dp: pairing.drift,
             over_tolerance: !within,
@@ -268,7 +290,34 @@ impl<'a> Rules<'a> {
             tokens_differ: both_hashed && expected.token_hashes != observed.token_hashes,
             figures: pairing.figures,
             hidden: pairing.hidden,
-        })
+            element: None,
+        };
+        let Some(gap) = pairing.element.clone() else { return Some(verdict) };
+        let [expected, observed] = [&gap.expected, &gap.observed].map(|value| value.as_f64().unwrap_or(0.0));
+        Some(QuestionVerdict { option: format!("{:?}", gap.index), expected, observed, element: Some(gap), ..verdict })
+    }
+
+    /// The first element of an output to cross each threshold.
+    fn crossed_elements(
+        &self,
+        question_ref: QuestionRef,
+        was: &StoredArray,
+        now: &StoredArray,
+    ) -> Option<Vec<Crossing>> {
+        let mut crossed: Vec<Crossing> = Vec::new();
+        if !was.dtype.is_float() || self.policy.thresholds.len() + self.policy.named_thresholds.len() == 0 {
+            return Some(crossed);
+        }
+        let (was, now) = (was.load().ok()?, now.load().ok()?);
+        for (index, (before, after)) in was.floats().zip(now.floats()).enumerate() {
+            let label = index.checked_rem(was.labels.len()).map_or("", |column| &was.labels[column]);
+            let element = Move { name: label.into(), was: before, now: after };
+            for threshold in self.policy.thresholds_for(question_ref, label).filter(|&at| self.crosses(&element, at)) {
+                let is_new = crossed.iter().all(|crossing| crossing.threshold != threshold);
+                crossed.extend(is_new.then(|| Crossing { option: format!("{:?}", was.position(index)), threshold }));
+            }
+        }
+        Some(crossed)
     }
 
     /// `decided` is the top option in the reference, and `decides` is the top option in the run.
@@ -284,6 +333,15 @@ impl<'a> Rules<'a> {
             (margin > 0.0 && (was - threshold).abs() <= margin) || (was - now).abs() <= self.rounding.allowance();
         (was >= threshold) != (now >= threshold) && !near
     }
+}
+
+/// Why one of a graph's outputs cannot be paired with the reference's.
+pub fn other_output(name: &str, expected: &Answer, observed: &Answer) -> Option<String> {
+    let why = match observed.tensor() {
+        Some(observed) => ElementGap::between(expected.tensor()?, observed, None).err(),
+        None => None,
+    };
+    expected.tensor().map(|_| format!("the output {name} {}", why.as_deref().unwrap_or("cannot be compared")))
 }
 
 /// Where a sigmoid is steepest. This turns the tie margin into logits.

@@ -86,7 +86,9 @@ impl Drift {
                     types.add((kind as usize, kind.name()), question);
                     options.add(band(OPTION_BANDS, named.len()), question);
                 }
-                lengths.add(band(LENGTH_BANDS, result.characters), question);
+                if !reference.task.takes_tensors() {
+                    lengths.add(band(LENGTH_BANDS, result.characters), question);
+                }
                 result.tags.iter().for_each(|tag| tags.add((0, tag), question));
                 all.push((&case.id, id, question));
             }
@@ -94,23 +96,24 @@ impl Drift {
         let mut moves: Vec<f64> = all.iter().map(|(.., question)| question.dp).collect();
         moves.sort_by(f64::total_cmp);
         all.sort_by(|a, b| a.2.margin.total_cmp(&b.2.margin));
-        let nearest =
-            all.iter().filter(|(.., question)| !question.flipped()).take(NEAREST).map(|(case, id, question)| {
-                NearFlip {
-                    case: (*case).clone(),
-                    question: (*id).clone(),
-                    decision: question.observed_argmax.clone(),
-                    margin: question.margin,
-                    dp: question.dp,
-                }
+        let nearest = all
+            .iter()
+            .filter(|(.., question)| !question.flipped() && question.has_an_error() && question.is_a_prediction())
+            .take(NEAREST)
+            .map(|(case, id, question)| NearFlip {
+                case: (*case).clone(),
+                question: (*id).clone(),
+                decision: question.observed_argmax.clone(),
+                margin: question.margin,
+                dp: question.dp,
             });
         // A duplicate request adds no evidence, so it counts once, and as a flip if any of its copies flipped.
         let mut distinct: HashMap<_, bool> = HashMap::new();
-        for (case, id, question) in &all {
+        for (case, id, question) in all.iter().filter(|(.., question)| question.is_a_prediction()) {
             *distinct.entry((&expected[case.as_str()].request_sha256, *id)).or_default() |= question.flipped();
         }
         let (flips, questions) = (distinct.values().filter(|&&flipped| flipped).count(), distinct.len());
-        let is_sample = reference.kept_from.or(run.kept_from).is_none();
+        let is_sample = reference.kept_from.or(run.kept_from).is_none() && questions > 0;
         let [by_type, by_option_count, by_length, by_tag] =
             [types, options, lengths, tags].map(|groups| groups.0.into_values().collect());
         Some(Self {

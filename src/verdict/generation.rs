@@ -24,7 +24,7 @@ impl<'a> GenerationRules<'a> {
         let generations = || paths().filter_map(|path| path.generation.as_ref());
         let flips = generations().flat_map(|it| &it.departures).filter(|it| !rules.excuses(it)).count();
         let tokens = paths().map(|path| path.answers.len()).chain(generations().map(|it| it.matched)).sum::<usize>();
-        rules.has_flips_to_spare = flips <= Budget::for_sample(policy, tokens + flips).flips.allowed;
+        rules.has_flips_to_spare = flips <= Budget::for_sample(policy, [tokens + flips; 2]).flips.allowed;
         rules
     }
 

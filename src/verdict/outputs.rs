@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::budget::Budget;
 use super::case::{CaseVerdict, QuestionVerdict};
+use super::elements::{ElementTotals, totals_by_output};
 use super::policy::Policy;
 use crate::run::{CaseResult, Caveat, CaveatKind, OutputRole, PathName, Run};
 use crate::task::{Answer, value_of};
@@ -15,6 +16,9 @@ pub struct OutputVerdict {
     pub passed: bool,
     /// Null if there was nothing to compare the output with.
     pub max_drift: Option<f64>,
+    /// For the task `tensors`.
+    #[serde(flatten)]
+    pub totals: Option<ElementTotals>,
 }
 
 /// How far one case's output is from one thing that it should equal.
@@ -25,6 +29,9 @@ struct Gap {
 
 /// Fails each case whose output is wrong. Under `--quantile`, each output has a budget of its own.
 pub fn judge_outputs(judged: &mut [CaseVerdict], run: &Run, reference: &Run, policy: &Policy) -> Vec<OutputVerdict> {
+    if run.task.takes_tensors() {
+        return totals_by_output(judged, run, reference, policy);
+    }
     let (expected, observed, mut verdicts) = (reference.by_id(), run.by_id(), Vec::new());
     let others = |run: &Run| {
         Vec::from_iter(
@@ -51,13 +58,13 @@ pub fn judge_outputs(judged: &mut [CaseVerdict], run: &Run, reference: &Run, pol
             wrong.push((case, fault));
         }
         let cases = observed.values().filter(|result| !result.answers.is_empty()).count();
-        let passed = wrong.len() <= Budget::new(policy, cases).over_tolerance.allowed
+        let passed = wrong.len() <= Budget::new(policy, [cases; 2]).over_tolerance.allowed
             && !is_gone(&name)
             && !drifts.contains(&f64::MAX);
         for (case, fault) in wrong.into_iter().filter(|(case, _)| !passed && case.ok) {
             (case.ok, case.reason) = (false, Some(format!("the graph's output {name} {fault}")));
         }
-        verdicts.push(OutputVerdict { name, passed, max_drift: drifts.into_iter().reduce(f64::max) });
+        verdicts.push(OutputVerdict { name, passed, max_drift: drifts.into_iter().reduce(f64::max), totals: None });
     }
     verdicts
 }

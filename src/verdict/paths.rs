@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use super::budget::Budget;
-use super::case::{CaseVerdict, Rules};
+use super::budget::{Budget, counts};
+use super::case::{CaseVerdict, Rules, other_output};
 use super::generation::GenerationRules;
 use super::ratio::BaselineVerdict;
 use super::thresholds::QuestionRef;
@@ -127,9 +127,13 @@ fn judge_path(
             let base = if single.is_some_and(|it| it.within_budget) { &alone.answers[id] } else { wanted };
             match rules.judge_question(QuestionRef::of(expected, id), base, answer) {
                 Some(question) => _ = on_path.questions.insert(id.clone(), question),
-                None => on_path.reason = Some(format!("'{id}' has a different shape")),
+                None => {
+                    on_path.reason = other_output(id, base, answer).or(Some(format!("'{id}' has a different shape")))
+                }
             }
         }
+        let lost = expected.answers.keys().find(|name| run.task.takes_tensors() && !answers.contains_key(*name));
+        on_path.reason = on_path.reason.or(lost.map(|name| format!("there is no output {name}")));
         ran.push((case, expected, on_path));
     }
     if let Some(baseline) = baseline {
@@ -139,7 +143,9 @@ fn judge_path(
             rules.policy,
         );
     }
-    let mut budget = Budget::for_sample(rules.policy, ran.iter().map(|(.., on_path)| on_path.questions.len()).sum());
+    let answers =
+        ran.iter().flat_map(|(_, expected, on_path)| on_path.questions.keys().map(|id| &expected.answers[id]));
+    let mut budget = Budget::for_sample(rules.policy, counts(answers));
     ran.iter().for_each(|(_, expected, on_path)| budget.spend(expected, on_path));
     for (case, _, on_path) in &mut ran {
         budget.cover(on_path);
@@ -160,6 +166,9 @@ fn judge_path(
 
 fn describe(path: &PathRun, on_path: &CaseVerdict, task: Task) -> String {
     let first = on_path.failing().next().map(|(id, question)| {
+        if let Some(gap) = &question.element {
+            return format!("the output {id} is {} at {:?}, expected {}", gap.observed, gap.index, gap.expected);
+        }
         let what = if task.is_per_token() {
             format!("position {id} is the first that is wrong: it")
         } else {
@@ -176,7 +185,7 @@ fn describe(path: &PathRun, on_path: &CaseVerdict, task: Task) -> String {
 fn hold_to_own_budget(case: &mut CaseVerdict, expected: &CaseResult, rules: &Rules) {
     let mut own = case.clone();
     own.questions.values_mut().for_each(|question| question.ok &= !question.within_budget);
-    let mut budget = Budget::for_sample(rules.policy, own.questions.len());
+    let mut budget = Budget::for_sample(rules.policy, [own.questions.len(); 2]);
     budget.spend(expected, &own);
     if budget.is_spent() {
         budget.cover(&mut own);

@@ -67,6 +67,11 @@ impl Placement {
                 format!("work fell back from {expected}: {total} ran on the {device}: {ops}{}", some_names(&nodes)),
                 "export the model without these operators, upgrade the runtime, or accept one with --allow-cpu-op OP",
             ),
+            (None, None) if self.computes_nothing && expected == CPU => return None,
+            (None, None) if self.computes_nothing => (
+                format!("nothing ran on {expected}: the graph only gives shapes or constants"),
+                "check it with --device cpu",
+            ),
             (None, None) if nothing_ran => ("there is no evidence of where the work ran".to_owned(), doctor),
             (None, None) => return None,
         };

@@ -128,6 +128,10 @@ impl Policy {
             .filter_map(|source| if let BaselineSource::Run(path) = source { Some(path.clone()) } else { None })
     }
 
+    pub fn tolerance_for(&self, _output: &str) -> f64 {
+        self.max_abs_dp
+    }
+
     pub fn has_budget(&self) -> bool {
         self.quantile < 1.0 || self.max_flip_rate > 0.0
     }
@@ -145,7 +149,7 @@ impl Policy {
     pub fn room_in(&self, result: &CaseResult, neighbours: &Neighbours) -> impl Iterator<Item = f64> + use<> {
         let mut rooms = Vec::new();
         for (id, answer) in &result.answers {
-            let Some(pairing) = neighbours.pair(&result.id, answer, answer) else { continue };
+            let Some(pairing) = neighbours.pair([&result.id, id], answer, answer) else { continue };
             rooms.push(pairing.margin() / 2.0);
             for option in pairing.gauged() {
                 rooms.extend(

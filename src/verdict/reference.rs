@@ -172,6 +172,18 @@ impl Reference {
 
 /// A caveat if a model could pass by ignoring the request, with one fixed answer per type and number of options.
 pub fn weakness(reference: &Run, policy: &Policy) -> Option<Caveat> {
+    let rules = Rules::new(policy, Rounding::default(), Neighbours::NONE);
+    let is_weak = match &reference.results[..] {
+        [first, others @ ..] if reference.task.takes_tensors() => {
+            !others.is_empty() && others.iter().all(|other| rules.judge_case(other, first).ok)
+        }
+        _ => constants_pass(reference, &rules),
+    };
+    is_weak
+        .then(|| CaveatKind::WeakReference.because("the reference is weak: a model that ignores its input would pass"))
+}
+
+fn constants_pass(reference: &Run, rules: &Rules) -> bool {
     let mut groups: HashMap<_, Vec<&Answer>> = HashMap::new();
     for answer in reference.results.iter().flat_map(|result| result.answers.values()).filter(|it| it.is_asked()) {
         let kind = answer.distribution().map(|(kind, _)| kind);
@@ -179,10 +191,7 @@ pub fn weakness(reference: &Run, policy: &Policy) -> Option<Caveat> {
     }
     // A single answer can always be matched by a constant, so it is not evidence of weakness.
     let some_are_compared = groups.values().any(|answers| answers.len() > 1);
-    let rules = Rules::new(policy, Rounding::default(), Neighbours::NONE);
-    let is_weak = some_are_compared && groups.values().all(|answers| midpoint_passes(answers, &rules));
-    is_weak
-        .then(|| CaveatKind::WeakReference.because("the reference is weak: a model that ignores its input would pass"))
+    some_are_compared && groups.values().all(|answers| midpoint_passes(answers, rules))
 }
 
 /// The midpoint of each option's range is the closest that one answer can be to all of them.

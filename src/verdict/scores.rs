@@ -86,14 +86,15 @@ impl Scores {
         let questions: Vec<&QuestionVerdict> = judged.iter().flat_map(|case| case.questions.values()).collect();
         let Self { cases, errors, .. } = Self::none(reference);
         let matched = judged.iter().filter(|case| case.ok && case.questions.len() + case.unasked == 0).count();
-        let agree = questions.iter().filter(|question| question.argmax_ok).count();
+        let predictions = || questions.iter().filter(|question| question.is_a_prediction());
+        let agree = predictions().filter(|question| question.argmax_ok).count();
         Self {
             cases,
             cases_passed: judged.len() - failures.len(),
             questions: questions.len(),
             max_abs_dp: questions.iter().map(|question| question.dp).fold(0.0, f64::max),
             mean_abs_dp: questions.iter().fold(0.0, |sum, question| sum + question.dp) / questions.len().max(1) as f64,
-            argmax_agreement: Agreement { agree, total: questions.len() },
+            argmax_agreement: Agreement { agree, total: predictions().count() },
             errors: Refusals { matched, ..errors },
             failures,
             cases_not_asked: cases - judged.len(),

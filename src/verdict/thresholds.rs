@@ -43,7 +43,7 @@ impl Threshold {
         let all =
             || reference.results.iter().flat_map(|it| it.answers.iter().map(move |(id, answer)| (it, id, answer)));
         let is_named = all().any(|(result, id, answer)| {
-            let options = Neighbours::NONE.pair("", answer, answer).unwrap_or_default();
+            let options = Neighbours::NONE.pair([""; 2], answer, answer).unwrap_or_default();
             let mut names = options.gauged().iter().map(|option| &*option.name).chain([""]);
             names.any(|option| self.holds_for(QuestionRef::of(result, id), option))
         });

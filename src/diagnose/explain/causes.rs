@@ -162,10 +162,15 @@ fn path(first: &JudgedRun) -> Option<Cause> {
     let failure = scores.paths.iter().find(|it| it.path.name == name)?.first_failure.as_ref()?;
     let case = scores.judged.iter().find(|case| case.id == failure.case)?;
     let long = || Some(format!("in the {name} path, from position {}", case.failing().next()?.0));
-    let evidence =
-        format!("short requests pass alone, but case '{}' fails {}", case.id, case.reason.clone().or_else(long)?);
+    let passing = if first.run().task.takes_tensors() { "requests" } else { "short requests" };
+    let evidence = format!("{passing} pass alone, but case '{}' fails {}", case.id, case.reason.clone().or_else(long)?);
     let suspect = match name {
         _ if first.run().runtime.api.is_some() => server::suspect_on(name),
+        PathName::Repeat => "what keeps state or draws random numbers in the graph, such as dropout in training mode",
+        _ if first.run().task.takes_tensors() => {
+            "what mixes the rows of a batch: a reduction or a reshape across it, batch normalization in training \
+             mode, or quantizing of activations"
+        }
         PathName::Decode => {
             "the KV cache: its inputs and outputs in the export, its type, and the positions of new tokens"
         }

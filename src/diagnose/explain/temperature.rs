@@ -40,7 +40,7 @@ fn tempered(answer: &Answer, ratio: f64, decimals: Option<u8>) -> Answer {
 }
 
 fn distance(given: &Answer, expected: &Answer) -> Option<f64> {
-    Some(Neighbours::NONE.pair("", expected, given)?.drift)
+    Some(Neighbours::NONE.pair([""; 2], expected, given)?.drift)
 }
 
 fn key(gate: &Gate, answer: &Answer) -> Option<String> {

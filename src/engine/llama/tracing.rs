@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use llama_cpp_sys_2 as sys;
 
 use super::tensor::Tensor;
-use crate::engine::trace::{Sketch, Trace};
+use crate::engine::trace::{Outputs, Sketch, Trace};
 use crate::model::weights::{Node, layer_named_in};
 
 /// These ops return a view of the whole KV cache.
@@ -48,7 +48,7 @@ impl Tracer {
     pub fn finish(self) -> Trace {
         let total = self.nodes.len();
         let nodes = self.nodes.into_values().take(self.wanted.end).skip(self.wanted.start).collect();
-        Trace { nodes, total, output: self.output }
+        Trace { nodes, total, outputs: Outputs(vec![self.output]) }
     }
 
     /// The node's index, if its weights or its name can identify it in another graph of this model.

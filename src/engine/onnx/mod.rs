@@ -1,5 +1,6 @@
 //! The ONNX Runtime engine, which loads the host's own library.
 
+mod arrays;
 mod decode;
 mod openvino;
 mod plugin;

@@ -1,4 +1,4 @@
-//! Runs sequences through an ONNX graph.
+//! Runs sequences or arrays through an ONNX graph.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -13,16 +13,18 @@ use super::provider::built;
 use super::session::Onnx;
 use super::stacks::{Stacker, Stacks};
 use super::tensors::Shape;
-use super::{session, tensors, tracing};
+use super::{arrays, session, tensors, tracing};
 use crate::engine::backend::{Progress, Runner};
 use crate::engine::lanes;
 use crate::engine::lanes::Meter;
-use crate::engine::protocol::{Evidence, Logits, OnnxFile, to_bits};
+use crate::engine::protocol::{ArrayPass, Evidence, Logits, OnnxFile, to_bits};
 use crate::engine::trace::{Trace, TracedPass};
 use crate::model::weights::{Axis, Feed};
-use crate::run::{Execution, Placement, Sighting, provider_device};
+use crate::run::{Execution, Placement, Role, Sighting, provider_device};
 use crate::settings::{Device, TENSORRT};
 use crate::task::Sequence;
+use crate::task::tensors::Arrays;
+use crate::util::Failure;
 
 const MAX_LANES: usize = 8;
 /// Attention's memory is quadratic in the sequence length, so longer passes run one at a time.
@@ -31,6 +33,8 @@ const LONG_PASS: usize = 2048;
 type Pass<'a> = &'a [Sequence];
 /// For each sequence in one pass, the bits of its main output and then of each of the others.
 type Bits = Vec<Vec<Vec<u32>>>;
+
+type RunOne<'a, P, O> = &'a (dyn Fn(&OnnxRunner, &Open, &P) -> Result<O> + Sync);
 
 pub struct OnnxRunner<'a> {
     onnx: &'a Onnx,
@@ -106,9 +110,7 @@ impl<'a> OnnxRunner<'a> {
         let shape = self.padded_shape(pass, open.bucket);
         let inputs = tensors::inputs(&self.file, pass, shape)?;
         let (signature, padding) = (&self.file.signature, self.file.padding.for_batch_of(pass.len()));
-        let names =
-            Vec::from_iter([&signature.output].into_iter().chain(&signature.others).map(|port| port.name.as_str()));
-        let outputs = meter.compute(size(pass), || session::run(&open.session, &inputs, &names))?;
+        let outputs = meter.compute(size(pass), || session::run(&open.session, &inputs, &signature.output_names()))?;
         let mut bits: Bits =
             tensors::split_output(&outputs[0], pass, shape, padding)?.into_iter().map(|it| vec![to_bits(it)]).collect();
         for (port, output) in signature.others.iter().zip(&outputs[1..]) {
@@ -129,18 +131,42 @@ impl<'a> OnnxRunner<'a> {
         }
     }
 
-    fn run_passes(&self, open: &Open, passes: &[Pass], meter: &Meter) -> Result<Vec<Bits>> {
-        let turn = Mutex::new(());
-        lanes::run(&mut vec![(); self.lanes], passes, |(), pass| {
-            let _turn = (shape(pass).0 > LONG_PASS).then(|| turn.lock());
-            self.run_pass(open, pass, meter)
-        })
+    fn run_array_pass(&self, open: &Open, ArrayPass { case, inputs }: &ArrayPass, meter: &Meter) -> Result<Arrays> {
+        let (inputs, names) = (arrays::values_of(inputs)?, self.file.signature.output_names());
+        let rejected = |error: anyhow::Error| {
+            error.downcast().unwrap_or_else(|error| {
+                let next = "check that the inputs' shapes and values suit the graph; its node is named above";
+                Failure::could_not_run(format!("case '{case}': ONNX Runtime cannot run it"), next)
+                    .with_detail(&format!("{error:#}"))
+            })
+        };
+        let outputs = meter.compute(1, || session::run(&open.session, &inputs, &names)).map_err(rejected)?;
+        names.iter().zip(&outputs).map(|(name, output)| Ok(((*name).to_owned(), arrays::array_of(output)?))).collect()
+    }
+
+    fn run_passes<P: Sync, O: Send>(&self, open: &Open, passes: &[P], run: RunOne<P, O>) -> Result<Vec<O>> {
+        lanes::run(&mut vec![(); self.lanes], passes, |(), pass| run(self, open, pass))
+    }
+
+    /// Runs `work`, and returns the nodes that it ran. A graph with branches is profiled anew. Any other runs the nodes
+    /// that were seen before.
+    fn with_own_sightings<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<(T, HashSet<Sighting>)> {
+        let earlier = std::mem::take(&mut self.sightings);
+        let done = work(self)?;
+        let seen = std::mem::take(&mut self.sightings);
+        self.sightings = if earlier.is_empty() { seen.clone() } else { earlier };
+        Ok((done, if seen.is_empty() { self.sightings.clone() } else { seen }))
     }
 
     /// All of `passes` must belong to `bucket`.
-    fn run_bucket(&mut self, bucket: Option<Shape>, passes: &[Pass], meter: &Meter) -> Result<Vec<Bits>> {
+    fn run_bucket<P: Copy + Sync, O: Send>(
+        &mut self,
+        bucket: Option<Shape>,
+        passes: &[P],
+        run: RunOne<P, O>,
+    ) -> Result<Vec<O>> {
         if self.file.has_branches && self.onnx.setup.device != Device::Cpu {
-            return self.run_all_profiled(bucket, passes, meter);
+            return self.run_all_profiled(bucket, passes, run);
         }
         let mut open = self.session_for(bucket)?;
         // A session places its nodes once, so profiling one pass shows them all. That pass runs alone, so with several
@@ -150,12 +176,11 @@ impl<'a> OnnxRunner<'a> {
             (true, 1) => 0..1,
             (true, _) => passes.len() - 1..passes.len(),
         };
-        let observed = self.run_passes(&open, &passes[profiled.clone()], meter)?;
+        let observed = self.run_passes(&open, &passes[profiled.clone()], run)?;
         if open.profiling {
             self.end_profile(&mut open)?;
         }
-        let mut logits =
-            self.run_passes(&open, &[&passes[..profiled.start], &passes[profiled.end..]].concat(), meter)?;
+        let mut logits = self.run_passes(&open, &[&passes[..profiled.start], &passes[profiled.end..]].concat(), run)?;
         logits.splice(profiled.start..profiled.start, observed);
         self.open = Some(open);
         Ok(logits)
@@ -163,13 +188,18 @@ impl<'a> OnnxRunner<'a> {
 
     /// In a graph with branches, any pass may run a node that no other did. A profile has a limited size and cannot be
     /// restarted, so each group of passes gets a new session, and is sized from the earlier groups' event counts.
-    fn run_all_profiled(&mut self, bucket: Option<Shape>, mut passes: &[Pass], meter: &Meter) -> Result<Vec<Bits>> {
+    fn run_all_profiled<P: Sync, O: Send>(
+        &mut self,
+        bucket: Option<Shape>,
+        mut passes: &[P],
+        run: RunOne<P, O>,
+    ) -> Result<Vec<O>> {
         let mut logits = Vec::new();
         while !passes.is_empty() {
             let fitting = self.events_per_pass.map_or(1, |events| (session::PROFILE_CAPACITY / 4 / events).max(1));
             let (group, rest) = passes.split_at(fitting.min(passes.len()));
             let mut open = self.session_for(bucket)?;
-            logits.extend(self.run_passes(&open, group, meter)?);
+            logits.extend(self.run_passes(&open, group, run)?);
             let events = self.end_profile(&mut open)?.div_ceil(group.len()).max(1);
             self.events_per_pass = self.events_per_pass.max(Some(events));
             passes = rest;
@@ -198,13 +228,17 @@ impl<'a> OnnxRunner<'a> {
         }
         let meter = Meter::new(buckets.values().flatten().map(|pass| size(pass)).sum(), progress);
         meter.share_among(self.lanes);
-        let mut outputs = HashMap::new();
+        let (mut outputs, turn) = (HashMap::new(), Mutex::new(()));
+        let run = |runner: &OnnxRunner, open: &Open, pass: &Pass| {
+            let _turn = (shape(pass).0 > LONG_PASS).then(|| turn.lock());
+            runner.run_pass(open, pass, &meter)
+        };
         for (bucket, mut passes) in buckets {
             passes.sort_by_key(|pass| Reverse(size(pass)));
             if self.onnx.provider == TENSORRT {
                 extremes_first(&mut passes);
             }
-            outputs.extend(passes.iter().copied().zip(self.run_bucket(bucket, &passes, &meter)?));
+            outputs.extend(passes.iter().copied().zip(self.run_bucket(bucket, &passes, &run)?));
         }
         Ok((wanted.iter().flat_map(|pass| outputs[pass].clone()).collect(), meter.milliseconds()))
     }
@@ -291,12 +325,8 @@ impl Runner for OnnxRunner<'_> {
         let (bits, compute_ms, sightings) = if execution.cached_steps > 0 {
             self.run_decoding(&seqs, progress)?
         } else {
-            // A graph with branches is profiled anew. Any other runs the nodes that were seen before.
-            let earlier = std::mem::take(&mut self.sightings);
-            let (bits, compute_ms) = self.run_all(&passes, progress)?;
-            let seen = std::mem::take(&mut self.sightings);
-            self.sightings = if earlier.is_empty() { seen.clone() } else { earlier };
-            (bits, compute_ms, if seen.is_empty() { self.sightings.clone() } else { seen })
+            let ((bits, compute_ms), seen) = self.with_own_sightings(|runner| runner.run_all(&passes, progress))?;
+            (bits, compute_ms, seen)
         };
         let (bits, others) = bits.into_iter().map(|mut outputs| (outputs.remove(0), outputs)).unzip();
         let placement = Placement::new(provider_device(&self.onnx.provider), &sightings);
@@ -304,6 +334,25 @@ impl Runner for OnnxRunner<'_> {
             Logits { bits, others, compute_ms, execution },
             Evidence { placement, reduced_precision: Default::default() },
         ))
+    }
+
+    fn run_arrays(
+        &mut self,
+        passes: &[ArrayPass],
+        is_path: bool,
+        progress: Progress,
+    ) -> Result<(Vec<Arrays>, f64, Evidence)> {
+        let (meter, passes) = (Meter::new(passes.len(), progress), Vec::from_iter(passes));
+        meter.share_among(self.lanes.min(passes.len()));
+        let run = |runner: &OnnxRunner, open: &Open, pass: &&ArrayPass| runner.run_array_pass(open, pass, &meter);
+        let (outputs, sightings) = match is_path {
+            true => self.with_own_sightings(|runner| runner.run_bucket(None, &passes, &run))?,
+            false => (self.run_bucket(None, &passes, &run)?, self.sightings.clone()),
+        };
+        let computes_nothing = sightings.iter().all(|sighting| sighting.role != Role::Work);
+        let placement =
+            Placement { computes_nothing, ..Placement::new(provider_device(&self.onnx.provider), &sightings) };
+        Ok((outputs, meter.milliseconds(), Evidence { placement, reduced_precision: Default::default() }))
     }
 
     fn draft(&mut self, ids: Vec<u32>, count: usize, progress: Progress) -> Result<Vec<u32>> {

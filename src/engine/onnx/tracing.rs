@@ -10,16 +10,19 @@ use prost::Message;
 use super::decode::Decoder;
 use super::session::Onnx;
 use super::tensors::Shape;
-use super::{session, tensors};
+use super::{arrays, session, tensors};
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::OnnxFile;
-use crate::engine::trace::{Focus, Sketch, Trace, TracedPass};
+use crate::engine::trace::{Focus, Outputs, Sketch, Trace, TracedPass};
 use crate::model::weights::{onnx_nodes, onnx_proto as proto};
+use crate::task::Sequence;
 
 /// The runtime frees no output until the pass ends, so a session exposes tensors of about this many bytes.
 const EXPOSED_BYTES: usize = 128 << 20;
 /// Attention scores are the largest tensors. Sizes are unknown before the first pass, so assume this many heads.
 const HEADS: usize = 16;
+/// For a graph of arrays, assume that a tensor is this many times the size of the inputs.
+const GROWTH: usize = 8;
 
 /// `bytes_per_tensor` is the largest mean tensor size that any session has had so far. This call updates it.
 pub fn trace(
@@ -30,13 +33,15 @@ pub fn trace(
     wanted: Range<usize>,
     bytes_per_tensor: &mut Option<usize>,
 ) -> anyhow::Result<Trace> {
-    let (seq, first_step) = (&pass.sequences[0], pass.sequences[0].first_step());
+    let first_step = pass.sequences.first().and_then(Sequence::first_step);
     let second_graph = model.with_past.as_deref().filter(|_| first_step.is_some());
     let file = second_graph.unwrap_or(model);
     let mut bytes = fs::read(&file.path)?;
     let graph = proto::File::decode(bytes.as_slice())?.graph.context("the file contains no graph")?;
     let all = onnx_nodes(&graph);
-    let guess = || size_of::<f32>() * shape.0 * (shape.0 * HEADS / 4).max(1024);
+    let of_arrays =
+        pass.arrays.as_ref().map(|inputs| GROWTH * inputs.values().map(|it| it.bytes.len()).sum::<usize>() + 4096);
+    let guess = || of_arrays.unwrap_or(size_of::<f32>() * shape.0 * (shape.0 * HEADS / 4).max(1024));
     let room = (EXPOSED_BYTES / bytes_per_tensor.unwrap_or_else(guess).max(guess() / 4)).max(1);
     let total = all.len();
     let nodes: Vec<_> = all.into_iter().skip(wanted.start).take(wanted.len().min(room)).collect();
@@ -49,10 +54,12 @@ pub fn trace(
     let session = onnx.open(file, onnx.builder(onnx.setup.threads)?, Some(bytes))?;
 
     let prompt = second_graph.map(|_| onnx.open(model, onnx.builder(onnx.setup.threads)?, None)).transpose()?;
-    let inputs = match first_step {
-        None => tensors::inputs(file, &pass.sequences, shape)?,
-        Some(first) => {
-            let (earlier, last) = seq.ids.split_at(seq.ids.len() - 1);
+    let inputs = match (&pass.arrays, first_step) {
+        (Some(inputs), _) => arrays::values_of(inputs)?,
+        (None, None) => tensors::inputs(file, &pass.sequences, shape)?,
+        (None, Some(first)) => {
+            let ids = &pass.sequences[0].ids;
+            let (earlier, last) = ids.split_at(ids.len() - 1);
             let mut decoder = Decoder::new((prompt.as_ref().unwrap_or(&session), model), (&session, file));
             decoder.decode(earlier, first, &Meter::new(earlier.len(), &|_, _| ()))?;
             decoder.inputs(last)?
@@ -60,16 +67,17 @@ pub fn trace(
     };
     let window = pass.focus.as_ref().map(|focus| Window::of(file, pass, focus, shape.0));
 
-    let output = file.signature.output.name.as_str();
+    let mut outputs = file.signature.output_names();
+    outputs.truncate(if pass.arrays.is_some() { outputs.len() } else { 1 });
     let mut names: indexmap::IndexSet<&str> = nodes.iter().map(|node| node.key.as_str()).collect();
-    let output_index = names.insert_full(output).0;
+    let output_indexes = Vec::from_iter(outputs.into_iter().map(|name| names.insert_full(name).0));
     let (mut sketches, mut held) = (Vec::new(), 0);
     for (index, value) in session::run(&session, &inputs, &Vec::from_iter(names))?.iter().enumerate() {
         let (values, mut sketch) = (tensors::floats(value).unwrap_or_default(), Sketch::default());
         held += size_of_val(&values[..]);
         match &window {
             None => sketch.add(values.iter().copied()),
-            Some(window) if index == output_index || window.can_compare(value) => {
+            Some(window) if output_indexes.contains(&index) || window.can_compare(value) => {
                 let shape = Vec::from_iter(value.shape().iter().map(|&length| length as usize));
                 sketch.add(
                     values.iter().enumerate().filter(|(index, _)| window.holds(&shape, *index)).map(|(_, &it)| it),
@@ -82,7 +90,8 @@ pub fn trace(
     if !nodes.is_empty() {
         *bytes_per_tensor = (*bytes_per_tensor).max(Some(held / sketches.len()));
     }
-    Ok(Trace { output: sketches[output_index].clone(), nodes: nodes.into_iter().zip(sketches).collect(), total })
+    let outputs = output_indexes.into_iter().map(|index| sketches[index].clone()).collect();
+    Ok(Trace { outputs: Outputs(outputs), nodes: nodes.into_iter().zip(sketches).collect(), total })
 }
 
 /// One sequence's tokens within a padded batch. A tensor's axes are recognized by their lengths. Where that is wrong,
@@ -96,8 +105,12 @@ struct Window {
 }
 
 impl Window {
-    fn of(file: &OnnxFile, pass: &TracedPass, Focus { sequence, tokens }: &Focus, length: usize) -> Self {
-        let (batch, seq) = (pass.sequences.len(), &pass.sequences[*sequence]);
+    fn of(file: &OnnxFile, pass: &TracedPass, Focus { sequence, of, tokens }: &Focus, length: usize) -> Self {
+        let batch = *of;
+        let Some(seq) = pass.sequences.get(*sequence) else {
+            // Arrays have no token axis.
+            return Self { batch, sequence: *sequence, length: usize::MAX, tokens: 0..0, is_step: true };
+        };
         let start = file.padding.for_batch_of(batch).span(seq.ids.len(), length).start;
         Self {
             batch,

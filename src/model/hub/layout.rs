@@ -58,7 +58,7 @@ pub fn how_to_export(folder: &Path, given: Option<Task>) -> Failure {
         Some(Output::LabelLogits | Output::OneLogit) => "text-classification",
         Some(Output::LabelLogitsPerToken) => "token-classification",
         Some(Output::VocabularyLogits) => "text-generation-with-past",
-        Some(Output::Embedding | Output::Declared) | None => "feature-extraction",
+        Some(Output::Embedding | Output::Declared | Output::Tensors) | None => "feature-extraction",
     };
     let (from, to) = (folder.to_string_lossy(), folder.join("onnx"));
     let words = ["optimum-cli", "export", "onnx", "--model", &from, "--task", task, "--library-name", "transformers"];

@@ -45,7 +45,9 @@ impl HubFolder {
             None => layout.read("config", GENAI_CONFIG)?.as_ref().map(Config::of_genai).transpose()?,
             config => config,
         };
-        let config = config.ok_or_else(|| missing("config.json", "finish copying the model's folder"))?;
+        let config = config.ok_or_else(|| {
+            missing("config.json", "finish copying the model's folder, or pass --task tensors to give it arrays")
+        })?;
         let tokenizer = match (layout.find("tokenizer", "tokenizer.json"), &options.tokenizer) {
             (Some(_), Some(_)) => {
                 return Err(Failure::usage("the folder already has a tokenizer.json", "remove --tokenizer"));
@@ -124,7 +126,7 @@ impl HubFolder {
                 let (path, architecture) = (self.path.display(), self.config.architecture());
                 Failure::invalid(
                     format!("cannot detect the task of {path}: config.json has {architecture}"),
-                    "pass --task classify, tag, rerank or next-token, or --task embed with --pooling mean|cls|last|max",
+                    "pass --task classify, tag, rerank, next-token or tensors, or --task embed with --pooling",
                 )
             },
         )
@@ -219,7 +221,7 @@ impl HubFolder {
             Output::LabelLogits if self.config.is_multi_label() => (Activation::Sigmoid, ": a sigmoid each"),
             Output::LabelLogits => (Activation::Softmax, ": a softmax"),
             Output::LabelLogitsPerToken => (Activation::Softmax, ""),
-            Output::OneLogit | Output::Embedding | Output::VocabularyLogits | Output::Declared => {
+            Output::OneLogit | Output::Embedding | Output::VocabularyLogits | Output::Declared | Output::Tensors => {
                 return Ok(Labelling::default());
             }
         };
@@ -246,7 +248,9 @@ impl HubFolder {
             Output::OneLogit => logits(2, "a relevance logit", Some(1)),
             Output::VocabularyLogits => logits(3, "per-token logits", self.config.vocab_size),
             Output::Embedding => self.embedding(graph, detected),
-            Output::Declared => Err(graph.missing_output("the output that a decision manifest would declare")),
+            Output::Declared | Output::Tensors => {
+                Err(graph.missing_output("the output that a decision manifest would declare"))
+            }
         }
     }
 
@@ -309,7 +313,7 @@ impl HubFolder {
     }
 }
 
-fn external_data(role: &str, path: &Path, graph: &Graph) -> Result<Vec<(String, PathBuf)>> {
+pub(super) fn external_data(role: &str, path: &Path, graph: &Graph) -> Result<Vec<(String, PathBuf)>> {
     for location in graph.external.keys() {
         if !Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
             let message = format!("{} has external data '{location}' outside its folder", path.display());

@@ -11,6 +11,7 @@ use super::onnx_dequantize::can_bypass_quantization;
 use super::{Tensor, damaged, onnx_flow, onnx_proto as proto};
 use crate::run::NodeRoles;
 use crate::settings::Assignments;
+use crate::task::tensors::{DType, Dimension, Interface, TensorSpec};
 use crate::util::{Failure, Result, files, limits};
 
 /// An input or an output of a graph.
@@ -19,13 +20,25 @@ pub struct Port {
     pub name: String,
     pub element: i32,
     pub dimensions: Vec<Dimension>,
+    pub form: Form,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub enum Dimension {
-    Fixed(usize),
-    /// A dynamic axis, with its symbolic name if it has one.
-    Varying(Option<String>),
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Form {
+    #[default]
+    Tensor,
+    /// Not even its rank is declared.
+    Unshaped,
+    /// A sequence of maps, which is how scikit-learn's converter gives probabilities.
+    #[strum(to_string = "sequence of maps")]
+    Maps,
+    Sequence,
+    Map,
+    #[strum(to_string = "value of an optional type")]
+    Optional,
+    #[strum(to_string = "sparse or untyped value")]
+    Other,
 }
 
 impl Port {
@@ -35,7 +48,35 @@ impl Port {
             _ => Dimension::Varying(it.name.clone()),
         };
         let dimensions = value.dimensions().iter().map(dimension).collect();
-        Self { name: value.name.clone(), element: value.element(), dimensions }
+        let form = match &value.kind {
+            Some(proto::Type { tensor: Some(tensor), .. }) if tensor.shape.is_none() => Form::Unshaped,
+            Some(proto::Type { tensor: Some(_), .. }) => Form::Tensor,
+            Some(proto::Type { sequence: Some(it), .. }) if it.item.as_ref().is_some_and(|it| it.map.is_some()) => {
+                Form::Maps
+            }
+            Some(proto::Type { sequence: Some(_), .. }) => Form::Sequence,
+            Some(proto::Type { map: Some(_), .. }) => Form::Map,
+            Some(proto::Type { optional: Some(_), .. }) => Form::Optional,
+            _ => Form::Other,
+        };
+        Self { name: value.name.clone(), element: value.element(), dimensions, form }
+    }
+
+    fn spec(&self, side: &str) -> Result<TensorSpec> {
+        let (dtype, shape) = match self.form {
+            Form::Tensor => (DType::from_repr(self.element), Some(self.dimensions.clone())),
+            Form::Unshaped => (DType::from_repr(self.element), None),
+            Form::Maps if side == "output" => (Some(DType::Float32), None),
+            _ => (None, None),
+        };
+        let what = match (self.form, self.element) {
+            (Form::Tensor | Form::Unshaped, proto::COMPLEX64 | proto::COMPLEX128) => "tensor of complex numbers".into(),
+            (Form::Tensor | Form::Unshaped, element) => format!("tensor of the element type {element}"),
+            (form, _) => form.to_string(),
+        };
+        let message = format!("the graph's {side} {} is a {what}, which is not supported", self.name);
+        let next = "export it with plain tensors only, or run it through --command and --task tensors";
+        Ok(TensorSpec { name: self.name.clone(), dtype: dtype.ok_or(Failure::invalid(message, next))?, shape })
     }
 
     pub fn fixed_length(&self, axis: usize) -> Option<usize> {
@@ -72,6 +113,8 @@ pub struct Graph {
     /// The numeric attributes of the named nodes, as `NODE.ATTRIBUTE`.
     pub attributes: Assignments,
     pub roles: NodeRoles,
+    /// The roles if the inputs are data, and not tokens.
+    pub roles_with_data: NodeRoles,
     /// The required inputs, which excludes those that have an initializer.
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
@@ -87,8 +130,10 @@ impl Graph {
             .map_err(|error| damaged(path, format_args!("is not a valid ONNX graph ({error})")))?;
         let main = model.graph.as_ref().ok_or_else(|| damaged(path, "contains no ONNX graph"))?;
         let opset = model.opsets.iter().find(|opset| matches!(opset.domain.as_str(), "" | "ai.onnx"));
-        let opset = opset.ok_or_else(|| damaged(path, "declares no opset"))?.version;
-        let mut graph = Self { opset, roles: onnx_flow::node_roles(&model), ..Self::default() };
+        // A graph of classical models may use only their own domain.
+        let opset = opset.or(model.opsets.first()).ok_or_else(|| damaged(path, "declares no opset"))?.version;
+        let (roles, roles_with_data) = (onnx_flow::node_roles(&model), onnx_flow::node_roles_with_data(&model));
+        let mut graph = Self { opset, roles, roles_with_data, ..Self::default() };
         let constants: HashSet<&String> = main.initializers.iter().map(|tensor| &tensor.name).collect();
         graph.inputs = main.inputs.iter().filter(|input| !constants.contains(&input.name)).map(Port::of).collect();
         graph.outputs = main.outputs.iter().map(Port::of).collect();
@@ -101,6 +146,14 @@ impl Graph {
             function.default_attributes.iter().for_each(|attribute| graph.visit_attribute(attribute));
         }
         Ok(graph)
+    }
+
+    pub fn interface(&self) -> Result<Interface> {
+        if self.outputs.is_empty() {
+            return Err(Failure::invalid("the graph has no outputs", "export it again"));
+        }
+        let specs = |ports: &[Port], side| ports.iter().map(|port| port.spec(side)).collect::<Result<_>>();
+        Ok(Interface { inputs: specs(&self.inputs, "input")?, outputs: specs(&self.outputs, "output")? })
     }
 
     /// The external data files of the graph at `path`.
@@ -197,9 +250,11 @@ fn computes_in_half(graph: &proto::Graph) -> bool {
     let is_half = |element: i64| [proto::FLOAT16, proto::BFLOAT16].iter().any(|&half| i64::from(half) == element);
     let halves: HashSet<&String> =
         graph.initializers.iter().filter(|tensor| is_half(tensor.element.into())).map(|tensor| &tensor.name).collect();
-    graph.nodes.iter().any(|node| match node.op_type.as_str() {
+    graph.inputs.iter().any(|input| {
+        is_half(input.element().into()) && !halves.contains(&input.name) && !input.name.starts_with("past")
+    }) || graph.nodes.iter().any(|node| match node.op_type.as_str() {
         "Cast" => node.attributes.iter().any(|attribute| attribute.name == "to" && is_half(attribute.integer)),
-        "MatMul" | "Gemm" => node.inputs.iter().any(|input| halves.contains(input)),
+        "MatMul" | "Gemm" | "Conv" => node.inputs.iter().any(|input| halves.contains(input)),
         _ => false,
     })
 }

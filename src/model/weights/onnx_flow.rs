@@ -13,13 +13,28 @@ const MAX_VECTOR_LENGTH: i64 = 16_384;
 
 /// A node that gets no role here is classified at run time, by the types of its tensors.
 pub fn node_roles(model: &proto::File) -> NodeRoles {
+    walk(model, |_| false).0
+}
+
+/// For a graph of arrays, where whatever is computed from the data is work, with or without weights. An input of
+/// indexes or flags may still only give masks and shapes, unless an output depends on nothing else.
+pub fn node_roles_with_data(model: &proto::File) -> NodeRoles {
+    match walk(model, |input| ![proto::INT64, proto::INT32, proto::BOOL].contains(&input.element())) {
+        (roles, true) => roles,
+        (_, false) => walk(model, |_| true).0,
+    }
+}
+
+/// Also returns whether every output comes from weights or data.
+fn walk(model: &proto::File, is_data: fn(&proto::ValueInfo) -> bool) -> (NodeRoles, bool) {
     let mut walk = Walk::default();
     // The runtime inlines functions under new names, so the file does not show the graph that runs.
-    if let (Some(graph), []) = (&model.graph, &model.functions[..]) {
-        walk.sources.extend(graph.inputs.iter().map(|input| (input.name.as_str(), Source::Inputs)));
-        walk.graph(graph);
-    }
-    walk.roles
+    let (Some(graph), []) = (&model.graph, &model.functions[..]) else { return (walk.roles, true) };
+    let source = |input| if is_data(input) { Source::Weights } else { Source::Inputs };
+    walk.sources.extend(graph.inputs.iter().map(|input| (input.name.as_str(), source(input))));
+    walk.graph(graph);
+    let is_all_work = graph.outputs.iter().all(|output| walk.source(&output.name) == Source::Weights);
+    (walk.roles, is_all_work)
 }
 
 #[derive(Default)]

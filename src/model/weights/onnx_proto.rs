@@ -10,6 +10,8 @@ pub const INT64: i32 = 7;
 pub const BOOL: i32 = 9;
 pub const FLOAT16: i32 = 10;
 pub const DOUBLE: i32 = 11;
+pub const COMPLEX64: i32 = 14;
+pub const COMPLEX128: i32 = 15;
 pub const BFLOAT16: i32 = 16;
 
 pub fn element_name(element: i32) -> String {
@@ -165,7 +167,22 @@ pub struct ValueInfo {
 pub struct Type {
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorType>,
+    #[prost(message, optional, boxed, tag = "4")]
+    pub sequence: Option<Box<SequenceType>>,
+    #[prost(message, optional, tag = "5")]
+    pub map: Option<Unread>,
+    #[prost(message, optional, tag = "9")]
+    pub optional: Option<Unread>,
 }
+
+#[derive(Message)]
+pub struct SequenceType {
+    #[prost(message, optional, tag = "1")]
+    pub item: Option<Type>,
+}
+
+#[derive(Message)]
+pub struct Unread {}
 
 #[derive(Message)]
 pub struct TensorType {
@@ -220,7 +237,10 @@ impl ValueInfo {
     pub fn new(name: &str, element: i32, lengths: [usize; 2]) -> Self {
         let shape =
             Some(Shape { dimensions: lengths.map(|length| Dimension { length: length as i64, name: None }).into() });
-        Self { name: name.to_owned(), kind: Some(Type { tensor: Some(TensorType { element, shape }) }) }
+        Self {
+            name: name.to_owned(),
+            kind: Some(Type { tensor: Some(TensorType { element, shape }), ..Type::default() }),
+        }
     }
 
     pub fn dimensions(&self) -> &[Dimension] {

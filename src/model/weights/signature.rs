@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::onnx::{Dimension, Graph, Port};
+use super::onnx::{Form, Graph, Port};
 use super::onnx_proto::{BFLOAT16, BOOL, DOUBLE, FLOAT, FLOAT16, INT32, INT64, UINT8};
+use crate::task::tensors::Dimension;
 use crate::util::{Failure, Result, some_of};
 
 /// A decision graph's five inputs and its output (section 5.4 of the NoulXP specification).
@@ -41,7 +42,7 @@ pub enum Axis {
 }
 
 /// How sequences are padded in a batch.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Padding {
     /// `None` if no server could pad for this model, because it has no padding token or no attention mask input.
     pub id: Option<u32>,
@@ -78,7 +79,8 @@ pub struct Signature {
 impl Signature {
     pub fn of_decisions(graph: &Graph, [names @ .., output]: [&str; 6]) -> Result<Self> {
         let feeds = [Feed::Ids, Feed::Mask, Feed::Markers, Feed::MarkerMask, Feed::QuestionType];
-        let port = |name: &str, element| Port { name: name.into(), element, dimensions: Vec::new() };
+        let port =
+            |name: &str, element| Port { name: name.into(), element, dimensions: Vec::new(), form: Form::Unshaped };
         let wanted = names.into_iter().zip([INT64, INT64, INT64, BOOL, INT64]).map(|(name, it)| port(name, it));
         let listed = |ports: &[Port]| {
             let mut ports: Vec<String> = ports.iter().map(Port::to_string).collect();
@@ -139,6 +141,16 @@ impl Signature {
         }
     }
 
+    /// Each request brings its own inputs, and every output is read.
+    pub fn of_tensors(graph: &Graph) -> Self {
+        let (output, others) = graph.outputs.split_first().expect("a graph without outputs is refused");
+        Self { inputs: Vec::new(), output: output.clone(), others: others.to_vec(), cache: Vec::new() }
+    }
+
+    pub fn output_names(&self) -> Vec<&str> {
+        [&self.output].into_iter().chain(&self.others).map(|port| port.name.as_str()).collect()
+    }
+
     pub fn port(&self, wanted: Feed) -> Option<&Port> {
         self.inputs.iter().find_map(|(port, feed)| (*feed == wanted).then_some(port))
     }
@@ -197,6 +209,10 @@ fn feed(name: &str) -> Option<Feed> {
 }
 
 impl Graph {
+    pub fn takes_tokens(&self) -> bool {
+        self.inputs.iter().any(|input| feed(&input.name) == Some(Feed::Ids))
+    }
+
     /// Finds an output in `names`, or else the only one with `rank` dimensions. An output with no shape fits any rank.
     pub fn output(&self, names: &[&str], rank: usize) -> Option<&Port> {
         let fitting = |port: &&Port| {

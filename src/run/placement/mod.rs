@@ -57,6 +57,9 @@ pub struct Placement {
     /// The requested device, named as it is in `nodes`.
     pub expected: String,
     pub nodes: Vec<NodeGroup>,
+    /// A graph of arrays ran, and its profile has no compute node: it only gives shapes or constants.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub computes_nothing: bool,
 }
 
 /// One observed node or weight tensor. The name makes a node count once, however many times it ran.
@@ -80,7 +83,22 @@ impl Placement {
             let (count, names) = (names.len(), names.into_iter().take(named).cloned().collect());
             nodes.push(NodeGroup { device: device.clone(), role, op: op.clone(), count, names });
         }
-        Self { expected: expected.to_owned(), nodes }
+        Self { expected: expected.to_owned(), nodes, computes_nothing: false }
+    }
+
+    /// The evidence of two passes together.
+    pub fn and(mut self, other: Self) -> Self {
+        for group in other.nodes {
+            match self
+                .nodes
+                .iter_mut()
+                .find(|it| (&it.device, it.role, &it.op) == (&group.device, group.role, &group.op))
+            {
+                Some(known) => known.count = known.count.max(group.count),
+                None => self.nodes.push(group),
+            }
+        }
+        Self { computes_nothing: self.computes_nothing && other.computes_nothing, ..self }
     }
 
     /// Whether `device` is the requested hardware. Nodes that TensorRT does not support run with CUDA on the same GPU.

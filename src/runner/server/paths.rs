@@ -76,13 +76,10 @@ impl<D: Dialect> Client<'_, D> {
                     list.iter().map(|_| Reply::Fault(why.clone())).collect()
                 }
             };
-            results.extend(replies.into_iter().take(list.len()).map(|reply| match reply {
-                Reply::Answers(mut answers) => {
-                    answers.retain(|_, answer| answer.is_asked());
-                    PathResult { answers, ..PathResult::default() }
-                }
-                Reply::Fault(why) | Reply::Refusal(why) => PathResult { fault: Some(why), ..PathResult::default() },
-            }));
+            for mut result in replies.into_iter().take(list.len()).map(PathResult::from) {
+                result.answers.retain(|_, answer| answer.is_asked());
+                results.push(result);
+            }
         }
         Ok(results)
     }

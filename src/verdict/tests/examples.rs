@@ -32,7 +32,7 @@ pub fn placement(expected: &str, nodes: &[(&str, Role, &str, usize)]) -> Placeme
         count,
         names: Vec::new(),
     };
-    Placement { expected: expected.into(), nodes: nodes.iter().map(group).collect() }
+    Placement { expected: expected.into(), nodes: nodes.iter().map(group).collect(), computes_nothing: false }
 }
 
 pub fn on_cpu(results: Vec<CaseResult>) -> Run {
