@@ -202,7 +202,7 @@ options! {
 
     pub struct ReferenceArgs {
         /// The reference to compare with: a recorded run, a conformance file, or for several models a folder of
-        /// NAME.json files [default: a decision package's own conformance file]
+        /// NAME.json files [default: a decision package's conformance file, or the test data beside a graph]
         #[arg(long, value_name = "FILE")]
         pub reference: Option<PathBuf>,
         /// First record a float32 reference on this host's CPU, then compare with it. Cannot detect a faulty export

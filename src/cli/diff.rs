@@ -47,8 +47,8 @@ pub struct Diff {
 
 /// The one file that all of a gate's runs are compared with.
 fn reference_of(gate: &str, Options { model, against, .. }: &Options) -> Result<PathBuf> {
-    let reference = against.reference.clone().or(model.clone().filter(|path| model::is_package(path)));
-    let problem = match reference.filter(|path| !path.is_dir() || model::is_package(path)) {
+    let reference = against.reference.clone().or(model.clone().filter(|path| model::holds_own_reference(path)));
+    let problem = match reference.filter(|path| !path.is_dir() || model::holds_own_reference(path)) {
         _ if against.case.is_some() || against.tag.is_some() => "runs only some of its reference's cases",
         Some(reference) if !against.against_float32.is_on() => return Ok(reference),
         _ => "does not have a single reference file",

@@ -157,7 +157,7 @@ fn compare(merged: &Merged, sources: &Sources, accept: bool) -> Result<(Comparis
 /// Only answers from the model's original code can reveal a faulty export, so a reference must be renewed the same way
 /// that it was recorded.
 fn check_kind(path: &Path, old: &Run, new: TargetKind) -> Result<()> {
-    if old.runtime.target == new && !model::is_package(path) {
+    if old.runtime.target == new && !model::holds_own_reference(path) {
         return files::check_writable(path);
     }
     let next = match old.runtime.target {

@@ -44,6 +44,9 @@ fn examine(found: &mut Examination, path: &Path, options: &OpenOptions, original
     if let Some(original) = original {
         found.tables.push(reduced_precision_table(&original_tensors(original, options)?, model.weights.tensors()));
     }
+    if let Some(test_data) = stored.conformance()?.filter(|_| task.takes_tensors()) {
+        found.fact("test data", format!("{}, which fit the graph", count(test_data.results.len(), "set")));
+    }
     let Some(profile) = model.profile() else { return examine_tokenizer(found, &stored, &model) };
     let Some(conformance) = stored.conformance()? else {
         found.fact("level", "0, listed: it has no conformance file");

@@ -92,7 +92,8 @@ pub(super) fn judge_rows(mut reference: Option<Reference>, rows: Vec<(Row, &Poli
 
 /// Returns `None` if the file is a report with only a summary.
 pub(super) fn open_reference(path: &Path) -> Result<Option<Reference>> {
-    let is_summary = || !model::is_package(path) && run::read_saved(path).is_ok_and(|run| run.summary.is_some());
+    let is_summary =
+        || !model::holds_own_reference(path) && run::read_saved(path).is_ok_and(|run| run.summary.is_some());
     match read_reference(path, &OpenOptions::default()) {
         Err(_) if is_summary() => Ok(None),
         reference => reference.map(Some),

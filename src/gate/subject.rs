@@ -75,7 +75,7 @@ impl Sources {
 
     /// The same for `record`, which reads its requests from the reference.
     pub fn record_arguments(&self) -> Vec<String> {
-        let file = self.reference.as_ref().filter(|path| self.requests.is_none() && !model::is_package(path));
+        let file = self.reference.as_ref().filter(|path| self.requests.is_none() && !model::holds_own_reference(path));
         self.words("--requests", file)
     }
 
@@ -117,7 +117,10 @@ impl Sources {
                 reference
             }
             (None, Some(stored), Some(target)) => self.record(stored, model.insert(stored.model(None)?), target)?,
-            (None, Some(stored), None) => own_reference(stored)?,
+            (None, Some(stored), None) => {
+                let reference = own_reference(stored)?;
+                self.options.refuse_shapes("the model has its own requests").map(|()| reference)?
+            }
             (None, None, _) => {
                 let next = "give a model, or pass --reference FILE";
                 return Err(Failure::usage("there is no reference to compare with", next));
@@ -242,9 +245,9 @@ fn own_reference(stored: &StoredModel) -> Result<Reference> {
     Reference::new(run, name, true)
 }
 
-/// Reads a recorded run, a conformance file, or a decision package's own conformance file.
+/// Reads a recorded run, a conformance file, or a model's own conformance file or test data.
 pub fn read_reference(path: &Path, options: &OpenOptions) -> Result<Reference> {
-    if model::is_package(path) {
+    if model::holds_own_reference(path) {
         return own_reference(&StoredModel::open(path, options)?);
     }
     Reference::new(run::read_run(path)?, path.display().to_string(), false)

@@ -11,7 +11,7 @@ use super::graph::BareGraph;
 use super::hub::{HubFolder, how_to_export};
 use super::paths::{Contents, is_weights};
 use super::weights::matrix_types;
-use super::{Model, OpenOptions, model_name, shards};
+use super::{Model, OpenOptions, model_name, shards, test_data};
 use crate::run::{ModelInfo, Run};
 use crate::settings::{Assignments, Engine};
 use crate::task::Task;
@@ -77,6 +77,11 @@ impl Bare {
 
     pub fn interface(&self) -> Result<Option<Interface>> {
         if let Format::Graph(graph) = &self.format { graph.interface().map(Some) } else { Ok(None) }
+    }
+
+    pub fn test_data(&self) -> Result<Option<Run>> {
+        self.interface()?
+            .map_or(Ok(None), |interface| test_data::read(&self.weights_path.with_file_name(""), &interface))
     }
 
     pub fn has_chat_template(&self) -> bool {

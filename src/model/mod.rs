@@ -14,11 +14,12 @@ mod package;
 mod paths;
 mod shards;
 mod store;
+mod test_data;
 pub mod weights;
 
 pub use detection::OpenOptions;
 pub use discover::{Found, Located, discover, may_belong_to_a_model, variants};
 pub use loaded::{Head, Model, Weights};
 pub use package::{StoredModel, files_of};
-pub use paths::{is_package, model_name};
+pub use paths::{holds_own_reference, is_package, model_name};
 pub use shards::read as read_shards;

@@ -203,10 +203,15 @@ impl StoredModel {
         config.calibration().map_err(|failure| failure.at(self.manifest_path.display()))
     }
 
-    /// The package's own conformance file, if it has one.
+    /// The package's own conformance file, or the test data beside a graph, if there is any.
     pub fn conformance(&self) -> Result<Option<Run>> {
-        let Format::NoulXp(manifest) = &self.format else { return Ok(None) };
-        manifest.conformance.as_ref().map(|entry| self.folder(manifest).conformance(entry)).transpose()
+        match &self.format {
+            Format::NoulXp(manifest) => {
+                manifest.conformance.as_ref().map(|entry| self.folder(manifest).conformance(entry)).transpose()
+            }
+            Format::Bare(bare) => bare.test_data(),
+            Format::OpenJevX(_) => Ok(None),
+        }
     }
 
     pub fn path(&self) -> &Path {

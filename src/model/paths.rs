@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::test_data::test_data_sets;
 use super::{openjevx, shards};
 use crate::util::files;
 
@@ -17,6 +18,12 @@ pub fn manifest_in(folder: &Path) -> Option<PathBuf> {
 /// Whether `path` is a decision package's folder or manifest.
 pub fn is_package(path: &Path) -> bool {
     if path.is_dir() { manifest_in(path).is_some() } else { MANIFEST_NAMES.iter().any(|name| path.ends_with(name)) }
+}
+
+/// Whether `path` is a model that comes with expected answers: a decision package, or a graph with ONNX's test data.
+pub fn holds_own_reference(path: &Path) -> bool {
+    let folder = if is_weights(path, "onnx") { &path.with_file_name(".") } else { path };
+    is_package(path) || !test_data_sets(folder).is_empty()
 }
 
 /// The name of a package's folder, whether `path` is the folder or a file in it.

@@ -20,6 +20,8 @@ use crate::util::{Failure, Result, some_of};
 #[serde(rename_all = "snake_case")]
 pub enum ReferenceKind {
     PackageConformance,
+    /// ONNX's `test_data_set_N` folders.
+    TestData,
     /// A conformance file or another tool's results, with no manifest to verify it.
     File,
     Float32Run,
@@ -61,6 +63,7 @@ impl Reference {
         }
         let runtime = &run.runtime;
         let kind = match (runtime.target, runtime.precision) {
+            _ if of_package && run.task.takes_tensors() => ReferenceKind::TestData,
             _ if of_package => ReferenceKind::PackageConformance,
             (TargetKind::Imported, _) => ReferenceKind::File,
             (TargetKind::Local, Some(Precision::Float32)) if runtime.partly_exact.is_none() => {
@@ -122,6 +125,7 @@ impl Reference {
         let Run { runtime, label, .. } = &self.run;
         let source = match (self.origin.kind, runtime.target) {
             (ReferenceKind::PackageConformance, _) => "the package's own conformance file".to_owned(),
+            (ReferenceKind::TestData, _) => "the test data beside the graph".to_owned(),
             (ReferenceKind::File, _) => "a file of answers, not verified by a manifest".to_owned(),
             (ReferenceKind::Float32Run, _) => {
                 "a float32 run of the ONNX or GGUF file, not of the model that it was exported from".to_owned()

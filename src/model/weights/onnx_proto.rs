@@ -139,6 +139,32 @@ pub struct Tensor {
     pub external_data: Vec<Entry>,
 }
 
+/// A tensor with its values, as a file of test data has it.
+#[derive(Message)]
+pub struct TensorData {
+    #[prost(int64, repeated, tag = "1")]
+    pub dimensions: Vec<i64>,
+    #[prost(int32, tag = "2")]
+    pub element: i32,
+    #[prost(float, repeated, tag = "4")]
+    pub floats: Vec<f32>,
+    /// Also the bits of the types that are smaller.
+    #[prost(int32, repeated, tag = "5")]
+    pub integers: Vec<i32>,
+    #[prost(bytes, repeated, tag = "6")]
+    pub strings: Vec<Vec<u8>>,
+    #[prost(int64, repeated, tag = "7")]
+    pub long_integers: Vec<i64>,
+    #[prost(string, tag = "8")]
+    pub name: String,
+    #[prost(bytes, optional, tag = "9")]
+    pub raw: Option<Vec<u8>>,
+    #[prost(double, repeated, tag = "10")]
+    pub doubles: Vec<f64>,
+    #[prost(uint64, repeated, tag = "11")]
+    pub unsigned_integers: Vec<u64>,
+}
+
 #[derive(Message)]
 pub struct SparseTensor {
     #[prost(message, optional, tag = "1")]
