@@ -11,7 +11,7 @@ use crate::settings::{Api, BatchCache, Device, Optimization, Precision};
 use crate::task::{Pooling, Task};
 use crate::util::Result;
 use crate::util::limits::SEQUENCE_TOKENS;
-use crate::verdict::{BaselineSource, Threshold};
+use crate::verdict::{BaselineSource, Threshold, Tolerance};
 
 options! {
     #[command(next_help_heading = "Libraries and providers")]
@@ -156,9 +156,10 @@ options! {
 
     #[command(next_help_heading = "Policy")]
     pub struct PolicyArgs {
-        /// The largest drift allowed: the change in any probability, or an embedding's relative error [default: 0.01]
-        #[arg(long, value_name = "DRIFT")]
-        pub tolerance: Option<Share>,
+        /// The largest drift allowed: the change in any probability, or the relative error of an embedding or of an
+        /// output's element. With NAME=, this applies only to that output of a graph (repeatable) [default: 0.01]
+        #[arg(long, value_name = "[NAME=]DRIFT")]
+        pub tolerance: Option<Vec<Tolerance>>,
         /// Allow a flip between predictions that are this close in the reference; 0 allows none [default: 0.001]
         #[arg(long, value_name = "MARGIN")]
         pub tie_margin: Option<Share>,

@@ -153,8 +153,9 @@ impl Init {
         let options = Options { model: Some(model), against, keep, run, policy, outputs, ..Options::default() };
         let mut table = Table::new();
         for Entry { key, shape, values, .. } in options.entries() {
+            let is_list = shape == Shape::Many && (key != "tolerance" || values.len() > 1);
             let mut values = values.into_iter().map(value);
-            let item = if shape == Shape::Many { Some(values.collect()) } else { values.next() };
+            let item = if is_list { Some(values.collect()) } else { values.next() };
             table.extend(item.map(|it| (&key, it)));
         }
         table

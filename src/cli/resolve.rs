@@ -297,8 +297,10 @@ impl PolicyArgs {
     pub fn policy(&self) -> Policy {
         let standard = Policy::with_thresholds(self.threshold.as_deref().unwrap_or_default());
         let or = |share: &Option<Share>, default| share.as_ref().map_or(default, |it| it.0);
+        let tolerances = || self.tolerance.iter().flatten();
         Policy {
-            max_abs_dp: or(&self.tolerance, standard.max_abs_dp),
+            max_abs_dp: tolerances().rfind(|it| it.output.is_none()).map_or(standard.max_abs_dp, |it| it.drift),
+            by_output: tolerances().filter_map(|it| Some((it.output.clone()?, it.drift))).collect(),
             tie_margin: or(&self.tie_margin, standard.tie_margin),
             quantile: or(&self.quantile, standard.quantile),
             max_flip_rate: or(&self.max_flip_rate, standard.max_flip_rate),

@@ -13,7 +13,7 @@ use crate::settings::{Api, BatchCache, Device, Optimization, Precision};
 use crate::task::{Pooling, Task};
 use crate::util::secrets::without_secrets;
 use crate::util::some_of;
-use crate::verdict::{BaselineSource, Threshold};
+use crate::verdict::{BaselineSource, Threshold, Tolerance};
 
 type Parsed<T> = std::result::Result<T, String>;
 
@@ -67,6 +67,19 @@ impl FromStr for BaselineSource {
 
     fn from_str(text: &str) -> Parsed<Self> {
         Self::parse(text, Path::new(""))
+    }
+}
+
+/// A later value replaces only the one that has the same name.
+impl Scalar for Tolerance {
+    const APPENDS: bool = true;
+
+    fn parse(text: &str, _: &Path) -> Parsed<Self> {
+        text.parse().map_err(str::to_owned)
+    }
+
+    fn write(&self) -> Written {
+        Written::plain(self)
     }
 }
 

@@ -78,7 +78,7 @@ pub(super) fn judge_rows(mut reference: Option<Reference>, rows: Vec<(Row, &Poli
         }
         run::align(&mut reference.run, &mut runs);
         runs.iter_mut().filter(|run| is_copy(run, &reference.run)).for_each(reject_copy);
-        policies.iter().try_for_each(|policy| policy.check_thresholds(&reference.run))?;
+        policies.iter().try_for_each(|policy| policy.check_names(&reference.run))?;
     }
     disambiguate_labels(&mut runs, &paths);
     let names = reference.iter().map(|reference| &reference.run).chain(&runs).map(|run| &run.package.name);

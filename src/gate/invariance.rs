@@ -171,6 +171,10 @@ impl Invariance<'_> {
                 effect.worst = format!("{case}, {question}");
             }
             effect.max_abs_dp = effect.max_abs_dp.max(verdict.dp);
+            if verdict.element.is_some() {
+                let most = effect.by_output.entry(question.clone()).or_default();
+                *most = most.max(verdict.dp);
+            }
             effect.flips += usize::from(!verdict.argmax_ok);
             effect.crossings += verdict.crossed.len();
             roots += verdict.error.root;

@@ -70,7 +70,7 @@ impl<'a> Recorder<'a> {
         let stays = |result: &CaseResult| keeps_refusals || result.refusal.is_none() || was_refused(result);
         let mut thresholds = Ok(());
         if let Some((limit, policy)) = self.keep.as_ref().filter(|_| check_valid(&run).is_ok()) {
-            thresholds = policy.check_thresholds(&run);
+            thresholds = policy.check_names(&run);
             run.results.retain(stays);
             keep(&mut run, *limit, policy);
         }

@@ -128,7 +128,7 @@ impl Sources {
         };
         check_task(&reference, stored.map(StoredModel::task).or(self.options.task))?;
         reference.run.cases().map_err(|failure| failure.at(&reference.origin.name))?;
-        policy.check_thresholds(&reference.run)?;
+        policy.check_names(&reference.run)?;
         if let Some(stored) = stored.filter(|_| needs_model && model.is_none()) {
             model = Some(stored.model(Some(&reference.run))?);
         }

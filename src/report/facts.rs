@@ -220,7 +220,8 @@ fn describe_policy(policy: &Policy) -> String {
     let thresholds =
         policy.thresholds.iter().map(f64::to_string).chain(policy.named_thresholds.iter().map(Threshold::to_string));
     let thresholds: String = thresholds.map(|threshold| format!(", threshold {threshold}")).collect();
-    format!("tolerance {}, tie margin {}{thresholds}", policy.max_abs_dp, policy.tie_margin)
+    let by_output = String::from_iter(policy.by_output.iter().map(|(name, drift)| format!(", {drift} for {name}")));
+    format!("tolerance {}{by_output}, tie margin {}{thresholds}", policy.max_abs_dp, policy.tie_margin)
 }
 
 /// Caveats, notes and warnings, each listed once with the hosts that it applies to.

@@ -32,6 +32,10 @@ fn measured(host: &JudgedRun, task: Task) -> String {
     let (largest, allowed) =
         (size(on_paths.fold(scores.max_abs_dp, f64::max), is_relative), size(policy.max_abs_dp, is_relative));
     let moved = match those(|it| it.over_tolerance) {
+        0 if !policy.by_output.is_empty() => {
+            format!("The largest drift is {largest}; each output is within its tolerance.")
+        }
+        over if !policy.by_output.is_empty() => format!("{} drifted past the tolerance.", count(over, words.unit)),
         0 => format!("The largest drift is {largest}; the tolerance is {allowed}."),
         over if largest == allowed => {
             format!("{} drifted just past the tolerance of {allowed}.", count(over, words.unit))

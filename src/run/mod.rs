@@ -273,6 +273,9 @@ pub struct Effect {
     pub name: String,
     pub questions: usize,
     pub max_abs_dp: f64,
+    /// For the task `tensors`, the largest drift of each output.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub by_output: IndexMap<String, f64>,
     /// The error that baselines compare, between the two runs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mean_error: Option<f64>,

@@ -197,7 +197,11 @@ fn other_activation(run: &Run, reference: &Run) -> Option<Failure> {
 }
 
 fn is_within_tolerance(effect: &Effect, run: &Run, policy: &Policy) -> bool {
-    effect.max_abs_dp <= policy.max_abs_dp + Rounding::of(run, run).allowance() && effect.flips == 0
+    let is_near = match effect.by_output.is_empty() {
+        true => effect.max_abs_dp <= policy.max_abs_dp + Rounding::of(run, run).allowance(),
+        false => effect.by_output.iter().all(|(name, drift)| *drift <= policy.tolerance_for(name)),
+    };
+    is_near && effect.flips == 0
 }
 
 fn judge_effects(run: &Run, policy: &Policy) -> Vec<JudgedEffect> {

@@ -23,6 +23,7 @@ mod scores;
 mod server;
 mod summary;
 mod thresholds;
+mod tolerances;
 
 pub use approved::{any_drift, baseline_of};
 pub use baseline::BaselineSource;
@@ -41,6 +42,7 @@ pub use policy::{MaxAge, Policy};
 pub use ratio::DriftRatio;
 pub use reference::{Origin, Reference, ReferenceKind, mostly_refusals, weakness};
 pub use thresholds::{QuestionRef, Threshold};
+pub use tolerances::Tolerance;
 
 #[cfg(test)]
 mod tests;

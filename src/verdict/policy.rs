@@ -1,5 +1,6 @@
 //! What the caller will accept.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -8,6 +9,7 @@ use serde::Serialize;
 
 use super::baseline::{Baseline, BaselineSource, STANDARD_RATIO};
 use super::thresholds::{QuestionRef, Threshold};
+use super::tolerances::check_output_name;
 use crate::run::{CaseResult, Caveat, CaveatKind, Hardware, ModelInfo, Run};
 use crate::settings::{Device, Precision};
 use crate::task::Neighbours;
@@ -23,6 +25,9 @@ const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
 #[derive(Clone, Debug, Serialize)]
 pub struct Policy {
     pub max_abs_dp: f64,
+    /// Tolerances that each replace it for one output of a graph.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub by_output: BTreeMap<String, f64>,
     pub tie_margin: f64,
     /// Thresholds that apply to every option.
     pub thresholds: Vec<f64>,
@@ -69,6 +74,7 @@ impl Default for Policy {
     fn default() -> Self {
         Self {
             max_abs_dp: STANDARD_TOLERANCE,
+            by_output: BTreeMap::new(),
             tie_margin: STANDARD_TIE_MARGIN,
             thresholds: Vec::new(),
             named_thresholds: Vec::new(),
@@ -119,7 +125,11 @@ impl Policy {
             self.allow_other_weights
                 .then(|| CaveatKind::AllowedWeights.because("--allow-other-weights: a server may have other weights")),
         ];
-        all.into_iter().flatten().collect()
+        let looser = self.by_output.iter().filter(|(_, drift)| **drift > STANDARD_TOLERANCE).map(|(name, drift)| {
+            CaveatKind::Tolerance
+                .because(format!("--tolerance {name}={drift}: looser than the default {STANDARD_TOLERANCE}"))
+        });
+        all.into_iter().flatten().chain(looser).collect()
     }
 
     pub fn baseline_files(&self) -> impl Iterator<Item = PathBuf> {
@@ -128,8 +138,8 @@ impl Policy {
             .filter_map(|source| if let BaselineSource::Run(path) = source { Some(path.clone()) } else { None })
     }
 
-    pub fn tolerance_for(&self, _output: &str) -> f64 {
-        self.max_abs_dp
+    pub fn tolerance_for(&self, output: &str) -> f64 {
+        self.by_output.get(output).copied().unwrap_or(self.max_abs_dp)
     }
 
     pub fn has_budget(&self) -> bool {
@@ -141,7 +151,9 @@ impl Policy {
         self.thresholds.iter().copied().chain(named.map(|threshold| threshold.at))
     }
 
-    pub fn check_thresholds(&self, reference: &Run) -> Result<(), Failure> {
+    /// Fails if a threshold or a tolerance names something that the reference lacks.
+    pub fn check_names(&self, reference: &Run) -> Result<(), Failure> {
+        self.by_output.keys().try_for_each(|name| check_output_name(name, reference))?;
         self.named_thresholds.iter().try_for_each(|threshold| threshold.check_name(reference))
     }
 

@@ -114,6 +114,7 @@ impl Reference {
         // A looser policy already has its own caveat.
         let at_most_standard = Policy {
             max_abs_dp: policy.max_abs_dp.min(STANDARD_TOLERANCE),
+            by_output: Default::default(),
             tie_margin: policy.tie_margin.min(STANDARD_TIE_MARGIN),
             ..policy.clone()
         };
