@@ -7,9 +7,11 @@ use super::ratio::MOST_LOSS;
 use super::reference::Reference;
 use super::thresholds::QuestionRef;
 use crate::run::{CaveatKind, PathName, Run};
-use crate::util::{Failure, Result, scientific};
+use crate::util::{Failure, Result, count, scientific};
 
 const NEXT: &str = "approve a healthy host again with `driftgate approve`, or pass another run";
+/// The largest share of an output's integers or strings that may change in a baseline.
+const MOST_CHANGES: f64 = 0.25;
 
 /// Accepts any drift, but no NaN, fallback or other tokenization.
 pub fn any_drift(policy: &Policy) -> Policy {
@@ -51,6 +53,17 @@ pub fn baseline_of(runs: Vec<(String, Run)>, reference: &Reference, policy: &Pol
         for output in &verdict.scores.outputs {
             let most = baseline.outputs.entry(output.name.clone()).or_default();
             *most = most.max(output.max_drift.unwrap_or(0.0));
+            let Some(totals) = output.totals.as_ref().filter(|totals| totals.changed > 0) else { continue };
+            let (name, share) = (&output.name, totals.changed as f64 / totals.elements as f64);
+            if share > MOST_CHANGES {
+                return Err(refuse(format!(
+                    "{} of {} of the output {name} changed, which is more than rounding explains",
+                    totals.changed,
+                    count(totals.elements, "element")
+                )));
+            }
+            let [overall, in_one_case] = baseline.changes.entry(name.clone()).or_default();
+            (*overall, *in_one_case) = (overall.max(share), in_one_case.max(totals.most_changed));
         }
         baseline.runs.push(errors_of(&host, reference));
     }
@@ -62,14 +75,19 @@ fn errors_of(host: &JudgedRun, reference: &Reference) -> ApprovedRun {
     let (rules, expected, observed) = (reference.rules(run, &verdict.policy), reference.run.by_id(), run.by_id());
     let (mut alone, mut in_a_batch) = (Errors::default(), Errors::default());
     for case in &verdict.scores.judged {
-        case.questions.iter().for_each(|(id, question)| alone.add(&case.id, id, question.error.root));
+        case.questions
+            .iter()
+            .filter(|(_, it)| it.has_an_error())
+            .for_each(|(id, question)| alone.add(&case.id, id, question.error.root));
         let (expected, observed) = (expected[case.id.as_str()], observed[case.id.as_str()]);
         let batched = observed.paths.get(&PathName::Batch).filter(|_| run.package.quantizes_activations);
         for (id, answer) in
             batched.iter().flat_map(|path| &path.answers).filter(|(id, _)| case.questions.contains_key(*id))
         {
             let question = rules.judge_question(QuestionRef::of(expected, id), &expected.answers[id], answer);
-            question.inspect(|question| in_a_batch.add(&case.id, id, question.error.root));
+            question
+                .filter(|it| it.has_an_error())
+                .inspect(|question| in_a_batch.add(&case.id, id, question.error.root));
         }
     }
     let Run { label, checked_at, runtime, .. } = run.with_results(Vec::new());

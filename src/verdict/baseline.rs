@@ -20,8 +20,10 @@ pub enum BaselineSource {
 #[derive(Debug, Default)]
 pub struct Baseline {
     pub runs: Vec<ApprovedRun>,
-    /// The largest drift of each of a graph's other outputs.
+    /// The largest drift of each of a graph's outputs.
     pub outputs: HashMap<String, f64>,
+    /// For each output of integers or strings: the share of all its elements that changed, and the most in one case.
+    pub changes: HashMap<String, [f64; 2]>,
     /// The largest lead in the reference that a prediction lost.
     pub widest_flip: f64,
     pub caveats: Vec<Caveat>,
@@ -77,6 +79,11 @@ pub fn mixes_requests(run: &Run) -> bool {
 }
 
 impl Baseline {
+    /// Two healthy runs are up to twice the error apart, and the largest drift varies more than the mean.
+    pub fn largest_allowed(approved: f64, max_drift_ratio: f64) -> f64 {
+        approved * (4.0 * max_drift_ratio).sqrt()
+    }
+
     pub fn mean_root(&self) -> f64 {
         self.runs.iter().map(|run| run.alone.mean()).fold(0.0, f64::max)
     }

@@ -13,6 +13,7 @@ mod elements;
 mod generation;
 mod judge;
 mod notes;
+mod output_bounds;
 mod outputs;
 mod paths;
 mod placement;

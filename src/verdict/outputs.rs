@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::baseline::Baseline;
 use super::budget::Budget;
 use super::case::{CaseVerdict, QuestionVerdict};
 use super::elements::{ElementTotals, totals_by_output};
@@ -42,10 +43,10 @@ pub fn judge_outputs(judged: &mut [CaseVerdict], run: &Run, reference: &Run, pol
     let is_gone = |name: &String| !run.package.outputs.is_empty() && !run.package.outputs.contains_key(name);
     for name in others(run).into_iter().chain(others(reference).into_iter().filter(is_gone)) {
         let (mut drifts, mut wrong) = (Vec::new(), Vec::new());
-        // Two healthy runs are up to twice the error apart, and the largest drift varies more than the mean.
         let approved = policy.baseline.as_ref().and_then(|baseline| baseline.outputs.get(&name));
-        let tolerance =
-            policy.max_abs_dp.max(approved.map_or(0.0, |drift| drift * (4.0 * policy.max_drift_ratio).sqrt()));
+        let tolerance = policy
+            .max_abs_dp
+            .max(approved.map_or(0.0, |&drift| Baseline::largest_allowed(drift, policy.max_drift_ratio)));
         for case in judged.iter_mut().filter(|case| !case.questions.is_empty()) {
             let gaps = gaps(&name, run, [expected[case.id.as_str()], observed[case.id.as_str()]], case);
             drifts.extend(gaps.iter().filter(|gap| gap.from != UNPADDED).map(|gap| gap.drift));

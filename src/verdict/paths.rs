@@ -55,7 +55,8 @@ impl PathVerdict {
         });
         let (passed, max_abs_dp) =
             ((!cases.is_empty()).then_some(first_failure.is_none()), questions().map(|it| it.dp).fold(0.0, f64::max));
-        let mean_loss = questions().map(|it| it.error.loss).sum::<f64>() / questions().count().max(1) as f64;
+        let losses = Vec::from_iter(questions().filter(|it| it.has_an_error()).map(|it| it.error.loss));
+        let mean_loss = losses.iter().sum::<f64>() / losses.len().max(1) as f64;
         let (cases, questions) = (cases.len(), questions().count());
         Self { passed, mean_loss, cases, questions, max_abs_dp, first_failure, ..Self::unjudged(&path) }
     }

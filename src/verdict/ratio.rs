@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::baseline::{Approval, ApprovedRun, Baseline, Errors, mixes_requests};
 use super::case::CaseVerdict;
+use super::output_bounds::OutputBounds;
 use super::policy::Policy;
 use crate::run::{CaseResult, Caveat, CaveatKind, PathName, Run, TargetKind};
 use crate::util::count;
@@ -110,10 +111,15 @@ impl BaselineVerdict {
                 self.ratios.push(ratio);
             }
         }
+        let bounds = OutputBounds::new(baseline, self.max_drift_ratio, cases.iter().map(|(_, case)| &**case));
         for (_, (_, case)) in cases.into_iter().enumerate().filter(|(index, _)| !uncovered.contains(index)) {
-            for question in
-                case.questions.values_mut().filter(|it| !it.ok && it.crossed.is_empty() && !it.tokens_differ)
+            for (id, question) in
+                case.questions.iter_mut().filter(|(_, it)| !it.ok && it.crossed.is_empty() && !it.tokens_differ)
             {
+                if let Some(why) = bounds.exceeded_by(id, question) {
+                    case.reason.get_or_insert(why);
+                    continue;
+                }
                 (question.ok, question.within_baseline) = (true, true);
                 self.covered += 1;
             }
@@ -140,7 +146,8 @@ fn measure(
     cases: &[&CaseVerdict],
     most: f64,
 ) -> DriftRatio {
-    let answers = || cases.iter().flat_map(|case| case.questions.iter().map(|(id, it)| (&case.id, id, it.error)));
+    let all = || cases.iter().flat_map(|case| case.questions.iter().map(|(id, it)| (&case.id, id, it)));
+    let answers = || all().filter(|(.., it)| it.has_an_error()).map(|(case, id, it)| (case, id, it.error));
     let questions = answers().count();
     let sum = |errors: &Errors| answers().map(|(case, id, _)| errors.of(case, id)).sum::<f64>();
     let batched = runs.iter().map(|run| &run.in_a_batch).filter(|_| path == PathName::Batch);
