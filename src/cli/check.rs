@@ -9,7 +9,9 @@ use super::gates::{ConfigArgs, Merged, Purpose};
 use super::resolve::Subjects;
 use crate::diagnose::explain::explain;
 use crate::diagnose::trace;
-use crate::gate::{Comparison, Explanation, Gate, Job, NewRequests, Selection, Sources, check_invariance};
+use crate::gate::{
+    Comparison, Explanation, Gate, Job, NewRequests, Selection, Sources, check_invariance, look_for_overflow,
+};
 use crate::model;
 use crate::model::{Found, Located, Model, OpenOptions, StoredModel};
 use crate::report::ReportFiles;
@@ -103,7 +105,8 @@ impl Explain {
 
     fn explain(&self, gate: &Gate, options: &OpenOptions) -> Result<(JudgedRun, Explanation)> {
         let original = self.original.as_ref().map(|path| Self::open_original(path, gate, options)).transpose()?;
-        let first = self.from.as_ref().map_or_else(|| Ok(gate.run()), |path| gate.load_run(path))?;
+        let first =
+            self.from.as_ref().map_or_else(|| Ok(look_for_overflow(gate, gate.run())), |path| gate.load_run(path))?;
         let mut explanation = explain(gate, &first, original.as_ref(), options);
         if self.layers {
             explanation.layers = trace(gate, &first, original.as_ref(), &explanation);
@@ -222,7 +225,10 @@ impl<'a> Plan<'a> {
         let run_gate = |gate: &Gate| match self.explain {
             Some(explain) => explain.explain(gate, &run.files.options()).map(|(first, found)| (first, Some(found))),
             None => {
-                let host = if check.fail_fast.is_on() { gate.run_until_failure() } else { gate.run() };
+                let host = look_for_overflow(
+                    gate,
+                    if check.fail_fast.is_on() { gate.run_until_failure() } else { gate.run() },
+                );
                 Ok((if check.invariance.is_on() { check_invariance(gate, host) } else { host }, None))
             }
         };

@@ -22,6 +22,10 @@ pub struct Sketch {
     squares: f64,
     count: u64,
     not_finite: u64,
+    /// How many values are −∞, and how many +∞.
+    pub infinities: [u64; 2],
+    /// The largest finite magnitude, if the tensor is float16.
+    pub largest_float16: f32,
 }
 
 impl Sketch {
@@ -30,6 +34,7 @@ impl Sketch {
         for value in values {
             let hash = splitmix(self.count);
             self.count += 1;
+            self.infinities[usize::from(value > 0.0)] += u64::from(value.is_infinite());
             if value.is_finite() && value > MASKED {
                 let value = f64::from(value);
                 self.buckets[hash as usize % BUCKETS] += if hash >> 63 == 0 { value } else { -value };

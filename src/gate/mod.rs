@@ -10,6 +10,7 @@ mod fleet;
 mod gate_keys;
 mod invariance;
 
+mod overflow;
 mod record;
 mod run_files;
 mod subject;
@@ -24,6 +25,7 @@ pub use explanation::{
 pub use fleet::compare_fleet;
 pub use gate_keys::GateKeys;
 pub use invariance::check_invariance;
+pub use overflow::look_for_overflow;
 pub use record::{Recorder, Recording, long_case};
 pub use run_files::RunFiles;
 pub use subject::{NewRequests, Selection, Sources, Subject, check_task};

@@ -102,6 +102,9 @@ pub struct Run {
     /// What `--invariance` measured.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub invariance: Vec<Effect>,
+    /// For a graph that computes in float16 and failed, whether a value overflowed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overflow: Option<Overflow>,
     /// The model's other execution paths. Their answers are in `results`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub paths: Vec<PathRun>,
@@ -290,6 +293,16 @@ pub struct Effect {
     pub not_measured: Option<String>,
 }
 
+/// What tracing one failing case found.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Overflow {
+    pub case: String,
+    /// The first node that gave an infinity. Null if none did.
+    pub node: Option<String>,
+    /// The largest float16 value before that node, or in the whole graph.
+    pub largest: f64,
+}
+
 impl ModelInfo {
     /// Earlier releases did not read these files. They stay out of the digest, so that `--expect-sha256` still holds.
     pub fn is_in_digest(role: &str) -> bool {
@@ -345,6 +358,7 @@ impl Run {
             attributes: self.attributes.clone(),
             chat_layout: self.chat_layout.clone(),
             invariance: self.invariance.clone(),
+            overflow: self.overflow.clone(),
             paths: self.paths.clone(),
             padded: self.padded.clone(),
             labels: self.labels.clone(),

@@ -6,7 +6,7 @@ use super::policy::Policy;
 use super::ratio::MOST_LOSS;
 use super::reference::Reference;
 use super::scores::Scores;
-use crate::run::{PathName, Run, TargetKind};
+use crate::run::{Overflow, PathName, Run, TargetKind};
 use crate::settings::{Advice, Precision};
 use crate::task::Unit;
 use crate::util::{count, some_of};
@@ -42,6 +42,7 @@ pub fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores, policy: 
         let failing = Vec::from_iter(scores.failures.iter().map(answers));
         notes.extend((run.task.definition().recognize_fault)(&failing, policy.max_abs_dp).map(str::to_owned));
     }
+    notes.extend(run.overflow.as_ref().map(describe_overflow));
     if scores.differ_in_length_alone() {
         let how = run.runtime.api.map_or("see --normalize", |api| Advice::of(api).normalize);
         notes.push(format!("the vectors differ from the reference only in length: one side normalizes them ({how})"));
@@ -53,6 +54,18 @@ pub fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores, policy: 
         ));
     }
     notes
+}
+
+fn describe_overflow(Overflow { case, node, largest }: &Overflow) -> String {
+    match node {
+        Some(node) => format!(
+            "this is float16 overflow: in case '{case}', the node {node} gives an infinity, since float16 ends at \
+             65504. Keep that node in float32, or scale its inputs down"
+        ),
+        None => format!(
+            "this is not float16 overflow: in case '{case}', no node gives a value above {largest:.0}, and the limit is 65504"
+        ),
+    }
 }
 
 /// No model truncates a text that is shorter than this.

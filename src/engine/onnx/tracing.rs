@@ -4,7 +4,7 @@ use std::fs;
 use std::ops::Range;
 
 use anyhow::Context;
-use ort::value::DynValue;
+use ort::value::{DynValue, TensorElementType};
 use prost::Message;
 
 use super::decode::Decoder;
@@ -84,6 +84,9 @@ pub fn trace(
                 );
             }
             Some(_) => {}
+        }
+        if value.dtype().tensor_type() == Some(TensorElementType::Float16) {
+            sketch.largest_float16 = values.iter().filter(|it| it.is_finite()).fold(0.0, |most, it| it.abs().max(most));
         }
         sketches.push(sketch);
     }

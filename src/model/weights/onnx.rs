@@ -106,6 +106,8 @@ pub struct Graph {
     pub dequantizes_weights: bool,
     /// An activation is cast to a 16-bit float, or a matmul has 16-bit weights.
     pub computes_in_half: bool,
+    /// The same for float16 alone, whose range is small.
+    pub computes_in_float16: bool,
     /// Which nodes run depends on the input.
     pub has_branches: bool,
     pub has_group_query_attention: bool,
@@ -138,7 +140,8 @@ impl Graph {
         graph.inputs = main.inputs.iter().filter(|input| !constants.contains(&input.name)).map(Port::of).collect();
         graph.outputs = main.outputs.iter().map(Port::of).collect();
         graph.visit_graph(main);
-        graph.computes_in_half = computes_in_half(main);
+        graph.computes_in_float16 = computes_in(proto::FLOAT16, main);
+        graph.computes_in_half = graph.computes_in_float16 || computes_in(proto::BFLOAT16, main);
         graph.can_bypass_quantization =
             graph.quantizes_activations && model.functions.is_empty() && can_bypass_quantization(main);
         for function in &model.functions {
@@ -246,8 +249,8 @@ pub fn with_float_activations(mut file: Vec<u8>) -> Vec<u8> {
 }
 
 /// Weights that are stored in 16 bits and cast to float32 before use do not count.
-fn computes_in_half(graph: &proto::Graph) -> bool {
-    let is_half = |element: i64| [proto::FLOAT16, proto::BFLOAT16].iter().any(|&half| i64::from(half) == element);
+fn computes_in(half: i32, graph: &proto::Graph) -> bool {
+    let is_half = |element: i64| i64::from(half) == element;
     let halves: HashSet<&String> =
         graph.initializers.iter().filter(|tensor| is_half(tensor.element.into())).map(|tensor| &tensor.name).collect();
     graph.inputs.iter().any(|input| {
