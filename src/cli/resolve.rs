@@ -234,7 +234,10 @@ impl ServerArgs {
             return Err(Failure::usage(message, "give the variable's name, not its value"));
         }
         let mut server = Server::at(url, token)?;
-        (server.api, server.model) = (self.api.take(), self.server_model.take());
+        if server.model.is_some() && self.server_model.is_some() {
+            return Err(Failure::usage("both --url and --model name the model", "remove --model"));
+        }
+        (server.api, server.model) = (self.api.take(), self.server_model.take().or(server.model));
         (server.wait, server.jobs) = (self.wait.take().map(|it| it.0), self.jobs.take().map_or(1, |it| it.0));
         // Whether these are read depends on the API, which is not known yet.
         server.positions = Tracked::new("--positions", self.positions.take().map(|it| it.0), true);

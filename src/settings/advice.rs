@@ -80,6 +80,11 @@ impl Advice {
                 arithmetic: "start it with --dtype float32; its tanh GELU still causes a small drift",
                 ..ANY_SERVER
             },
+            Api::Kserve => Self {
+                weights: "put the reference's graph in its model repository, and check which version it serves",
+                arithmetic: "turn off TF32, float16 and TensorRT in the model's config",
+                ..ANY_SERVER
+            },
             Api::Openai | Api::Systemone => ANY_SERVER,
         }
     }

@@ -184,4 +184,6 @@ pub enum Api {
     Tei,
     /// Any server with OpenAI's chat, completion or embedding routes
     Openai,
+    /// The Open Inference Protocol of Triton, KServe, MLServer and OpenVINO Model Server
+    Kserve,
 }

@@ -93,6 +93,7 @@ pub fn suspects(gate: &Gate, first: &JudgedRun) -> Option<Cause> {
 pub fn suspect_on(path: PathName) -> &'static str {
     match path {
         PathName::Batch => "how the server batches a list: the order of its results, its padding and its slots",
+        PathName::Repeat => "what the server keeps between requests: a response cache, or a sequence's state",
         PathName::Chat => "the server's chat template, and any default system prompt",
         PathName::LongContext => {
             "what depends on length: the server's RoPE scaling, a sliding window, or a context shift"

@@ -5,11 +5,11 @@ use serde_json::{Value, json};
 use super::generator::Generator;
 use super::hints::RequestHints;
 use super::http::{Http, HttpResult, Stop};
-use crate::run::{Caveat, CaveatKind, ServerClaims};
+use crate::run::{CaseResult, Caveat, CaveatKind, PathRun, ServerClaims};
 use crate::runner::session::check_claim;
 use crate::settings::{Assignments, Device};
 use crate::task::{Case, Probabilities, Reply, Request, Task, Values, sigmoid, top_lists, truncate};
-use crate::util::{Failure, Result, private};
+use crate::util::{Failure, ProblemKind, Result, private};
 
 pub trait Dialect: Sync {
     /// What the server reports about itself: its version, weights, data type and limits.
@@ -25,6 +25,11 @@ pub trait Dialect: Sync {
     /// For a language model.
     fn generator(&self) -> Option<(&dyn Generator, &RequestHints<'_>)> {
         None
+    }
+
+    /// For the task `tensors`: runs the other execution paths.
+    fn tensor_paths(&self, _results: &mut [CaseResult]) -> Result<Option<Vec<PathRun>>> {
+        Ok(None)
     }
 
     /// The most texts that one request may hold.
@@ -66,6 +71,19 @@ pub struct DeviceClaim {
     pub device: String,
     /// Set if this is not the requested device.
     pub mismatch: Option<Failure>,
+}
+
+impl DeviceClaim {
+    /// For a server that says only `cpu` or `gpu`. `reported` is what it said, in words.
+    pub fn of_kind(device: &str, requested: Option<&Device>, reported: &str, next: &str) -> Self {
+        let wanted = |requested: &Device| if *requested == Device::Cpu { "cpu" } else { "gpu" };
+        let mismatch = requested.filter(|&requested| *requested != Device::Auto && device != wanted(requested));
+        let mismatch = mismatch.map(|requested| {
+            let message = format!("--device {requested} was requested, but {reported}");
+            Failure::not_as_asked(message, next).of_kind(ProblemKind::WrongDevice)
+        });
+        Self { device: device.to_owned(), mismatch }
+    }
 }
 
 pub struct ServerAnswer {

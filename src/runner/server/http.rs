@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use percent_encoding::percent_decode_str;
 use serde_json::Value;
 use ureq::http;
 use ureq::http::Uri;
@@ -18,11 +19,21 @@ use crate::util::{Failure, ProblemKind, Result, limits, shorten};
 const REFUSALS: [u16; 3] = [400, 413, 422];
 const BUSY: [u16; 3] = [429, 503, 529];
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const JSON_LENGTH: &str = "Inference-Header-Content-Length";
 
 struct Response {
     status: u16,
     body: String,
+    /// The raw tensors that follow the JSON, in the Open Inference Protocol's binary form.
+    arrays: Vec<u8>,
     retry_after: Option<Duration>,
+}
+
+#[derive(Clone, Copy)]
+enum Body<'a> {
+    Json(&'a str),
+    /// JSON for an inference, and any raw tensors to follow it.
+    Inference(&'a str, Option<&'a [u8]>),
 }
 
 /// Why a request got no answer.
@@ -64,11 +75,15 @@ impl<'a> Http<'a> {
 
     /// Waits until the server accepts connections and no longer reports that it is loading.
     pub fn wait_until_ready(&self, longest: Duration) -> Result<()> {
+        self.wait_for("/health", |status| !BUSY.contains(&status), longest)
+    }
+
+    pub fn wait_for(&self, route: &str, is_ready: fn(u16) -> bool, longest: Duration) -> Result<()> {
         let began = Instant::now();
         loop {
             let left = longest.saturating_sub(began.elapsed()).max(SHORTEST_PAUSE);
-            let why = match self.exchange("/health", None, left) {
-                Ok(response) if !BUSY.contains(&response.status) => return Ok(()),
+            let why = match self.exchange(route, None, left) {
+                Ok(response) if is_ready(response.status) => return Ok(()),
                 Ok(response) => format!("HTTP {}: {}", response.status, self.excerpt(&response.body)),
                 Err(failure) => failure.message,
             };
@@ -95,9 +110,18 @@ impl<'a> Http<'a> {
     }
 
     pub fn post_text(&self, route: &str, body: &str) -> HttpResult<Value> {
+        Ok(self.post_body(route, Body::Json(body))?.0)
+    }
+
+    /// Returns the reply's JSON, and the raw tensors after it.
+    pub fn post_arrays(&self, route: &str, body: &Value, arrays: Option<&[u8]>) -> HttpResult<(Value, Vec<u8>)> {
+        self.post_body(route, Body::Inference(&body.to_string(), arrays))
+    }
+
+    fn post_body(&self, route: &str, body: Body) -> HttpResult<(Value, Vec<u8>)> {
         let response = self.with_retries(route, Some(body))?;
         match response.status {
-            200 => Ok(parse_reply(response.body.as_bytes()).unwrap_or(Value::String(response.body))),
+            200 => Ok((parse_reply(response.body.as_bytes()).unwrap_or(Value::String(response.body)), response.arrays)),
             status if REFUSALS.contains(&status) => {
                 Err(Stop::Refused(format!("HTTP {status}: {}", self.excerpt(&response.body))))
             }
@@ -163,22 +187,32 @@ impl<'a> Http<'a> {
         self.server.token.as_ref().map_or(text.to_owned(), |token| text.replace(token, "(token)"))
     }
 
-    fn exchange(&self, route: &str, body: Option<&str>, timeout: Duration) -> Result<Response> {
+    fn exchange(&self, route: &str, body: Option<Body>, timeout: Duration) -> Result<Response> {
         let url = format!("{}{route}", self.server.base);
         let send = || -> std::result::Result<Response, ureq::Error> {
             let mut request = http::Request::builder().uri(&url).header("Accept", "application/json");
             if let Some(token) = &self.server.token {
                 request = request.header("Authorization", format!("Bearer {token}"));
             }
-            let mut response = if let Some(body) = body {
-                self.agent.run(request.method("POST").header("Content-Type", "application/json").body(body)?)?
-            } else {
-                self.agent.run(self.agent.configure_request(request.body(())?).timeout_global(Some(timeout)).build())?
+            let mut response = match body {
+                Some(Body::Inference(json, Some(arrays))) => {
+                    let request = request.method("POST").header("Content-Type", "application/octet-stream");
+                    self.agent.run(request.header(JSON_LENGTH, json.len()).body([json.as_bytes(), arrays].concat())?)?
+                }
+                Some(Body::Json(json) | Body::Inference(json, None)) => {
+                    self.agent.run(request.method("POST").header("Content-Type", "application/json").body(json)?)?
+                }
+                None => self
+                    .agent
+                    .run(self.agent.configure_request(request.body(())?).timeout_global(Some(timeout)).build())?,
             };
             let retry_after = response.headers().get("Retry-After").and_then(|value| retry_after(value.to_str().ok()?));
-            let body = response.body_mut().with_config().limit(limits::LINE.most as u64).read_to_vec()?;
-            let body = String::from_utf8_lossy(&body).into_owned();
-            Ok(Response { status: response.status().as_u16(), body, retry_after })
+            let json_length = response.headers().get(JSON_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
+            let limit = if let Some(Body::Inference(..)) = body { limits::ARRAY_REPLY } else { limits::LINE };
+            let mut json = response.body_mut().with_config().limit(limit.most as u64).read_to_vec()?;
+            let arrays = json.split_off(json_length.unwrap_or(usize::MAX).min(json.len()));
+            let body = String::from_utf8_lossy(&json).into_owned();
+            Ok(Response { status: response.status().as_u16(), body, arrays, retry_after })
         };
         let failure = |what: String, next| Failure::could_not_run(format!("the server at {url} {what}"), next);
         send().map_err(|error| match error {
@@ -197,7 +231,7 @@ impl<'a> Http<'a> {
     }
 
     /// Retries while the server is loading or busy, until the timeout.
-    fn with_retries(&self, route: &str, body: Option<&str>) -> Result<Response> {
+    fn with_retries(&self, route: &str, body: Option<Body>) -> Result<Response> {
         let (began, mut backoff) = (Instant::now(), SHORTEST_PAUSE);
         loop {
             let response = self.exchange(route, body, self.timeout)?;
@@ -259,6 +293,11 @@ impl Server {
             return Err(Failure::usage(message, "put a token in DRIFTGATE_TOKEN"));
         }
         let url = url.trim_end_matches('/');
+        if let Some((base, model)) = url.split_once("/v2/models/") {
+            let model =
+                percent_decode_str(model.strip_suffix("/infer").unwrap_or(model)).decode_utf8_lossy().into_owned();
+            return Ok(Self { base: base.to_owned(), token, model: Some(model), ..Self::default() });
+        }
         let base = ["/v1/systemone", "/v1/embeddings", "/v1/chat/completions", "/v1/completions", "/v1"]
             .iter()
             .find_map(|route| url.strip_suffix(route));

@@ -6,6 +6,7 @@ mod generation;
 mod generator;
 mod hints;
 mod http;
+mod kserve;
 mod llama_server;
 mod ollama;
 mod openai;
@@ -23,6 +24,7 @@ use dialect::{Dialect, Route, ServerAnswer, Truncation, as_claims};
 use hints::{RequestHints, member};
 pub use http::Server;
 use http::{Http, Stop};
+use kserve::Kserve;
 use llama_server::LlamaServer;
 use ollama::Ollama;
 use openai::OpenAi;
@@ -91,6 +93,7 @@ pub fn open<'a>(
     let api = match server.api {
         // Both serve decision models at `/v1/systemone`.
         None | Some(Api::LlamaServer | Api::Vllm) if task.has_questions() => Api::Systemone,
+        None if task.takes_tensors() => Api::Kserve,
         given => given.map_or_else(|| detect(&http), Ok)?,
     };
     let hints = RequestHints::new(task, server, reference, model);
@@ -107,6 +110,7 @@ pub fn open<'a>(
         Api::LlamaServer => connection.start(LlamaServer::ROUTES, |http| LlamaServer::start(http, hints)),
         Api::Ollama => connection.start(Ollama::ROUTES, |http| Ollama::start(http, hints, timeout)),
         Api::Vllm => connection.start(Vllm::ROUTES, |http| Vllm::start(http, hints)),
+        Api::Kserve => connection.start(Kserve::ROUTES, Kserve::start),
         Api::Tei => connection.start(Tei::ROUTES, |http| Tei::start(http, hints)),
         Api::Openai => connection.start(OpenAi::ROUTES, |http| OpenAi::start(http, hints, timeout)),
     }
@@ -218,7 +222,11 @@ impl<D: Dialect> Session for Client<'_, D> {
     }
 
     fn run_paths(&mut self, results: &mut [CaseResult]) -> Result<()> {
-        self.run_each_path(results)
+        match self.dialect.tensor_paths(results)? {
+            Some(paths) => self.observed.paths = paths,
+            None => self.run_each_path(results)?,
+        }
+        Ok(())
     }
 
     fn finish(&mut self, results: &[CaseResult]) -> Result<()> {
@@ -231,7 +239,8 @@ impl<D: Dialect> Session for Client<'_, D> {
     }
 
     fn observed(self: Box<Self>) -> Observed {
-        let is_on_gpu = self.observed.runtime.api == Some(Api::Ollama) && self.observed.runtime.device == "gpu";
+        let is_on_gpu = matches!(self.observed.runtime.api, Some(Api::Ollama | Api::Kserve))
+            && self.observed.runtime.device == "gpu";
         let claim = "that the model is on a GPU is the server's claim, and cannot be observed";
         let claim = is_on_gpu.then(|| CaveatKind::ClaimedDevice.because(claim));
         let caveats = [self.dialect.caveats(), self.observed.caveats, Vec::from_iter(claim)].concat();

@@ -17,7 +17,7 @@ use crate::model::weights::{Tensor, matrix_types};
 use crate::run::{Caveat, CaveatKind, ServerClaims};
 use crate::settings::Device;
 use crate::task::{Answer, Case, Probabilities, Task};
-use crate::util::{Failure, ProblemKind, Result};
+use crate::util::{Failure, Result};
 
 const MOST_LOGPROBS: usize = 20;
 /// Ollama returns no log-probabilities if it samples part of a character or the end-of-text token. They are computed
@@ -236,13 +236,7 @@ impl Dialect for Ollama<'_> {
             }
             None => ("", "does not report how much of the model is on the GPU (no size_vram in /api/ps)".to_owned()),
         };
-        let wanted = |requested: &Device| if *requested == Device::Cpu { "cpu" } else { "gpu" };
         let next = "check which GPUs its log lists; free their memory, or lower num_ctx; `ollama ps` shows the split";
-        let mismatch =
-            requested.filter(|&requested| *requested != Device::Auto && device != wanted(requested)).map(|requested| {
-                let message = format!("--device {requested} was requested, but Ollama {reported}");
-                Failure::not_as_asked(message, next).of_kind(ProblemKind::WrongDevice)
-            });
-        Ok(Some(DeviceClaim { device: device.to_owned(), mismatch }))
+        Ok(Some(DeviceClaim::of_kind(device, requested, &format!("Ollama {reported}"), next)))
     }
 }
