@@ -100,13 +100,11 @@ pub fn columns(text: &str) -> String {
 pub fn whole(text: &str) -> Result<(u8, Vec<Row>)> {
     let filled = |dialect| rows(text, dialect).filter(|row| row.filled() > 0 || row.cells.len() > 1);
     // Decimal commas give more cells than semicolons do, so a comma is the last choice.
-    let splits =
-        |&dialect: &(u8, bool)| filled(dialect).take(2 * HEADER_ROWS).last().is_some_and(|row| row.cells.len() > 1);
-    let is_in_every_row = |&dialect: &(u8, bool)| {
-        filled(dialect).take(2 * HEADER_ROWS).filter(|it| it.cells.len() > 1).count() * 2
-            >= filled(dialect).take(2 * HEADER_ROWS).count()
+    let splits_most_rows = |&dialect: &(u8, bool)| {
+        let is_split = Vec::from_iter(filled(dialect).take(2 * HEADER_ROWS).map(|row| row.cells.len() > 1));
+        is_split.last() == Some(&true) && 2 * is_split.iter().filter(|&&it| it).count() >= is_split.len()
     };
-    let dialect = DIALECTS[1..].iter().copied().filter(splits).find(is_in_every_row).unwrap_or(DIALECTS[0]);
+    let dialect = DIALECTS[1..].iter().copied().find(splits_most_rows).unwrap_or(DIALECTS[0]);
     let mut all = Vec::from_iter(filled(dialect).filter(|row| row.filled() > 0));
     let width = all.iter().take(2 * HEADER_ROWS).map(|row| row.cells.len()).max().unwrap_or(0);
     let is_title = |row: &&Row| {

@@ -1,9 +1,11 @@
 //! Reads a CSV as one request for each row: columns by input name, or all of them in order for one matrix.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use crate::input::table::{self, Row};
-use crate::task::tensors::{Array, Arrays, Class, Dimension, Interface, TensorSpec};
+use crate::task::tensors::{Array, Arrays, Class, DType, Dimension, Interface, TensorSpec};
 use crate::util::{Failure, Result, count, notice, private, some_of};
 
 /// The columns of each input, in the graph's order.
@@ -13,7 +15,9 @@ pub struct Rows<'a> {
     interface: &'a Interface,
     columns: Columns,
     id_column: Option<usize>,
-    has_decimal_commas: bool,
+    may_have_decimal_commas: bool,
+    /// Some cell has a comma that cannot be a thousands separator.
+    shows_decimal_commas: bool,
     rows: Vec<Row>,
 }
 
@@ -55,7 +59,9 @@ impl<'a> Rows<'a> {
         let has_header = rows.first().is_some_and(|row| is_header(row, interface, Some(row.cells.len()) > wanted));
         let total = rows.first().map_or(0, |row| row.cells.len());
         let names = if has_header { rows.remove(0).cells } else { Vec::new() };
-        rows.retain(|row| row.cells != names);
+        let is_numbered = names.iter().any(|name| is_a_number(name));
+        // Joined files repeat their header.
+        rows.retain(|row| is_numbered || row.cells != names);
         let find = |name: &str| {
             let position = |is_alike: fn(&str, &str) -> bool| {
                 let mut all = (0..names.len()).filter(|&index| is_alike(names[index].trim(), name));
@@ -81,7 +87,12 @@ impl<'a> Rows<'a> {
             .map(|input| Some(vec![find(&input.name)?]).filter(|_| width(input).is_none_or(|it| it == 1)));
         let columns = match (by_name.collect::<Option<Columns>>(), &interface.inputs[..]) {
             (Some(columns), _) => columns,
-            (None, [_]) if wanted.is_none_or(|wanted| wanted == data.len()) => vec![data.clone()],
+            (None, [input]) if wanted.is_none_or(|wanted| wanted == data.len()) => {
+                if has_header && (is_numbered || input.dtype.class() == Class::String) {
+                    notice(format_args!("read the first row ({listed}) as the columns' names, and not as a request"));
+                }
+                vec![data.clone()]
+            }
             _ => {
                 let found = if has_header { format!(" ({listed})") } else { String::new() };
                 let message = format!(
@@ -93,12 +104,22 @@ impl<'a> Rows<'a> {
                 return Err(Failure::invalid(message, next));
             }
         };
-        let unused =
-            Vec::from_iter(data.iter().filter(|index| !columns.concat().contains(index)).map(|&it| names[it].trim()));
+        let used = BTreeSet::from_iter(columns.concat());
+        let unused = Vec::from_iter(data.iter().filter(|index| !used.contains(index)).map(|&it| names[it].trim()));
         if !unused.is_empty() {
             notice(format_args!("left out the columns that are not inputs: {}", private(some_of(unused, 12))));
         }
-        Ok(Self { interface, columns, id_column, has_decimal_commas: separator != b',', rows })
+        let settles =
+            |cell: &String| cell.trim().split_once(',').is_some_and(|(_, rest)| rest.len() != 3 && is_a_number(cell));
+        let shows_decimal_commas = rows.iter().flat_map(|row| &row.cells).any(settles);
+        Ok(Self {
+            interface,
+            columns,
+            id_column,
+            may_have_decimal_commas: separator != b',',
+            shows_decimal_commas,
+            rows,
+        })
     }
 
     /// Each row's id, if a column has them, and its arrays.
@@ -107,11 +128,8 @@ impl<'a> Rows<'a> {
             let array = |(input, columns): (&TensorSpec, &Vec<usize>)| {
                 let values = columns.iter().map(|&index| self.value(&row.cells[index], input, index));
                 let values = Value::Array(values.collect::<Result<_>>()?);
-                let dtype = if input.dtype.bits() == 16 && input.dtype.is_float() {
-                    crate::task::tensors::DType::Float32
-                } else {
-                    input.dtype
-                };
+                let dtype =
+                    if input.dtype.bits() == 16 && input.dtype.is_float() { DType::Float32 } else { input.dtype };
                 Ok((input.name.clone(), Array::of_values(dtype, shape_of(input, columns.len()), &values)?))
             };
             let arrays = self.interface.inputs.iter().zip(&self.columns).map(array).collect::<Result<_>>();
@@ -132,8 +150,8 @@ impl<'a> Rows<'a> {
         // 1,234 may have a thousands separator.
         let is_ambiguous =
             |(whole, rest): (&str, &str)| rest.len() == 3 && !["0", "-0"].contains(&whole) && whole.len() <= 4;
-        let is_decimal = self.has_decimal_commas
-            && (text.split_once(',').is_some_and(|it| !is_ambiguous(it)) || self.shows_decimal_commas(&text));
+        let is_decimal = self.may_have_decimal_commas
+            && (self.shows_decimal_commas || text.split_once(',').is_some_and(|it| !is_ambiguous(it)));
         let number = if is_decimal { text.replace(',', ".") } else { text.clone() };
         let value = match (input.dtype.class(), text.as_str()) {
             (Class::String, _) => Some(cell.into()),
@@ -152,12 +170,5 @@ impl<'a> Rows<'a> {
         };
         let message = || format!("column {} has \"{}\", but the graph wants {input}", column + 1, private(cell));
         value.ok_or_else(|| Failure::invalid(message(), "write plain numbers, with no units or thousands separators"))
-    }
-
-    /// Whether another cell settles that the comma in `text` is a decimal one.
-    fn shows_decimal_commas(&self, text: &str) -> bool {
-        let settles =
-            |cell: &String| is_a_number(cell) && cell.trim().split_once(',').is_some_and(|(_, rest)| rest.len() != 3);
-        text.contains(',') && self.rows.iter().flat_map(|row| &row.cells).any(settles)
     }
 }
