@@ -349,6 +349,7 @@ impl Runner for OnnxRunner<'_> {
             true => self.with_own_sightings(|runner| runner.run_bucket(None, &passes, &run))?,
             false => (self.run_bucket(None, &passes, &run)?, self.sightings.clone()),
         };
+        let sightings = self.file.roles.find_fused_work(sightings);
         let computes_nothing = sightings.iter().all(|sighting| sighting.role != Role::Work);
         let placement =
             Placement { computes_nothing, ..Placement::new(provider_device(&self.onnx.provider), &sightings) };

@@ -1,6 +1,6 @@
 //! Reading ONNX Runtime's profile, which names each node that ran and its provider.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +28,17 @@ impl NodeRoles {
 
     pub fn get(&self, op: &str, name: &str) -> Option<Role> {
         self.0.get(op)?.get(name).copied()
+    }
+
+    /// Work on integers or scalars looks like work on shapes once the runtime has fused or inlined it. So if no node
+    /// that ran seems to be work, the nodes that the runtime made are.
+    pub fn find_fused_work(&self, sightings: HashSet<Sighting>) -> HashSet<Sighting> {
+        let has_work = sightings.iter().any(|sighting| sighting.role == Role::Work);
+        let is_fused = |it: &Sighting| {
+            it.role == Role::Shape && self.get(&it.op, &it.name).is_none() && !["Shape", "Size"].contains(&&*it.op)
+        };
+        let judged = |it| if !has_work && is_fused(&it) { Sighting { role: Role::Work, ..it } } else { it };
+        sightings.into_iter().map(judged).collect()
     }
 }
 
@@ -109,6 +120,17 @@ mod tests {
         }
         assert_eq!(role("Sqrt", "float", &[1], &unknown), Role::Shape);
         assert_eq!(role("MatMul", "int64", &[2, 2], &unknown), Role::Work);
+    }
+
+    #[test]
+    fn a_fused_node_of_integers_is_work_only_if_nothing_else_is() {
+        let node = |op: &str, role| Sighting { device: "OpenVINO".into(), role, op: op.into(), name: "n".into() };
+        let found = |nodes: [Sighting; 2]| NodeRoles::default().find_fused_work(nodes.into());
+        let alone = found([node("subgraph", Role::Shape), node("Size", Role::Shape)]);
+        assert!(alone == [node("subgraph", Role::Work), node("Size", Role::Shape)].into());
+        assert!(
+            found([node("subgraph", Role::Shape), node("Conv", Role::Work)]).contains(&node("subgraph", Role::Shape))
+        );
     }
 
     #[test]
