@@ -207,7 +207,11 @@ fn describe_path(
     let is_generated = host.run().runtime.api.is_some() && task.is_causal();
     let positions = (is_generated && *questions > 0).then(|| count(*questions, "position"));
     let matched = (*matched_tokens > 0).then(|| format!("{} matched", count(*matched_tokens, "token")));
-    let how = path.execution.map(|it| format!(" ({it})")).unwrap_or_default();
+    let how = match path.execution {
+        Some(execution) if task.takes_tensors() => format!(" (batches of up to {})", execution.largest_batch),
+        Some(execution) => format!(" ({execution})"),
+        None => String::new(),
+    };
     let drift = match host.verdict().scores.baseline.as_ref().and_then(|it| it.of_path(path.name)) {
         Some(ratio) => Some(ratio.to_string()),
         None => (*questions > 0).then(|| format!("max {} {}{how}", task.words().drift, scientific(*max_abs_dp))),

@@ -123,7 +123,7 @@ fn judge_path(
         for (place, (id, wanted)) in expected.answers.iter().enumerate().filter(|(_, (_, it))| it.is_asked()) {
             let single = case.questions.get(id);
             let Some(answer) = answers.get(id).filter(|_| single.is_some() || place < same_tokens) else { continue };
-            new_questions.extend(single.is_none().then(|| (case.id.clone(), id.clone())));
+            new_questions.extend((single.is_none() && run.task.is_per_token()).then(|| (case.id.clone(), id.clone())));
             // What a budget already covers is not counted again, but what the path adds to it is.
             let base = if single.is_some_and(|it| it.within_budget) { &alone.answers[id] } else { wanted };
             match rules.judge_question(QuestionRef::of(expected, id), base, answer) {
