@@ -67,6 +67,12 @@ need_servers() {
   conda_packages "$TARGET/ollama" 'ollama=0.24.0=cpu*'
 }
 
+# Triton's Python backend misreads the arrays of NumPy 2.
+need_triton() {
+  [ -d "$TARGET/triton" ] || "$TOOLS/bin/python" -m pip install --quiet --no-deps --no-compile \
+    --target "$TARGET/triton" nvidia-pytriton==0.7.0 numpy==1.26.4 >&2
+}
+
 # build_with_backends FOLDER CARGO_ARGUMENT...   puts the binary in FOLDER, and llama.cpp's libraries in FOLDER/lib
 build_with_backends() {
   local folder=$1 messages llama binary
@@ -83,6 +89,17 @@ build_with_backends() {
 fetch_wheel() {
   PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --no-deps --no-compile --only-binary=:all: \
     --python-version 3.12 --target "$1" "$2" >&2
+}
+
+# shellcheck disable=SC2034  # Builds of ONNX Runtime that several scripts use.
+WEBGPU_WHEEL=onnxruntime-webgpu==1.27.0 OPENVINO_WHEEL=onnxruntime-openvino==1.24.1
+
+# need_wheels REQUIREMENT...   unpacks each into $TARGET/wheels/REQUIREMENT, unless that has been done
+need_wheels() {
+  local wheel
+  for wheel in "$@"; do
+    [ -d "$TARGET/wheels/$wheel" ] || fetch_wheel "$TARGET/wheels/$wheel" "$wheel"
+  done
 }
 
 # Sets DRIFTGATE to a fresh bundle's binary, unless the caller has named one.

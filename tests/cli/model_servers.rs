@@ -1,4 +1,4 @@
-//! Starts model servers on loopback: the real llama-server and Ollama, and mocks of vLLM and TEI.
+//! Starts model servers on loopback: the real llama-server, Ollama and Triton, and mocks of vLLM and TEI.
 
 use std::fs::File;
 use std::net::{TcpListener, TcpStream};
@@ -164,6 +164,13 @@ pub fn proxy(
         }
         respond(&response.status().to_string(), reply)
     })
+}
+
+/// Serves each ONNX graph in the folder, with these lines in its config. See tests/tools/servers/triton.py.
+pub fn triton(graphs: &Path, config: &str) -> Running {
+    let (port, mut command) = (free_port(), tool("python"));
+    command.args(["-B", &format!("{ROOT}/tests/tools/servers/triton.py")]).arg(tools().with_file_name("triton"));
+    start(command.arg(&port).arg(graphs).arg(config), &port)
 }
 
 /// See tests/tools/servers/mock.py.

@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import onnx
+
 from devtools.paths import CAUSAL, ENCODER, ROOT, Word
 from devtools.trials.devices import DeviceChecks, Subject, on_vulkan, on_webgpu, unloadable
 from devtools.trials.harness import Harness, with_fault
@@ -79,6 +81,22 @@ class SoftwareChecks:
         words = ["check", ENCODER, "--device", "webgpu", *plugin.flags]
         checks.refused(self.harness.run("plugin", *words), "with no GPU", "offers no device")
 
+    def arrays_on_webgpu(self) -> None:
+        """In a graph of arrays, a node on the CPU is work even where no weights reach it."""
+        graph = self.work / "arrays.onnx"
+        text = """<ir_version: 10, opset_import: ["": 21]>
+            graph (float[batch, 8] x) => (float[batch, 8] y) { wave = Sin(x)  y = Tanh(wave) }"""
+        model = onnx.parser.parse_model(text)
+        model.graph.node[0].name = "first"
+        onnx.save(model, graph)
+        words: list[Word] = ["check", graph, "--against-float32", "--device", "webgpu"]
+        words += ["--allow-software-device", *self.runtime("onnxruntime-webgpu")]
+        run = self.harness.run("webgpu/arrays", *words)
+        self.harness.expect(run.code == 0, f"a graph of arrays passes: {run.drift:.1e}", run)
+        words += ["--provider-option", "forceCpuNodeNames=first"]
+        forced = self.harness.run("webgpu/arrays", *words)
+        self.harness.refused(forced, "its first node forced onto the CPU", "Sin (first)")
+
     def openvino(self) -> None:
         flags = self.runtime("onnxruntime-openvino")
         checks = self.checks(Subject("openvino", ENCODER, "openvino", "OpenVINO", "cpu", flags))
@@ -98,8 +116,8 @@ class SoftwareChecks:
         both["GGML_VK_DISABLE_COOPMAT"] = (
             "1"  # It is still Mesa's, whose cooperative matrices fail.
         )
-        onnx = (ENCODER, *self.runtime("onnxruntime-webgpu"))
-        for name, package in (("vulkan:0", (CAUSAL,)), ("webgpu", onnx)):
+        encoder = (ENCODER, *self.runtime("onnxruntime-webgpu"))
+        for name, package in (("vulkan:0", (CAUSAL,)), ("webgpu", encoder)):
             words = ["check", *package, *FEW, "--device"]
             alone = self.harness.run("gpu", *words, "gpu")
             self.harness.refused(alone, f"gpu does not settle for {name} in software", "software")
@@ -146,6 +164,7 @@ def main() -> None:
         checks.vulkan()
         checks.vulkan_weight_types()
         checks.webgpu()
+        checks.arrays_on_webgpu()
         checks.openvino()
         checks.choosing()
     harness.finish()
