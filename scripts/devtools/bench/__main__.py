@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from polygraphy.json import save_json
 
+from devtools import graph_models
 from devtools.bench import workloads
 from devtools.bench.costs import Cost, in_turn, measure
 from devtools.paths import ROOT, Word
@@ -101,6 +103,30 @@ class Bench:
         self.race("next-token", self.check(quantized, "--reference", reference, *length), theirs)
         smaller = base.stat().st_size / reference.stat().st_size
         row("its reference", megabytes(reference), megabytes(base), f"{smaller:.0f}x")
+
+    def against_polygraphy(self) -> None:
+        """ResNet-50 on 64 saved inputs and outputs, and then on ten times as many."""
+        graph = graph_models.export(graph_models.RESNET, self.models / "resnet-50.onnx")
+        inputs, outputs = self.out / "inputs.json", self.out / "outputs.json"
+        random = np.random.default_rng(17)
+        pixels = random.standard_normal((640, 1, 3, 224, 224), dtype=np.float32)
+        references = []
+        for count in (64, 640):
+            np.save(self.out / "pixels.npy", pixels[:count])
+            requests: list[Word] = ["--requests", self.out / "pixels.npy", "--split"]
+            references.append(self.record(graph, f"resnet-{count}", *requests)[1])
+        save_json([{"pixel_values": it} for it in pixels[:64]], str(inputs))
+        theirs: list[Word] = [
+            Path(sys.executable).with_name("polygraphy"),
+            "run",
+            graph,
+            "--onnxrt",
+        ]
+        theirs += ["--load-inputs", inputs]
+        measure(*theirs, "--save-outputs", outputs)
+        checks = [self.check(graph, "--reference", it) for it in references]
+        self.race("ResNet-50, 64 inputs", checks[0], [*theirs, "--load-outputs", outputs])
+        row("ResNet-50, 640 inputs", measure(*checks[1]))
 
     def added_by(self, name: str, more: Sequence[Word], fewer: Sequence[Word]) -> None:
         costs = in_turn(more, fewer, ANY_VERDICT)[:2]
@@ -213,6 +239,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--perplexity", metavar="EXECUTABLE", help="SmolLM2, against this llama-perplexity")
     add("--embed", action="store_true", help="MiniLM, against sentence-transformers")
     add("--classify", action="store_true", help="DistilBERT, against ONNX Runtime from Python")
+    add("--tensors", action="store_true", help="ResNet-50, against Polygraphy")
     add("--paths", action="store_true", help="the cost of each execution path")
     add(
         "--server",
@@ -244,6 +271,8 @@ def main() -> None:
         bench.against_python("embed", workloads.minilm(bench.models))
     if arguments.classify:
         bench.against_python("classify", workloads.distilbert(bench.models))
+    if arguments.tensors:
+        bench.against_polygraphy()
     if arguments.server:
         bench.on_server(Servers(arguments.servers), arguments.server)
 
