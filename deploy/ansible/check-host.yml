@@ -55,12 +55,15 @@
     directory_mode: "0700"
   when: driftgate_package is defined
 
-- name: Copy the reference
+- name: Copy the reference, and its arrays if it has any
   ansible.builtin.copy:
-    src: "{{ driftgate_reference | expanduser | realpath }}"
+    src: "{{ item }}"
     dest: "{{ work.path }}/reference/"
     mode: "0600"
     directory_mode: "0700"
+  vars:
+    file: "{{ driftgate_reference | default('') | expanduser | realpath }}"
+  loop: "{{ [file] + ([file ~ '.arrays'] | select('exists') | list) }}"
   when: driftgate_reference is defined
 
 - name: Create the folder for runs
