@@ -128,7 +128,12 @@ impl TableReader<'_> {
             Some(value) => vec![text(value)],
         };
         let values: std::result::Result<Vec<T>, _> = texts.iter().map(|text| T::parse(text, self.folder)).collect();
-        if (shape != Shape::Many && texts.len() != 1) || (shape == Shape::Switch && values.is_err()) {
+        let has_conflict =
+            |all: &Vec<T>| (0..all.len()).any(|at| all[..at].iter().any(|it| it.conflicts_with(&all[at])));
+        if (shape != Shape::Many && texts.len() != 1)
+            || values.as_ref().is_ok_and(has_conflict)
+            || (shape == Shape::Switch && values.is_err())
+        {
             let wanted = if shape == Shape::Switch { "true or false" } else { "one value" };
             return Err(Failure::invalid(format!("\"{key}\" takes {wanted}"), "fix that key's value"));
         }

@@ -24,6 +24,11 @@ pub trait Scalar: Clone {
     fn parse(text: &str, folder: &Path) -> Parsed<Self>;
 
     fn write(&self) -> Written;
+
+    /// Whether one list cannot hold both.
+    fn conflicts_with(&self, _: &Self) -> bool {
+        false
+    }
 }
 
 pub struct Written {
@@ -73,6 +78,10 @@ impl FromStr for BaselineSource {
 /// A later value replaces only the one that has the same name.
 impl Scalar for Tolerance {
     const APPENDS: bool = true;
+
+    fn conflicts_with(&self, other: &Self) -> bool {
+        self.output == other.output
+    }
 
     fn parse(text: &str, _: &Path) -> Parsed<Self> {
         text.parse().map_err(str::to_owned)
