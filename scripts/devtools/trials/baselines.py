@@ -91,14 +91,19 @@ class Gate:
     harness: Harness
     name: str
     model: Path
+    # For a model whose files do not say how to open it.
+    model_flags: Sequence[str] = ()
     healthy_extremes: list[tuple[float, float]] = field(default_factory=list)
 
     def approve(self, recorded_from: Path, *flags: Word) -> None:
         folder = self.harness.out / self.name
         config, binary = folder / "driftgate.toml", self.harness.binary
         if not config.exists() or "baseline" not in tomllib.loads(config.read_text())["gate"]["it"]:
-            self.harness.run(f"{self.name}/reference", "record", recorded_from, *flags)
+            words: list[Word] = ["record", recorded_from, *self.model_flags, *flags]
+            self.harness.run(f"{self.name}/reference", *words)
             keys = f"model = {json.dumps(str(self.model))}\nreference = 'reference.json'"
+            for flag, value in zip(self.model_flags[::2], self.model_flags[1::2], strict=True):
+                keys += f"\n{flag.removeprefix('--')} = '{value}'"
             config.write_text(f"[gate.it]\n{keys}\n")
             subprocess.run([binary, "approve", "--config", config], check=True)
         keys_now = tomllib.loads(config.read_text())["gate"]["it"]

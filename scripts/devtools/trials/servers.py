@@ -75,7 +75,7 @@ class Trial:
         for api in APIS:
             is_explained = cause is not None and not api
             words: list[Word] = ["explain" if is_explained else "check", gate.model, *url, *api]
-            words += ["--reference", gate.reference, *gate.baseline]
+            words += [*gate.model_flags, "--reference", gate.reference, *gate.baseline]
             if gate.name == GENERATING:
                 # On one core the long prompt can take ten minutes, and most faults fail without it.
                 words += ["--positions", "4", *(LONG if cause in (None, "context") else SHORT)]
@@ -109,8 +109,13 @@ class Trial:
     def embeddings(self) -> None:
         """The same file as an embedding model, for the faults that only embeddings have."""
         model = workloads.quantized_smollm2(self.models, "q4_k_m", self.servers)
-        gate = Gate(self.harness, "smollm2-embeddings", model)
-        gate.approve(model, "--task", "embed", "--pooling", "last", "--max-length", "256")
+        as_embedder = ["--task", "embed", "--pooling", "last"]
+        gate = Gate(self.harness, "smollm2-embeddings", model, as_embedder)
+        # No client truncates here, so the texts must fit the server's batch.
+        lines = (ROOT / "fixtures/requests/texts.jsonl").read_text().splitlines(keepends=True)
+        texts = self.harness.out / "short-texts.jsonl"
+        texts.write_text("".join(line for line in lines if len(line) < 400))
+        gate.approve(model, "--requests", texts)
         serve_with = ["--embeddings", "--pooling", "last"]
         with self.servers.llama_server(model, serve_with) as url:
             self.ask(gate, "llama-server", url, None)
