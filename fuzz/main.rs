@@ -35,7 +35,7 @@ fn answer(profile: &Profile, request: &case::Request) {
 
 fn cases(path: &Path) {
     let traffic = Traffic { path: path.to_owned(), ..Default::default() };
-    for case in traffic.cases(Task::Decision, None).into_iter().flatten().take(2) {
+    for case in traffic.cases(Task::Decision, Default::default()).into_iter().flatten().take(2) {
         PROFILES.iter().for_each(|profile| answer(profile, &case.request));
     }
     if let Ok(mut run) = read_saved(path) {

@@ -131,12 +131,20 @@ options! {
         /// For a graph with no requests: the shape of a random input, such as image=1x3x224x224 (repeatable)
         #[arg(long, value_name = "NAME=SHAPE")]
         pub shape: Option<Vec<InputShape>>,
+        /// State a step of the image transform, such as size=224 or mean=0.5 (repeatable; see docs/images.md)
+        /// [default: from the model's files, or else as in the reference]
+        #[arg(long, value_name = "KEY=VALUE")]
+        pub image: Option<Vec<Assignment>>,
+        /// Detectors: the score that a detection must exceed [default: as in the reference, or else 0.25]
+        #[arg(long, value_name = "P")]
+        pub min_score: Option<Share>,
     }
 
     #[command(next_help_heading = "Requests")]
     pub struct TrafficArgs {
         /// Use your own requests: a CSV, TSV, JSON, JSON Lines or text file, optionally gzipped, or - for stdin.
-        /// For a graph of arrays: a CSV, an .npz, .npy or .safetensors file, or a folder of those
+        /// For a graph of arrays: a CSV, an .npz, .npy or .safetensors file, or a folder of those.
+        /// For a vision model: a folder of images, or a list of their paths
         /// [default: the model's own requests, or a built-in set]
         #[arg(long, value_name = "FILE")]
         pub requests: Option<PathBuf>,

@@ -89,11 +89,14 @@ pub fn record(options: &Options, protected: &Protected) -> Result<Recorded> {
     let task = stored.as_ref().map(StoredModel::task).or(arguments.files.task).unwrap_or_default();
     let mut cases = match (arguments.traffic(), &stored) {
         (Some(traffic), _) => {
-            traffic.cases(task, stored.as_ref().map(StoredModel::interface).transpose()?.flatten().as_ref())?
+            traffic.cases(task, stored.as_ref().map(|it| it.request_form(None)).transpose()?.unwrap_or_default())?
         }
         (None, Some(stored)) => stored.usual_cases()?,
-        (None, None) if task.takes_tensors() => {
-            return Err(Failure::usage("the task tensors has no built-in requests", "pass --requests, or the model"));
+        (None, None) if task.definition().builtin_requests.is_empty() => {
+            return Err(Failure::usage(
+                format!("the task {task} has no built-in requests"),
+                "pass --requests, or the model",
+            ));
         }
         (None, None) => input::builtin_cases(task, false),
     };

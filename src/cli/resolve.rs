@@ -142,7 +142,9 @@ impl RunArgs {
         let Self { target, files, .. } = &mut unread;
         let (device, timeout) = (target.device.take(), target.timeout.take().map_or(TIMEOUT, |it| it.0));
         files.task.take();
-        files.shape.take_if(|_| subjects.has_model);
+        if subjects.has_model {
+            (files.shape, files.image, files.min_score) = (None, None, None);
+        }
         if !subjects.has_no_manifest {
             take(&mut files.no_hashes);
         }
@@ -320,9 +322,11 @@ impl PolicyArgs {
 
 impl ModelArgs {
     pub fn options(&self) -> OpenOptions {
-        let Self { task, pooling, normalize, max_length, no_hashes, tokenizer, weights, shape } = self.clone();
+        let Self { task, pooling, normalize, max_length, no_hashes, tokenizer, weights, shape, image, min_score } =
+            self.clone();
+        let (image, min_score) = (pairs(&image).collect(), min_score.map(|it| it.0));
         let (skip_hashes, max_length) = (no_hashes.is_on(), max_length.map(|it| it.0));
         let shapes = shape.into_iter().flatten().map(|shape| shape.0).collect();
-        OpenOptions { skip_hashes, tokenizer, weights, task, pooling, normalize, max_length, shapes }
+        OpenOptions { skip_hashes, tokenizer, weights, task, pooling, normalize, max_length, shapes, image, min_score }
     }
 }

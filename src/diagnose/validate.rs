@@ -36,6 +36,9 @@ fn examine(found: &mut Examination, path: &Path, options: &OpenOptions, original
     if options.skip_hashes && !task.has_questions() {
         found.warnings.push("--no-hashes has no effect without a manifest".into());
     }
+    if !options.shapes.is_empty() {
+        stored.usual_cases()?;
+    }
     let model = stored.model(None)?;
     found.warnings.extend(model.info.contradictions().chain(model.caveats.iter().map(ToString::to_string)));
     found.fact("files", some_of(model.info.files.keys(), 8));
@@ -77,7 +80,7 @@ fn examine_weights(found: &mut Examination, model: &Model) {
     found.tables.push(Table::new("Weight matrices", &["tensor", "type", "count"], rows));
     match &model.weights {
         Weights::Onnx { graph, signature, .. } => {
-            let (inputs, outputs) = match model.interface() {
+            let (inputs, outputs) = match model.arrays() {
                 Some(_) => {
                     (some_of(graph.inputs.iter().map(|port| &port.name), 5), some_of(signature.output_names(), 5))
                 }

@@ -59,7 +59,9 @@ impl Gate<'_> {
                 Rounding { expected: half_unit(self.reference.run.runtime.decimals), observed: half_unit(rounded) };
             let rules = Rules::new(self.policy, rounding, &self.reference.neighbours);
             let (expected, mut budget) = (expected[observed.id.as_str()], budget.borrow_mut());
-            let case = rules.judge_case(expected, observed);
+            let mut observed = observed.clone();
+            observed.match_detections(expected);
+            let case = rules.judge_case(expected, &observed);
             budget.spend(expected, &case);
             // Under a baseline, drift can be judged only once every case has run.
             case.reason.is_some() || (budget.is_spent() && self.policy.baseline.is_none())

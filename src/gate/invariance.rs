@@ -137,7 +137,10 @@ impl Invariance<'_> {
         let Gate { model, reference, context, policy, .. } = *self.gate;
         // Only generating goes through a server's prompt cache.
         let depth = if target.local().is_none() && context.task.is_causal() { Depth::Sample } else { Depth::None };
-        let run = target.with_depth(depth).ask(model, Some(&reference.run), cases, None, context.clone());
+        let run = target
+            .with_depth(depth)
+            .ask(model, Some(&reference.run), cases, None, context.clone())
+            .with_detections_matched(&reference.run);
         judge_placement(&run, &policy.allowed_cpu_ops).or(run.error.clone()).map_or(Ok(run), Err)
     }
 

@@ -13,7 +13,7 @@ const NOT_ARITHMETIC: [&str; 8] = ["Cast", "CastLike", "ConstantOfShape", "Expan
 /// Runs the worst case again with every node's output exposed.
 pub fn look_for_overflow(gate: &Gate, host: JudgedRun) -> JudgedRun {
     let is_half = |weights: &Weights| matches!(weights, Weights::Onnx { graph, .. } if graph.computes_in_float16);
-    let is_suspect = gate.model.is_some_and(|model| model.task().takes_tensors() && is_half(&model.weights));
+    let is_suspect = gate.model.is_some_and(|model| model.arrays().is_some() && is_half(&model.weights));
     let worst = host.verdict().scores.failures.first().filter(|_| is_suspect && host.verdict().problems.is_empty());
     match worst.and_then(|case| trace(gate, &case.id).ok().flatten()) {
         Some(overflow) => host.again(Some(gate.reference), |run| run.overflow = Some(overflow)),

@@ -12,6 +12,7 @@ use crate::run::{CaseResult, CaveatKind, PathName, Run, RunContext, TargetKind};
 use crate::runner::worker::with_vocabulary;
 use crate::runner::{Depth, LocalOptions, Target};
 use crate::settings::{Engine, Key};
+use crate::task::images::GENERATED_TAG;
 use crate::task::tensors::RANDOM_TAG;
 use crate::task::{Case, Neighbours};
 use crate::util::{Failure, Outcome, Result, Table, count};
@@ -47,18 +48,24 @@ impl<'a> Recorder<'a> {
     }
 
     pub fn run(&self, stored: Option<&StoredModel>, cases: &[Case], context: RunContext) -> Run {
-        let noise =
-            "the inputs are random noise, which can hide drift that real ones would show: pass some with --requests";
-        let noise = cases
-            .iter()
-            .any(|case| case.tags.iter().any(|tag| tag == RANDOM_TAG))
-            .then(|| CaveatKind::RandomInputs.because(noise));
+        let kinds = [(RANDOM_TAG, "the inputs are random noise"), (GENERATED_TAG, "the images are generated")];
+        let made_up = kinds.into_iter().find(|(tag, _)| cases.iter().flat_map(|case| &case.tags).any(|it| it == tag));
+        let noise = made_up.map(|(_, what)| {
+            CaveatKind::RandomInputs
+                .because(format!("{what}, which can hide drift that real ones would show: pass some with --requests"))
+        });
         let (kept_from, caveats) = (self.previous.and_then(|run| run.kept_from), context.caveats.and(noise));
         let context = RunContext { kept_from, caveats, ..context };
         // A command or a server answers with its own weights, not those in the files that its task was detected from.
         let described = stored.filter(|stored| stored.task().has_questions() || self.target.local().is_some());
         let context = described.into_iter().fold(context, |context, stored| stored.describe(context));
-        self.target.with_depth(Depth::None).ask(self.model, self.previous, cases, None, context)
+        let mut run = self.target.with_depth(Depth::None).ask(self.model, self.previous, cases, None, context);
+        // A command does not know how its images were made, and a graph with no files of its own needs to.
+        if let Some(stored) = stored.filter(|_| run.takes_images() && run.preprocessing.image.is_none()) {
+            let form = stored.request_form(self.previous).ok().and_then(|form| form.images?.ok());
+            run.preprocessing.image = form.and_then(|form| form.source.gave(Some(form.transform.keys)));
+        }
+        run
     }
 
     /// Only a run that is valid throughout becomes a reference.

@@ -13,7 +13,8 @@ use crate::run::{CaseResult, Caveat, CaveatKind, Run, RunContext, TargetKind};
 use crate::runner::{LocalOptions, Target};
 use crate::settings::{Device, Precision};
 use crate::task::decision::Calibration;
-use crate::task::{Case, Task};
+use crate::task::images::{ImageForm, Transform};
+use crate::task::{Case, Preprocessing, RequestForm, Source, Task, value_of};
 use crate::util::{Failure, Result, count, notice, shell_line, some_of, warn};
 use crate::verdict::{Policy, Reference};
 use crate::{input, model, run};
@@ -147,17 +148,32 @@ impl Sources {
         })
     }
 
+    /// From the model if there is one, and else from the reference.
+    fn request_form(&self, reference: &Run) -> Result<RequestForm> {
+        let Preprocessing { image, min_score, .. } = &reference.preprocessing;
+        let form = |keys| {
+            Transform::new(keys).map(|transform| ImageForm {
+                transform,
+                source: Source::Reference,
+                min_score: value_of(min_score),
+            })
+        };
+        let recorded =
+            RequestForm { interface: reference.package.interface.clone(), images: value_of(image).map(form) };
+        self.opened().map_or(Ok(recorded), |stored| stored.request_form(Some(reference)))
+    }
+
     /// Restores any requests that the reference was saved without. Returns the file's cases if they are to be recorded.
     fn read_requests(&self, reference: &mut Reference) -> Result<Option<Vec<Case>>> {
         let (run, name) = (&mut reference.run, &reference.origin.name);
         let is_complete = run.results.iter().all(|result| result.request.is_some());
         let requests = self.requests.as_ref().filter(|_| !(is_complete && self.new_requests == NewRequests::Leave));
         let cases = match requests {
-            Some(requests) => {
-                let of_model = self.opened().map(StoredModel::interface).transpose()?.flatten();
-                requests.cases(run.task, of_model.as_ref().or(run.package.interface.as_ref()))?
-            }
+            Some(requests) => requests.cases(run.task, self.request_form(run)?)?,
             None if is_complete => return Ok(None),
+            None if run.takes_images() => {
+                self.request_form(run)?.images.map_or(Ok(Vec::new()), |form| input::generated_cases(&form?))?
+            }
             None => input::builtin_cases(run.task, true).into_iter().chain(long_prompt_of(run)).collect(),
         };
         run.adopt_requests(cases.iter().cloned());
@@ -212,7 +228,7 @@ impl Sources {
     /// Records the reference for `--against-float32`.
     fn record(&self, stored: &StoredModel, model: &Model, target: &Target) -> Result<Reference> {
         let cases = match &self.requests {
-            Some(requests) => requests.cases(stored.task(), stored.interface()?.as_ref())?,
+            Some(requests) => requests.cases(stored.task(), stored.request_form(None)?)?,
             None => stored.usual_cases()?.into_iter().chain(long_case(stored, Some(model), target)?).collect(),
         };
         notice(format_args!("recording {} at float32 on the CPU", count(cases.len(), "case")));

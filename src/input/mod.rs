@@ -1,7 +1,11 @@
-//! Reads requests from JSON Lines, a run or a conformance file, or builds them from tables, logs, text and arrays.
+//! Reads requests from JSON Lines, a run or a conformance file, or builds them from tables, logs, text, arrays
+//! and images.
 
 mod arrays;
+mod folder;
+mod images;
 mod keys;
+mod listed_images;
 pub mod long_prompt;
 mod table;
 mod texts;
@@ -10,12 +14,13 @@ use std::path::{Path, PathBuf};
 
 use arrays::ArrayReader;
 pub use arrays::random_cases;
+pub use images::generated_cases;
 
 use crate::run;
-use crate::run::{Contents, distinct_ids};
+use crate::run::{Contents, Run, distinct_ids};
 use crate::task::case::lines::{Line, each_line, items, read_case, split};
 use crate::task::tensors::Interface;
-use crate::task::{CHATS, Case, Task};
+use crate::task::{CHATS, Case, RequestForm, Task};
 use crate::util::{Failure, ProblemKind, Result, files, limits, notice, private, some_of, warn};
 
 const JSON_FILES: [&str; 3] = ["json", "jsonl", "ndjson"];
@@ -36,14 +41,19 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    /// `interface` describes the graph's inputs, for the task `tensors`.
-    pub fn cases(&self, task: Task, interface: Option<&Interface>) -> Result<Vec<Case>> {
+    pub fn cases(&self, task: Task, RequestForm { interface, images }: RequestForm) -> Result<Vec<Case>> {
         if self.questions.is_some() && !task.has_questions() {
             let message = format!("--questions is only for decision models, but the task is {task}");
             return Err(Failure::usage(message, "remove the flag"));
         }
-        if task.takes_tensors() {
-            let cases = self.cases_of_arrays(task, interface)?;
+        let names_images = self.names_images(task.takes_tensors() && images.is_some())?;
+        let has_images = names_images || task == Task::Detect || (images.is_some() && !task.takes_tensors());
+        if has_images || task.takes_tensors() {
+            let cases = if has_images {
+                self.cases_of_images(task, images)?
+            } else {
+                self.cases_of_arrays(task, interface.as_ref())?
+            };
             return distinct_ids(cases.iter().map(|case| case.id.as_str())).map(|()| cases);
         }
         if self.split {
@@ -82,24 +92,30 @@ impl Traffic {
         Ok(cases)
     }
 
+    fn refuse_unused(&self, flag: &str, is_given: bool) -> Result<()> {
+        let unused = || Failure::usage(format!("{flag} has no effect on {}", self.path.display()), "remove the flag");
+        (!is_given).then_some(()).ok_or_else(unused)
+    }
+
+    /// The requests of a saved run, with their arrays. `None` for any other file.
+    fn cases_of_run(&self, task: Task) -> Option<Result<Vec<Case>>> {
+        let run = self.refuse_unused("--id-field", self.id_field.is_some()).and(Ok(run::stream_run(&self.path)?));
+        let cases =
+            |run: Run| run.with_arrays_beside(&self.path).and_then(|run| cases_of(Contents::Run(run.into()), task));
+        Some(run.and_then(|run| cases(run).map_err(|failure| failure.at(self.path.display()))))
+    }
+
     fn cases_of_arrays(&self, task: Task, interface: Option<&Interface>) -> Result<Vec<Case>> {
         let (mut reader, at_path) = (ArrayReader::new(interface), |failure: Failure| failure.at(self.path.display()));
-        let unused = |flag: &str, is_given: bool| match is_given {
-            true => Err(Failure::usage(format!("{flag} has no effect on {}", self.path.display()), "remove the flag")),
-            false => Ok(()),
-        };
+        let unused = |flag: &str, is_given: bool| self.refuse_unused(flag, is_given);
         unused("--field", self.field.is_some())?;
         if arrays::holds_arrays(&self.path) {
             unused("--id-field", self.id_field.is_some())?;
             return reader.read_path(&self.path, self.split).and_then(|()| reader.finish()).map_err(at_path);
         }
         unused("--split", self.split)?;
-        if let Some(run) = run::stream_run(&self.path) {
-            unused("--id-field", self.id_field.is_some())?;
-            return run
-                .with_arrays_beside(&self.path)
-                .and_then(|run| cases_of(Contents::Run(run.into()), task))
-                .map_err(at_path);
+        if let Some(cases) = self.cases_of_run(task) {
+            return cases;
         }
         let text = files::read_text(&self.path, &limits::CASE_FILE)?;
         if text.trim_start().starts_with(['{', '[']) {
@@ -175,7 +191,7 @@ fn first_line_is_json(text: &str) -> bool {
 pub fn holds_requests(path: &Path) -> bool {
     let has_request = |text: String| split(&text).0.first().is_some_and(|line| read_case(line).is_ok());
     let is_table = Traffic { path: path.to_owned(), ..Traffic::default() }.has_extension(&TABLE_FILES);
-    ((is_table || arrays::holds_arrays(path)) && path.is_file())
+    ((is_table || arrays::is_array_file(path) || images::is_image_file(path)) && path.is_file())
         || files::read_text(path, &limits::CASE_FILE).is_ok_and(has_request)
 }
 

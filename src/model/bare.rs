@@ -8,8 +8,9 @@ use rayon::prelude::*;
 use super::detection::{DetectedConfig, Stated};
 use super::gguf::BareGguf;
 use super::graph::BareGraph;
-use super::hub::{HubFolder, how_to_export};
+use super::hub::{HubFolder, Layout, how_to_export};
 use super::paths::{Contents, is_weights};
+use super::vision::{PROCESSOR_FILE, VisionFiles};
 use super::weights::matrix_types;
 use super::{Model, OpenOptions, model_name, shards, test_data};
 use crate::run::{ModelInfo, Run};
@@ -45,9 +46,9 @@ impl Bare {
             (path.to_owned(), None)
         };
         let (format, task) = if is_weights(&weights, "gguf") {
-            if options.task.is_some_and(Task::takes_tensors) {
+            if let Some(task @ (Task::Tensors | Task::Detect)) = options.task {
                 return Err(Failure::usage(
-                    "--task tensors is for ONNX graphs, and this is a GGUF file",
+                    format!("--task {task} is for ONNX graphs, and this is a GGUF file"),
                     "remove the flag",
                 ));
             }
@@ -64,6 +65,18 @@ impl Bare {
                 format!("{flag} is only for embedding models, but this model's task is {} ({})", task.0, task.1);
             return Err(Failure::usage(message, "remove the flag, or pass --task embed"));
         }
+        let takes_images = matches!(&format, Format::Graph(graph) if graph.vision.is_some());
+        if let Some(flag) = options.image_flag().filter(|_| !takes_images) {
+            return Err(Failure::usage(
+                format!("{flag} is only for a graph whose input is an image"),
+                "remove the flag",
+            ));
+        }
+        if options.min_score.is_some() && task.0 != Task::Detect {
+            let message =
+                format!("--min-score is only for detectors, but this model's task is {} ({})", task.0, task.1);
+            return Err(Failure::usage(message, "remove the flag, or pass --task detect"));
+        }
         Ok(Some(Self { format, weights_path: weights, task, chosen, name: model_name(path), hashes: OnceLock::new() }))
     }
 
@@ -79,8 +92,13 @@ impl Bare {
         if let Format::Graph(graph) = &self.format { graph.interface().map(Some) } else { Ok(None) }
     }
 
+    pub fn vision(&self) -> Option<&VisionFiles> {
+        if let Format::Graph(graph) = &self.format { graph.vision.as_ref() } else { None }
+    }
+
     pub fn test_data(&self) -> Result<Option<Run>> {
         self.interface()?
+            .filter(|_| self.task().takes_tensors())
             .map_or(Ok(None), |interface| test_data::read(&self.weights_path.with_file_name(""), &interface))
     }
 
@@ -97,7 +115,7 @@ impl Bare {
         match &self.format {
             Format::Hub(folder) => folder.files(),
             Format::Gguf(file) => file.files(),
-            Format::Graph(_) => vec![("weights".into(), self.weights_path.clone())],
+            Format::Graph(graph) => graph.files(),
         }
     }
 
@@ -171,7 +189,7 @@ impl Bare {
         let (head, weights) = match &self.format {
             Format::Hub(folder) => folder.load(task, &mut detected)?,
             Format::Gguf(file) => file.load(task, &mut detected)?,
-            Format::Graph(graph) => graph.load(&mut detected)?,
+            Format::Graph(graph) => graph.load(task, &mut detected)?,
         };
         let (weights_path, info) =
             (self.weights_path.clone(), ModelInfo { inferred: detected.noted, outputs: detected.outputs, ..info });
@@ -187,24 +205,22 @@ impl Bare {
     }
 }
 
-/// A graph that takes no token ids has the task `tensors`, unless its folder is that of a text model.
+/// A graph takes arrays or images, unless it takes token ids or its folder is that of a text model.
 fn open_onnx(path: &Path, named: Option<&Path>, options: &OpenOptions) -> Result<(Format, Stated<Task>)> {
-    let of_text = || {
-        let folder = HubFolder::open(path, named, options)?;
-        let task = folder.task(options)?;
-        Ok((Format::Hub(folder.into()), task))
-    };
-    let (graph, why) = match options.task {
-        Some(Task::Tensors) => (BareGraph::open(path)?, "--task"),
-        Some(_) => return of_text(),
-        None => match (of_text(), || BareGraph::open(path)) {
-            (Ok(text_model), _) => return Ok(text_model),
-            (Err(failure), open) => {
-                (Some(open()?).filter(|it| !it.takes_tokens()).ok_or(failure)?, "no input is input_ids")
-            }
-        },
-    };
-    BareGraph::check_flags(options).map(|()| (Format::Graph(graph.into()), (Task::Tensors, why.into())))
+    let of_graph = |graph: BareGraph| graph.task(options).map(|task| (Format::Graph(graph.into()), task));
+    if matches!(options.task, Some(Task::Tensors | Task::Detect)) {
+        return of_graph(BareGraph::open(path, named)?);
+    }
+    let text_model = HubFolder::open(path, named, options).and_then(|folder| Ok((folder.task(options)?, folder)));
+    // Reading a graph is slow, and only a folder such as CLIP's has both a tokenizer and an image processor.
+    let may_be_vision = text_model.is_err() || Layout::of_vision_graph(path, named).find("", PROCESSOR_FILE).is_some();
+    match (may_be_vision.then(|| BareGraph::open(path, named)), text_model) {
+        (Some(Ok(graph)), _) if graph.vision.is_some() => of_graph(graph),
+        (_, Ok((task, folder))) => Ok((Format::Hub(folder.into()), task)),
+        (Some(Ok(graph)), _) if options.task.is_none() && !graph.takes_tokens() => of_graph(graph),
+        (Some(Err(failure)), _) if options.task.is_none() => Err(failure),
+        (_, Err(failure)) => Err(failure),
+    }
 }
 
 fn choose_weights(folder: &Path, options: &OpenOptions) -> Result<Option<PathBuf>> {

@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 
 use super::Head;
 use crate::run::{Caveat, Inferred, OutputRole, Run};
-use crate::settings::Api;
+use crate::settings::{Api, Assignments};
 use crate::task::{
     ChatTemplate, Labelling, Pooling, Preprocessing, Source, Sourced, Task, TextModel, TextTokenizer, value_of,
 };
@@ -184,6 +184,9 @@ pub struct OpenOptions {
     pub max_length: Option<usize>,
     /// The shapes of random inputs, by name.
     pub shapes: Vec<(String, Vec<usize>)>,
+    /// The keys of `--image`.
+    pub image: Assignments,
+    pub min_score: Option<f64>,
 }
 
 impl OpenOptions {
@@ -199,6 +202,15 @@ impl OpenOptions {
 
     /// The first flag passed that does not apply to decision packages.
     pub(super) fn inference_flag(&self) -> Option<&'static str> {
-        self.task.map(|_| "--task").or(self.max_length.map(|_| "--max-length")).or(self.embedding_flag())
+        self.task
+            .map(|_| "--task")
+            .or(self.max_length.map(|_| "--max-length"))
+            .or(self.embedding_flag())
+            .or(self.image_flag())
+    }
+
+    /// The first flag passed that applies only to models that take images.
+    pub(super) fn image_flag(&self) -> Option<&'static str> {
+        self.image.first().map(|_| "--image").or(self.min_score.map(|_| "--min-score"))
     }
 }

@@ -1,36 +1,59 @@
-//! An ONNX graph for the task `tensors`. It needs no other file.
+//! An ONNX graph that takes arrays or images, and no tokens.
 
 use std::path::{Path, PathBuf};
 
-use super::detection::{DetectedConfig, OpenOptions};
+use super::detection::{DetectedConfig, OpenOptions, Stated};
 use super::hub::external_data;
+use super::vision::VisionFiles;
 use super::weights::{Graph, Padding, Signature};
 use super::{Head, Weights};
+use crate::run::Run;
+use crate::task::Task;
 use crate::task::tensors::Interface;
 use crate::util::{Failure, Result, files, some_of};
 
 pub struct BareGraph {
     path: PathBuf,
     graph: Graph,
+    pub vision: Option<VisionFiles>,
 }
 
 impl BareGraph {
-    pub fn open(path: &Path) -> Result<Self> {
+    /// `named` is the folder that the user gave, if any.
+    pub fn open(path: &Path, named: Option<&Path>) -> Result<Self> {
         files::check_present(path)?;
-        Ok(Self { path: path.to_owned(), graph: Graph::read(path)? })
+        let graph = Graph::read(path)?;
+        Ok(Self { path: path.to_owned(), vision: VisionFiles::open(path, named, &graph)?, graph })
     }
 
     pub fn takes_tokens(&self) -> bool {
         self.graph.takes_tokens()
     }
 
-    pub fn check_flags(options: &OpenOptions) -> Result<()> {
+    pub fn task(&self, options: &OpenOptions) -> Result<Stated<Task>> {
+        let has_test_data = self.path.with_file_name("test_data_set_0").exists();
+        let stated = self.vision.as_ref().and_then(VisionFiles::task).filter(|_| !has_test_data);
+        let (task, from) = options
+            .task
+            .map(|task| (task, "--task".into()))
+            .or(stated)
+            .unwrap_or((Task::Tensors, "no input is input_ids".into()));
+        if !task.takes_tensors() && (self.vision.is_none() || !task.can_take_images()) {
+            let message =
+                format!("the task {task} cannot feed this graph, which takes {}", self.interface()?.describe_inputs());
+            return Err(Failure::invalid(message, "remove --task, or pass --task tensors"));
+        }
         match options.max_length.map(|_| "--max-length").or(options.tokenizer.as_ref().map(|_| "--tokenizer")) {
             Some(flag) => {
-                Err(Failure::usage(format!("{flag} is for text, but this model's task is tensors"), "remove the flag"))
+                Err(Failure::usage(format!("{flag} is for text, which this graph does not take"), "remove the flag"))
             }
-            None => Ok(()),
+            None => Ok((task, from)),
         }
+    }
+
+    pub fn files(&self) -> Vec<(String, PathBuf)> {
+        let others = self.vision.iter().flat_map(|vision| vision.opened.clone());
+        [("weights".to_owned(), self.path.clone())].into_iter().chain(others).collect()
     }
 
     pub fn external_data(&self) -> Result<Vec<(String, PathBuf)>> {
@@ -41,12 +64,23 @@ impl BareGraph {
         self.graph.interface().map_err(|failure| failure.at(self.path.display()))
     }
 
-    pub fn load(&self, detected: &mut DetectedConfig) -> Result<(Head, Weights)> {
+    pub fn load(&self, task: Task, detected: &mut DetectedConfig) -> Result<(Head, Weights)> {
         let interface = self.interface()?;
         detected.note("inputs", (some_of(&interface.inputs, 8), "the graph".into()));
         detected.note("outputs", (some_of(&interface.outputs, 8), "the graph".into()));
+        // Requests of arrays need no transform, so an unknown one is an error only once there are images.
+        let has_images = !task.takes_tensors()
+            || !detected.options.image.is_empty()
+            || detected.reference.is_some_and(Run::takes_images);
+        let vision = match self.vision.as_ref().map(|vision| vision.load(task, &self.graph, detected)) {
+            Some(Err(failure)) if has_images => return Err(failure),
+            vision => vision.and_then(Result::ok).map(Box::new),
+        };
         let graph = Graph { roles: self.graph.roles_with_data.clone(), ..self.graph.clone() };
         let (signature, padding) = (Signature::of_tensors(&graph), Padding::default());
-        Ok((Head::Tensors(interface), Weights::Onnx { graph: graph.into(), signature, padding, with_past: None }))
+        Ok((
+            Head::Arrays { task, interface, vision },
+            Weights::Onnx { graph: graph.into(), signature, padding, with_past: None },
+        ))
     }
 }

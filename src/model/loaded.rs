@@ -8,7 +8,8 @@ use crate::run::{Caveat, Digests, ModelInfo};
 use crate::settings::{Assignments, Decoding, Engine, ModelDefaults};
 use crate::task::decision::{Profile, RequestLimits};
 use crate::task::tensors::Interface;
-use crate::task::{Planner, Preprocessing, Task, TextModel, TextTokenizer, value_of};
+use crate::task::vision::Vision;
+use crate::task::{ArrayModel, Planner, Preprocessing, Task, TextModel, TextTokenizer, value_of};
 use crate::util::{Result, files};
 
 pub enum Weights {
@@ -33,7 +34,7 @@ pub struct WithPast {
     pub signature: Signature,
 }
 
-/// Converts requests into token sequences, or takes their arrays as they are.
+/// Converts requests into token sequences, or into arrays.
 pub enum Head {
     Decision(Profile),
     Text {
@@ -42,7 +43,11 @@ pub enum Head {
         /// `None` for a GGUF file, which llama.cpp tokenizes in the worker.
         tokenizer: Option<Box<TextTokenizer>>,
     },
-    Tensors(Interface),
+    Arrays {
+        task: Task,
+        interface: Interface,
+        vision: Option<Box<Vision>>,
+    },
 }
 
 /// Everything that a local run needs, verified.
@@ -66,13 +71,13 @@ impl Model {
     pub fn task(&self) -> Task {
         match self.head {
             Head::Decision(_) => Task::Decision,
-            Head::Text { task, .. } => task,
-            Head::Tensors(_) => Task::Tensors,
+            Head::Text { task, .. } | Head::Arrays { task, .. } => task,
         }
     }
 
-    pub fn interface(&self) -> Option<&Interface> {
-        if let Head::Tensors(interface) = &self.head { Some(interface) } else { None }
+    pub fn arrays(&self) -> Option<ArrayModel<'_>> {
+        let Head::Arrays { interface, vision, .. } = &self.head else { return None };
+        Some(ArrayModel { interface, vision: vision.as_deref() })
     }
 
     pub fn weights_files(&self) -> Vec<PathBuf> {
@@ -114,7 +119,7 @@ impl Model {
         match &self.head {
             Head::Decision(profile) => profile,
             Head::Text { planner, .. } => &**planner,
-            Head::Tensors(interface) => interface,
+            Head::Arrays { interface, .. } => interface,
         }
     }
 

@@ -15,6 +15,7 @@ mod paths;
 mod shards;
 mod store;
 mod test_data;
+mod vision;
 pub mod weights;
 
 pub use detection::OpenOptions;

@@ -7,13 +7,13 @@ use super::bare::Bare;
 use super::manifest::Manifest;
 use super::noulxp::Folder;
 use super::paths::{folder_name, is_archive, is_package, is_weights, manifest_in};
+use super::vision::VisionFiles;
 use super::{Model, OpenOptions, openjevx};
 use crate::input;
 use crate::run::{CaveatKind, ModelInfo, Run, RunContext};
 use crate::settings::Engine;
 use crate::task::decision::{Calibration, OpenJevXConfig};
-use crate::task::tensors::Interface;
-use crate::task::{Case, Task};
+use crate::task::{Case, RequestForm, Task};
 use crate::util::{Failure, Result, files};
 
 pub(super) enum Format {
@@ -119,10 +119,17 @@ impl StoredModel {
         if let Format::Bare(bare) = &self.format { bare.task() } else { Task::Decision }
     }
 
-    /// The cases in the package's conformance file, or else the task's built-in cases, or random arrays.
+    /// The cases in the package's conformance file, or else the task's built-in cases, generated images or random arrays.
     pub fn usual_cases(&self) -> Result<Vec<Case>> {
         let with_chats = matches!(&self.format, Format::Bare(bare) if bare.has_chat_template());
-        match (self.conformance()?, self.interface()?) {
+        let has_transform = self.vision().is_some_and(|it| it.has_transform(&self.options));
+        let RequestForm { interface, images } = self.request_form(None)?;
+        let images =
+            images.filter(|_| !self.task().takes_tensors() || (has_transform && self.options.shapes.is_empty()));
+        match (self.conformance()?, interface) {
+            (None, _) if let Some(form) = images => {
+                self.options.refuse_shapes("the model takes images").and_then(|()| input::generated_cases(&form?))
+            }
             (None, Some(interface)) => input::random_cases(&interface, &self.options.shapes),
             (Some(own), _) => self.options.refuse_shapes("the model has its own requests").and_then(|()| own.cases()),
             (None, None) => self
@@ -132,9 +139,15 @@ impl StoredModel {
         }
     }
 
-    /// The inputs and outputs of a graph for the task `tensors`.
-    pub fn interface(&self) -> Result<Option<Interface>> {
-        if let Format::Bare(bare) = &self.format { bare.interface() } else { Ok(None) }
+    fn vision(&self) -> Option<&VisionFiles> {
+        if let Format::Bare(bare) = &self.format { bare.vision() } else { None }
+    }
+
+    /// `reference` supplies an image transform that the model's files lack.
+    pub fn request_form(&self, reference: Option<&Run>) -> Result<RequestForm> {
+        let Format::Bare(bare) = &self.format else { return Ok(RequestForm::default()) };
+        let images = self.vision().map(|vision| vision.form(self.task(), &self.options, reference));
+        Ok(RequestForm { interface: bare.interface()?, images })
     }
 
     /// Hashes a Hugging Face folder or GGUF file, since nothing else identifies it. A manifest already has hashes.

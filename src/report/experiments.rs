@@ -76,7 +76,8 @@ pub fn tables(comparison: &Comparison) -> Vec<Table> {
 /// What `explain` concluded.
 pub fn findings(comparison: &Comparison) -> Facts {
     let Some(explanation) = &comparison.explanation else { return Vec::new() };
-    let Words { unit, drift, .. } = comparison.task().words();
+    let Words { unit, drift, .. } =
+        comparison.reference.as_ref().map_or(comparison.task().words(), |it| it.run.words());
     let traced = explanation.layers.iter().flat_map(layers::findings);
     if explanation.causes.is_empty() {
         let passed = comparison.hosts.iter().all(|host| host.verdict().passed);

@@ -208,7 +208,7 @@ fn describe_path(
     let positions = (is_generated && *questions > 0).then(|| count(*questions, "position"));
     let matched = (*matched_tokens > 0).then(|| format!("{} matched", count(*matched_tokens, "token")));
     let how = match path.execution {
-        Some(execution) if task.takes_tensors() => format!(" (batches of up to {})", execution.largest_batch),
+        Some(execution) if !host.run().takes_text() => format!(" (batches of up to {})", execution.largest_batch),
         Some(execution) => format!(" ({execution})"),
         None => String::new(),
     };

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::elements;
 use crate::gate::Comparison;
 use crate::run::{CaseResult, Run};
-use crate::task::{Task, Texts, piece_bytes};
+use crate::task::{Task, Texts, Words, piece_bytes};
 use crate::util::{count, shorten};
 use crate::verdict::{JudgedRun, QuestionVerdict};
 
@@ -15,6 +15,7 @@ const WIDE_AROUND: (usize, usize) = (120, 20);
 
 pub struct Names<'a> {
     pub task: Task,
+    pub words: &'static Words,
     expected: HashMap<&'a str, &'a CaseResult>,
     /// Only a local run saves its tokens' text, so every run is searched.
     runs: Vec<&'a Run>,
@@ -25,6 +26,7 @@ impl<'a> Names<'a> {
         let reference = comparison.reference.as_ref().map(|reference| &reference.run);
         Self {
             task: comparison.task(),
+            words: reference.map_or(comparison.task().words(), Run::words),
             expected: reference.map(Run::by_id).unwrap_or_default(),
             runs: reference.into_iter().chain(comparison.hosts.iter().map(JudgedRun::run)).collect(),
         }
@@ -99,6 +101,9 @@ impl<'a> Names<'a> {
     pub fn values(&self, question: &QuestionVerdict) -> [String; 2] {
         match &question.element {
             Some(gap) => [&gap.expected, &gap.observed].map(elements::value),
+            None if self.task == Task::Detect && question.flipped() => {
+                [question.expected, question.observed].map(|p| if p > 0.0 { format!("{p:.4}") } else { "none".into() })
+            }
             None => [question.expected, question.observed].map(|p| format!("{p:.4}")),
         }
     }

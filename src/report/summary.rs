@@ -2,7 +2,6 @@
 
 use crate::gate::Comparison;
 use crate::run::PathName;
-use crate::task::Task;
 use crate::util::{Outcome, count, some_of};
 use crate::verdict::{JudgedRun, QuestionVerdict, Verdict};
 
@@ -17,8 +16,8 @@ fn size(drift: f64, is_relative: bool) -> String {
     }
 }
 
-fn measured(host: &JudgedRun, task: Task) -> String {
-    let (Verdict { scores, policy, invariance, passed, .. }, words) = (host.verdict(), task.words());
+fn measured(host: &JudgedRun) -> String {
+    let (Verdict { scores, policy, invariance, passed, .. }, words) = (host.verdict(), host.run().words());
     let those = |test: fn(&QuestionVerdict) -> bool| scores.questions().filter(|it| test(it)).count();
     let all = count(scores.argmax_agreement.total, words.prediction);
     let changed = match (scores.argmax_agreement.total - scores.argmax_agreement.agree, scores.ties_forgiven) {
@@ -66,7 +65,7 @@ fn measured(host: &JudgedRun, task: Task) -> String {
     }
     if let paths @ [_, ..] = &scores.failing_paths()[..] {
         let paths = Vec::from_iter(paths.iter().map(|name| format!("the {name} path"))).join(" and ");
-        let requests = if task.takes_tensors() { "Requests" } else { "Short requests" };
+        let requests = if host.run().takes_text() { "Short requests" } else { "Requests" };
         sentences.insert(0, format!("{requests} that run alone are right, but answers changed in {paths}."));
     }
     let effects = Vec::from_iter(invariance.iter().filter(|it| !it.passed).map(|it| &it.effect.name));
@@ -77,9 +76,9 @@ fn measured(host: &JudgedRun, task: Task) -> String {
     sentences.join(" ")
 }
 
-fn happened(host: &JudgedRun, task: Task) -> String {
+fn happened(host: &JudgedRun) -> String {
     match host.verdict().outcome {
-        Outcome::Passed | Outcome::Differs if host.verdict().problems.is_empty() => measured(host, task),
+        Outcome::Passed | Outcome::Differs if host.verdict().problems.is_empty() => measured(host),
         Outcome::Differs if host.run().runtime.api.is_some() => {
             "The server is not set up as the reference needs.".to_owned()
         }
@@ -117,7 +116,6 @@ fn advice(comparison: &Comparison) -> &'static str {
 }
 
 pub fn lines(comparison: &Comparison) -> Vec<String> {
-    let task = comparison.task();
     let rank = |host: &JudgedRun| (host.verdict().outcome, host.verdict().scores.max_abs_dp.to_bits());
     let Some(worst) = comparison.hosts.iter().max_by_key(|host| rank(host)) else { return Vec::new() };
     let failed: Vec<&String> =
@@ -127,7 +125,7 @@ pub fn lines(comparison: &Comparison) -> Vec<String> {
         (_, 0 | 1) => format!("The worst is {}. ", worst.run().label),
         _ => format!("These failed: {}. The worst is {}. ", some_of(&failed, 5), worst.run().label),
     };
-    [which + &happened(worst, task), advice(comparison).to_owned()].into_iter().filter(|it| !it.is_empty()).collect()
+    [which + &happened(worst), advice(comparison).to_owned()].into_iter().filter(|it| !it.is_empty()).collect()
 }
 
 #[cfg(test)]

@@ -29,7 +29,7 @@ pub fn drift_line(host: &JudgedRun, names: &Names) -> Option<String> {
     };
     let copies =
         if drift.questions < verdict.scores.argmax_agreement.total { "; duplicate requests count once" } else { "" };
-    let spread = format!("{} mean {mean}, median {p50}, p90 {p90}, p99 {p99}", names.task.words().drift);
+    let spread = format!("{} mean {mean}, median {p50}, p90 {p90}, p99 {p99}", names.words.drift);
     let flips = flip_sentence(drift, names.task).map(|sentence| sentence + &ties + copies);
     let lines = [spread].into_iter().chain(flips).chain(metrics::lines(host, names));
     // A token's text may hold a line break.
@@ -137,7 +137,7 @@ pub fn worst(comparison: &Comparison, most: usize) -> Table {
         prefix().is_none_or(|prefix| seen.insert((&host.run().label, prefix)))
     });
     let (skip, names) = (usize::from(comparison.hosts.len() == 1), Names::of(comparison));
-    let Words { unit, option, drift, .. } = *names.task.words();
+    let Words { unit, option, drift, .. } = *names.words;
     let one_answer = usize::from(names.task.definition().unit == Unit::Request);
     let columns = if names.task.gives_vectors() {
         &["cosine", drift]
@@ -186,7 +186,7 @@ pub fn breakdown(host: &JudgedRun) -> Table {
 }
 
 pub fn nearest(host: &JudgedRun, names: &Names) -> Table {
-    let Words { unit, prediction, drift, .. } = *names.task.words();
+    let Words { unit, prediction, drift, .. } = *names.words;
     let has_several = names.task.definition().unit != Unit::Request;
     let row = |near: &NearFlip| {
         let place = has_several.then(|| names.question(&near.case, &near.question));

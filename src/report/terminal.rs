@@ -14,6 +14,7 @@ use super::{experiments, facts, metrics, summary, sweep, tables};
 use crate::diagnose::{Examination, Sweep};
 use crate::gate::Comparison;
 use crate::run::Run;
+use crate::task::detect::has_no_others;
 use crate::util::{Failure, Outcome, Result, Table, count, files, is_redacting, plain, plain_lines, some_of, warn};
 
 const WORST_SHOWN: usize = 8;
@@ -202,7 +203,7 @@ impl Screen {
 
     pub fn recording(&mut self, run: &Run, destination: &str) {
         let answers = run.results.iter().flat_map(|result| result.answers.values());
-        let questions = count(answers.filter(|answer| answer.is_asked()).count(), run.task.words().unit);
+        let questions = count(answers.filter(|it| it.is_asked() && !has_no_others(it, it)).count(), run.words().unit);
         self.heading(
             "RECORDED",
             Outcome::Passed,

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::paths::{PathName, PathResult};
+use crate::task::detect::match_detections;
 use crate::task::{Answer, Answers, Case, Reply, Request, Values};
 
 /// One case, with exactly one of `answers`, `refusal` and `fault`.
@@ -78,6 +79,13 @@ impl CaseResult {
     /// Whether the answers identify the model's input tokens.
     pub fn shows_tokens(&self) -> bool {
         self.answers.values().next().is_some_and(|answer| answer.token.is_some() || !answer.token_hashes.is_empty())
+    }
+
+    pub fn match_detections(&mut self, expected: &Self) {
+        let on_paths = self.paths.values_mut().map(|path| &mut path.answers);
+        for answers in [&mut self.answers].into_iter().chain(on_paths).filter(|_| !expected.answers.is_empty()) {
+            match_detections(&expected.answers, answers);
+        }
     }
 
     pub fn answers_on_all_paths(&self) -> impl Iterator<Item = &Answer> {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Run;
+use crate::task::images::{ImageRequest, is_image};
 use crate::task::tensors::inputs_of;
 use crate::util::drafts::Draft;
 use crate::util::{Failure, Result, blobs, files, limits};
@@ -24,7 +25,7 @@ pub fn is_arrays_file(path: &Path) -> bool {
 impl Run {
     /// The files of a reference, to be installed together.
     pub fn drafts(&self, path: &Path, may_replace: bool) -> Result<Vec<Draft>> {
-        if !self.task.takes_tensors() {
+        if self.takes_text() {
             return Ok(vec![Draft::new(path, may_replace, files::json(self))?]);
         }
         let run = self.clone().with_arrays_detached()?;
@@ -44,9 +45,13 @@ impl Run {
     fn with_arrays_detached(mut self) -> Result<Self> {
         let mut hashes = Vec::new();
         for result in &mut self.results {
-            let mut inputs = result.request.as_ref().map(inputs_of).transpose()?.unwrap_or_default();
+            let mut inputs = match &result.request {
+                Some(request) if is_image(request) => vec![ImageRequest::of(request)?.image],
+                Some(request) => inputs_of(request)?.into_values().collect(),
+                None => Vec::new(),
+            };
             let outputs = result.answers.values_mut().filter_map(|answer| answer.tensor_mut());
-            hashes.extend(inputs.values_mut().chain(outputs).filter_map(|array| array.detach().map(str::to_owned)));
+            hashes.extend(inputs.iter_mut().chain(outputs).filter_map(|array| array.detach().map(str::to_owned)));
         }
         let with_length = |sha256: String| blobs::length(&sha256).map(|length| (sha256, length));
         Ok(Self { arrays: hashes.into_iter().filter_map(with_length).collect(), ..self })

@@ -17,7 +17,7 @@ pub enum CaveatKind {
     /// The model's files do not settle how its embeddings are finished.
     AssumedPreprocessing,
 
-    /// The requests are seeded noise.
+    /// The requests are seeded noise, or generated images.
     RandomInputs,
     /// A command or a server answered, so its weights could not be checked.
     UnverifiedWeights,

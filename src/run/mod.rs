@@ -41,8 +41,9 @@ use serde::{Deserialize, Serialize};
 pub use validity::distinct_ids;
 
 use crate::settings::{Api, Assignments, Device, Key, Precision};
+use crate::task::images::is_image;
 use crate::task::tensors::Interface;
-use crate::task::{Answer, Case, ChatLayout, Pieces, Preprocessing, Task, Values, length};
+use crate::task::{Answer, Case, ChatLayout, Pieces, Preprocessing, Task, Values, Words, length};
 use crate::util::{Failure, Outcome, Table};
 
 /// A run is written in the oldest format that can represent it, so that older releases can still read it.
@@ -419,11 +420,36 @@ impl Run {
     /// The oldest format that can represent the run, unless it is redacted.
     fn plain_format(&self) -> u32 {
         let is_new = |answer: &Answer| answer.is_generated || matches!(answer.values, Values::Numbers(_));
-        if self.answers().any(is_new) || self.results.iter().any(|result| result.first_position() > 0) {
+        if self.takes_images()
+            || self.answers().any(is_new)
+            || self.results.iter().any(|result| result.first_position() > 0)
+        {
             3
         } else {
             self.task.definition().format_version
         }
+    }
+
+    pub fn takes_images(&self) -> bool {
+        self.preprocessing.image.is_some()
+            || self.results.first().and_then(|it| it.request.as_ref()).is_some_and(is_image)
+    }
+
+    pub fn takes_text(&self) -> bool {
+        !self.task.takes_tensors() && !self.takes_images()
+    }
+
+    pub fn words(&self) -> &'static Words {
+        if self.takes_images() { self.task.words_for_images() } else { self.task.words() }
+    }
+
+    /// Gives a detector's answers the ids of the reference's detections that they match.
+    pub fn with_detections_matched(mut self, reference: &Self) -> Self {
+        let expected = if self.task == Task::Detect { reference.by_id() } else { HashMap::new() };
+        for result in &mut self.results {
+            expected.get(result.id.as_str()).inspect(|expected| result.match_detections(expected));
+        }
+        self
     }
 
     pub fn skips(&self, name: PathName) -> bool {

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use rayon::prelude::*;
 
 use super::{CaseResult, Run, TargetKind};
+use crate::task::detect::OTHERS;
 use crate::task::tensors::Array;
 use crate::task::{Answer, Task, Values, decimals, is_part_of_one, reply_sums_to_one, sum_is_one};
 use crate::util::{Failure, Result, some_of};
@@ -87,12 +88,17 @@ impl CaseResult {
             if task.has_questions() && answer.distribution().is_none() {
                 return Some(format!("has an answer to question '{id}' that is not a decision model's answer"));
             }
-            if task.takes_tensors() != answer.tensor().is_some() {
+            if task.takes_tensors() != answer.tensor().is_some()
+                || (task == Task::Detect) != answer.detections().is_some()
+            {
                 return Some(format!("has an answer '{id}' that is not of the task {task}"));
             }
             if let Some((what, fault)) = problem(answer, rounding, from_server) {
                 return Some(format!("has {what} in answer '{id}' that {fault}"));
             }
+        }
+        if task == Task::Detect && !self.answers.is_empty() && !self.answers.contains_key(OTHERS) {
+            return Some(format!("has no answer '{OTHERS}'"));
         }
         let request = self.request.as_ref()?;
         if request.sha256() != self.request_sha256 {
@@ -125,6 +131,7 @@ fn problem(answer: &Answer, rounding: Option<u8>, from_server: bool) -> Option<(
             (!labels.is_empty() && in_range, "probabilities", "are outside 0 to 1")
         }
         Values::Numbers(named) => (!named.is_empty(), "scores", "are missing"),
+        Values::Detections(found) => (found.is_valid(), "detections", "have a score outside the cut-off to 1"),
         Values::Unasked => return None,
         Values::Top(_) => (is_part_of_one(values, rounding), "probabilities", "are missing, below 0, or sum to over 1"),
         Values::Scores(scores) => {

@@ -48,7 +48,7 @@ impl Batching {
             return Self { grouping, takes_batches: true, mixes_lengths: true, ..Self::default() };
         };
         let fixed_shapes = match settings.shapes {
-            _ if model.interface().is_some() => false,
+            _ if model.arrays().is_some() => false,
             Shapes::Auto => FIXED_SHAPE_PROVIDERS.iter().any(|provider| device.is_provider(provider)),
             shapes => shapes == Shapes::Fixed,
         };

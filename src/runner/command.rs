@@ -12,6 +12,7 @@ use super::session::{Progress, Session, check_claim, parse_reply};
 use crate::run::{CaseResult, Observed, Runtime, TargetKind, flatten_provenance};
 use crate::settings::Device;
 use crate::task::decision::has_error_and_answers;
+use crate::task::images::{ImageRequest, is_image};
 use crate::task::tensors::whole_request;
 use crate::task::{Case, Labelling, Preprocessing, Reply, Task, Values};
 use crate::util::{Failure, Result, limits, secrets, shorten};
@@ -50,6 +51,9 @@ impl Piped {
 
     fn ask(&mut self, case: &Case) -> Result<CaseResult> {
         let line = match self.task.takes_tensors() {
+            _ if is_image(&case.request) => {
+                serde_json::to_string(&ImageRequest::of(&case.request)?.whole()?).expect("it is JSON")
+            }
             true => whole_request(&case.request)?,
             // JSON has no raw line breaks inside strings, so replacing them is safe.
             false => case.request.text().replace(['\r', '\n'], " "),

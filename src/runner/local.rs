@@ -220,15 +220,15 @@ impl Session for Local<'_> {
     }
 
     fn run_paths(&mut self, results: &mut [CaseResult]) -> Result<()> {
-        match self.model.interface() {
-            Some(interface) => self.run_tensor_paths(interface, results),
+        match self.model.arrays() {
+            Some(arrays) => self.run_tensor_paths(arrays, results),
             None => self.run_each_path(results),
         }
     }
 
     fn answer(&mut self, cases: &[Case], results: &mut Vec<CaseResult>, progress: &Progress) -> Result<()> {
-        if let Some(interface) = self.model.interface() {
-            return self.answer_tensors(interface, cases, results, progress);
+        if let Some(arrays) = self.model.arrays() {
+            return self.answer_tensors(arrays, cases, results, progress);
         }
         let skipped = self.skipped_long_cases();
         let plan = |case: &Case| match self.plan(&case.request) {

@@ -31,7 +31,8 @@ pub use timing::Timing;
 use crate::model::Model;
 use crate::run::{CaseResult, CaveatKind, Latency, Observed, Run, RunContext, TargetKind};
 use crate::settings::Device;
-use crate::task::{Case, Task};
+use crate::task::images::ImageRequest;
+use crate::task::{Case, Source, Task, value_of};
 use crate::util::{Failure, Result, secrets};
 
 #[derive(Clone)]
@@ -122,10 +123,15 @@ impl Target {
         context: RunContext,
     ) -> Run {
         let began = Instant::now();
-        let mut observed = match self.open(context.task, model, reference) {
+        let image = cases.first().and_then(|case| ImageRequest::of(&case.request).ok());
+        let mut observed = match self.open(context.task, image.is_some(), model, reference) {
             Ok(session) => replay(session, cases, stop_at, began),
             Err(failure) => Observed { error: Some(failure), ..self.requested(context.task, model) },
         };
+        let transform = model.and_then(|it| it.preprocessing.image.clone());
+        let transform = transform.or_else(|| Source::Reference.gave(value_of(&reference?.preprocessing.image)));
+        observed.preprocessing.image = transform.filter(|_| image.is_some());
+        observed.preprocessing.min_score = Source::Reference.gave(image.and_then(|it| it.min_score));
         if let Place::Command(line, _) = &self.place {
             let logs = observed.error.iter_mut().flat_map(|error| &mut error.detail).chain(&mut observed.runtime.log);
             logs.for_each(|text| *text = secrets::scrub(text, line));
@@ -152,6 +158,7 @@ impl Target {
     fn open<'a>(
         &'a self,
         task: Task,
+        has_images: bool,
         model: Option<&'a Model>,
         reference: Option<&'a Run>,
     ) -> Result<Box<dyn Session + 'a>> {
@@ -162,7 +169,7 @@ impl Target {
             }
             Place::Command(line, device) => Box::new(command::Piped::open(line, task, device.clone(), self.timeout)?),
             Place::Url(server, device) => {
-                server::open(server, device.as_ref(), task, (reference, model), self.timeout)?
+                server::open(server, device.as_ref(), (task, has_images), (reference, model), self.timeout)?
             }
         })
     }

@@ -29,7 +29,7 @@ pub fn model_file(model: &Model, setup: &Setup, batching: Batching, precision: O
         let message = "--set activations=f32 is only for a graph with DynamicQuantizeLinear and MatMulInteger nodes";
         return Err(Failure::usage(message, "remove that setting"));
     }
-    if model.interface().is_some() && settings.shapes == Shapes::Fixed {
+    if model.arrays().is_some() && settings.shapes == Shapes::Fixed {
         return Err(Failure::usage(
             "--set shapes=fixed pads tokens, and this graph takes arrays",
             "remove that setting",

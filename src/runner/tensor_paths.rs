@@ -1,12 +1,12 @@
-//! The other execution paths of the task `tensors`, for any runner: requests in one batch, and a request run again.
+//! The other execution paths of a graph of arrays, for any runner: requests in one batch, and a request run again.
 
 use indexmap::IndexMap;
 
 use super::batching::SERVER_SLOTS;
 use super::options::PathChoice;
 use crate::run::{CaseResult, Execution, PathName, PathResult, PathRun, Placement};
-use crate::task::Reply;
-use crate::task::tensors::{Arrays, BatchLayout, Interface, inputs_of, load_inputs, reply_of};
+use crate::task::tensors::{Arrays, BatchLayout};
+use crate::task::{ArrayModel, BatchKey, Reply, Request};
 use crate::util::Result;
 
 /// A pass's outputs, or why it has none, and where it ran if that was observed.
@@ -16,7 +16,7 @@ pub type Ran = (std::result::Result<Arrays, String>, Option<Placement>);
 pub type RunPass<'a> = &'a mut dyn FnMut(&str, Arrays) -> Result<Ran>;
 
 pub struct TensorPaths<'a> {
-    pub interface: &'a Interface,
+    pub model: ArrayModel<'a>,
     /// The most rows that one pass may have.
     pub most_rows: usize,
     pub run: RunPass<'a>,
@@ -37,7 +37,7 @@ impl TensorPaths<'_> {
         results: &mut [CaseResult],
     ) -> Result<Vec<PathRun>> {
         let mut paths = Vec::new();
-        let has_batches = self.interface.has_batch_axis() && self.most_rows > 1;
+        let has_batches = self.model.interface.has_batch_axis() && self.most_rows > 1;
         for name in has_batches.then_some(PathName::Batch).into_iter().chain([PathName::Repeat]) {
             let path = match (choice.obstacle_to(name), name) {
                 (Some(why), _) => {
@@ -60,8 +60,11 @@ impl TensorPaths<'_> {
         else {
             return Ok(PathRun::not_run(PathName::Repeat, "no request was answered"));
         };
-        let (outputs, placement) = (self.run)(&case.id, load_inputs(&case.request)?)?;
-        result.paths.insert(PathName::Repeat, outputs.map_or_else(|why| Ok(Reply::Fault(why)), reply_of)?.into());
+        let (outputs, placement) = (self.run)(&case.id, self.model.inputs(&case.request)?)?;
+        result.paths.insert(
+            PathName::Repeat,
+            outputs.map_or_else(|why| Ok(Reply::Fault(why)), |it| self.model.reply(&case.request, it))?.into(),
+        );
         Ok(PathRun { placement, ..PathRun::named(PathName::Repeat) })
     }
 
@@ -87,19 +90,11 @@ impl TensorPaths<'_> {
 
     /// Groups the answered results that can share a pass, or says why none can.
     pub fn batches(&self, results: &[CaseResult]) -> Result<std::result::Result<Vec<Batch>, String>> {
-        let (mut groups, mut obstacle) = (IndexMap::<_, Vec<usize>>::new(), None);
+        let (mut groups, mut obstacle) = (IndexMap::<BatchKey, Vec<usize>>::new(), None);
         for (index, result) in results.iter().enumerate().filter(|(_, result)| !result.answers.is_empty()) {
-            let Some(inputs) = result.request.as_ref().map(inputs_of).transpose()? else { continue };
-            let outputs = result.answers.iter().filter_map(|(name, it)| Some((name.as_str(), it.tensor()?))).collect();
-            match self.interface.batch_layout(&inputs, &outputs) {
-                Ok(layout) => {
-                    let alike = layout.inputs.iter().map(|(name, axis)| match (&inputs[name], axis) {
-                        (array, Some(_)) => format!("{} {:?}", array.dtype, array.shape),
-                        (shared, None) => serde_json::to_string(shared).unwrap_or_default(),
-                    });
-                    let alike = Vec::from_iter(alike);
-                    groups.entry((layout, alike)).or_default().push(index);
-                }
+            let Some(request) = &result.request else { continue };
+            match self.model.batch_key(request, &result.answers)? {
+                Ok(key) => groups.entry(key).or_default().push(index),
                 Err(why) => obstacle = Some(why),
             }
         }
@@ -117,9 +112,13 @@ impl TensorPaths<'_> {
     }
 
     pub fn run_batch(&mut self, batch: &Batch, results: &[CaseResult]) -> Result<(Vec<Reply>, Option<Placement>)> {
-        let (outputs, placement) = (self.run)(&results[batch.members[0]].id, batch.inputs(results)?)?;
+        let (outputs, placement) = (self.run)(&results[batch.members[0]].id, batch.inputs(self.model, results)?)?;
         let replies = match outputs.and_then(|outputs| batch.layout.split(&outputs, batch.members.len())) {
-            Ok(each) => each.into_iter().map(reply_of).collect::<Result<_>>()?,
+            Ok(each) => batch
+                .requests(results)
+                .zip(each)
+                .map(|(request, it)| self.model.reply(request, it))
+                .collect::<Result<_>>()?,
             Err(why) => batch.members.iter().map(|_| Reply::Fault(why.clone())).collect(),
         };
         Ok((replies, placement))
@@ -127,8 +126,11 @@ impl TensorPaths<'_> {
 }
 
 impl Batch {
-    pub fn inputs(&self, results: &[CaseResult]) -> Result<Arrays> {
-        let requests = self.members.iter().filter_map(|&index| results[index].request.as_ref());
-        self.layout.join(&requests.map(load_inputs).collect::<Result<Vec<_>>>()?)
+    fn requests<'a>(&self, results: &'a [CaseResult]) -> impl Iterator<Item = &'a Request> {
+        self.members.iter().filter_map(|&index| results[index].request.as_ref())
+    }
+
+    pub fn inputs(&self, model: ArrayModel, results: &[CaseResult]) -> Result<Arrays> {
+        self.layout.join(&self.requests(results).map(|it| model.inputs(it)).collect::<Result<Vec<_>>>()?)
     }
 }

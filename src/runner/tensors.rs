@@ -1,4 +1,4 @@
-//! Runs the task `tensors` on the local runtime.
+//! Runs a graph of arrays or images on the local runtime.
 
 use super::local::Local;
 use super::session::Progress;
@@ -8,8 +8,8 @@ use crate::engine::protocol::{ArrayPass, Evidence, WorkerRequest, WorkerResponse
 use crate::engine::trace::{Focus, TracedPass};
 use crate::run::{CaseResult, Execution};
 use crate::settings::Batch;
-use crate::task::tensors::{Arrays, Interface, load_inputs, reply_of};
-use crate::task::{Case, Request};
+use crate::task::tensors::Arrays;
+use crate::task::{ArrayModel, Case, Request};
 use crate::util::{Failure, Result};
 
 /// About how many bytes of inputs and outputs are in memory at a time.
@@ -22,12 +22,13 @@ fn bytes_of(arrays: &Arrays) -> usize {
 impl Local<'_> {
     fn run_arrays(
         &mut self,
-        interface: &Interface,
+        model: ArrayModel,
         passes: Vec<ArrayPass>,
         is_path: bool,
     ) -> Result<(Vec<Arrays>, f64, Evidence)> {
         let mut fit = |ArrayPass { case, inputs }| {
-            let inputs = interface.fit(inputs, &mut self.casts).map_err(|it| it.at(format_args!("case '{case}'")))?;
+            let inputs =
+                model.interface.fit(inputs, &mut self.casts).map_err(|it| it.at(format_args!("case '{case}'")))?;
             Ok(ArrayPass { case, inputs })
         };
         let request =
@@ -35,15 +36,14 @@ impl Local<'_> {
         request!(Worker::lock(&self.worker), request, WorkerResponse::RanArrays { outputs, compute_ms, evidence } => (outputs, compute_ms, evidence))
     }
 
-    fn run_on_path(&mut self, interface: &Interface, case: &str, inputs: Arrays) -> Result<Ran> {
-        let (mut outputs, _, evidence) =
-            self.run_arrays(interface, vec![ArrayPass { case: case.into(), inputs }], true)?;
+    fn run_on_path(&mut self, model: ArrayModel, case: &str, inputs: Arrays) -> Result<Ran> {
+        let (mut outputs, _, evidence) = self.run_arrays(model, vec![ArrayPass { case: case.into(), inputs }], true)?;
         Ok((Ok(outputs.remove(0)), Some(evidence.placement)))
     }
 
     pub(super) fn answer_tensors(
         &mut self,
-        interface: &Interface,
+        model: ArrayModel,
         cases: &[Case],
         results: &mut Vec<CaseResult>,
         progress: &Progress,
@@ -56,32 +56,32 @@ impl Local<'_> {
             while let Some(case) =
                 rest.get(passes.len()).filter(|_| bytes < GROUP_BYTES || passes.len() % self.setup.threads > 0)
             {
-                let inputs = load_inputs(&case.request).map_err(|it| it.at(format_args!("case '{}'", case.id)))?;
+                let inputs = model.inputs(&case.request).map_err(|it| it.at(format_args!("case '{}'", case.id)))?;
                 bytes += bytes_of(&inputs) + output_bytes;
                 passes.push(ArrayPass { case: case.id.clone(), inputs });
             }
             let group = rest.split_off(..passes.len()).expect("the passes came from there");
-            let (outputs, compute_ms, evidence) = self.run_arrays(interface, passes, false)?;
+            let (outputs, compute_ms, evidence) = self.run_arrays(model, passes, false)?;
             self.record_evidence(evidence);
             self.observed.latency_ms.compute += compute_ms;
             output_bytes = outputs.iter().map(bytes_of).max().unwrap_or(0);
             for (case, outputs) in group.iter().zip(outputs) {
-                results.push(CaseResult::new(case, reply_of(outputs)?));
+                results.push(CaseResult::new(case, model.reply(&case.request, outputs)?));
             }
             progress.reach(results.len() as f64);
         }
         if self.setup.settings.batch == Batch::Mixed {
-            self.answer_in_batches(interface, &mut results[first..])?;
+            self.answer_in_batches(model, &mut results[first..])?;
         }
         Ok(())
     }
 
     /// For `--set batch=mixed`. The answers that the requests gave alone show which of them can share a batch.
-    fn answer_in_batches(&mut self, interface: &Interface, results: &mut [CaseResult]) -> Result<()> {
+    fn answer_in_batches(&mut self, model: ArrayModel, results: &mut [CaseResult]) -> Result<()> {
         let mut largest_batch = self.observed.runtime.execution.map_or(1, |it| it.largest_batch);
         let mut placements = Vec::new();
-        let run = &mut |case: &str, inputs| self.run_on_path(interface, case, inputs);
-        let mut paths = TensorPaths { interface, most_rows: usize::MAX, run };
+        let run = &mut |case: &str, inputs| self.run_on_path(model, case, inputs);
+        let mut paths = TensorPaths { model, most_rows: usize::MAX, run };
         for batch in paths.batches(results)?.unwrap_or_default() {
             let (replies, placement) = paths.run_batch(&batch, results)?;
             for (&index, reply) in batch.members.iter().zip(replies) {
@@ -96,36 +96,35 @@ impl Local<'_> {
         Ok(())
     }
 
-    pub(super) fn run_tensor_paths(&mut self, interface: &Interface, results: &mut [CaseResult]) -> Result<()> {
+    pub(super) fn run_tensor_paths(&mut self, model: ArrayModel, results: &mut [CaseResult]) -> Result<()> {
         let (choice, unbatched) =
             (self.paths.clone(), (self.setup.settings.batch == Batch::Row).then_some("--set batch=row"));
-        let run = &mut |case: &str, inputs| self.run_on_path(interface, case, inputs);
-        let paths = TensorPaths { interface, most_rows: usize::MAX, run }.run_each(&choice, unbatched, results)?;
+        let run = &mut |case: &str, inputs| self.run_on_path(model, case, inputs);
+        let paths = TensorPaths { model, most_rows: usize::MAX, run }.run_each(&choice, unbatched, results)?;
         self.observed.paths = paths;
         Ok(())
     }
 
-    pub(super) fn arrays_to_trace(interface: &Interface, request: &Request) -> Result<TracedPass> {
-        let arrays = Some(interface.fit(load_inputs(request)?, &mut Default::default())?);
+    pub(super) fn arrays_to_trace(model: ArrayModel, request: &Request) -> Result<TracedPass> {
+        let arrays = Some(model.interface.fit(model.inputs(request)?, &mut Default::default())?);
         Ok(TracedPass { arrays, ..TracedPass::default() })
     }
 
     /// The batch that holds a case, and that case alone.
     pub(super) fn batch_to_trace(
-        interface: &Interface,
+        model: ArrayModel,
         results: &[CaseResult],
         case: &str,
     ) -> Result<Option<[TracedPass; 2]>> {
         let run = &mut |_: &str, _| Err(Failure::could_not_run("nothing runs while a pass is chosen", ""));
-        let batches = TensorPaths { interface, most_rows: usize::MAX, run }.batches(results)?.unwrap_or_default();
+        let batches = TensorPaths { model, most_rows: usize::MAX, run }.batches(results)?.unwrap_or_default();
         let place = |members: &[usize]| members.iter().position(|&index| results[index].id == case);
         let Some((place, batch)) = batches.iter().find_map(|batch| Some((place(&batch.members)?, batch))) else {
             return Ok(None);
         };
         let focus = |sequence, of| Some(Focus { sequence, of, tokens: 0..0 });
-        let arrays = Some(interface.fit(batch.inputs(results)?, &mut Default::default())?);
-        let alone =
-            Self::arrays_to_trace(interface, results[batch.members[place]].request.as_ref().expect("it has run"))?;
+        let arrays = Some(model.interface.fit(batch.inputs(model, results)?, &mut Default::default())?);
+        let alone = Self::arrays_to_trace(model, results[batch.members[place]].request.as_ref().expect("it has run"))?;
         let together = TracedPass { arrays, focus: focus(place, batch.members.len()), ..TracedPass::default() };
         Ok(Some([together, TracedPass { focus: focus(0, 1), ..alone }]))
     }

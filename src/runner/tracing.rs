@@ -14,8 +14,8 @@ use crate::util::{Failure, Result};
 impl Local<'_> {
     /// The forward pass that contains the sequence with this hash, or else the request's first pass.
     pub fn pass_to_trace(&self, request: &Request, token_hash: Option<&String>) -> Result<TracedPass> {
-        if let Some(interface) = self.model.interface() {
-            return Self::arrays_to_trace(interface, request);
+        if let Some(arrays) = self.model.arrays() {
+            return Self::arrays_to_trace(arrays, request);
         }
         let plan = match self.plan(request) {
             Ok(plan) => plan,
@@ -47,8 +47,8 @@ impl Local<'_> {
                 "run explain without --from",
             )
         };
-        if let Some(interface) = self.model.interface() {
-            return Self::batch_to_trace(interface, &run.results, &failure.case)?.ok_or_else(missing);
+        if let Some(arrays) = self.model.arrays() {
+            return Self::batch_to_trace(arrays, &run.results, &failure.case)?.ok_or_else(missing);
         }
         let (mut sequences, sequence, extra_padding) =
             self.batch_holding(name, &run.results, &failure.case).ok_or_else(missing)?;

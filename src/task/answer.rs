@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
 use super::Kind;
+use super::detection::Detections;
 use super::numbers::{sigmoid, softmax};
 use super::tensors::StoredArray;
 
@@ -53,6 +54,8 @@ pub enum Values {
     Vector(Box<[f32]>),
     /// One of a graph's outputs.
     Tensor(Box<StoredArray>),
+    /// One detection, or none if it has vanished. The answer `others` has any number.
+    Detections(Box<Detections>),
     /// A server could not provide this answer, which adds a caveat to a pass.
     Unasked,
 }
@@ -72,6 +75,10 @@ impl Answer {
         if let Values::Tensor(array) = &self.values { Some(array) } else { None }
     }
 
+    pub fn detections(&self) -> Option<&Detections> {
+        if let Values::Detections(detections) = &self.values { Some(detections) } else { None }
+    }
+
     pub fn tensor_mut(&mut self) -> Option<&mut StoredArray> {
         if let Values::Tensor(array) = &mut self.values { Some(array) } else { None }
     }
@@ -85,7 +92,7 @@ impl Answer {
     pub fn probabilities(&self) -> impl Iterator<Item = f64> + Clone {
         let named = match &self.values {
             Values::Distribution(_, named) | Values::Independent(named) | Values::Top(named) => Some(named),
-            Values::Scores(_) | Values::Numbers(_) | Values::Vector(_) | Values::Tensor(_) | Values::Unasked => None,
+            _ => None,
         };
         named.into_iter().flat_map(|named| named.values().copied())
     }
@@ -126,7 +133,7 @@ impl Answer {
             Values::Independent(names) => Values::Independent(named(names)),
             Values::Numbers(names) => Values::Numbers(named(names)),
             Values::Top(names) => Values::Top(named(names)),
-            Values::Unasked | Values::Tensor(_) => Values::Unasked,
+            Values::Unasked | Values::Tensor(_) | Values::Detections(_) => Values::Unasked,
             Values::Scores(_) => Values::Scores(numbers.to_vec()),
             Values::Vector(_) => Values::Vector(numbers.iter().map(|&number| number as f32).collect()),
         };
@@ -148,10 +155,12 @@ enum AnswerType {
     Top,
     Embedding,
     Tensor,
+    Detections,
     Unasked,
 }
 
-/// One answer. It has one of `probabilities`, `scores`, `numbers`, `embedding` and `tensor`, unless it is `unasked`.
+/// One answer. Unless it is `unasked`, it has one of `probabilities`, `scores`, `numbers`, `embedding`, `tensor` and
+/// `detections`.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 struct SavedAnswer {
     #[serde(rename = "type")]
@@ -175,6 +184,8 @@ struct SavedAnswer {
     embedding: Option<Vec<f32>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     tensor: Option<Box<StoredArray>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    detections: Option<Box<Detections>>,
     /// For each sequence, the first 16 hex digits of the SHA-256 of its token ids as little-endian 32-bit integers.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     token_hashes: Vec<String>,
@@ -200,6 +211,7 @@ impl TryFrom<SavedAnswer> for Answer {
             AnswerType::Ranking => Values::Scores(saved.scores.ok_or("missing field `scores`")?),
             AnswerType::Numbers => Values::Numbers(saved.numbers.ok_or("missing field `numbers`")?),
             AnswerType::Embedding => Values::Vector(saved.embedding.ok_or("missing field `embedding`")?.into()),
+            AnswerType::Detections => Values::Detections(saved.detections.ok_or("missing field `detections`")?),
             AnswerType::Tensor => Values::Tensor(saved.tensor.ok_or("missing field `tensor`")?),
         };
         Ok(Self {
@@ -232,6 +244,7 @@ impl From<Answer> for SavedAnswer {
             Values::Scores(scores) => return Self { scores: Some(scores), ..saved(AnswerType::Ranking) },
             Values::Numbers(named) => return Self { numbers: Some(named), ..saved(AnswerType::Numbers) },
             Values::Vector(vector) => return Self { embedding: Some(vector.into()), ..saved(AnswerType::Embedding) },
+            Values::Detections(found) => return Self { detections: Some(found), ..saved(AnswerType::Detections) },
             Values::Tensor(array) => return Self { tensor: Some(array), ..saved(AnswerType::Tensor) },
         };
         Self { probabilities: Some(probabilities), ..saved(kind) }

@@ -1,9 +1,9 @@
-//! `classify`: a text, or a pair of texts, gets a probability for each label.
+//! `classify`: a text, a pair of texts or an image gets a probability for each label.
 
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::answer::{Activation, Answer, Answers, Reply, Values};
+use super::answer::{Activation, Answer, Answers, Labelling, Reply, Values, by_name};
 use super::definition::{Definition, TEXTS, TextModel, USUAL, not_numbers, read_labels, read_tokens};
 use super::numbers::finite;
 use super::plan::Plan;
@@ -38,18 +38,26 @@ fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary
         Asked { text, .. } => Text::Single(text),
     };
     Ok(Plan::new(vec![vocabulary.encode(text)?.into_sequence(Read::Whole)?], |rows, numbers| {
-        let logits = finite(&numbers[0])?;
-        if logits.len() != model.labelling.names.len() {
-            return Err(format!("the model gave {} logits for {} labels", logits.len(), model.labelling.names.len()));
-        }
-        let named = model.labelling.named(logits);
-        let values = match model.labelling.activation {
-            Activation::Softmax => Values::Distribution(Kind::Choice, named),
-            Activation::Sigmoid => Values::Independent(named),
-            Activation::None => Values::Numbers(named),
-        };
-        Ok(answers(values, Some(&rows[0].ids)))
+        of_logits(&model.labelling, finite(&numbers[0])?, Some(&rows[0].ids))
     }))
+}
+
+pub(super) fn of_logits(labelling: &Labelling, logits: Vec<f64>, tokens: Option<&[u32]>) -> Result<Answers, String> {
+    of_values(labelling, labelling.probabilities(logits), tokens)
+}
+
+/// `values` have been through the activation.
+pub(super) fn of_values(labelling: &Labelling, values: Vec<f64>, tokens: Option<&[u32]>) -> Result<Answers, String> {
+    if values.len() != labelling.names.len() {
+        return Err(format!("the model gave {} logits for {} labels", values.len(), labelling.names.len()));
+    }
+    let named = by_name(labelling.names.iter().cloned().zip(values));
+    let values = match labelling.activation {
+        Activation::Softmax => Values::Distribution(Kind::Choice, named),
+        Activation::Sigmoid => Values::Independent(named),
+        Activation::None => Values::Numbers(named),
+    };
+    Ok(answers(values, tokens))
 }
 
 fn answers(values: Values, tokens: Option<&[u32]>) -> Answers {

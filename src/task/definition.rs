@@ -50,6 +50,7 @@ pub enum Unit {
     Question,
     /// One of a graph's outputs.
     Output,
+    Detection,
 }
 
 /// The model output that a task needs, which each model format uses to find the right tensor.
@@ -62,6 +63,7 @@ pub enum Output {
     VocabularyLogits,
     /// Declared in the package's manifest.
     Declared,
+    Detections,
     /// Every output, as it is.
     Tensors,
 }

@@ -1,4 +1,4 @@
-//! `embed`: a text becomes one vector.
+//! `embed`: a text or an image becomes one vector.
 
 use serde_json::Value;
 
@@ -20,25 +20,27 @@ pub const DEFINITION: Definition = Definition {
     read_answer,
     output: Output::Embedding,
     plan,
-    words: Words {
-        prediction: "nearest neighbour",
-        unit: "embedding",
-        flipped: "nearest neighbour changed",
-        drift: "distance",
-        is_relative: true,
-        option: "cosine with",
-        options_shown: 5,
-        mark: "the cosine similarity of each pair of texts",
-
-        changes_title: "Nearest neighbours that changed",
-        describe_option: |texts, _, _, case| texts.of_case(case),
-        ..Words::LABELS
-    },
+    words: WORDS,
     ..USUAL
 };
 
+pub(super) const WORDS: Words = Words {
+    prediction: "nearest neighbour",
+    unit: "embedding",
+    flipped: "nearest neighbour changed",
+    drift: "distance",
+    is_relative: true,
+    option: "cosine with",
+    options_shown: 5,
+    mark: "the cosine similarity of each pair of texts",
+
+    changes_title: "Nearest neighbours that changed",
+    describe_option: |texts, _, _, case| texts.of_case(case),
+    ..Words::LABELS
+};
+
 /// PyTorch's epsilon, which leaves a zero vector as it is.
-const SHORTEST: f64 = 1e-12;
+pub(super) const SHORTEST: f64 = 1e-12;
 
 fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'a>> {
     let Preprocessing { pooling, normalize, truncate_dim, .. } = &model.preprocessing;
@@ -58,7 +60,7 @@ fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary
     ))
 }
 
-fn answers(vector: impl IntoIterator<Item = f64>, tokens: Option<&[u32]>) -> Answers {
+pub(super) fn answers(vector: impl IntoIterator<Item = f64>, tokens: Option<&[u32]>) -> Answers {
     let values = Values::Vector(vector.into_iter().map(|number| number as f32).collect());
     let answer = Answer { token_hashes: tokens.map(token_hash).into_iter().collect(), ..values.into() };
     [("embedding".to_owned(), answer)].into()

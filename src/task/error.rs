@@ -1,7 +1,8 @@
 //! An answer's error of second order, which baselines average. Unlike drift, it does not vanish at a saturated answer.
 
 use super::answer::Values;
-use super::pairing::{Move, Pairing, divergence};
+use super::moves::Move;
+use super::pairing::{Pairing, divergence};
 
 /// The relative standard deviation, from one healthy run to the next, of the root of an answer's error.
 const SPREAD_OF_ONE_LOGIT: f64 = 0.76;
@@ -40,6 +41,9 @@ impl AnswerError {
         let logit = |p: f64| p.clamp(least, most).ln() - (1.0 - p.clamp(least, most)).ln();
         let changes: Vec<f64> = match (was, now) {
             (Values::Vector(_), _) => return Self { root: *drift, spread: SPREAD_OF_A_VECTOR, loss: drift.powi(2) },
+            (Values::Detections(_), _) => {
+                return Self { root: *drift, spread: SPREAD_OF_ONE_LOGIT, loss: drift.powi(2) };
+            }
             (Values::Top(_), _) => {
                 let loss = divergence(rivals).max(0.0);
                 return Self { root: loss.sqrt(), spread: SPREAD_OF_MANY_LOGITS, loss };

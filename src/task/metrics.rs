@@ -94,6 +94,6 @@ fn logit_drift(was: &Answer, now: &Answer) -> Option<f64> {
         }
         Values::Scores(_) if now.is_regression => None,
         Values::Scores(_) => changes(|score| score).map(f64::abs).reduce(f64::max),
-        Values::Numbers(_) | Values::Top(_) | Values::Vector(_) | Values::Tensor(_) | Values::Unasked => None,
+        _ => None,
     }
 }

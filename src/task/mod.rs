@@ -2,15 +2,21 @@
 //! arrays on disk.
 
 mod answer;
+mod array_model;
 pub mod case;
 mod chat;
 mod chat_layout;
 mod classify;
 pub mod decision;
 mod definition;
+pub mod detect;
+mod detection;
 mod embed;
 mod error;
+pub mod images;
+mod matching;
 mod metrics;
+mod moves;
 mod next_token;
 mod numbers;
 mod pairing;
@@ -24,12 +30,14 @@ mod tag;
 pub mod tensors;
 mod tokens;
 mod unplanned;
+pub mod vision;
 mod vocabulary;
 mod words;
 
 use std::fmt;
 
 pub use answer::{Activation, Answer, Answers, Labelling, Pieces, Probabilities, Reply, Values};
+pub use array_model::{ArrayModel, BatchKey, RequestForm};
 pub use case::{Asking, Case, Json, Kind, NOUL_KEYS, Outline, Question, Refusal, Request};
 pub use chat::{ChatTemplate, FIXED_DATE, has_fixed_date, with_fixed_date};
 pub use chat_layout::ChatLayout;
@@ -37,9 +45,10 @@ use clap::ValueEnum;
 pub use definition::{Definition, Output, Parts, TextModel, Unit};
 pub use error::AnswerError;
 pub use metrics::{Figures, Metrics};
+pub use moves::Move;
 pub use next_token::{CHATS, Scoring, top_lists};
 pub use numbers::{Pooling, TOP_K, UNKNOWN_TOKENS, length, normalised, ranking, sigmoid, top_k};
-pub use pairing::{Move, Neighbours, Pairing};
+pub use pairing::{Neighbours, Pairing};
 pub use plan::{Plan, Planner};
 pub use preprocessing::{Preprocessing, Source, Sourced, value_of};
 pub use rerank::Search;
@@ -81,6 +90,7 @@ tasks! {
     Rerank => rerank,
     Embed => embed,
     NextToken => next_token,
+    Detect => detect,
     Tensors => tensors,
 }
 
@@ -100,7 +110,10 @@ impl Task {
 
     /// The name of `AnswerError::loss`.
     pub fn loss_name(self) -> &'static str {
-        if self.gives_vectors() || self.takes_tensors() { "squared distance" } else { "KL divergence" }
+        match self.definition().output {
+            Output::Embedding | Output::Tensors | Output::Detections => "squared distance",
+            _ => "KL divergence",
+        }
     }
 
     pub fn gives_vectors(self) -> bool {
@@ -112,9 +125,24 @@ impl Task {
         self.definition().output == Output::Tensors
     }
 
+    pub fn can_take_images(self) -> bool {
+        matches!(self, Self::Classify | Self::Embed | Self::Detect | Self::Tensors)
+    }
+
+    pub fn words_for_images(self) -> &'static Words {
+        match self {
+            Self::Classify => &Words { unit: "image", ..Words::LABELS },
+            Self::Embed => &Words { mark: "the cosine similarity of each pair of images", ..embed::WORDS },
+            _ => self.words(),
+        }
+    }
+
     /// What a report shows of a request.
     pub fn describe_request(self, request: &Request) -> String {
-        (self.definition().describe_request)(request)
+        match images::ImageRequest::of(request) {
+            Ok(image) => image.file,
+            Err(_) => (self.definition().describe_request)(request),
+        }
     }
 
     /// Whether requests contain their own questions, as they do for a decision model.
@@ -137,6 +165,9 @@ impl Task {
     pub fn check_request(self, request: &Request) -> Result<()> {
         if self.has_questions() {
             return Ok(());
+        }
+        if self.can_take_images() && images::is_image(request) {
+            return images::ImageRequest::of(request).map(drop);
         }
         let Definition { keys, check_request, request: shape, .. } = self.definition();
         let all_keys = Self::value_variants().iter().chain([&Self::Decision]).flat_map(|task| task.definition().keys);

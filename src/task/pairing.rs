@@ -1,19 +1,12 @@
 //! Pairs an observed answer with the reference's, to find the drift and the values that decide the prediction.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 
+use super::matching::DetectionChange;
+use super::moves::Move;
 use super::numbers::{dot, sigmoid, softmax};
 use super::tensors::{ElementGap, usual_sizes};
 use super::{Answer, Answers, Figures, Probabilities, TOP_K, Values, length, ranking};
-
-/// An option's probability, or a neighbour's cosine, in the reference and in the run.
-#[derive(Clone)]
-pub struct Move<'a> {
-    pub name: Cow<'a, str>,
-    pub was: f64,
-    pub now: f64,
-}
 
 #[derive(Default)]
 pub struct Pairing<'a> {
@@ -34,6 +27,7 @@ pub struct Pairing<'a> {
     pub figures: Figures,
     /// For one of a graph's outputs.
     pub element: Option<Box<ElementGap>>,
+    pub detections: Option<Box<DetectionChange>>,
 }
 
 /// A document that is now ranked below one that it was above.
@@ -50,13 +44,6 @@ pub struct Swap {
 const TOP_RANKS: usize = 10;
 /// Past this logit, a sigmoid in float64 no longer tells it.
 const SATURATED: f64 = 30.0;
-
-impl Move<'_> {
-    /// The change, relative to the reference's value where that is above 1. A probability's is absolute.
-    pub fn size(&self) -> f64 {
-        (self.was - self.now).abs() / self.was.abs().max(1.0)
-    }
-}
 
 /// A candidate for an embedding's nearest neighbour: its case id, vector and norm.
 type Neighbour<'a> = (&'a str, &'a [f32], f64);
@@ -93,6 +80,16 @@ impl<'a> Pairing<'a> {
                 let now = now.keys().cloned().zip(softmax(now.values().copied().collect())).collect();
                 Self { rivals: by_position(was, &now)?, ..Self::default() }
             }
+            (Detections(was), Detections(now)) => {
+                let (change, levels, numbers) = DetectionChange::between(was, now);
+                return Some(Self {
+                    drift: change.drift,
+                    levels,
+                    numbers,
+                    detections: Some(change.into()),
+                    ..Self::default()
+                });
+            }
             (Top(was), Top(now)) => of_top_lists(was, now),
             (Vector(was), Vector(now)) if was.len() == now.len() => return Some(of_vectors(was, now, neighbours)),
             _ => return None,
@@ -128,6 +125,9 @@ impl<'a> Pairing<'a> {
         if let Some(gap) = self.element.as_ref().filter(|gap| gap.is_discrete) {
             return (gap.expected.to_string(), gap.observed.to_string());
         }
+        if let Some(change) = &self.detections {
+            return change.labels.clone().into();
+        }
         if let Some([swap, ..]) = self.swaps.as_deref() {
             return (swap.fallen.to_string(), swap.risen.to_string());
         }
@@ -145,6 +145,9 @@ impl<'a> Pairing<'a> {
 
     /// The observed prediction's lead over the runner-up.
     pub fn margin(&self) -> f64 {
+        if let Some(change) = &self.detections {
+            return change.margin;
+        }
         let lead = self.winners().map(|(_, winner)| {
             let others = self.rivals.iter().filter(|rival| rival.name != winner.name);
             winner.now - others.map(|rival| rival.now).reduce(f64::max).unwrap_or(0.0)

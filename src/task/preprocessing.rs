@@ -1,4 +1,4 @@
-//! The settings for preprocessing a text and postprocessing the model's output, with the source of each.
+//! The settings for preprocessing a request and postprocessing the model's output, with the source of each.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -39,6 +39,12 @@ pub struct Preprocessing {
     /// What a client's library applies to the logits. It is compared with the reference's by name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub activation: Option<Sourced<String>>,
+    /// The transform of the requests' images, as the keys of `--image`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<Sourced<Assignments>>,
+    /// A detector's cut-off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_score: Option<Sourced<f64>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

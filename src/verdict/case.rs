@@ -6,6 +6,7 @@ use serde::Serialize;
 use super::policy::Policy;
 use super::thresholds::QuestionRef;
 use crate::run::{CaseResult, Run};
+use crate::task::detect::has_no_others;
 use crate::task::tensors::{ElementGap, StoredArray};
 use crate::task::{Answer, AnswerError, Figures, Move, Neighbours, Pieces, half_unit};
 use crate::util::count;
@@ -188,6 +189,9 @@ impl<'a> Rules<'a> {
         verdict.questions.reserve_exact(expected.answers.len());
         let mut has_departed = false;
         for (id, wanted) in &expected.answers {
+            if observed.answers.get(id).is_some_and(|given| has_no_others(wanted, given)) {
+                continue;
+            }
             // A program that generates for itself is compared up to its first departure, which shows as a flip just before.
             let token = observed.answers.get(id).map(|given| given.token);
             if wanted.is_generated && !has_departed && token != Some(wanted.token) {
@@ -251,7 +255,9 @@ impl<'a> Rules<'a> {
             Some(_) => swap.is_none(),
             None => pairing.winners().is_none_or(|(was, now)| was.name == now.name || self.is_a_tie(was, now)),
         };
-        let is_equal = pairing.element.as_ref().is_none_or(|gap| gap.changed == 0);
+        let tolerance = self.policy.tolerance_for(question_ref.question) + self.rounding.allowance();
+        let is_equal = pairing.element.as_ref().is_none_or(|gap| gap.changed == 0)
+            && pairing.detections.as_ref().is_none_or(|change| change.unmatched_by <= tolerance);
         let argmax_ok = keeps_winner && is_equal && !pairing.sides().iter().any(|level| self.crosses(level, 0.5));
         let crossed = pairing.gauged().iter().flat_map(|option| {
             let thresholds =
@@ -262,7 +268,7 @@ impl<'a> Rules<'a> {
             Some((expected, observed)) => self.crossed_elements(question_ref, expected, observed)?,
             None => crossed.collect(),
         };
-        let within = pairing.drift <= self.policy.tolerance_for(question_ref.question) + self.rounding.allowance();
+        let within = pairing.drift <= tolerance;
         let both_hashed = !expected.token_hashes.is_empty() && !observed.token_hashes.is_empty();
         let verdict = QuestionVerdict {
             ok: within && argmax_ok && crossed.is_empty(),

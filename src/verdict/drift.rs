@@ -75,6 +75,7 @@ impl Drift {
         let band = |bands: [(usize, &'static str); 4], size| {
             bands.into_iter().find(|(most, _)| size <= *most).unwrap_or(bands[3])
         };
+        let has_texts = reference.takes_text();
         let (expected, mut all) = (reference.by_id(), Vec::new());
         let [mut types, mut options, mut lengths, mut tags] = std::array::from_fn(|_| Groups::default());
         for case in judged {
@@ -86,7 +87,7 @@ impl Drift {
                     types.add((kind as usize, kind.name()), question);
                     options.add(band(OPTION_BANDS, named.len()), question);
                 }
-                if !reference.task.takes_tensors() {
+                if has_texts {
                     lengths.add(band(LENGTH_BANDS, result.characters), question);
                 }
                 result.tags.iter().for_each(|tag| tags.add((0, tag), question));

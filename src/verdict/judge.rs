@@ -65,6 +65,7 @@ pub struct JudgedRun {
 
 impl JudgedRun {
     pub fn new(run: Run, reference: Option<&Reference>, policy: &Policy) -> Self {
+        let run = reference.into_iter().fold(run, |run, reference| run.with_detections_matched(&reference.run));
         Self { verdict: judge(&run, reference, policy), run }
     }
 
@@ -86,7 +87,7 @@ impl JudgedRun {
     pub fn summary(&self) -> String {
         let Scores { cases, cases_passed, questions, max_abs_dp, argmax_agreement, errors, .. } = self.verdict.scores;
         let (Agreement { agree, total }, Refusals { expected, matched }) = (argmax_agreement, errors);
-        let (Words { unit, drift, .. }, most) = (self.run.task.words(), scientific(max_abs_dp));
+        let (Words { unit, drift, .. }, most) = (self.run.words(), scientific(max_abs_dp));
         let (figures, refusals) = match self.run.task.has_questions() {
             true => (format!("questions {questions}, max {drift} {most}, argmax {agree}/{total}"), "errors"),
             false => {

@@ -42,6 +42,11 @@ pub fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores, policy: 
         let failing = Vec::from_iter(scores.failures.iter().map(answers));
         notes.extend((run.task.definition().recognize_fault)(&failing, policy.max_abs_dp).map(str::to_owned));
     }
+    if reference.run.takes_images() {
+        notes.push(
+            "the pixels are the reference's, so the serving code's own decoding and resizing are not checked".into(),
+        );
+    }
     notes.extend(run.overflow.as_ref().map(describe_overflow));
     if scores.differ_in_length_alone() {
         let how = run.runtime.api.map_or("see --normalize", |api| Advice::of(api).normalize);

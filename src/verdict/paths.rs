@@ -8,6 +8,7 @@ use super::generation::GenerationRules;
 use super::ratio::BaselineVerdict;
 use super::thresholds::QuestionRef;
 use crate::run::{CaseResult, Caveat, CaveatKind, FirstFailure, PathName, PathResult, PathRun, Run};
+use crate::task::detect::has_no_others;
 use crate::task::{Answer, Task};
 use crate::util::{is_zero, scientific};
 
@@ -123,6 +124,9 @@ fn judge_path(
         for (place, (id, wanted)) in expected.answers.iter().enumerate().filter(|(_, (_, it))| it.is_asked()) {
             let single = case.questions.get(id);
             let Some(answer) = answers.get(id).filter(|_| single.is_some() || place < same_tokens) else { continue };
+            if has_no_others(wanted, answer) {
+                continue;
+            }
             new_questions.extend((single.is_none() && run.task.is_per_token()).then(|| (case.id.clone(), id.clone())));
             // What a budget already covers is not counted again, but what the path adds to it is.
             let base = if single.is_some_and(|it| it.within_budget) { &alone.answers[id] } else { wanted };

@@ -13,7 +13,7 @@ use super::policy::{Policy, STANDARD_TIE_MARGIN, STANDARD_TOLERANCE, allowed_on_
 use super::thresholds::QuestionRef;
 use crate::run::{CaseResult, Caveat, CaveatKind, Run, TargetKind};
 use crate::settings::{CacheType, Device, Key, Precision};
-use crate::task::{Answer, Neighbours, Values};
+use crate::task::{Answer, Neighbours, Task, Values};
 use crate::util::{Failure, Result, some_of};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -182,10 +182,18 @@ pub fn weakness(reference: &Run, policy: &Policy) -> Option<Caveat> {
         [first, others @ ..] if reference.task.takes_tensors() => {
             !others.is_empty() && others.iter().all(|other| rules.judge_case(other, first).ok)
         }
+        all if reference.task == Task::Detect => {
+            all.iter().flat_map(|it| it.answers.values()).filter_map(Answer::detections).all(|it| it.found.is_empty())
+        }
         _ => constants_pass(reference, &rules),
     };
-    is_weak
-        .then(|| CaveatKind::WeakReference.because("the reference is weak: a model that ignores its input would pass"))
+    let why = match reference.task {
+        Task::Detect => {
+            "nothing was detected in any image, so no box is checked; use other images or a lower --min-score"
+        }
+        _ => "a model that ignores its input would pass",
+    };
+    is_weak.then(|| CaveatKind::WeakReference.because(format!("the reference is weak: {why}")))
 }
 
 fn constants_pass(reference: &Run, rules: &Rules) -> bool {

@@ -162,12 +162,12 @@ fn path(first: &JudgedRun) -> Option<Cause> {
     let failure = scores.paths.iter().find(|it| it.path.name == name)?.first_failure.as_ref()?;
     let case = scores.judged.iter().find(|case| case.id == failure.case)?;
     let long = || Some(format!("in the {name} path, from position {}", case.failing().next()?.0));
-    let passing = if first.run().task.takes_tensors() { "requests" } else { "short requests" };
+    let passing = if first.run().takes_text() { "short requests" } else { "requests" };
     let evidence = format!("{passing} pass alone, but case '{}' fails {}", case.id, case.reason.clone().or_else(long)?);
     let suspect = match name {
         _ if first.run().runtime.api.is_some() => server::suspect_on(name),
         PathName::Repeat => "what keeps state or draws random numbers in the graph, such as dropout in training mode",
-        _ if first.run().task.takes_tensors() => {
+        _ if !first.run().takes_text() => {
             "what mixes the rows of a batch: a reduction or a reshape across it, batch normalization in training \
              mode, or quantizing of activations"
         }

@@ -193,7 +193,7 @@ impl Reproducer<'_> {
                 suspects.extend([2.0, 4.0, 8.0].map(|scale| Suspect::RopeScale(kind, scale)));
             }
         }
-        if !task.is_per_token() && !task.takes_tensors() {
+        if !task.is_per_token() && self.model.arrays().is_none() {
             let lengths = self.served.runtime.claims.context.into_iter().chain([128, 256, 512, 2048]);
             suspects.extend(lengths.filter(|&tokens| tokens < self.model.max_length()).map(Suspect::MaxLength));
         }

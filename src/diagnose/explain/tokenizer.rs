@@ -96,10 +96,7 @@ pub fn suspect_from_drift(gate: &Gate, judged: &JudgedRun) -> Option<Cause> {
     let has_tokens = |case: &CaseVerdict| [&expected, &observed].iter().all(|run| run[case.id.as_str()].shows_tokens());
     let measured = scores.judged.iter().filter(|case| !case.questions.is_empty());
     let (passing, failing): (Vec<&CaseVerdict>, Vec<&CaseVerdict>) = measured.partition(|case| case.ok);
-    if judged.run().task.takes_tensors()
-        || passing.len() < FEWEST_UNMOVED
-        || failing.iter().all(|case| has_tokens(case))
-    {
+    if !judged.run().takes_text() || passing.len() < FEWEST_UNMOVED || failing.iter().all(|case| has_tokens(case)) {
         return None;
     }
     let (moved, rounding) = (drift_at(&failing, 0.5), Rounding::of(&gate.reference.run, judged.run()).allowance());

@@ -57,7 +57,7 @@ pub struct Plan {
 fn effective_keys(model: &Model, device: &Device) -> Vec<Key> {
     let is_effective = |key: &Key| match (key, &model.weights) {
         (Key::GpuLayers | Key::DisabledPasses, _) => false,
-        (Key::Shapes | Key::Batch, _) if model.interface().is_some() => false,
+        (Key::Shapes | Key::Batch, _) if model.arrays().is_some() => false,
         (Key::Context, weights) => weights.has_long_rope(),
         (Key::Activations, weights) => weights.can_bypass_quantization(),
         (Key::Weights, Weights::Onnx { graph, .. }) => graph.asks_for_int8,

@@ -71,7 +71,7 @@ fn compute(
         ..proto::Graph::default()
     };
     let opsets = vec![proto::Opset { domain: String::new(), version: 18 }];
-    let model = proto::File { ir_version: 8, graph: Some(graph), opsets, functions: Vec::new() };
+    let model = proto::File { ir_version: 8, graph: Some(graph), opsets, ..Default::default() };
     let mut session = onnx.builder(1)?.commit_from_memory(&model.encode_to_vec())?;
     let output = session::run(&session, &[("x", input)], &["y"])?.remove(0);
     Ok((output, session::sightings(&mut session, &NodeRoles::default())?))

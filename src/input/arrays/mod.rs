@@ -5,27 +5,28 @@ mod random;
 mod rows;
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 pub use random::random_cases;
 use rows::Rows;
 use safetensors::{Dtype, SafeTensors};
 
+use super::folder::{Listing, has_extension};
 use crate::task::Case;
 use crate::task::tensors::{Array, Arrays, DType, Interface, load_inputs, request_of};
-use crate::util::files::Visited;
-use crate::util::{Failure, Result, count, files, limits, note, notice_left_out, private};
+
+use crate::util::{Failure, Result, count, files, limits, note, private};
 
 const ARRAY_FILES: [&str; 3] = ["npz", "npy", "safetensors"];
 const PICKLES: [&str; 5] = ["pkl", "pickle", "pt", "pth", "joblib"];
 
-fn has_extension(path: &Path, extensions: &[&str]) -> bool {
-    path.extension().is_some_and(|own| extensions.iter().any(|extension| own.eq_ignore_ascii_case(extension)))
-}
-
 /// Whether `path` is a file of arrays, or a folder that may hold some.
 pub fn holds_arrays(path: &Path) -> bool {
-    path.is_dir() || has_extension(path, &ARRAY_FILES) || has_extension(path, &PICKLES)
+    path.is_dir() || is_array_file(path)
+}
+
+pub fn is_array_file(path: &Path) -> bool {
+    has_extension(path, &ARRAY_FILES) || has_extension(path, &PICKLES)
 }
 
 /// Collects cases one at a time, so that only one file's arrays are in memory.
@@ -85,10 +86,9 @@ impl<'a> ArrayReader<'a> {
         if !path.is_dir() {
             return self.read_file(path, &path.file_stem().unwrap_or_default().to_string_lossy(), split);
         }
-        let (mut found, mut left_out) = (Vec::new(), Vec::new());
-        find_files(path, &mut Visited::default(), &mut found, &mut left_out)?;
-        notice_left_out(&left_out, "since that is not an .npz, .npy or .safetensors file");
-        found.iter().try_for_each(|file| {
+        let listing = Listing::of(path, is_array_file)?;
+        listing.warn_of_others("an .npz, .npy or .safetensors file");
+        listing.found.iter().try_for_each(|file| {
             let inner = file.strip_prefix(path).unwrap_or(file);
             self.read_file(file, &inner.with_extension("").to_string_lossy(), split)
                 .map_err(|it| it.at(inner.display()))
@@ -155,25 +155,6 @@ impl<'a> ArrayReader<'a> {
 
 /// What `numpy.savez` calls an array that has no name.
 const UNNAMED: &str = "arr_0";
-
-fn find_files(
-    folder: &Path,
-    visited: &mut Visited,
-    found: &mut Vec<PathBuf>,
-    left_out: &mut Vec<PathBuf>,
-) -> Result<()> {
-    let entries = if visited.is_new(folder) { files::entries(folder) } else { Ok(Vec::new()) };
-    for entry in entries.map_err(|error| files::unreadable(folder, &error))? {
-        // macOS puts a `._NAME` beside each file that it copies.
-        let is_hidden = entry.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
-        match () {
-            () if is_hidden || !holds_arrays(&entry) => left_out.push(entry),
-            () if entry.is_dir() => find_files(&entry, visited, found, left_out)?,
-            () => found.push(entry),
-        }
-    }
-    Ok(())
-}
 
 fn read_safetensors(bytes: &[u8]) -> Result<Arrays> {
     let damaged =

@@ -34,6 +34,15 @@ impl Layout {
         Self { folders, opened: Vec::new() }
     }
 
+    /// A vision model has no tokenizer to mark its folder, so the parent is searched only from a folder named `onnx`.
+    pub fn of_vision_graph(graph: &Path, named: Option<&Path>) -> Self {
+        let mut layout = Self::of(graph, named);
+        if named.is_none() && !std::path::absolute(graph).is_ok_and(|it| it.with_file_name("").ends_with("onnx")) {
+            layout.folders.truncate(1);
+        }
+        layout
+    }
+
     /// A dangling symlink counts as found, so that it causes an error instead of being treated as an absent file.
     pub fn find(&mut self, role: &str, name: &str) -> Option<PathBuf> {
         let path = self.folders.iter().map(|folder| folder.join(name)).find(|path| path.symlink_metadata().is_ok())?;
@@ -58,6 +67,7 @@ pub fn how_to_export(folder: &Path, given: Option<Task>) -> Failure {
         Some(Output::LabelLogits | Output::OneLogit) => "text-classification",
         Some(Output::LabelLogitsPerToken) => "token-classification",
         Some(Output::VocabularyLogits) => "text-generation-with-past",
+        Some(Output::Detections) => "object-detection",
         Some(Output::Embedding | Output::Declared | Output::Tensors) | None => "feature-extraction",
     };
     let (from, to) = (folder.to_string_lossy(), folder.join("onnx"));

@@ -9,8 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
 
 use config::{Config, GENAI_CONFIG};
-use layout::Layout;
-pub use layout::how_to_export;
+pub use layout::{Layout, how_to_export};
 use modules::Modules;
 use tokenizer::TokenizerFiles;
 
@@ -221,7 +220,12 @@ impl HubFolder {
             Output::LabelLogits if self.config.is_multi_label() => (Activation::Sigmoid, ": a sigmoid each"),
             Output::LabelLogits => (Activation::Softmax, ": a softmax"),
             Output::LabelLogitsPerToken => (Activation::Softmax, ""),
-            Output::OneLogit | Output::Embedding | Output::VocabularyLogits | Output::Declared | Output::Tensors => {
+            Output::OneLogit
+            | Output::Embedding
+            | Output::VocabularyLogits
+            | Output::Declared
+            | Output::Detections
+            | Output::Tensors => {
                 return Ok(Labelling::default());
             }
         };
@@ -248,7 +252,7 @@ impl HubFolder {
             Output::OneLogit => logits(2, "a relevance logit", Some(1)),
             Output::VocabularyLogits => logits(3, "per-token logits", self.config.vocab_size),
             Output::Embedding => self.embedding(graph, detected),
-            Output::Declared | Output::Tensors => {
+            Output::Declared | Output::Detections | Output::Tensors => {
                 Err(graph.missing_output("the output that a decision manifest would declare"))
             }
         }

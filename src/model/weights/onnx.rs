@@ -1,6 +1,6 @@
 //! An ONNX graph's inputs, outputs, external data and weight types, and the properties that affect its precision.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
@@ -11,6 +11,7 @@ use super::onnx_dequantize::can_bypass_quantization;
 use super::{Tensor, damaged, onnx_flow, onnx_proto as proto};
 use crate::run::NodeRoles;
 use crate::settings::Assignments;
+use crate::task::Activation;
 use crate::task::tensors::{DType, Dimension, Interface, TensorSpec};
 use crate::util::{Failure, Result, files, limits};
 
@@ -114,6 +115,10 @@ pub struct Graph {
     pub has_block_matmuls: bool,
     /// The numeric attributes of the named nodes, as `NODE.ATTRIBUTE`.
     pub attributes: Assignments,
+    /// What its exporter wrote about the model.
+    pub metadata: Assignments,
+    /// The softmax or sigmoid that an output has already been through.
+    pub activations: HashMap<String, Activation>,
     pub roles: NodeRoles,
     /// The roles if the inputs are data, and not tokens.
     pub roles_with_data: NodeRoles,
@@ -139,6 +144,9 @@ impl Graph {
         let constants: HashSet<&String> = main.initializers.iter().map(|tensor| &tensor.name).collect();
         graph.inputs = main.inputs.iter().filter(|input| !constants.contains(&input.name)).map(Port::of).collect();
         graph.outputs = main.outputs.iter().map(Port::of).collect();
+        graph.metadata = model.metadata.iter().map(|it| (it.key.clone(), it.value.clone())).collect();
+        graph.activations =
+            main.outputs.iter().filter_map(|it| Some((it.name.clone(), last_activation(main, &it.name)?))).collect();
         graph.visit_graph(main);
         graph.computes_in_float16 = computes_in(proto::FLOAT16, main);
         graph.computes_in_half = graph.computes_in_float16 || computes_in(proto::BFLOAT16, main);
@@ -246,6 +254,21 @@ pub fn with_float_activations(mut file: Vec<u8>) -> Vec<u8> {
         file[start - 1] = 1;
     }
     file
+}
+
+fn last_activation<'a>(graph: &'a proto::Graph, mut tensor: &'a String) -> Option<Activation> {
+    const KEEP_VALUES: [&str; 7] =
+        ["Cast", "DequantizeLinear", "Flatten", "Identity", "QuantizeLinear", "Reshape", "Squeeze"];
+    for node in graph.nodes.iter().rev() {
+        match node.op_type.as_str() {
+            _ if !node.outputs.contains(tensor) => {}
+            "Softmax" | "QLinearSoftmax" => return Some(Activation::Softmax),
+            "Sigmoid" | "QLinearSigmoid" => return Some(Activation::Sigmoid),
+            op if KEEP_VALUES.contains(&op) => tensor = node.inputs.first()?,
+            _ => return None,
+        }
+    }
+    None
 }
 
 /// Weights that are stored in 16 bits and cast to float32 before use do not count.

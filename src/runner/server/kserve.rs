@@ -10,8 +10,9 @@ use super::http::{Http, HttpResult, Stop};
 use crate::run::{CaseResult, PathRun};
 use crate::runner::tensor_paths::TensorPaths;
 use crate::settings::Device;
-use crate::task::tensors::{Array, Arrays, DType, Dimension, Interface, TensorSpec, load_inputs, reply_of};
-use crate::task::{Case, Task};
+use crate::task::tensors::{Array, Arrays, DType, Dimension, Interface, TensorSpec};
+use crate::task::vision::Vision;
+use crate::task::{ArrayModel, Case, Task};
 use crate::util::{Failure, Result, note, private, some_of};
 
 const DATATYPES: [(&str, DType); 14] = [
@@ -42,6 +43,7 @@ pub struct Kserve<'a> {
     config: Value,
     /// Empty if the server does not describe the model's inputs.
     interface: Interface,
+    vision: Option<&'a Vision>,
 }
 
 fn dtype_of(tensor: &Value) -> Option<DType> {
@@ -74,9 +76,11 @@ fn only_model(http: &Http) -> Result<String> {
 }
 
 impl<'a> Kserve<'a> {
-    pub const ROUTES: [Route<Self>; 1] = [Route { task: Task::Tensors, one: Self::answer, list: None }];
+    pub fn routes(task: Task, has_images: bool) -> [Route<Self>; 1] {
+        [Route { task: if has_images { task } else { Task::Tensors }, one: Self::answer, list: None }]
+    }
 
-    pub fn start(http: Http<'a>) -> Result<Self> {
+    pub fn start(http: Http<'a>, vision: Option<&'a Vision>) -> Result<Self> {
         let server = http.page("/v2")?;
         let name = http.server.model.clone().map_or_else(|| only_model(&http), Ok)?;
         let (name, version) = name.split_once("/versions/").map_or((&*name, None), |(name, it)| (name, Some(it)));
@@ -93,11 +97,15 @@ impl<'a> Kserve<'a> {
         let specs =
             |side: &str| specs_of(&metadata[side], config["max_batch_size"].as_u64() > Some(0)).unwrap_or_default();
         let interface = Interface { inputs: specs("inputs"), outputs: specs("outputs") };
-        Ok(Self { http, route, server, metadata, config, interface })
+        Ok(Self { http, route, server, metadata, config, interface, vision })
+    }
+
+    fn model(&self) -> ArrayModel<'_> {
+        ArrayModel { interface: &self.interface, vision: self.vision }
     }
 
     fn answer(&self, case: &Case) -> HttpResult<ServerAnswer> {
-        Ok(reply_of(self.infer(load_inputs(&case.request)?)?)?.into())
+        Ok(self.model().reply(&case.request, self.infer(self.model().inputs(&case.request)?)?)?.into())
     }
 
     fn infer(&self, mut inputs: Arrays) -> HttpResult<Arrays> {
@@ -174,9 +182,7 @@ impl Dialect for Kserve<'_> {
         };
         let most_rows =
             self.config["max_batch_size"].as_u64().filter(|&rows| rows > 0).map_or(usize::MAX, |it| it as usize);
-        TensorPaths { interface: &self.interface, most_rows, run }
-            .run_each(&self.http.server.paths, None, results)
-            .map(Some)
+        TensorPaths { model: self.model(), most_rows, run }.run_each(&self.http.server.paths, None, results).map(Some)
     }
 
     /// A request may go to any instance, so all of them must be of the requested kind.

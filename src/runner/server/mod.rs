@@ -84,7 +84,7 @@ fn detect(http: &Http) -> Result<Api> {
 pub fn open<'a>(
     server: &'a Server,
     device: Option<&'a Device>,
-    task: Task,
+    (task, has_images): (Task, bool),
     (reference, model): (Option<&'a Run>, Option<&'a Model>),
     timeout: Duration,
 ) -> Result<Box<dyn Session + 'a>> {
@@ -93,7 +93,13 @@ pub fn open<'a>(
     let api = match server.api {
         // Both serve decision models at `/v1/systemone`.
         None | Some(Api::LlamaServer | Api::Vllm) if task.has_questions() => Api::Systemone,
-        None if task.takes_tensors() => Api::Kserve,
+        None | Some(Api::Kserve) if has_images || task.takes_tensors() => Api::Kserve,
+        Some(api) if has_images => {
+            return Err(Failure::usage(
+                format!("--api {api} takes no images"),
+                "use a server of the Open Inference Protocol",
+            ));
+        }
         given => given.map_or_else(|| detect(&http), Ok)?,
     };
     let hints = RequestHints::new(task, server, reference, model);
@@ -110,7 +116,14 @@ pub fn open<'a>(
         Api::LlamaServer => connection.start(LlamaServer::ROUTES, |http| LlamaServer::start(http, hints)),
         Api::Ollama => connection.start(Ollama::ROUTES, |http| Ollama::start(http, hints, timeout)),
         Api::Vllm => connection.start(Vllm::ROUTES, |http| Vllm::start(http, hints)),
-        Api::Kserve => connection.start(Kserve::ROUTES, Kserve::start),
+        Api::Kserve => {
+            let vision = model.and_then(Model::arrays).and_then(|it| it.vision);
+            if has_images && vision.is_none() {
+                let message = "the server takes arrays, and making them from images needs the model's files";
+                return Err(Failure::usage(message, "also pass the model"));
+            }
+            connection.start(Kserve::routes(task, has_images), |http| Kserve::start(http, vision))
+        }
         Api::Tei => connection.start(Tei::ROUTES, |http| Tei::start(http, hints)),
         Api::Openai => connection.start(OpenAi::ROUTES, |http| OpenAi::start(http, hints, timeout)),
     }

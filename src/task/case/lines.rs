@@ -119,7 +119,7 @@ pub fn read_case(line: &Line) -> Result<Case> {
 /// A request written directly on the line, such as `{"text": ...}`, without the keys that describe the case.
 fn bare_request(line: &Line) -> Result<Request> {
     let mut members: IndexMap<String, &RawValue> = files::parse_json(line.text)?;
-    if !["text", "query", "messages", "inputs"].iter().any(|key| members.contains_key(*key)) {
+    if !["text", "query", "messages", "inputs", "image"].iter().any(|key| members.contains_key(*key)) {
         let shapes = r#"write each line as {"id", "request", "tags"}, {"text"} or {"state", "questions"}"#;
         let message = r#"has none of the keys "request", "questions", "text", "query" or "messages""#;
         return Err(Failure::invalid(message, shapes).of_kind(ProblemKind::NoRequest));

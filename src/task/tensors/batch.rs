@@ -17,7 +17,7 @@ pub struct BatchLayout {
     pub rows: usize,
     /// `None` for an input that the whole batch shares.
     pub inputs: Vec<(String, Option<usize>)>,
-    /// Each output's batch axis, and its shape for one request.
+    /// Each output's batch axis, and its shape for one request. Empty if a task reads its answer from the outputs.
     outputs: Vec<(String, usize, Vec<usize>)>,
 }
 
@@ -50,10 +50,10 @@ impl Interface {
     /// The layout for a request that gave these outputs when it ran alone, or why it cannot be batched.
     pub fn batch_layout(
         &self,
-        inputs: &IndexMap<String, StoredArray>,
+        shapes: &IndexMap<String, Vec<usize>>,
         outputs: &IndexMap<&str, &StoredArray>,
     ) -> std::result::Result<BatchLayout, String> {
-        let length = |input: &TensorSpec, axis: usize| inputs.get(&input.name)?.shape.get(axis).copied();
+        let length = |input: &TensorSpec, axis: usize| shapes.get(&input.name)?.get(axis).copied();
         let named_rows = self.inputs.iter().find_map(|input| length(input, input.named_batch_axis()?));
         // Several rows on an unnamed axis may be the steps of one sequence.
         let rows = named_rows.unwrap_or(1);
@@ -93,7 +93,11 @@ impl BatchLayout {
     /// The outputs of each of `count` requests, or what is wrong with them.
     pub fn split(&self, outputs: &Arrays, count: usize) -> std::result::Result<Vec<Arrays>, String> {
         let mut each = vec![Arrays::new(); count];
-        for (name, axis, alone) in &self.outputs {
+        let has_rows =
+            |(_, output): &(&String, &Array)| self.outputs.is_empty() && output.shape.first() == Some(&count);
+        let by_rows =
+            outputs.iter().filter(has_rows).map(|(name, it)| (name.clone(), 0, [&[1], &it.shape[1..]].concat()));
+        for (name, axis, alone) in &Vec::from_iter(self.outputs.iter().cloned().chain(by_rows)) {
             let (output, mut wanted) = (outputs.get(name).ok_or(format!("there is no output {name}"))?, alone.clone());
             wanted[*axis] *= count;
             if output.shape != wanted {

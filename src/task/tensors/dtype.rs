@@ -129,7 +129,7 @@ impl DType {
     }
 
     /// Only for a plain float.
-    pub(super) fn code_of_float(self, float: f64) -> u64 {
+    pub fn code_of_float(self, float: f64) -> u64 {
         match self {
             Float16 => f16::from_f64(float).to_bits().into(),
             Bfloat16 => bf16::from_f64(float).to_bits().into(),

@@ -23,6 +23,7 @@ pub use stored::{SavedArray, StoredArray};
 use super::answer::{Answers, Reply, Values};
 use super::case::Request;
 use super::definition::{Definition, Output, USUAL, Unit};
+use super::images::is_image;
 use super::words::Words;
 use crate::util::Result;
 
@@ -104,7 +105,8 @@ pub fn reply_of(outputs: Arrays) -> Result<Reply> {
 }
 
 fn read_answer(request: &Request, reply: &Value) -> Option<Reply> {
-    let outputs = reply.get("outputs").filter(|_| request.members().contains_key("inputs"))?.as_object()?;
+    let outputs =
+        reply.get("outputs").filter(|_| request.members().contains_key("inputs") || is_image(request))?.as_object()?;
     let read = |(name, output): (&String, &Value)| {
         let array = crate::util::files::parse_json::<SavedArray>(&output.to_string()).and_then(SavedArray::into_array);
         Ok((name.clone(), array.map_err(|failure| failure.at(format_args!("the output {name}")))?))
