@@ -3,6 +3,7 @@
 use indexmap::IndexMap;
 
 use super::naming::Names;
+use super::pictures::{Album, Picture};
 use crate::gate::Comparison;
 use crate::run::CaseResult;
 use crate::task::{Move, Neighbours, Pairing, Task, Unit};
@@ -15,6 +16,7 @@ const STATE_CHARACTERS: usize = 1500;
 pub struct FailingQuestion {
     pub name: String,
     pub state: String,
+    pub picture: Option<Picture>,
     pub instructions: String,
     /// Each failing host that is shown, and why it fails.
     pub hosts: Vec<(String, String)>,
@@ -55,6 +57,7 @@ pub fn question<'a>(
     failures: &[(&'a JudgedRun, &CaseVerdict)],
     neighbours: &'a Neighbours,
     names: &Names,
+    album: &mut Album,
 ) -> FailingQuestion {
     let (shown, more) = failures.split_at(failures.len().min(HOSTS_PER_QUESTION));
     let why = |case: &CaseVerdict| match question.map(|id| &case.questions[id]) {
@@ -64,12 +67,20 @@ pub fn question<'a>(
                 let [was, now] = names.values(it);
                 format!("{}: {} is {now}, and was {was}", names.why(it), it.option)
             }
+            None if names.task == Task::Detect && !it.flipped() => {
+                let [was, now] = names.values(it);
+                format!("{} ({} is {now}, and was {was})", names.why(it), it.option)
+            }
             None => names.why(it),
         },
         None => case.reason.clone().unwrap_or_default(),
     };
+    let result_on = |host: &'a JudgedRun| host.run().results.iter().find(|result| result.id == expected.id);
+    let observed = shown.iter().filter_map(|(host, _)| Some(&result_on(host)?.answers));
+    let picture =
+        album.picture(expected).map(|it| it.with_boxes(question.unwrap_or_default(), &expected.answers, observed));
     let pair = |(host, _): &(&'a JudgedRun, _)| {
-        let observed = host.run().results.iter().find(|result| result.id == expected.id)?;
+        let observed = result_on(host)?;
         neighbours.pair([&expected.id, question?], expected.answers.get(question?)?, observed.answers.get(question?)?)
     };
     let (mut options, more_options) = option_rows(&shown.iter().filter_map(pair).collect::<Vec<_>>(), names.task);
@@ -93,6 +104,7 @@ pub fn question<'a>(
         instructions: plain(&shorten(&instructions().unwrap_or_default(), 400)),
         hosts: shown.iter().map(|(host, case)| (plain(&host.run().label), plain(&why(case)))).collect(),
         more_hosts: more.len(),
+        picture,
         options,
         more_options,
     }
@@ -104,7 +116,7 @@ fn option_rows(pairings: &[Pairing], task: Task) -> (Vec<OptionRow>, usize) {
     let row = |option: &Move| {
         let decides = |pairing: &Pairing, in_reference: bool, probability: f64| match pairing.winners() {
             Some((was, now)) => option.name == if in_reference { was } else { now }.name,
-            None => probability >= 0.5,
+            None => probability >= 0.5 || (pairing.detections.is_some() && probability > 0.0),
         };
         let reference =
             Bar { probability: option.was, decided: decides(first, true, option.was), moved: String::new() };

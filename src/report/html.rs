@@ -1,17 +1,21 @@
 //! One self-contained page, with no script and no network use.
 
+use std::collections::HashMap;
+
 use askama::Template;
 
 use super::charts::{HeatMap, Scatter, Spread};
 use super::facts::{Facts, Label};
 use super::failing::FailingQuestion;
 use super::layers::DepthChart;
+use super::metrics::Change;
 use super::naming::Names;
+use super::pictures::{Album, Picture};
 use super::ratios::RatioRow;
 use super::wording::badge;
 use super::{charts, experiments, facts, failing, layers, metrics, ratios, summary, tables};
 use crate::gate::Comparison;
-use crate::run::IMPLEMENTATION;
+use crate::run::{CaseResult, IMPLEMENTATION};
 use crate::task::Words;
 use crate::util::{Outcome, Table, plain, plain_lines, scientific};
 use crate::verdict::JudgedRun;
@@ -42,6 +46,10 @@ struct Section {
     next_step: Option<String>,
     hosts: Table,
     tables: Vec<Table>,
+    /// For images, this stands in for the table of changed predictions.
+    gallery: Vec<Figure>,
+    gallery_title: String,
+    lacks_pictures: bool,
     depth_chart: Option<DepthChart>,
     ratios: Vec<RatioRow>,
     scatters: Vec<Scatter>,
@@ -53,6 +61,14 @@ struct Section {
     failing_total: usize,
     words: &'static Words,
     details: Vec<Detail>,
+}
+
+struct Figure {
+    picture: Option<Picture>,
+    host: String,
+    case: String,
+    was: String,
+    now: String,
 }
 
 struct Detail {
@@ -80,12 +96,22 @@ fn detail(host: &JudgedRun, names: &Names) -> Detail {
     facts.extend(tables::drift_line(host, names).map(|line| (Label::Plain("drift"), line)));
     facts.extend(facts::of_run(host.run()));
     facts.push((Label::Plain("checked at"), host.run().checked_at.clone()));
-    let (drift, most) = (names.task.words().drift, scientific(host.verdict().scores.max_abs_dp));
+    let (drift, most) = (names.words.drift, scientific(host.verdict().scores.max_abs_dp));
     let tables = shown([tables::breakdown(host), tables::nearest(host, names)]);
     Detail { label: format!("{}: max {drift} {most}", plain(&host.run().label)), facts: inert_facts(facts), tables }
 }
 
-fn section(comparison: &Comparison) -> Section {
+fn gallery(comparison: &Comparison, expected: &HashMap<&str, &CaseResult>, album: &mut Album) -> Vec<Figure> {
+    let figure = |Change { host, case, answer, cells }| {
+        let observed = host.run().results.iter().filter(|result| result.id == case).map(|result| &result.answers);
+        let picture = album.picture(expected[case]).map(|it| it.with_boxes(answer, &expected[case].answers, observed));
+        let [case, was, now] = cells.map(|cell| plain(&cell));
+        Figure { picture, host: plain(&host.run().label), case, was, now }
+    };
+    metrics::all_changes(comparison).into_iter().take(MOST_CHANGES).map(figure).collect()
+}
+
+fn section(comparison: &Comparison, album: &mut Album) -> Section {
     let (by_drift, failing, names) = (comparison.hosts_by_drift(), failing::all(comparison), Names::of(comparison));
     let measured = Vec::from_iter(comparison.hosts.iter().filter(|host| host.verdict().scores.drift.is_some()));
     let plotted = if measured.len() > MOST_PLOTTED { &by_drift[..MOST_PLOTTED] } else { &measured };
@@ -98,10 +124,15 @@ fn section(comparison: &Comparison) -> Section {
         figures.extend(host.verdict().scores.drift.iter().filter_map(|drift| tables::flip_sentence(drift, names.task)));
         figures.extend(metrics::lines(host, &names));
     }
+    let mut changes = metrics::changes(comparison, MOST_CHANGES);
+    let has_pictures = reference.is_some_and(|it| it.run.takes_images() && !it.run.redacted);
+    let gallery = if has_pictures { gallery(comparison, &expected, album) } else { Vec::new() };
+    changes.rows.retain(|_| !has_pictures);
+    let gallery_title = plain(&changes.title);
     let mut tables = experiments::tables(comparison);
     tables.extend([
         super::elements::table(comparison),
-        metrics::changes(comparison, MOST_CHANGES),
+        changes,
         tables::differences(comparison),
         tables::pairs(comparison),
     ]);
@@ -114,9 +145,13 @@ fn section(comparison: &Comparison) -> Section {
     let alerts = [facts::problems, experiments::findings, experiments::serve_with].map(|lines| lines(comparison));
     let facts = [facts::of_comparison, facts::notes, facts::warnings].map(|lines| lines(comparison));
     let questions = failing.iter().take(MOST_QUESTIONS).map(|((case, id), failures)| {
-        failing::question(expected[case], *id, failures, comparison.neighbours(), &names)
+        failing::question(expected[case], *id, failures, comparison.neighbours(), &names, album)
     });
+    let questions = questions.collect();
     Section {
+        gallery,
+        gallery_title,
+        lacks_pictures: has_pictures && album.is_full,
         passed: comparison.outcome() == Outcome::Passed,
         badge: comparison.badge(),
         title: plain(&comparison.title),
@@ -141,9 +176,9 @@ fn section(comparison: &Comparison) -> Section {
         },
         has_elements: names.task.takes_tensors(),
         heat_map: reference.map(|reference| charts::heat_map(&comparison.hosts, &reference.run)),
-        questions: questions.collect(),
+        questions,
         failing_total: failing.len(),
-        words: names.task.words(),
+        words: names.words,
         details: by_drift.into_iter().take(MOST_DETAILED).map(|host| detail(host, &names)).collect(),
     }
 }
@@ -152,7 +187,8 @@ pub fn render(comparisons: &[Comparison]) -> String {
     let titles: Vec<&str> = comparisons.iter().map(|comparison| comparison.title.as_str()).collect();
     let title = plain(&format!("{}: {}", badge(super::wording::outcome(comparisons)), titles.join(", ")));
     // Failures first, so that the top of the page never shows a pass for a gate that failed.
-    let mut sections: Vec<Section> = comparisons.iter().map(section).collect();
-    sections.sort_by_key(|section| section.passed);
+    let (mut ordered, mut album) = (Vec::from_iter(comparisons), Album::default());
+    ordered.sort_by_key(|comparison| comparison.outcome() == Outcome::Passed);
+    let sections = ordered.into_iter().map(|comparison| section(comparison, &mut album)).collect();
     Page { title, sections, implementation: IMPLEMENTATION }.render().expect("a page in memory is written whole")
 }

@@ -28,8 +28,16 @@ fn questions(host: &JudgedRun) -> impl Iterator<Item = (&CaseVerdict, &String, &
     cases.flat_map(|case| case.questions.iter().map(move |(id, question)| (case, id, question)))
 }
 
-/// The predictions or rankings that changed, whether or not they fail the run.
-pub fn changes(comparison: &Comparison, most: usize) -> Table {
+/// A prediction or ranking that changed, whether or not it fails the run.
+pub struct Change<'a> {
+    pub host: &'a JudgedRun,
+    pub case: &'a str,
+    pub answer: &'a str,
+    /// The case, the reference's prediction and the host's, as text.
+    pub cells: [String; 3],
+}
+
+pub fn all_changes(comparison: &Comparison) -> Vec<Change<'_>> {
     let names = Names::of(comparison);
     let with_text = |case: &str| {
         names.of_case(case).map_or(case.to_owned(), |text| format!("{case}: {}", shorten(&text, TEXT_CHARACTERS)))
@@ -58,12 +66,19 @@ pub fn changes(comparison: &Comparison, most: usize) -> Table {
                 }
                 _ => continue,
             };
-            rows.push(vec![host.run().label.clone(), with_text(&case.id), was, now]);
+            rows.push(Change { host, case: &case.id, answer: id, cells: [with_text(&case.id), was, now] });
         }
     }
-    let what = names.task.words().changes_title;
+    rows
+}
+
+pub fn changes(comparison: &Comparison, most: usize) -> Table {
+    let (rows, what) = (all_changes(comparison), comparison.task().words().changes_title);
     let title = if rows.len() > most { format!("{what}: {most} of {}", rows.len()) } else { what.to_owned() };
     let skip = usize::from(comparison.hosts.len() == 1);
-    let rows = rows.into_iter().take(most).map(|row| row[skip..].to_vec());
+    let rows = rows
+        .into_iter()
+        .take(most)
+        .map(|it| [it.host.run().label.clone()].into_iter().chain(it.cells).skip(skip).collect());
     Table::new(title, &["host", "case", "reference", "observed"][skip..], rows)
 }

@@ -18,6 +18,7 @@ use crate::gate::Comparison;
 use crate::util::{Result, files};
 
 mod metrics;
+mod pictures;
 mod ratios;
 mod summary;
 pub mod sweep;
