@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
-from line_protocol import Json, Refusal, serve, torch_provenance
+from line_protocol import Adapter, Json, Refusal, serve, torch_provenance
 
 if TYPE_CHECKING:
     from torch import Tensor
     from transformers import PreTrainedTokenizerBase
 
-TASKS = ["classify", "tag", "rerank", "embed", "next-token"]
+TASKS = ["classify", "tag", "rerank", "embed", "next-token", "detect", "tensors"]
 POOLINGS = {"mean": "mean", "cls": "cls", "last": "lasttoken", "max": "max"}
 TOP_TOKENS = 32
 CHAT_TOKENS = 16
@@ -37,12 +37,23 @@ def task_of(checkpoint: str) -> str:
     raise SystemExit(f"{checkpoint} does not say its task: give --task")
 
 
-def module_kinds(checkpoint: str) -> list[str]:
+def json_file(checkpoint: str, name: str) -> Any:  # noqa: ANN401
+    """Empty if the checkpoint has no such file."""
     from transformers.utils import cached_file
 
-    path = cached_file(checkpoint, "modules.json", _raise_exceptions_for_missing_entries=False)
-    modules = json.loads(Path(path).read_bytes()) if path else []
-    return [module["type"].rpartition(".")[2] for module in modules]
+    path = cached_file(checkpoint, name, _raise_exceptions_for_missing_entries=False)
+    return json.loads(Path(path).read_bytes()) if path else {}
+
+
+def takes_images(checkpoint: str) -> bool:
+    config = json_file(checkpoint, "config.json")
+    has_text = "vocab_size" in config or "text_config" in config
+    has_processor = not has_text and "size" in json_file(checkpoint, "preprocessor_config.json")
+    return has_processor or "pretrained_cfg" in config
+
+
+def module_kinds(checkpoint: str) -> list[str]:
+    return [it["type"].rpartition(".")[2] for it in json_file(checkpoint, "modules.json")]
 
 
 class Embedder:
@@ -211,11 +222,15 @@ def chat_prompt(tokenizer: "PreTrainedTokenizerBase", messages: list[Json]) -> s
     return str(prompt)
 
 
-def load(options: argparse.Namespace) -> Embedder | Transformer:
+def load(options: argparse.Namespace) -> Adapter:
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    if takes_images(options.checkpoint):
+        from vision_models import load_vision
+
+        return load_vision(options.checkpoint, options.task, options.device)
     task = options.task or task_of(options.checkpoint)
     return Embedder(options) if task == "embed" else Transformer(options, task)
 
