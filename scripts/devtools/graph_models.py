@@ -47,14 +47,17 @@ def export(repository: str, graph: Path) -> Path:
     return graph
 
 
+def photograph_files(wheels: Path) -> list[Path]:
+    return sorted(next(wheels.glob("scikit-image==*")).glob("skimage/data/*.[pj][np]g"))
+
+
 def photographs(wheels: Path) -> dict[str, NDArray[np.float32]]:
     """The pictures in scikit-image's wheel, as ResNet's own processor gives them."""
     from PIL import Image
     from transformers import AutoImageProcessor
 
     processor = AutoImageProcessor.from_pretrained(RESNET, use_fast=False)
-    files = sorted(next(wheels.glob("scikit-image==*")).glob("skimage/data/*.[pj][np]g"))
-    images = {file.stem: Image.open(file).convert("RGB") for file in files}
+    images = {file.stem: Image.open(file).convert("RGB") for file in photograph_files(wheels)}
     return {name: processor(it, return_tensors="np").pixel_values for name, it in images.items()}
 
 

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 from polygraphy.json import save_json
 
-from devtools import graph_models
+from devtools import graph_models, vision_exports
 from devtools.bench import workloads
 from devtools.bench.costs import Cost, in_turn, measure
 from devtools.paths import ROOT, Word
@@ -128,6 +129,24 @@ class Bench:
         self.race("ResNet-50, 64 inputs", checks[0], [*theirs, "--load-outputs", outputs])
         row("ResNet-50, 640 inputs", measure(*checks[1]))
 
+    def photographs(self, wheels: Path) -> None:
+        """ResNet-50 on 1,000 JPEGs of ImageNet's usual size, cut from scikit-image's pictures."""
+        model = vision_exports.export_checkpoint(graph_models.RESNET, self.models / "resnet-50")
+        folder, random = self.out / "photographs", np.random.default_rng(17)
+        folder.mkdir(exist_ok=True)
+        originals = [Image.open(it).convert("RGB") for it in graph_models.photograph_files(wheels)]
+        for index in range(1000):
+            original = originals[index % len(originals)]
+            corners = np.tile(original.size, 2) * random.uniform([0, 0, 0.7, 0.7], [0.3, 0.3, 1, 1])
+            original.resize((500, 375), box=tuple(corners)).save(
+                folder / f"{index}.jpg", quality=90
+            )
+        recorded, reference = self.record(model, "photographs", "--requests", folder)
+        checked = measure(*self.check(model, "--reference", reference))
+        for name, cost, run in [("record", recorded, reference), ("check", checked, self.report)]:
+            computing = json.loads(run.read_text())["latency_ms"]["compute"] / 1000 / cost.seconds
+            row(f"{name} of 1,000 photographs", cost, "", "", f"{computing:.0%}")
+
     def added_by(self, name: str, more: Sequence[Word], fewer: Sequence[Word]) -> None:
         costs = in_turn(more, fewer, ANY_VERDICT)[:2]
         row(name, *costs, f"{costs[0].seconds / costs[1].seconds - 1:+.0%}")
@@ -240,6 +259,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--embed", action="store_true", help="MiniLM, against sentence-transformers")
     add("--classify", action="store_true", help="DistilBERT, against ONNX Runtime from Python")
     add("--tensors", action="store_true", help="ResNet-50, against Polygraphy")
+    add("--images", action="store_true", help="ResNet-50 on 1,000 photographs")
     add("--paths", action="store_true", help="the cost of each execution path")
     add(
         "--server",
@@ -273,6 +293,8 @@ def main() -> None:
         bench.against_python("classify", workloads.distilbert(bench.models))
     if arguments.tensors:
         bench.against_polygraphy()
+    if arguments.images:
+        bench.photographs(arguments.servers / "wheels")
     if arguments.server:
         bench.on_server(Servers(arguments.servers), arguments.server)
 

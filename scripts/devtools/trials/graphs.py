@@ -27,6 +27,7 @@ from devtools.trials.baselines import Gate, ratios
 from devtools.trials.harness import Harness, Result
 
 VAD_CONTEXT, VAD_CHUNK = 64, 512
+BFLOAT16 = ["--provider-option", 'load_config={"CPU":{"INFERENCE_PRECISION_HINT":"bf16"}}']
 
 
 class Calibration(CalibrationDataReader):
@@ -35,6 +36,17 @@ class Calibration(CalibrationDataReader):
 
     def get_next(self) -> dict[str, Any] | None:
         return next(self.requests, None)
+
+
+def on_openvino(wheels: Path) -> list[Word]:
+    library = next(wheels.glob("onnxruntime-openvino==*/onnxruntime/capi"))
+    return ["--device", "openvino", "--ort-lib", library]
+
+
+def has_bfloat16() -> bool:
+    if not (found := "avx512" in Path("/proc/cpuinfo").read_text()):
+        print("skip   bfloat16: on a CPU without AVX-512, OpenVINO computes in float32")
+    return found
 
 
 def by_output(run: Result) -> str:
@@ -93,15 +105,11 @@ class GraphChecks:
             quantize_static(graph, int8, Calibration(list(requests.values())), per_channel=True)
             onnx.save(convert_float_to_float16(onnx.load(graph)), half)
         self.drifts("resnet/int8", int8)
-        library = next(self.wheels.glob("onnxruntime-openvino==*/onnxruntime/capi"))
-        openvino: list[Word] = ["--device", "openvino", "--ort-lib", library]
+        openvino = on_openvino(self.wheels)
         run = self.check("resnet/openvino", graph, *openvino, "--precision", "exact")
         self.harness.expect(run.code == 0, f"resnet/openvino passes: {by_output(run)}", run)
-        config = 'load_config={"CPU":{"INFERENCE_PRECISION_HINT":"bf16"}}'
-        if "avx512" in Path("/proc/cpuinfo").read_text():
-            self.drifts("resnet/openvino-bf16", graph, *openvino, "--provider-option", config)
-        else:
-            print("skip   resnet/openvino-bf16: without AVX-512, OpenVINO computes in float32")
+        if has_bfloat16():
+            self.drifts("resnet/openvino-bf16", graph, *openvino, *BFLOAT16)
         run = self.drifts("resnet/float16", half)
         self.harness.expect(run.report["overflow"]["node"] is None, "that is not overflow", run)
         gate = Gate(self.harness, "resnet/approved", half)

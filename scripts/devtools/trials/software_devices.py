@@ -97,6 +97,13 @@ class SoftwareChecks:
         forced = self.harness.run("webgpu/arrays", *words)
         self.harness.refused(forced, "its first node forced onto the CPU", "Sin (first)")
 
+    def images_on_webgpu(self) -> None:
+        model = ROOT / "fixtures/vision/classify"
+        words: list[Word] = ["check", model, "--reference", model.with_suffix(".json")]
+        words += ["--device", "webgpu", "--allow-software-device", "--tolerance", "1e-4"]
+        run = self.harness.run("webgpu/images", *words, *self.runtime("onnxruntime-webgpu"))
+        self.harness.expect(run.code == 0, f"a ResNet matches PyTorch: {run.drift:.1e}", run)
+
     def openvino(self) -> None:
         flags = self.runtime("onnxruntime-openvino")
         checks = self.checks(Subject("openvino", ENCODER, "openvino", "OpenVINO", "cpu", flags))
@@ -165,6 +172,7 @@ def main() -> None:
         checks.vulkan_weight_types()
         checks.webgpu()
         checks.arrays_on_webgpu()
+        checks.images_on_webgpu()
         checks.openvino()
         checks.choosing()
     harness.finish()
