@@ -18,6 +18,8 @@ mod folders;
 mod gates;
 mod generating;
 mod graphs;
+mod image_faults;
+mod image_requests;
 mod layers;
 mod leftovers;
 mod libraries;
