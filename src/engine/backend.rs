@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::protocol::{ArrayPass, Evidence, Logits, MatmulError, ModelFile, Started};
 use super::trace::{Trace, TracedPass};
 use crate::run::Placement;
-use crate::task::tensors::Arrays;
+use crate::task::arrays::Arrays;
 use crate::task::{Sequence, Text};
 
 const NO_VOCABULARY: &str = "only GGUF files have a built-in vocabulary";

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::task::tensors::Array;
+use crate::task::arrays::Array;
 
 pub trait Message: Serialize + DeserializeOwned {
     /// The arrays in the message, whose bytes are not part of its JSON.

@@ -11,7 +11,7 @@ use super::trace::{Trace, TracedPass};
 use crate::model::weights::{Padding, Signature, Tensor};
 use crate::run::{Execution, Hardware, NodeRoles, Placement};
 use crate::settings::{Assignments, Device, Engine, Settings, TENSORRT};
-use crate::task::tensors::{Array, Arrays};
+use crate::task::arrays::{Array, Arrays};
 use crate::task::{Sequence, Text};
 use crate::util::Failure;
 

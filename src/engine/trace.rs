@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::weights::Node;
 use crate::task::Sequence;
-use crate::task::tensors::Arrays;
+use crate::task::arrays::Arrays;
 
 const BUCKETS: usize = 128;
 /// Attention masks use -10,000 or less, and the exact value is irrelevant.

@@ -18,8 +18,8 @@ pub use images::generated_cases;
 
 use crate::run;
 use crate::run::{Contents, Run, distinct_ids};
+use crate::task::arrays::Interface;
 use crate::task::case::lines::{Line, each_line, items, read_case, split};
-use crate::task::tensors::Interface;
 use crate::task::{CHATS, Case, RequestForm, Task};
 use crate::util::{Failure, ProblemKind, Result, files, limits, notice, private, some_of, warn};
 

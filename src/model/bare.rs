@@ -16,7 +16,7 @@ use super::{Model, OpenOptions, model_name, shards, test_data};
 use crate::run::{ModelInfo, Run};
 use crate::settings::{Assignments, Engine};
 use crate::task::Task;
-use crate::task::tensors::Interface;
+use crate::task::arrays::Interface;
 use crate::util::{Failure, Result, files, some_of};
 
 enum Format {

@@ -9,7 +9,7 @@ use super::weights::{Graph, Padding, Signature};
 use super::{Head, Weights};
 use crate::run::Run;
 use crate::task::Task;
-use crate::task::tensors::Interface;
+use crate::task::arrays::Interface;
 use crate::util::{Failure, Result, files, some_of};
 
 pub struct BareGraph {

@@ -7,7 +7,8 @@ use prost::Message;
 
 use super::weights::onnx_proto::TensorData;
 use crate::run::{CaseResult, ModelInfo, Observed, Run, RunContext, Runtime, TargetKind};
-use crate::task::tensors::{Array, Arrays, DType, Interface, TensorSpec, reply_of, request_of};
+use crate::task::arrays::{Array, Arrays, DType, Interface, TensorSpec};
+use crate::task::tensors::{reply_of, request_of};
 use crate::task::{Case, Reply, Task};
 use crate::util::{Failure, Result, count, files, limits};
 

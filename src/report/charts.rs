@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::elements::{MOST_OUTPUTS, bar_heights};
 use crate::run::Run;
-use crate::task::tensors::BIN_EDGES;
+use crate::task::arrays::BIN_EDGES;
 use crate::task::{Answer, Move, Values};
 use crate::util::{plain, scientific};
 use crate::verdict::{CaseVerdict, JudgedRun, OutputVerdict, Policy, Reference};

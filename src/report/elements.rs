@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::gate::Comparison;
-use crate::task::tensors::{BIN_EDGES, Histogram};
+use crate::task::arrays::{BIN_EDGES, Histogram};
 use crate::util::{Table, scientific, shorten};
 use crate::verdict::{ElementTotals, OutputVerdict, WorstElement};
 

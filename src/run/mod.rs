@@ -41,8 +41,8 @@ use serde::{Deserialize, Serialize};
 pub use validity::distinct_ids;
 
 use crate::settings::{Api, Assignments, Device, Key, Precision};
+use crate::task::arrays::Interface;
 use crate::task::images::is_image;
-use crate::task::tensors::Interface;
 use crate::task::{Answer, Case, ChatLayout, Pieces, Preprocessing, Task, Values, Words, length};
 use crate::util::{Failure, Outcome, Table};
 

@@ -11,7 +11,7 @@ use super::context::RunContext;
 use super::imports::payload_sha256;
 use super::migrate::permute_as_format_2;
 use super::{CaseResult, Run};
-use crate::task::tensors::{Array, DType, StoredArray, hidden_string};
+use crate::task::arrays::{Array, DType, StoredArray, hidden_string};
 use crate::task::{Answer, Case, Kind, Outline, Probabilities, Request, Values};
 use crate::util::{Failure, Outcome, REDACTED, files};
 

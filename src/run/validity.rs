@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use rayon::prelude::*;
 
 use super::{CaseResult, Run, TargetKind};
+use crate::task::arrays::Array;
 use crate::task::detect::OTHERS;
-use crate::task::tensors::Array;
 use crate::task::{Answer, Task, Values, decimals, is_part_of_one, reply_sums_to_one, sum_is_one};
 use crate::util::{Failure, Result, some_of};
 

@@ -5,7 +5,7 @@ use indexmap::IndexMap;
 use super::batching::SERVER_SLOTS;
 use super::options::PathChoice;
 use crate::run::{CaseResult, Execution, PathName, PathResult, PathRun, Placement};
-use crate::task::tensors::{Arrays, BatchLayout};
+use crate::task::arrays::{Arrays, BatchLayout};
 use crate::task::{ArrayModel, BatchKey, Reply, Request};
 use crate::util::Result;
 

@@ -8,7 +8,7 @@ use crate::engine::protocol::{ArrayPass, Evidence, WorkerRequest, WorkerResponse
 use crate::engine::trace::{Focus, TracedPass};
 use crate::run::{CaseResult, Execution};
 use crate::settings::Batch;
-use crate::task::tensors::Arrays;
+use crate::task::arrays::Arrays;
 use crate::task::{ArrayModel, Case, Request};
 use crate::util::{Failure, Result};
 

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
 use super::Kind;
+use super::arrays::StoredArray;
 use super::detection::Detections;
 use super::numbers::{sigmoid, softmax};
-use super::tensors::StoredArray;
 
 pub type Probabilities = IndexMap<String, f64>;
 /// Keyed by question id, token position, or a fixed name such as `label`.

@@ -2,8 +2,9 @@
 
 use indexmap::IndexMap;
 
+use super::arrays::{Arrays, BatchLayout, Interface};
 use super::images::{ImageForm, ImageRequest, is_image};
-use super::tensors::{Arrays, BatchLayout, Interface, inputs_of, load_inputs, reply_of};
+use super::tensors::{inputs_of, load_inputs, reply_of};
 use super::vision::{Reader, Vision};
 use super::{Answers, Reply, Request};
 use crate::util::{Failure, Result};

@@ -3,6 +3,7 @@
 
 mod answer;
 mod array_model;
+pub mod arrays;
 pub mod case;
 mod chat;
 mod chat_layout;

@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
+use super::arrays::{ElementGap, usual_sizes};
 use super::matching::DetectionChange;
 use super::moves::Move;
 use super::numbers::{dot, sigmoid, softmax};
-use super::tensors::{ElementGap, usual_sizes};
 use super::{Answer, Answers, Figures, Probabilities, TOP_K, Values, length, ranking};
 
 #[derive(Default)]
@@ -266,7 +266,9 @@ impl Neighbours {
     pub const NONE: &'static Self = &Self { embeddings: Vec::new(), usual_sizes: None };
 
     pub fn of<'a>(cases: impl Iterator<Item = (&'a String, &'a Answers)> + Clone) -> Self {
-        let usual_sizes = Some(usual_sizes(cases.clone().map(|(_, answers)| answers)));
+        let usual_sizes = Some(usual_sizes(
+            cases.clone().flat_map(|(_, answers)| answers).filter_map(|(id, it)| Some((id, it.tensor()?))),
+        ));
         let vectors = cases.filter_map(|(id, answers)| match &answers.first()?.1.values {
             Values::Vector(vector) => Some((id.clone(), vector.clone(), length(vector))),
             _ => None,

@@ -3,8 +3,9 @@
 use indexmap::IndexMap;
 
 use super::images::{ImageRequest, Transform};
+use crate::task::arrays::{Array, Arrays, DType, Dimension, TensorSpec, nan_in};
 use crate::task::detect::{self, DetectorHead};
-use crate::task::tensors::{Array, Arrays, DType, Dimension, TensorSpec, nan_in, reply_of};
+use crate::task::tensors::reply_of;
 use crate::task::{Activation, Answers, Labelling, Pooling, Reply, classify, embed, length};
 use crate::util::{Failure, Outcome, Result};
 

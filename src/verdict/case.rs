@@ -6,8 +6,8 @@ use serde::Serialize;
 use super::policy::Policy;
 use super::thresholds::QuestionRef;
 use crate::run::{CaseResult, Run};
+use crate::task::arrays::{ElementGap, StoredArray};
 use crate::task::detect::has_no_others;
-use crate::task::tensors::{ElementGap, StoredArray};
 use crate::task::{Answer, AnswerError, Figures, Move, Neighbours, Pieces, half_unit};
 use crate::util::count;
 

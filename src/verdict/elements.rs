@@ -1,14 +1,24 @@
-//! The totals of each output that is compared element by element.
+//! The verdict on each output of a graph, with its totals if it is compared element by element.
 
 use indexmap::IndexMap;
 use serde::Serialize;
 use serde_json::Value;
 
 use super::case::CaseVerdict;
-use super::outputs::OutputVerdict;
 use super::policy::Policy;
 use crate::run::Run;
-use crate::task::tensors::Histogram;
+use crate::task::arrays::Histogram;
+
+#[derive(Clone, Serialize)]
+pub struct OutputVerdict {
+    pub name: String,
+    pub passed: bool,
+    /// Null if there was nothing to compare the output with.
+    pub max_drift: Option<f64>,
+    /// For the task `tensors`.
+    #[serde(flatten)]
+    pub totals: Option<ElementTotals>,
+}
 
 /// One output, over every case that ran alone.
 #[derive(Clone, Default, Serialize)]

@@ -33,10 +33,10 @@ pub use budget::Budget;
 pub use case::{CaseVerdict, QuestionVerdict, Rounding, Rules};
 pub use changed_files::changed_files;
 pub use drift::{Drift, Group, NearFlip};
-pub use elements::{ElementTotals, WorstElement};
+pub use elements::{ElementTotals, OutputVerdict, WorstElement};
 pub use judge::{JudgedEffect, JudgedRun, Verdict};
 pub use notes::{only_the_longest_fail, truncated_texts};
-pub use outputs::OutputVerdict;
+
 pub use paths::PathVerdict;
 pub use placement::{describe_placement, judge_placement};
 pub use policy::{MaxAge, Policy};

@@ -1,26 +1,13 @@
 //! Judges the outputs of a graph other than the one that the answers come from, since a client may read any of them.
 
-use serde::Serialize;
-
 use super::baseline::Baseline;
 use super::budget::Budget;
 use super::case::{CaseVerdict, QuestionVerdict};
-use super::elements::{ElementTotals, totals_by_output};
+use super::elements::{OutputVerdict, totals_by_output};
 use super::policy::Policy;
 use crate::run::{CaseResult, Caveat, CaveatKind, OutputRole, PathName, Run};
 use crate::task::{Answer, value_of};
 use crate::util::{scientific, some_of};
-
-#[derive(Clone, Serialize)]
-pub struct OutputVerdict {
-    pub name: String,
-    pub passed: bool,
-    /// Null if there was nothing to compare the output with.
-    pub max_drift: Option<f64>,
-    /// For the task `tensors`.
-    #[serde(flatten)]
-    pub totals: Option<ElementTotals>,
-}
 
 /// How far one case's output is from one thing that it should equal.
 struct Gap {

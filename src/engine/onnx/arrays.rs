@@ -6,7 +6,7 @@ use ort::value::{
     DynMapValueType, DynTensor, DynTensorValueType, DynValue, Tensor, TensorElementType as Element, ValueType,
 };
 
-use crate::task::tensors::{Array, Arrays, DType};
+use crate::task::arrays::{Array, Arrays, DType};
 
 const ELEMENTS: [(DType, Element); 24] = [
     (DType::Float32, Element::Float32),

@@ -23,7 +23,7 @@ use crate::model::weights::{Axis, Feed};
 use crate::run::{Execution, Placement, Role, Sighting, provider_device};
 use crate::settings::{Device, TENSORRT};
 use crate::task::Sequence;
-use crate::task::tensors::Arrays;
+use crate::task::arrays::Arrays;
 use crate::util::Failure;
 
 const MAX_LANES: usize = 8;

@@ -13,7 +13,8 @@ use safetensors::{Dtype, SafeTensors};
 
 use super::folder::{Listing, has_extension};
 use crate::task::Case;
-use crate::task::tensors::{Array, Arrays, DType, Interface, load_inputs, request_of};
+use crate::task::arrays::{Array, Arrays, DType, Interface};
+use crate::task::tensors::{load_inputs, request_of};
 
 use crate::util::{Failure, Result, count, files, limits, note, private};
 

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use npyz::{Endianness, NpyHeader, Order, TypeChar, TypeStr};
 
-use crate::task::tensors::{Array, Arrays, DType, element_count};
+use crate::task::arrays::{Array, Arrays, DType, element_count};
 use crate::util::{Failure, Result, files, limits, private};
 
 fn damaged(problem: impl std::fmt::Display) -> Failure {

@@ -1,9 +1,8 @@
 //! Seeded noise, for a graph that comes with no requests.
 
 use crate::task::Case;
-use crate::task::tensors::{
-    Array, Arrays, Class, DType, Dimension, Interface, RANDOM_TAG, TensorSpec, element_count, request_of,
-};
+use crate::task::arrays::{Array, Arrays, Class, DType, Dimension, Interface, TensorSpec, element_count};
+use crate::task::tensors::{RANDOM_TAG, request_of};
 use crate::util::{Failure, Result};
 
 const CASES: u64 = 8;

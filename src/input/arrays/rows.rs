@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use crate::input::table::{self, Row};
-use crate::task::tensors::{Array, Arrays, Class, DType, Dimension, Interface, TensorSpec};
+use crate::task::arrays::{Array, Arrays, Class, DType, Dimension, Interface, TensorSpec};
 use crate::util::{Failure, Result, count, notice, private, some_of};
 
 /// The columns of each input, in the graph's order.

@@ -10,8 +10,8 @@ use image::RgbImage;
 use rayon::prelude::*;
 
 use super::folder::{Listing, has_extension};
+use crate::task::arrays::{Array, DType, StoredArray};
 use crate::task::images::{ImageForm, ImageRequest};
-use crate::task::tensors::{Array, DType, StoredArray};
 use crate::task::{Case, Request};
 use crate::util::{Failure, Result, private};
 

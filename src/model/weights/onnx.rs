@@ -12,7 +12,7 @@ use super::{Tensor, damaged, onnx_flow, onnx_proto as proto};
 use crate::run::NodeRoles;
 use crate::settings::Assignments;
 use crate::task::Activation;
-use crate::task::tensors::{DType, Dimension, Interface, TensorSpec};
+use crate::task::arrays::{DType, Dimension, Interface, TensorSpec};
 use crate::util::{Failure, Result, files, limits};
 
 /// An input or an output of a graph.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::onnx::{Form, Graph, Port};
 use super::onnx_proto::{BFLOAT16, BOOL, DOUBLE, FLOAT, FLOAT16, INT32, INT64, UINT8};
-use crate::task::tensors::Dimension;
+use crate::task::arrays::Dimension;
 use crate::util::{Failure, Result, some_of};
 
 /// A decision graph's five inputs and its output (section 5.4 of the NoulXP specification).

@@ -10,7 +10,7 @@ use super::http::{Http, HttpResult, Stop};
 use crate::run::{CaseResult, PathRun};
 use crate::runner::tensor_paths::TensorPaths;
 use crate::settings::Device;
-use crate::task::tensors::{Array, Arrays, DType, Dimension, Interface, TensorSpec};
+use crate::task::arrays::{Array, Arrays, DType, Dimension, Interface, TensorSpec};
 use crate::task::vision::Vision;
 use crate::task::{ArrayModel, Case, Task};
 use crate::util::{Failure, Result, note, private, some_of};

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::transform::Transform;
-use crate::task::tensors::{DType, SavedArray, StoredArray};
+use crate::task::arrays::{DType, SavedArray, StoredArray};
 use crate::task::{Request, Source};
 use crate::util::{Failure, Result};
 

@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use super::array::{Array, Arrays};
 use super::dtype::DType;
-use crate::task::{Plan, Planned, Planner, Request, Vocabulary};
 use crate::util::{Failure, Result, private, some_of};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -108,12 +107,5 @@ impl Interface {
             fitted.insert(input.name.clone(), array.cast(dtype).ok_or_else(|| input.mismatch(&array))?);
         }
         Ok(fitted)
-    }
-}
-
-/// A request of arrays needs no tokenizing, labels or chat template.
-impl Planner for Interface {
-    fn plan(&self, _: &Request, _: &dyn Vocabulary) -> Planned<Plan<'_>> {
-        Err(Failure::invalid("a graph of arrays takes no tokens", "pass the model's own task with --task").into())
     }
 }

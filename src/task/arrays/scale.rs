@@ -1,6 +1,9 @@
 //! The size that each element's change is measured against. docs/tensors.md explains the rule.
 
+use std::collections::HashMap;
+
 use super::array::Array;
+use super::stored::StoredArray;
 
 /// No scale is below this share of the output's peak, unless that would exceed `LARGEST_FLOOR`.
 const FLOOR: f64 = 1e-4;
@@ -58,4 +61,16 @@ impl Scale {
         let peaks = self.axes.iter().map(|(stride, peaks)| peaks[index / stride % peaks.len()]);
         peaks.reduce(f64::min).unwrap_or(0.0).max(expected.abs()).max(self.floor)
     }
+}
+
+/// For each float output with few elements, a size that is small for it across all these outputs.
+pub fn usual_sizes<'a>(outputs: impl Iterator<Item = (&'a String, &'a StoredArray)>) -> HashMap<String, f64> {
+    let mut values: HashMap<&String, Vec<f64>> = HashMap::new();
+    for (name, output) in outputs {
+        if output.dtype.is_float() && output.len() <= SHORT_VECTOR {
+            values.entry(name).or_default().extend(output.load().iter().flat_map(Array::floats));
+        }
+    }
+    let usual = |(name, values): (&String, Vec<f64>)| Some((name.clone(), tenth_percentile(values.into_iter())?));
+    values.into_iter().filter_map(usual).collect()
 }

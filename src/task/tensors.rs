@@ -1,31 +1,17 @@
 //! `tensors`: named arrays go into a graph, and each of its outputs is an answer.
 
-mod array;
-mod batch;
-mod compare;
-mod dtype;
-mod interface;
-mod scale;
-mod stored;
-
-use std::collections::HashMap;
-
-pub use array::{Array, Arrays, element_count};
-pub use batch::BatchLayout;
-pub use compare::{BIN_EDGES, ElementGap, Histogram, hidden_string, nan_in};
-pub use dtype::{Class, DType};
 use indexmap::IndexMap;
-pub use interface::{Dimension, Interface, TensorSpec};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-pub use stored::{SavedArray, StoredArray};
 
 use super::answer::{Answers, Reply, Values};
+use super::arrays::{Arrays, Interface, SavedArray, StoredArray, nan_in};
 use super::case::Request;
 use super::definition::{Definition, Output, USUAL, Unit};
 use super::images::is_image;
 use super::words::Words;
-use crate::util::Result;
+use super::{Plan, Planned, Planner, Vocabulary};
+use crate::util::{Failure, Result};
 
 pub const DEFINITION: Definition = Definition {
     name: "tensors",
@@ -115,15 +101,9 @@ fn read_answer(request: &Request, reply: &Value) -> Option<Reply> {
     Some(reply.unwrap_or_else(|failure| Reply::Fault(failure.message)))
 }
 
-/// For each float output with few elements, a size that is small for it across all these cases.
-pub(super) fn usual_sizes<'a>(cases: impl Iterator<Item = &'a Answers>) -> HashMap<String, f64> {
-    let mut values: HashMap<&String, Vec<f64>> = HashMap::new();
-    for (name, output) in cases.flatten().filter_map(|(name, answer)| Some((name, answer.tensor()?))) {
-        if output.dtype.is_float() && output.len() <= scale::SHORT_VECTOR {
-            values.entry(name).or_default().extend(output.load().iter().flat_map(Array::floats));
-        }
+/// A request of arrays needs no tokenizing, labels or chat template.
+impl Planner for Interface {
+    fn plan(&self, _: &Request, _: &dyn Vocabulary) -> Planned<Plan<'_>> {
+        Err(Failure::invalid("a graph of arrays takes no tokens", "pass the model's own task with --task").into())
     }
-    let usual =
-        |(name, values): (&String, Vec<f64>)| Some((name.clone(), scale::tenth_percentile(values.into_iter())?));
-    values.into_iter().filter_map(usual).collect()
 }
