@@ -137,7 +137,13 @@ impl Scores {
 
     /// Whether most vectors are far from the reference yet point the same way, so that only their norm differs.
     pub fn differ_in_length_alone(&self) -> bool {
-        let scaled = |it: &&QuestionVerdict| it.over_tolerance && it.dp > 0.1 && it.figures.cosine > Some(0.9999);
+        // Quantization turns a vector slightly too, but that is then a small part of its distance.
+        let is_parallel = |cosine: f64, distance: f64| {
+            cosine > 0.9999 || (cosine > 0.99 && 10.0 * (2.0 - 2.0 * cosine).sqrt() < distance)
+        };
+        let scaled = |it: &&QuestionVerdict| {
+            it.over_tolerance && it.dp > 0.1 && it.figures.cosine.is_some_and(|cosine| is_parallel(cosine, it.dp))
+        };
         2 * self.questions().filter(scaled).count() > self.questions
     }
 }

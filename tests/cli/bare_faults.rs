@@ -30,6 +30,17 @@ fn lost_normalizing() {
     let folder = Folder::copy_of(model("embed"));
     folder.edit("modules.json", |modules| _ = modules.as_array_mut().unwrap().pop());
     check(&folder, "embed").exits(1).says("only in length");
+
+    // Quantized weights turn the vectors a little as well.
+    folder.run("record . --output reference.json").exits(0);
+    folder.run("check . --reference reference.json --report noisy.json").exits(0);
+    folder.edit("noisy.json", |run| {
+        let results = run["results"].as_array_mut().unwrap().iter_mut();
+        for vector in results.filter_map(|it| it.pointer_mut("/answers/embedding/embedding")?.as_array_mut()) {
+            vector.iter_mut().zip([48.0, 52.0].iter().cycle()).for_each(|(it, gain)| *it = (number(it) * gain).into());
+        }
+    });
+    folder.run("diff reference.json noisy.json").exits(1).says("only in length");
 }
 
 #[test]
