@@ -141,7 +141,7 @@ def holds_its_values(case: Path, report: dict[str, Any]) -> bool:
 
 def write_table(path: Path, by_operator: dict[str, Counter[str]], columns: Sequence[str]) -> None:
     with path.open("w", newline="") as file:
-        table = csv.writer(file)
+        table = csv.writer(file, lineterminator="\n")
         table.writerow(["operator", *columns])
         for name, counts in sorted(by_operator.items()):
             table.writerow([name, *(counts[it] for it in columns)])
