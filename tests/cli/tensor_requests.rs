@@ -122,6 +122,7 @@ fn a_table_gives_the_same_requests_however_it_was_saved() {
         ("a,b,c\n1,2,3\n1,2\n", "line 3: the row has 2 cells"),
         ("a,b,c\n1,2,3 kg\n", "line 2: column 3 has \"3 kg\""),
         ("a;b;c\n1,234;2;3\n", "thousands separators"),
+        ("a;b;c\n1.234;2,5;3\n", "thousands separators"),
     ] {
         folder.write("table.csv", table);
         folder.run("record matrix.onnx --requests table.csv --output -").exits(4).says(words);

@@ -155,6 +155,8 @@ impl<'a> Rows<'a> {
         let number = if is_decimal { text.replace(',', ".") } else { text.clone() };
         let value = match (input.dtype.class(), text.as_str()) {
             (Class::String, _) => Some(cell.into()),
+            // Beside decimal commas, a point separates thousands.
+            _ if self.may_have_decimal_commas && self.shows_decimal_commas && text.contains('.') => None,
             (Class::Float, "") => Some(Value::Null),
             (Class::Float, "true" | "false") => Some(u8::from(text == "true").into()),
             (Class::Float, _) => number.parse::<f64>().ok().map(|_| number.into()),
