@@ -44,6 +44,18 @@ fn partners(was: &[Detection], now: &[Detection]) -> Vec<Option<usize>> {
             (is_taken[a], partners[b]) = (true, Some(a));
         }
     }
+    // In a crowd, the closest pair can leave two that are far apart, so partners swap while that lowers their drift.
+    let cost = |a: Option<usize>, b: usize| a.and_then(|a| drift(&was[a], &now[b])).unwrap_or(f64::MAX);
+    let mut has_swapped = true;
+    while std::mem::take(&mut has_swapped) {
+        for (b, c) in (0..now.len()).flat_map(|b| (0..b).map(move |c| (b, c))) {
+            let (of_b, of_c) = (partners[b], partners[c]);
+            if cost(of_c, b).max(cost(of_b, c)) < cost(of_b, b).max(cost(of_c, c)) {
+                partners.swap(b, c);
+                has_swapped = true;
+            }
+        }
+    }
     partners
 }
 
