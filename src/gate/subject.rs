@@ -128,6 +128,10 @@ impl Sources {
             }
         };
         check_task(&reference, stored.map(StoredModel::task).or(self.options.task))?;
+        if stored.is_some() && reference.run.takes_images() && self.request_form(&reference.run)?.images.is_none() {
+            let message = format!("{} was recorded from images, which this model does not take", reference.origin.name);
+            return Err(Failure::invalid(message, "use this model's own reference"));
+        }
         reference.run.cases().map_err(|failure| failure.at(&reference.origin.name))?;
         policy.check_names(&reference.run)?;
         if let Some(stored) = stored.filter(|_| needs_model && model.is_none()) {

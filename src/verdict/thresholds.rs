@@ -50,8 +50,9 @@ impl Threshold {
         if is_named {
             return Ok(());
         }
-        let names = |(_, id, answer): (_, &String, &Answer)| match answer.distribution() {
-            Some((_, labels)) if !reference.task.has_questions() => labels.keys().cloned().collect(),
+        let names = |(_, id, answer): (_, &String, &Answer)| match (answer.distribution(), answer.detections()) {
+            (Some((_, labels)), _) if !reference.task.has_questions() => labels.keys().cloned().collect(),
+            (_, Some(detections)) => detections.found.iter().map(|it| it.label.clone()).collect(),
             _ => vec![id.clone()],
         };
         let names: indexmap::IndexSet<String> = all().flat_map(names).collect();

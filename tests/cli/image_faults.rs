@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::graphs::*;
 use crate::model_servers::triton;
+use crate::small_models::model;
 use crate::support::*;
 
 /// A copy of a model in fixtures/vision, with PyTorch's answers as `reference.json`. `altered` writes a copy of its graph
@@ -66,6 +67,7 @@ fn a_change_of_the_models_own_preprocessing_fails() {
     folder.run("record model.onnx --requests reference.json --output new.json").exits(1);
     folder.edit("preprocessor_config.json", |config| config["image_processor_type"] = "NewImageProcessor".into());
     checked(&folder, "model").exits(4).says("not one that driftgate knows");
+    folder.run("check --reference reference.json").arg(&model("classify")).exits(4).says("recorded from images");
 }
 
 #[test]
@@ -150,7 +152,8 @@ fn detections_are_matched_by_label_and_overlap() {
     checked(&folder, "lost").args(&["--html", "lost.html", "--report", "runs/lost.json"]).exits(1).says("to nothing");
     checked(&folder, "lost").args(&["--quantile", "0"]).exits(1);
     folder.run("diff reference.json runs").exits(1).says("to nothing");
-    checked(&folder, "moved").args(&["--html", "moved.html"]).exits(1).says("left edge");
+    checked(&folder, "moved").args(&["--html", "moved.html"]).exits(1);
+    assert!(read(folder.join("moved.html")).contains(" edge is "));
     assert!(
         read(folder.join("moved.html")).contains(r#"<rect class="host""#)
             && read(folder.join("lost.html")).contains(r#"<rect class="reference""#)
@@ -193,6 +196,8 @@ fn yolo_is_read_with_and_without_nms_and_a_score_at_the_cut_off_may_come_and_go(
     assert_eq!(checked(&folder, "under").report(0)["ties_forgiven"], 1);
     checked(&folder, "under").args(&["--tolerance", "0.001"]).exits(1).says("changed from cat to nothing");
     checked(&folder, "over").exits(1).says("over tolerance");
+    checked(&folder, "over").args(&["--tolerance", "0.1", "--threshold", "cat=0.28"]).exits(1).says("cat crossed 0.28");
+    checked(&folder, "raw").args(&["--threshold", "dog=0.5"]).exits(2).says("it has cat, men's shoe");
     checked(&folder, "other").exits(1).says("is not YOLO's");
     folder.run("record over.onnx --requests wide.png --output reference.json --force").exits(0);
     checked(&folder, "under").exits(1).says("changed from cat to nothing");
