@@ -132,8 +132,10 @@ fn run() -> Result<Outcome> {
 fn warn_of_overridden(command: &clap::Command, words: &[OsString]) {
     let given = stale::flag_values(words);
     let single = command.get_arguments().filter(|argument| matches!(argument.get_action(), clap::ArgAction::Set));
-    for flag in single.filter_map(clap::Arg::get_long) {
-        let values: HashSet<&String> = given.iter().filter(|(name, _)| name == flag).map(|(_, value)| value).collect();
+    // `--tolerance` is repeatable, but only with a name for each output.
+    for flag in single.filter_map(clap::Arg::get_long).chain(["tolerance"]) {
+        let values = given.iter().filter(|(name, _)| name == flag).map(|(_, value)| value);
+        let values: HashSet<&String> = values.filter(|value| flag != "tolerance" || !value.contains('=')).collect();
         if values.len() > 1 {
             warn(format_args!("--{flag} was given {} values, and only the last is used", values.len()));
         }

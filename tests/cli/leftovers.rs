@@ -91,6 +91,9 @@ fn a_secret_in_a_command_is_in_no_output() {
 fn a_flag_that_does_nothing_gets_a_warning() {
     gate!("check", CAUSAL, "--tag", "lang:de", "--optimization", "basic").exits(0).says("--optimization has no effect");
     gate!("check", ENCODER, "--device", "cuda", "--device", "cpu").exits(0).says("--device was given 2 values");
+    gate!("check", ENCODER, "--tolerance", "1e-9", "--tolerance", "0.001")
+        .exits(0)
+        .says("--tolerance was given 2 values");
     gate!("check", ENCODER, "--threshold", "0.5", "--threshold", "0.9").exits(0).never_says("warning");
 }
 
