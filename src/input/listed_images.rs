@@ -42,11 +42,11 @@ impl Traffic {
             )
         };
         let form = form.ok_or_else(no_model)??;
+        self.refuse_unused("--id-field", self.id_field.is_some() && self.field.is_none())?;
         if is_list {
             return read_listed(&self.path.with_file_name(""), self.listed_images()?, &form).map_err(at_path);
         }
-        self.refuse_unused("--field", self.field.is_some())
-            .and(self.refuse_unused("--id-field", self.id_field.is_some()))?;
+        self.refuse_unused("--field", self.field.is_some())?;
         let folder = if self.path.is_dir() { self.path.as_path() } else { Path::new("--requests") };
         read_path(&self.path, &form).map_err(|failure| failure.at(folder.display()))
     }

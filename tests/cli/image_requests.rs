@@ -82,6 +82,8 @@ fn every_way_to_save_an_image_gives_the_same_pixels() {
     }
     let words = format!("check colour.onnx --against-float32 --requests all --image size=original {UNSCALED}");
     folder.run(&words).exits(0).says("left out, since that is not a JPEG, PNG or WebP file").says("notes.txt");
+    let words = words.replace("--requests all", "--requests list.jsonl --id-field name");
+    folder.run(&words).exits(2).says("--id-field has no effect");
 }
 
 #[test]
