@@ -47,7 +47,9 @@ fn examine(found: &mut Examination, path: &Path, options: &OpenOptions, original
     if let Some(original) = original {
         found.tables.push(reduced_precision_table(&original_tensors(original, options)?, model.weights.tensors()));
     }
-    if let Some(test_data) = stored.conformance()?.filter(|_| task.takes_tensors()) {
+    if task.takes_tensors()
+        && let Some(test_data) = stored.conformance()?
+    {
         found.fact("test data", format!("{}, which fit the graph", count(test_data.results.len(), "set")));
     }
     let Some(profile) = model.profile() else { return examine_tokenizer(found, &stored, &model) };

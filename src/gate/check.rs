@@ -1,5 +1,6 @@
 //! Runs a reference's cases on a target, and judges the answers.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::path::Path;
 
@@ -10,7 +11,7 @@ use crate::run::{CaseResult, Run, RunContext, read_run};
 use crate::runner::{Depth, LocalOptions, StopAt, Target};
 use crate::settings::Key;
 use crate::task::decision::Calibration;
-use crate::task::{Answer, decimals, half_unit};
+use crate::task::{Answer, Task, decimals, half_unit};
 use crate::util::{Failure, Result};
 use crate::verdict::{Budget, JudgedRun, Policy, Reference, Rounding, Rules, changed_files};
 
@@ -59,8 +60,10 @@ impl Gate<'_> {
                 Rounding { expected: half_unit(self.reference.run.runtime.decimals), observed: half_unit(rounded) };
             let rules = Rules::new(self.policy, rounding, &self.reference.neighbours);
             let (expected, mut budget) = (expected[observed.id.as_str()], budget.borrow_mut());
-            let mut observed = observed.clone();
-            observed.match_detections(expected);
+            let mut observed = Cow::Borrowed(observed);
+            if self.context.task == Task::Detect {
+                observed.to_mut().match_detections(expected);
+            }
             let case = rules.judge_case(expected, &observed);
             budget.spend(expected, &case);
             // Under a baseline, drift can be judged only once every case has run.
