@@ -107,19 +107,19 @@ impl Traffic {
 
     fn cases_of_arrays(&self, task: Task, interface: Option<&Interface>) -> Result<Vec<Case>> {
         let (mut reader, at_path) = (ArrayReader::new(interface), |failure: Failure| failure.at(self.path.display()));
-        let unused = |flag: &str, is_given: bool| self.refuse_unused(flag, is_given);
-        unused("--field", self.field.is_some())?;
-        if arrays::holds_arrays(&self.path) {
-            unused("--id-field", self.id_field.is_some())?;
+
+        self.refuse_unused("--field", self.field.is_some())?;
+        if self.path.is_dir() || arrays::is_array_file(&self.path) {
+            self.refuse_unused("--id-field", self.id_field.is_some())?;
             return reader.read_path(&self.path, self.split).and_then(|()| reader.finish()).map_err(at_path);
         }
-        unused("--split", self.split)?;
+        self.refuse_unused("--split", self.split)?;
         if let Some(cases) = self.cases_of_run(task) {
             return cases;
         }
         let text = files::read_text(&self.path, &limits::CASE_FILE)?;
         if text.trim_start().starts_with(['{', '[']) {
-            unused("--id-field", self.id_field.is_some())?;
+            self.refuse_unused("--id-field", self.id_field.is_some())?;
             parse_cases(&text, task).and_then(|cases| reader.read_cases(cases)).map_err(at_path)?;
         } else {
             reader

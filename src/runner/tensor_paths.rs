@@ -10,7 +10,7 @@ use crate::task::{ArrayModel, BatchKey, Reply, Request};
 use crate::util::Result;
 
 /// A pass's outputs, or why it has none, and where it ran if that was observed.
-pub type Ran = (std::result::Result<Arrays, String>, Option<Placement>);
+pub type Ran = (Result<Arrays, String>, Option<Placement>);
 
 /// Takes a case's id, for messages, and the inputs of one pass.
 pub type RunPass<'a> = &'a mut dyn FnMut(&str, Arrays) -> Result<Ran>;
@@ -69,7 +69,7 @@ impl TensorPaths<'_> {
     }
 
     fn run_batches(&mut self, most_cases: usize, results: &mut [CaseResult]) -> Result<PathRun> {
-        let batches = match self.batches(results)? {
+        let batches = match group_into_batches(self.model, self.most_rows, results)? {
             Ok(batches) => batches,
             Err(why) => return Ok(PathRun::not_run(PathName::Batch, &why)),
         };
@@ -88,29 +88,6 @@ impl TensorPaths<'_> {
         Ok(PathRun { execution: Some(Execution { largest_batch, ..Execution::default() }), ..path })
     }
 
-    /// Groups the answered results that can share a pass, or says why none can.
-    pub fn batches(&self, results: &[CaseResult]) -> Result<std::result::Result<Vec<Batch>, String>> {
-        let (mut groups, mut obstacle) = (IndexMap::<BatchKey, Vec<usize>>::new(), None);
-        for (index, result) in results.iter().enumerate().filter(|(_, result)| !result.answers.is_empty()) {
-            let Some(request) = &result.request else { continue };
-            match self.model.batch_key(request, &result.answers)? {
-                Ok(key) => groups.entry(key).or_default().push(index),
-                Err(why) => obstacle = Some(why),
-            }
-        }
-        let mut batches = Vec::new();
-        for ((layout, _), members) in groups {
-            let size = (self.most_rows / layout.rows).clamp(1, SERVER_SLOTS.into());
-            let full = members.chunks(size).filter(|members| members.len() > 1);
-            batches.extend(full.map(|members| Batch { layout: layout.clone(), members: members.to_vec() }));
-        }
-        Ok(if batches.is_empty() {
-            Err(obstacle.unwrap_or("no two requests share a shape".into()))
-        } else {
-            Ok(batches)
-        })
-    }
-
     pub fn run_batch(&mut self, batch: &Batch, results: &[CaseResult]) -> Result<(Vec<Reply>, Option<Placement>)> {
         let (outputs, placement) = (self.run)(&results[batch.members[0]].id, batch.inputs(self.model, results)?)?;
         let replies = match outputs.and_then(|outputs| batch.layout.split(&outputs, batch.members.len())) {
@@ -123,6 +100,29 @@ impl TensorPaths<'_> {
         };
         Ok((replies, placement))
     }
+}
+
+/// Groups the answered results that can share a pass, or says why none can.
+pub fn group_into_batches(
+    model: ArrayModel,
+    most_rows: usize,
+    results: &[CaseResult],
+) -> Result<Result<Vec<Batch>, String>> {
+    let (mut groups, mut obstacle) = (IndexMap::<BatchKey, Vec<usize>>::new(), None);
+    for (index, result) in results.iter().enumerate().filter(|(_, result)| !result.answers.is_empty()) {
+        let Some(request) = &result.request else { continue };
+        match model.batch_key(request, &result.answers)? {
+            Ok(key) => groups.entry(key).or_default().push(index),
+            Err(why) => obstacle = Some(why),
+        }
+    }
+    let mut batches = Vec::new();
+    for ((layout, _), members) in groups {
+        let size = (most_rows / layout.rows).clamp(1, SERVER_SLOTS.into());
+        let full = members.chunks(size).filter(|members| members.len() > 1);
+        batches.extend(full.map(|members| Batch { layout: layout.clone(), members: members.to_vec() }));
+    }
+    Ok(if batches.is_empty() { Err(obstacle.unwrap_or("no two requests share a shape".into())) } else { Ok(batches) })
 }
 
 impl Batch {

@@ -2,7 +2,7 @@
 
 use super::local::Local;
 use super::session::Progress;
-use super::tensor_paths::{Ran, TensorPaths};
+use super::tensor_paths::{Ran, TensorPaths, group_into_batches};
 use super::worker::{Worker, request};
 use crate::engine::protocol::{ArrayPass, Evidence, WorkerRequest, WorkerResponse};
 use crate::engine::trace::{Focus, TracedPass};
@@ -10,7 +10,7 @@ use crate::run::{CaseResult, Execution};
 use crate::settings::Batch;
 use crate::task::arrays::Arrays;
 use crate::task::{ArrayModel, Case, Request};
-use crate::util::{Failure, Result};
+use crate::util::Result;
 
 /// About how many bytes of inputs and outputs are in memory at a time.
 const GROUP_BYTES: usize = 4 << 20;
@@ -82,7 +82,7 @@ impl Local<'_> {
         let mut placements = Vec::new();
         let run = &mut |case: &str, inputs| self.run_on_path(model, case, inputs);
         let mut paths = TensorPaths { model, most_rows: usize::MAX, run };
-        for batch in paths.batches(results)?.unwrap_or_default() {
+        for batch in group_into_batches(model, usize::MAX, results)?.unwrap_or_default() {
             let (replies, placement) = paths.run_batch(&batch, results)?;
             for (&index, reply) in batch.members.iter().zip(replies) {
                 results[index] = CaseResult::new(&results[index].case().expect("it has just run"), reply);
@@ -116,8 +116,7 @@ impl Local<'_> {
         results: &[CaseResult],
         case: &str,
     ) -> Result<Option<[TracedPass; 2]>> {
-        let run = &mut |_: &str, _| Err(Failure::could_not_run("nothing runs while a pass is chosen", ""));
-        let batches = TensorPaths { model, most_rows: usize::MAX, run }.batches(results)?.unwrap_or_default();
+        let batches = group_into_batches(model, usize::MAX, results)?.unwrap_or_default();
         let place = |members: &[usize]| members.iter().position(|&index| results[index].id == case);
         let Some((place, batch)) = batches.iter().find_map(|batch| Some((place(&batch.members)?, batch))) else {
             return Ok(None);

@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 
 use super::images::{ImageRequest, Transform};
-use crate::task::arrays::{Array, Arrays, DType, Dimension, TensorSpec, nan_in};
+use crate::task::arrays::{Array, Arrays, DType, TensorSpec, nan_in};
 use crate::task::detect::{self, DetectorHead};
 use crate::task::tensors::reply_of;
 use crate::task::{Activation, Answers, Labelling, Pooling, Reply, classify, embed, length};
@@ -44,7 +44,7 @@ pub enum Reader {
 }
 
 fn fixed_length(spec: &TensorSpec, axis: usize) -> Option<usize> {
-    if let Dimension::Fixed(length) = spec.shape.as_ref()?.get(axis)? { Some(*length) } else { None }
+    spec.shape.as_ref()?.get(axis)?.fixed()
 }
 
 impl ImageInput {

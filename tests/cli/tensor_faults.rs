@@ -54,7 +54,7 @@ fn a_fault_in_any_one_output_fails_and_is_named() {
 fn one_element_of_a_million_fails_in_a_check_and_in_a_fleet() {
     let folder = written(
         r#"
-        text = "(float[1, 1000] x) => (float[1, 1000, 1000] y) { column = Transpose(x)  product = MatMul(column, x)  y = Add(product, bias) }"
+        text = "(float[1, 1000] x) => (float[1, 1000, 1000] y) { column = Transpose(x)  matmul = MatMul(column, x)  y = Add(matmul, bias) }"
         bias = np.zeros((1, 1000, 1000), np.float32)
         graph("good.onnx", text, bias=bias)
         bias[0, 123, 456] = 0.05
@@ -129,7 +129,7 @@ fn a_baseline_covers_noise_but_not_one_wrong_element_or_a_wrong_integer() {
     let folder = written(
         r#"
         text = """(float[batch, 64] x) => (float[batch, 2000] y, int64[batch] first) {
-            product = MatMul(x, weights)  y = Add(product, bias)  top = ArgMax<axis = 1, keepdims = 0>(x)  first = Add(top, offset) }"""
+            matmul = MatMul(x, weights)  y = Add(matmul, bias)  top = ArgMax<axis = 1, keepdims = 0>(x)  first = Add(top, offset) }"""
         weights, bias, offset = floats(64, 2000), np.zeros(2000, np.float32), np.array(0)
         graph("good.onnx", text, weights=weights, bias=bias, offset=offset)
         noisy = lambda size=0.003: weights + size * floats(64, 2000)

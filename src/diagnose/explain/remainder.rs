@@ -31,9 +31,9 @@ pub fn cause(gate: &Gate, first: &JudgedRun, evidence: &Evidence) -> Cause {
         .or_else(|| quantized(gate))
         .or_else(|| other_libraries(reference, run));
     let cause = found.unwrap_or_else(|| {
-        let evidence = match !run.takes_text() {
-            true => "no setting explains it; the graph, its weights or an operator of this runtime may differ",
-            false => "no setting or temperature explains it; either the weights or the tokens may differ",
+        let evidence = match run.takes_text() {
+            true => "no setting or temperature explains it; either the weights or the tokens may differ",
+            false => "no setting explains it; the graph, its weights or an operator of this runtime may differ",
         };
         let next = "run `driftgate record` on a known-good model and explain against that run, \
                     or pass that model with --against";

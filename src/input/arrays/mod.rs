@@ -15,16 +15,10 @@ use super::folder::{Listing, has_extension};
 use crate::task::Case;
 use crate::task::arrays::{Array, Arrays, DType, Interface};
 use crate::task::tensors::{load_inputs, request_of};
-
 use crate::util::{Failure, Result, count, files, limits, note, private};
 
 const ARRAY_FILES: [&str; 3] = ["npz", "npy", "safetensors"];
 const PICKLES: [&str; 5] = ["pkl", "pickle", "pt", "pth", "joblib"];
-
-/// Whether `path` is a file of arrays, or a folder that may hold some.
-pub fn holds_arrays(path: &Path) -> bool {
-    path.is_dir() || is_array_file(path)
-}
 
 pub fn is_array_file(path: &Path) -> bool {
     has_extension(path, &ARRAY_FILES) || has_extension(path, &PICKLES)

@@ -1,4 +1,4 @@
-//! Seeded drawings, for a model that comes with no images. Edges and textures move a network more than noise does.
+//! Seeded drawings, for a model that comes with no images.
 
 use fastrand::Rng;
 use image::{Rgb, RgbImage};

@@ -59,7 +59,7 @@ pub fn resize(image: RgbImage, transform: &Transform) -> Result<(RgbImage, Optio
         (_, None) => return Ok((scaled, None)),
     };
     let offset = |own: u32, frame: u32| match (f64::from(own) - f64::from(frame)) / 2.0 {
-        half if fill == LETTERBOX_GREY => (-half).floor() as i64,
+        half if matches!(transform.size, Size::Letterbox(_)) => (-half).floor() as i64,
         half if transform.rounds_to_even => -half.round_ties_even() as i64,
         half => -half.floor() as i64,
     };

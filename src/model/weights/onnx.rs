@@ -81,7 +81,7 @@ impl Port {
     }
 
     pub fn fixed_length(&self, axis: usize) -> Option<usize> {
-        if let Dimension::Fixed(length) = self.dimensions.get(axis)? { Some(*length) } else { None }
+        self.dimensions.get(axis)?.fixed()
     }
 }
 

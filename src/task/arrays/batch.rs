@@ -52,7 +52,7 @@ impl Interface {
         &self,
         shapes: &IndexMap<String, Vec<usize>>,
         outputs: &IndexMap<&str, &StoredArray>,
-    ) -> std::result::Result<BatchLayout, String> {
+    ) -> Result<BatchLayout, String> {
         let length = |input: &TensorSpec, axis: usize| shapes.get(&input.name)?.get(axis).copied();
         let named_rows = self.inputs.iter().find_map(|input| length(input, input.named_batch_axis()?));
         // Several rows on an unnamed axis may be the steps of one sequence.
@@ -91,7 +91,7 @@ impl BatchLayout {
     }
 
     /// The outputs of each of `count` requests, or what is wrong with them.
-    pub fn split(&self, outputs: &Arrays, count: usize) -> std::result::Result<Vec<Arrays>, String> {
+    pub fn split(&self, outputs: &Arrays, count: usize) -> Result<Vec<Arrays>, String> {
         let mut each = vec![Arrays::new(); count];
         let has_rows =
             |(_, output): &(&String, &Array)| self.outputs.is_empty() && output.shape.first() == Some(&count);

@@ -32,6 +32,12 @@ pub enum Dimension {
     Varying(Option<String>),
 }
 
+impl Dimension {
+    pub fn fixed(&self) -> Option<usize> {
+        if let Self::Fixed(length) = self { Some(*length) } else { None }
+    }
+}
+
 impl fmt::Display for TensorSpec {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let length = |dimension: &Dimension| match dimension {
