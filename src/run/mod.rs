@@ -10,6 +10,7 @@ mod facts;
 mod host;
 mod imports;
 mod migrate;
+mod model_info;
 mod paths;
 pub mod placement;
 mod read;
@@ -29,6 +30,7 @@ pub use execution::{Execution, PrefixSharing};
 pub use facts::{Fact, FactKind, flatten_provenance};
 pub use host::Machine;
 use indexmap::IndexMap;
+pub use model_info::{Inferred, ModelInfo, OutputRole};
 pub use paths::{Departure, DepartureKind, FirstFailure, Generation, Mismatch, PathName, PathResult, PathRun};
 pub use placement::{
     CPU, Hardware, NodeGroup, NodeRoles, Placement, ProfileEvent, Role, Sighting, buffer_device, is_matmul,
@@ -41,10 +43,9 @@ use serde::{Deserialize, Serialize};
 pub use validity::distinct_ids;
 
 use crate::settings::{Api, Assignments, Device, Key, Precision};
-use crate::task::arrays::Interface;
 use crate::task::images::is_image;
 use crate::task::{Answer, Case, ChatLayout, Pieces, Preprocessing, Task, Values, Words, length};
-use crate::util::{Failure, Outcome, Table};
+use crate::util::{Failure, Outcome};
 
 /// A run is written in the oldest format that can represent it, so that older releases can still read it.
 const NEWEST_FORMAT: u32 = 3;
@@ -143,62 +144,6 @@ pub struct Run {
     #[serde(default, rename = "failures", skip_serializing)]
     #[schemars(skip)]
     pub _failures: serde::de::IgnoredAny,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct ModelInfo {
-    pub name: String,
-    pub profile: String,
-    /// The folder's name.
-    pub path: String,
-    /// The hash of the manifest or, if there is none, a combined hash of `files`.
-    pub manifest_sha256: Option<String>,
-    pub weights_sha256: Option<String>,
-    /// The graph computes a scale for its activations from each batch.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub quantizes_activations: bool,
-    pub conformance_sha256: Option<String>,
-    /// The SHA-256 of each of the model's files, by its role.
-    pub files: Assignments,
-    /// The name of each file of a Hugging Face folder or GGUF, by its role.
-    #[serde(skip_serializing_if = "Assignments::is_empty")]
-    pub file_names: Assignments,
-    /// An ONNX graph's outputs, other than its KV cache.
-    #[serde(skip_serializing_if = "IndexMap::is_empty")]
-    pub outputs: IndexMap<String, OutputRole>,
-    /// For the task `tensors`, the graph's inputs and outputs.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub interface: Option<Interface>,
-    /// The types of the weight matrices, such as `BF16` or `Q8_0`.
-    pub weight_types: Vec<String>,
-    /// The size of a GGUF's tensors, if it is a single file.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub weight_bytes: Option<u64>,
-    /// The task, pooling, max length and so on, as detected from a Hugging Face folder or GGUF file.
-    #[serde(skip_serializing_if = "IndexMap::is_empty")]
-    pub inferred: IndexMap<String, Inferred>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Inferred {
-    pub value: String,
-    /// The file or flag that the value came from.
-    pub from: String,
-    /// What the model's own files say, if a flag contradicts them.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub overrides: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum OutputRole {
-    /// The graph's own form of the answer, such as its pooled embedding.
-    Answer,
-    /// The answers come from this output.
-    Main,
-    #[serde(other)]
-    Other,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -302,26 +247,6 @@ pub struct Overflow {
     pub node: Option<String>,
     /// The largest float16 value before that node, or in the whole graph.
     pub largest: f64,
-}
-
-impl ModelInfo {
-    /// Earlier releases did not read these files. They stay out of the digest, so that `--expect-sha256` still holds.
-    pub fn is_in_digest(role: &str) -> bool {
-        !["special tokens", "added tokens", "older transformer config", "decoder with past"]
-            .iter()
-            .any(|it| role.starts_with(it))
-    }
-
-    pub fn contradictions(&self) -> impl Iterator<Item = String> {
-        self.inferred
-            .values()
-            .filter_map(|it| Some(format!("{} {} overrides {}", it.from, it.value, it.overrides.as_ref()?)))
-    }
-
-    pub fn table_of_inferred(&self) -> Table {
-        let rows = self.inferred.iter().map(|(name, it)| vec![name.clone(), it.value.clone(), it.from.clone()]);
-        Table::new("Detected configuration", &["setting", "value", "source"], rows)
-    }
 }
 
 impl Runtime {
