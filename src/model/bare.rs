@@ -105,7 +105,7 @@ impl Bare {
     pub fn has_chat_template(&self) -> bool {
         match &self.format {
             _ if !self.task().is_causal() => false,
-            Format::Hub(folder) => folder.chat_template.is_some(),
+            Format::Hub(folder) => folder.text.chat_template.is_some(),
             Format::Gguf(file) => file.has_chat_template(),
             Format::Graph(_) => false,
         }

@@ -3,6 +3,7 @@
 mod config;
 mod layout;
 mod modules;
+mod text;
 mod tokenizer;
 
 use std::path::{Component, Path, PathBuf};
@@ -10,16 +11,16 @@ use std::sync::OnceLock;
 
 use config::{Config, GENAI_CONFIG};
 pub use layout::{Layout, how_to_export};
-use modules::Modules;
+use text::TextFiles;
 use tokenizer::TokenizerFiles;
 
-use super::detection::{DetectedConfig, OpenOptions, Stated, by_flag, shortest};
+use super::detection::{DetectedConfig, OpenOptions, Stated};
 use super::loaded::WithPast;
 use super::weights::{Feed, Graph, Padding, Port, Signature};
 use super::{Head, Weights};
-use crate::run::{CaveatKind, OutputRole};
-use crate::task::{Activation, Labelling, Output, Source, Sourced, Task, value_of};
-use crate::util::{Failure, Result, files, limits, some_of};
+use crate::run::OutputRole;
+use crate::task::{Output, Task, value_of};
+use crate::util::{Failure, Result, files, some_of};
 
 pub struct HubFolder {
     path: PathBuf,
@@ -27,10 +28,7 @@ pub struct HubFolder {
     graph: OnceLock<Result<Graph>>,
     with_past: Option<PathBuf>,
     opened: Vec<(String, PathBuf)>,
-    config: Config,
-    tokenizer: TokenizerFiles,
-    pub chat_template: Option<Stated<String>>,
-    modules: Modules,
+    pub text: TextFiles,
 }
 
 impl HubFolder {
@@ -62,16 +60,8 @@ impl HubFolder {
             }
         };
         let tokenizer = TokenizerFiles::read(&mut layout, tokenizer, options.tokenizer.is_some())?;
-        let chat_template = match layout.find("chat template", "chat_template.jinja") {
-            Some(file) => {
-                files::check_present(&file)?;
-                // Match Python, which reads the file with universal newlines.
-                let source = files::read_text(&file, &limits::SETTINGS_FILE)?.replace("\r\n", "\n");
-                Some((source, "chat_template.jinja".into()))
-            }
-            None => tokenizer.chat_template().map(|source| (source.to_owned(), "tokenizer_config.json".into())),
-        };
-        let modules = Modules::read(&mut layout)?;
+
+        let text = TextFiles::read(&mut layout, config, tokenizer)?;
         let name = graph.file_name().unwrap_or_default().to_string_lossy();
         let with_past = name
             .strip_prefix("decoder_model")
@@ -79,7 +69,7 @@ impl HubFolder {
         let with_past = with_past.filter(|path| path.symlink_metadata().is_ok());
         layout.opened.extend(with_past.clone().map(|path| ("decoder with past".into(), path)));
         let (path, graph, opened) = (graph.to_owned(), OnceLock::new(), layout.opened);
-        Ok(Self { path, graph, with_past, opened, config, tokenizer, chat_template, modules })
+        Ok(Self { path, graph, with_past, opened, text })
     }
 
     fn graph(&self) -> Result<&Graph> {
@@ -103,7 +93,7 @@ impl HubFolder {
     fn load_with_past(&self, path: &Path) -> Result<WithPast> {
         let graph = Graph::read(path)?;
         let output = graph.output(&["logits"], 3).ok_or_else(|| graph.missing_output("per-token logits"));
-        let signature = output.and_then(|output| Signature::of_text(&graph, output, self.config.cache_shape()));
+        let signature = output.and_then(|output| Signature::of_text(&graph, output, self.text.config.cache_shape()));
         Ok(WithPast {
             signature: signature.map_err(|failure| failure.at(path.display()))?,
             path: path.to_owned(),
@@ -112,55 +102,42 @@ impl HubFolder {
     }
 
     pub fn task(&self, options: &OpenOptions) -> Result<Stated<Task>> {
-        if options.task.is_none() {
-            self.modules.check_kind()?;
-        }
         let pools_itself = || {
             let output = self.graph().ok()?.outputs.iter().find(|port| port.name == "sentence_embedding")?;
             Some((Task::Embed, format!("the graph's output {}", output.name)))
         };
-        let embeds = self.modules.embedder_evidence().map(|from| (Task::Embed, from));
-        by_flag(options.task, "--task").or(embeds).or_else(|| self.config.task()).or_else(pools_itself).ok_or_else(
-            || {
-                let (path, architecture) = (self.path.display(), self.config.architecture());
-                Failure::invalid(
-                    format!("cannot detect the task of {path}: config.json has {architecture}"),
-                    "pass --task classify, tag, rerank, next-token or tensors, or --task embed with --pooling",
-                )
-            },
-        )
+        self.text.task(options)?.or_else(pools_itself).ok_or_else(|| {
+            let (path, architecture) = (self.path.display(), self.text.config.architecture());
+            Failure::invalid(
+                format!("cannot detect the task of {path}: config.json has {architecture}"),
+                "pass --task classify, tag, rerank, next-token or tensors, or --task embed with --pooling",
+            )
+        })
     }
 
     pub fn load(&self, task: Task, detected: &mut DetectedConfig) -> Result<(Head, Weights)> {
         let graph = self.graph()?;
         let at_graph = |failure: Failure| failure.at(self.path.display());
-        // sentence-transformers does not tag or generate, so a folder that is checked for those is not served by it.
-        if !task.is_per_token() {
-            self.modules.check_keys()?;
-            detected.preprocessing.prompt = detected.of_model("prompt", self.modules.prompt()?);
-            detected.preprocessing.lower_case = detected.of_model("lower case", self.modules.lower_case());
-        }
-        let labelling = self.labelling(task, detected).map_err(at_graph)?;
-        let template = self.chat_template.as_ref().filter(|_| task.is_causal());
-        let chat =
-            template.map(|(it, from)| detected.chat_template((it, from.clone()), self.tokenizer.special_tokens()));
+        self.text.detect_prompt(task, detected)?;
+        let labelling = self.text.labelling(task, detected).map_err(at_graph)?;
+        let chat = self.text.chat(task, detected);
         let output = self.output(task, graph, detected).map_err(at_graph)?;
-        let signature = Signature::of_text(graph, output, self.config.cache_shape()).map_err(at_graph)?;
+        let signature = Signature::of_text(graph, output, self.text.config.cache_shape()).map_err(at_graph)?;
         let fixed = signature.fixed_tokens().map(|length| (length, "the graph's fixed length".to_owned()));
-        let learned = self.config.positions().filter(|_| self.config.has_learned_positions());
-        let usual = shortest([self.tokenizer.max_length(), self.config.positions()]);
-        let max_length = detected.max_length(self.modules.max_length().or(usual), shortest([fixed, learned]))?;
+        let max_length = self.text.max_length(fixed, detected)?;
         let fed = signature.inputs.iter().filter(|(_, feed)| *feed != Feed::Cache).map(|(port, _)| port);
         detected.note("inputs", (some_of(fed, 8), "the graph".into()));
         detected.note("output", (output, "the graph".into()));
         detected.outputs =
             graph.served_outputs().map(|port| (port.name.clone(), self.role_of(port, output, detected))).collect();
 
-        let tokenizer = self.tokenizer.load(&self.config, max_length, detected.preprocessing.lower_case.is_some())?;
-        let special = |name: &str| tokenizer.id(self.tokenizer.special_tokens().get(name)?);
-        detected.end_tokens = self.config.end_tokens().into_iter().chain(special("eos_token")).collect();
+        let tokenizer =
+            self.text.tokenizer.load(&self.text.config, max_length, detected.preprocessing.lower_case.is_some())?;
+        let special = |name: &str| tokenizer.id(self.text.tokenizer.special_tokens().get(name)?);
+        detected.end_tokens = self.text.config.end_tokens().into_iter().chain(special("eos_token")).collect();
         // Servers pad a decoder with any token, since the mask hides it.
         let id = self
+            .text
             .config
             .pad_id()
             .or_else(|| special("pad_token"))
@@ -168,7 +145,7 @@ impl HubFolder {
             .filter(|_| signature.port(Feed::Mask).is_some());
         // GroupQueryAttention takes each sequence's length from the mask, and so needs the padding on the right.
         let is_on_the_left = if task.is_causal() { !graph.has_group_query_attention } else { tokenizer.pads_left };
-        let first_position = self.config.first_position();
+        let first_position = self.text.config.first_position();
         let padding = Padding {
             id,
             max_tokens: max_length,
@@ -184,54 +161,16 @@ impl HubFolder {
         Ok((detected.head(task, labelling, chat, Some(tokenizer)), weights))
     }
 
-    /// What CrossEncoder applies to the logits, and whether transformers' pipeline applies nothing.
-    fn activation(&self) -> String {
-        let usual = if self.config.label_count() == 1 { "Sigmoid" } else { "Identity" };
-        let class = self.modules.activation().or(self.config.cross_encoder_activation()).unwrap_or(usual);
-        format!(
-            "{}{}",
-            class.rsplit('.').next().unwrap_or(class),
-            if self.config.is_regression() { " (regression)" } else { "" }
-        )
-    }
-
     /// A server such as TEI returns the graph's own pooled output, and sentence-transformers pools the token vectors.
     fn role_of(&self, port: &Port, main: &Port, detected: &DetectedConfig) -> OutputRole {
         let pooling = value_of(&detected.preprocessing.pooling);
-        let stated = self.modules.pooling().unwrap_or_default().map(|(stated, _)| stated);
-        let pools_alike = pooling.is_some() && pooling == stated && self.modules.extra_module().is_none();
+        let stated = self.text.modules.pooling().unwrap_or_default().map(|(stated, _)| stated);
+        let pools_alike = pooling.is_some() && pooling == stated && self.text.modules.extra_module().is_none();
         match port.name.as_str() {
             name if name == main.name => OutputRole::Main,
             "sentence_embedding" if pools_alike => OutputRole::Answer,
             _ => OutputRole::Other,
         }
-    }
-
-    fn labelling(&self, task: Task, detected: &mut DetectedConfig) -> Result<Labelling> {
-        if matches!(task.definition().output, Output::LabelLogits | Output::OneLogit) {
-            detected.preprocessing.activation = Source::Model.gave(Some(self.activation()));
-        }
-        let (activation, how) = match task.definition().output {
-            Output::OneLogit if self.config.is_regression() => {
-                detected.note("scores", ("numbers, not logits", "config.json: regression".into()));
-                return Ok(Labelling { names: Vec::new(), activation: Activation::None });
-            }
-            Output::LabelLogits if self.config.is_regression() => (Activation::None, ": a number each"),
-            Output::LabelLogits if self.config.is_multi_label() => (Activation::Sigmoid, ": a sigmoid each"),
-            Output::LabelLogits => (Activation::Softmax, ": a softmax"),
-            Output::LabelLogitsPerToken => (Activation::Softmax, ""),
-            Output::OneLogit
-            | Output::Embedding
-            | Output::VocabularyLogits
-            | Output::Declared
-            | Output::Detections
-            | Output::Tensors => {
-                return Ok(Labelling::default());
-            }
-        };
-        let names = self.config.labels()?;
-        detected.note("labels", (format!("{}{how}", some_of(&names, 9)), "config.json".into()));
-        Ok(Labelling { names, activation })
     }
 
     fn output<'a>(&self, task: Task, graph: &'a Graph, detected: &mut DetectedConfig) -> Result<&'a Port> {
@@ -245,12 +184,12 @@ impl HubFolder {
                 _ => Ok(output),
             }
         };
-        let labels = Some(self.config.label_count());
+        let labels = Some(self.text.config.label_count());
         match task.definition().output {
             Output::LabelLogits => logits(2, "classification logits", labels),
             Output::LabelLogitsPerToken => logits(3, "per-token logits", labels),
             Output::OneLogit => logits(2, "a relevance logit", Some(1)),
-            Output::VocabularyLogits => logits(3, "per-token logits", self.config.vocab_size),
+            Output::VocabularyLogits => logits(3, "per-token logits", self.text.config.vocab_size),
             Output::Embedding => self.embedding(graph, detected),
             Output::Declared | Output::Detections | Output::Tensors => {
                 Err(graph.missing_output("the output that a decision manifest would declare"))
@@ -264,7 +203,7 @@ impl HubFolder {
         // Skip BERT's `pooler_output`, which embedding models do not use.
         let pooled =
             graph.output(&["sentence_embedding"], 2).filter(|it| it.name == "sentence_embedding" || by_token.is_none());
-        let (stated, other_module) = (self.modules.pooling(), self.modules.extra_module());
+        let (stated, other_module) = (self.text.modules.pooling(), self.text.modules.extra_module());
         let can_pool = detected.options.pooling.is_some() || (matches!(stated, Ok(Some(_))) && other_module.is_none());
         let output = match (by_token, pooled, other_module) {
             (_, Some(pooled), _) if detected.options.pooling.is_none() && (by_token.is_none() || !can_pool) => {
@@ -281,39 +220,7 @@ impl HubFolder {
             (Some(by_token), ..) => detected.pooling(stated).map(|_| by_token)?,
             (None, ..) => return Err(graph.missing_output("token embeddings")),
         };
-        self.check_list_is_present(detected)?;
-        // With --pooling and no file to say otherwise, the serving code finishes the embedding, and that is not run here.
-        let is_up_to_the_caller =
-            detected.options.pooling.is_some() && !self.modules.exist() && !detected.reference_has_file("modules");
-        detected.normalize(
-            self.modules.normalize(),
-            is_up_to_the_caller,
-            (false, "no modules.json asks for it".into()),
-        );
-        if let Some(Sourced { value: true, source: Source::Reference }) = detected.preprocessing.normalize {
-            let message =
-                "no file or flag says to normalize; it was done because the reference is normalized (see --normalize)";
-            detected.caveats.push(CaveatKind::AssumedPreprocessing.because(message));
-        }
-        detected.preprocessing.truncate_dim = detected.of_model("dimensions", self.modules.truncate_dim());
-        Ok(output)
-    }
-
-    /// Without modules.json, sentence-transformers ignores its other files and takes the mean.
-    fn check_list_is_present(&self, detected: &mut DetectedConfig) -> Result<()> {
-        if !self.modules.lack_their_list() || detected.options.pooling.is_some() {
-            return Ok(());
-        }
-        if detected.reference_has_file("modules") {
-            let message = "the reference was recorded with a modules.json, which this folder lacks";
-            return Err(Failure::invalid(
-                message,
-                "finish copying the model's folder, or pass --pooling and --normalize",
-            ));
-        }
-        let message = "the folder has no modules.json, so sentence-transformers would ignore the pooling and prompts that were used here";
-        detected.caveats.push(CaveatKind::AssumedPreprocessing.because(message));
-        Ok(())
+        self.text.finish_embedding(detected).map(|()| output)
     }
 }
 
