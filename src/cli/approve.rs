@@ -112,7 +112,7 @@ fn accept(merged: &Merged) -> Result<Accepted> {
         return Err(Failure::usage("a baseline needs a saved reference and one device", next));
     }
     let sources = run.sources(merged.gate.clone().unwrap_or_default(), model.clone(), against.reference.clone());
-    let sources = Sources { new_requests: merged.new_requests(NewRequests::Refuse), ..sources };
+    let sources = Sources { float32: None, new_requests: merged.new_requests(NewRequests::Refuse), ..sources };
     let target = &run.target(Precision::Fast, &Subjects::of_sources(std::slice::from_ref(&sources)))?;
     let policy = &Policy { baseline_sources: Vec::new(), ..policy.policy() };
     let context = RunContext { allowed_cpu_ops: policy.allowed_cpu_ops.clone(), ..run.context() };

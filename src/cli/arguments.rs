@@ -57,6 +57,15 @@ options! {
         pub batch_cache: Option<BatchCache>,
     }
 
+    pub struct CheckpointArgs {
+        /// The Python that runs a checkpoint [default: that of driftgate's environment, or else of the active one]
+        #[arg(long, value_name = "FILE")]
+        pub python: Option<PathBuf>,
+        /// Let a checkpoint run Python code of its own
+        #[arg(long, action = SetTrue)]
+        pub trust_remote_code: Toggle,
+    }
+
     pub struct ServerArgs {
         /// The server's API [default: detected from its responses]
         #[arg(long)]
@@ -101,6 +110,8 @@ options! {
         /// The name of this run in reports [default: the hostname]
         #[arg(long, value_name = "NAME")]
         pub label: Option<Name>,
+        #[command(flatten)]
+        pub checkpoint: CheckpointArgs,
         #[command(flatten)]
         pub libraries: LibraryArgs,
     }
@@ -210,8 +221,9 @@ options! {
     }
 
     pub struct ReferenceArgs {
-        /// The reference to compare with: a recorded run, a conformance file, or for several models a folder of
-        /// NAME.json files [default: a decision package's conformance file, or the test data beside a graph]
+        /// The reference to compare with: a recorded run, a conformance file, a PyTorch checkpoint to record first, or
+        /// for several models a folder of NAME.json files
+        /// [default: a decision package's conformance file, or the test data beside a graph]
         #[arg(long, value_name = "FILE")]
         pub reference: Option<PathBuf>,
         /// First record a float32 reference on this host's CPU, then compare with it. Cannot detect a faulty export

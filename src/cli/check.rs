@@ -23,7 +23,7 @@ use crate::verdict::JudgedRun;
 
 #[derive(Args)]
 pub struct Check {
-    /// The model: a Hugging Face folder, an .onnx or .gguf file, or a decision package. A folder of models checks them
+    /// The model: a Hugging Face folder or hf: id, an .onnx or .gguf file, or a decision package. A folder of models checks them
     /// all [default: the gates in driftgate.toml]
     #[arg(value_name = "MODEL")]
     models: Vec<PathBuf>,
@@ -35,7 +35,7 @@ pub struct Check {
 
 #[derive(Args)]
 pub struct Explain {
-    /// The model: a Hugging Face folder, an .onnx or .gguf file, or a decision package
+    /// The model: a Hugging Face folder or hf: id, an .onnx or .gguf file, or a decision package
     #[arg(value_name = "MODEL")]
     model: Option<PathBuf>,
     /// Start from the JSON report of the failed check instead of running the check again
@@ -162,19 +162,20 @@ impl<'a> Plan<'a> {
     fn new(merged: Merged, models: Vec<Located>, several: bool, explain: Option<&'a Explain>) -> Self {
         let Options { against, run, .. } = &merged.options;
         let sources = |name: String, path: Option<PathBuf>| {
-            let reference =
-                against.reference.clone().map(|it| if several { it.join(format!("{name}.json")) } else { it });
+            let reference = against.reference.clone().map(|it| {
+                if several && !model::names_a_checkpoint(&it) { it.join(format!("{name}.json")) } else { it }
+            });
             let title = match &merged.gate {
                 Some(gate) if several => format!("{gate}/{name}"),
                 gate => gate.clone().unwrap_or(name),
             };
             let [cases, tags] = [&against.case, &against.tag].map(|list| list.clone().unwrap_or_default());
-            let float32 = against.against_float32.is_on().then(|| run.float32_on_cpu());
+            let sources = run.sources(title, path, reference);
             Sources {
-                float32,
+                float32: against.against_float32.is_on().then(|| run.float32_on_cpu()).or(sources.float32),
                 new_requests: merged.new_requests(NewRequests::Refuse),
                 selection: Selection { cases, tags },
-                ..run.sources(title, path, reference)
+                ..sources
             }
         };
         let mut all = Vec::from_iter(models.into_iter().map(|Located { path, name }| sources(name, Some(path))));
@@ -209,10 +210,14 @@ impl<'a> Plan<'a> {
 
     fn compare(&self, reserved: Result<()>) -> Vec<Comparison> {
         let Options { against, check, run, policy, .. } = &self.merged.options;
-        let one_file = against.reference.as_ref().filter(|file| self.several && file.is_file()).map(|file| {
-            let message = format!("--reference {} is a single file, but there are several models", file.display());
-            Failure::invalid(message, "check one model, or give a folder with a NAME.json for each model")
-        });
+        let one_file = against
+            .reference
+            .as_ref()
+            .filter(|file| self.several && file.is_file() && !model::names_a_checkpoint(file))
+            .map(|file| {
+                let message = format!("--reference {} is a single file, but there are several models", file.display());
+                Failure::invalid(message, "check one model, or give a folder with a NAME.json for each model")
+            });
         let one_file = one_file.or((self.several && policy.baseline.is_some()).then(|| {
             Failure::usage(
                 "a baseline is of one model, but there are several",

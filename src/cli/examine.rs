@@ -11,12 +11,13 @@ use super::values::Seconds;
 use crate::diagnose::{Examination, doctor, validate};
 use crate::model;
 use crate::report::terminal::Screen;
+use crate::runner::LocalOptions;
 use crate::settings::Device;
 use crate::util::{Outcome, Result, files, notice_left_out};
 
 #[derive(Args)]
 pub struct Validate {
-    /// The model: a Hugging Face folder, an .onnx or .gguf file, or a decision package. A folder of models validates
+    /// The model: a Hugging Face folder or hf: id, an .onnx or .gguf file, or a decision package. A folder of models validates
     /// them all
     #[arg(value_name = "MODEL", required = true)]
     models: Vec<PathBuf>,
@@ -41,6 +42,9 @@ pub struct Doctor {
     /// Write the findings as JSON to this file, or - for stdout
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    /// Also test the PyTorch of this Python
+    #[arg(long, value_name = "FILE")]
+    python: Option<PathBuf>,
     #[command(flatten)]
     libraries: LibraryArgs,
 }
@@ -64,6 +68,7 @@ impl Doctor {
         given.run.target.libraries = self.libraries.clone();
         self.report.iter().try_for_each(|report| Protected::of_gates(None).and(&given).check_report(report))?;
         let options = self.libraries.options(self.device.clone().unwrap_or_default())?;
+        let options = LocalOptions { python: self.python.clone(), ..options };
         deliver(&[doctor::examine_host(&options, self.device.as_ref(), self.timeout.0)], self.report.clone())
     }
 }

@@ -29,7 +29,7 @@ const INTRODUCTION: &str = "\
 /// Every flag except `--config`, `--gate` and `--force` is saved as a key of the gate.
 #[derive(Clone, Args)]
 pub struct Init {
-    /// The model: a Hugging Face folder, an .onnx or .gguf file, or a decision package
+    /// The model: a Hugging Face folder or hf: id, an .onnx or .gguf file, or a decision package
     #[arg(value_name = "MODEL")]
     model: PathBuf,
     /// The config file to create, or to add the gate to

@@ -65,6 +65,9 @@ impl Protected {
         if self.configs.iter().any(|config| files::same_file(output, config)) || output.ends_with(FILE_NAME) {
             return Err(would_overwrite(output, "the config file", "choose a different output file"));
         }
+        if model::names_a_checkpoint(output) {
+            return Err(would_overwrite(output, "a checkpoint", "choose a different output file"));
+        }
         check_against(output, &self.inputs)
     }
 

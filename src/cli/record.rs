@@ -22,7 +22,7 @@ use crate::verdict::{Policy, Threshold, mostly_refusals, weakness};
 
 #[derive(Args)]
 pub struct Record {
-    /// The model: a Hugging Face folder, an .onnx or .gguf file, or a decision package
+    /// The model: a Hugging Face folder or hf: id, an .onnx or .gguf file, or a decision package
     #[arg(value_name = "MODEL")]
     model: Option<PathBuf>,
     #[command(flatten)]

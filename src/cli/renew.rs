@@ -19,7 +19,7 @@ use crate::verdict::JudgedRun;
 
 #[derive(Args)]
 pub struct Renew {
-    /// The new version of the model: a Hugging Face folder, an .onnx or .gguf file, or a decision package
+    /// The new version of the model: a Hugging Face folder or hf: id, an .onnx or .gguf file, or a decision package
     #[arg(value_name = "MODEL")]
     model: Option<PathBuf>,
     /// The old version's reference. Its requests are run again on the new version
@@ -54,6 +54,7 @@ impl Renew {
             let Merged { options: Options { model, against, run, .. }, gate, .. } = merged;
             let title = gate.clone().or(model.as_deref().map(model::model_name)).unwrap_or_default();
             Sources {
+                float32: None,
                 new_requests: merged.new_requests(NewRequests::Record),
                 ..run.sources(title, model.clone(), against.reference.clone())
             }

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use indexmap::IndexSet;
 
-use super::arguments::{LibraryArgs, LocalArgs, ModelArgs, PolicyArgs, RunArgs, ServerArgs, TargetArgs, TrafficArgs};
+use super::arguments::{
+    CheckpointArgs, LibraryArgs, LocalArgs, ModelArgs, PolicyArgs, RunArgs, ServerArgs, TargetArgs, TrafficArgs,
+};
 use super::layers::Layer;
 use super::values::{Assignment, Share};
 use crate::gate::{NewRequests, Selection, Sources};
@@ -35,6 +37,7 @@ pub struct Subjects {
     engines: Vec<Engine>,
     has_model: bool,
     has_no_manifest: bool,
+    records_a_checkpoint: bool,
 }
 
 impl Subjects {
@@ -46,6 +49,7 @@ impl Subjects {
             engines: models.iter().flatten().map(|model| model.engine()).collect(),
             has_model: !models.is_empty(),
             has_no_manifest: models.iter().all(is_bare) && !reference.is_some_and(|path| model::is_package(path)),
+            records_a_checkpoint: reference.is_some_and(|path| model::names_a_checkpoint(path)),
         }
     }
 
@@ -119,11 +123,12 @@ impl RunArgs {
     pub fn sources(&self, title: String, model: Option<PathBuf>, reference: Option<PathBuf>) -> Sources {
         let (options, requests) = (self.files.options(), self.traffic());
         let stored = model.map(|path| (path.clone(), StoredModel::open(&path, &options)));
+        let float32 = reference.as_deref().is_some_and(model::names_a_checkpoint).then(|| self.float32_on_cpu());
         Sources {
             title,
             stored,
             reference,
-            float32: None,
+            float32,
             requests,
             new_requests: NewRequests::Refuse,
             options,
@@ -148,6 +153,10 @@ impl RunArgs {
         if !subjects.has_no_manifest {
             take(&mut files.no_hashes);
         }
+        let is_local = !target.is_remote();
+        let runs_python = subjects.records_a_checkpoint || (is_local && subjects.use_engine(Engine::Torch));
+        let CheckpointArgs { python, trust_remote_code } =
+            if runs_python { take(&mut target.checkpoint) } else { Default::default() };
         let (place, situation) = match (target.url.take(), target.command.take()) {
             (Some(url), _) => {
                 let mut server = target.server.take(&url, files, subjects)?;
@@ -162,7 +171,7 @@ impl RunArgs {
                 let engines = some_of(IndexSet::<_>::from_iter(subjects.engines.iter().map(|it| it.name())), 2);
                 let situation =
                     format!("on {} with {}", options.device, if engines.is_empty() { "this model" } else { &engines });
-                (Place::Local(options), situation)
+                (Place::Local(LocalOptions { python, trusts_code: trust_remote_code.is_on(), ..options }), situation)
             }
         };
         unread.refuse(&situation, subjects.has_model).map(|()| Target { place, timeout })
@@ -172,7 +181,7 @@ impl RunArgs {
     fn refuse(mut self, situation: &str, has_model: bool) -> Result<()> {
         let mut harmless = Self::default();
         let (from, to) = (&mut self.target, &mut harmless.target);
-        to.server = from.server.take_harmless();
+        (to.server, to.checkpoint) = (from.server.take_harmless(), take(&mut from.checkpoint));
         (to.libraries.ort_lib, to.libraries.backends) = (from.libraries.ort_lib.take(), from.libraries.backends.take());
         to.libraries.allow_software_device = take(&mut from.libraries.allow_software_device);
         harmless.files.no_hashes = take(&mut self.files.no_hashes);
@@ -204,10 +213,11 @@ impl RunArgs {
 
     /// A reference is recorded at float32 on the CPU with the model's own weights, wherever its gate runs later.
     pub fn for_recording(&self) -> Self {
-        let TargetArgs { local, timeout, libraries: LibraryArgs { ort_lib, backends, .. }, .. } = self.target.clone();
+        let TargetArgs { local, timeout, checkpoint, libraries: LibraryArgs { ort_lib, backends, .. }, .. } =
+            self.target.clone();
         let local = LocalArgs { threads: local.threads, ..LocalArgs::default() };
         let libraries = LibraryArgs { ort_lib, backends, ..LibraryArgs::default() };
-        let target = TargetArgs { local, timeout, libraries, ..TargetArgs::default() };
+        let target = TargetArgs { local, timeout, checkpoint, libraries, ..TargetArgs::default() };
         Self { traffic: self.traffic.clone(), target, files: ModelArgs { weights: None, ..self.files.clone() } }
     }
 

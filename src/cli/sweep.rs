@@ -96,7 +96,7 @@ impl Sweep {
         let (name, largest) = variants.iter().min_by_key(|(_, it)| Reverse(size(it))).expect("a model was named");
         let records = self.reference.is_none() && (self.run.traffic().is_some() || largest.conformance()?.is_none());
         let sources = self.run.sources(name.clone(), Some(largest.path().to_owned()), self.reference.clone());
-        let sources = Sources { float32: records.then(|| self.run.float32_on_cpu()), ..sources };
+        let sources = Sources { float32: records.then(|| self.run.float32_on_cpu()).or(sources.float32), ..sources };
         let Subject { mut reference, policy, .. } = sources.open(policy, None)?;
         if records {
             (reference.origin.name, reference.origin.of_own_files) = (format!("{name} at float32"), false);

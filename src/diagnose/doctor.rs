@@ -51,8 +51,11 @@ pub fn examine_host(options: &LocalOptions, requested: Option<&Device>, timeout:
     for device in devices {
         let options = LocalOptions { device: device.clone(), ..options.clone() };
         let any_engine = matches!(device, Device::Gpu | Device::Auto);
-        let engines: Vec<Engine> =
-            Engine::ALL.into_iter().filter(|&engine| any_engine || device.backend_in(engine).is_some()).collect();
+        let engines: Vec<Engine> = Engine::NATIVE
+            .into_iter()
+            .chain(options.python.as_ref().map(|_| Engine::Torch))
+            .filter(|&engine| any_engine || device.backend_in(engine).is_some())
+            .collect();
         let mut unable = Vec::new();
         for &engine in &engines {
             if let Err(failure) = try_engine(&mut found, &mut rows, &options, engine, timeout) {
@@ -169,6 +172,9 @@ fn describe_hardware(started: &Started) -> String {
 
 fn describe(engine: Engine, started: &Started, options: &LocalOptions) -> String {
     let (backend, offers) = (&started.backend, started.offers.join(", "));
+    if engine == Engine::Torch {
+        return format!("{backend}, in {}", started.library.as_deref().unwrap_or_default());
+    }
     if engine == Engine::Llama {
         let variant = started.libraries.get("CPU variant").map_or("", String::as_str);
         return format!("{backend}; CPU variant {variant}; backends: {offers}");

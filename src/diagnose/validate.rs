@@ -101,6 +101,7 @@ fn examine_weights(found: &mut Examination, model: &Model) {
                 found.warnings.push(warning.into());
             }
         }
+        Weights::Torch(_) => {}
         Weights::Gguf { header, .. } => {
             let Some(profile) = model.profile() else { return };
             let labels = explain::mismatches(model, profile.label_ids());

@@ -11,6 +11,7 @@ mod onnx;
 pub mod protocol;
 mod self_test;
 pub mod system;
+pub mod torch;
 pub mod trace;
 mod vulkan;
 mod worker;

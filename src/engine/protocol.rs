@@ -1,4 +1,4 @@
-//! The messages between the parent process and its worker.
+//! The messages between the parent process and its worker. The Python in `torch/` reads and writes them too.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use super::frames::Message;
 use super::trace::{Trace, TracedPass};
-use crate::model::weights::{Padding, Signature, Tensor};
+use crate::model::weights::{CheckpointLoader, Padding, Signature, Tensor};
 use crate::run::{Execution, Hardware, NodeRoles, Placement};
 use crate::settings::{Assignments, Device, Engine, Settings, TENSORRT};
 use crate::task::arrays::{Array, Arrays};
-use crate::task::{Sequence, Text};
+use crate::task::{Encoded, Sequence, Text};
 use crate::util::Failure;
 
 #[derive(Serialize, Deserialize)]
@@ -23,9 +23,9 @@ pub enum WorkerRequest {
     Start(Box<Setup>),
     SelfTest,
     Load(ModelFile),
-    /// Loads a GGUF file without its weights, only to tokenize and detokenize.
+    /// Loads a GGUF file or a checkpoint without its weights, only to tokenize and detokenize.
     LoadVocabulary(PathBuf),
-    /// Tokenizes with the loaded GGUF file's vocabulary.
+    /// Tokenizes with the loaded model's own vocabulary.
     Tokenize {
         text: Text,
         max_length: usize,
@@ -72,7 +72,10 @@ pub enum WorkerResponse {
     Started(Started),
     SelfTested(Vec<MatmulError>, Placement),
     Loaded,
+    /// The settings that a checkpoint was really loaded with.
+    LoadedWith(Assignments),
     Tokenized(Vec<u32>),
+    Encoded(Encoded),
     Detokenized(Vec<String>),
     /// The evidence covers every forward pass so far.
     Forwarded(Logits, Evidence),
@@ -120,13 +123,14 @@ pub struct Setup {
     pub device: Device,
     pub settings: Settings,
     pub threads: usize,
-    /// The ONNX Runtime library, or the folder of llama.cpp's backends.
+    /// The ONNX Runtime library, the folder of llama.cpp's backends, or the Python that has PyTorch.
     pub library: PathBuf,
     pub cpu_variant: Option<String>,
     /// Only the options that the user passed.
     pub provider_options: Assignments,
     pub plugin: Option<PathBuf>,
     pub allow_software: bool,
+    pub trusts_code: bool,
 }
 
 impl Setup {
@@ -150,6 +154,7 @@ impl Setup {
 pub enum ModelFile {
     Onnx(Box<OnnxFile>),
     Gguf(GgufFile),
+    Checkpoint(CheckpointLoader),
 }
 
 #[derive(Clone, Serialize, Deserialize)]

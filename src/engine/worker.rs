@@ -52,6 +52,7 @@ fn start(setup: Setup) -> Result<(Box<dyn Backend>, Started)> {
     Ok(match setup.engine {
         Engine::Onnx => onnx::Onnx::start(setup).map(|(onnx, started)| (Box::new(onnx) as _, started))?,
         Engine::Llama => llama::Llama::start(setup).map(|(llama, started)| (Box::new(llama) as _, started))?,
+        Engine::Torch => bail!("PyTorch has a worker of its own"),
     })
 }
 

@@ -34,6 +34,8 @@ fn variants(target: &Target, model: Option<&Model>) -> Vec<(String, Target)> {
         Engine::Llama => &[(Key::FlashAttention, "disabled"), (Key::BatchRows, "4")],
         Engine::Onnx if model.weights.quantizes_activations() => &[(Key::Batch, "mixed"), (Key::Int8Saturation, "off")],
         Engine::Onnx => &[(Key::Optimization, "basic")],
+        Engine::Torch if model.arrays().is_some() => &[(Key::Batch, "mixed")],
+        Engine::Torch => &[(Key::Attention, "eager")],
     };
     for (key, value) in settings.iter().filter(|(key, _)| !options.assignments.contains_key(key.name())) {
         let mut options = options.clone();

@@ -97,8 +97,7 @@ fn was_made_with(run: &Run, options: &LocalOptions, model: &Model) -> bool {
     let mut keys = model.weights.engine().keys().iter().filter(|&&key| device.uses(key));
     // A run from an older release does not have the newer settings.
     let is_unset = |key: Key| !options.assignments.contains_key(key.name());
-    // `auto` was saved as the size that it came to.
-    let is_resolved = |key: Key| key == Key::Context && settings.context.0.is_none();
+    let is_resolved = |key: Key| key.is_resolved_by_the_run() && settings.get(key) == "auto";
     keys.all(|&key| {
         is_resolved(key) || runtime.setting(key).map_or(is_unset(key), |value: String| value == settings.get(key))
     }) && options.device.is_claimed_by(&runtime.device)

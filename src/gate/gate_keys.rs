@@ -10,7 +10,7 @@ use crate::settings::Assignments;
 use crate::util::Failure;
 
 /// A host may choose these where its gate does not.
-const HOST_S_CHOICE: [&str; 4] = ["threads", "jobs", "ort-lib", "backends"];
+const HOST_S_CHOICE: [&str; 5] = ["python", "threads", "jobs", "ort-lib", "backends"];
 
 pub struct GateKeys {
     pub keys: Assignments,

@@ -85,7 +85,7 @@ impl Invariance<'_> {
     fn within_requests(&self, parts: &Parts, crowded: &[Case]) -> Result<[Effect; 2]> {
         let mut target = self.gate.target.clone();
         let engine = self.gate.model.map(|it| it.weights.engine());
-        if let (Place::Local(options), Some(Engine::Onnx)) = (&mut target.place, engine) {
+        if let (Place::Local(options), Some(Engine::Onnx | Engine::Torch)) = (&mut target.place, engine) {
             // Batch each request as a server does, even where a plain check would avoid the padding.
             options.assignments.entry(Key::Batch.name().into()).or_insert(Batch::Request.to_string());
         }

@@ -11,7 +11,7 @@ use crate::model::{Model, StoredModel};
 use crate::run::{CaseResult, CaveatKind, PathName, Run, RunContext, TargetKind};
 use crate::runner::worker::with_vocabulary;
 use crate::runner::{Depth, LocalOptions, Target};
-use crate::settings::{Engine, Key};
+use crate::settings::Key;
 use crate::task::images::GENERATED_TAG;
 use crate::task::tensors::RANDOM_TAG;
 use crate::task::{Case, Neighbours};
@@ -176,7 +176,9 @@ pub fn long_case(stored: &StoredModel, model: Option<&Model>, target: &Target) -
         return Ok(None);
     };
     let options = target.local().map(LocalOptions::float32_on_cpu).unwrap_or_default();
-    let worker = (model.weights.engine() == Engine::Llama)
+    let worker = model
+        .tokenizer()
+        .is_none()
         .then(|| options.load_vocabulary(model, target.timeout).map(Mutex::new))
         .transpose()?;
     // A server needs room for one more token than it is sent.

@@ -15,7 +15,7 @@ use crate::settings::{Device, Precision};
 use crate::task::decision::Calibration;
 use crate::task::images::{ImageForm, Transform};
 use crate::task::{Case, Preprocessing, RequestForm, Source, Task, value_of};
-use crate::util::{Failure, Result, count, notice, shell_line, some_of, warn};
+use crate::util::{Failure, Outcome, Result, count, notice, shell_line, some_of, warn};
 use crate::verdict::{Policy, Reference};
 use crate::{input, model, run};
 
@@ -32,7 +32,7 @@ pub struct Sources {
     /// The model's path, and the result of opening it, which is done only once.
     pub stored: Option<(PathBuf, Result<StoredModel>)>,
     pub reference: Option<PathBuf>,
-    /// For `--against-float32`: the target on which to record the reference first.
+    /// For `--against-float32` or a checkpoint: the target on which to record the reference first.
     pub float32: Option<Target>,
     /// The requests to record, or to fill in a reference that was saved without them.
     pub requests: Option<Traffic>,
@@ -76,7 +76,10 @@ impl Sources {
 
     /// The same for `record`, which reads its requests from the reference.
     pub fn record_arguments(&self) -> Vec<String> {
-        let file = self.reference.as_ref().filter(|path| self.requests.is_none() && !model::holds_own_reference(path));
+        let file = self
+            .reference
+            .as_ref()
+            .filter(|path| self.requests.is_none() && self.float32.is_none() && !model::holds_own_reference(path));
         self.words("--requests", file)
     }
 
@@ -108,6 +111,11 @@ impl Sources {
         let mut model = None;
         let (mut was_redacted, mut new_cases) = (false, None);
         let reference = match (&self.reference, stored, &self.float32) {
+            (Some(path), _, Some(target)) => {
+                let (checkpoint, model) = self.open_checkpoint(path, stored)?;
+                let run = self.record(&checkpoint, &model, target).map_err(|failure| failure.at(path.display()))?;
+                Reference::new(run, checkpoint.info.hub.unwrap_or_else(|| path.display().to_string()), false)?
+            }
             (Some(path), ..) => {
                 let mut reference = read_reference(path, &OpenOptions { weights: None, ..self.options.clone() })?;
                 was_redacted = reference.run.redacted;
@@ -117,7 +125,10 @@ impl Sources {
                 new_cases = self.read_requests(&mut reference)?;
                 reference
             }
-            (None, Some(stored), Some(target)) => self.record(stored, model.insert(stored.model(None)?), target)?,
+            (None, Some(stored), Some(target)) => {
+                let run = self.record(stored, model.insert(stored.model(None)?), target);
+                Reference::of_own_files(run.map_err(|failure| failure.at("--against-float32"))?)?
+            }
             (None, Some(stored), None) => {
                 let reference = own_reference(stored)?;
                 self.options.refuse_shapes("the model has its own requests").map(|()| reference)?
@@ -229,8 +240,20 @@ impl Sources {
         Ok(target.with_options(options).ask(Some(&model), Some(&reference.run), &reference.run.cases()?, None, context))
     }
 
-    /// Records the reference for `--against-float32`.
-    fn record(&self, stored: &StoredModel, model: &Model, target: &Target) -> Result<Reference> {
+    /// Flags only fill in what the checkpoint's files do not say. A wrong one would otherwise be wrong on both sides.
+    fn open_checkpoint(&self, path: &Path, checked: Option<&StoredModel>) -> Result<(StoredModel, Model)> {
+        let open = |options: &OpenOptions| {
+            let stored = StoredModel::open_checkpoint(path, options)?;
+            stored.model(None).map(|model| (stored, model))
+        };
+        let flags = OpenOptions { tokenizer: None, weights: None, ..self.options.clone() };
+        let by_its_files = OpenOptions { pooling: None, normalize: None, image: Default::default(), ..flags.clone() };
+        open(&by_its_files)
+            .or_else(|_| open(&OpenOptions { task: flags.task.or(checked.map(StoredModel::task)), ..flags }))
+    }
+
+    /// Records the reference for this one check.
+    fn record(&self, stored: &StoredModel, model: &Model, target: &Target) -> Result<Run> {
         let cases = match &self.requests {
             Some(requests) => requests.cases(stored.task(), stored.request_form(None)?)?,
             None => stored.usual_cases()?.into_iter().chain(long_case(stored, Some(model), target)?).collect(),
@@ -238,8 +261,7 @@ impl Sources {
         notice(format_args!("recording {} at float32 on the CPU", count(cases.len(), "case")));
         let recorder = Recorder::new(target, Some(model));
         let run = recorder.run(Some(stored), &cases, RunContext::now(Some("float32")));
-        let recorded = recorder.make_reference(run).reference;
-        Reference::of_own_files(recorded.map_err(|failure| failure.at("--against-float32"))?)
+        recorder.make_reference(run).reference
     }
 }
 
@@ -267,6 +289,11 @@ fn own_reference(stored: &StoredModel) -> Result<Reference> {
 
 /// Reads a recorded run, a conformance file, or a model's own conformance file or test data.
 pub fn read_reference(path: &Path, options: &OpenOptions) -> Result<Reference> {
+    if model::names_a_checkpoint(path) {
+        let message = format!("{} is a checkpoint, but this command needs a saved reference", path.display());
+        let record = shell_line(["driftgate", "record", &path.to_string_lossy(), "--output", "reference.json"]);
+        return Err(Failure::usage(message, format!("run `{record}`, and use that file")));
+    }
     if model::holds_own_reference(path) {
         return own_reference(&StoredModel::open(path, options)?);
     }

@@ -5,11 +5,12 @@ use std::sync::OnceLock;
 
 use rayon::prelude::*;
 
+use super::checkpoint::CheckpointFolder;
 use super::detection::{DetectedConfig, Stated};
 use super::gguf::BareGguf;
 use super::graph::BareGraph;
-use super::hub::{HubFolder, Layout, how_to_export};
-use super::paths::{Contents, is_weights};
+use super::hub::{HubFolder, Layout};
+use super::paths::{Contents, is_checkpoint_file, is_weights};
 use super::vision::{PROCESSOR_FILE, VisionFiles};
 use super::weights::matrix_types;
 use super::{Model, OpenOptions, model_name, shards, test_data};
@@ -23,6 +24,17 @@ enum Format {
     Hub(Box<HubFolder>),
     Gguf(Box<BareGguf>),
     Graph(Box<BareGraph>),
+    Checkpoint(Box<CheckpointFolder>),
+}
+
+impl Format {
+    fn vision(&self) -> Option<&VisionFiles> {
+        match self {
+            Self::Graph(graph) => graph.vision.as_ref(),
+            Self::Checkpoint(folder) => folder.vision(),
+            Self::Hub(_) | Self::Gguf(_) => None,
+        }
+    }
 }
 
 pub struct Bare {
@@ -39,7 +51,7 @@ impl Bare {
     /// Returns `None` if `path` is not a Hugging Face folder, an ONNX file or a GGUF file.
     pub fn open(path: &Path, options: &OpenOptions) -> Result<Option<Self>> {
         let (weights, chosen) = if path.is_dir() {
-            let Some(weights) = choose_weights(path, options)? else { return Ok(None) };
+            let Some(weights) = choose_weights(path)? else { return Ok(None) };
             let chosen = describe_choice(path, &weights);
             (weights, Some(chosen))
         } else {
@@ -57,6 +69,10 @@ impl Bare {
             (Format::Gguf(file.into()), task)
         } else if is_weights(&weights, "onnx") {
             open_onnx(&weights, chosen.as_ref().map(|_| path), options)?
+        } else if is_checkpoint_file(&weights) {
+            let folder = CheckpointFolder::open(&weights, options)?;
+            let task = folder.task(options)?;
+            (Format::Checkpoint(folder.into()), task)
         } else {
             return Ok(None);
         };
@@ -65,7 +81,7 @@ impl Bare {
                 format!("{flag} is only for embedding models, but this model's task is {} ({})", task.0, task.1);
             return Err(Failure::usage(message, "remove the flag, or pass --task embed"));
         }
-        let takes_images = matches!(&format, Format::Graph(graph) if graph.vision.is_some());
+        let takes_images = format.vision().is_some();
         if let Some(flag) = options.image_flag().filter(|_| !takes_images) {
             return Err(Failure::usage(
                 format!("{flag} is only for a graph whose input is an image"),
@@ -85,20 +101,28 @@ impl Bare {
     }
 
     pub fn engine(&self) -> Engine {
-        if let Format::Gguf(_) = self.format { Engine::Llama } else { Engine::Onnx }
+        match self.format {
+            Format::Gguf(_) => Engine::Llama,
+            Format::Checkpoint(_) => Engine::Torch,
+            Format::Hub(_) | Format::Graph(_) => Engine::Onnx,
+        }
     }
 
     pub fn interface(&self) -> Result<Option<Interface>> {
-        if let Format::Graph(graph) = &self.format { graph.interface().map(Some) } else { Ok(None) }
+        match &self.format {
+            Format::Graph(graph) => graph.interface().map(Some),
+            Format::Checkpoint(folder) => Ok(folder.interface()),
+            Format::Hub(_) | Format::Gguf(_) => Ok(None),
+        }
     }
 
     pub fn vision(&self) -> Option<&VisionFiles> {
-        if let Format::Graph(graph) = &self.format { graph.vision.as_ref() } else { None }
+        self.format.vision()
     }
 
     pub fn test_data(&self) -> Result<Option<Run>> {
         self.interface()?
-            .filter(|_| self.task().takes_tensors())
+            .filter(|_| self.task().takes_tensors() && self.engine() == Engine::Onnx)
             .map_or(Ok(None), |interface| test_data::read(&self.weights_path.with_file_name(""), &interface))
     }
 
@@ -107,6 +131,7 @@ impl Bare {
             _ if !self.task().is_causal() => false,
             Format::Hub(folder) => folder.text.chat_template.is_some(),
             Format::Gguf(file) => file.has_chat_template(),
+            Format::Checkpoint(folder) => folder.has_chat_template(),
             Format::Graph(_) => false,
         }
     }
@@ -116,6 +141,7 @@ impl Bare {
             Format::Hub(folder) => folder.files(),
             Format::Gguf(file) => file.files(),
             Format::Graph(graph) => graph.files(),
+            Format::Checkpoint(folder) => folder.files(),
         }
     }
 
@@ -133,7 +159,7 @@ impl Bare {
         all.extend(match &self.format {
             Format::Hub(folder) => folder.external_data()?,
             Format::Graph(graph) => graph.external_data()?,
-            Format::Gguf(_) => Vec::new(),
+            Format::Gguf(_) | Format::Checkpoint(_) => Vec::new(),
         });
         let hash = |(role, path): (String, PathBuf)| {
             files::check_present(&path)?;
@@ -145,7 +171,8 @@ impl Bare {
     /// Like `info`, but without hashing the files.
     pub fn outline(&self) -> ModelInfo {
         let (name, path) = (self.name.clone(), self.name.clone());
-        ModelInfo { name, path, profile: self.task().to_string(), ..ModelInfo::default() }
+        let is_checkpoint = self.engine() == Engine::Torch;
+        ModelInfo { name, path, profile: self.task().to_string(), is_checkpoint, ..ModelInfo::default() }
     }
 
     pub fn info(&self) -> Result<ModelInfo> {
@@ -166,7 +193,7 @@ impl Bare {
         let file_names = self.files_by_role().into_iter().map(name).collect();
         let (weight_types, weight_bytes) = match &self.format {
             Format::Gguf(file) => (matrix_types(&file.header.tensors), file.header.weight_bytes()),
-            Format::Hub(_) | Format::Graph(_) => Default::default(),
+            Format::Hub(_) | Format::Graph(_) | Format::Checkpoint(_) => Default::default(),
         };
         Ok(ModelInfo {
             manifest_sha256,
@@ -190,6 +217,7 @@ impl Bare {
             Format::Hub(folder) => folder.load(task, &mut detected)?,
             Format::Gguf(file) => file.load(task, &mut detected)?,
             Format::Graph(graph) => graph.load(task, &mut detected)?,
+            Format::Checkpoint(folder) => folder.load(task, &mut detected)?,
         };
         let (weights_path, info) =
             (self.weights_path.clone(), ModelInfo { inferred: detected.noted, outputs: detected.outputs, ..info });
@@ -223,7 +251,7 @@ fn open_onnx(path: &Path, named: Option<&Path>, options: &OpenOptions) -> Result
     }
 }
 
-fn choose_weights(folder: &Path, options: &OpenOptions) -> Result<Option<PathBuf>> {
+fn choose_weights(folder: &Path) -> Result<Option<PathBuf>> {
     let contents = Contents::of(folder);
     if contents.is_a_broken_package {
         return Ok(None);
@@ -234,8 +262,7 @@ fn choose_weights(folder: &Path, options: &OpenOptions) -> Result<Option<PathBuf
     match (usual.find(|graph| all.contains(graph)), &all[..]) {
         (Some(graph), _) => Ok(Some(graph)),
         (None, [only]) => Ok(Some(only.clone())),
-        (None, []) if contents.has_pytorch_weights => Err(how_to_export(folder, options.task)),
-        (None, []) => Ok(None),
+        (None, []) => Ok(contents.checkpoint),
         (None, several) => Err(Failure::invalid(
             format!("{} contains several weights files: {}", folder.display(), relative(folder, several)),
             format!("pass the one to check, such as {}", several[0].display()),
@@ -247,7 +274,8 @@ fn choose_weights(folder: &Path, options: &OpenOptions) -> Result<Option<PathBuf
 fn describe_choice(folder: &Path, chosen: &Path) -> Stated<String> {
     let inside = files::entries(folder).unwrap_or_default().into_iter().filter(|entry| entry.is_dir());
     let contents = [folder.to_owned()].into_iter().chain(inside).map(|folder| Contents::of(&folder));
-    let mut others: Vec<PathBuf> = contents.flat_map(|it| [it.graphs, it.ggufs].concat()).collect();
+    let mut others: Vec<PathBuf> =
+        contents.flat_map(|it| [it.graphs, it.ggufs, Vec::from_iter(it.checkpoint)].concat()).collect();
     others.retain(|other| shards::first(other) != chosen);
     others.sort();
     others.dedup();

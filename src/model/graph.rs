@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use super::detection::{DetectedConfig, OpenOptions, Stated};
 use super::hub::external_data;
-use super::vision::VisionFiles;
-use super::weights::{Graph, Padding, Signature};
+use super::vision::{ModelOutput, VisionFiles};
+use super::weights::{Graph, Padding, Port, Signature};
 use super::{Head, Weights};
 use crate::run::Run;
 use crate::task::Task;
@@ -23,7 +23,8 @@ impl BareGraph {
     pub fn open(path: &Path, named: Option<&Path>) -> Result<Self> {
         files::check_present(path)?;
         let graph = Graph::read(path)?;
-        Ok(Self { path: path.to_owned(), vision: VisionFiles::open(path, named, &graph)?, graph })
+        let inputs = graph.interface().map(|it| it.inputs).unwrap_or_default();
+        Ok(Self { path: path.to_owned(), vision: VisionFiles::open(path, named, &inputs, &graph.metadata)?, graph })
     }
 
     pub fn takes_tokens(&self) -> bool {
@@ -72,7 +73,13 @@ impl BareGraph {
         let has_images = !task.takes_tensors()
             || !detected.options.image.is_empty()
             || detected.reference.is_some_and(Run::takes_images);
-        let vision = match self.vision.as_ref().map(|vision| vision.load(task, &self.graph, detected)) {
+        let output = |Port { name, dimensions, .. }: &Port| ModelOutput {
+            name: name.clone(),
+            rank: dimensions.len(),
+            activation: self.graph.activations.get(name).copied(),
+        };
+        let outputs = Vec::from_iter(self.graph.outputs.iter().map(output));
+        let vision = match self.vision.as_ref().map(|vision| vision.load(task, &outputs, detected)) {
             Some(Err(failure)) if has_images => return Err(failure),
             vision => vision.and_then(Result::ok).map(Box::new),
         };

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::weights;
-use super::weights::{Gguf, Graph, Padding, Signature, Tensor, digests};
+use super::weights::{Checkpoint, Gguf, Graph, Padding, Signature, Tensor, digests};
 use crate::run::{Caveat, Digests, ModelInfo};
 use crate::settings::{Assignments, Decoding, Engine, ModelDefaults};
 use crate::task::arrays::Interface;
@@ -25,6 +25,7 @@ pub enum Weights {
         decoding: Decoding,
         later_shards: Vec<PathBuf>,
     },
+    Torch(Box<Checkpoint>),
 }
 
 /// The second graph of a decoder that was exported as two: the first takes the prompt, and this one the KV cache.
@@ -40,7 +41,7 @@ pub enum Head {
     Text {
         task: Task,
         planner: Box<TextModel>,
-        /// `None` for a GGUF file, which llama.cpp tokenizes in the worker.
+        /// `None` for a GGUF file, and for a checkpoint with no tokenizer.json. The worker tokenizes for those.
         tokenizer: Option<Box<TextTokenizer>>,
     },
     Arrays {
@@ -80,10 +81,15 @@ impl Model {
         Some(ArrayModel { interface, vision: vision.as_deref() })
     }
 
+    pub fn tokenizer(&self) -> Option<&TextTokenizer> {
+        if let Head::Text { tokenizer, .. } = &self.head { tokenizer.as_deref() } else { None }
+    }
+
     pub fn weights_files(&self) -> Vec<PathBuf> {
         let others = match &self.weights {
             Weights::Onnx { graph, .. } => graph.external_files(&self.weights_path),
             Weights::Gguf { later_shards, .. } => later_shards.clone(),
+            Weights::Torch(checkpoint) => return checkpoint.shards.clone(),
         };
         [vec![self.weights_path.clone()], others].concat()
     }
@@ -104,6 +110,7 @@ impl Model {
         match self.weights.engine() {
             Engine::Onnx => digests::of_onnx(&self.weights_path),
             Engine::Llama => digests::of_gguf(&self.weights_files()),
+            Engine::Torch => digests::of_checkpoint(&self.weights_files()),
         }
     }
 
@@ -112,6 +119,7 @@ impl Model {
         match &self.weights {
             Weights::Onnx { graph, .. } => graph.attributes.clone(),
             Weights::Gguf { header, .. } => header.attributes(),
+            Weights::Torch(_) => Assignments::new(),
         }
     }
 
@@ -148,6 +156,7 @@ impl Weights {
         match self {
             Self::Onnx { .. } => Engine::Onnx,
             Self::Gguf { .. } => Engine::Llama,
+            Self::Torch(_) => Engine::Torch,
         }
     }
 
@@ -155,6 +164,7 @@ impl Weights {
         match self {
             Self::Onnx { graph, .. } => &graph.tensors,
             Self::Gguf { header, .. } => &header.tensors,
+            Self::Torch(checkpoint) => &checkpoint.tensors,
         }
     }
 
@@ -188,10 +198,14 @@ impl Weights {
                 ..ModelDefaults::default()
             },
             Self::Gguf { decoding, .. } => ModelDefaults { decoding: *decoding, ..ModelDefaults::default() },
+            Self::Torch(_) => ModelDefaults::default(),
         }
     }
 
     pub(super) fn types(&self) -> Vec<String> {
-        weights::matrix_types(self.tensors())
+        match self {
+            Self::Torch(checkpoint) if checkpoint.tensors.is_empty() => Vec::new(),
+            _ => weights::matrix_types(self.tensors()),
+        }
     }
 }

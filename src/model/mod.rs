@@ -1,6 +1,7 @@
-//! Models on disk: NoulXP, OpenDXP and OpenJevX packages, Hugging Face folders, and GGUF files.
+//! Models on disk: NoulXP, OpenDXP and OpenJevX packages, Hugging Face folders, checkpoints and GGUF files.
 
 mod bare;
+mod checkpoint;
 mod detection;
 mod discover;
 mod gguf;
@@ -22,5 +23,5 @@ pub use detection::OpenOptions;
 pub use discover::{Found, Located, discover, may_belong_to_a_model, variants};
 pub use loaded::{Head, Model, Weights};
 pub use package::{StoredModel, files_of};
-pub use paths::{holds_own_reference, is_package, model_name};
+pub use paths::{holds_own_reference, is_package, model_name, names_a_checkpoint};
 pub use shards::read as read_shards;

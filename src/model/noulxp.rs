@@ -84,6 +84,7 @@ impl Folder<'_> {
                 let weights = Weights::of_decision_graph(graph, signature, &profile);
                 (profile, weights)
             }
+            Engine::Torch => unreachable!("no profile of the standard is a checkpoint"),
             Engine::Llama => {
                 let prompt: Prompt = files::read_json(&path, &limits::SETTINGS_FILE)?;
                 let (decoding, header) = (Decoding::Declared(prompt.decode), Gguf::read(&weights_path)?);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::bare::Bare;
 use super::manifest::Manifest;
 use super::noulxp::Folder;
-use super::paths::{folder_name, is_archive, is_package, is_weights, manifest_in};
+use super::paths::{checkpoint_at, folder_name, is_archive, is_package, is_weights, manifest_in};
 use super::vision::VisionFiles;
 use super::{Model, OpenOptions, openjevx};
 use crate::input;
@@ -53,7 +53,7 @@ fn no_manifest(folder: &Path) -> Failure {
     }
     let (folder, graph) = (folder.display(), openjevx::GRAPH);
     Failure::invalid(
-        format!("{folder} has no noulxp.json, odxp.json, {graph}, model.onnx or GGUF file"),
+        format!("{folder} has no noulxp.json, odxp.json, {graph}, model.onnx, GGUF file or checkpoint"),
         "finish copying it, or pass a model folder, an .onnx or .gguf file, a manifest, or a folder of models",
     )
 }
@@ -61,7 +61,7 @@ fn no_manifest(folder: &Path) -> Failure {
 fn not_a_manifest(file: &Path) -> Option<Failure> {
     let (what, next) = match file.extension().and_then(|extension| extension.to_str()) {
         Some("onnx") => ("a weights file, not a package", "pass the package folder, which contains the manifest"),
-        Some("safetensors") => ("a PyTorch weights file", "pass its folder to see the ONNX export command"),
+        Some("safetensors") => ("not a file that transformers loads", "pass the folder of a checkpoint"),
         Some("csv" | "tsv" | "jsonl") => ("not a model", "pass a model folder or file; requests go after --requests"),
         _ if is_archive(file) => ("an archive, which may contain a model", "unpack it, or move it out of the folder"),
         _ => return None,
@@ -105,6 +105,11 @@ impl StoredModel {
         let manifest_sha256 = Some(files::sha256_of_file(&manifest_path)?);
         let info = ModelInfo { path: folder_name(path), manifest_sha256, ..info };
         Ok(Self { root: manifest_path.with_file_name(""), manifest_path, format, options: options.clone(), info })
+    }
+
+    /// Opens the PyTorch weights at `path`, even if an export is beside them.
+    pub fn open_checkpoint(path: &Path, options: &OpenOptions) -> Result<Self> {
+        Self::open(&checkpoint_at(path).unwrap_or(path.to_owned()), options)
     }
 
     pub fn engine(&self) -> Engine {

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::test_data::test_data_sets;
+use super::weights::CHECKPOINT_FILES;
 use super::{openjevx, shards};
 use crate::util::files;
 
@@ -26,6 +27,20 @@ pub fn holds_own_reference(path: &Path) -> bool {
     is_package(path) || !test_data_sets(folder).is_empty()
 }
 
+pub fn is_checkpoint_file(path: &Path) -> bool {
+    CHECKPOINT_FILES.iter().any(|name| path.ends_with(name)) && !path.is_dir()
+}
+
+/// The PyTorch weights that a `--reference` names, also in a folder that has an export beside them.
+pub fn checkpoint_at(path: &Path) -> Option<PathBuf> {
+    let in_folder = || Contents::of(path).checkpoint.filter(|_| !holds_own_reference(path));
+    is_checkpoint_file(path).then(|| path.to_owned()).or_else(in_folder)
+}
+
+pub fn names_a_checkpoint(reference: &Path) -> bool {
+    checkpoint_at(reference).is_some()
+}
+
 /// The name of a package's folder, whether `path` is the folder or a file in it.
 pub(super) fn folder_name(path: &Path) -> String {
     let absolute = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
@@ -35,6 +50,9 @@ pub(super) fn folder_name(path: &Path) -> String {
 
 /// The model's name in reports, whether `path` is its folder or one of its files.
 pub fn model_name(path: &Path) -> String {
+    if is_checkpoint_file(path) {
+        return model_name(&path.with_file_name("."));
+    }
     let is_file = is_weights(path, "gguf") || (is_weights(path, "onnx") && !path.ends_with(openjevx::GRAPH));
     if !is_file && (is_package(path) || !path.is_dir()) {
         return folder_name(path);
@@ -69,7 +87,8 @@ pub struct Contents {
     pub graphs: Vec<PathBuf>,
     /// The first shard of each GGUF model, even if that shard is missing.
     pub ggufs: Vec<PathBuf>,
-    pub has_pytorch_weights: bool,
+    /// The PyTorch weights that transformers would load, or their index.
+    pub checkpoint: Option<PathBuf>,
     /// The folder has a package's files but no manifest. Its weights must not be mistaken for another kind of model.
     pub is_a_broken_package: bool,
 }
@@ -90,8 +109,11 @@ impl Contents {
         Self {
             graphs: own.iter().chain(&inner).filter(|path| is_weights(path, "onnx")).cloned().collect(),
             ggufs,
-            has_pytorch_weights: has_config
-                && named(&|name| name.ends_with(".safetensors") || name.starts_with("pytorch_model")),
+            checkpoint: CHECKPOINT_FILES
+                .iter()
+                .find(|file| named(&|name| name == **file))
+                .filter(|_| named(&|name| name == "config.json"))
+                .map(|file| folder.join(file)),
             is_a_broken_package: !has_config && named(&|name| PACKAGE_FILES.iter().any(|file| name.starts_with(file))),
         }
     }

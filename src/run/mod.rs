@@ -42,7 +42,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use validity::distinct_ids;
 
-use crate::settings::{Api, Assignments, Device, Key, Precision};
+use crate::settings::{Api, Assignments, Device, Dtype, Key, Precision};
 use crate::task::images::is_image;
 use crate::task::{Answer, Case, ChatLayout, Pieces, Preprocessing, Task, Values, Words, length};
 use crate::util::{Failure, Outcome};
@@ -389,6 +389,12 @@ impl Run {
     /// For a run that fails on a path. A release that knows nothing of paths would pass it, and must refuse it instead.
     pub fn in_newest_format(self) -> Self {
         Self { format_version: if self.legacy_tokens { self.format_version } else { NEWEST_FORMAT }, ..self }
+    }
+
+    /// Whether the weights had fewer than 32 bits: as they are stored, or as a checkpoint was loaded.
+    pub fn has_reduced_weights(&self) -> bool {
+        let as_stored = || self.package.weight_types.iter().any(|kind| kind != "F32");
+        self.runtime.setting(Key::Dtype).map_or_else(as_stored, |dtype: Dtype| dtype != Dtype::F32)
     }
 
     pub fn is_regression(&self) -> bool {

@@ -18,6 +18,9 @@ pub struct ModelInfo {
     /// The hash of the manifest or, if there is none, a combined hash of `files`.
     pub manifest_sha256: Option<String>,
     pub weights_sha256: Option<String>,
+    /// The weights are a PyTorch checkpoint.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_checkpoint: bool,
     /// The graph computes a scale for its activations from each batch.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub quantizes_activations: bool,

@@ -39,6 +39,15 @@ pub struct Batching {
 
 impl Batching {
     pub fn of(model: &Model, Setup { settings, device, .. }: &Setup) -> Self {
+        if let Weights::Torch(checkpoint) = &model.weights {
+            let can_pad = checkpoint.loader.padding.id.is_some();
+            let grouping = match settings.batch {
+                Batch::Request if can_pad => Grouping::WholeRequests,
+                Batch::Mixed if can_pad => Grouping::AcrossRequests(MIXED_BATCH_SIZE),
+                _ => Grouping::Alone,
+            };
+            return Self { grouping, takes_batches: can_pad, mixes_lengths: can_pad, ..Self::default() };
+        }
         let Weights::Onnx { graph, signature, padding, .. } = &model.weights else {
             let grouping = match usize::from(settings.batch_rows.get()) {
                 1 => Grouping::Alone,
@@ -103,7 +112,7 @@ impl Batching {
     pub fn alone_and_together(engine: Engine, runtime: &Runtime) -> [(Key, String); 2] {
         let size = runtime.setting(Key::BatchRows).filter(|&size: &u8| size > 1).unwrap_or(SERVER_SLOTS);
         match engine {
-            Engine::Onnx => [Batch::Row, Batch::Mixed].map(|batch| (Key::Batch, batch.to_string())),
+            Engine::Onnx | Engine::Torch => [Batch::Row, Batch::Mixed].map(|batch| (Key::Batch, batch.to_string())),
             Engine::Llama => [1, size].map(|size| (Key::BatchRows, size.to_string())),
         }
     }

@@ -10,13 +10,13 @@ use super::batching::Batching;
 use super::model_file::model_file;
 use super::options::{Depth, LocalOptions, PathChoice};
 use super::session::{LARGEST_CHUNK, Progress, Session};
-use super::worker::{Worker, request, unexpected_response, with_vocabulary};
+use super::worker::{Worker, unexpected_response, with_vocabulary};
 use super::{exact, runtime};
 use crate::engine::protocol::{Evidence, Logits, ModelFile, ReducedPrecision, Setup, WorkerRequest, WorkerResponse};
 use crate::model::weights::Port;
 use crate::model::{Model, Weights};
 use crate::run::{CaseResult, Execution, ModelInfo, Observed, PrefixSharing, Run, Runtime};
-use crate::settings::{Device, Precision};
+use crate::settings::{self, Device, Precision};
 use crate::task::decision::Profile;
 use crate::task::{Answers, Case, ChatLayout, Plan, Planned, Reply, Request, Unplanned, Values};
 use crate::util::{Failure, Result, note, notice};
@@ -214,7 +214,14 @@ impl Session for Local<'_> {
         } else if matches!(&file, ModelFile::Onnx(file) if file.raise_accuracy) {
             runtime.server_settings.push("the graph's MatMulNBits nodes changed to accuracy_level=1".into());
         }
-        request!(worker, WorkerRequest::Load(file), WorkerResponse::Loaded => ())?;
+        match worker.ask(WorkerRequest::Load(file), &|_| ())? {
+            WorkerResponse::Loaded => {}
+            WorkerResponse::LoadedWith(loaded) => {
+                runtime.server_settings.push(settings::from_pretrained_line(&loaded));
+                runtime.settings.extend(loaded);
+            }
+            _ => return Err(unexpected_response()),
+        }
         drop(worker);
         self.prepare_language_model(cases)
     }

@@ -55,6 +55,7 @@ pub fn model_file(model: &Model, setup: &Setup, batching: Batching, precision: O
             let with_past = with_past.as_ref().map(|it| file(&it.path, &it.graph, &it.signature).into());
             ModelFile::Onnx(Box::new(OnnxFile { with_past, ..file(&path, graph, signature) }))
         }
+        Weights::Torch(checkpoint) => ModelFile::Checkpoint(checkpoint.loader.clone()),
         Weights::Gguf { decoding, later_shards, .. } => {
             let reading = settings.reading;
             if model.profile().is_none() && matches!(reading, Reading::Guarded | Reading::Shared) {

@@ -5,10 +5,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::worker::{Worker, request, survey_cuda};
-use crate::engine::library;
 use crate::engine::library::OrtLibrary;
 use crate::engine::protocol::{Setup, Started, WorkerRequest, WorkerResponse};
-use crate::model::Model;
+use crate::engine::{library, torch};
+use crate::model::{Model, Weights};
 use crate::run::{Hardware, PathName};
 use crate::settings::{Assignments, Device, Engine, ModelDefaults, Precision, Settings, is_temperature};
 use crate::util::{Failure, Outcome, ProblemKind, Result};
@@ -28,6 +28,8 @@ pub struct LocalOptions {
     pub provider_options: Assignments,
     pub provider_lib: Option<PathBuf>,
     pub allow_software_device: bool,
+    pub python: Option<PathBuf>,
+    pub trusts_code: bool,
     /// Cached, because the search may have to start Python.
     pub found_library: Arc<OnceLock<OrtLibrary>>,
 }
@@ -39,8 +41,17 @@ impl LocalOptions {
 
     /// Keeps the same libraries, but drops the settings under test.
     pub fn float32_on_cpu(&self) -> Self {
-        let Self { threads, ort_lib, backends, found_library, .. } = self.clone();
-        Self { precision: Precision::Float32, threads, ort_lib, backends, found_library, ..Self::default() }
+        let Self { threads, ort_lib, backends, python, trusts_code, found_library, .. } = self.clone();
+        Self {
+            precision: Precision::Float32,
+            threads,
+            ort_lib,
+            backends,
+            python,
+            trusts_code,
+            found_library,
+            ..Self::default()
+        }
     }
 
     pub fn settings(&self, defaults: ModelDefaults, device: &Device) -> Result<Settings> {
@@ -49,7 +60,11 @@ impl LocalOptions {
 
     /// The folders of the CUDA libraries that pip installed. The run adds them to the loader's path.
     pub fn cuda_folders(&self, setup: &Setup) -> Vec<PathBuf> {
-        setup.nvidia_gpu().map(|_| self.ort_library().cuda_folders()).unwrap_or_default()
+        setup
+            .nvidia_gpu()
+            .filter(|_| setup.engine != Engine::Torch)
+            .map(|_| self.ort_library().cuda_folders())
+            .unwrap_or_default()
     }
 
     /// Starts the runtime on the requested device. Only `auto` may fall back to another one.
@@ -75,7 +90,8 @@ impl LocalOptions {
     fn accelerator(&self, engine: Engine, timeout: Duration) -> Result<Device> {
         let portable = match (cfg!(target_os = "macos"), engine) {
             (true, Engine::Onnx) => return Ok(Device::CoreMl),
-            (true, Engine::Llama) => return Ok(Device::Metal),
+            (true, Engine::Llama | Engine::Torch) => return Ok(Device::Metal),
+            (false, Engine::Torch) => return Ok(Device::Cuda(0)),
             (false, Engine::Onnx) => Device::WebGpu,
             (false, Engine::Llama) => Device::Vulkan(0),
         };
@@ -100,7 +116,7 @@ impl LocalOptions {
         defaults: ModelDefaults,
         timeout: Duration,
     ) -> Result<StartedWorker> {
-        if device == Device::Metal && self.precision > Precision::Fast {
+        if device == Device::Metal && engine != Engine::Torch && self.precision > Precision::Fast {
             let message = "Metal has no exact mode: it computes every matmul in 16 bits";
             return Err(Failure::not_as_asked(message, "use --precision fast, or --device cpu"));
         }
@@ -114,15 +130,16 @@ impl LocalOptions {
             library: match engine {
                 Engine::Onnx => self.ort_library().path.clone(),
                 Engine::Llama => library::backends_folder(self.backends.as_deref()),
+                Engine::Torch => torch::python(self.python.as_deref()),
             },
             cpu_variant: self.cpu_variant.clone(),
             provider_options: if has_provider { self.provider_options.clone() } else { Assignments::new() },
             plugin: self.provider_lib.as_ref().filter(|_| has_provider).and_then(|file| std::path::absolute(file).ok()),
             allow_software: self.allow_software_device,
+            trusts_code: self.trusts_code,
         };
-        let variables = setup.settings.environment(engine, &setup.device);
         let (worker, started) =
-            Worker::for_run(variables, self.cuda_folders(&setup), timeout)?.start(&setup).map_err(|failure| {
+            Worker::for_run(&setup, self.cuda_folders(&setup), timeout)?.start(&setup).map_err(|failure| {
                 let clash = (engine == Engine::Onnx).then(|| self.ort_library().clashing_wheels()).flatten();
                 Failure { next: clash.unwrap_or(failure.next), ..failure }
             })?;
@@ -140,17 +157,25 @@ impl LocalOptions {
         self.assignments.iter().filter(|(key, _)| is_temperature(key))
     }
 
-    /// Starts a worker that loads only a GGUF's vocabulary, without the weights.
+    /// Starts a worker that loads only the model's vocabulary, without the weights.
     pub fn load_vocabulary(&self, model: &Model, timeout: Duration) -> Result<Worker> {
-        let (mut worker, ..) = self.start_on(Device::Cpu, Engine::Llama, model.weights.defaults(), timeout)?;
-        request!(worker, WorkerRequest::LoadVocabulary(model.weights_path.clone()), WorkerResponse::Loaded => ())
-            .map(|()| worker)
+        let (mut worker, ..) = self.start_on(Device::Cpu, model.weights.engine(), model.weights.defaults(), timeout)?;
+        let path = if let Weights::Torch(checkpoint) = &model.weights {
+            &checkpoint.loader.folder
+        } else {
+            &model.weights_path
+        };
+        request!(worker, WorkerRequest::LoadVocabulary(path.clone()), WorkerResponse::Loaded => ()).map(|()| worker)
     }
 }
 
 /// `gpu` also resolves to CUDA when the runtime has no other GPU backend, so the host's GPU may not be NVIDIA's.
 fn with_other_vendors(failure: Failure, engine: Engine) -> Failure {
-    let device = if engine == Engine::Onnx { "webgpu" } else { "vulkan" };
+    let device = match engine {
+        Engine::Onnx => "webgpu",
+        Engine::Llama => "vulkan",
+        Engine::Torch => return failure,
+    };
     Failure { next: format!("{}. For an AMD or Intel GPU, try --device {device}", failure.next), ..failure }
 }
 

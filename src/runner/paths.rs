@@ -11,7 +11,7 @@ use crate::input::long_prompt::{LONG_TOKENS, SHORTEST_CONTEXT};
 use crate::model::Weights;
 use crate::model::weights::Feed;
 use crate::run::{CaseResult, Execution, PathName, PathResult, PathRun};
-use crate::settings::Batch;
+use crate::settings::{Batch, Engine};
 use crate::task::{Answer, Answers, Plan, Read, Sequence};
 use crate::util::{Result, count};
 
@@ -116,6 +116,12 @@ impl Local<'_> {
                 PathName::Batch if self.setup.settings.batch == Batch::Row => Some("--set batch=row"),
                 _ => self.batching.fixed_shapes.then_some("with fixed shapes, each shape is compiled anew"),
             };
+        }
+        if self.model.weights.engine() == Engine::Torch && name == PathName::Batch {
+            let is_unbatched = self.setup.settings.batch == Batch::Row;
+            obstacle = (!self.batching.takes_batches)
+                .then_some("the model has no padding token")
+                .or(is_unbatched.then_some("--set batch=row"));
         }
         Some(self.paths.obstacle_to(name).or(obstacle))
     }

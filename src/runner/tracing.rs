@@ -48,7 +48,9 @@ impl Local<'_> {
             )
         };
         if let Some(arrays) = self.model.arrays() {
-            return Self::batch_to_trace(arrays, &run.results, &failure.case)?.ok_or_else(missing);
+            let [together, alone] = Self::batch_to_trace(arrays, &run.results, &failure.case)?.ok_or_else(missing)?;
+            let plain = if self.model.weights.engine() == Engine::Onnx { alone } else { together.clone() };
+            return Ok([together, plain]);
         }
         let (mut sequences, sequence, extra_padding) =
             self.batch_holding(name, &run.results, &failure.case).ok_or_else(missing)?;
@@ -63,7 +65,7 @@ impl Local<'_> {
         let focus = |sequence, of| Some(Focus { sequence, of, tokens: tokens.clone() });
         let on_path = TracedPass { focus: focus(sequence, sequences.len()), sequences, extra_padding, arrays: None };
         Ok(match self.model.weights.engine() {
-            Engine::Llama => [on_path.clone(), on_path],
+            Engine::Llama | Engine::Torch => [on_path.clone(), on_path],
             Engine::Onnx => {
                 [on_path, TracedPass { sequences: vec![alone], focus: focus(0, 1), ..TracedPass::default() }]
             }

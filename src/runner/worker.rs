@@ -1,7 +1,7 @@
 //! The parent process's side of the worker protocol.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
@@ -10,8 +10,10 @@ use std::{env, io};
 use super::child::{Child, Framing};
 use crate::engine::frames::Message;
 use crate::engine::protocol::{Cuda, MatmulError, Setup, Started, VulkanDevice, WorkerRequest, WorkerResponse};
-use crate::model::{Head, Model};
+use crate::engine::torch;
+use crate::model::Model;
 use crate::run::Placement;
+use crate::settings::Engine;
 use crate::task::{Encoded, Text, Vocabulary};
 use crate::util::{Failure, Result};
 
@@ -37,12 +39,22 @@ pub fn unexpected_response() -> Failure {
     Failure::could_not_run("the worker sent an unexpected response", next)
 }
 
+fn own_command(scratch: &Path) -> io::Result<Command> {
+    let mut command = Command::new(env::current_exe()?);
+    command.arg(SUBCOMMAND).arg(scratch);
+    Ok(command)
+}
+
 impl Worker {
-    fn spawn(variables: Vec<(&str, Option<OsString>)>, timeout: Duration) -> Result<Self> {
+    /// With `python`, this is the PyTorch worker.
+    fn spawn(python: Option<&Path>, variables: Vec<(&str, Option<OsString>)>, timeout: Duration) -> Result<Self> {
         let spawn = || -> io::Result<Child> {
             let scratch = tempfile::Builder::new().prefix("driftgate-").tempdir()?;
-            let mut command = Command::new(env::current_exe()?);
-            command.arg(SUBCOMMAND).arg(scratch.path()).env("TMPDIR", scratch.path());
+            let mut command = match python {
+                Some(python) => torch::command(python, scratch.path())?,
+                None => own_command(scratch.path())?,
+            };
+            command.env("TMPDIR", scratch.path());
             // Official builds of ONNX Runtime phone home by default, and llama.cpp starts a debugger when it aborts.
             command.env("ORT_DISABLE_TELEMETRY", "1").env("GGML_NO_BACKTRACE", "1");
             if env::var_os("GLIBC_TUNABLES").is_none() {
@@ -54,28 +66,37 @@ impl Worker {
                     None => command.env_remove(name),
                 };
             }
-            let child = Child::spawn("the worker", command, Some(scratch.path().to_owned()), timeout, Framing::Frames)?;
+            let name = if python.is_some() { "Python" } else { "the worker" };
+            let child = Child::spawn(name, command, Some(scratch.path().to_owned()), timeout, Framing::Frames)?;
             let _ = scratch.keep();
             Ok(child)
         };
-        let next = "check that TMPDIR is writable, and that the driftgate binary was not just replaced";
-        spawn().map(Self).map_err(|error| Failure::could_not_run(format!("cannot start the worker: {error}"), next))
+        let (what, next) = match python {
+            Some(python) => {
+                (python.display().to_string(), "name a Python that has torch and transformers with --python")
+            }
+            None => (
+                "the worker".into(),
+                "check that TMPDIR is writable, and that the driftgate binary was not just replaced",
+            ),
+        };
+        spawn().map(Self).map_err(|error| Failure::could_not_run(format!("cannot start {what}: {error}"), next))
     }
 
     /// Spawns a worker with the environment variables of a run's settings. `library_folders` go first on the loader's
     /// path, because the Python wheel also loads them first.
-    pub fn for_run(
-        variables: Vec<(&str, Option<String>)>,
-        library_folders: Vec<PathBuf>,
-        timeout: Duration,
-    ) -> Result<Self> {
-        let mut variables: Vec<_> = variables.into_iter().map(|(name, it)| (name, it.map(OsString::from))).collect();
+    pub fn for_run(setup: &Setup, library_folders: Vec<PathBuf>, timeout: Duration) -> Result<Self> {
+        let variables = setup.settings.environment(setup.engine, &setup.device).into_iter();
+        let mut variables: Vec<_> = variables.map(|(name, it)| (name, it.map(OsString::from))).collect();
+        let python = Some(setup.library.as_path()).filter(|_| setup.engine == Engine::Torch);
+        // Only a model's own code has a reason to download anything: more of its code.
+        variables.extend(python.filter(|_| !setup.trusts_code).map(|_| ("HF_HUB_OFFLINE", Some("1".into()))));
         if !library_folders.is_empty() {
             let inherited = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
             let path = env::join_paths(library_folders.into_iter().chain(inherited.iter().flat_map(env::split_paths)));
             variables.push(("LD_LIBRARY_PATH", path.ok().or(inherited)));
         }
-        Self::spawn(variables, timeout)
+        Self::spawn(python, variables, timeout)
     }
 
     pub fn start(mut self, setup: &Setup) -> Result<(Self, Started)> {
@@ -120,26 +141,29 @@ impl Worker {
 
 /// Queries the NVIDIA driver. This runs in a worker, because a driver can hang.
 pub fn survey_cuda(timeout: Duration) -> Result<Cuda> {
-    request!(Worker::spawn(Vec::new(), timeout)?, WorkerRequest::SurveyCuda, WorkerResponse::SurveyedCuda(cuda) => cuda)
+    request!(Worker::spawn(None, Vec::new(), timeout)?, WorkerRequest::SurveyCuda, WorkerResponse::SurveyedCuda(cuda) => cuda)
 }
 
 /// Lists the Vulkan loader's devices. On success there is at least one.
 pub fn survey_vulkan(timeout: Duration) -> Result<Vec<VulkanDevice>> {
-    let mut worker = Worker::spawn(Vec::new(), timeout)?;
+    let mut worker = Worker::spawn(None, Vec::new(), timeout)?;
     request!(worker, WorkerRequest::SurveyVulkan, WorkerResponse::SurveyedVulkan(devices) => devices)
 }
 
-/// The tokenizer embedded in a GGUF, which only the worker can run.
-struct GgufVocabulary<'a> {
+/// The tokenizer embedded in a GGUF, or the one that transformers builds for a checkpoint.
+struct WorkerVocabulary<'a> {
     worker: &'a Mutex<Worker>,
     max_length: usize,
 }
 
-impl Vocabulary for GgufVocabulary<'_> {
+impl Vocabulary for WorkerVocabulary<'_> {
     fn encode(&self, text: Text) -> Result<Encoded> {
         let tokenize = WorkerRequest::Tokenize { text, max_length: self.max_length };
-        let ids = request!(Worker::lock(self.worker), tokenize, WorkerResponse::Tokenized(ids) => ids)?;
-        Ok(Encoded { ids, type_ids: Vec::new() })
+        match Worker::lock(self.worker).ask(tokenize, &|_| ())? {
+            WorkerResponse::Tokenized(ids) => Ok(Encoded { ids, type_ids: Vec::new() }),
+            WorkerResponse::Encoded(encoded) => Ok(encoded),
+            _ => Err(unexpected_response()),
+        }
     }
 
     fn pieces(&self, ids: &[u32]) -> Result<Vec<String>> {
@@ -150,8 +174,12 @@ impl Vocabulary for GgufVocabulary<'_> {
 
 /// Calls `work` with the model's tokenizer.json, or else with the vocabulary that `worker` has loaded.
 pub fn with_vocabulary<T>(model: &Model, worker: Option<&Mutex<Worker>>, work: impl FnOnce(&dyn Vocabulary) -> T) -> T {
-    match &model.head {
-        Head::Text { tokenizer: Some(tokenizer), .. } => work(&**tokenizer),
-        _ => work(&GgufVocabulary { worker: worker.expect("a GGUF has a worker"), max_length: model.max_length() }),
+    // A checkpoint is served with transformers' tokenizer, whose versions differ.
+    match (model.tokenizer(), worker) {
+        (Some(tokenizer), _) if worker.is_none() || model.weights.engine() != Engine::Torch => work(tokenizer),
+        _ => work(&WorkerVocabulary {
+            worker: worker.expect("it has no tokenizer.json"),
+            max_length: model.max_length(),
+        }),
     }
 }

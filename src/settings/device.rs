@@ -81,6 +81,7 @@ impl Device {
         match engine {
             Engine::Onnx => self.onnx_provider(),
             Engine::Llama => self.llama_backend(),
+            Engine::Torch => self.llama_backend().filter(|_| !self.is_vulkan()),
         }
     }
 

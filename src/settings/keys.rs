@@ -54,6 +54,17 @@ choices! {
     /// sample that the output is bit-identical. `auto` is `guarded` where that is known to hold, otherwise `alone`.
     pub enum Reading { Auto, Alone, Guarded, Shared }
     pub enum BatchCache { Shared, PerRow }
+    /// `auto` is what transformers picks: float32 before its version 5, and since then the checkpoint's own type.
+    pub enum Dtype { Auto, F32, Bf16, F16 }
+    /// transformers' `attn_implementation`.
+    pub enum Attention {
+        Auto,
+        Eager,
+        Sdpa,
+        #[serde(rename = "flash_attention_2")]
+        #[strum(serialize = "flash_attention_2")]
+        FlashAttention2,
+    }
 }
 
 /// In tokens, for each sequence. `None` is `auto`: the reference's, or else the model's own length up to a limit.
@@ -153,11 +164,18 @@ settings! {
     Reading => reading: Reading,
     BatchRows => batch_rows: NonZeroU8,
     BatchCache => batch_cache: BatchCache,
+    Dtype => dtype: Dtype,
+    Attention => attention: Attention,
 }
 
 impl Key {
     pub fn named(name: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|key| key.name() == name)
+    }
+
+    /// Whether a run saves what `auto` came to, in place of that word.
+    pub fn is_resolved_by_the_run(self) -> bool {
+        matches!(self, Self::Context | Self::Dtype | Self::Attention)
     }
 
     pub fn list(keys: &[Self]) -> String {
@@ -169,15 +187,18 @@ impl Key {
 pub enum Engine {
     Onnx,
     Llama,
+    Torch,
 }
 
 impl Engine {
-    pub const ALL: [Self; 2] = [Self::Onnx, Self::Llama];
+    /// Those that need no Python.
+    pub const NATIVE: [Self; 2] = [Self::Onnx, Self::Llama];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Onnx => "ONNX Runtime",
             Self::Llama => "llama.cpp",
+            Self::Torch => "PyTorch",
         }
     }
 
@@ -215,6 +236,7 @@ impl Engine {
                 BatchRows,
                 BatchCache,
             ],
+            Self::Torch => &[Tf32, Dtype, Attention, Batch],
         }
     }
 }

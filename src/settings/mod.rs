@@ -13,13 +13,13 @@ use clap::ValueEnum;
 pub use device::{Device, OPENVINO, TENSORRT};
 use indexmap::IndexMap;
 pub use keys::{
-    Batch, BatchCache, CacheType, CublasType, Engine, FlashAttention, HalfPrecision, Key, Optimization, Reading,
-    RopeScaling, Settings, Shapes, Switch, Tf32, WeightWidth,
+    Attention, Batch, BatchCache, CacheType, CublasType, Dtype, Engine, FlashAttention, HalfPrecision, Key,
+    Optimization, Reading, RopeScaling, Settings, Shapes, Switch, Tf32, WeightWidth,
 };
 pub use passes::Passes;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-pub use serving::{add_context, inherited_variables, library_path_line, variable_line};
+pub use serving::{add_context, from_pretrained_line, inherited_variables, library_path_line, variable_line};
 use strum::Display;
 
 use crate::util::{Failure, Result};
@@ -151,6 +151,8 @@ impl Settings {
             reading: Reading::Auto,
             batch_rows: NonZeroU8::MIN,
             batch_cache: BatchCache::Shared,
+            dtype: if exact { Dtype::F32 } else { Dtype::Auto },
+            attention: Attention::Auto,
         }
     }
 

@@ -14,6 +14,8 @@ const TF32_OVERRIDE: &str = "NVIDIA_TF32_OVERRIDE";
 const CUBLAS_TYPE: &str = "GGML_CUDA_CUBLAS_COMPUTE_TYPE";
 const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 const NO_ROTATION: &str = "LLAMA_ATTN_ROT_DISABLE";
+/// These let oneDNN compute PyTorch's float32 matmuls in 16 bits.
+const FPMATH_MODES: [&str; 2] = ["ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE"];
 /// Each turns off a family of Vulkan kernels that compute in 16 or 8 bits.
 const VULKAN_REDUCED_KERNELS: [&str; 7] = [
     "GGML_VK_DISABLE_F16",
@@ -26,7 +28,11 @@ const VULKAN_REDUCED_KERNELS: [&str; 7] = [
 ];
 
 /// Other environment variables that select a kernel, a number format or a GPU.
-const NUMERIC_VARIABLES: [&str; 33] = [
+const NUMERIC_VARIABLES: [&str; 37] = [
+    FPMATH_MODES[0],
+    FPMATH_MODES[1],
+    "ATEN_CPU_CAPABILITY",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
     TF32_OVERRIDE,
     CUBLAS_TYPE,
     VISIBLE_GPUS,
@@ -89,6 +95,14 @@ pub fn add_context(server_lines: &mut [String], tokens: usize) {
     }
 }
 
+/// `loaded` has the settings that a checkpoint was really loaded with.
+pub fn from_pretrained_line(loaded: &Assignments) -> String {
+    let value = |key: Key| loaded.get(key.name()).filter(|value| *value != "auto");
+    let dtype = value(Key::Dtype).map(|name| format!("dtype=torch.{}", name.replace('f', "float")));
+    let attention = value(Key::Attention).map(|name| format!("attn_implementation=\"{name}\""));
+    Vec::from_iter(dtype.into_iter().chain(attention)).join(", ")
+}
+
 fn options_line(whose: &str, options: impl IntoIterator<Item = (impl Display, String)>) -> Option<String> {
     let options: String = options.into_iter().map(|(key, value)| format!(" {key}={value}")).collect();
     (!options.is_empty()).then(|| format!("{whose} options{options}"))
@@ -99,6 +113,13 @@ impl Settings {
     pub fn environment(&self, engine: Engine, device: &Device) -> Vec<(&'static str, Option<String>)> {
         let mut variables =
             Vec::from_iter((self.kv_rotation == Switch::Off).then(|| (NO_ROTATION, Some("1".to_owned()))));
+        if engine == Engine::Torch && self.tf32 == Tf32::Off {
+            variables
+                .extend(FPMATH_MODES.into_iter().filter(|name| env::var_os(name).is_some()).map(|name| (name, None)));
+        }
+        if engine == Engine::Torch && *device == Device::Metal {
+            variables.push(("PYTORCH_ENABLE_MPS_FALLBACK", None));
+        }
         if *device == Device::Cpu {
             variables.push((VISIBLE_GPUS, Some(String::new())));
             return variables;
@@ -155,6 +176,7 @@ impl Settings {
     pub fn server_lines(&self, engine: Engine, device: &Device, given_options: &Assignments) -> Vec<String> {
         let variables = self.environment(engine, device).into_iter().filter(|(name, _)| *name != VISIBLE_GPUS);
         let mut lines: Vec<String> = variables.map(|(name, value)| variable_line(name, value.as_deref())).collect();
+        let unbatched = (self.batch == Batch::Row).then(|| "batch size 1, with no padding".to_owned());
         match engine {
             Engine::Onnx => {
                 lines.extend(options_line("provider", self.provider_options(device, given_options)));
@@ -162,10 +184,14 @@ impl Settings {
                 lines.extend(options_line("session", self.session_options()));
                 let bypass = "the graph's dynamic quantization bypassed";
                 lines.extend((self.activations == WeightWidth::F32).then(|| bypass.to_owned()));
-                lines.extend((self.batch == Batch::Row).then(|| "batch size 1, with no padding".to_owned()));
+                lines.extend(unbatched);
                 lines.push(format!("graph optimization level: {}", self.optimization));
             }
             Engine::Llama => lines.extend(self.llama_lines(device)),
+            Engine::Torch => {
+                let allows = (device.is_cuda() && self.tf32 == Tf32::On).then(|| "TF32 allowed in matmuls".to_owned());
+                lines.extend(allows.into_iter().chain(unbatched));
+            }
         }
         lines
     }

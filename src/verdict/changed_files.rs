@@ -27,6 +27,10 @@ pub struct ChangedFile {
 }
 
 pub fn changed_files(reference: &ModelInfo, model: &ModelInfo) -> Vec<ChangedFile> {
+    // An exporter writes every file anew.
+    if reference.is_checkpoint != model.is_checkpoint {
+        return Vec::new();
+    }
     let (before, now) = (&reference.files, &model.files);
     // A GGUF has no tokenizer file, and a run whose model was not opened has no files at all.
     let are_alike = before.contains_key("tokenizer") && now.contains_key("tokenizer");

@@ -115,9 +115,8 @@ fn about_baselines(run: &Run, reference: &Reference, scores: &Scores) -> Option<
         let is_loose = baseline.covered > 0 && baseline.of_path(PathName::Single)?.ratio < FAR_BELOW;
         return is_loose.then(|| "this host drifts far less than the baseline, which could hide a fault here: approve one for its own class of host".into());
     }
-    let package = if run.runtime.target == TargetKind::Local { &run.package } else { &reference.run.package };
-    let is_reduced =
-        package.weight_types.iter().any(|kind| kind != "F32") && run.runtime.precision != Some(Precision::Float32);
+    let local = if run.runtime.target == TargetKind::Local { run } else { &reference.run };
+    let is_reduced = local.has_reduced_weights() && run.runtime.precision != Some(Precision::Float32);
     let is_noise =
         scores.paths.iter().all(|path| path.mean_loss <= MOST_LOSS) && scores.paths.first()?.passed == Some(false);
     (is_reduced && is_noise && !reference.has_other_weights(run)).then(|| {

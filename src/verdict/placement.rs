@@ -61,7 +61,7 @@ impl Placement {
             (_, Some(NodeGroup { device, .. })) => {
                 let total = count(tally(weights.iter().copied(), 0).0, "weight tensor");
                 let message = format!("some layers were not offloaded to {expected}: {total} stayed on the {device}");
-                (message, "offload every layer (--set gpu_layers=-1) to a device with enough memory")
+                (message, "offload every layer (for a GGUF, --set gpu_layers=-1) to a device with enough memory")
             }
             (Some(NodeGroup { device, .. }), _) => (
                 format!("work fell back from {expected}: {total} ran on the {device}: {ops}{}", some_names(&nodes)),

@@ -128,6 +128,9 @@ impl Reference {
             (ReferenceKind::PackageConformance, _) => "the package's own conformance file".to_owned(),
             (ReferenceKind::TestData, _) => "the test data beside the graph".to_owned(),
             (ReferenceKind::File, _) => "a file of answers, not verified by a manifest".to_owned(),
+            (ReferenceKind::Float32Run, _) if self.run.package.is_checkpoint => {
+                "a float32 run of the PyTorch checkpoint".to_owned()
+            }
             (ReferenceKind::Float32Run, _) => {
                 "a float32 run of the ONNX or GGUF file, not of the model that it was exported from".to_owned()
             }
@@ -145,7 +148,7 @@ impl Reference {
     pub fn reduced_precision(&self) -> Option<String> {
         let Run { runtime, package, .. } = &self.run;
         if runtime.target == TargetKind::Local {
-            let is_reduced = package.weight_types.iter().any(|kind| kind != "F32")
+            let is_reduced = self.run.has_reduced_weights()
                 || runtime.setting(Key::KvCache).is_some_and(|cache: CacheType| cache != CacheType::F32);
             let rounds =
                 runtime.precision == Some(Precision::Fast) && (is_reduced || runtime.device() != Some(Device::Cpu));
@@ -165,7 +168,11 @@ impl Reference {
             Vec::from_iter(weights.map(|(_, hash)| hash.clone()))
         };
         let (ours, theirs) = (hashes(&self.run), hashes(run));
-        !ours.is_empty() && !theirs.is_empty() && ours != theirs
+        // An export is meant to be another file than its checkpoint.
+        self.run.package.is_checkpoint == run.package.is_checkpoint
+            && !ours.is_empty()
+            && !theirs.is_empty()
+            && ours != theirs
     }
 
     /// The same reference, restricted to some of its cases.

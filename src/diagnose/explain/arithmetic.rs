@@ -85,6 +85,8 @@ fn meaning(key: Key, change: &Change, gate: &Gate, first: &Run) -> String {
         Key::Activations => "the graph itself rounds activations to int8".into(),
         Key::Int8Saturation => "8-bit matmuls saturate on a CPU without VNNI".into(),
         Key::LogitRows => "llama.cpp's small-batch CUDA kernel accumulates F16 matmuls in 16 bits".into(),
+        Key::Dtype => format!("the model computes in {}", first.runtime.settings[key.name()]),
+        Key::Attention => format!("the attention kernel {} rounds differently", first.runtime.settings[key.name()]),
         Key::GpuLayers => "the layers are split between devices".into(),
         Key::Batch | Key::Shapes | Key::Reading | Key::BatchRows | Key::BatchCache => {
             "sequences that are run together affect each other".into()

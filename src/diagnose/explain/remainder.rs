@@ -6,7 +6,7 @@ use super::experimenter::Evidence;
 use super::tokenizer;
 use crate::gate::{Cause, CauseKind, ChangedTensor, Gate};
 use crate::model::Model;
-use crate::run::{CaseResult, Digests, FactKind, Run};
+use crate::run::{CaseResult, Digests, FactKind, Run, TargetKind};
 use crate::util::{count, scientific, some_of};
 use crate::verdict::{JudgedRun, Reference, ReferenceKind, changed, only_the_longest_fail};
 
@@ -30,7 +30,7 @@ pub fn cause(gate: &Gate, first: &JudgedRun, evidence: &Evidence) -> Cause {
         .or_else(|| tokenizer::suspect_from_drift(gate, first))
         .or_else(|| quantized(gate))
         .or_else(|| other_libraries(reference, run));
-    let cause = found.unwrap_or_else(|| {
+    let cause = found.or_else(|| faulty_export(reference, run)).unwrap_or_else(|| {
         let evidence = match run.takes_text() {
             true => "no setting or temperature explains it; either the weights or the tokens may differ",
             false => "no setting explains it; the graph, its weights or an operator of this runtime may differ",
@@ -89,11 +89,19 @@ fn reduced_precision_reference(reference: &Reference) -> Option<Cause> {
 /// For a reference that does not identify its weights.
 fn quantized(gate: &Gate) -> Option<Cause> {
     let model = gate.model?;
-    let unhashed =
-        gate.reference.run.package.files.is_empty() || gate.reference.origin.kind == ReferenceKind::PackageConformance;
+    let unhashed = gate.reference.run.package.files.is_empty()
+        || gate.reference.run.package.is_checkpoint
+        || gate.reference.origin.kind == ReferenceKind::PackageConformance;
     let evidence = format!("these {} weights differ from the reference's", model.info.weight_types.join(" and "));
     let next = "deploy higher-precision weights, or accept this drift by recording a new reference (see 'next')";
     (unhashed && model.weights.is_quantized()).then(|| Cause::new(CauseKind::Weights, evidence, next))
+}
+
+fn faulty_export(reference: &Reference, run: &Run) -> Option<Cause> {
+    let is_export =
+        reference.run.package.is_checkpoint && !run.package.is_checkpoint && run.runtime.target == TargetKind::Local;
+    let evidence = "the reference is a checkpoint, so the export is faulty or was made from other weights";
+    is_export.then(|| Cause::new(CauseKind::Weights, evidence.into(), "export that checkpoint again").suspected())
 }
 
 fn other_libraries(reference: &Reference, run: &Run) -> Option<Cause> {
@@ -101,7 +109,8 @@ fn other_libraries(reference: &Reference, run: &Run) -> Option<Cause> {
     let versions = changed(recorded, run, |kind| kind == FactKind::Software)?;
     let next = "pin the reference's versions, or approve these and record again";
     let evidence = format!("the reference was recorded with different libraries: {versions}");
-    (recorded.runtime.target == run.runtime.target).then(|| Cause::new(CauseKind::Reference, evidence, next))
+    (recorded.runtime.target == run.runtime.target && recorded.package.is_checkpoint == run.package.is_checkpoint)
+        .then(|| Cause::new(CauseKind::Reference, evidence, next))
 }
 
 /// The tensors that differ from the original or the reference. `None` if there is nothing to compare with.
@@ -109,6 +118,7 @@ pub fn changed_tensors(gate: &Gate, original: Option<&Model>) -> Option<Vec<Chan
     let model = gate.model.filter(|_| gate.target.local().is_some())?;
     match original {
         Some(original) => changed_tensors_of(model, &original.digests().ok()?),
+        None if model.info.is_checkpoint != gate.reference.run.package.is_checkpoint => None,
         None => changed_tensors_of(model, &gate.reference.run.tensors),
     }
 }

@@ -40,12 +40,21 @@ fn own_environment() -> Option<PathBuf> {
     Some(beside_binary("")?.parent()?.to_owned()).filter(|prefix| prefix.join(WHEEL_FOLDER).is_dir())
 }
 
+/// The Python environment that driftgate is in, and then the active one.
+pub(super) fn environments() -> impl Iterator<Item = PathBuf> {
+    own_environment().into_iter().chain(active_environment())
+}
+
+fn active_environment() -> Option<PathBuf> {
+    variable("VIRTUAL_ENV").or_else(|| variable("CONDA_PREFIX"))
+}
+
 fn wheel_among(import_path: Vec<PathBuf>) -> Option<PathBuf> {
     import_path.into_iter().find_map(|folder| library_in(&folder.join(LIBRARY_FOLDER)))
 }
 
 fn python_wheel() -> Option<PathBuf> {
-    let active = variable("VIRTUAL_ENV").or_else(|| variable("CONDA_PREFIX")).and_then(|prefix| wheel_under(&prefix));
+    let active = active_environment().and_then(|prefix| wheel_under(&prefix));
     active.or_else(|| wheel_among(python::known_import_path().unwrap_or_else(python::queried_import_path)))
 }
 

@@ -141,6 +141,10 @@ impl Config {
             .or(self.key("sbert_ce_default_activation_function").as_str())
     }
 
+    pub fn has_own_code(&self) -> bool {
+        !self.key("auto_map").is_null()
+    }
+
     pub fn end_tokens(&self) -> Vec<u32> {
         let key = self.key("eos_token_id");
         key.as_array()

@@ -1,12 +1,12 @@
-//! Locates the files of a Hugging Face folder, and explains how to export a model that has no ONNX graph.
+//! Locates the files of a Hugging Face folder.
 
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-use super::config::{Config, GENAI_CONFIG};
-use crate::task::{Output, Task};
-use crate::util::{Failure, Result, files, limits, shell_line};
+use super::config::GENAI_CONFIG;
+
+use crate::util::{Result, files, limits};
 
 /// The folders to search for a graph's config and tokenizer files.
 pub struct Layout {
@@ -58,21 +58,4 @@ impl Layout {
         };
         self.find(role, name).map(read).transpose()
     }
-}
-
-pub fn how_to_export(folder: &Path, given: Option<Task>) -> Failure {
-    let config = Layout::of(&folder.join("model.onnx"), Some(folder)).read::<Config>("config", "config.json");
-    let stated = || Some(config.ok()??.task()?.0).filter(|_| !folder.join("1_Pooling").exists());
-    let task = match given.or_else(stated).map(|task| task.definition().output) {
-        Some(Output::LabelLogits | Output::OneLogit) => "text-classification",
-        Some(Output::LabelLogitsPerToken) => "token-classification",
-        Some(Output::VocabularyLogits) => "text-generation-with-past",
-        Some(Output::Detections) => "object-detection",
-        Some(Output::Embedding | Output::Declared | Output::Tensors) | None => "feature-extraction",
-    };
-    let (from, to) = (folder.to_string_lossy(), folder.join("onnx"));
-    let words = ["optimum-cli", "export", "onnx", "--model", &from, "--task", task, "--library-name", "transformers"];
-    let command = shell_line(words.into_iter().chain([&*to.to_string_lossy()]));
-    let message = format!("{} has PyTorch weights, but no ONNX graph or GGUF to check", folder.display());
-    Failure::invalid(message, format!("run `pip install optimum-onnx`, then export it: {command}"))
 }

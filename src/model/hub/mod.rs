@@ -9,10 +9,11 @@ mod tokenizer;
 use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
 
-use config::{Config, GENAI_CONFIG};
-pub use layout::{Layout, how_to_export};
-use text::TextFiles;
-use tokenizer::TokenizerFiles;
+pub use config::Config;
+use config::GENAI_CONFIG;
+pub use layout::Layout;
+pub use text::TextFiles;
+pub use tokenizer::TokenizerFiles;
 
 use super::detection::{DetectedConfig, OpenOptions, Stated};
 use super::loaded::WithPast;

@@ -237,6 +237,11 @@ impl Modules {
         self.kinds().skip(1).find(|kind| !["Pooling", "Normalize", "Dropout"].contains(kind))
     }
 
+    /// Each module's class and folder.
+    pub fn listed(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.listed.iter().flatten().map(|module| (module.class.as_str(), module.path.as_str()))
+    }
+
     pub fn max_length(&self) -> Option<Stated<usize>> {
         self.transformer.as_ref().and_then(|(config, file)| Some((config.max_seq_length?, file.clone())))
     }

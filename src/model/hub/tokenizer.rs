@@ -83,6 +83,16 @@ impl TokenizerFiles {
         self.keys.get(name).unwrap_or(&Value::Null)
     }
 
+    pub fn pads_left(&self) -> bool {
+        self.key("padding_side") == "left"
+    }
+
+    /// The id of a special token, if the keys list it.
+    pub fn listed_id(&self, name: &str) -> Option<u32> {
+        let mut listed = self.key("added_tokens_decoder").as_object()?.iter();
+        listed.find(|(_, token)| content(token).is_some_and(|it| Some(it) == content(self.key(name))))?.0.parse().ok()
+    }
+
     pub fn max_length(&self) -> Option<Stated<usize>> {
         let length = self.keys.get("model_max_length").unwrap_or(self.key("max_len")).as_f64();
         Some((length.filter(|&length| length < NO_LIMIT)? as usize, "tokenizer_config.json".into()))

@@ -10,13 +10,14 @@ use std::path::{Path, PathBuf};
 
 use description::Description;
 pub use processor::FILE as PROCESSOR_FILE;
+pub use reader::ModelOutput;
 use serde_json::Value;
 
 use super::detection::{DetectedConfig, OpenOptions, Stated};
 use super::hub::Layout;
-use super::weights::Graph;
 use crate::run::Run;
 use crate::settings::Assignments;
+use crate::task::arrays::TensorSpec;
 use crate::task::detect::MIN_SCORE;
 use crate::task::images::{ImageForm, Transform};
 use crate::task::vision::{ImageInput, Vision};
@@ -30,11 +31,16 @@ pub struct VisionFiles {
 }
 
 impl VisionFiles {
-    /// `None` unless the graph takes images.
-    pub fn open(path: &Path, named: Option<&Path>, graph: &Graph) -> Result<Option<Self>> {
-        let Some(input) = graph.interface().ok().and_then(|it| ImageInput::find(&it.inputs)) else { return Ok(None) };
+    /// `None` unless the inputs are images. `metadata` is a graph's own.
+    pub fn open(
+        path: &Path,
+        named: Option<&Path>,
+        inputs: &[TensorSpec],
+        metadata: &Assignments,
+    ) -> Result<Option<Self>> {
+        let Some(input) = ImageInput::find(inputs) else { return Ok(None) };
         let mut layout = Layout::of_vision_graph(path, named);
-        let described = match ultralytics::describe(&graph.metadata) {
+        let described = match ultralytics::describe(metadata) {
             Some(described) => described,
             None => {
                 let config: Value = layout.read("config", "config.json")?.unwrap_or_default();
@@ -90,12 +96,12 @@ impl VisionFiles {
         self.transform(options, reference).map(|(source, (transform, _))| ImageForm { transform, source, min_score })
     }
 
-    pub fn load(&self, task: Task, graph: &Graph, detected: &mut DetectedConfig) -> Result<Vision> {
+    pub fn load(&self, task: Task, outputs: &[ModelOutput], detected: &mut DetectedConfig) -> Result<Vision> {
         let (source, (transform, from)) = self.transform(detected.options, detected.reference)?;
         detected.note("image resizing", (transform.resizing(), from.clone()));
         detected.note("image normalization", (transform.normalization(), from));
         detected.preprocessing.image = source.gave(Some(transform.keys.clone()));
-        let reader = reader::choose(task, graph, &self.described, detected)?;
+        let reader = reader::choose(task, outputs, &self.described, detected)?;
         Ok(Vision { transform, input: self.input.clone(), reader, min_score: detected.options.min_score })
     }
 }

@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use prost::Message;
 use prost::bytes::Bytes;
 use rayon::prelude::*;
 
-use super::{Gguf, layer_named_in, onnx_nodes, onnx_proto as proto};
+use super::{Gguf, Tensor, layer_named_in, onnx_nodes, onnx_proto as proto, tensors_in};
 use crate::run::{Digests, TensorDigest};
 use crate::util::{Result, files, limits};
 
@@ -23,18 +24,24 @@ fn digest_of_part(path: &Path, start: u64, length: u64) -> Result<String> {
     Ok(files::sha256_of_stream(file.take(length)).map_err(unreadable)?[..DIGEST_LENGTH].to_owned())
 }
 
-pub fn of_gguf(shards: &[PathBuf]) -> Result<Digests> {
+fn of_shards(shards: &[PathBuf], read: fn(&Path) -> Result<Vec<(Tensor, Range<u64>)>>) -> Result<Digests> {
     let mut digests = Digests::new();
     for path in shards {
-        let gguf = Gguf::read_shard(path)?;
-        let digest = |(tensor, bytes): (&super::Tensor, &std::ops::Range<u64>)| {
-            let sha256 = digest_of_part(path, bytes.start, bytes.end - bytes.start)?;
-            let (element, layer) = (tensor.element.clone(), layer_named_in(&tensor.name));
-            Ok((tensor.name.clone(), TensorDigest { element, layer, sha256 }))
+        let digest = |(Tensor { name, element, .. }, bytes): (Tensor, Range<u64>)| {
+            let (sha256, layer) = (digest_of_part(path, bytes.start, bytes.end - bytes.start)?, layer_named_in(&name));
+            Ok((name, TensorDigest { element, layer, sha256 }))
         };
-        digests.extend(gguf.tensors.par_iter().zip(&gguf.byte_ranges).map(digest).collect::<Result<Vec<_>>>()?);
+        digests.extend(read(path)?.into_par_iter().map(digest).collect::<Result<Vec<_>>>()?);
     }
     Ok(digests)
+}
+
+pub fn of_gguf(shards: &[PathBuf]) -> Result<Digests> {
+    of_shards(shards, |path| Gguf::read_shard(path).map(|it| it.tensors.into_iter().zip(it.byte_ranges).collect()))
+}
+
+pub fn of_checkpoint(shards: &[PathBuf]) -> Result<Digests> {
+    of_shards(shards, tensors_in)
 }
 
 /// Decodes only the `raw_data` that `proto::File` skips.

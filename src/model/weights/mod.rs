@@ -1,5 +1,6 @@
-//! Reads the metadata of ONNX and GGUF files without loading a runtime.
+//! Reads the metadata of ONNX, GGUF and safetensors files without loading a runtime.
 
+mod checkpoint;
 pub mod digests;
 mod ggml_type;
 mod gguf;
@@ -13,6 +14,7 @@ mod signature;
 use std::collections::BTreeMap;
 use std::path::Path;
 
+pub use checkpoint::{CHECKPOINT_FILES, Checkpoint, CheckpointLoader, Library, shards_of, tensors_in};
 pub use ggml_type::GgmlType;
 pub use gguf::Gguf;
 pub use layers::{Node, layer_named_in, onnx_nodes};

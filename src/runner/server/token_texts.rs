@@ -8,7 +8,7 @@ use super::completion::{Candidate, Completion};
 use super::generator::by_id;
 use super::hints::{RequestHints, member};
 use super::http::{HttpResult, Stop};
-use crate::model::{Head, Model, Weights};
+use crate::model::{Model, Weights};
 use crate::run::CaseResult;
 use crate::runner::options::LocalOptions;
 use crate::runner::worker::{Worker, with_vocabulary};
@@ -19,7 +19,7 @@ use crate::util::{Failure, Result};
 
 pub struct TokenTexts<'a> {
     model: Option<&'a Model>,
-    /// Runs the tokenizer embedded in a GGUF.
+    /// Tokenizes for a model that has no tokenizer.json.
     worker: Option<Mutex<Worker>>,
     pieces: Pieces,
     /// Token ids by the text that a server shows for them. Tokens that hold part of a character all look the same.
@@ -32,14 +32,15 @@ impl<'a> TokenTexts<'a> {
         let pieces = hints.reference.map(|run| run.vocabulary.clone()).unwrap_or_default();
         let mut texts = Self { model: hints.model, worker: None, pieces, ids: HashMap::new() };
         if let Some(model) = hints.model {
-            let size = match (&model.weights, &model.head) {
-                (Weights::Gguf { header, .. }, _) => {
-                    texts.worker = Some(LocalOptions::default().load_vocabulary(model, timeout)?.into());
-                    header.vocabulary.len()
-                }
-                (_, Head::Text { tokenizer: Some(tokenizer), .. }) => tokenizer.size(),
-                _ => 0,
+            let size = match (model.tokenizer(), &model.weights) {
+                (Some(tokenizer), _) => tokenizer.size(),
+                (None, Weights::Gguf { header, .. }) => header.vocabulary.len(),
+                (None, Weights::Torch(checkpoint)) => checkpoint.vocabulary_size,
+                (None, Weights::Onnx { .. }) => 0,
             };
+            if model.tokenizer().is_none() {
+                texts.worker = Some(LocalOptions::default().load_vocabulary(model, timeout)?.into());
+            }
             let all: Vec<u32> = (0..size as u32).collect();
             let pieces = with_vocabulary(model, texts.worker.as_ref(), |vocabulary| vocabulary.pieces(&all))?;
             texts.pieces = all.into_iter().zip(pieces).collect();
