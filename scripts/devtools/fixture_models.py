@@ -16,7 +16,7 @@ from tokenizers.processors import RobertaProcessing
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from devtools.converting import ADAPTER, optimum, to_gguf
-from devtools.paths import MODELS, ROOT
+from devtools.paths import CHECKPOINTS, MODELS, ROOT
 
 REQUESTS = {
     "classify": ["texts", "pairs"],
@@ -143,6 +143,7 @@ def write(
     checkpoint, exported, folder = work / name, work / f"{name}-onnx", MODELS / name
     model.save_pretrained(checkpoint)
     tokenizer.save_pretrained(checkpoint)
+    shutil.copy(checkpoint / "model.safetensors", CHECKPOINTS / f"{name}.safetensors")
     library = ["--library-name", "transformers"]
     optimum(["export", "onnx", "--model", checkpoint, "--task", task, *library, exported])
     graph = folder / ("onnx/model.onnx" if name == "embed" else "model.onnx")

@@ -34,7 +34,7 @@ need_build_tools() {
 need_python() {
   local requirements=scripts/devtools/pyproject.toml folder=$TARGET/$1
   cmp -s "$requirements" "$folder/installed.toml" && return
-  python3 -m venv "$folder"
+  [ -d "$folder/conda-meta" ] || python3 -m venv "$folder"
   "$folder/bin/python" -m pip install --quiet 'pip>=25.1' >&2
   "$folder/bin/python" -m pip install --quiet --group "$requirements:$1" >&2
   cp "$requirements" "$folder/installed.toml"
@@ -65,6 +65,12 @@ conda_packages() {
 need_servers() {
   conda_packages "$TARGET/llama-server" 'llama.cpp=9222=cpu*'
   conda_packages "$TARGET/ollama" 'ollama=0.24.0=cpu*'
+}
+
+# The Python that runs checkpoints in the tests. conda-forge's PyTorch is far smaller than PyPI's, which brings CUDA.
+need_torch() {
+  conda_packages "$TARGET/torch" python=3.11 pip 'pytorch=2.13.0=cpu*' 'torchvision=0.28.0=cpu*'
+  need_python torch
 }
 
 # Triton's Python backend misreads the arrays of NumPy 2.

@@ -18,7 +18,7 @@ from onnxruntime.quantization import quantize_static
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from PIL import Image
 
-from devtools import graph_models, vision_exports
+from devtools import graph_models, paths, vision_exports
 from devtools.paths import ROOT, Word
 from devtools.trials.baselines import Gate, ratios
 from devtools.trials.graphs import BFLOAT16, Calibration, has_bfloat16, on_openvino
@@ -155,6 +155,8 @@ class VisionChecks:
             with TemporaryDirectory() as checkpoint:
                 for part in parts:
                     part.save_pretrained(checkpoint)
+                weights = paths.CHECKPOINTS / f"vision-{task}.safetensors"
+                shutil.copy(Path(checkpoint, "model.safetensors"), weights)
                 model = vision_exports.export_checkpoint(checkpoint, FIXTURES / task, size=32)
                 command = shlex.join([sys.executable, str(ADAPTER), checkpoint])
                 words: list[Word] = ["record", model, "--command", command, "--label", "pytorch"]
