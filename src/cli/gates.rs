@@ -210,6 +210,9 @@ impl Options {
             _ if into_package && !(has_model && self.run.target.command.is_some()) => {
                 "--into-package needs a MODEL and --command"
             }
+            _ if into_package && self.model.as_deref().is_some_and(crate::model::is_hub_id) => {
+                "--into-package cannot write to the hub"
+            }
             _ if into_package && self.outputs.redact.is_on() => "--into-package cannot be used with --redact",
             Purpose::Renew { .. } if self.policy.baseline.is_some() => {
                 "renew runs at float32, so --baseline does not apply"

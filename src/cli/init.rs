@@ -53,7 +53,9 @@ pub struct Init {
 }
 
 impl Init {
-    pub fn run(&self) -> Result<Outcome> {
+    pub fn run(mut self) -> Result<Outcome> {
+        // A branch may move, and the reference is of one commit.
+        self.model = model::pinned(&self.model)?;
         let (name, path) = (self.name()?, &self.config);
         self.check_keys()?;
         let config = Config::parse(&self.text_with_gate(&name)?, path)?;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::ValueEnum;
 use jiff::{SignedDuration, Span, SpanRelativeTo};
 
+use crate::model::is_hub_id;
 use crate::run::PathName;
 use crate::settings::{Api, BatchCache, Device, Optimization, Precision};
 use crate::task::{Pooling, Task};
@@ -46,11 +47,11 @@ impl Written {
 
 impl Scalar for PathBuf {
     fn parse(text: &str, folder: &Path) -> Parsed<Self> {
-        Ok(if text == "-" { text.into() } else { folder.join(text) })
+        Ok(if text == "-" || is_hub_id(Path::new(text)) { text.into() } else { folder.join(text) })
     }
 
     fn write(&self) -> Written {
-        Written { is_path: true, ..Written::plain(self.display()) }
+        Written { is_path: !is_hub_id(self), ..Written::plain(self.display()) }
     }
 }
 

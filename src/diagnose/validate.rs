@@ -31,6 +31,7 @@ fn examine(found: &mut Examination, path: &Path, options: &OpenOptions, original
     let (run, task) = (Run::new(stored.describe(RunContext::default()), Observed::default()), stored.task());
     let (what, hashed) = if task.has_questions() { ("package", "manifest") } else { ("model", "digest") };
     found.fact(what, format!("{}, {}", run.package.name, run.package.profile));
+    run.package.hub.iter().for_each(|id| found.fact("from", id.clone()));
     found.fact(hashed, format!("sha256 {}", run.package.manifest_sha256.unwrap_or_default()));
     found.warnings.extend(run.caveats.iter().map(ToString::to_string));
     if options.skip_hashes && !task.has_questions() {

@@ -248,8 +248,12 @@ impl Sources {
         };
         let flags = OpenOptions { tokenizer: None, weights: None, ..self.options.clone() };
         let by_its_files = OpenOptions { pooling: None, normalize: None, image: Default::default(), ..flags.clone() };
-        open(&by_its_files)
-            .or_else(|_| open(&OpenOptions { task: flags.task.or(checked.map(StoredModel::task)), ..flags }))
+        match open(&by_its_files) {
+            Err(failure) if failure.outcome == Outcome::Invalid => {
+                open(&OpenOptions { task: flags.task.or(checked.map(StoredModel::task)), ..flags })
+            }
+            opened => opened,
+        }
     }
 
     /// Records the reference for this one check.
@@ -274,7 +278,7 @@ pub fn check_task(reference: &Reference, asked: Option<Task>) -> Result<()> {
 
 fn own_reference(stored: &StoredModel) -> Result<Reference> {
     let Some(run) = stored.conformance()? else {
-        let path = stored.path().to_string_lossy();
+        let path = stored.info.hub.clone().unwrap_or_else(|| stored.path().display().to_string());
         let record = shell_line(["driftgate", "record", &path, "--output", "reference.json"]);
         let missing = if stored.task().has_questions() { "conformance file" } else { "reference" };
         let next = format!(

@@ -4,11 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::bare::Bare;
+use super::hub_id::HubId;
 use super::manifest::Manifest;
 use super::noulxp::Folder;
 use super::paths::{checkpoint_at, folder_name, is_archive, is_package, is_weights, manifest_in};
+use super::remote::Wanted;
 use super::vision::VisionFiles;
-use super::{Model, OpenOptions, openjevx};
+use super::{Model, OpenOptions, openjevx, remote};
 use crate::input;
 use crate::run::{CaveatKind, ModelInfo, Run, RunContext};
 use crate::settings::Engine;
@@ -47,6 +49,13 @@ pub fn files_of(path: &Path) -> Vec<PathBuf> {
     opened.flat_map(|package| package.files()).chain(manifest.clone()).collect()
 }
 
+fn missing(path: &Path, error: &std::io::Error) -> Failure {
+    let failure = files::unreadable(path, error);
+    let may_be_an_id = path.is_relative() && path.iter().count() == 2 && !path.with_file_name(".").exists();
+    let on_hub = || format!("{}; for a model on the Hugging Face hub, write hf:{}", failure.next, path.display());
+    if may_be_an_id { Failure { next: on_hub(), ..failure.clone() } } else { failure }
+}
+
 fn no_manifest(folder: &Path) -> Failure {
     if let Err(error) = fs::read_dir(folder) {
         return files::unreadable(folder, &error);
@@ -71,9 +80,21 @@ fn not_a_manifest(file: &Path) -> Option<Failure> {
 
 impl StoredModel {
     pub fn open(path: &Path, options: &OpenOptions) -> Result<Self> {
+        HubId::of(path)
+            .map_or_else(|| Self::open_local(path, options), |id| Self::fetch(&id?, Wanted::AnyModel, options))
+    }
+
+    fn fetch(id: &HubId, wanted: Wanted, options: &OpenOptions) -> Result<Self> {
+        let (path, pinned) = remote::fetch(id, wanted)?;
+        let mut stored = Self::open_local(&path, options)?;
+        stored.info.hub = Some(pinned.to_string());
+        Ok(stored)
+    }
+
+    fn open_local(path: &Path, options: &OpenOptions) -> Result<Self> {
         let is_folder = match fs::metadata(path) {
             // A missing GGUF shard gets a more specific message later.
-            Err(error) if !is_weights(path, "gguf") => return Err(files::unreadable(path, &error)),
+            Err(error) if !is_weights(path, "gguf") => return Err(missing(path, &error)),
             metadata => metadata.is_ok_and(|metadata| metadata.is_dir()),
         };
         // A package's ONNX graph is unusable without the package, but its GGUF also works as a plain language model.
@@ -109,7 +130,8 @@ impl StoredModel {
 
     /// Opens the PyTorch weights at `path`, even if an export is beside them.
     pub fn open_checkpoint(path: &Path, options: &OpenOptions) -> Result<Self> {
-        Self::open(&checkpoint_at(path).unwrap_or(path.to_owned()), options)
+        let local = || Self::open_local(&checkpoint_at(path).unwrap_or(path.to_owned()), options);
+        HubId::of(path).map_or_else(local, |id| Self::fetch(&id?, Wanted::Checkpoint, options))
     }
 
     pub fn engine(&self) -> Engine {
@@ -157,7 +179,8 @@ impl StoredModel {
 
     /// Hashes a Hugging Face folder or GGUF file, since nothing else identifies it. A manifest already has hashes.
     pub fn identify(&self) -> Result<ModelInfo> {
-        if let Format::Bare(bare) = &self.format { bare.info() } else { Ok(self.info.clone()) }
+        let Format::Bare(bare) = &self.format else { return Ok(self.info.clone()) };
+        Ok(ModelInfo { hub: self.info.hub.clone(), ..bare.info()? })
     }
 
     /// The manifest, and every file that it lists.
@@ -204,7 +227,7 @@ impl StoredModel {
         if self.options.weights.is_some() {
             model.hash_weights()?;
         }
-        model.info.weight_types = model.weights.types();
+        (model.info.weight_types, model.info.hub) = (model.weights.types(), self.info.hub.clone());
         Ok(model)
     }
 

@@ -2,12 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
+use super::hub_id::{HubId, is_hub_id};
 use super::test_data::test_data_sets;
 use super::weights::CHECKPOINT_FILES;
 use super::{openjevx, shards};
 use crate::util::files;
 
-const MANIFEST_NAMES: [&str; 2] = ["noulxp.json", "odxp.json"];
+pub const MANIFEST_NAMES: [&str; 2] = ["noulxp.json", "odxp.json"];
 const ARCHIVES: [&str; 9] = ["tar", "tgz", "gz", "zip", "zst", "xz", "bz2", "7z", "rar"];
 
 pub fn manifest_in(folder: &Path) -> Option<PathBuf> {
@@ -38,7 +39,7 @@ pub fn checkpoint_at(path: &Path) -> Option<PathBuf> {
 }
 
 pub fn names_a_checkpoint(reference: &Path) -> bool {
-    checkpoint_at(reference).is_some()
+    is_hub_id(reference) || checkpoint_at(reference).is_some()
 }
 
 /// The name of a package's folder, whether `path` is the folder or a file in it.
@@ -50,6 +51,14 @@ pub(super) fn folder_name(path: &Path) -> String {
 
 /// The model's name in reports, whether `path` is its folder or one of its files.
 pub fn model_name(path: &Path) -> String {
+    if let Some(Ok(id)) = HubId::of(path) {
+        let is_file = ["gguf", "onnx"].iter().any(|format| is_weights(path, format)) && !id.file.is_empty();
+        return if is_file {
+            model_name(&Path::new("/hub").join(id.name()).join(&id.file))
+        } else {
+            id.name().to_owned()
+        };
+    }
     if is_checkpoint_file(path) {
         return model_name(&path.with_file_name("."));
     }

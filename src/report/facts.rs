@@ -91,6 +91,7 @@ pub fn of_run(run: &Run) -> Facts {
     let digest = |digest| format!("sha256 {digest}, over {}", count(run.package.files.len(), "file"));
     let facts = [
         (Label::Plain(if runtime.backend.is_empty() { "requested" } else { "ran on" }), Some(ran_on(run))),
+        (Label::Plain("from"), run.package.hub.clone()),
         (Label::Plain("batching"), Some(Vec::from_iter(runtime.reading.clone().into_iter().chain(padded)).join("; "))),
         (if is_local { Label::Library } else { Label::Plain("address") }, runtime.address.clone()),
         (Label::Model, run.package.manifest_sha256.as_ref().filter(|_| run.standard.is_empty()).map(digest)),

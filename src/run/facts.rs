@@ -78,6 +78,7 @@ impl Run {
             fact("device", Other, &runtime.device),
             fact("GPU", Gpu, gpu.unwrap_or_default()),
             fact("precision", Other, &runtime.precision.map(|precision| precision.to_string()).unwrap_or_default()),
+            fact("hub", Other, package.hub.as_deref().unwrap_or_default()),
             fact("weight types", Other, &package.weight_types.join(", ")),
         ];
         let weights = package.weights_sha256.iter().map(|hash| ("weights", hash));

@@ -15,6 +15,9 @@ pub struct ModelInfo {
     pub profile: String,
     /// The folder's name.
     pub path: String,
+    /// The model's id on the Hugging Face hub, with its commit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hub: Option<String>,
     /// The hash of the manifest or, if there is none, a combined hash of `files`.
     pub manifest_sha256: Option<String>,
     pub weights_sha256: Option<String>,

@@ -162,9 +162,14 @@ pub fn sha256_of_file(path: &Path) -> Result<String> {
 }
 
 pub fn sha256_of_stream(stream: impl Read) -> io::Result<String> {
+    copy_and_hash(stream, &mut io::sink())
+}
+
+pub fn copy_and_hash(stream: impl Read, copy: &mut dyn Write) -> io::Result<String> {
     let (mut stream, mut hasher) = (BufReader::with_capacity(1 << 18, stream), Sha256::new());
     while let block @ [_, ..] = stream.fill_buf()? {
         hasher.update(block);
+        copy.write_all(block)?;
         let length = block.len();
         stream.consume(length);
     }

@@ -8,6 +8,7 @@ pub mod limits;
 mod private;
 pub mod secrets;
 mod text;
+pub mod tls;
 
 pub use failure::{Failure, Outcome, ProblemKind, Result};
 pub use private::{REDACTED, is_redacting, private, start_redacting};

@@ -63,11 +63,7 @@ impl HubFolder {
         let tokenizer = TokenizerFiles::read(&mut layout, tokenizer, options.tokenizer.is_some())?;
 
         let text = TextFiles::read(&mut layout, config, tokenizer)?;
-        let name = graph.file_name().unwrap_or_default().to_string_lossy();
-        let with_past = name
-            .strip_prefix("decoder_model")
-            .map(|rest| graph.with_file_name(format!("decoder_with_past_model{rest}")));
-        let with_past = with_past.filter(|path| path.symlink_metadata().is_ok());
+        let with_past = with_past_of(graph).filter(|path| path.symlink_metadata().is_ok());
         layout.opened.extend(with_past.clone().map(|path| ("decoder with past".into(), path)));
         let (path, graph, opened) = (graph.to_owned(), OnceLock::new(), layout.opened);
         Ok(Self { path, graph, with_past, opened, text })
@@ -223,6 +219,12 @@ impl HubFolder {
         };
         self.text.finish_embedding(detected).map(|()| output)
     }
+}
+
+/// Where the second graph of a decoder would be.
+pub(super) fn with_past_of(graph: &Path) -> Option<PathBuf> {
+    let rest = graph.file_name()?.to_str()?.strip_prefix("decoder_model")?;
+    Some(graph.with_file_name(format!("decoder_with_past_model{rest}")))
 }
 
 pub(super) fn external_data(role: &str, path: &Path, graph: &Graph) -> Result<Vec<(String, PathBuf)>> {

@@ -1,6 +1,5 @@
 //! A JSON-over-HTTP client, with a bearer token, a timeout, and retries while the server is busy.
 
-use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -8,13 +7,12 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 use ureq::http;
 use ureq::http::Uri;
-use ureq::tls::{RootCerts, TlsConfig};
 
 use super::tracked::Tracked;
 use crate::runner::options::PathChoice;
 use crate::runner::session::parse_reply;
 use crate::settings::Api;
-use crate::util::{Failure, ProblemKind, Result, limits, shorten};
+use crate::util::{Failure, ProblemKind, Result, limits, shorten, tls};
 
 const REFUSALS: [u16; 3] = [400, 413, 422];
 const BUSY: [u16; 3] = [429, 503, 529];
@@ -61,15 +59,11 @@ pub struct Http<'a> {
 
 impl<'a> Http<'a> {
     pub fn new(server: &'a Server, timeout: Duration) -> Self {
-        // ring builds in seconds; the provider that rustls prefers needs a second C library.
-        #[allow(deprecated)]
-        let crypto = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
-        let tls = tls.unversioned_rustls_crypto_provider(crypto).build();
         // No redirects and no proxy, so that the token and the requests go only to the given host. No keep-alive
         // either, because reusing a connection that the server has just closed would fail a healthy run.
         let config = ureq::Agent::config_builder().max_redirects(0).proxy(None).max_idle_connections(0);
-        let agent = config.http_status_as_error(false).timeout_global(Some(timeout)).tls_config(tls).build().into();
+        let agent =
+            config.http_status_as_error(false).timeout_global(Some(timeout)).tls_config(tls::config()).build().into();
         Self { server, agent, timeout }
     }
 
