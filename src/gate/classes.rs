@@ -90,7 +90,7 @@ pub fn compare_classes(
         let failed =
             |failure| Comparison::failed(String::new(), RunContext::named("diff"), failure, &Policy::default());
         let judged = fleet::open_reference(reference).and_then(|opened| fleet::judge_rows(opened, rows));
-        Comparison { title, ..judged.unwrap_or_else(failed) }
+        Comparison { title, gate: Some(gate.clone()), ..judged.unwrap_or_else(failed) }
     };
     Ok(groups.into_iter().map(compare).collect())
 }

@@ -9,6 +9,8 @@ use crate::verdict::{JudgedRun, Policy, Reference};
 #[derive(Default)]
 pub struct Comparison {
     pub title: String,
+    /// For `diff --config`, where a gate has a comparison for each of its references.
+    pub gate: Option<String>,
     pub reference: Option<Reference>,
     pub hosts: Vec<JudgedRun>,
     pub explanation: Option<Explanation>,
@@ -33,6 +35,11 @@ impl Comparison {
         let message = "driftgate did not finish: it is still running, or it was interrupted";
         let failure = Failure::could_not_run(message, "run it again").of_kind(ProblemKind::Unfinished);
         Self::failed(title, context, failure, policy)
+    }
+
+    /// The gate's or the model's.
+    pub fn name(&self) -> &str {
+        self.gate.as_deref().unwrap_or(&self.title)
     }
 
     pub fn neighbours(&self) -> &Neighbours {

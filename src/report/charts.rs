@@ -86,7 +86,6 @@ pub fn scatter(host: &JudgedRun, reference: &Reference, reach: f64) -> Scatter {
                     ((moved || flipped) && !question.within_baseline)
                         || question.crossed.iter().any(|crossing| crossing.option == *option),
                 )];
-                // A cosine similarity can be slightly negative.
                 square.add(was.max(0.0) * SIDE, (1.0 - now.max(0.0)) * SIDE);
                 difference.add(was.max(0.0) * SIDE, ((was - now) / reach).clamp(-1.0, 1.0) * HALF);
             }

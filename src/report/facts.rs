@@ -29,6 +29,7 @@ pub enum Label {
     Note,
     Warning,
     Error,
+    Failed,
     Next,
     Cause,
     Fix,

@@ -1,5 +1,6 @@
 //! One self-contained page, with no script and no network use.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use askama::Template;
@@ -10,10 +11,11 @@ use super::failing::FailingQuestion;
 use super::layers::DepthChart;
 use super::metrics::Change;
 use super::naming::Names;
+use super::overview::Overview;
 use super::pictures::{Album, Picture};
 use super::ratios::RatioRow;
 use super::wording::badge;
-use super::{charts, experiments, facts, failing, layers, metrics, ratios, summary, tables};
+use super::{charts, experiments, facts, failing, layers, metrics, overview, ratios, summary, tables};
 use crate::gate::Comparison;
 use crate::run::{CaseResult, IMPLEMENTATION};
 use crate::task::Words;
@@ -30,6 +32,7 @@ const MOST_CHANGES: usize = 50;
 #[template(path = "page.html")]
 struct Page {
     title: String,
+    overview: Option<Overview>,
     sections: Vec<Section>,
     implementation: &'static str,
 }
@@ -39,6 +42,7 @@ struct Section {
     badge: &'static str,
     title: String,
     headline: String,
+    date: Option<String>,
     plain_words: Vec<String>,
     summary: Vec<String>,
     alerts: Facts,
@@ -72,6 +76,7 @@ struct Figure {
 }
 
 struct Detail {
+    anchor: String,
     label: String,
     facts: Facts,
     tables: Vec<Table>,
@@ -91,14 +96,31 @@ pub(super) fn inert_facts(facts: impl IntoIterator<Item = (Label, String)>) -> F
     facts.into_iter().map(|(label, text)| (label, plain_lines(&text))).collect()
 }
 
-fn detail(host: &JudgedRun, names: &Names) -> Detail {
-    let mut facts = vec![(Label::Plain("summary"), host.summary())];
+/// Only the worst few runs get tables.
+fn detail(title: &str, host: &JudgedRun, anchor: String, names: &Names, has_tables: bool) -> Detail {
+    let (verdict, run) = (host.verdict(), host.run());
+    let problems = verdict.problems.iter().map(|it| (Label::Error, format!("{}. Next: {}", it.message, it.next)));
+    let mut facts = Vec::from_iter(problems);
+    facts.extend(verdict.scores.drift.as_ref().map(|_| (Label::Plain("summary"), host.summary())));
     facts.extend(tables::drift_line(host, names).map(|line| (Label::Plain("drift"), line)));
-    facts.extend(facts::of_run(host.run()));
-    facts.push((Label::Plain("checked at"), host.run().checked_at.clone()));
-    let (drift, most) = (names.words.drift, scientific(host.verdict().scores.max_abs_dp));
-    let tables = shown([tables::breakdown(host), tables::nearest(host, names)]);
-    Detail { label: format!("{}: max {drift} {most}", plain(&host.run().label)), facts: inert_facts(facts), tables }
+    facts.extend(facts::of_run(run));
+    facts.extend(verdict.caveats.iter().map(|caveat| (Label::Caveat, caveat.to_string())));
+    facts.extend((!run.checked_at.is_empty()).then(|| (Label::Plain("checked at"), run.checked_at.clone())));
+    let figure = format!("max {} {}", names.words.drift, scientific(verdict.scores.max_abs_dp));
+    let result = if verdict.scores.drift.is_some() { &figure } else { verdict.outcome.describe() };
+    let tables = if has_tables { shown([tables::breakdown(host), tables::nearest(host, names)]) } else { Vec::new() };
+    let label = plain(&format!("{} {title} on {}: {result}", badge(verdict.outcome), run.label));
+    Detail { anchor, label, facts: inert_facts(facts), tables }
+}
+
+/// Failures first, then by drift.
+fn details(comparison: &Comparison, section: usize, names: &Names) -> Vec<Detail> {
+    let mut hosts = Vec::from_iter(comparison.hosts.iter().enumerate());
+    hosts.sort_by_key(|(_, host)| (host.verdict().passed, Reverse(host.verdict().scores.max_abs_dp.to_bits())));
+    let each = |(rank, (place, host))| {
+        detail(&comparison.title, host, overview::anchor(section, place), names, rank < MOST_DETAILED)
+    };
+    hosts.into_iter().enumerate().map(each).collect()
 }
 
 fn gallery(comparison: &Comparison, expected: &HashMap<&str, &CaseResult>, album: &mut Album) -> Vec<Figure> {
@@ -111,7 +133,7 @@ fn gallery(comparison: &Comparison, expected: &HashMap<&str, &CaseResult>, album
     metrics::all_changes(comparison).into_iter().take(MOST_CHANGES).map(figure).collect()
 }
 
-fn section(comparison: &Comparison, album: &mut Album) -> Section {
+fn section(comparison: &Comparison, place: usize, album: &mut Album) -> Section {
     let (by_drift, failing, names) = (comparison.hosts_by_drift(), failing::all(comparison), Names::of(comparison));
     let measured = Vec::from_iter(comparison.hosts.iter().filter(|host| host.verdict().scores.drift.is_some()));
     let plotted = if measured.len() > MOST_PLOTTED { &by_drift[..MOST_PLOTTED] } else { &measured };
@@ -156,6 +178,7 @@ fn section(comparison: &Comparison, album: &mut Album) -> Section {
         badge: comparison.badge(),
         title: plain(&comparison.title),
         headline: comparison.headline(),
+        date: overview::date(comparison.hosts.iter()),
         plain_words: summary::lines(comparison).iter().map(|line| plain(line)).collect(),
         summary: figures.iter().map(|line| plain(line)).collect(),
         alerts: inert_facts(alerts.concat()),
@@ -165,9 +188,11 @@ fn section(comparison: &Comparison, album: &mut Album) -> Section {
         tables: shown(tables),
         depth_chart: comparison.explanation.as_ref().and_then(|it| layers::chart(it.layers.as_ref()?)),
         ratios: ratios::chart(comparison),
+        // Vectors and arrays are judged by a distance, which only the histograms show.
         scatters: plotted
             .iter()
             .filter(|_| !names.task.takes_tensors())
+            .filter(|_| !names.task.gives_vectors())
             .filter_map(|host| Some(charts::scatter(host, reference?, reach)))
             .collect(),
         spreads: match names.task.takes_tensors() {
@@ -179,16 +204,16 @@ fn section(comparison: &Comparison, album: &mut Album) -> Section {
         questions,
         failing_total: failing.len(),
         words: names.words,
-        details: by_drift.into_iter().take(MOST_DETAILED).map(|host| detail(host, &names)).collect(),
+        details: details(comparison, place, &names),
     }
 }
 
 pub fn render(comparisons: &[Comparison]) -> String {
     let titles: Vec<&str> = comparisons.iter().map(|comparison| comparison.title.as_str()).collect();
     let title = plain(&format!("{}: {}", badge(super::wording::outcome(comparisons)), titles.join(", ")));
-    // Failures first, so that the top of the page never shows a pass for a gate that failed.
-    let (mut ordered, mut album) = (Vec::from_iter(comparisons), Album::default());
-    ordered.sort_by_key(|comparison| comparison.outcome() == Outcome::Passed);
-    let sections = ordered.into_iter().map(|comparison| section(comparison, &mut album)).collect();
-    Page { title, sections, implementation: IMPLEMENTATION }.render().expect("a page in memory is written whole")
+    let (ordered, mut album) = (overview::in_report_order(comparisons).into_iter().enumerate(), Album::default());
+    let sections = ordered.map(|(place, comparison)| section(comparison, place, &mut album)).collect();
+    Page { title, overview: Overview::of(comparisons), sections, implementation: IMPLEMENTATION }
+        .render()
+        .expect("a page in memory is written whole")
 }

@@ -2,7 +2,9 @@
 
 use super::facts::Label;
 use super::naming::Names;
-use super::{experiments, facts, metrics, summary, tables};
+use super::overview::Overview;
+use super::wording::badge;
+use super::{experiments, facts, metrics, overview, summary, tables};
 use crate::gate::Comparison;
 use crate::util::{Table, plain};
 
@@ -37,6 +39,13 @@ pub(super) fn list(items: impl IntoIterator<Item = (Label, String)>) -> Option<S
         format!("- **{label}:** {}\n", text.lines().map(escape).collect::<Vec<_>>().join("; "))
     };
     Some(items.into_iter().map(item).collect::<String>()).filter(|list| !list.is_empty())
+}
+
+fn opening(overview: Overview) -> String {
+    let heading = format!("## {}: {}\n", badge(overview.outcome), escape(&overview.headline));
+    let date = overview.date.as_ref().map(|date| format!("{date}.\n"));
+    Vec::from_iter([Some(heading), date, table(&overview.table()), list(overview.facts())].into_iter().flatten())
+        .join("\n")
 }
 
 fn section(comparison: &Comparison) -> String {
@@ -75,5 +84,6 @@ fn section(comparison: &Comparison) -> String {
 }
 
 pub fn render(comparisons: &[Comparison]) -> String {
-    comparisons.iter().map(section).collect::<Vec<_>>().join("\n")
+    let sections = overview::in_report_order(comparisons).into_iter().map(section);
+    Vec::from_iter(Overview::of(comparisons).map(opening).into_iter().chain(sections)).join("\n")
 }

@@ -11,6 +11,7 @@ mod junit;
 mod layers;
 mod markdown;
 mod naming;
+mod overview;
 
 use std::path::Path;
 

@@ -60,8 +60,7 @@ fn measured(host: &JudgedRun) -> String {
         sentences.push(format!("{} crossed a threshold.", count(crossed, words.unit)));
     }
     if failed > 0 {
-        sentences
-            .push(format!("{failed} of {} failed for the reasons in the table below.", count(scores.cases, "case")));
+        sentences.push(format!("{failed} of {} failed for the reasons listed below.", count(scores.cases, "case")));
     }
     if let paths @ [_, ..] = &scores.failing_paths()[..] {
         let paths = Vec::from_iter(paths.iter().map(|name| format!("the {name} path"))).join(" and ");
@@ -76,7 +75,7 @@ fn measured(host: &JudgedRun) -> String {
     sentences.join(" ")
 }
 
-fn happened(host: &JudgedRun) -> String {
+pub fn happened(host: &JudgedRun) -> String {
     match host.verdict().outcome {
         Outcome::Passed | Outcome::Differs if host.verdict().problems.is_empty() => measured(host),
         Outcome::Differs if host.run().runtime.api.is_some() => {

@@ -9,13 +9,14 @@ use console::Style;
 
 use super::facts::Label;
 use super::naming::Names;
+use super::overview::Overview;
 use super::wording::badge;
-use super::{experiments, facts, metrics, summary, sweep, tables};
+use super::{experiments, facts, metrics, overview, summary, sweep, tables};
 use crate::diagnose::{Examination, Sweep};
 use crate::gate::Comparison;
 use crate::run::Run;
 use crate::task::detect::has_no_others;
-use crate::util::{Failure, Outcome, Result, Table, count, files, is_redacting, plain, plain_lines, some_of, warn};
+use crate::util::{Failure, Outcome, Result, Table, count, files, is_redacting, plain, plain_lines, warn};
 
 const WORST_SHOWN: usize = 8;
 const LABEL_WIDTH: usize = 11;
@@ -78,7 +79,7 @@ impl Screen {
 
     fn labelled(&mut self, label: Label, text: &str) {
         let style = match label {
-            Label::Error => Style::new().red().bold(),
+            Label::Error | Label::Failed => Style::new().red().bold(),
             Label::Warning | Label::Note | Label::Caveat => Style::new().yellow(),
             Label::Next | Label::Cause | Label::Fix => Style::new().bold(),
             _ => Style::new().dim(),
@@ -123,17 +124,17 @@ impl Screen {
     }
 
     pub fn comparisons(&mut self, comparisons: &[Comparison], verbose: bool) {
-        comparisons.iter().for_each(|comparison| self.comparison(comparison, verbose));
-        if comparisons.len() > 1 && comparisons[0].renewal.is_none() {
-            let outcome = super::wording::outcome(comparisons);
-            let failed: Vec<&String> =
-                comparisons.iter().filter(|each| each.outcome() != Outcome::Passed).map(|each| &each.title).collect();
-            let names = if failed.is_empty() { String::new() } else { format!("; failed: {}", some_of(&failed, 10)) };
-            let has_gates = comparisons.iter().flat_map(|each| &each.hosts).any(|host| host.run().gate.is_some());
-            let noun = if has_gates { "gate" } else { "model" };
-            let (passed, all) = (comparisons.len() - failed.len(), count(comparisons.len(), noun));
-            self.heading(badge(outcome), outcome, &format!("{passed} of {all} passed{names}"));
-        }
+        let Some(overview) = Overview::of(comparisons) else {
+            return comparisons.iter().for_each(|comparison| self.comparison(comparison, verbose));
+        };
+        self.heading(badge(overview.outcome), overview.outcome, &overview.headline);
+        overview.date.iter().for_each(|date| self.line(date));
+        self.table(&overview.table());
+        self.gap();
+        self.facts(overview.facts());
+        overview::in_report_order(comparisons).into_iter().for_each(|comparison| self.comparison(comparison, verbose));
+        // The top has scrolled away by now.
+        self.heading(badge(overview.outcome), overview.outcome, &overview::tally(comparisons));
     }
 
     fn comparison(&mut self, comparison: &Comparison, verbose: bool) {

@@ -77,6 +77,10 @@ impl Comparison {
             return Some(self.command("check", &fix.args));
         }
         let host = self.hosts.iter().find(|host| host.verdict().outcome == Outcome::Differs)?;
+        self.next_step_on(host)
+    }
+
+    pub(super) fn next_step_on(&self, host: &JudgedRun) -> Option<String> {
         match &self.explanation {
             None if host.run().runtime.api.is_some()
                 && !host.verdict().problems.is_empty()
@@ -131,7 +135,7 @@ fn explain_elsewhere(run: &Run) -> String {
     };
     let class = run.host_class.iter().flat_map(|class| ["--host", class]);
     let words = ["driftgate", "explain", "--gate", gate].into_iter().chain(class);
-    format!("{}  # on a host that failed", shell_line(words))
+    format!("{}  # on {}", shell_line(words), shell_line([&run.label]))
 }
 
 pub fn outcome(comparisons: &[Comparison]) -> Outcome {

@@ -32,7 +32,6 @@ pub(super) const WORDS: Words = Words {
     is_relative: true,
     option: "cosine with",
     options_shown: 5,
-    mark: "the cosine similarity of each pair of texts",
 
     changes_title: "Nearest neighbours that changed",
     describe_option: |texts, _, _, case| texts.of_case(case),

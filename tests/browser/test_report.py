@@ -26,10 +26,10 @@ class Report(unittest.TestCase):
         cls.drift = cls.write("drift", "diff", RUNS / "float32.json", *runs, "--threshold", "0.5")
 
     @classmethod
-    def write(cls, name, *words):
+    def write(cls, name, *words, exits=1):
         page = cls.folder / f"{name}.html"
         command = [os.environ["DRIFTGATE"], *words, "--html", page]
-        assert subprocess.run(command, capture_output=True, check=False).returncode == 1
+        assert subprocess.run(command, capture_output=True, check=False).returncode == exits
         return page
 
     def open(self, path, **options):
@@ -67,6 +67,30 @@ class Report(unittest.TestCase):
     def test_it_fits_a_phone(self):
         page = self.open(self.drift, viewport={"width": 390, "height": 800})
         self.assertEqual(page.evaluate("document.documentElement.scrollWidth"), 390)
+
+    def test_a_fleet_fits_the_first_screen_and_each_cell_opens_its_detail(self):
+        config, runs = self.folder / "fleet.toml", self.folder / "runs"
+        model = ROOT / "packages/triage-encoder"
+        config.write_text("".join(f'[gate.{name}]\nmodel = "{model}"\n' for name in "abc"))
+        check = [os.environ["DRIFTGATE"], "check", "--config", config, "--report", runs]
+        subprocess.run([*check, "--label", "web-1"], capture_output=True, check=True)
+        hosts = [f"web-{number}" for number in range(1, 12)] + [HOSTILE]
+        for file in list(runs.iterdir()):
+            run = json.loads(file.read_text())
+            for number, host in enumerate(hosts[1:]):
+                broken = {"results": []} if (host, run["gate"]) == (HOSTILE, "b") else {}
+                copy = file.with_stem(f"{file.stem}-{number}")
+                copy.write_text(json.dumps(run | {"label": host} | broken))
+        report = self.write("fleet", "diff", "--config", config, runs, exits=5)
+        page = self.open(report, viewport={"width": 1280, "height": 720})
+        self.assertRegex(page.inner_text("body"), r"^✕ FAIL\s+3 gates on 12 hosts.*\s+Checked on")
+        self.assertLess(page.evaluate("document.querySelector('.overview').offsetHeight"), 690)
+        self.assertIn(f"b on {HOSTILE}", page.inner_text(".troubles"))
+        self.assertEqual(page.locator("img, script").count(), 0)
+        targets = [it.get_attribute("href") for it in page.locator(".results a").all()]
+        self.assertEqual(page.locator(", ".join(targets)).count(), 36)
+        page.click(".results .fail a")
+        self.assertIn(f"FAIL b on {HOSTILE}", page.inner_text("details[open] summary"))
 
     def test_users_text_stays_text(self):
         question = {"type": "choice", "instructions": HOSTILE, "criteria": [HOSTILE, "other"]}

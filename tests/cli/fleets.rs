@@ -209,3 +209,33 @@ fn a_stricter_policy_never_passes_more_and_diff_repeats_the_verdict_of_check() {
     });
     outcome.unwrap();
 }
+
+#[test]
+fn every_report_of_several_gates_opens_with_the_verdict_and_a_grid() {
+    let folder = Folder::with_models(&["classify", "embed"]);
+    ["init classify", "init embed"].iter().for_each(|words| _ = folder.run(words).exits(0));
+    // A class with a reference of its own must not count as another gate.
+    folder.run("record embed --output other.json").exits(0);
+    folder.write(
+        "driftgate.toml",
+        read(folder.join("driftgate.toml")) + "[gate.embed.host.b]\nreference = \"other.json\"\n",
+    );
+    folder.run("check --label web-1 --report runs/web-1").exits(0);
+    folder.run("check --label web-2 --report runs/web-2 --host b").exits(0);
+    crate::small_models::change("noisy-weights", folder.join("embed/onnx/model.onnx"));
+    folder.run("check --label web-3 --report runs/web-3").exits(1);
+
+    let printed = folder.run("diff --config driftgate.toml runs --markdown fleet.md").exits(1);
+    let lines = Vec::from_iter(printed.stdout.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ")));
+    assert_eq!(lines[0], "FAIL 2 gates on 3 hosts: 1 of 6 runs failed (exit 1)");
+    assert!(lines[1].starts_with("Checked "), "{}", lines[1]);
+    assert_eq!(
+        lines[4..8],
+        ["host classify embed", "web-3 PASS FAIL: answers differ", "web-1 PASS PASS", "web-2 PASS PASS"]
+    );
+    assert_eq!(lines[10], "next driftgate explain --gate embed # on web-3");
+    assert_eq!(lines.last().unwrap(), "FAIL 1 of 2 gates passed; failed: embed");
+    let markdown = read(folder.join("fleet.md"));
+    assert!(markdown.starts_with("## FAIL: 2 gates on 3 hosts"), "{markdown}");
+    assert!(markdown.find("## FAIL: embed").unwrap() < markdown.find("## PASS: classify").unwrap());
+}
