@@ -14,6 +14,8 @@ pub enum CaveatKind {
     NoHashes,
     Temperature,
     OtherWeights,
+    /// A checkpoint ran without the code that it came with.
+    OtherCode,
     /// The model's files do not settle how its embeddings are finished.
     AssumedPreprocessing,
 
@@ -112,7 +114,8 @@ impl Caveat {
             | ReferenceNotFloat32 => !self.inherited,
             SomeCases | NoHashes | Temperature | OtherWeights | AssumedPreprocessing | UnverifiedWeights
             | AutoDevice | SoftwareDevice | UnobservedHardware | HiddenGpus | TopKCap | NoTokenIds | PromptCache
-            | DatedTemplate | NoLogprobs | NoContinuation | NoRawText | ClaimedDevice | RandomInputs | Unknown => false,
+            | DatedTemplate | NoLogprobs | NoContinuation | NoRawText | ClaimedDevice | RandomInputs | OtherCode
+            | Unknown => false,
         }
     }
 }

@@ -71,7 +71,7 @@ impl<'a> Local<'a> {
         let known_inexactness =
             exact::known_inexactness(options, model, &setup).filter(|_| options.precision > Precision::Fast);
         let observed = Observed {
-            caveats: [model.caveats.clone(), runtime::caveats(options, &setup, started.hardware)].concat(),
+            caveats: [model.caveats.clone(), runtime::caveats(options, model, &setup, started.hardware)].concat(),
             runtime: Runtime {
                 partly_exact: known_inexactness.clone(),
                 ..runtime::describe(options, model, &setup, started)

@@ -4,7 +4,7 @@ use indexmap::IndexSet;
 
 use super::options::LocalOptions;
 use crate::engine::protocol::{Setup, Started};
-use crate::model::Model;
+use crate::model::{Model, Weights};
 use crate::run::{Caveat, CaveatKind, Hardware, Runtime};
 use crate::settings;
 use crate::settings::{Device, Switch};
@@ -29,10 +29,18 @@ pub fn temperature_caveats(options: &LocalOptions) -> Vec<Caveat> {
     options.temperatures().map(|it| CaveatKind::Temperature.because(message(it))).collect()
 }
 
-pub fn caveats(options: &LocalOptions, setup: &Setup, hardware: Hardware) -> Vec<Caveat> {
+pub fn caveats(options: &LocalOptions, model: &Model, setup: &Setup, hardware: Hardware) -> Vec<Caveat> {
     let auto = format!("--device auto: any device would have passed, and {} was used", setup.device);
     let auto = (options.device == Device::Auto).then(|| CaveatKind::AutoDevice.because(auto));
-    temperature_caveats(options).into_iter().chain(auto).chain(hardware_caveat(&setup.device, hardware)).collect()
+    let skips_code = matches!(&model.weights, Weights::Torch(it) if it.has_own_code) && !options.trusts_code;
+    let message = "the checkpoint has code of its own, but transformers' ran in its place; if you serve with that code, pass --trust-remote-code";
+    let other_code = skips_code.then(|| CaveatKind::OtherCode.because(message));
+    temperature_caveats(options)
+        .into_iter()
+        .chain(auto)
+        .chain(other_code)
+        .chain(hardware_caveat(&setup.device, hardware))
+        .collect()
 }
 
 pub fn describe(options: &LocalOptions, model: &Model, setup: &Setup, started: Started) -> Runtime {

@@ -107,16 +107,6 @@ fn a_module_or_a_pooling_that_only_the_graph_can_apply_is_not_skipped() {
 }
 
 #[test]
-fn pytorch_weights_alone_get_the_command_that_exports_them() {
-    let folder = Folder::copy_of(model("tag"));
-    fs::rename(folder.join("model.onnx"), folder.join("model.safetensors")).unwrap();
-    gate!("check", folder, "--against-float32")
-        .exits(4)
-        .says("optimum-cli export onnx")
-        .says("--task token-classification");
-}
-
-#[test]
 fn in_a_folder_of_models_each_is_checked_or_named() {
     let models = Folder::new();
     for name in ["embed", "tag", "next-token.gguf", "embed.gguf"] {

@@ -21,6 +21,20 @@ pub fn model(name: &str) -> PathBuf {
     Path::new(ROOT).join("fixtures/models").join(name)
 }
 
+/// The checkpoint that a small model was exported from. `vision-classify` is that of fixtures/vision/classify.
+pub fn checkpoint(name: &str) -> Folder {
+    let of_vision = name.strip_prefix("vision-").map(|task| Path::new(ROOT).join("fixtures/vision").join(task));
+    let folder = Folder::copy_of(of_vision.unwrap_or(model(name)));
+    std::fs::remove_file(folder.join("model.onnx")).or_else(|_| std::fs::remove_dir_all(folder.join("onnx"))).unwrap();
+    std::fs::copy(format!("{ROOT}/fixtures/checkpoints/{name}.safetensors"), folder.join("model.safetensors")).unwrap();
+    folder
+}
+
+/// The Python that has PyTorch.
+pub fn torch_python() -> PathBuf {
+    tools().with_file_name("torch").join("bin/python")
+}
+
 pub fn reference(name: &str) -> PathBuf {
     model(&format!("{name}.jsonl.gz"))
 }

@@ -1,8 +1,10 @@
 """Loads a checkpoint with its own library, and reads back how it was really loaded."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -92,6 +94,12 @@ class SentenceModel(torch.nn.Module):
         from sentence_transformers import SentenceTransformer
 
         super().__init__()
+        # For a local folder, sentence-transformers imports whatever this file names.
+        modules = json.loads(Path(checkpoint["folder"], "modules.json").read_bytes())
+        own = [it["type"] for it in modules if not it["type"].startswith("sentence_transformers.")]
+        if own and not setup["trusts_code"]:
+            message = f"the module {own[0]} is the model's own code"
+            raise Failure("invalid", message, "read that code, and pass --trust-remote-code")
         # This checks for missing weights, which sentence-transformers does not.
         self.config = load_transformer(checkpoint, setup).config
         self.model = SentenceTransformer(

@@ -82,7 +82,7 @@ class Runner:
         return {"Forwarded": [ran, evidence]}
 
     def run_batches(self, batches: list[list[Json]], extra_padding: bool, is_path: bool) -> Json:
-        bits = []
+        bits: list[list[int]] = []
         execution = dict.fromkeys(self.execution, 0) if is_path else self.execution
         for done, batch in enumerate(batches, 1):
             bits += map(to_bits, self.passes.run(batch, extra_padding))

@@ -48,7 +48,7 @@ class Channel:
 
     def receive(self) -> tuple[str, Any]:
         request = json.loads(self.frames.get())
-        name, body = (request, None) if isinstance(request, str) else request.popitem()
+        name, body = (request, {}) if isinstance(request, str) else request.popitem()
         for array in arrays_in(name, body):
             array["bytes"] = self.frames.get()
         return name, body

@@ -27,6 +27,7 @@ pub struct CheckpointFolder {
     shards: Vec<PathBuf>,
     opened: Vec<(String, PathBuf)>,
     kind: Kind,
+    has_own_code: bool,
 }
 
 /// Whether a checkpoint's library may read a file of this name, which driftgate itself does not.
@@ -66,18 +67,19 @@ impl CheckpointFolder {
                 Kind::Text(TextFiles::read(&mut layout, config, tokenizer)?)
             }
         };
-        let mut own = Self { path: path.to_owned(), shards: shards_of(path)?, opened: layout.opened, kind };
-        own.opened.extend(own.other_files(has_own_code));
+        let mut own =
+            Self { path: path.to_owned(), shards: shards_of(path)?, opened: layout.opened, kind, has_own_code };
+        own.opened.extend(own.other_files());
         Ok(own)
     }
 
     /// Their roles are their names.
-    fn other_files(&self, has_own_code: bool) -> Vec<(String, PathBuf)> {
+    fn other_files(&self) -> Vec<(String, PathBuf)> {
         let folder = self.path.with_file_name(".");
         let entries = |inner: &str| files::entries(&folder.join(inner)).unwrap_or_default();
         let name = |path: &PathBuf| path.strip_prefix(&folder).unwrap_or(path).display().to_string();
         let is_read =
-            |path: &PathBuf| is_read_by_its_library(&name(path)) || (has_own_code && name(path).ends_with(".py"));
+            |path: &PathBuf| is_read_by_its_library(&name(path)) || (self.has_own_code && name(path).ends_with(".py"));
         let mut all = Vec::from_iter(entries("").into_iter().filter(is_read));
         if let Kind::Text(TextFiles { modules, .. }) = &self.kind {
             let with_weights = modules.listed().skip(1).filter(|(class, _)| !class.ends_with(".Pooling"));
@@ -120,6 +122,18 @@ impl CheckpointFolder {
             Kind::Text(files) => (text::load(files, folder, task, detected)?, files.config.vocab_size.unwrap_or(0)),
             Kind::Vision(vision) => (vision.load(folder, task, detected)?, 0),
         };
-        Ok((head, Weights::Torch(Checkpoint { loader, shards: self.shards.clone(), tensors, vocabulary_size }.into())))
+        Ok((
+            head,
+            Weights::Torch(
+                Checkpoint {
+                    loader,
+                    shards: self.shards.clone(),
+                    tensors,
+                    vocabulary_size,
+                    has_own_code: self.has_own_code,
+                }
+                .into(),
+            ),
+        ))
     }
 }

@@ -37,6 +37,7 @@ pub fn load(
     detected: &mut DetectedConfig,
 ) -> Result<(Head, CheckpointLoader)> {
     let TextFiles { config, tokenizer, .. } = files;
+
     files.detect_prompt(task, detected)?;
     if task.definition().output == Output::OneLogit && config.label_count() != 1 {
         let message = format!("the checkpoint has {} labels, but the task {task} needs one", config.label_count());
