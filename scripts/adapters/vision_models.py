@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from array_protocol import decode, encode
+from array_codec import decode, encode
 from line_protocol import Json, torch_provenance
 from transformers_adapter import json_file
 

@@ -126,7 +126,7 @@ class UltralyticsReading:
         self.provenance = {"ultralytics": metadata.version("ultralytics"), "device": "cpu"}
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
-        from array_protocol import decode
+        from array_codec import decode
 
         bgr = decode(request["image"])[..., ::-1].copy()
         (result,) = self.model.predict(bgr, conf=request["min_score"], device="cpu", verbose=False)

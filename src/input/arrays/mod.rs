@@ -13,7 +13,7 @@ use safetensors::{Dtype, SafeTensors};
 
 use super::folder::{Listing, has_extension};
 use crate::task::Case;
-use crate::task::arrays::{Array, Arrays, DType, Interface};
+use crate::task::arrays::{Array, Arrays, DType, Interface, TensorSpec};
 use crate::task::tensors::{load_inputs, request_of};
 use crate::util::{Failure, Result, count, files, limits, note, private};
 
@@ -65,7 +65,10 @@ impl<'a> ArrayReader<'a> {
     }
 
     pub fn read_table(&mut self, text: &str, id_field: Option<&str>) -> Result<()> {
-        let rows = Rows::read(text, self.needs_interface("a table")?, id_field)?;
+        // With no graph to say otherwise, a row is one matrix, as scikit-learn takes it.
+        let inputs = vec![TensorSpec { name: "input".into(), dtype: DType::Float64, shape: None }];
+        let one_matrix = Interface { inputs, outputs: Vec::new() };
+        let rows = Rows::read(text, self.interface.unwrap_or(&one_matrix), id_field)?;
         for (request, number) in rows.requests().zip(1..) {
             let (id, arrays) = request?;
             self.add(id.unwrap_or_else(|| format!("row-{number}")), Vec::new(), arrays)?;

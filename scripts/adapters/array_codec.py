@@ -1,0 +1,1 @@
+../../python/driftgate/array_codec.py
