@@ -8,11 +8,11 @@ use super::hub_id::HubId;
 use super::manifest::Manifest;
 use super::noulxp::Folder;
 use super::paths::{checkpoint_at, folder_name, is_archive, is_package, is_weights, manifest_in};
-use super::remote::Wanted;
+use super::remote::{Fetched, Wanted};
 use super::vision::VisionFiles;
 use super::{Model, OpenOptions, openjevx, remote};
 use crate::input;
-use crate::run::{CaveatKind, ModelInfo, Run, RunContext};
+use crate::run::{Caveat, CaveatKind, ModelInfo, Run, RunContext};
 use crate::settings::Engine;
 use crate::task::decision::{Calibration, OpenJevXConfig};
 use crate::task::{Case, RequestForm, Task};
@@ -32,6 +32,7 @@ pub struct StoredModel {
     pub(super) format: Format,
     options: OpenOptions,
     pub info: ModelInfo,
+    caveat: Option<Caveat>,
 }
 
 /// The model's files, which an output must not overwrite. If the manifest is broken, the list may be incomplete.
@@ -85,9 +86,9 @@ impl StoredModel {
     }
 
     fn fetch(id: &HubId, wanted: Wanted, options: &OpenOptions) -> Result<Self> {
-        let (path, pinned) = remote::fetch(id, wanted)?;
+        let Fetched { path, id, caveat } = remote::fetch(id, wanted)?;
         let mut stored = Self::open_local(&path, options)?;
-        stored.info.hub = Some(pinned.to_string());
+        (stored.info.hub, stored.caveat) = (Some(id.to_string()), caveat);
         Ok(stored)
     }
 
@@ -107,7 +108,14 @@ impl StoredModel {
             }
             let (info, format) = (bare.outline(), Format::Bare(bare.into()));
             let root = path.to_owned();
-            return Ok(Self { root, manifest_path: path.to_owned(), format, options: options.clone(), info });
+            return Ok(Self {
+                root,
+                manifest_path: path.to_owned(),
+                format,
+                options: options.clone(),
+                info,
+                caveat: None,
+            });
         }
         let manifest_path = match is_folder {
             false if path.ends_with(openjevx::GRAPH) => path.with_file_name(openjevx::CONFIG),
@@ -125,7 +133,14 @@ impl StoredModel {
         };
         let manifest_sha256 = Some(files::sha256_of_file(&manifest_path)?);
         let info = ModelInfo { path: folder_name(path), manifest_sha256, ..info };
-        Ok(Self { root: manifest_path.with_file_name(""), manifest_path, format, options: options.clone(), info })
+        Ok(Self {
+            root: manifest_path.with_file_name(""),
+            manifest_path,
+            format,
+            options: options.clone(),
+            info,
+            caveat: None,
+        })
     }
 
     /// Opens the PyTorch weights at `path`, even if an export is beside them.
@@ -205,7 +220,7 @@ impl StoredModel {
             task: self.task(),
             standard: if let Format::NoulXp(manifest) = &self.format { Some(manifest.standard.clone()) } else { None },
             package: self.identify().unwrap_or_else(|_| self.info.clone()),
-            caveats: context.caveats.and(other_weights.into_iter().chain(no_hashes)),
+            caveats: context.caveats.and(other_weights.into_iter().chain(no_hashes).chain(self.caveat.clone())),
             ..context
         }
     }

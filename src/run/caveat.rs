@@ -16,6 +16,8 @@ pub enum CaveatKind {
     OtherWeights,
     /// A checkpoint ran without the code that it came with.
     OtherCode,
+    /// The hub could not be reached, so a branch meant its cached commit.
+    CachedRevision,
     /// The model's files do not settle how its embeddings are finished.
     AssumedPreprocessing,
 
@@ -115,7 +117,7 @@ impl Caveat {
             SomeCases | NoHashes | Temperature | OtherWeights | AssumedPreprocessing | UnverifiedWeights
             | AutoDevice | SoftwareDevice | UnobservedHardware | HiddenGpus | TopKCap | NoTokenIds | PromptCache
             | DatedTemplate | NoLogprobs | NoContinuation | NoRawText | ClaimedDevice | RandomInputs | OtherCode
-            | Unknown => false,
+            | CachedRevision | Unknown => false,
         }
     }
 }

@@ -72,14 +72,13 @@ fn vision_checkpoints_answer_as_their_exports_do() {
 }
 
 #[test]
-fn bfloat16_drifts_and_is_not_exact() {
+fn bfloat16_drifts_and_is_explained_down_to_its_module() {
     let folder = checkpoint("classify");
-    let flags = ["--set", "dtype=bf16", "--tolerance", "1e-3"];
-    let report = with_torch(gate!("check", folder, "--reference", reference("classify"), "--precision", "exact"))
-        .args(&flags)
-        .report(1);
-    assert_eq!(report["runtime"]["settings"]["dtype"], "bf16");
+    let explain = gate!("explain", folder, "--reference", reference("classify"), "--precision", "exact", "--layers");
+    let report = with_torch(explain).args(&["--set", "dtype=bf16", "--tolerance", "1e-3"]).report(1);
     assert!(report["runtime"]["partly_exact"].as_str().unwrap().contains("bfloat16"));
+    assert_eq!(report["cure"]["args"], serde_json::json!(["--set", "dtype=f32"]));
+    assert_eq!(report["layers"]["first"]["name"], "bert.embeddings.word_embeddings");
 }
 
 #[test]
@@ -104,6 +103,10 @@ fn its_own_code_runs_only_on_request_and_each_fault_in_it_is_caught() {
         assert_eq!(paths(&run(path).arg("--trust-remote-code").report(1), false), [path]);
     }
     run("device").arg("--trust-remote-code").exits(3).says("in the decode path").says("Identity (aside)");
+
+    let folder = changed("hostile-pickle", "tag");
+    with_torch(check(&folder, "tag")).exits(4).says("cannot load the checkpoint");
+    assert!(!folder.join("ran").exists());
 
     let folder = checkpoint("embed");
     folder.edit("modules.json", |modules| modules[2]["type"] = "own.Module".into());

@@ -114,7 +114,7 @@ fn a_gate_keeps_its_commit_and_needs_no_network() {
     hub.log();
     of_main().env("HF_HUB_OFFLINE", "1").exits(1).says(NEW);
     assert_eq!(hub.log(), "");
-    of_main().env("HF_ENDPOINT", format!("{}/a/gone", hub.url)).exits(1).says("using the cached commit");
+    of_main().env("HF_ENDPOINT", format!("{}/a/gone", hub.url)).exits(1).says("may have moved past its cached commit");
     hub.run("validate hf:a/other").env("HF_HUB_OFFLINE", "1").exits(5).says("is not in the cache");
 }
 

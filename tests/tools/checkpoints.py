@@ -55,6 +55,17 @@ def older_layout(folder):
         (folder / name).unlink()
 
 
+def hostile_pickle(folder):
+    import torch
+
+    class Touch:
+        def __reduce__(self):
+            return open, (str(folder / "ran"), "w")
+
+    (folder / "model.safetensors").unlink()
+    torch.save({"weight": Touch()}, folder / "pytorch_model.bin")
+
+
 def dense(folder):
     """A module with weights of its own, between the pooling and the normalizing."""
     import numpy as np

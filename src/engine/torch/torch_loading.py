@@ -101,7 +101,7 @@ class SentenceModel(torch.nn.Module):
             message = f"the module {own[0]} is the model's own code"
             raise Failure("invalid", message, "read that code, and pass --trust-remote-code")
         # This checks for missing weights, which sentence-transformers does not.
-        self.config = load_transformer(checkpoint, setup).config
+        load_transformer(checkpoint, setup)
         self.model = SentenceTransformer(
             checkpoint["folder"],
             device="cpu",
@@ -109,6 +109,7 @@ class SentenceModel(torch.nn.Module):
             model_kwargs=model_options(setup["settings"]),
         )
         self.model.to(self.model[0].auto_model.dtype)
+        self.config = self.model[0].auto_model.config
 
     def forward(self, **inputs: torch.Tensor) -> Json:
         return {"logits": self.model(inputs)["sentence_embedding"]}

@@ -54,7 +54,7 @@ impl CheckpointFolder {
         }
         let mut layout = Layout::of(path, Some(&path.with_file_name("")));
         let config: Config = layout.read("config", "config.json")?.expect("a checkpoint has one");
-        let has_own_code = config.has_own_code();
+        let mut has_own_code = config.has_own_code();
         let kind = match VisionCheckpoint::open(path)? {
             Some(vision) => {
                 layout.opened.clone_from(&vision.files.opened);
@@ -64,6 +64,7 @@ impl CheckpointFolder {
                 let tokenizer =
                     layout.find("tokenizer", "tokenizer.json").unwrap_or(path.with_file_name("tokenizer.json"));
                 let tokenizer = TokenizerFiles::read(&mut layout, tokenizer, false)?;
+                has_own_code |= tokenizer.has_own_code();
                 Kind::Text(TextFiles::read(&mut layout, config, tokenizer)?)
             }
         };

@@ -83,6 +83,10 @@ impl TokenizerFiles {
         self.keys.get(name).unwrap_or(&Value::Null)
     }
 
+    pub fn has_own_code(&self) -> bool {
+        !self.key("auto_map").is_null()
+    }
+
     pub fn pads_left(&self) -> bool {
         self.key("padding_side") == "left"
     }
@@ -193,7 +197,7 @@ impl TokenizerFiles {
                 .and(token("sep_token", &shape.closing))
                 .and(token("unk_token", &shape.unknown))?;
         }
-        if of_family.is_some() || !self.key("auto_map").is_null() {
+        if of_family.is_some() || self.has_own_code() {
             let default = of_family.map(|(_, adds_bos)| *adds_bos).filter(|_| has_defaults);
             flag("add_bos_token", default, shape.opening.is_some())?;
             flag("add_eos_token", default.map(|_| false), shape.closing.is_some())?;

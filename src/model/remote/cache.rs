@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use super::client::{Client, Listing, Sibling, home, is_on, variable};
 use crate::model::hub_id::{HubId, is_commit};
-use crate::util::{Failure, Outcome, Result, files, limits, warn};
+use crate::util::{Failure, Outcome, Result, files, limits};
 
 const OFFLINE: &str = "HF_HUB_OFFLINE";
 
@@ -51,7 +51,7 @@ fn cached_listing(root: &Path, revision: &str) -> Option<Listing> {
     saved_listing(root, &sha).or_else(|| {
         let names = names_under(&root.join("snapshots").join(&sha), "");
         let siblings = Vec::from_iter(names.into_iter().map(|rfilename| Sibling { rfilename }));
-        (!siblings.is_empty()).then_some(Listing { sha, siblings })
+        (!siblings.is_empty()).then_some(Listing { sha, siblings, unreachable: None })
     })
 }
 
@@ -70,8 +70,7 @@ fn list(client: &Client, root: &Path, repository: &str, revision: &str) -> Resul
         }
         Err(failure) if failure.outcome == Outcome::CouldNotRun => {
             let listing = cached_listing(root, revision).ok_or_else(|| failure.clone())?;
-            warn(format_args!("{failure}; using the cached commit {} of {repository}", listing.sha));
-            Ok(listing)
+            Ok(Listing { unreachable: (!is_commit(revision)).then_some(failure.message), ..listing })
         }
         Err(failure) => Err(failure),
     }
@@ -91,6 +90,10 @@ impl Snapshot {
 
     pub fn commit(&self) -> &str {
         &self.listing.sha
+    }
+
+    pub fn unreachable(&self) -> Option<&String> {
+        self.listing.unreachable.as_ref()
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {

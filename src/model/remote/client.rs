@@ -25,6 +25,9 @@ const SLOWEST: u64 = 100_000;
 pub struct Listing {
     pub sha: String,
     pub siblings: Vec<Sibling>,
+    /// Why the hub could not say whether a branch is still at this commit.
+    #[serde(skip)]
+    pub unreachable: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -15,6 +15,7 @@ use super::manifest::Manifest;
 use super::paths::MANIFEST_NAMES;
 use super::weights::{CHECKPOINT_FILES, Graph, shards_of};
 use super::{openjevx, shards};
+use crate::run::{Caveat, CaveatKind};
 use crate::util::{Failure, Result, files, limits, note, some_of};
 
 const CONFIG_FILES: [&str; 10] = [
@@ -36,14 +37,24 @@ pub enum Wanted {
     Checkpoint,
 }
 
-/// Returns the model's path in the cache, and its id with the commit.
-pub fn fetch(id: &HubId, wanted: Wanted) -> Result<(PathBuf, HubId)> {
+pub struct Fetched {
+    /// In the cache.
+    pub path: PathBuf,
+    /// With its commit.
+    pub id: HubId,
+    pub caveat: Option<Caveat>,
+}
+
+pub fn fetch(id: &HubId, wanted: Wanted) -> Result<Fetched> {
     let fetch = || {
         let snapshot = Snapshot::of(id)?;
         let name = choose(&snapshot, id, wanted)?;
         fetch_model(&snapshot, &name)?;
         snapshot.mark_as(id.revision.as_deref().unwrap_or("main"));
-        Ok((snapshot.path(&name), HubId { revision: Some(snapshot.commit().to_owned()), ..id.clone() }))
+        let stale =
+            |why| CaveatKind::CachedRevision.because(format!("{id} may have moved past its cached commit: {why}"));
+        let (path, caveat) = (snapshot.path(&name), snapshot.unreachable().map(stale));
+        Ok(Fetched { path, caveat, id: HubId { revision: Some(snapshot.commit().to_owned()), ..id.clone() } })
     };
     fetch().map_err(|failure: Failure| failure.at(id))
 }
@@ -146,7 +157,8 @@ fn fetch_configuration(snapshot: &Snapshot, folder: &Path, wanted: Wanted) -> Re
     fetch_inside(&|name| {
         CONFIG_FILES.contains(&name) || (name.starts_with("sentence_") && name.ends_with("_config.json"))
     })?;
-    let (modules, has_own_code) = (read("modules.json"), !read("config.json")["auto_map"].is_null());
+    let modules = read("modules.json");
+    let has_own_code = ["config.json", "tokenizer_config.json"].iter().any(|name| !read(name)["auto_map"].is_null());
     let modules = modules.as_array().into_iter().flatten().filter_map(|module| module["path"].as_str());
     let modules = Vec::from_iter(modules.chain(["1_Pooling"]));
     fetch_inside(&|name| match (name.split_once('/'), wanted) {

@@ -23,7 +23,7 @@ pub struct Checkpoint {
     /// Empty for `pytorch_model.bin`, a pickle that only PyTorch reads.
     pub tensors: Vec<Tensor>,
     pub vocabulary_size: usize,
-    /// config.json names Python files of the model's own.
+    /// Its configuration names Python files of the model's own.
     pub has_own_code: bool,
 }
 
