@@ -19,14 +19,16 @@ FLOAT32 = "1e-4"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DECODER_PATHS = ["single", "batch", "decode", "long-context"]
-TO_EXPORT = [
-    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    "dslim/bert-base-NER",
-    "cross-encoder/ms-marco-MiniLM-L6-v2",
-    "intfloat/e5-small-v2",
-    "distilbert/distilgpt2",
-    SMOLLM2,
-]
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+# With optimum's name for each one's task.
+TO_EXPORT = {
+    DISTILBERT: "text-classification",
+    "dslim/bert-base-NER": "token-classification",
+    "cross-encoder/ms-marco-MiniLM-L6-v2": "text-classification",
+    "intfloat/e5-small-v2": "feature-extraction",
+    "distilbert/distilgpt2": "text-generation-with-past",
+    SMOLLM2: "text-generation-with-past",
+}
 PYTORCH_FILES = ["*.json", "*.txt", "model.safetensors"]
 
 
@@ -34,6 +36,17 @@ def download(repository: str) -> Path:
     return Path(
         snapshot_download(repository, allow_patterns=PYTORCH_FILES, ignore_patterns="onnx/*")
     )
+
+
+def export(repository: str, models: Path) -> Path:
+    """A copy of the checkpoint's folder, with the graph in `onnx`."""
+    folder = models / repository.partition("/")[2]
+    if not (folder / "onnx/model.onnx").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(download(repository), folder, copy_function=link)
+        task = ["--task", TO_EXPORT[repository], "--library-name", "transformers"]
+        optimum(["export", "onnx", "--model", folder, *task, folder / "onnx"])
+    return folder
 
 
 class HubChecks:
@@ -60,14 +73,7 @@ class HubChecks:
         self.harness.expect(run.code == 0 and ran == wanted, claim, run)
 
     def exported(self, repository: str) -> None:
-        """By the command that driftgate itself gives for a folder of PyTorch weights."""
-        name = repository.partition("/")[2]
-        folder = self.out / "models" / name
-        if not (folder / "onnx/model.onnx").exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            shutil.copytree(download(repository), folder, copy_function=link)
-            refused = self.harness.run(f"{name}/pytorch-only", "check", folder, "--against-float32")
-            optimum(shlex.split(refused.report["error"]["next"].partition("optimum-cli")[2]))
+        name, folder = repository.partition("/")[2], export(repository, self.out / "models")
         self.is_float32(f"{name}/onnx", folder, *self.record(name, folder, repository))
 
     def minilm(self) -> None:
