@@ -18,8 +18,8 @@ use crate::task::arrays::Interface;
 use crate::util::{Failure, Result, files};
 
 enum Kind {
-    Text(TextFiles),
-    Vision(VisionCheckpoint),
+    Text(Box<TextFiles>),
+    Vision(Box<VisionCheckpoint>),
 }
 
 pub struct CheckpointFolder {
@@ -58,14 +58,14 @@ impl CheckpointFolder {
         let kind = match VisionCheckpoint::open(path)? {
             Some(vision) => {
                 layout.opened.clone_from(&vision.files.opened);
-                Kind::Vision(vision)
+                Kind::Vision(vision.into())
             }
             None => {
                 let tokenizer =
                     layout.find("tokenizer", "tokenizer.json").unwrap_or(path.with_file_name("tokenizer.json"));
                 let tokenizer = TokenizerFiles::read(&mut layout, tokenizer, false)?;
                 has_own_code |= tokenizer.has_own_code();
-                Kind::Text(TextFiles::read(&mut layout, config, tokenizer)?)
+                Kind::Text(TextFiles::read(&mut layout, config, tokenizer)?.into())
             }
         };
         let mut own =
@@ -82,8 +82,8 @@ impl CheckpointFolder {
         let is_read =
             |path: &PathBuf| is_read_by_its_library(&name(path)) || (self.has_own_code && name(path).ends_with(".py"));
         let mut all = Vec::from_iter(entries("").into_iter().filter(is_read));
-        if let Kind::Text(TextFiles { modules, .. }) = &self.kind {
-            let with_weights = modules.listed().skip(1).filter(|(class, _)| !class.ends_with(".Pooling"));
+        if let Kind::Text(text) = &self.kind {
+            let with_weights = text.modules.listed().skip(1).filter(|(class, _)| !class.ends_with(".Pooling"));
             all.extend(with_weights.filter(|(_, inner)| !inner.is_empty()).flat_map(|(_, inner)| entries(inner)));
         }
         all.into_iter().filter(|path| !path.is_dir()).map(|path| (name(&path), path)).collect()

@@ -24,7 +24,7 @@ fn digest_of_part(path: &Path, start: u64, length: u64) -> Result<String> {
     Ok(files::sha256_of_stream(file.take(length)).map_err(unreadable)?[..DIGEST_LENGTH].to_owned())
 }
 
-fn of_shards(shards: &[PathBuf], read: fn(&Path) -> Result<Vec<(Tensor, Range<u64>)>>) -> Result<Digests> {
+fn of_shards(shards: &[PathBuf], read: impl Fn(&Path) -> Result<Vec<(Tensor, Range<u64>)>>) -> Result<Digests> {
     let mut digests = Digests::new();
     for path in shards {
         let digest = |(Tensor { name, element, .. }, bytes): (Tensor, Range<u64>)| {
