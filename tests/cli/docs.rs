@@ -78,7 +78,7 @@ pub fn parse_sh_blocks(pages: &[String]) {
 
 fn is_usage_error(command: &str) -> bool {
     let folder = Folder::new();
-    folder.write("driftgate.toml", "[gate.example]\nmodel = \"missing\"\n");
+    folder.write("driftgate.toml", "[gate.example]\nmodel = \"missing\"\nreference = \"missing.json\"\n");
     let words = shlex::split(command).unwrap();
     // With no PATH, `runtime install` finds no pip.
     let mut invocation = gate!().inside(&*folder).env("PATH", "").env("XDG_DATA_HOME", &folder);

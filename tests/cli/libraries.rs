@@ -9,7 +9,8 @@ use std::sync::LazyLock;
 use crate::support::*;
 
 /// Without the tools' own wheel, and with a Python that has none.
-fn without_python(invocation: Invocation, data: &Path) -> Invocation {
+fn without_python(mut invocation: Invocation, data: &Path) -> Invocation {
+    invocation.0.env_remove("ORT_DYLIB_PATH");
     invocation.env("VIRTUAL_ENV", "").env("CONDA_PREFIX", "").env("PATH", "/nowhere").env("XDG_DATA_HOME", data)
 }
 
