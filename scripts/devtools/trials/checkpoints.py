@@ -30,7 +30,7 @@ def exports(models: Path) -> dict[str, list[Word]]:
     return {
         DISTILBERT: [export(DISTILBERT, models) / "onnx"],
         SMOLLM2: [gguf, "--precision", "float32"],
-        MINILM: [*minilm, "--max-length", "256"],
+        MINILM: [*minilm, "--normalize", "true", "--max-length", "256"],
         **{checkpoint: [folder] for checkpoint, folder in vision.items()},
     }
 
