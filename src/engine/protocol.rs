@@ -177,11 +177,20 @@ pub struct OnnxFile {
     pub with_past: Option<Box<OnnxFile>>,
 }
 
+/// How a GGUF's weights become F32.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Conversion {
+    /// All at once, in a temporary file.
+    Copy,
+    /// A few rows at a time, in each matmul. Only the CPU can.
+    AsNeeded,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct GgufFile {
     pub path: PathBuf,
     pub later_shards: Vec<PathBuf>,
-    pub upcast: bool,
+    pub conversion: Option<Conversion>,
     /// llama.cpp picks its RoPE factors by the size of the context.
     pub has_long_rope: bool,
 }

@@ -30,7 +30,7 @@ impl Local<'_> {
         Ok(())
     }
 
-    fn tokens_to_generate(&self, request: &Request, prompt: usize) -> usize {
+    pub(super) fn tokens_to_generate(&self, request: &Request, prompt: usize) -> usize {
         let wanted = if self.reference.is_none() && self.model.task().is_causal() {
             Scoring::of(request).max_tokens()
         } else {

@@ -203,12 +203,13 @@ struct Forwarded {
 
 impl Session for Local<'_> {
     fn prepare(&mut self, cases: &[Case]) -> Result<()> {
+        let passes = cases.iter().map(|case| 1 + self.tokens_to_generate(&case.request, 0)).sum();
         let (mut worker, runtime) = (Worker::lock(&self.worker), &mut self.observed.runtime);
         if runtime.precision > Some(Precision::Fast) && self.setup.device != Device::Cpu {
             let error = runtime.probe_error.insert(exact::self_test(&mut worker)?);
             exact::check_self_test(*error, &self.setup.device)?;
         }
-        let file = model_file(self.model, &self.setup, self.batching, runtime.precision)?;
+        let file = model_file(self.model, &self.setup, self.batching, runtime.precision, passes)?;
         if matches!(&file, ModelFile::Onnx(file) if file.dequantize.is_some()) {
             runtime.server_settings.push("the graph's MatMulNBits weights dequantized to float32".into());
         } else if matches!(&file, ModelFile::Onnx(file) if file.raise_accuracy) {

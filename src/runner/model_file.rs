@@ -7,23 +7,34 @@ use indicatif::HumanBytes;
 use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
 
 use super::batching::Batching;
-use crate::engine::protocol::{GgufFile, ModelFile, OnnxFile, Setup};
+use crate::engine::protocol::{Conversion, GgufFile, ModelFile, OnnxFile, Setup};
 use crate::engine::system::address_space_limit;
 use crate::model::weights::{Graph, Signature};
 use crate::model::{Model, Weights};
 use crate::settings::{Decoding, Device, Precision, Reading, Shapes, WeightWidth};
 use crate::util::{Failure, Result, notice};
 
-pub fn model_file(model: &Model, setup: &Setup, batching: Batching, precision: Option<Precision>) -> Result<ModelFile> {
+/// An F32 copy costs about as much time as it saves in this many forward passes.
+const PASSES_WORTH_A_COPY: usize = 50;
+
+/// `passes` is about how many forward passes the run will make.
+pub fn model_file(
+    model: &Model,
+    setup: &Setup,
+    batching: Batching,
+    precision: Option<Precision>,
+    passes: usize,
+) -> Result<ModelFile> {
     let (path, settings) = (model.weights_path.clone(), &setup.settings);
     let upcast_size = upcast_size(model, setup);
+    let conversion = upcast_size.map(|size| conversion(size, &setup.device, passes));
     // On a device, some of the operators that dequantize would fall back to the CPU.
     let is_reference =
         precision == Some(Precision::Float32) && settings.weights == WeightWidth::F32 && setup.device == Device::Cpu;
     // Weights that go to a GPU do not stay in host memory.
     if setup.device == Device::Cpu {
-        let stored = || model.weights_files().iter().flat_map(std::fs::metadata).map(|file| file.len()).sum();
-        check_memory(upcast_size.unwrap_or_else(stored), upcast_size.is_some())?;
+        let stored = model.weights_files().iter().flat_map(std::fs::metadata).map(|file| file.len()).sum();
+        check_memory(stored)?;
     }
     if settings.activations == WeightWidth::F32 && !model.weights.can_bypass_quantization() {
         let message = "--set activations=f32 is only for a graph with DynamicQuantizeLinear and MatMulInteger nodes";
@@ -35,7 +46,7 @@ pub fn model_file(model: &Model, setup: &Setup, batching: Batching, precision: O
             "remove that setting",
         ));
     }
-    upcast_size.map_or(Ok(()), check_disk)?;
+    upcast_size.filter(|_| conversion == Some(Conversion::Copy)).map_or(Ok(()), check_disk)?;
     Ok(match &model.weights {
         Weights::Onnx { graph, signature, padding, with_past } => {
             let file = |path: &PathBuf, graph: &Graph, signature: &Signature| OnnxFile {
@@ -71,12 +82,7 @@ pub fn model_file(model: &Model, setup: &Setup, batching: Batching, precision: O
                 return Err(Failure::usage(message, "remove --set ubatch, or lower --max-length"));
             }
             let has_long_rope = model.weights.has_long_rope();
-            ModelFile::Gguf(GgufFile {
-                path,
-                later_shards: later_shards.clone(),
-                upcast: upcast_size.is_some(),
-                has_long_rope,
-            })
+            ModelFile::Gguf(GgufFile { path, later_shards: later_shards.clone(), conversion, has_long_rope })
         }
     })
 }
@@ -88,19 +94,27 @@ fn upcast_size(model: &Model, setup: &Setup) -> Option<u64> {
     (setup.settings.weights == WeightWidth::F32 && is_low_precision).then(|| header.upcast_size())
 }
 
-/// `weights` is their size once loaded. The runtime needs some more memory, but how much is not known in advance.
-fn check_memory(weights: u64, upcast: bool) -> Result<()> {
+/// Both ways give the same answers. A copy may take half of what is free, which leaves room for the run itself.
+fn conversion(copy_size: u64, device: &Device, passes: usize) -> Conversion {
+    let has_room = || {
+        let disk = fs4::available_space(std::env::temp_dir()).unwrap_or(0);
+        memory_limits().into_iter().flatten().map(|(free, _)| free).chain([disk]).all(|free| copy_size < free / 2)
+    };
+    if *device != Device::Cpu || (passes > PASSES_WORTH_A_COPY && has_room()) {
+        Conversion::Copy
+    } else {
+        Conversion::AsNeeded
+    }
+}
+
+/// `weights` is their size as stored. The runtime needs some more memory, but how much is not known in advance.
+fn check_memory(weights: u64) -> Result<()> {
     let Some((free, limit)) = memory_limits().into_iter().flatten().min().filter(|(free, _)| *free < weights) else {
         return Ok(());
     };
-    let what = if upcast { "the weights, converted to F32," } else { "the weights" };
-    let next = match upcast {
-        true => "add memory, or record on a larger host and copy the reference here",
-        false => "add memory, or stop other processes that use it",
-    };
     let message =
-        format!("{what} need {} of memory, but {limit} leaves only {}", HumanBytes(weights), HumanBytes(free));
-    Err(Failure::could_not_run(message, next))
+        format!("the weights need {} of memory, but {limit} leaves only {}", HumanBytes(weights), HumanBytes(free));
+    Err(Failure::could_not_run(message, "add memory, or stop other processes that use it"))
 }
 
 /// The bytes available under each limit. The page cache counts as free, since the kernel can reclaim it.
@@ -135,4 +149,15 @@ fn check_disk(needed: u64) -> Result<()> {
         notice(need);
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_that_does_not_fit_is_not_made_on_the_cpu() {
+        let is_copy = |size, device| conversion(size, &device, 1000) == Conversion::Copy;
+        assert!(is_copy(1 << 20, Device::Cpu) && !is_copy(1 << 50, Device::Cpu) && is_copy(1 << 50, Device::Cuda(0)));
+    }
 }

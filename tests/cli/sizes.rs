@@ -3,7 +3,9 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 
-use crate::small_models::{changed_gguf, model};
+use serde_json::json;
+
+use crate::small_models::{change, changed_gguf, model};
 use crate::support::*;
 
 const GIB: u64 = 1 << 30;
@@ -23,6 +25,38 @@ fn weights_that_do_not_fit_in_memory_are_refused_with_their_size() {
     check().exits(0);
     File::options().write(true).open(&file).unwrap().set_len(GIB / 2).unwrap();
     check().exits(5).says("the weights need 512.00 MiB of memory, but `ulimit -v` leaves only 256.00 MiB");
+}
+
+fn tickets(count: usize) -> String {
+    (0..count).map(|number| format!("ticket {number} is about a refund\n")).collect()
+}
+
+#[test]
+fn weights_that_are_dequantized_as_needed_give_the_answers_of_an_f32_file() {
+    for kind in ["q8_0", "bf16", "large-vocabulary", "quantized-experts"] {
+        let (stored, upcast) = (changed_gguf(kind), changed_gguf(kind));
+        change("f32", upcast.join("model.gguf"));
+        let record = gate!("record", upcast, "--requests", upcast.write("texts.txt", tickets(3)));
+        let reference = upcast.save("reference.json", 0, record);
+        let check = |model: &Folder| gate!("check", *model, "--reference", reference, "--threads", "2");
+        let (exact, expected) = (check(&stored).args(&["--precision", "float32"]), check(&upcast));
+        let [run, expected] = [exact.report(0), expected.args(&["--precision", "float32"]).report(0)];
+        assert!(run["results"] == expected["results"] && run["placement"] == expected["placement"], "{kind}");
+        assert_eq!((&run["max_abs_dp"], &run["runtime"]["partly_exact"]), (&json!(0.0), &json!(null)), "{kind}");
+        check(&stored).args(&["--precision", "exact", "--tolerance", "1e-6"]).exits(1).says("partly exact");
+    }
+}
+
+#[test]
+fn the_weights_are_copied_only_for_a_long_run() {
+    const COPIES: &str = "converting the weights to F32 needs";
+    let folder = changed_gguf("q8_0");
+    let record = |texts| {
+        let requests = folder.write("texts.txt", tickets(texts));
+        gate!("record", folder, "--requests", requests, "--force", "--output", folder.join("reference.json"))
+    };
+    record(3).exits(0).never_says(COPIES);
+    record(60).exits(0).says(COPIES);
 }
 
 #[test]

@@ -77,7 +77,7 @@ impl Context {
             }
             _ => (ubatch, capacity, n_seq as usize * usize::from(logit_rows), model.vocabulary().size() as usize),
         };
-        let watch = Box::into_raw(Box::new(Watch::new(llama.setup.device.clone())));
+        let watch = Box::into_raw(Box::new(Watch::new(llama.setup.device.clone(), model.dequantizes)));
         let parameters = sys::llama_context_params {
             n_ctx: stated_size.map_or(capacity, |size| size * sequences) as u32,
             n_batch: capacity as u32,

@@ -2,6 +2,7 @@
 
 mod backends;
 mod context;
+mod dequantizing;
 mod jobs;
 mod model;
 mod precision;

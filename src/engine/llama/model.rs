@@ -13,13 +13,17 @@ use llama_cpp_sys_2 as sys;
 use super::runtime::Llama;
 use super::upcast::upcast;
 use crate::engine::backend::Progress;
-use crate::engine::protocol::GgufFile;
+use crate::engine::protocol::{Conversion, GgufFile};
 use crate::engine::system::c_path;
 use crate::task::{Text, kept_lengths, piece_bytes, piece_text, truncate};
 use crate::util::Failure;
 
 /// Never freed: it lives as long as the worker.
-pub struct LoadedModel(NonNull<sys::llama_model>);
+pub struct LoadedModel {
+    pointer: NonNull<sys::llama_model>,
+    /// Its weights are as stored, and each matmul must dequantize them.
+    pub dequantizes: bool,
+}
 
 // SAFETY: contexts only read a loaded model.
 unsafe impl Sync for LoadedModel {}
@@ -34,7 +38,9 @@ impl LoadedModel {
         // An empty list keeps the GPU out of a CPU run altogether.
         let devices =
             Box::leak(Box::new([if llama.on_cpu() { ptr::null_mut() } else { llama.device }, ptr::null_mut()]));
+        let dequantizes = file.conversion == Some(Conversion::AsNeeded);
         let parameters = sys::llama_model_params {
+            use_extra_bufts: !dequantizes,
             devices: devices.as_mut_ptr(),
             n_gpu_layers: if llama.on_cpu() { 0 } else { llama.setup.settings.gpu_layers },
             progress_callback: Some(alive),
@@ -42,37 +48,37 @@ impl LoadedModel {
             // SAFETY: it only returns a struct.
             ..unsafe { sys::llama_model_default_params() }
         };
-        let model = match file.upcast {
-            true => Self::open_anonymous(upcast(file, progress)?, parameters)?,
-            false => Self::open(&file.path, parameters)?,
+        let model = match file.conversion {
+            Some(Conversion::Copy) => Self::open_anonymous(upcast(file, progress)?, parameters)?,
+            _ => Self::open(&file.path, parameters)?,
         };
-        model.ok_or_else(|| unloadable(&file.path).into())
+        Ok(Self { pointer: model.ok_or_else(|| unloadable(&file.path))?, dequantizes })
     }
 
     pub fn vocabulary_only(path: &Path) -> Result<Self> {
         // SAFETY: it only returns a struct.
         let parameters = sys::llama_model_params { vocab_only: true, ..unsafe { sys::llama_model_default_params() } };
-        Self::open(path, parameters)?.ok_or_else(|| unloadable(path).into())
+        Ok(Self { pointer: Self::open(path, parameters)?.ok_or_else(|| unloadable(path))?, dequantizes: false })
     }
 
-    fn open(path: &Path, parameters: sys::llama_model_params) -> Result<Option<Self>> {
+    fn open(path: &Path, parameters: sys::llama_model_params) -> Result<Option<NonNull<sys::llama_model>>> {
         let path = c_path(path)?;
         // SAFETY: the path and all that the parameters point to outlive the call.
-        Ok(NonNull::new(unsafe { sys::llama_model_load_from_file(path.as_ptr(), parameters) }).map(Self))
+        Ok(NonNull::new(unsafe { sys::llama_model_load_from_file(path.as_ptr(), parameters) }))
     }
 
     /// Opens by file descriptor instead of `/dev/fd/N`, because on macOS every open of that path shares one offset.
-    fn open_anonymous(file: File, parameters: sys::llama_model_params) -> Result<Option<Self>> {
+    fn open_anonymous(file: File, parameters: sys::llama_model_params) -> Result<Option<NonNull<sys::llama_model>>> {
         // SAFETY: the stream takes the descriptor, and stays open as long as the worker.
         unsafe {
             let stream = libc::fdopen(file.into_raw_fd(), c"rb".as_ptr());
             ensure!(!stream.is_null(), io::Error::last_os_error());
-            Ok(NonNull::new(sys::llama_model_load_from_file_ptr(stream.cast(), parameters)).map(Self))
+            Ok(NonNull::new(sys::llama_model_load_from_file_ptr(stream.cast(), parameters)))
         }
     }
 
     pub fn pointer(&self) -> *mut sys::llama_model {
-        self.0.as_ptr()
+        self.pointer.as_ptr()
     }
 
     /// A recurrent model folds all earlier tokens into one state, which cannot be rolled back to a prefix.

@@ -39,7 +39,7 @@ pub fn reduced_precision(node: Tensor, device: &Device) -> Option<ReducedPrecisi
         op @ (sys::GGML_OP_MUL_MAT | sys::GGML_OP_MUL_MAT_ID) => {
             let ([_, columns, heads, sequences], of_experts) = (second.lengths(), op == sys::GGML_OP_MUL_MAT_ID);
             let matmul = Matmul {
-                element: first.element(),
+                element: if node.dequantizes() { sys::GGML_TYPE_F32 } else { first.element() },
                 tokens: if of_experts { heads } else { columns },
                 per_head: !of_experts && heads * sequences > 1,
                 of_experts,

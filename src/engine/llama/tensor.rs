@@ -4,6 +4,7 @@ use std::ptr;
 
 use llama_cpp_sys_2 as sys;
 
+use super::dequantizing::original_op;
 use crate::engine::system::text;
 use crate::run::{CPU, buffer_device};
 
@@ -27,18 +28,23 @@ impl<'a> Tensor<'a> {
     }
 
     pub fn op(self) -> sys::ggml_op {
-        self.0.op
+        original_op(self.0).unwrap_or(self.0.op)
+    }
+
+    /// Whether this is a matmul that computes in float32, whatever the type of its weights.
+    pub fn dequantizes(self) -> bool {
+        original_op(self.0).is_some()
     }
 
     pub fn op_name(self) -> String {
         // SAFETY: it returns a static string.
-        unsafe { text(sys::ggml_op_name(self.0.op)) }
+        unsafe { text(sys::ggml_op_name(self.op())) }
     }
 
     /// Like `op_name`, but distinguishes between activation functions.
     pub fn function_name(self) -> String {
         // SAFETY: it returns a static string.
-        unsafe { text(sys::ggml_op_desc(self.0)) }
+        if self.dequantizes() { self.op_name() } else { unsafe { text(sys::ggml_op_desc(self.0)) } }
     }
 
     pub fn inputs(self) -> impl Iterator<Item = Self> {

@@ -7,6 +7,7 @@ use std::{io, ptr, slice};
 
 use llama_cpp_sys_2 as sys;
 
+use super::dequantizing::type_traits;
 use crate::engine::backend::Progress;
 use crate::engine::protocol::GgufFile;
 use crate::engine::system::c_path;
@@ -50,13 +51,8 @@ fn write_copy(file: &GgufFile, progress: Progress) -> io::Result<File> {
     Ok(copy)
 }
 
-fn traits(element: sys::ggml_type) -> &'static sys::ggml_type_traits {
-    // SAFETY: ggml checked the type when it read the header, and its table is static.
-    unsafe { &*sys::ggml_get_type_traits(element) }
-}
-
 fn copy_tensor(tensor: &Stored, (source, from): (&File, u64), (copy, mut to): (&File, u64)) -> io::Result<()> {
-    let traits = traits(tensor.element);
+    let traits = type_traits(tensor.element);
     let block_length = traits.blck_size as usize;
     let piece_bytes = PIECE / block_length * traits.type_size;
     for start in (0..tensor.bytes).step_by(piece_bytes) {
@@ -122,7 +118,7 @@ impl Header {
     /// Integers have no conversion to float, and keep their type. ggml moves the later tensors' offsets itself.
     fn set_types_to_f32(&mut self) {
         for (index, tensor) in (0..).zip(self.tensors()) {
-            if traits(tensor.element).to_float.is_some() {
+            if type_traits(tensor.element).to_float.is_some() {
                 // SAFETY: the header is live, and owns the name.
                 unsafe {
                     sys::gguf_set_tensor_type(self.0, sys::gguf_get_tensor_name(self.0, index), sys::GGML_TYPE_F32)

@@ -5,6 +5,7 @@ use std::ffi::c_void;
 
 use llama_cpp_sys_2 as sys;
 
+use super::dequantizing::take_over;
 use super::precision::reduced_precision;
 use super::tensor::Tensor;
 use super::tracing::Tracer;
@@ -31,6 +32,7 @@ pub struct Watch {
     pub seen: Seen,
     pub tracer: Option<Tracer>,
     device: Device,
+    dequantizes: bool,
     /// Keyed by node address. A node is seen before its consumers, so an entry from an older graph is never read.
     sources: HashMap<usize, Source>,
 }
@@ -40,7 +42,12 @@ pub struct Watch {
 /// # Safety
 /// `node` is an allocated tensor, and `watch` a `Watch` that nothing else is using.
 pub unsafe extern "C" fn observe(node: *mut sys::ggml_tensor, ask: bool, watch: *mut c_void) -> bool {
-    let (node, watch) = unsafe { (Tensor::new(&*node), &mut *watch.cast::<Watch>()) };
+    let watch = unsafe { &mut *watch.cast::<Watch>() };
+    if ask && watch.dequantizes {
+        // SAFETY: llama.cpp asks before it computes, and such a model is loaded on the CPU without repacking.
+        unsafe { take_over(&mut *node) };
+    }
+    let node = unsafe { Tensor::new(&*node) };
     match (&mut watch.tracer, ask) {
         (Some(tracer), true) => tracer.wants(node),
         (Some(tracer), false) => {
@@ -55,8 +62,8 @@ pub unsafe extern "C" fn observe(node: *mut sys::ggml_tensor, ask: bool, watch: 
 }
 
 impl Watch {
-    pub fn new(device: Device) -> Self {
-        Self { seen: Seen::default(), tracer: None, device, sources: HashMap::new() }
+    pub fn new(device: Device, dequantizes: bool) -> Self {
+        Self { seen: Seen::default(), tracer: None, device, dequantizes, sources: HashMap::new() }
     }
 
     fn see(&mut self, node: Tensor) {

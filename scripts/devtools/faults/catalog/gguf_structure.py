@@ -47,6 +47,28 @@ def split_into_experts(file: GgufFile) -> None:
     file.set_count("llama.expert_used_count", 1)
 
 
+@gguf_fault("quantized-experts")
+def add_quantized_experts(file: GgufFile) -> None:
+    """Gives a Llama five wide, random experts in Q8_0, of which each token takes two."""
+    random, width = np.random.default_rng(0), file.field("llama.embedding_length")
+    experts, hidden = 5, 2560
+    shapes = {
+        "gate_inp": (experts, width),
+        "gate_exps": (experts, hidden, width),
+        "up_exps": (experts, hidden, width),
+        "down_exps": (experts, width, hidden),
+    }
+    for layer in range(file.field("llama.block_count")):
+        for part in ("gate", "up", "down"):
+            del file.tensors[f"blk.{layer}.ffn_{part}.weight"]
+        for part, shape in shapes.items():
+            weights = random.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
+            file.store(f"blk.{layer}.ffn_{part}.weight", weights, GGMLQuantizationType.Q8_0)
+    file.set_count("llama.feed_forward_length", hidden)
+    file.set_count("llama.expert_count", experts)
+    file.set_count("llama.expert_used_count", 2)
+
+
 @gguf_fault("other-merges")
 def drop_first_merge(file: GgufFile) -> None:
     """Drops the tokenizer's first BPE merge."""
