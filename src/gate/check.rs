@@ -54,8 +54,9 @@ impl Gate<'_> {
         let expected = self.reference.run.by_id();
         let budget = RefCell::new(Budget::for_all(self.policy, &self.reference.run.results));
         let fails = |observed: &CaseResult| {
-            let probabilities = observed.answers.values().flat_map(Answer::probabilities);
-            let rounded = decimals(probabilities).filter(|_| self.target.local().is_none());
+            let answers = observed.answers.peek();
+            let rounded =
+                decimals(answers.values().flat_map(Answer::probabilities)).filter(|_| self.target.local().is_none());
             let rounding =
                 Rounding { expected: half_unit(self.reference.run.runtime.decimals), observed: half_unit(rounded) };
             let rules = Rules::new(self.policy, rounding, &self.reference.neighbours);

@@ -36,7 +36,7 @@ fn by_question(results: Vec<CaseResult>) -> ByQuestion {
     let keyed = |CaseResult { id: case, answers, paths, .. }| {
         let generated = paths.into_values().filter(|path| path.generation.is_some()).flat_map(|path| path.answers);
         let generated = generated.map(|(id, answer)| (format!("{GENERATED}{id}"), answer));
-        answers.into_iter().chain(generated).map(move |(id, answer)| ((case.clone(), id), answer))
+        answers.peek().into_owned().into_iter().chain(generated).map(move |(id, answer)| ((case.clone(), id), answer))
     };
     results.into_iter().flat_map(keyed).filter(|(_, answer)| answer.is_asked()).collect()
 }
@@ -113,7 +113,7 @@ impl Invariance<'_> {
         }
         let results = self.run(how, target, &asked)?.results;
         let joined = |parts: &[CaseResult]| CaseResult {
-            answers: join(parts.iter().map(|part| part.answers.clone()).collect()),
+            answers: join(parts.iter().map(|part| part.answers.peek().into_owned()).collect()).into(),
             ..parts[0].clone()
         };
         Ok(by_question(results.chunk_by(|a, b| a.id == b.id).map(joined).collect()))

@@ -155,8 +155,8 @@ fn round_robin<K: Eq + std::hash::Hash>(
 
 /// Groups cases by length (to a factor of two), first prediction and writing system.
 fn kind(result: &CaseResult) -> (u32, Option<String>, Option<Script>) {
-    let labelled = result.answers.values().next().filter(|answer| answer.token.is_none());
-    let prediction = labelled.and_then(|it| Some(Neighbours::NONE.pair([""; 2], it, it)?.decisions().0));
+    let labelled = result.answers.each().next().filter(|answer| answer.token.is_none());
+    let prediction = labelled.and_then(|it| Some(Neighbours::NONE.pair([""; 2], &it, &it)?.decisions().0));
     let text = result.request.as_ref().map(|request| request.state_text()).unwrap_or_default();
     let scripts = text.chars().filter(|c| !c.is_ascii()).map(|c| c.script());
     let script = scripts.min_by_key(|script| matches!(script, Script::Latin | Script::Common | Script::Inherited));

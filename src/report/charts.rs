@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use super::elements::{MOST_OUTPUTS, bar_heights};
 use crate::run::Run;
 use crate::task::arrays::BIN_EDGES;
-use crate::task::{Answer, Move, Values};
+use crate::task::{Move, Values};
 use crate::util::{plain, scientific};
 use crate::verdict::{CaseVerdict, JudgedRun, OutputVerdict, Policy, Reference};
 
@@ -65,16 +65,16 @@ pub fn reach(hosts: &[&JudgedRun], policy: &Policy) -> f64 {
 
 pub fn scatter(host: &JudgedRun, reference: &Reference, reach: f64) -> Scatter {
     let (policy, expected, observed) = (&host.verdict().policy, reference.run.by_id(), host.run().by_id());
-    let answers = reference.run.results.iter().flat_map(|result| result.answers.values());
-    let numbers = answers.filter(|answer| matches!(answer.values, Values::Numbers(_))).flat_map(Answer::numbers);
+    let numbers =
+        reference.run.answers().filter(|it| matches!(it.values, Values::Numbers(_))).flat_map(|it| it.numbers());
     let range = numbers.fold(None, |range, it| {
         range.or(Some((0.0, 1.0))).map(|(least, most): (f64, f64)| (least.min(it), most.max(it)))
     });
     let mut marks: [[Marks; 2]; 2] = Default::default();
     for case in &host.verdict().scores.judged {
-        for (id, question) in &case.questions {
-            let (before, after) = (&expected[case.id.as_str()].answers[id], &observed[case.id.as_str()].answers[id]);
-            let Some(pairing) = reference.neighbours.pair([&case.id, id], before, after) else { continue };
+        let [before, after] = [&expected, &observed].map(|results| results[case.id.as_str()].answers.peek());
+        for (id, question) in case.questions.peek().iter() {
+            let Some(pairing) = reference.neighbours.pair([&case.id, id], &before[id], &after[id]) else { continue };
             for &Move { name: ref option, was, now } in pairing.gauged() {
                 // A regression model's numbers are drawn as shares of the reference's range.
                 let [was, now] = [was, now]
@@ -125,7 +125,7 @@ pub struct Spread {
 pub fn spread(host: &JudgedRun) -> Spread {
     let width = SPREAD_WIDTH / BINS as f64;
     let mut bins = [[0_usize; 2]; BINS];
-    for question in host.verdict().scores.judged.iter().flat_map(|case| case.questions.values()) {
+    for question in host.verdict().scores.questions() {
         let bin = (((question.dp.log10() / DECADES + 1.0) * BINS as f64).max(0.0) as usize).min(BINS - 1);
         bins[bin][usize::from(question.over_tolerance)] += 1;
     }

@@ -1,9 +1,13 @@
 //! The HTML page's failing answers: each one's text, and its probabilities in the reference and on each host.
 
+use std::collections::HashSet;
+use std::rc::Rc;
+
 use indexmap::IndexMap;
 
 use super::naming::Names;
 use super::pictures::{Album, Picture};
+use super::ranking::{FailedAnswer, failures, worst_first};
 use crate::gate::Comparison;
 use crate::run::CaseResult;
 use crate::task::{Move, Neighbours, Pairing, Task, Unit};
@@ -40,15 +44,27 @@ pub struct Bar {
 }
 
 /// The hosts that fail each answer, by case and answer id. A case that fails with no numbers has no answer id.
-pub type Failing<'a> = IndexMap<(&'a str, Option<&'a str>), Vec<(&'a JudgedRun, &'a CaseVerdict)>>;
+type Failing<'a> = IndexMap<(&'a str, Option<Rc<String>>), Vec<(&'a JudgedRun, &'a CaseVerdict)>>;
 
-pub fn all(comparison: &Comparison) -> Failing<'_> {
-    let mut failing = Failing::new();
-    for (host, case, answer) in comparison.failures().into_iter().filter(|it| !it.0.verdict().scores.judged.is_empty())
-    {
-        failing.entry((&case.id, answer.map(|(id, _)| id.as_str()))).or_default().push((host, case));
+/// The `most` worst answers, and how many fail in all.
+pub fn worst(comparison: &Comparison, most: usize) -> (Failing<'_>, usize) {
+    let hosts = || comparison.hosts.iter().filter(|host| !host.verdict().scores.judged.is_empty());
+    let mut gravest = IndexMap::new();
+    for FailedAnswer { gravity, case, id, .. } in hosts().flat_map(|host| failures(host, |_| true)) {
+        let known = gravest.entry((case.id.as_str(), id)).or_insert(gravity);
+        *known = gravity.max(*known);
     }
-    failing
+    let total = gravest.len();
+    let mut failing: Failing =
+        gravest.sorted_by(|_, a, _, b| b.total_cmp(a)).take(most).map(|(key, _)| (key, Vec::new())).collect();
+    let cases: HashSet<&str> = failing.keys().map(|(case, _)| *case).collect();
+    let of_cases = hosts().flat_map(|host| failures(host, |case| cases.contains(case)));
+    let mut shown = Vec::from_iter(of_cases.filter(|it| failing.contains_key(&(it.case.id.as_str(), it.id.clone()))));
+    worst_first(&mut shown);
+    for FailedAnswer { host, case, id, .. } in shown {
+        failing[&(case.id.as_str(), id)].push((host, case));
+    }
+    (failing, total)
 }
 
 pub fn question<'a>(
@@ -76,7 +92,7 @@ pub fn question<'a>(
         None => case.reason.clone().unwrap_or_default(),
     };
     let result_on = |host: &'a JudgedRun| host.run().results.iter().find(|result| result.id == expected.id);
-    let observed = shown.iter().filter_map(|(host, _)| Some(&result_on(host)?.answers));
+    let observed = shown.iter().filter_map(|(host, _)| Some(&*result_on(host)?.answers));
     let picture =
         album.picture(expected).map(|it| it.with_boxes(question.unwrap_or_default(), &expected.answers, observed));
     let pair = |(host, _): &(&'a JudgedRun, _)| {

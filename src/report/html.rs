@@ -125,8 +125,8 @@ fn details(comparison: &Comparison, section: usize, names: &Names) -> Vec<Detail
 
 fn gallery(comparison: &Comparison, expected: &HashMap<&str, &CaseResult>, album: &mut Album) -> Vec<Figure> {
     let figure = |Change { host, case, answer, cells }| {
-        let observed = host.run().results.iter().filter(|result| result.id == case).map(|result| &result.answers);
-        let picture = album.picture(expected[case]).map(|it| it.with_boxes(answer, &expected[case].answers, observed));
+        let observed = host.run().results.iter().filter(|result| result.id == case).map(|result| &*result.answers);
+        let picture = album.picture(expected[case]).map(|it| it.with_boxes(&answer, &expected[case].answers, observed));
         let [case, was, now] = cells.map(|cell| plain(&cell));
         Figure { picture, host: plain(&host.run().label), case, was, now }
     };
@@ -134,7 +134,8 @@ fn gallery(comparison: &Comparison, expected: &HashMap<&str, &CaseResult>, album
 }
 
 fn section(comparison: &Comparison, place: usize, album: &mut Album) -> Section {
-    let (by_drift, failing, names) = (comparison.hosts_by_drift(), failing::all(comparison), Names::of(comparison));
+    let (by_drift, names) = (comparison.hosts_by_drift(), Names::of(comparison));
+    let (failing, failing_total) = failing::worst(comparison, MOST_QUESTIONS);
     let measured = Vec::from_iter(comparison.hosts.iter().filter(|host| host.verdict().scores.drift.is_some()));
     let plotted = if measured.len() > MOST_PLOTTED { &by_drift[..MOST_PLOTTED] } else { &measured };
     let policy = measured.first().map(|host| host.verdict().policy.clone()).unwrap_or_default();
@@ -166,8 +167,15 @@ fn section(comparison: &Comparison, place: usize, album: &mut Album) -> Section 
     );
     let alerts = [facts::problems, experiments::findings, experiments::serve_with].map(|lines| lines(comparison));
     let facts = [facts::of_comparison, facts::notes, facts::warnings].map(|lines| lines(comparison));
-    let questions = failing.iter().take(MOST_QUESTIONS).map(|((case, id), failures)| {
-        failing::question(expected[case], *id, failures, comparison.neighbours(), &names, album)
+    let questions = failing.iter().map(|((case, id), failures)| {
+        failing::question(
+            expected[case],
+            id.as_deref().map(String::as_str),
+            failures,
+            comparison.neighbours(),
+            &names,
+            album,
+        )
     });
     let questions = questions.collect();
     Section {
@@ -202,7 +210,7 @@ fn section(comparison: &Comparison, place: usize, album: &mut Album) -> Section 
         has_elements: names.task.takes_tensors(),
         heat_map: reference.map(|reference| charts::heat_map(&comparison.hosts, &reference.run)),
         questions,
-        failing_total: failing.len(),
+        failing_total,
         words: names.words,
         details: details(comparison, place, &names),
     }

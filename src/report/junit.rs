@@ -31,10 +31,10 @@ fn case_status(case: &CaseVerdict, names: &Names) -> TestCaseStatus {
         return TestCaseStatus::success();
     }
     let questions = case.failing().map(|(id, it)| match it.figures.cosine {
-        Some(cosine) => format!("{id}: {} (cosine {})", names.why(it), metrics::cosine(cosine)),
+        Some(cosine) => format!("{id}: {} (cosine {})", names.why(&it), metrics::cosine(cosine)),
         None => {
-            let [was, now] = names.values(it);
-            format!("{id}: {} ({} went from {was} to {now})", names.why(it), names.moved(it))
+            let [was, now] = names.values(&it);
+            format!("{id}: {} ({} went from {was} to {now})", names.why(&it), names.moved(&it))
         }
     });
     let more = case.failing().count().checked_sub(MOST_REASONS + 1).map(|more| format!("and {} more", more + 1));

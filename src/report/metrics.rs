@@ -1,5 +1,7 @@
 //! The task's own metrics, and the predictions that changed.
 
+use std::borrow::Cow;
+
 use super::naming::Names;
 use crate::gate::Comparison;
 use crate::run::Run;
@@ -18,21 +20,21 @@ pub fn lines(host: &JudgedRun, names: &Names) -> Vec<String> {
     let scores = &host.verdict().scores;
     let worst = questions(host).max_by(|a, b| a.2.dp.total_cmp(&b.2.dp)).filter(|_| names.task.is_per_token());
     let worst = worst.map(|(case, id, _)| {
-        format!("the largest drift is in {}, at position {}", case.id, names.question(&case.id, id))
+        format!("the largest drift is in {}, at position {}", case.id, names.question(&case.id, &id))
     });
     scores.drift.iter().flat_map(|drift| drift.metrics.lines(scores.questions)).chain(worst).collect()
 }
 
-fn questions(host: &JudgedRun) -> impl Iterator<Item = (&CaseVerdict, &String, &QuestionVerdict)> {
+fn questions(host: &JudgedRun) -> impl Iterator<Item = (&CaseVerdict, Cow<'_, str>, Cow<'_, QuestionVerdict>)> {
     let cases = host.verdict().scores.judged.iter();
-    cases.flat_map(|case| case.questions.iter().map(move |(id, question)| (case, id, question)))
+    cases.flat_map(|case| case.questions.entries().map(move |(id, question)| (case, id, question)))
 }
 
 /// A prediction or ranking that changed, whether or not it fails the run.
 pub struct Change<'a> {
     pub host: &'a JudgedRun,
     pub case: &'a str,
-    pub answer: &'a str,
+    pub answer: Cow<'a, str>,
     /// The case, the reference's prediction and the host's, as text.
     pub cells: [String; 3],
 }
@@ -51,7 +53,7 @@ pub fn all_changes(comparison: &Comparison) -> Vec<Change<'_>> {
                 }
                 Figures { ranks_changed: Some(1..), .. } => {
                     let order = |run: Option<&Run>| {
-                        let answer = run?.results.iter().find(|result| result.id == case.id)?.answers.get(id)?;
+                        let answer = run?.results.iter().find(|result| result.id == case.id)?.answers.get(&*id)?;
                         Some(some_of(ranking(&answer.numbers()), 12))
                     };
                     let reference = comparison.reference.as_ref().map(|reference| &reference.run);

@@ -20,6 +20,7 @@ use crate::util::{Result, files};
 
 mod metrics;
 mod pictures;
+mod ranking;
 mod ratios;
 mod summary;
 pub mod sweep;
@@ -77,6 +78,49 @@ impl Format {
             Self::Junit => files::write_text(path, &junit::render(comparisons)),
             Self::Markdown => files::write_text(path, &markdown::render(comparisons)),
             Self::Html => files::write_text(path, &html::render(comparisons)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::run::{Run, read_run};
+    use crate::task::Values;
+    use crate::verdict::{JudgedRun, Policy, Reference};
+
+    #[test]
+    fn judging_and_reporting_hold_only_the_cases_that_are_shown() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/release-1f3c0be/next-token/reference.json");
+        let mut recorded = read_run(Path::new(path)).unwrap();
+        let mut first = recorded.results[0].clone();
+        first.answers.truncate(2);
+        first.answers.spool();
+        let copy = |number: usize| crate::run::CaseResult { id: number.to_string(), ..first.clone() };
+        recorded.results = (0..400).map(copy).collect();
+        let mut run = recorded.clone();
+        for result in &mut run.results {
+            result
+                .answers
+                .values_mut()
+                .for_each(|answer| answer.values = Values::Top([(7, 1.0)].into_iter().collect()));
+            result.answers.spool();
+        }
+        let reference = Reference::new(recorded, "reference".into(), false).unwrap();
+        let hosts = Vec::from(
+            [Policy::default(), Policy { quantile: 0.5, ..Policy::default() }]
+                .map(|policy| JudgedRun::new(run.clone(), Some(&reference), &policy)),
+        );
+        let comparisons = [Comparison { reference: Some(reference), hosts, ..Comparison::default() }];
+        for format in [Format::Json, Format::Junit, Format::Markdown, Format::Html] {
+            format.write(tempfile::NamedTempFile::new().unwrap().path(), &comparisons, ReportFiles::Diff).unwrap();
+        }
+        let held = |run: &Run| run.results.iter().filter(|result| result.answers.held().is_some()).count();
+        assert!(held(&comparisons[0].reference.as_ref().unwrap().run) < 200);
+        for host in &comparisons[0].hosts {
+            let scores = &host.verdict().scores;
+            let verdicts = scores.judged.iter().chain(&scores.failures).filter(|case| case.questions.held().is_some());
+            assert!(scores.failures.len() == 400 && held(host.run()) < 200 && verdicts.count() < 200);
         }
     }
 }

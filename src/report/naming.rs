@@ -85,7 +85,7 @@ impl<'a> Names<'a> {
 
     /// The option that moved most.
     pub fn moved(&self, question: &QuestionVerdict) -> String {
-        let how = question.moved_as;
+        let how = &question.moved_as;
         let name = self.option(&question.option);
         if question.figures.ranks_changed.is_some() { format!("{name}, {how}") } else { name }
     }
@@ -111,7 +111,7 @@ impl<'a> Names<'a> {
 
 impl Texts for Names<'_> {
     fn of_token(&self, id: u32) -> Option<&str> {
-        self.runs.iter().find_map(|run| run.vocabulary.get(&id)).map(String::as_str)
+        self.runs.iter().find_map(|run| run.vocabulary.get(id))
     }
 
     fn of_case(&self, id: &str) -> Option<String> {

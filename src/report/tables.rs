@@ -1,12 +1,13 @@
 //! The tables that every format shows, as unescaped text.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexMap;
 
 use super::facts::ran_on;
 use super::metrics;
 use super::naming::Names;
+use super::ranking::{FailedAnswer, failures, worst_first};
 use crate::gate::Comparison;
 use crate::run::{Agreement, Run};
 use crate::settings::Key;
@@ -128,14 +129,23 @@ pub fn pairs(comparison: &Comparison) -> Table {
 }
 
 pub fn worst(comparison: &Comparison, most: usize) -> Table {
-    let mut found = comparison.failures();
     // Chats that share a system prompt have the same answers throughout it.
     let expected = comparison.reference.as_ref().map(|it| it.run.by_id()).filter(|_| comparison.task().is_causal());
-    let mut seen = HashSet::new();
-    found.retain(|(host, case, question)| {
-        let prefix = || expected.as_ref()?.get(case.id.as_str())?.prefix_to(question.as_ref()?.0);
-        prefix().is_none_or(|prefix| seen.insert((&host.run().label, prefix)))
-    });
+    let (mut found, mut total, mut prefixes) = (Vec::new(), 0, HashMap::new());
+    for host in &comparison.hosts {
+        let (mut own, mut seen) = (failures(host, |_| true), HashSet::new());
+        own.retain(|FailedAnswer { case, id, .. }| {
+            let mut prefix = || {
+                let expected = expected.as_ref()?.get(case.id.as_str())?;
+                let hashes = prefixes.entry(&expected.id).or_insert_with(|| expected.prefix_hashes());
+                hashes.get(id.as_ref()?.parse::<usize>().ok()?).copied()
+            };
+            prefix().is_none_or(|prefix| seen.insert(prefix))
+        });
+        total += own.len();
+        found.extend(own.into_iter().take(most));
+    }
+    worst_first(&mut found);
     let (skip, names) = (usize::from(comparison.hosts.len() == 1), Names::of(comparison));
     let Words { unit, option, drift, .. } = *names.words;
     let one_answer = usize::from(names.task.definition().unit == Unit::Request);
@@ -144,9 +154,10 @@ pub fn worst(comparison: &Comparison, most: usize) -> Table {
     } else {
         &[unit, option, "reference", "observed", drift][one_answer..]
     };
-    let rows = found.iter().take(most).map(|(host, case, question)| {
-        let (cells, why) = match question {
-            Some((id, q)) => {
+    let rows = found.iter().take(most).map(|FailedAnswer { host, case, id, .. }| {
+        let (cells, why) = match id {
+            Some(id) => {
+                let q = &case.questions[id.as_str()];
                 let of_option = || {
                     let [was, now] = names.values(q);
                     vec![names.question(&case.id, id), shorten(&names.moved(q), 28), was, now].split_off(one_answer)
@@ -161,11 +172,7 @@ pub fn worst(comparison: &Comparison, most: usize) -> Table {
         };
         [host.run().label.clone(), names.case(&case.id)].into_iter().chain(cells).chain([why]).skip(skip).collect()
     });
-    let title = if found.len() > most {
-        format!("The worst {most} of {} failures", found.len())
-    } else {
-        count(found.len(), "failure")
-    };
+    let title = if total > most { format!("The worst {most} of {total} failures") } else { count(total, "failure") };
     Table::new(title, &[&["host", "case"], columns, &["why"]].concat()[skip..], rows)
 }
 

@@ -203,8 +203,8 @@ impl Screen {
     }
 
     pub fn recording(&mut self, run: &Run, destination: &str) {
-        let answers = run.results.iter().flat_map(|result| result.answers.values());
-        let questions = count(answers.filter(|it| it.is_asked() && !has_no_others(it, it)).count(), run.words().unit);
+        let questions =
+            count(run.answers().filter(|it| it.is_asked() && !has_no_others(it, it)).count(), run.words().unit);
         self.heading(
             "RECORDED",
             Outcome::Passed,

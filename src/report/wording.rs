@@ -6,11 +6,9 @@ use crate::gate::{CauseKind, Comparison, Explanation};
 use crate::run::Run;
 use crate::task::Task;
 use crate::util::{Outcome, count, shell_line};
-use crate::verdict::{CaseVerdict, JudgedRun, QuestionVerdict, Reference, ReferenceKind};
+use crate::verdict::{JudgedRun, Reference, ReferenceKind};
 
 const APPROVED: &str = "approved.json";
-
-type FailedAnswer<'a> = (&'a JudgedRun, &'a CaseVerdict, Option<(&'a String, &'a QuestionVerdict)>);
 
 impl Comparison {
     /// The hosts that have drift statistics: failing ones first, then by max drift.
@@ -110,21 +108,6 @@ impl Comparison {
     pub(super) fn task(&self) -> Task {
         let runs = self.reference.iter().map(|reference| &reference.run).chain(self.hosts.iter().map(JudgedRun::run));
         runs.map(|run| run.task).next().unwrap_or_default()
-    }
-
-    /// Each failing answer, and each case that failed without numbers, worst first.
-    pub(super) fn failures(&self) -> Vec<FailedAnswer<'_>> {
-        let mut found = Vec::new();
-        for host in &self.hosts {
-            // Another tool's report gives a reason for every failure, so there a reason does not imply severity.
-            let outright = 1.0 + f64::from(u8::from(!host.verdict().scores.judged.is_empty()));
-            for case in &host.verdict().scores.failures {
-                found.extend(case.reason.iter().map(|_| (outright + case.max_dp, (host, case, None))));
-                found.extend(case.failing().map(|answer| (answer.1.gravity(), (host, case, Some(answer)))));
-            }
-        }
-        found.sort_by(|a, b| b.0.total_cmp(&a.0));
-        found.into_iter().map(|(_, failure)| failure).collect()
     }
 }
 

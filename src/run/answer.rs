@@ -1,5 +1,6 @@
 //! The result of each case, or the summary of a `noulxp check` report, which has no per-case results.
 
+use std::borrow::Cow;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use indexmap::IndexMap;
@@ -10,6 +11,7 @@ use serde_json::Value;
 use super::paths::{PathName, PathResult};
 use crate::task::detect::match_detections;
 use crate::task::{Answer, Answers, Case, Reply, Request, Values};
+use crate::util::Spooled;
 
 /// One case, with exactly one of `answers`, `refusal` and `fault`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -24,11 +26,13 @@ pub struct CaseResult {
     /// The length of the input text.
     #[serde(default)]
     pub characters: usize,
-    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
-    pub answers: IndexMap<String, Answer>,
+    #[serde(default, skip_serializing_if = "Spooled::is_empty")]
+    #[schemars(with = "Answers")]
+    pub answers: Spooled<Answer>,
     /// The values of the graph's other outputs, by name. One that has values for each token is averaged over the tokens.
-    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
-    pub outputs: IndexMap<String, Answer>,
+    #[serde(default, skip_serializing_if = "Spooled::is_empty")]
+    #[schemars(with = "Answers")]
+    pub outputs: Spooled<Answer>,
     /// The answers on each other execution path that ran this case.
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub paths: IndexMap<PathName, PathResult>,
@@ -70,26 +74,31 @@ impl CaseResult {
 
     pub(super) fn set_reply(&mut self, reply: Reply) {
         match reply {
-            Reply::Answers(answers) => self.answers = answers,
+            Reply::Answers(answers) => self.answers = answers.into(),
             Reply::Refusal(reason) => self.refusal = Some(reason),
             Reply::Fault(reason) => self.fault = Some(reason),
         }
     }
 
+    /// For using a case's answers as a map, without the run then holding them.
+    pub fn lent(&self) -> Cow<'_, Self> {
+        if self.answers.held().is_some() { Cow::Borrowed(self) } else { Cow::Owned(self.clone()) }
+    }
+
     /// Whether the answers identify the model's input tokens.
     pub fn shows_tokens(&self) -> bool {
-        self.answers.values().next().is_some_and(|answer| answer.token.is_some() || !answer.token_hashes.is_empty())
+        self.answers.each().next().is_some_and(|answer| answer.token.is_some() || !answer.token_hashes.is_empty())
     }
 
     pub fn match_detections(&mut self, expected: &Self) {
         let on_paths = self.paths.values_mut().map(|path| &mut path.answers);
-        for answers in [&mut self.answers].into_iter().chain(on_paths).filter(|_| !expected.answers.is_empty()) {
+        for answers in [&mut *self.answers].into_iter().chain(on_paths).filter(|_| !expected.answers.is_empty()) {
             match_detections(&expected.answers, answers);
         }
     }
 
-    pub fn answers_on_all_paths(&self) -> impl Iterator<Item = &Answer> {
-        self.answers.values().chain(self.paths.values().flat_map(|path| path.answers.values()))
+    pub fn answers_on_all_paths(&self) -> impl Iterator<Item = Cow<'_, Answer>> {
+        self.answers.each().chain(self.paths.values().flat_map(|path| path.answers.values()).map(Cow::Borrowed))
     }
 
     /// `answers` are this case's in a padded batch.
@@ -102,21 +111,24 @@ impl CaseResult {
     }
 
     pub fn continuation(&self) -> Vec<u32> {
-        self.answers.values().filter(|answer| answer.is_generated).filter_map(|answer| answer.token).collect()
+        self.answers.each().filter(|answer| answer.is_generated).filter_map(|answer| answer.token).collect()
     }
 
-    /// A hash of the tokens up to and including an answer's, if they are all known.
-    pub fn prefix_to(&self, id: &str) -> Option<u64> {
-        let (last, mut hasher) =
-            (self.answers.get_index_of(id).filter(|_| self.first_position() == 0)?, DefaultHasher::new());
-        self.answers.values().take(last + 1).for_each(|answer| answer.token.hash(&mut hasher));
-        Some(hasher.finish())
+    /// For each position, a hash of the tokens up to and including it. Empty unless they are all known.
+    pub fn prefix_hashes(&self) -> Vec<u64> {
+        let (mut hasher, is_whole) = (DefaultHasher::new(), self.first_position() == 0);
+        let add = |answer: Cow<Answer>| {
+            answer.token.hash(&mut hasher);
+            hasher.finish()
+        };
+        self.answers.each().filter(|_| is_whole).map(add).collect()
     }
 
     /// The position of the first answer, for a task that has one for each token.
     pub fn first_position(&self) -> usize {
         self.answers
-            .first()
+            .entries()
+            .next()
             .filter(|(_, answer)| answer.token.is_some())
             .and_then(|(id, _)| id.parse().ok())
             .unwrap_or(0)
@@ -124,12 +136,13 @@ impl CaseResult {
 
     /// Whether the case belongs to the long-context path: it has that tag, and only its end is scored.
     pub fn is_long(&self) -> bool {
-        self.first_position() > 0 && self.tags.contains(&PathName::LongContext.to_string())
+        self.tags.contains(&PathName::LongContext.to_string()) && self.first_position() > 0
     }
 
     /// The same positions, with no answers.
     pub fn unasked(&self) -> Answers {
         self.answers
+            .peek()
             .iter()
             .map(|(id, answer)| (id.clone(), Answer { values: Values::Unasked, ..answer.clone() }))
             .collect()

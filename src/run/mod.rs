@@ -18,6 +18,7 @@ mod redact;
 mod serving;
 mod validity;
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::str::FromStr;
 
@@ -123,6 +124,7 @@ pub struct Run {
     pub labels: Vec<String>,
     /// The text of each token id that appears in the answers.
     #[serde(default, skip_serializing_if = "Pieces::is_empty")]
+    #[schemars(with = "std::collections::BTreeMap<u32, String>")]
     pub vocabulary: Pieces,
     /// `record` saves a digest of each tensor, so that `explain` can list the tensors that changed.
     #[serde(default, skip_serializing_if = "Digests::is_empty")]
@@ -307,7 +309,7 @@ impl Run {
             .flat_map(CaseResult::answers_on_all_paths)
             .flat_map(|it| it.token.into_iter().chain(it.top_ids()))
             .collect();
-        self.vocabulary.retain(|id, _| used.contains(id));
+        self.vocabulary = self.vocabulary.iter().filter(|(id, _)| used.contains(id)).collect();
     }
 
     /// Tells one recording from another of the same requests, whether or not it is redacted.
@@ -326,25 +328,24 @@ impl Run {
         self.results.iter().map(|result| (result.id.as_str(), result)).collect()
     }
 
-    fn answers(&self) -> impl Iterator<Item = &Answer> + Clone {
-        self.results.iter().flat_map(|result| result.answers.values())
+    pub fn answers(&self) -> impl Iterator<Item = Cow<'_, Answer>> + Clone {
+        self.results.iter().flat_map(|result| result.answers.each())
     }
 
     pub fn probabilities(&self) -> impl Iterator<Item = f64> + Clone {
-        self.answers().flat_map(Answer::probabilities)
+        self.answers().flat_map(|answer| Vec::from_iter(answer.probabilities()))
     }
 
     /// Whether all embeddings have unit length, allowing for 16-bit rounding. `None` if there are none.
     pub fn is_normalized(&self) -> Option<bool> {
-        let vectors =
-            self.answers().filter_map(|it| if let Values::Vector(vector) = &it.values { Some(vector) } else { None });
-        let lengths = vectors.map(|vector| length(vector)).filter(|&length| length > 0.0);
+        let norm = |it: Cow<Answer>| if let Values::Vector(vector) = &it.values { Some(length(vector)) } else { None };
+        let lengths = self.answers().filter_map(norm).filter(|&length| length > 0.0);
         lengths.map(|length| (length - 1.0).abs() < 0.005).reduce(|all, next| all && next)
     }
 
     /// The oldest format that can represent the run, unless it is redacted.
     fn plain_format(&self) -> u32 {
-        let is_new = |answer: &Answer| answer.is_generated || matches!(answer.values, Values::Numbers(_));
+        let is_new = |answer: Cow<Answer>| answer.is_generated || matches!(answer.values, Values::Numbers(_));
         if self.takes_images()
             || self.answers().any(is_new)
             || self.results.iter().any(|result| result.first_position() > 0)
@@ -398,11 +399,11 @@ impl Run {
     }
 
     pub fn is_regression(&self) -> bool {
-        self.answers().any(Answer::is_a_number)
+        self.answers().any(|answer| answer.is_a_number())
     }
 
     pub fn has_answers(&self) -> bool {
-        self.answers().any(Answer::is_asked)
+        self.answers().any(|answer| answer.is_asked())
     }
 
     /// The cases to replay.

@@ -1,5 +1,6 @@
 //! Removes the text of requests from a run, or restores it. A redacted run can still be compared with any other.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use hmac::{Hmac, KeyInit, Mac};
@@ -46,9 +47,10 @@ fn convert_token_ids(result: &mut CaseResult, request: &Request, is_legacy: bool
         };
         answer.token = answer.token.map(convert);
         if let Values::Top(list) = &mut answer.values {
-            *list = list.drain(..).map(|(id, p)| (id.parse().map_or(id, |id| convert(id).to_string()), p)).collect();
+            *list = list.entries().iter().map(|&(id, p)| (convert(id), p)).collect();
         }
     }
+    result.answers.spool();
 }
 
 /// A graph's output of strings may repeat its input.
@@ -98,12 +100,16 @@ impl Run {
                 _ => None,
             }
         }
-        let mut first = reference.answers().find(|answer| answer.is_asked() && !self.task.has_questions()).cloned();
+        let mut first =
+            reference.answers().find(|answer| answer.is_asked() && !self.task.has_questions()).map(Cow::into_owned);
         let Some(known) = first.as_mut().and_then(labels) else { return };
         let hide = |(place, name): (usize, String)| if known.contains_key(&name) { name } else { format!("#{place}") };
         self.labels = std::mem::take(&mut self.labels).into_iter().enumerate().map(hide).collect();
-        for labels in self.results.iter_mut().flat_map(|result| result.answers.values_mut()).filter_map(labels) {
-            *labels = labels.drain(..).enumerate().map(|(place, (name, p))| (hide((place, name)), p)).collect();
+        for result in &mut self.results {
+            for labels in result.answers.values_mut().filter_map(labels) {
+                *labels = labels.drain(..).enumerate().map(|(place, (name, p))| (hide((place, name)), p)).collect();
+            }
+            result.answers.spool();
         }
     }
 
@@ -115,7 +121,7 @@ impl Run {
         if std::mem::replace(&mut self.redacted, true) {
             return;
         }
-        self.vocabulary.clear();
+        self.vocabulary = Default::default();
         if self.task.is_per_token() && !self.legacy_tokens {
             self.format_version = ENCRYPTED_TOKENS_FORMAT;
         }
@@ -123,7 +129,9 @@ impl Run {
             let request = result.request.take();
             // Another program's refusal may quote the request.
             result.refusal = result.refusal.take().map(|_| REDACTED.to_owned());
-            hide_strings(result);
+            if self.task.takes_tensors() {
+                hide_strings(result);
+            }
             // In other tasks, the labels come from the model and reveal nothing about the request.
             if !self.task.has_questions() {
                 request.iter().for_each(|request| convert_token_ids(result, request, self.legacy_tokens, true));
@@ -135,6 +143,7 @@ impl Run {
                         options.drain(..).map(|(name, p)| (hidden_name(&result.request_sha256, &name), p)).collect();
                 }
             }
+            result.answers.spool();
         }
     }
 
@@ -159,6 +168,7 @@ impl Run {
                     *options = named;
                 }
             }
+            result.answers.spool();
             result.set_request(request);
         }
         self.redacted &= self.results.iter().any(|result| result.request.is_none());

@@ -49,10 +49,13 @@ impl Run {
         if !self.answers().any(|answer| matches!(answer.values, Values::Independent(_))) {
             return;
         }
-        for answer in self.results.iter_mut().flat_map(|result| result.answers.values_mut()) {
-            if let Values::Distribution(_, labels) = &mut answer.values {
-                answer.values = Values::Independent(std::mem::take(labels));
+        for result in &mut self.results {
+            for answer in result.answers.values_mut() {
+                if let Values::Distribution(_, labels) = &mut answer.values {
+                    answer.values = Values::Independent(std::mem::take(labels));
+                }
             }
+            result.answers.spool();
         }
     }
 
@@ -84,7 +87,8 @@ impl CaseResult {
         if replies.into_iter().filter(|&given| given).count() != 1 {
             return Some("must have either answers or a refusal".into());
         }
-        for (id, answer) in &self.answers {
+        let answers = self.answers.peek();
+        for (id, answer) in answers.iter() {
             if task.has_questions() && answer.distribution().is_none() {
                 return Some(format!("has an answer to question '{id}' that is not a decision model's answer"));
             }
@@ -97,7 +101,7 @@ impl CaseResult {
                 return Some(format!("has {what} in answer '{id}' that {fault}"));
             }
         }
-        if task == Task::Detect && !self.answers.is_empty() && !self.answers.contains_key(OTHERS) {
+        if task == Task::Detect && !self.answers.is_empty() && !answers.contains_key(OTHERS) {
             return Some(format!("has no answer '{OTHERS}'"));
         }
         let request = self.request.as_ref()?;
@@ -110,9 +114,9 @@ impl CaseResult {
             return task.check_request(request).err().map(|failure| format!("is invalid: {}", failure.message));
         }
         let asked = (!self.answers.is_empty()).then(|| request.outline())?;
-        let same = asked.len() == self.answers.len() && asked.keys().all(|id| self.answers.contains_key(id));
+        let same = asked.len() == self.answers.len() && asked.keys().all(|id| answers.contains_key(id));
         (!same).then(|| {
-            format!("has questions [{}] but answers to [{}]", some_of(asked.keys(), 8), some_of(self.answers.keys(), 8))
+            format!("has questions [{}] but answers to [{}]", some_of(asked.keys(), 8), some_of(answers.keys(), 8))
         })
     }
 }

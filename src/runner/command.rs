@@ -92,9 +92,9 @@ impl Piped {
         let answer = answer.ok_or_else(|| protocol_error(&what, reply.to_string().as_bytes()))?;
         let outputs =
             reply.get("outputs").and_then(|outputs| IndexMap::<String, Box<[f32]>>::deserialize(outputs).ok());
-        let outputs =
+        let outputs: IndexMap<_, _> =
             outputs.into_iter().flatten().map(|(name, values)| (name, Values::Vector(values).into())).collect();
-        Ok(CaseResult { outputs, ..CaseResult::new(case, answer) })
+        Ok(CaseResult { outputs: outputs.into(), ..CaseResult::new(case, answer) })
     }
 }
 

@@ -275,7 +275,7 @@ impl Session for Local<'_> {
             };
             let is_recorded_text = self.paths.depth == Depth::None && self.model.task().gives_vectors();
             let is_full = is_recorded_text && length.as_ref().is_ok_and(|&tokens| tokens == self.model.max_length());
-            results.push(CaseResult { outputs, is_full, ..CaseResult::new(case, reply) });
+            results.push(CaseResult { outputs: outputs.into(), is_full, ..CaseResult::new(case, reply) });
         }
         let answered =
             lengths.into_iter().zip(&results[done..]).filter_map(|(tokens, result)| Some((tokens.ok()?, result)));
@@ -286,7 +286,9 @@ impl Session for Local<'_> {
     fn finish(&mut self, results: &[CaseResult]) -> Result<()> {
         self.casts.iter().for_each(note);
         let answers = results.iter().flat_map(CaseResult::answers_on_all_paths);
-        let ids: BTreeSet<u32> = answers.flat_map(|it| it.token.into_iter().chain(it.top_ids())).collect();
+        // `collect` would first list every occurrence.
+        let mut ids = BTreeSet::new();
+        ids.extend(answers.flat_map(|it| it.token.into_iter().chain(it.top_ids())));
         if !ids.is_empty() {
             let pieces = with_vocabulary(self.model, Some(&self.worker), |it| it.pieces(&Vec::from_iter(ids.clone())))?;
             self.observed.vocabulary = ids.into_iter().zip(pieces).collect();

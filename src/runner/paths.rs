@@ -12,7 +12,7 @@ use crate::model::Weights;
 use crate::model::weights::Feed;
 use crate::run::{CaseResult, Execution, PathName, PathResult, PathRun};
 use crate::settings::{Batch, Engine};
-use crate::task::{Answer, Answers, Plan, Read, Sequence};
+use crate::task::{Answers, Plan, Read, Sequence};
 use crate::util::{Result, count};
 
 const BATCH_SIZE: usize = SERVER_SLOTS as usize;
@@ -127,7 +127,7 @@ impl Local<'_> {
     }
 
     fn work_for(&self, name: PathName, results: &[CaseResult]) -> std::result::Result<Work<'_>, &'static str> {
-        let answered = results.iter().enumerate().filter(|(_, result)| result.answers.values().any(Answer::is_asked));
+        let answered = results.iter().enumerate().filter(|(_, result)| result.answers.each().any(|it| it.is_asked()));
         let mut by_length = Vec::from_iter(answered.map(|(index, result)| (self.lengths[&result.id], index)));
         by_length.sort();
         let plan = |(_, index): &(usize, usize)| Some((*index, self.plan(results[*index].request.as_ref()?).ok()?));

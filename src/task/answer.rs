@@ -1,7 +1,6 @@
 //! A single answer, and the reply to a whole request.
 
-use std::collections::BTreeMap;
-
+use borsh::{BorshDeserialize, BorshSerialize};
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
@@ -11,12 +10,12 @@ use super::Kind;
 use super::arrays::StoredArray;
 use super::detection::Detections;
 use super::numbers::{sigmoid, softmax};
+use super::top_list::TopList;
+use crate::util::stays_in_memory;
 
 pub type Probabilities = IndexMap<String, f64>;
 /// Keyed by question id, token position, or a fixed name such as `label`.
 pub type Answers = IndexMap<String, Answer>;
-/// The text of each token, by its id.
-pub type Pieces = BTreeMap<u32, String>;
 
 /// A target's response to one request.
 pub enum Reply {
@@ -25,7 +24,7 @@ pub enum Reply {
     Fault(String),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema, BorshSerialize, BorshDeserialize)]
 #[serde(try_from = "SavedAnswer", into = "SavedAnswer")]
 pub struct Answer {
     pub values: Values,
@@ -38,7 +37,7 @@ pub struct Answer {
     pub is_generated: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, BorshSerialize, BorshDeserialize)]
 pub enum Values {
     /// Probabilities that sum to 1. The highest is the prediction.
     Distribution(Kind, Probabilities),
@@ -48,8 +47,7 @@ pub enum Values {
     Scores(Vec<f64>),
     /// A regression model's number for each label.
     Numbers(Probabilities),
-    /// The top-k next tokens, keyed by token id.
-    Top(Probabilities),
+    Top(TopList),
     /// Boxed, since a `Vec` that grew during parsing can have up to half its capacity unused.
     Vector(Box<[f32]>),
     /// One of a graph's outputs.
@@ -59,6 +57,10 @@ pub enum Values {
     /// A server could not provide this answer, which adds a caveat to a pass.
     Unasked,
 }
+
+// An array's elements are on disk already, and a case has few detections.
+stays_in_memory!(StoredArray);
+stays_in_memory!(Detections);
 
 impl From<Values> for Answer {
     fn from(values: Values) -> Self {
@@ -90,11 +92,15 @@ impl Answer {
 
     /// Empty for scores or a vector.
     pub fn probabilities(&self) -> impl Iterator<Item = f64> + Clone {
-        let named = match &self.values {
-            Values::Distribution(_, named) | Values::Independent(named) | Values::Top(named) => Some(named),
-            _ => None,
+        let (named, top) = match &self.values {
+            Values::Distribution(_, named) | Values::Independent(named) => (Some(named), None),
+            Values::Top(list) => (None, Some(list)),
+            _ => (None, None),
         };
-        named.into_iter().flat_map(|named| named.values().copied())
+        named
+            .into_iter()
+            .flat_map(|named| named.values().copied())
+            .chain(top.into_iter().flat_map(TopList::probabilities))
     }
 
     pub fn is_a_number(&self) -> bool {
@@ -111,8 +117,7 @@ impl Answer {
     }
 
     pub fn top_list(&self) -> Vec<(u32, f64)> {
-        let Values::Top(list) = &self.values else { return Vec::new() };
-        list.clone().sorted_by(|_, a, _, b| b.total_cmp(a)).filter_map(|(id, p)| Some((id.parse().ok()?, p))).collect()
+        if let Values::Top(list) = &self.values { list.most_probable_first() } else { Vec::new() }
     }
 
     /// Its values, without their names. Empty for an array, which may be too large to hold.
@@ -132,7 +137,9 @@ impl Answer {
             Values::Distribution(kind, names) => Values::Distribution(*kind, named(names)),
             Values::Independent(names) => Values::Independent(named(names)),
             Values::Numbers(names) => Values::Numbers(named(names)),
-            Values::Top(names) => Values::Top(named(names)),
+            Values::Top(list) => {
+                Values::Top(list.entries().iter().zip(numbers).map(|(&(id, _), &p)| (id, p)).collect())
+            }
             Values::Unasked | Values::Tensor(_) | Values::Detections(_) => Values::Unasked,
             Values::Scores(_) => Values::Scores(numbers.to_vec()),
             Values::Vector(_) => Values::Vector(numbers.iter().map(|&number| number as f32).collect()),
@@ -206,7 +213,10 @@ impl TryFrom<SavedAnswer> for Answer {
             AnswerType::Score => Values::Distribution(Kind::Score, probabilities?),
             AnswerType::Noul => Values::Distribution(Kind::Noul, probabilities?),
             AnswerType::Labels => Values::Independent(probabilities?),
-            AnswerType::Top => Values::Top(probabilities?),
+            AnswerType::Top => {
+                let entries = probabilities?.into_iter().map(|(id, p)| Some((id.parse().ok()?, p)));
+                Values::Top(entries.collect::<Option<_>>().ok_or("a top-k list has a key that is not a token id")?)
+            }
             AnswerType::Unasked => Values::Unasked,
             AnswerType::Ranking => Values::Scores(saved.scores.ok_or("missing field `scores`")?),
             AnswerType::Numbers => Values::Numbers(saved.numbers.ok_or("missing field `numbers`")?),
@@ -239,7 +249,7 @@ impl From<Answer> for SavedAnswer {
             Values::Distribution(Kind::Score, named) => (AnswerType::Score, named),
             Values::Distribution(Kind::Noul, named) => (AnswerType::Noul, named),
             Values::Independent(named) => (AnswerType::Labels, named),
-            Values::Top(named) => (AnswerType::Top, named),
+            Values::Top(list) => (AnswerType::Top, list.entries().iter().map(|(id, p)| (id.to_string(), *p)).collect()),
             Values::Unasked => return saved(AnswerType::Unasked),
             Values::Scores(scores) => return Self { scores: Some(scores), ..saved(AnswerType::Ranking) },
             Values::Numbers(named) => return Self { numbers: Some(named), ..saved(AnswerType::Numbers) },

@@ -3,12 +3,12 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::answer::by_name;
+use super::answer::{Answer, by_name};
 use super::{
     Answers, Case, ChatTemplate, Labelling, Plan, Planned, Planner, Preprocessing, Probabilities, Reply, Request,
     Vocabulary, Words,
 };
-use crate::util::{Failure, Result};
+use crate::util::{Failure, Result, Spooled};
 
 pub struct Definition {
     pub name: &'static str,
@@ -37,9 +37,12 @@ pub struct Definition {
     /// For `--invariance`: the same requests with extra items added to each.
     pub crowd: Option<Crowd>,
     /// Detects a fault typical of the task, given each failing case's expected and observed answers, and the tolerance.
-    pub recognize_fault: fn(&[[&Answers; 2]], f64) -> Option<&'static str>,
+    pub recognize_fault: fn(&[BothAnswers], f64) -> Option<&'static str>,
     pub words: Words,
 }
+
+/// A case's answers in the reference and in a run.
+pub type BothAnswers<'a> = [&'a Spooled<Answer>; 2];
 
 /// What one answer is about.
 #[derive(Clone, Copy, PartialEq)]

@@ -1,5 +1,7 @@
 //! An answer's error of second order, which baselines average. Unlike drift, it does not vanish at a saturated answer.
 
+use borsh::{BorshDeserialize, BorshSerialize};
+
 use super::answer::Values;
 use super::moves::Move;
 use super::pairing::{Pairing, divergence};
@@ -13,7 +15,7 @@ const FEW_ELEMENTS: usize = 32;
 /// A rounded probability tells its logit only if it is this many times the rounding.
 const ABOVE_ROUNDING: f64 = 50.0;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, BorshSerialize, BorshDeserialize)]
 pub struct AnswerError {
     /// The root of the KL divergence of a top-k list, of the mean squared change of logits, or of a vector's squared
     /// relative distance. Averaging roots keeps a few sensitive answers from deciding the mean.

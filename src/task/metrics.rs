@@ -1,12 +1,13 @@
 //! Each task's own metrics. They explain a drift, and never decide a verdict.
 
+use borsh::{BorshDeserialize, BorshSerialize};
 use serde::Serialize;
 
 use super::answer::{Answer, Values};
 use crate::util::{count, scientific};
 
 /// Of one pair of answers.
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, Serialize, BorshSerialize, BorshDeserialize)]
 pub struct Figures {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cosine: Option<f64>,
@@ -38,19 +39,22 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    /// `unrounded` are the expected and observed answers, unless rounding has cost them their logits.
-    pub fn of<'a>(figures: &[Figures], unrounded: impl Iterator<Item = (&'a Answer, &'a Answer)>) -> Self {
-        let all = |figure: fn(&Figures) -> Option<f64>| Vec::from_iter(figures.iter().filter_map(figure));
+    /// `logit_drifts` is empty if rounding has cost the answers their logits.
+    pub fn of(figures: impl Iterator<Item = Figures>, logit_drifts: impl Iterator<Item = f64>) -> Self {
+        let (mut cosines, mut divergences, mut moved) = (Vec::new(), Vec::new(), Vec::new());
+        for Figures { cosine, kl_divergence, ranks_changed } in figures {
+            cosines.extend(cosine);
+            divergences.extend(kl_divergence);
+            moved.extend(ranks_changed);
+        }
         let mean = |values: &[f64]| (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64);
-        let (cosines, divergences) = (all(|it| it.cosine), all(|it| it.kl_divergence));
-        let moved = all(|it| it.ranks_changed.map(|documents| documents as f64));
         Self {
             least_cosine: cosines.iter().copied().reduce(f64::min),
             mean_cosine: mean(&cosines),
             mean_kl_divergence: mean(&divergences),
             max_kl_divergence: divergences.into_iter().reduce(f64::max),
-            rankings_changed: (!moved.is_empty()).then(|| moved.iter().filter(|&&documents| documents > 0.0).count()),
-            max_logit_drift: unrounded.filter_map(|(was, now)| logit_drift(was, now)).reduce(f64::max),
+            rankings_changed: (!moved.is_empty()).then(|| moved.iter().filter(|&&documents| documents > 0).count()),
+            max_logit_drift: logit_drifts.reduce(f64::max),
         }
     }
 
@@ -80,7 +84,7 @@ impl Metrics {
 }
 
 /// Under a softmax only the gaps between logits count, so this is the largest change of a gap.
-fn logit_drift(was: &Answer, now: &Answer) -> Option<f64> {
+pub fn logit_drift(was: &Answer, now: &Answer) -> Option<f64> {
     /// Closer to 1 than this, a float32 probability has lost its logit.
     const SATURATED: f64 = 1.0 - 1e-4;
     let changes = |logit: fn(f64) -> f64| {

@@ -21,6 +21,7 @@ mod moves;
 mod next_token;
 mod numbers;
 mod pairing;
+mod pieces;
 mod plan;
 pub mod prefixes;
 mod preprocessing;
@@ -30,6 +31,7 @@ mod sequence;
 mod tag;
 pub mod tensors;
 mod tokens;
+mod top_list;
 mod unplanned;
 pub mod vision;
 mod vocabulary;
@@ -37,7 +39,7 @@ mod words;
 
 use std::fmt;
 
-pub use answer::{Activation, Answer, Answers, Labelling, Pieces, Probabilities, Reply, Values};
+pub use answer::{Activation, Answer, Answers, Labelling, Probabilities, Reply, Values};
 pub use array_model::{ArrayModel, BatchKey, RequestForm};
 pub use case::{Asking, Case, Json, Kind, NOUL_KEYS, Outline, Question, Refusal, Request};
 pub use chat::{ChatTemplate, FIXED_DATE, has_fixed_date, with_fixed_date};
@@ -45,11 +47,12 @@ pub use chat_layout::ChatLayout;
 use clap::ValueEnum;
 pub use definition::{Definition, Output, Parts, TextModel, Unit};
 pub use error::AnswerError;
-pub use metrics::{Figures, Metrics};
+pub use metrics::{Figures, Metrics, logit_drift};
 pub use moves::Move;
 pub use next_token::{CHATS, Scoring, top_lists};
 pub use numbers::{Pooling, TOP_K, UNKNOWN_TOKENS, length, normalised, ranking, sigmoid, top_k};
 pub use pairing::{Neighbours, Pairing};
+pub use pieces::Pieces;
 pub use plan::{Plan, Planner};
 pub use preprocessing::{Preprocessing, Source, Sourced, value_of};
 pub use rerank::Search;
@@ -59,6 +62,7 @@ pub use sequence::{Read, Sequence};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 pub use tokens::{TextTokenizer, Tokens};
+pub use top_list::TopList;
 pub use unplanned::{Planned, Unplanned};
 pub use vocabulary::{
     Encoded, NO_TOKENS, Text, Vocabulary, kept_lengths, looks_special, piece_bytes, piece_text, truncate,

@@ -7,11 +7,12 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
-use super::answer::{Answer, Answers, Probabilities, Reply, Values};
+use super::answer::{Answer, Answers, Reply, Values};
 use super::definition::{Definition, Output, TextModel, USUAL, Unit, read_tokens};
 use super::numbers::{UNKNOWN_TOKENS, finite};
 use super::plan::Plan;
 use super::sequence::Read;
+use super::top_list::TopList;
 use super::unplanned::Planned;
 use super::vocabulary::{NO_TOKENS, Text, Vocabulary};
 use super::words::{Texts, Words};
@@ -120,7 +121,7 @@ fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary
         let (ids, first) = (&rows[0].ids, if let Read::Top { first, .. } = rows[0].read { first } else { 0 });
         finite(&numbers[0])?;
         // Parsed from its text, so that the file holds only a float32's digits.
-        let entry = |pair: &[f32]| ((pair[0] as u32).to_string(), pair[1].to_string().parse().expect("it is finite"));
+        let entry = |pair: &[f32]| (pair[0] as u32, pair[1].to_string().parse().expect("it is finite"));
         let lists =
             numbers[0].chunks(numbers[0].len() / (ids.len() - first)).map(|list| list.chunks(2).map(entry).collect());
         Ok(answers(ids, first, prompt, lists.map(Some)))
@@ -128,12 +129,7 @@ fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary
 }
 
 /// `lists` starts at the position `first`. The tokens after the first `prompt` are the continuation.
-fn answers(
-    tokens: &[u32],
-    first: usize,
-    prompt: usize,
-    lists: impl IntoIterator<Item = Option<Probabilities>>,
-) -> Answers {
+fn answers(tokens: &[u32], first: usize, prompt: usize, lists: impl IntoIterator<Item = Option<TopList>>) -> Answers {
     let answer = |(place, top): (usize, Option<_>)| {
         let values = top.map_or(Values::Unasked, Values::Top);
         (place.to_string(), Answer { token: Some(tokens[place]), is_generated: place >= prompt, ..values.into() })
@@ -143,7 +139,7 @@ fn answers(
 
 /// `lists` has the top-k after each token, or `None` for a position that was not sent to the server. The last
 /// `generated` tokens are the continuation.
-pub fn top_lists(request: &Request, tokens: &[u32], generated: usize, lists: Vec<Option<Probabilities>>) -> Reply {
+pub fn top_lists(request: &Request, tokens: &[u32], generated: usize, lists: Vec<Option<TopList>>) -> Reply {
     let prompt = tokens.len().saturating_sub(generated);
     let first = Scoring::of(request).first(prompt);
     if prompt == 0 {
@@ -154,8 +150,8 @@ pub fn top_lists(request: &Request, tokens: &[u32], generated: usize, lists: Vec
 }
 
 fn read_answer(request: &Request, reply: &Value) -> Option<Reply> {
-    let read_list = |list: &Value| -> Option<Probabilities> {
-        list.as_object()?.iter().map(|(id, p)| Some((id.parse::<u32>().ok()?.to_string(), p.as_f64()?))).collect()
+    let read_list = |list: &Value| -> Option<TopList> {
+        list.as_object()?.iter().map(|(id, p)| Some((id.parse().ok()?, p.as_f64()?))).collect()
     };
     let lists: Option<Vec<_>> = reply.get("top")?.as_array()?.iter().map(read_list).collect();
     let generated = reply["generated"].as_u64().unwrap_or(0) as usize;

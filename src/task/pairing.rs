@@ -6,7 +6,8 @@ use super::arrays::{ElementGap, usual_sizes};
 use super::matching::DetectionChange;
 use super::moves::Move;
 use super::numbers::{dot, sigmoid, softmax};
-use super::{Answer, Answers, Figures, Probabilities, TOP_K, Values, length, ranking};
+use super::{Answer, Figures, Probabilities, TOP_K, TopList, Values, length, ranking};
+use crate::util::Spooled;
 
 #[derive(Default)]
 pub struct Pairing<'a> {
@@ -194,27 +195,29 @@ fn swaps(was: &[f64], now: &[f64]) -> Vec<Swap> {
 }
 
 /// A token that is missing from one list gets that list's lowest probability, or its own if that is lower.
-fn of_top_lists<'a>(was: &'a Probabilities, now: &'a Probabilities) -> Pairing<'a> {
-    let lowest = |list: &Probabilities| list.values().copied().fold(1.0, f64::min);
-    let (min_was, min_now) = (lowest(was), lowest(now));
-    let (mut rivals, mut missing) = (Vec::new(), Vec::new());
-    for (token, &p) in was {
-        match now.get(token) {
-            Some(&now) => rivals.push(Move { name: token.into(), was: p, now }),
-            None => missing.push(Move { name: token.into(), was: p, now: min_now.min(p) }),
+fn of_top_lists<'a>(was: &TopList, now: &TopList) -> Pairing<'a> {
+    let lowest = |list: &TopList| list.probabilities().fold(1.0, f64::min);
+    let (min_was, min_now, in_was, in_now) = (lowest(was), lowest(now), was.lookup(), now.lookup());
+    let (mut rivals, mut missing) = (Vec::with_capacity(was.entries().len()), Vec::new());
+    for &(token, p) in was.entries() {
+        let name = token.to_string().into();
+        match in_now(token) {
+            Some(now) => rivals.push(Move { name, was: p, now }),
+            None => missing.push(Move { name, was: p, now: min_now.min(p) }),
         }
     }
     let kl_divergence = Some(divergence(&rivals));
     // A new top token cannot tie with the old one if the reference's unlisted probability mass is too small for that.
-    let (top_now, room) = (now.values().copied().fold(0.0, f64::max), (1.0 - was.values().sum::<f64>()).max(0.0));
+    let (top_now, room) = (now.probabilities().fold(0.0, f64::max), (1.0 - was.probabilities().sum::<f64>()).max(0.0));
     let stand_in = |p: f64| min_was.min(if p == top_now { p.min(room) } else { p });
-    let only_now = now.iter().filter(|(token, _)| !was.contains_key(*token));
+    let only_now = now.entries().iter().filter(|(token, _)| in_was(*token).is_none());
     // Slightly lower, so that it never outranks a token that the reference does list.
-    let only_now = only_now.map(|(token, &p)| Move { name: token.into(), was: stand_in(p).next_down(), now: p });
+    let only_now =
+        only_now.map(|&(token, p)| Move { name: token.to_string().into(), was: stand_in(p).next_down(), now: p });
     let missing: Vec<Move> = only_now.chain(missing).collect();
     // A short list may also hide the drift of a token that is in neither list.
-    let unlisted = [was, now].into_iter().filter(|list| list.len() < TOP_K);
-    let unlisted = unlisted.map(|list| lowest(list).min(1.0 - list.values().sum::<f64>()));
+    let unlisted = [was, now].into_iter().filter(|list| list.entries().len() < TOP_K);
+    let unlisted = unlisted.map(|list| lowest(list).min(1.0 - list.probabilities().sum::<f64>()));
     let hidden = missing.iter().map(|token| token.was.min(token.now)).chain(unlisted).fold(0.0, f64::max);
     rivals.extend(missing);
     Pairing { rivals, hidden, figures: Figures { kl_divergence, ..Figures::default() }, ..Pairing::default() }
@@ -265,11 +268,11 @@ pub struct Neighbours {
 impl Neighbours {
     pub const NONE: &'static Self = &Self { embeddings: Vec::new(), usual_sizes: None };
 
-    pub fn of<'a>(cases: impl Iterator<Item = (&'a String, &'a Answers)> + Clone) -> Self {
-        let usual_sizes = Some(usual_sizes(
-            cases.clone().flat_map(|(_, answers)| answers).filter_map(|(id, it)| Some((id, it.tensor()?))),
-        ));
-        let vectors = cases.filter_map(|(id, answers)| match &answers.first()?.1.values {
+    pub fn of<'a>(cases: impl Iterator<Item = (&'a String, &'a Spooled<Answer>)> + Clone) -> Self {
+        // Arrays are never spooled.
+        let held = cases.clone().filter_map(|(_, answers)| answers.held()).flatten();
+        let usual_sizes = Some(usual_sizes(held.filter_map(|(id, it)| Some((id, it.tensor()?)))));
+        let vectors = cases.filter_map(|(id, answers)| match &answers.each().next()?.values {
             Values::Vector(vector) => Some((id.clone(), vector.clone(), length(vector))),
             _ => None,
         });

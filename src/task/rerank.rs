@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::answer::{Activation, Answer, Answers, Reply, Values};
-use super::definition::{Definition, Output, Parts, TextModel, USUAL, not_numbers, read_numbers};
+use super::definition::{BothAnswers, Definition, Output, Parts, TextModel, USUAL, not_numbers, read_numbers};
 use super::numbers::finite;
 use super::plan::Plan;
 use super::preprocessing::value_of;
@@ -13,7 +13,7 @@ use super::unplanned::Planned;
 use super::vocabulary::{Text, Vocabulary};
 use super::words::Words;
 use crate::task::Request;
-use crate::util::{Failure, Result, limits};
+use crate::util::{Failure, Result, Spooled, limits};
 
 pub const DEFINITION: Definition = Definition {
     name: "rerank",
@@ -97,9 +97,9 @@ fn join(parts: Vec<Answers>) -> Answers {
     answers(parts.iter().flat_map(Answers::values).flat_map(Answer::numbers).collect(), Vec::new())
 }
 
-fn recognize_fault(failing: &[[&Answers; 2]], tolerance: f64) -> Option<&'static str> {
-    let sorted = |answers: &Answers| {
-        let mut scores: Vec<f64> = answers.values().flat_map(Answer::numbers).collect();
+fn recognize_fault(failing: &[BothAnswers], tolerance: f64) -> Option<&'static str> {
+    let sorted = |answers: &Spooled<Answer>| {
+        let mut scores: Vec<f64> = answers.peek().values().flat_map(Answer::numbers).collect();
         scores.sort_by(f64::total_cmp);
         scores
     };

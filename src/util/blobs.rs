@@ -10,8 +10,8 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use super::{Failure, Result, files};
 
-#[derive(Clone)]
-struct Location {
+#[derive(Clone, Debug)]
+pub(super) struct Location {
     file: Arc<File>,
     offset: u64,
     length: usize,
@@ -30,7 +30,7 @@ fn index() -> MutexGuard<'static, Index> {
 }
 
 impl Location {
-    fn read(&self) -> io::Result<Vec<u8>> {
+    pub(super) fn read(&self) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; self.length];
         self.file.read_exact_at(&mut bytes, self.offset).map(|()| bytes)
     }
@@ -46,6 +46,11 @@ impl Index {
         let offset = std::mem::replace(end, *end + bytes.len() as u64);
         Ok(Location { file: file.clone(), offset, length: bytes.len() })
     }
+}
+
+/// For bytes that are found by their location, and need no hash.
+pub(super) fn append(bytes: &[u8]) -> io::Result<Location> {
+    index().append(bytes)
 }
 
 /// Keeps the bytes until the process ends, and returns their hash.

@@ -76,6 +76,7 @@ fn errors_of(host: &JudgedRun, reference: &Reference) -> ApprovedRun {
     let (mut alone, mut in_a_batch) = (Errors::default(), Errors::default());
     for case in &verdict.scores.judged {
         case.questions
+            .peek()
             .iter()
             .filter(|(_, it)| it.has_an_error())
             .for_each(|(id, question)| alone.add(&case.id, id, question.error.root));

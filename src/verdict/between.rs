@@ -32,14 +32,15 @@ fn differences_of_kind(runs: &[&Run], wanted: impl Fn(FactKind) -> bool) -> Inde
 pub fn distance(a: &Run, b: &Run, neighbours: &Neighbours) -> Option<(f64, usize)> {
     let others = b.by_id();
     let both = a.results.iter().filter_map(|result| Some((result, *others.get(result.id.as_str())?)));
-    let pairings = both.flat_map(|(a, b)| {
-        let alike = a.answers.iter().filter_map(|(id, answer)| Some((id, answer, b.answers.get(id)?)));
+    let moves = both.flat_map(|(a, b)| {
+        let (own, other) = (a.answers.peek(), b.answers.peek());
+        let alike = own.iter().filter_map(|(id, answer)| Some((id, answer, other.get(id)?)));
         let alike = alike.take_while(|(_, ours, theirs)| ours.token.zip(theirs.token).is_none_or(|(a, b)| a == b));
-        alike.filter_map(|(id, ours, theirs)| neighbours.pair([&a.id, id], ours, theirs))
-    });
-    let moves = pairings.map(|pairing| {
-        let (ours, theirs) = pairing.decisions();
-        (pairing.drift, usize::from(ours != theirs))
+        let pairings = alike.filter_map(|(id, ours, theirs)| neighbours.pair([&a.id, id], ours, theirs));
+        Vec::from_iter(pairings.map(|pairing| {
+            let (ours, theirs) = pairing.decisions();
+            (pairing.drift, usize::from(ours != theirs))
+        }))
     });
     moves.reduce(|a, b| (a.0.max(b.0), a.1 + b.1))
 }
@@ -48,6 +49,7 @@ pub fn distance(a: &Run, b: &Run, neighbours: &Neighbours) -> Option<(f64, usize
 pub fn mean_error(run: &Run, other: &Run) -> Option<f64> {
     let (others, mut roots) = (other.by_id(), Vec::new());
     for (result, other) in run.results.iter().filter_map(|it| Some((it, *others.get(it.id.as_str())?))) {
+        let (result, other) = (result.lent(), other.lent());
         for (id, ours) in result.answers.iter().chain(result.paths.values().flat_map(|path| &path.answers)) {
             let Some(theirs) = other.answers.get(id).filter(|it| it.token == ours.token) else { continue };
             let pairing = Neighbours::NONE.pair([&result.id, id], theirs, ours);

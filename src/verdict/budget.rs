@@ -10,8 +10,8 @@ use super::policy::Policy;
 use crate::run::{CaseResult, Caveat, CaveatKind, Run};
 use crate::task::Answer;
 
-/// A request's hash and an answer's id. Duplicate requests count once, so they neither spend a budget nor grow it.
-pub type Question = (String, String);
+/// Answers' ids, by their request's hash. Duplicate requests count once, so they neither spend a budget nor grow it.
+type Questions = HashMap<String, HashSet<String>>;
 
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct Allowance {
@@ -31,7 +31,7 @@ pub struct Budget {
     /// Includes threshold crossings, and excludes forgiven ties.
     pub flips: Allowance,
     #[serde(skip)]
-    counted: [HashSet<Question>; 2],
+    counted: [Questions; 2],
 }
 
 /// How many answers can flip, and how many can drift.
@@ -43,9 +43,26 @@ pub fn counts<'a>(answers: impl Iterator<Item = &'a Answer>) -> Counts {
         .fold([0; 2], |[a, b], [flips, drifts]| [a + usize::from(flips), b + usize::from(drifts)])
 }
 
-pub fn distinct_questions<'a>(questions: impl Iterator<Item = (&'a CaseResult, &'a String)>) -> Counts {
-    let distinct = HashMap::<_, _>::from_iter(questions.map(|(it, id)| ((&it.request_sha256, id), &it.answers[id])));
-    counts(distinct.into_values())
+/// Groups the copies of each request.
+pub fn by_request<'a, T>(
+    cases: impl Iterator<Item = (&'a CaseResult, T)>,
+) -> impl Iterator<Item = Vec<(&'a CaseResult, T)>> {
+    let mut groups = IndexMap::<_, Vec<_>>::new();
+    cases.for_each(|case| groups.entry(&case.0.request_sha256).or_insert_with(|| Vec::with_capacity(1)).push(case));
+    groups.into_values()
+}
+
+/// `ids` gives the answers of a case that count.
+pub fn distinct_questions<'a, T>(
+    cases: impl Iterator<Item = (&'a CaseResult, T)>,
+    ids: impl Fn(&T) -> Vec<String>,
+) -> Counts {
+    let of_request = |copies: Vec<(&CaseResult, T)>| {
+        let copies = Vec::from_iter(copies.iter().map(|(expected, case)| (expected.answers.peek(), ids(case))));
+        let answers = copies.iter().flat_map(|(answers, ids)| ids.iter().map(|id| (id, &answers[id])));
+        counts(HashMap::<_, _>::from_iter(answers).into_values())
+    };
+    by_request(cases).map(of_request).fold([0; 2], |[a, b], [flips, drifts]| [a + flips, b + drifts])
 }
 
 impl Budget {
@@ -75,17 +92,19 @@ impl Budget {
 
     /// The budget for all of a reference's answers, before any case has run.
     pub fn for_all(policy: &Policy, results: &[CaseResult]) -> Self {
-        Self::new(policy, distinct_questions(results.iter().flat_map(|it| it.answers.keys().map(move |id| (it, id)))))
+        let ids = |case: &&CaseResult| case.answers.peek().keys().cloned().collect();
+        Self::new(policy, distinct_questions(results.iter().zip(results), ids))
     }
 
     pub fn spend(&mut self, expected: &CaseResult, case: &CaseVerdict) {
         let [over_tolerance, flips] = &mut self.counted;
         for (id, question) in case.failing() {
-            let key = (expected.request_sha256.clone(), id.clone());
-            over_tolerance.extend(question.over_tolerance.then(|| key.clone()));
-            flips.extend(question.changed_decision().then_some(key));
+            let is_new = |counted: &mut Questions| {
+                counted.entry(expected.request_sha256.clone()).or_default().insert(id.to_string())
+            };
+            self.over_tolerance.spent += usize::from(question.over_tolerance && is_new(over_tolerance));
+            self.flips.spent += usize::from(question.changed_decision() && is_new(flips));
         }
-        (self.over_tolerance.spent, self.flips.spent) = (over_tolerance.len(), flips.len());
     }
 
     pub fn is_spent(&self) -> bool {
@@ -94,12 +113,12 @@ impl Budget {
 
     /// A budget never covers a case that failed without numbers, such as on a NaN or a wrong refusal.
     pub fn cover(&self, case: &mut CaseVerdict) {
-        for question in case.questions.values_mut().filter(|question| !question.ok) {
+        case.revise_failing(|_, question| {
             question.within_budget = (!question.over_tolerance || self.over_tolerance.holds())
                 && (!question.changed_decision() || self.flips.holds());
             question.ok = question.within_budget;
-        }
-        case.ok = case.reason.is_none() && case.failing().next().is_none();
+            None
+        });
     }
 }
 
@@ -107,7 +126,7 @@ impl Budget {
 pub fn failed_tags(judged: &[CaseVerdict], reference: &Run) -> Vec<Caveat> {
     let (expected, mut tags) = (reference.by_id(), IndexMap::<&String, Vec<bool>>::new());
     for case in judged.iter().filter(|case| !case.questions.is_empty()) {
-        let is_covered = case.questions.values().any(|question| question.within_budget);
+        let is_covered = case.questions.each().any(|question| question.within_budget);
         expected[case.id.as_str()].tags.iter().for_each(|tag| tags.entry(tag).or_default().push(is_covered));
     }
     tags.retain(|_, covered| covered.len() > 1 && covered.iter().all(|&it| it));

@@ -1,5 +1,8 @@
 //! Judging one case, by section 9.3 of the NoulXP specification, with thresholds and an allowance for rounding.
 
+use std::borrow::Cow;
+
+use borsh::{BorshDeserialize, BorshSerialize};
 use indexmap::IndexMap;
 use serde::Serialize;
 
@@ -9,7 +12,7 @@ use crate::run::{CaseResult, Run};
 use crate::task::arrays::{ElementGap, StoredArray};
 use crate::task::detect::has_no_others;
 use crate::task::{Answer, AnswerError, Figures, Move, Neighbours, Pieces, half_unit};
-use crate::util::count;
+use crate::util::{Spooled, count, stays_in_memory};
 
 /// The most that a server's rounding can have moved a probability on each side.
 #[derive(Clone, Copy, Default)]
@@ -28,13 +31,13 @@ impl Rounding {
     }
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, BorshSerialize, BorshDeserialize)]
 pub struct Crossing {
     pub option: String,
     pub threshold: f64,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, BorshSerialize, BorshDeserialize)]
 pub struct QuestionVerdict {
     pub ok: bool,
     pub dp: f64,
@@ -57,7 +60,7 @@ pub struct QuestionVerdict {
     pub observed: f64,
     /// Which of the option's values those are, where it has several.
     #[serde(skip)]
-    pub moved_as: &'static str,
+    pub moved_as: Cow<'static, str>,
     /// In a ranking, the rank of `expected_argmax`, which `observed_argmax` has overtaken.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rank: Option<usize>,
@@ -77,6 +80,8 @@ pub struct QuestionVerdict {
     #[serde(skip)]
     pub hidden: f64,
 }
+
+stays_in_memory!(ElementGap);
 
 impl QuestionVerdict {
     /// Whether the prediction changed, even if that was forgiven as a tie.
@@ -128,7 +133,7 @@ pub struct CaseVerdict {
     /// Why the case failed, if there were no numbers to compare.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    pub questions: IndexMap<String, QuestionVerdict>,
+    pub questions: Spooled<QuestionVerdict>,
     #[serde(skip)]
     pub tokenized_differently: bool,
     /// How many of its answers were not requested from a server, on either side.
@@ -141,8 +146,22 @@ impl CaseVerdict {
         self.tokenized_differently || self.failing().any(|(_, question)| question.tokens_differ)
     }
 
-    pub fn failing(&self) -> impl Iterator<Item = (&String, &QuestionVerdict)> {
-        self.questions.iter().filter(|(_, question)| !question.ok)
+    pub fn failing(&self) -> impl Iterator<Item = (Cow<'_, str>, Cow<'_, QuestionVerdict>)> {
+        self.questions.entries().filter(|(_, question)| !question.ok)
+    }
+
+    /// Lets `revise` pass each failing answer, or give a reason that fails the whole case.
+    pub fn revise_failing(&mut self, mut revise: impl FnMut(&str, &mut QuestionVerdict) -> Option<String>) {
+        let mut all_pass = self.failing().next().is_none();
+        if !all_pass {
+            for (id, question) in self.questions.iter_mut().filter(|(_, question)| !question.ok) {
+                let reason = revise(id, question);
+                self.reason = self.reason.take().or(reason);
+            }
+            all_pass = self.questions.values().all(|question| question.ok);
+            self.questions.spool();
+        }
+        self.ok = self.reason.is_none() && all_pass;
     }
 
     pub fn gravity(&self) -> f64 {
@@ -166,11 +185,11 @@ pub struct Rules<'a> {
 
 impl<'a> Rules<'a> {
     pub fn new(policy: &'a Policy, rounding: Rounding, neighbours: &'a Neighbours) -> Self {
-        const UNKNOWN: &Pieces = &Pieces::new();
-        Self { policy, rounding, neighbours, vocabularies: [UNKNOWN; 2] }
+        Self { policy, rounding, neighbours, vocabularies: [Pieces::NONE; 2] }
     }
 
     pub fn judge_case(&self, expected: &CaseResult, observed: &CaseResult) -> CaseVerdict {
+        let (expected, observed) = (&*expected.lent(), &*observed.lent());
         let mut verdict = CaseVerdict { id: expected.id.clone(), ..CaseVerdict::default() };
         verdict.reason = match (&observed.fault, &expected.refusal, &observed.refusal) {
             (Some(fault), ..) => Some(fault.clone()),
@@ -186,9 +205,9 @@ impl<'a> Rules<'a> {
             return verdict;
         }
         // Reserve exactly, or every case of a long run would hold unused capacity.
-        verdict.questions.reserve_exact(expected.answers.len());
+        let mut questions: IndexMap<String, QuestionVerdict> = IndexMap::with_capacity(expected.answers.len());
         let mut has_departed = false;
-        for (id, wanted) in &expected.answers {
+        for (id, wanted) in expected.answers.iter() {
             if observed.answers.get(id).is_some_and(|given| has_no_others(wanted, given)) {
                 continue;
             }
@@ -196,7 +215,7 @@ impl<'a> Rules<'a> {
             let token = observed.answers.get(id).map(|given| given.token);
             if wanted.is_generated && !has_departed && token != Some(wanted.token) {
                 has_departed = true;
-                if token.is_some() && verdict.questions.last().is_some_and(|(_, before)| !before.flipped()) {
+                if token.is_some() && questions.last().is_some_and(|(_, before)| !before.flipped()) {
                     verdict.reason = Some(format!(
                         "the token generated at position {id} is not the top of its own list: turn off sampling"
                     ));
@@ -211,7 +230,7 @@ impl<'a> Rules<'a> {
                 .get(id)
                 .map(|given| self.judge_question(QuestionRef::of(expected, id), wanted, given))
             {
-                Some(Some(question)) => _ = verdict.questions.insert(id.clone(), question),
+                Some(Some(question)) => _ = questions.insert(id.clone(), question),
                 Some(None) if wanted.tensor().is_some() => {
                     verdict.reason = verdict.reason.or(other_output(id, wanted, &observed.answers[id]))
                 }
@@ -227,9 +246,9 @@ impl<'a> Rules<'a> {
                 None => verdict.reason = Some(format!("there is no answer for '{id}'")),
             }
         }
-        verdict.max_dp = verdict.questions.values().map(|question| question.dp).fold(0.0, f64::max);
-        verdict.ok = verdict.reason.is_none() && verdict.failing().next().is_none();
-        verdict
+        verdict.max_dp = questions.values().map(|question| question.dp).fold(0.0, f64::max);
+        verdict.ok = verdict.reason.is_none() && questions.values().all(|question| question.ok);
+        CaseVerdict { questions: questions.into(), ..verdict }
     }
 
     /// Returns `None` if the two answers have different options.
@@ -289,7 +308,8 @@ impl<'a> Rules<'a> {
                 None => "score",
                 Some(place) if place < pairing.levels.len() => "sigmoid",
                 Some(_) => "softmax",
-            },
+            }
+            .into(),
             margin: pairing.margin(),
             flip_gap: pairing.winners().map_or(0.0, |(was, now)| was.was - now.was),
             crossed,
@@ -379,7 +399,7 @@ pub fn tokenized_differently(
     };
     let around = |tokens: &[Option<u32>], vocabulary: &Pieces| {
         let shown = tokens.iter().take(place + TOKENS_AROUND).skip(place.saturating_sub(TOKENS_AROUND));
-        shown.filter_map(|token| Some(vocabulary.get(&(*token)?)?.as_str())).collect::<String>()
+        shown.filter_map(|token| vocabulary.get((*token)?)).collect::<String>()
     };
     let texts = [("got", around(&now, vocabularies[1])), ("the reference has", around(&was, vocabularies[0]))];
     let texts = texts.map(|(side, text)| if text.is_empty() { text } else { format!("; {side} {text:?}") }).concat();

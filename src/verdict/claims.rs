@@ -2,7 +2,7 @@
 
 use crate::run::{PathName, Run, TargetKind, provider_device};
 use crate::settings::{Device, EXACT_ERROR, Precision};
-use crate::task::{Answer, decimals};
+use crate::task::decimals;
 use crate::util::{Failure, ProblemKind, scientific};
 
 const NEXT: &str = "run the check again: this file was edited, or is damaged";
@@ -14,12 +14,9 @@ pub fn contradiction(run: &Run) -> Option<Failure> {
 
 fn unsupported_claim(run: &Run) -> Option<Failure> {
     let skips_long = run.paths.iter().any(|path| path.name == PathName::LongContext && path.not_run.is_some());
-    let mut answers = run
-        .results
-        .iter()
-        .filter(|result| !(skips_long && result.is_long()))
-        .flat_map(|result| result.answers.values());
-    if run.runtime.target != TargetKind::Url && !answers.all(Answer::is_asked) {
+    let mut answers =
+        run.results.iter().filter(|result| !(skips_long && result.is_long())).flat_map(|result| result.answers.each());
+    if run.runtime.target != TargetKind::Url && !answers.all(|it| it.is_asked()) {
         return Some(Failure::invalid("the run skips an answer, which only a server's run may do", NEXT));
     }
     if run.runtime.target != TargetKind::Local {

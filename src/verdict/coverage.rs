@@ -29,7 +29,7 @@ impl Coverage {
             coverage
                 .languages
                 .extend(result.tags.iter().filter_map(|tag| tag.strip_prefix("lang:")).map(str::to_owned));
-            for (kind, options) in result.answers.values().filter_map(Answer::distribution) {
+            for (kind, options) in result.answers.peek().values().filter_map(Answer::distribution) {
                 *coverage.questions_by_type.entry(kind).or_default() += 1;
                 coverage.choice_option_counts.extend((kind == Kind::Choice).then_some(options.len()));
             }

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, HashMap};
 use serde::Serialize;
 use statrs::distribution::{Beta, ContinuousCDF};
 
+use super::budget::by_request;
 use super::case::{CaseVerdict, QuestionVerdict};
-use crate::run::Run;
-use crate::task::{Metrics, decimals};
+use crate::run::{CaseResult, Run};
+use crate::task::{Metrics, decimals, logit_drift};
 
 const NEAREST: usize = 5;
 const OPTION_BANDS: [(usize, &str); 4] = [(2, "2"), (5, "3 to 5"), (10, "6 to 10"), (usize::MAX, "over 10")];
@@ -76,14 +77,14 @@ impl Drift {
             bands.into_iter().find(|(most, _)| size <= *most).unwrap_or(bands[3])
         };
         let has_texts = reference.takes_text();
-        let (expected, mut all) = (reference.by_id(), Vec::new());
+        let (expected, mut moves, mut threshold_crossings) = (reference.by_id(), Vec::new(), 0);
         let [mut types, mut options, mut lengths, mut tags] = std::array::from_fn(|_| Groups::default());
+        let mut nearest: Vec<NearFlip> = Vec::new();
         for case in judged {
             let result = expected[case.id.as_str()];
-            for (id, question) in &case.questions {
-                if let Some((kind, named)) =
-                    result.answers[id].distribution().filter(|_| reference.task.has_questions())
-                {
+            let asked = reference.task.has_questions().then(|| result.answers.peek());
+            for (id, question) in case.questions.peek().iter() {
+                if let Some((kind, named)) = asked.as_ref().and_then(|answers| answers[id].distribution()) {
                     types.add((kind as usize, kind.name()), question);
                     options.add(band(OPTION_BANDS, named.len()), question);
                 }
@@ -91,29 +92,19 @@ impl Drift {
                     lengths.add(band(LENGTH_BANDS, result.characters), question);
                 }
                 result.tags.iter().for_each(|tag| tags.add((0, tag), question));
-                all.push((&case.id, id, question));
+                moves.push(question.dp);
+                threshold_crossings += question.crossed.len();
+                let rank = nearest.partition_point(|near| near.margin.total_cmp(&question.margin).is_le());
+                if rank < NEAREST && !question.flipped() && question.has_an_error() && question.is_a_prediction() {
+                    let QuestionVerdict { margin, dp, observed_argmax: decision, .. } = question.clone();
+                    nearest
+                        .insert(rank, NearFlip { case: case.id.clone(), question: id.clone(), decision, margin, dp });
+                    nearest.truncate(NEAREST);
+                }
             }
         }
-        let mut moves: Vec<f64> = all.iter().map(|(.., question)| question.dp).collect();
         moves.sort_by(f64::total_cmp);
-        all.sort_by(|a, b| a.2.margin.total_cmp(&b.2.margin));
-        let nearest = all
-            .iter()
-            .filter(|(.., question)| !question.flipped() && question.has_an_error() && question.is_a_prediction())
-            .take(NEAREST)
-            .map(|(case, id, question)| NearFlip {
-                case: (*case).clone(),
-                question: (*id).clone(),
-                decision: question.observed_argmax.clone(),
-                margin: question.margin,
-                dp: question.dp,
-            });
-        // A duplicate request adds no evidence, so it counts once, and as a flip if any of its copies flipped.
-        let mut distinct: HashMap<_, bool> = HashMap::new();
-        for (case, id, question) in all.iter().filter(|(.., question)| question.is_a_prediction()) {
-            *distinct.entry((&expected[case.as_str()].request_sha256, *id)).or_default() |= question.flipped();
-        }
-        let (flips, questions) = (distinct.values().filter(|&&flipped| flipped).count(), distinct.len());
+        let (flips, questions) = distinct_flips(judged.iter().map(|case| (expected[case.id.as_str()], case)));
         let is_sample = reference.kept_from.or(run.kept_from).is_none() && questions > 0;
         let [by_type, by_option_count, by_length, by_tag] =
             [types, options, lengths, tags].map(|groups| groups.0.into_values().collect());
@@ -124,12 +115,12 @@ impl Drift {
             flips,
             flip_rate: is_sample.then(|| flips as f64 / questions as f64),
             flip_rate_upper_bound: is_sample.then(|| upper_bound(flips, questions)),
-            threshold_crossings: all.iter().map(|(.., question)| question.crossed.len()).sum(),
+            threshold_crossings,
             by_type,
             by_option_count,
             by_length,
             by_tag,
-            nearest_to_flipping: nearest.collect(),
+            nearest_to_flipping: nearest,
             questions,
             metrics: if reference.task.has_questions() { Metrics::default() } else { metrics(judged, run, reference) },
         })
@@ -140,6 +131,20 @@ impl Drift {
         let decimals = (1.0 - percent.log10().floor()).clamp(1.0, 6.0) as usize;
         Some(format!("up to {percent:.decimals$}%"))
     }
+}
+
+/// How many predictions flipped, and of how many. A duplicate request adds no evidence, so it counts once, and as a flip
+/// if any of its copies flipped.
+fn distinct_flips<'a>(cases: impl Iterator<Item = (&'a CaseResult, &'a CaseVerdict)>) -> (usize, usize) {
+    by_request(cases).fold((0, 0), |(flips, questions), copies| {
+        let mut distinct: HashMap<_, bool> = HashMap::new();
+        for (id, question) in copies.iter().flat_map(|(_, case)| case.questions.entries()) {
+            if question.is_a_prediction() {
+                *distinct.entry(id).or_default() |= question.flipped();
+            }
+        }
+        (flips + distinct.values().filter(|&&flipped| flipped).count(), questions + distinct.len())
+    })
 }
 
 /// Uses the nearest-rank method.
@@ -154,14 +159,14 @@ fn upper_bound(flips: usize, questions: usize) -> f64 {
 }
 
 fn metrics(judged: &[CaseVerdict], run: &Run, reference: &Run) -> Metrics {
-    let figures = Vec::from_iter(judged.iter().flat_map(|case| case.questions.values()).map(|it| it.figures));
+    let figures = judged.iter().flat_map(|case| case.questions.each()).map(|it| it.figures);
     let is_rounded = [run, reference].iter().any(|run| decimals(run.probabilities()).is_some());
     let (expected, observed) = (reference.by_id(), run.by_id());
-    let pairs = judged.iter().filter(|_| !is_rounded).flat_map(|case| {
-        let (was, now) = (&expected[case.id.as_str()].answers, &observed[case.id.as_str()].answers);
-        case.questions.keys().map(|id| (&was[id], &now[id]))
+    let logit_drifts = judged.iter().filter(|_| !is_rounded).flat_map(|case| {
+        let [was, now] = [&expected, &observed].map(|results| results[case.id.as_str()].answers.peek());
+        Vec::from_iter(case.questions.peek().keys().filter_map(|id| logit_drift(&was[id], &now[id])))
     });
-    Metrics::of(&figures, pairs)
+    Metrics::of(figures, logit_drifts)
 }
 
 #[cfg(test)]

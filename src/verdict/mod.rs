@@ -1,4 +1,4 @@
-//! Compares a run with a reference, under a policy. Does no I/O.
+//! Compares a run with a reference, under a policy. Opens no file itself.
 
 mod approved;
 mod baseline;

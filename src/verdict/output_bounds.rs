@@ -19,8 +19,11 @@ pub struct OutputBounds<'a> {
 impl<'a> OutputBounds<'a> {
     pub fn new<'b>(baseline: &'a Baseline, ratio: f64, cases: impl Iterator<Item = &'b CaseVerdict>) -> Self {
         let mut counts: HashMap<String, [usize; 2]> = HashMap::new();
-        for (name, gap) in
-            cases.flat_map(|it| &it.questions).filter_map(|(name, it)| Some((name, it.element.as_ref()?)))
+        // A verdict on an array is never spooled.
+        for (name, gap) in cases
+            .filter_map(|it| it.questions.held())
+            .flatten()
+            .filter_map(|(name, it)| Some((name, it.element.as_ref()?)))
         {
             let [changed, elements] = counts.entry(name.clone()).or_default();
             (*changed, *elements) = (*changed + gap.changed, *elements + gap.elements);

@@ -2,7 +2,7 @@
 
 use super::baseline::Baseline;
 use super::budget::Budget;
-use super::case::{CaseVerdict, QuestionVerdict};
+use super::case::CaseVerdict;
 use super::elements::{OutputVerdict, totals_by_output};
 use super::policy::Policy;
 use crate::run::{CaseResult, Caveat, CaveatKind, OutputRole, PathName, Run};
@@ -60,14 +60,14 @@ pub fn judge_outputs(judged: &mut [CaseVerdict], run: &Run, reference: &Run, pol
 const UNPADDED: &str = "itself in the batch path";
 
 fn gaps(name: &str, run: &Run, [expected, observed]: [&CaseResult; 2], case: &CaseVerdict) -> Vec<Gap> {
-    let Some(values) = observed.outputs.get(name).map(Answer::numbers) else { return Vec::new() };
+    let Some(values) = observed.outputs.peek().get(name).map(Answer::numbers) else { return Vec::new() };
+    let (outputs, answers) = (expected.outputs.peek(), expected.answers.peek());
     // An index of the top label changes with it, and that change has been judged.
-    let follows_a_flip =
-        case.questions.values().any(QuestionVerdict::flipped) && values.iter().all(|it| it.fract() == 0.0);
-    let other_name = || expected.outputs.get("token_embeddings").filter(|_| name == "last_hidden_state");
-    let own = expected.outputs.get(name).or_else(other_name).filter(|_| !follows_a_flip);
+    let follows_a_flip = case.questions.each().any(|it| it.flipped()) && values.iter().all(|it| it.fract() == 0.0);
+    let other_name = || outputs.get("token_embeddings").filter(|_| name == "last_hidden_state");
+    let own = outputs.get(name).or_else(other_name).filter(|_| !follows_a_flip);
     let own = own.map(|was| Gap { drift: distance(&was.numbers(), &values, 1.0), from: "the reference's" });
-    let answer = expected.answers.first().filter(|_| run.package.outputs.get(name) == Some(&OutputRole::Answer));
+    let answer = answers.first().filter(|_| run.package.outputs.get(name) == Some(&OutputRole::Answer));
     let answer = answer.map(|(_, answer)| answer.numbers()).map(|answer| Gap {
         drift: distance(&answer, &finished(&values, &answer, run), f64::MIN_POSITIVE),
         from: "the reference's answer",

@@ -49,16 +49,16 @@ impl PathVerdict {
     }
 
     fn of(path: PathRun, cases: &[&CaseVerdict]) -> Self {
-        let questions = || cases.iter().flat_map(|case| case.questions.values());
+        let questions = || cases.iter().flat_map(|case| case.questions.each());
         let first_failure = cases.iter().find(|case| !case.ok).map(|case| FirstFailure {
             case: case.id.clone(),
-            answer: case.failing().next().map(|(id, _)| id.clone()).unwrap_or_default(),
+            answer: case.failing().next().map(|(id, _)| id.into_owned()).unwrap_or_default(),
         });
         let (passed, max_abs_dp) =
             ((!cases.is_empty()).then_some(first_failure.is_none()), questions().map(|it| it.dp).fold(0.0, f64::max));
         let losses = Vec::from_iter(questions().filter(|it| it.has_an_error()).map(|it| it.error.loss));
         let mean_loss = losses.iter().sum::<f64>() / losses.len().max(1) as f64;
-        let (cases, questions) = (cases.len(), questions().count());
+        let (cases, questions) = (cases.len(), cases.iter().map(|case| case.questions.len()).sum());
         Self { passed, mean_loss, cases, questions, max_abs_dp, first_failure, ..Self::unjudged(&path) }
     }
 

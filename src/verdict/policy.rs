@@ -160,7 +160,7 @@ impl Policy {
     /// How far each of a case's probabilities can move before it flips a prediction or crosses a threshold.
     pub fn room_in(&self, result: &CaseResult, neighbours: &Neighbours) -> impl Iterator<Item = f64> + use<> {
         let mut rooms = Vec::new();
-        for (id, answer) in &result.answers {
+        for (id, answer) in result.answers.peek().iter() {
             let Some(pairing) = neighbours.pair([&result.id, id], answer, answer) else { continue };
             rooms.push(pairing.margin() / 2.0);
             for option in pairing.gauged() {

@@ -113,17 +113,17 @@ impl BaselineVerdict {
         }
         let bounds = OutputBounds::new(baseline, self.max_drift_ratio, cases.iter().map(|(_, case)| &**case));
         for (_, (_, case)) in cases.into_iter().enumerate().filter(|(index, _)| !uncovered.contains(index)) {
-            for (id, question) in
-                case.questions.iter_mut().filter(|(_, it)| !it.ok && it.crossed.is_empty() && !it.tokens_differ)
-            {
-                if let Some(why) = bounds.exceeded_by(id, question) {
-                    case.reason.get_or_insert(why);
-                    continue;
+            case.revise_failing(|id, question| {
+                if !question.crossed.is_empty() || question.tokens_differ {
+                    return None;
                 }
-                (question.ok, question.within_baseline) = (true, true);
-                self.covered += 1;
-            }
-            case.ok = case.reason.is_none() && case.failing().next().is_none();
+                let excess = bounds.exceeded_by(id, question);
+                if excess.is_none() {
+                    (question.ok, question.within_baseline) = (true, true);
+                    self.covered += 1;
+                }
+                excess
+            });
         }
     }
 
@@ -146,10 +146,10 @@ fn measure(
     cases: &[&CaseVerdict],
     most: f64,
 ) -> DriftRatio {
-    let all = || cases.iter().flat_map(|case| case.questions.iter().map(|(id, it)| (&case.id, id, it)));
+    let all = || cases.iter().flat_map(|case| case.questions.entries().map(|(id, it)| (&case.id, id, it)));
     let answers = || all().filter(|(.., it)| it.has_an_error()).map(|(case, id, it)| (case, id, it.error));
     let questions = answers().count();
-    let sum = |errors: &Errors| answers().map(|(case, id, _)| errors.of(case, id)).sum::<f64>();
+    let sum = |errors: &Errors| answers().map(|(case, id, _)| errors.of(case, &id)).sum::<f64>();
     let batched = runs.iter().map(|run| &run.in_a_batch).filter(|_| path == PathName::Batch);
     let all = runs.iter().map(|run| &run.alone).chain(batched);
     let errors = all.max_by(|a, b| sum(a).total_cmp(&sum(b))).expect("a baseline has a run");
@@ -158,7 +158,7 @@ fn measure(
     let (own, approved) = (answers().map(|(.., error)| error.root).sum::<f64>(), sum(errors).max(least));
     let weights = || {
         answers().map(|(case, id, error)| {
-            (f64::midpoint(errors.of(case, id), errors.mean()).max(f64::MIN_POSITIVE.sqrt()), error.spread)
+            (f64::midpoint(errors.of(case, &id), errors.mean()).max(f64::MIN_POSITIVE.sqrt()), error.spread)
         })
     };
     let standard_error = weights().map(|(weight, spread)| (weight * spread).powi(2)).sum::<f64>().sqrt()

@@ -203,33 +203,40 @@ pub fn weakness(reference: &Run, policy: &Policy) -> Option<Caveat> {
     is_weak.then(|| CaveatKind::WeakReference.because(format!("the reference is weak: {why}")))
 }
 
-fn constants_pass(reference: &Run, rules: &Rules) -> bool {
-    let mut groups: HashMap<_, Vec<&Answer>> = HashMap::new();
-    for answer in reference.results.iter().flat_map(|result| result.answers.values()).filter(|it| it.is_asked()) {
-        let kind = answer.distribution().map(|(kind, _)| kind);
-        groups.entry((kind, answer.numbers().len())).or_default().push(answer);
-    }
-    // A single answer can always be matched by a constant, so it is not evidence of weakness.
-    let some_are_compared = groups.values().any(|answers| answers.len() > 1);
-    some_are_compared && groups.values().all(|answers| midpoint_passes(answers, rules))
+/// Answers of one type and one number of options.
+struct Group {
+    first: Answer,
+    count: usize,
+    /// Each option's least and greatest value.
+    ranges: Vec<(f64, f64)>,
 }
 
-/// The midpoint of each option's range is the closest that one answer can be to all of them.
-fn midpoint_passes(answers: &[&Answer], rules: &Rules) -> bool {
-    let mut ranges = vec![(f64::MAX, f64::MIN); answers[0].numbers().len()];
-    for answer in answers {
-        for ((least, most), number) in ranges.iter_mut().zip(answer.numbers()) {
+fn constants_pass(reference: &Run, rules: &Rules) -> bool {
+    let answers = || reference.answers().filter(|answer| answer.is_asked());
+    let kind = |answer: &Answer| (answer.distribution().map(|(kind, _)| kind), answer.numbers().len());
+    let mut groups: HashMap<_, Group> = HashMap::new();
+    for answer in answers() {
+        let numbers = answer.numbers();
+        let group = groups.entry(kind(&answer)).or_insert_with(|| Group {
+            first: answer.into_owned(),
+            count: 0,
+            ranges: vec![(f64::MAX, f64::MIN); numbers.len()],
+        });
+        group.count += 1;
+        for ((least, most), number) in group.ranges.iter_mut().zip(numbers) {
             (*least, *most) = (least.min(number), most.max(number));
         }
     }
-    let middle: Vec<f64> = ranges.into_iter().map(|(least, most)| f64::midpoint(least, most)).collect();
-    answers.iter().all(|&expected| {
-        // Options come with the request, but top-k tokens do not.
-        let names = if matches!(expected.values, Values::Top(_)) { answers[0] } else { expected };
-        rules
-            .judge_question(QuestionRef::default(), expected, &names.with_numbers(&middle))
-            .is_some_and(|verdict| verdict.ok)
-    })
+    // A single answer can always be matched by a constant, so it is not evidence of weakness.
+    groups.values().any(|group| group.count > 1) && answers().all(|it| midpoint_passes(&it, &groups[&kind(&it)], rules))
+}
+
+/// The midpoint of each option's range is the closest that one answer can be to all of its group.
+fn midpoint_passes(expected: &Answer, group: &Group, rules: &Rules) -> bool {
+    let middle = Vec::from_iter(group.ranges.iter().map(|&(least, most)| f64::midpoint(least, most)));
+    // Options come with the request, but top-k tokens do not.
+    let names = if matches!(expected.values, Values::Top(_)) { &group.first } else { expected };
+    rules.judge_question(QuestionRef::default(), expected, &names.with_numbers(&middle)).is_some_and(|it| it.ok)
 }
 
 pub fn mostly_refusals(reference: &Run) -> Option<String> {

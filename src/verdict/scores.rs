@@ -1,5 +1,6 @@
 //! A run's answers against the reference's, case by case, and their totals.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 
 use rayon::prelude::*;
@@ -81,32 +82,40 @@ impl Scores {
         let budget = policy.has_budget().then(|| apply_budget(&mut judged, run, reference, policy));
         let paths = judge_paths(&mut judged, run, reference, &rules, baseline.as_mut());
         let outputs = judge_outputs(&mut judged, run, reference, policy);
-        let mut failures: Vec<CaseVerdict> = judged.iter().filter(|case| !case.ok).cloned().collect();
-        failures.sort_by(|a, b| b.gravity().total_cmp(&a.gravity()));
+        let mut failures = Vec::from_iter(judged.iter().filter(|case| !case.ok).map(|case| (case.gravity(), case)));
+        failures.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let failures = Vec::from_iter(failures.into_iter().map(|(_, case)| case.clone()));
 
-        let questions: Vec<&QuestionVerdict> = judged.iter().flat_map(|case| case.questions.values()).collect();
-        let Self { cases, errors, .. } = Self::none(reference);
+        let mut scores = Self::none(reference);
+        for question in judged.iter().flat_map(|case| case.questions.each()) {
+            scores.count(&question);
+        }
         let matched = judged.iter().filter(|case| case.ok && case.questions.len() + case.unasked == 0).count();
-        let predictions = || questions.iter().filter(|question| question.is_a_prediction());
-        let agree = predictions().filter(|question| question.argmax_ok).count();
         Self {
-            cases,
             cases_passed: judged.len() - failures.len(),
-            questions: questions.len(),
-            max_abs_dp: questions.iter().map(|question| question.dp).fold(0.0, f64::max),
-            mean_abs_dp: questions.iter().fold(0.0, |sum, question| sum + question.dp) / questions.len().max(1) as f64,
-            argmax_agreement: Agreement { agree, total: predictions().count() },
-            errors: Refusals { matched, ..errors },
+            mean_abs_dp: scores.mean_abs_dp / scores.questions.max(1) as f64,
+            errors: Refusals { matched, ..scores.errors },
             failures,
-            cases_not_asked: cases - judged.len(),
-            ties_forgiven: questions.iter().filter(|question| question.tie_forgiven).count(),
+            cases_not_asked: scores.cases - judged.len(),
+
             drift: Drift::of(&judged, run, reference),
             budget,
             baseline,
             paths,
             outputs,
             judged,
+            ..scores
         }
+    }
+
+    /// Leaves the sum of the drifts in place of their mean.
+    fn count(&mut self, question: &QuestionVerdict) {
+        self.questions += 1;
+        self.max_abs_dp = self.max_abs_dp.max(question.dp);
+        self.mean_abs_dp += question.dp;
+        self.argmax_agreement.total += usize::from(question.is_a_prediction());
+        self.argmax_agreement.agree += usize::from(question.is_a_prediction() && question.argmax_ok);
+        self.ties_forgiven += usize::from(question.tie_forgiven);
     }
 
     /// The paths that fail, if the single path does not. A long prompt that is wrong is not blamed on decoding it.
@@ -131,8 +140,8 @@ impl Scores {
         self.paths.iter().map(|path| path.matched_tokens).sum()
     }
 
-    pub fn questions(&self) -> impl Iterator<Item = &QuestionVerdict> {
-        self.judged.iter().flat_map(|case| case.questions.values())
+    pub fn questions(&self) -> impl Iterator<Item = Cow<'_, QuestionVerdict>> {
+        self.judged.iter().flat_map(|case| case.questions.each())
     }
 
     /// Whether most vectors are far from the reference yet point the same way, so that only their norm differs.
@@ -141,7 +150,7 @@ impl Scores {
         let is_parallel = |cosine: f64, distance: f64| {
             cosine > 0.9999 || (cosine > 0.99 && 10.0 * (2.0 - 2.0 * cosine).sqrt() < distance)
         };
-        let scaled = |it: &&QuestionVerdict| {
+        let scaled = |it: &Cow<QuestionVerdict>| {
             it.over_tolerance && it.dp > 0.1 && it.figures.cosine.is_some_and(|cosine| is_parallel(cosine, it.dp))
         };
         2 * self.questions().filter(scaled).count() > self.questions
@@ -150,10 +159,12 @@ impl Scores {
 
 fn apply_budget(judged: &mut [CaseVerdict], run: &Run, reference: &Run, policy: &Policy) -> Budget {
     let expected = reference.by_id();
-    let measured = judged.iter().flat_map(|case| case.questions.keys().map(|id| (expected[case.id.as_str()], id)));
+    let measured = judged.iter().map(|case| (expected[case.id.as_str()], case));
     let mut budget = match run.stopped_early {
         true => Budget::for_all(policy, &reference.results),
-        false => Budget::new(policy, distinct_questions(measured)),
+        false => {
+            Budget::new(policy, distinct_questions(measured, |case| case.questions.peek().keys().cloned().collect()))
+        }
     };
     judged.iter().for_each(|case| budget.spend(expected[case.id.as_str()], case));
     judged.iter_mut().for_each(|case| budget.cover(case));

@@ -1,5 +1,6 @@
 //! The probabilities at which a caller acts: for every option, or for one question or label.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 
@@ -41,19 +42,19 @@ impl Threshold {
     /// Rejects an unknown name, because a misspelt one would check nothing and pass.
     pub fn check_name(&self, reference: &Run) -> Result<()> {
         let all =
-            || reference.results.iter().flat_map(|it| it.answers.iter().map(move |(id, answer)| (it, id, answer)));
+            || reference.results.iter().flat_map(|it| it.answers.entries().map(move |(id, answer)| (it, id, answer)));
         let is_named = all().any(|(result, id, answer)| {
-            let options = Neighbours::NONE.pair([""; 2], answer, answer).unwrap_or_default();
+            let options = Neighbours::NONE.pair([""; 2], &answer, &answer).unwrap_or_default();
             let mut names = options.gauged().iter().map(|option| &*option.name).chain([""]);
-            names.any(|option| self.holds_for(QuestionRef::of(result, id), option))
+            names.any(|option| self.holds_for(QuestionRef::of(result, &id), option))
         });
         if is_named {
             return Ok(());
         }
-        let names = |(_, id, answer): (_, &String, &Answer)| match (answer.distribution(), answer.detections()) {
+        let names = |(_, id, answer): (_, Cow<str>, Cow<Answer>)| match (answer.distribution(), answer.detections()) {
             (Some((_, labels)), _) if !reference.task.has_questions() => labels.keys().cloned().collect(),
             (_, Some(detections)) => detections.found.iter().map(|it| it.label.clone()).collect(),
-            _ => vec![id.clone()],
+            _ => vec![id.into_owned()],
         };
         let names: indexmap::IndexSet<String> = all().flat_map(names).collect();
         Err(Failure::usage(

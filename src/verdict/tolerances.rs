@@ -16,7 +16,7 @@ pub struct Tolerance {
 
 /// Rejects a name that is not a float output, because its tolerance would hold nothing.
 pub fn check_output_name(name: &str, reference: &Run) -> Result<()> {
-    let answers = reference.results.iter().flat_map(|result| &result.answers);
+    let answers = reference.results.iter().filter_map(|result| result.answers.held()).flatten();
     let floats = answers.filter(|(_, answer)| answer.tensor().is_some_and(|it| it.dtype.is_float()));
     let names = IndexSet::<&str>::from_iter(floats.map(|(name, _)| name.as_str()));
     let next = match names.is_empty() {

@@ -60,6 +60,23 @@ fn the_weights_are_copied_only_for_a_long_run() {
 }
 
 #[test]
+fn a_run_with_more_answers_than_are_held_is_judged_to_its_last_position() {
+    let (folder, model) = (Folder::new(), model("next-token.gguf"));
+    let texts = String::from_iter((0..200).map(|number| format!("{number} {}\n", "a late refund ".repeat(40))));
+    let reference =
+        folder.save("reference.json", 0, gate!("record", model, "--requests", folder.write("texts.txt", texts)));
+    let check = gate!("check", model, "--reference", reference, "--skip-path", "batch", "--skip-path", "decode");
+    let run = folder.save("run.json", 0, check);
+    let text = read(&run);
+    let first = text.rfind(r#""probabilities": {"#).unwrap();
+    let (start, end) = (first + text[first..].find(": 0.").unwrap(), first + text[first..].find(',').unwrap());
+    fs::write(&run, [&text[..start], ": 0.0", &text[end..]].concat()).unwrap();
+    let host = &gate!("diff", reference, run).report(1)["hosts"][0];
+    assert_eq!((&host["questions"], &host["cases_passed"]), (&json!(200 * 64), &json!(199)));
+    assert_eq!(host["failures"][0]["questions"]["63"]["ok"], false);
+}
+
+#[test]
 fn a_run_is_read_without_holding_its_text() {
     let folder = Folder::new();
     let reference = folder.save("reference.json", 0, gate!("record", model("embed")));

@@ -3,7 +3,7 @@
 use crate::gate::Gate;
 use crate::run::{CaseResult, Run};
 use crate::settings::{Engine, Key, Reading};
-use crate::task::{Sequence, prefixes};
+use crate::task::{Answers, Sequence, prefixes};
 use crate::verdict::Verdict;
 
 /// The fraction of a plain check's tokens to spend. The rest is left for reloading the model for each experiment.
@@ -20,11 +20,11 @@ pub fn choose(gate: &Gate, first: &Run, verdict: &Verdict, experiments: usize) -
             && first.runtime.setting(Key::Reading).is_some_and(|reading: Reading| reading != Reading::Shared);
     let failures = verdict.scores.failures.iter();
     let comparable = failures
-        .filter(|case| !case.tokenized_differently && case.questions.values().all(|question| !question.tokens_differ));
+        .filter(|case| !case.tokenized_differently && case.questions.each().all(|question| !question.tokens_differ));
     let candidates = comparable.map(|case| {
         let (whole, worst) =
             (expected[case.id.as_str()], case.failing().max_by(|a, b| a.1.gravity().total_cmp(&b.1.gravity())));
-        worst.filter(|_| separable).and_then(|(id, _)| only_question(whole, id)).unwrap_or_else(|| whole.clone())
+        worst.filter(|_| separable).and_then(|(id, _)| only_question(whole, &id)).unwrap_or_else(|| whole.clone())
     });
 
     let cost = |results: &[CaseResult]| cost(gate, results, first.runtime.shares_prefixes);
@@ -48,7 +48,7 @@ pub fn choose(gate: &Gate, first: &Run, verdict: &Verdict, experiments: usize) -
 fn only_question(whole: &CaseResult, id: &str) -> Option<CaseResult> {
     let request = whole.request.as_ref()?;
     let request = request.with_questions(&[request.questions().swap_remove_entry(id)?].into()).ok()?;
-    let answers = [(id.to_owned(), whole.answers.get(id)?.clone())].into();
+    let answers = Answers::from([(id.to_owned(), whole.answers.get(id)?.clone())]).into();
     Some(CaseResult { request_sha256: request.sha256().to_owned(), request: Some(request), answers, ..whole.clone() })
 }
 

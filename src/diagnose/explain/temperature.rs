@@ -53,7 +53,7 @@ pub fn fit(gate: &Gate, run: &Run) -> Vec<Fit> {
     let mut groups: BTreeMap<String, Vec<(&Answer, &Answer)>> = BTreeMap::new();
     let observed = run.by_id();
     for result in &gate.reference.run.results {
-        for (id, expected) in &result.answers {
+        for (id, expected) in result.answers.iter() {
             let Some(key) = key(gate, expected) else { continue };
             let given = observed.get(result.id.as_str()).and_then(|result| result.answers.get(id));
             let Some(given) = given.filter(|given| distance(given, expected).is_some()) else { continue };

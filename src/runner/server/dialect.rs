@@ -8,7 +8,7 @@ use super::http::{Http, HttpResult, Stop};
 use crate::run::{CaseResult, Caveat, CaveatKind, PathRun, ServerClaims};
 use crate::runner::session::check_claim;
 use crate::settings::{Assignments, Device};
-use crate::task::{Case, Probabilities, Reply, Request, Task, Values, sigmoid, top_lists, truncate};
+use crate::task::{Case, Reply, Request, Task, TopList, Values, sigmoid, top_lists, truncate};
 use crate::util::{Failure, ProblemKind, Result, private};
 
 pub trait Dialect: Sync {
@@ -117,7 +117,7 @@ impl ServerAnswer {
         Reply::Answers([(task.definition().answer_id.to_owned(), Values::Unasked.into())].into()).into()
     }
 
-    pub fn last_position(case: &Case, ids: &[u32], list: Probabilities) -> Self {
+    pub fn last_position(case: &Case, ids: &[u32], list: TopList) -> Self {
         let lists = std::iter::repeat_n(None, ids.len().saturating_sub(1)).chain([Some(list)]).collect();
         top_lists(&case.request, ids, 0, lists).into()
     }

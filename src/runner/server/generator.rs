@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::completion::{Candidate, Completion};
 use super::http::{Http, HttpResult, Stop};
-use crate::task::{Answer, FIXED_DATE, Probabilities, Request, with_fixed_date};
+use crate::task::{Answer, FIXED_DATE, Request, TopList, with_fixed_date};
 use crate::util::Failure;
 
 #[derive(Clone)]
@@ -33,7 +33,7 @@ pub trait Generator: Sync {
     fn detokenize(&self, ids: &[u32]) -> HttpResult<Option<String>>;
 
     /// A top-k list by token id. `None` if its tokens cannot be told apart.
-    fn identify(&self, top: &[Candidate], _expected: Option<&Answer>) -> Option<Probabilities> {
+    fn identify(&self, top: &[Candidate], _expected: Option<&Answer>) -> Option<TopList> {
         by_id(top)
     }
 
@@ -52,8 +52,8 @@ pub trait Generator: Sync {
     }
 }
 
-pub fn by_id(top: &[Candidate]) -> Option<Probabilities> {
-    top.iter().map(|token| Some((token.id?.to_string(), token.p))).collect()
+pub fn by_id(top: &[Candidate]) -> Option<TopList> {
+    top.iter().map(|token| Some((token.id?, token.p))).collect()
 }
 
 /// The route and the body of a request to OpenAI's API. With a `top_k` of 0, it asks for no log-probabilities.

@@ -12,7 +12,7 @@ use super::hints::{RequestHints, member};
 use super::http::{Http, HttpResult, Stop};
 use super::openai::{choose_model, for_model, listed_claims};
 use crate::run::ServerClaims;
-use crate::task::{Case, NO_TOKENS, Probabilities, Request, Search, TOP_K, Task, kept_lengths, top_lists};
+use crate::task::{Case, NO_TOKENS, Request, Search, TOP_K, Task, TopList, kept_lengths, top_lists};
 use crate::util::{Failure, Result};
 
 /// The score that llama-server gives a document when reranking it fails.
@@ -95,7 +95,7 @@ impl<'a> LlamaServer<'a> {
         Ok(cases.iter().zip(&prompts).zip(lists).map(answer).collect())
     }
 
-    fn top_k(&self, prompts: &[&[u32]]) -> HttpResult<Vec<Probabilities>> {
+    fn top_k(&self, prompts: &[&[u32]]) -> HttpResult<Vec<TopList>> {
         // The server returns no log-probabilities if it samples part of a character, so force a plain token. The
         // log-probabilities are computed before the bias is applied.
         if self.plain_token.get().is_none() {
@@ -109,7 +109,7 @@ impl<'a> LlamaServer<'a> {
             1 => vec![reply["completion_probabilities"].take()],
             count => by_index(&self.http, &reply, "completion_probabilities", count)?,
         };
-        let entry = |token: &Value| Some((token["id"].as_u64()?.to_string(), token["logprob"].as_f64()?.exp()));
+        let entry = |token: &Value| Some((token["id"].as_u64()?.try_into().ok()?, token["logprob"].as_f64()?.exp()));
         let read = |(steps, prompt): (Value, &&[u32])| {
             let listed = steps[0]["top_logprobs"].as_array().filter(|list| !list.is_empty());
             listed.and_then(|list| list.iter().map(entry).collect()).ok_or_else(|| no_logprobs(prompt.len() - 1))

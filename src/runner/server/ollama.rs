@@ -16,7 +16,7 @@ use super::token_texts::TokenTexts;
 use crate::model::weights::{Tensor, matrix_types};
 use crate::run::{Caveat, CaveatKind, ServerClaims};
 use crate::settings::Device;
-use crate::task::{Answer, Case, Probabilities, Task};
+use crate::task::{Answer, Case, Task, TopList};
 use crate::util::{Failure, Result};
 
 const MOST_LOGPROBS: usize = 20;
@@ -163,7 +163,7 @@ impl Generator for Ollama<'_> {
         Ok(self.token_texts().detokenize(ids))
     }
 
-    fn identify(&self, top: &[Candidate], expected: Option<&Answer>) -> Option<Probabilities> {
+    fn identify(&self, top: &[Candidate], expected: Option<&Answer>) -> Option<TopList> {
         self.token_texts().identify(top, expected)
     }
 

@@ -13,7 +13,7 @@ use super::hints::{RequestHints, member};
 use super::http::{Http, HttpResult, Stop};
 use super::token_texts::TokenTexts;
 use crate::run::{Caveat, CaveatKind, ServerClaims};
-use crate::task::{Answer, Case, NO_TOKENS, Probabilities, Task};
+use crate::task::{Answer, Case, NO_TOKENS, Task, TopList};
 use crate::util::{Failure, ProblemKind, Result, some_of};
 
 /// The sizes of top-k to try, until the server accepts one.
@@ -185,7 +185,7 @@ impl Generator for OpenAi<'_> {
         Ok(self.token_texts().detokenize(ids))
     }
 
-    fn identify(&self, top: &[Candidate], expected: Option<&Answer>) -> Option<Probabilities> {
+    fn identify(&self, top: &[Candidate], expected: Option<&Answer>) -> Option<TopList> {
         self.token_texts().identify(top, expected)
     }
 

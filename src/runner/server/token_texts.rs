@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use indexmap::IndexMap;
+
 use super::completion::{Candidate, Completion};
 use super::generator::by_id;
 use super::hints::{RequestHints, member};
@@ -13,7 +15,7 @@ use crate::run::CaseResult;
 use crate::runner::options::LocalOptions;
 use crate::runner::worker::{Worker, with_vocabulary};
 use crate::task::{
-    Answer, Case, Pieces, Probabilities, Reply, UNKNOWN_TOKENS, Unplanned, looks_special, piece_bytes, top_lists,
+    Answer, Case, Pieces, Reply, TopList, UNKNOWN_TOKENS, Unplanned, looks_special, piece_bytes, top_lists,
 };
 use crate::util::{Failure, Result};
 
@@ -49,8 +51,8 @@ impl<'a> TokenTexts<'a> {
             let message = "this server returns tokens only as text, and there is no vocabulary to map them to ids";
             return Err(Failure::invalid(message, "also pass the model's GGUF file or folder"));
         }
-        for (id, piece) in &texts.pieces {
-            texts.ids.entry(as_shown(&String::from_utf8_lossy(&piece_bytes(piece)))).or_default().push(*id);
+        for (id, piece) in texts.pieces.iter() {
+            texts.ids.entry(as_shown(&String::from_utf8_lossy(&piece_bytes(piece)))).or_default().push(id);
         }
         Ok(texts)
     }
@@ -86,32 +88,32 @@ impl<'a> TokenTexts<'a> {
 
     /// `None` if a token is unknown. Part of a character is U+FFFD.
     pub fn detokenize(&self, ids: &[u32]) -> Option<String> {
-        let bytes = ids.iter().map(|id| self.pieces.get(id).map(|it| piece_bytes(it))).collect::<Option<Vec<_>>>()?;
+        let bytes = ids.iter().map(|id| self.pieces.get(*id).map(piece_bytes)).collect::<Option<Vec<_>>>()?;
         Some(String::from_utf8_lossy(&bytes.concat()).into_owned())
     }
 
     /// Maps a top-k list from bytes to token ids. Tokens that look the same are assigned in the reference's order.
     /// Without a reference, such a list is ambiguous and the result is `None`.
-    pub fn identify(&self, top: &[Candidate], expected: Option<&Answer>) -> Option<Probabilities> {
+    pub fn identify(&self, top: &[Candidate], expected: Option<&Answer>) -> Option<TopList> {
         if let Some(list) = by_id(top) {
             return Some(list);
         }
         let expected_ids: Vec<u32> = expected.into_iter().flat_map(|answer| answer.top_ids()).collect();
-        let mut list = Probabilities::new();
+        let mut list = IndexMap::new();
         for (rank, Candidate { bytes, p, .. }) in (0..).zip(top) {
             let mut alike = self.ids.get(&as_shown(&String::from_utf8_lossy(bytes))).cloned().unwrap_or_default();
-            let is_exact = |id: &u32| piece_bytes(&self.pieces[id]) == *bytes;
+            let is_exact = |id: &u32| self.pieces.get(*id).is_some_and(|piece| piece_bytes(piece) == *bytes);
             if str::from_utf8(bytes).is_err() && alike.iter().any(is_exact) {
                 alike.retain(is_exact);
             }
             // A server may show a special token as no text at all.
-            let is_special = |id: &&u32| self.pieces.get(id).is_some_and(|it| bytes.is_empty() && looks_special(it));
+            let is_special = |id: &&u32| self.pieces.get(**id).is_some_and(|it| bytes.is_empty() && looks_special(it));
             alike.extend(expected_ids.iter().filter(is_special));
-            let unused = |id: &&u32| alike.contains(id) && !list.contains_key(&id.to_string());
+            let unused = |id: &&u32| alike.contains(id) && !list.contains_key(*id);
             let id = expected_ids.iter().find(unused).or(alike.first().filter(|only| alike.len() == 1 && unused(only)));
-            list.insert(id.copied().or(expected.map(|_| UNKNOWN_TOKENS + rank))?.to_string(), *p);
+            list.insert(id.copied().or(expected.map(|_| UNKNOWN_TOKENS + rank))?, *p);
         }
-        Some(list)
+        Some(list.into_iter().collect())
     }
 
     /// Sends each chosen prefix of a prompt as text. `ask` gets it and its last position, and returns a completion

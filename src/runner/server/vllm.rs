@@ -18,7 +18,7 @@ use super::hints::{RequestHints, member};
 use super::http::{Http, HttpResult, Stop};
 use super::openai::{choose_model, for_model, listed_claims};
 use crate::run::{Caveat, ServerClaims};
-use crate::task::{Case, Probabilities, Request, Search, TOP_K, Task, top_lists};
+use crate::task::{Case, Request, Search, TOP_K, Task, TopList, top_lists};
 use crate::util::{Result, private};
 
 /// The default of `--max-logprobs`.
@@ -254,16 +254,13 @@ fn allowed(refusal: &str) -> usize {
 }
 
 /// vLLM also lists the prompt's actual next token, however unlikely. Drop it, or it would pass for part of the top-k.
-fn top_k(listed: &Value, most: usize) -> Option<Probabilities> {
+fn top_k(listed: &Value, most: usize) -> Option<TopList> {
     let entry = |(id, value): (&String, &Value)| {
         let id: u32 = id.trim_start_matches("token_id:").parse().ok()?;
-        Some((id.to_string(), value.as_f64().or(value["logprob"].as_f64())?.exp()))
+        Some((id, value.as_f64().or(value["logprob"].as_f64())?.exp()))
     };
-    let mut list: Probabilities =
-        listed.as_object().filter(|list| !list.is_empty())?.iter().map(entry).collect::<Option<_>>()?;
-    list.sort_by(|_, a, _, b| b.total_cmp(a));
-    list.truncate(most);
-    Some(list)
+    let list: TopList = listed.as_object().filter(|list| !list.is_empty())?.iter().map(entry).collect::<Option<_>>()?;
+    Some(list.most_probable_first().into_iter().take(most).collect())
 }
 
 impl Dialect for Vllm<'_> {

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fmt;
 
+use borsh::{BorshDeserialize, BorshSerialize};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +13,7 @@ pub const NOUL_KEYS: [&str; 2] = ["false", "true"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-#[derive(strum::Display, strum::EnumString, strum::IntoStaticStr)]
+#[derive(strum::Display, strum::EnumString, strum::IntoStaticStr, BorshSerialize, BorshDeserialize)]
 #[strum(serialize_all = "lowercase")]
 pub enum Kind {
     Choice,

@@ -120,7 +120,10 @@ fn a_case_passes_only_with_every_answer_or_the_same_refusal() {
     let moved = judge(answer(), answered("x", &[0.875, 0.125]));
     assert_eq!((moved.id.as_str(), moved.ok, moved.max_dp, moved.gravity()), ("x", false, 0.125, 0.125));
     assert!(!judge(answer(), CaseResult::default()).ok);
-    let elsewhere = CaseResult { answers: [("other".into(), choice(&[0.75, 0.25]))].into(), ..answer() };
+    let elsewhere = CaseResult {
+        answers: crate::task::Answers::from([("other".into(), choice(&[0.75, 0.25]))]).into(),
+        ..answer()
+    };
     for (expected, observed, reason) in [
         (refused("x"), answer(), "the reference refused"),
         (answer(), refused("x"), "the reference has an answer: too long"),

@@ -1,7 +1,7 @@
 //! Small runs to judge.
 
 use crate::run::{CaseResult, Caveat, CaveatKind, NodeGroup, Placement, Role, Run, TargetKind};
-use crate::task::{Answer, Kind, Values};
+use crate::task::{Answer, Answers, Kind, Values};
 use crate::verdict::{JudgedRun, Policy, Reference, Verdict};
 
 /// A choice among the options `a`, `b`, `c` and so on.
@@ -16,7 +16,7 @@ pub fn of_kind(kind: Kind, probabilities: &[f64]) -> Answer {
 
 /// A case whose one question is `q`.
 pub fn answered(id: &str, probabilities: &[f64]) -> CaseResult {
-    let answers = [("q".to_owned(), choice(probabilities))].into();
+    let answers = Answers::from([("q".to_owned(), choice(probabilities))]).into();
     CaseResult { id: id.into(), request_sha256: id.into(), answers, ..CaseResult::default() }
 }
 
