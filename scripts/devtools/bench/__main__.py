@@ -5,7 +5,6 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,45 +14,19 @@ from polygraphy.json import save_json
 
 from devtools import graph_models, vision_exports
 from devtools.bench import workloads
-from devtools.bench.costs import Cost, in_turn, measure
+from devtools.bench.costs import in_turn, measure
+from devtools.bench.harness import ANY_VERDICT, THREADS, Harness, megabytes, row
+from devtools.bench.scale import Scale
 from devtools.paths import ROOT, Word
 from devtools.servers import Servers
 
-THREADS = ("--threads", "2")
-# A failed verdict has still done all the work.
-ANY_VERDICT = (0, 1)
 RIVALS = (sys.executable, "-m", "devtools.bench.rivals")
 # llama-perplexity scores the second half of each chunk, but for its last token: 4 x 255 positions.
 CHUNKS, CHUNK_TOKENS = 4, 512
 SCORED_TOKENS = CHUNK_TOKENS // 2 - 1
 
 
-def row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def megabytes(file: Path) -> str:
-    return f"{file.stat().st_size / 1e6:,.1f} MB"
-
-
-@dataclass
-class Bench:
-    driftgate: str
-    out: Path
-
-    def __post_init__(self) -> None:
-        self.models, self.report = self.out / "models", self.out / "run.json"
-        self.models.mkdir(parents=True, exist_ok=True)
-
-    def record(self, model: Path, name: str, *flags: Word) -> tuple[Cost, Path]:
-        reference = self.out / f"{name}.json"
-        output: list[Word] = ["--force", "--output", reference]
-        return measure(self.driftgate, "record", model, *THREADS, *flags, *output), reference
-
-    def check(self, model: Path, *flags: Word) -> list[Word]:
-        self.report.unlink(missing_ok=True)
-        return [self.driftgate, "check", model, *THREADS, *flags, "--report", self.report]
-
+class Bench(Harness):
     def race(self, name: str, ours: Sequence[Word], theirs: Sequence[Word]) -> dict[str, Any]:
         """Prints the row, and gives our report."""
         own, rival, last = in_turn(ours, theirs, ANY_VERDICT)
@@ -216,38 +189,6 @@ class Bench:
             f"{counts[0]} and {counts[1]} answers",
         )
 
-    def at_scale(self, model: Path, requests: Sequence[object]) -> Path:
-        file, name = workloads.saved(requests, self.out / "traffic.json"), f"{len(requests):,}"
-        record, reference = self.record(model, "at-scale", "--requests", file)
-        check = measure(*self.check(model, "--reference", reference))
-        row(f"{model.name}, {name} requests", record, check, megabytes(reference))
-        return file
-
-    def kept(self, model: Path, traffic: Path) -> None:
-        record, reference = self.record(model, "kept", "--requests", traffic, "--keep", "200")
-        check = measure(*self.check(model, "--reference", reference))
-        row(f"{model.name}, --keep 200 of those", record, check, megabytes(reference))
-
-    def fleet(self, package: Path) -> None:
-        """100 copies of one run, judged at a tolerance that most of its questions fail."""
-        self.at_scale(package, workloads.decision_requests(1000))
-        runs, page, run = self.out / "fleet", self.out / "fleet.html", self.report.read_text()
-        runs.mkdir(exist_ok=True)
-        for host in range(100):
-            copy = {**json.loads(run), "label": f"host-{host}"}
-            (runs / f"{host}.json").write_text(json.dumps(copy, indent=2))
-        words: list[Word] = [self.out / "at-scale.json", runs, "--tolerance", "0", "--html", page]
-        cost = measure(self.driftgate, "diff", *words, codes=ANY_VERDICT)
-        row("diff, 100 hosts x 1,000 cases", cost, f"a page of {megabytes(page)}")
-
-    def large(self) -> None:
-        """One text that fills llama.cpp's micro-batch, and one that keeps the other thread busy."""
-        model, length = workloads.large_gguf(self.models), ["--max-length", "512"]
-        texts = workloads.saved(workloads.texts(2, 400, spread=0), self.out / "texts.json")
-        record, reference = self.record(model, "large", "--requests", texts, *length)
-        check = measure(*self.check(model, "--reference", reference, *length), codes=ANY_VERDICT)
-        row(f"{model.name}, of {megabytes(model)}", record, check, megabytes(reference))
-
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
@@ -271,7 +212,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--scale-embed", action="store_true", help="long runs of MiniLM")
     add("--requests", type=int, nargs="+", default=[10_000, 100_000], help="how long they are")
     add("--fleet", type=Path, metavar="PACKAGE", help="`diff` of 100 hosts")
-    add("--large", action="store_true", help="a GGUF of 2 billion weights; it needs 10 GB of disk")
+    add("--positions", type=int, nargs="+", default=[], help="this many texts of 64 tokens")
+    add("--hosts", type=int, nargs="+", help="`diff` of this many runs of 200 such texts")
+    add("--large", action="store_true", help="a GGUF of 8 billion weights; it needs 5 GB of disk")
+    add(
+        "--float32",
+        metavar="EXECUTABLE",
+        help="SmolLM2's references, against this earlier driftgate",
+    )
     add("--out", type=Path, required=True, help="for models, requests and runs")
     return parser.parse_args()
 
@@ -302,6 +250,13 @@ def main() -> None:
         row("execution paths", "with them", "without", "added")
         bench.paths()
 
+    at_scale(Scale(bench.driftgate, bench.out), arguments)
+
+
+def at_scale(bench: Scale, arguments: argparse.Namespace) -> None:
+    if arguments.float32:
+        row("float32 references", "driftgate", "the earlier one", "")
+        bench.references(Servers(arguments.servers), arguments.float32)
     row("at scale", "record", "check", "reference")
     if arguments.scale:
         for count in arguments.requests:
@@ -314,6 +269,10 @@ def main() -> None:
         bench.kept(model, traffic)
     if arguments.fleet:
         bench.fleet(arguments.fleet)
+    for count in arguments.positions:
+        bench.positions(count)
+    if arguments.hosts:
+        bench.fleets_of_positions(arguments.hosts)
     if arguments.large:
         bench.large()
 
