@@ -31,12 +31,10 @@ impl Local<'_> {
     }
 
     pub(super) fn tokens_to_generate(&self, request: &Request, prompt: usize) -> usize {
-        let wanted = if self.reference.is_none() && self.model.task().is_causal() {
-            Scoring::of(request).max_tokens()
-        } else {
-            0
-        };
-        wanted.min(self.model.max_length().saturating_sub(prompt))
+        if self.reference.is_some() || !self.model.task().is_causal() {
+            return 0;
+        }
+        Scoring::of(request).max_tokens().min(self.model.max_length().saturating_sub(prompt))
     }
 
     /// The KV cache only drafts. A token is kept if a pass without the cache picks it too.
