@@ -10,7 +10,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from driftgate._relay import SOCKET_VARIABLE
 
@@ -68,12 +68,20 @@ class FunctionServer:
         provenance = {"function": name, "Python": platform.python_version()}
         with connection, connection.makefile("rb") as requests:
             is_open = send(connection, {"provenance": provenance})
-            while is_open and (line := requests.readline()):
+            while is_open and (line := receive(requests)):
                 try:
                     answer = reply(self.function, json.loads(line))
                 except Refusal as refusal:
                     answer = {"error": {"type": "request_refused", "message": str(refusal)}}
                 is_open = send(connection, answer)
+
+
+def receive(requests: BinaryIO) -> bytes:
+    """Empty at the end, also if driftgate stopped the relay before it had read everything."""
+    try:
+        return requests.readline()
+    except ConnectionError:
+        return b""
 
 
 def send(connection: socket.socket, message: object) -> bool:

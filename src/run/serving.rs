@@ -37,6 +37,7 @@ impl Run {
         let slots = if is_decoder { " --parallel 1" } else { "" };
         let whole_texts = sized(&["--ctx-size", "--batch-size", "--ubatch-size"]) + slots;
         let line = match (api, output) {
+            _ if self.takes_images() => return Vec::new(),
             (Api::LlamaServer, Output::VocabularyLogits) => {
                 // By default, it turns thinking off if it does not recognize the template's tags for it.
                 let thinks = self.chat_layout.as_ref().is_some_and(|layout| layout.enables_thinking);

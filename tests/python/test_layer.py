@@ -1,6 +1,7 @@
 """`import driftgate`, on the real binary."""
 
 import json
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from sklearn.datasets import load_wine
 from sklearn.linear_model import RidgeClassifier
 
 import driftgate
+from driftgate._function import receive
 
 ROOT = Path(__file__).resolve().parents[2]
 ENCODER, MODELS = ROOT / "packages/triage-encoder", ROOT / "fixtures/models"
@@ -91,12 +93,15 @@ def test_a_text_function_may_refuse_and_its_exception_reaches_the_caller():
     assert driftgate.check(lambda _: [0.5], reference="ref.json").exit_code == 5
 
 
-def test_a_function_gets_the_pixels_of_an_image():
+def test_a_function_gets_the_pixels_of_an_image(capfd):
     def brightness(request):
         return {"embedding": request["image"].mean(axis=(0, 1))}
 
     graph = ROOT / "fixtures/vision/embed"
     assert driftgate.record(graph, command=brightness, output="ref.json")
+    printed = capfd.readouterr().out
+    assert "RECORDED" in printed
+    assert "llama-server" not in printed
     assert driftgate.check(brightness, reference="ref.json")
     assert driftgate.check(graph, reference="ref.json").exit_code == 1
 
@@ -111,3 +116,11 @@ def test_a_failure_reads_well_under_assert(pytester):
 def test_the_module_is_the_command():
     done = subprocess.run([sys.executable, "-m", "driftgate", "check", "missing"], check=False)
     assert done.returncode == 4
+
+
+def test_a_relay_that_is_stopped_with_a_reply_unread_ends_the_requests():
+    ours, relay = socket.socketpair()
+    with ours, ours.makefile("rb") as requests:
+        ours.sendall(b"{}\n")
+        relay.close()
+        assert receive(requests) == b""
