@@ -81,7 +81,7 @@ class Report(unittest.TestCase):
                 broken = {"results": []} if (host, run["gate"]) == (HOSTILE, "b") else {}
                 copy = file.with_stem(f"{file.stem}-{number}")
                 copy.write_text(json.dumps(run | {"label": host} | broken))
-        report = self.write("fleet", "diff", "--config", config, runs, exits=5)
+        report = self.write("fleet", "diff", "--config", config, runs, exits=4)
         page = self.open(report, viewport={"width": 1280, "height": 720})
         self.assertRegex(page.inner_text("body"), r"^✕ FAIL\s+3 gates on 12 hosts.*\s+Checked on")
         self.assertLess(page.evaluate("document.querySelector('.overview').offsetHeight"), 690)
