@@ -7,8 +7,6 @@ use std::sync::LazyLock;
 
 use llama_cpp_sys_2 as sys;
 
-use super::tensor::Tensor;
-
 /// How many values of one matrix a thread dequantizes at a time, which fits a core's L2 cache.
 const SLICE_VALUES: usize = 1 << 16;
 /// ggml's F32 kernel is fastest on a multiple of this many rows.
@@ -30,12 +28,11 @@ static CUSTOM_OP: LazyLock<[i32; 16]> = LazyLock::new(|| {
 /// Turns a matmul with weights of fewer than 32 bits into a custom op, so the stored type's kernel never runs.
 ///
 /// # Safety
-/// `node` is in an allocated graph on the CPU, has not been computed yet, and its weights are not repacked.
+/// `node` is in an allocated graph on the CPU, and has not been computed yet. Its first input is weights that are not
+/// repacked.
 pub unsafe fn take_over(node: &mut sys::ggml_tensor) {
-    // SAFETY: the graph is allocated.
-    let weights = unsafe { Tensor::new(node) }.inputs().next().filter(|it| it.as_weights().is_some());
-    let is_reduced = weights.is_some_and(|weights| type_traits(weights.element()).to_float.is_some());
-    if is_reduced && [sys::GGML_OP_MUL_MAT, sys::GGML_OP_MUL_MAT_ID].contains(&node.op) {
+    let is_matmul = [sys::GGML_OP_MUL_MAT, sys::GGML_OP_MUL_MAT_ID].contains(&node.op);
+    if is_matmul && type_traits(unsafe { (*node.src[0]).type_ }).to_float.is_some() {
         (node.op, node.op_params) = (sys::GGML_OP_CUSTOM, *CUSTOM_OP);
     }
 }

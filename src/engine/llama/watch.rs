@@ -43,7 +43,8 @@ pub struct Watch {
 /// `node` is an allocated tensor, and `watch` a `Watch` that nothing else is using.
 pub unsafe extern "C" fn observe(node: *mut sys::ggml_tensor, ask: bool, watch: *mut c_void) -> bool {
     let watch = unsafe { &mut *watch.cast::<Watch>() };
-    if ask && watch.dequantizes {
+    let reads_weights = || unsafe { Tensor::new(&*node) }.inputs().next().and_then(Tensor::as_weights).is_some();
+    if ask && watch.dequantizes && reads_weights() {
         // SAFETY: llama.cpp asks before it computes, and such a model is loaded on the CPU without repacking.
         unsafe { take_over(&mut *node) };
     }
