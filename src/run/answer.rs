@@ -80,8 +80,8 @@ impl CaseResult {
         }
     }
 
-    /// For using a case's answers as a map, without the run then holding them.
-    pub fn lent(&self) -> Cow<'_, Self> {
+    /// A copy if the answers are on disk, so that reading them does not leave them in the run's memory.
+    pub fn temporary(&self) -> Cow<'_, Self> {
         if self.answers.held().is_some() { Cow::Borrowed(self) } else { Cow::Owned(self.clone()) }
     }
 

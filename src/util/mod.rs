@@ -13,8 +13,8 @@ pub mod tls;
 
 pub use failure::{Failure, Outcome, ProblemKind, Result};
 pub use private::{REDACTED, is_redacting, private, start_redacting};
-pub use spooled::Spooled;
 pub(crate) use spooled::stays_in_memory;
+pub use spooled::{Spoolable, Spooled};
 pub use text::{
     Table, count, is_zero, note, notice, notice_left_out, plain, plain_lines, scientific, shell_line, shorten, some_of,
     warn,

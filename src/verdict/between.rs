@@ -49,7 +49,7 @@ pub fn distance(a: &Run, b: &Run, neighbours: &Neighbours) -> Option<(f64, usize
 pub fn mean_error(run: &Run, other: &Run) -> Option<f64> {
     let (others, mut roots) = (other.by_id(), Vec::new());
     for (result, other) in run.results.iter().filter_map(|it| Some((it, *others.get(it.id.as_str())?))) {
-        let (result, other) = (result.lent(), other.lent());
+        let (result, other) = (result.temporary(), other.temporary());
         for (id, ours) in result.answers.iter().chain(result.paths.values().flat_map(|path| &path.answers)) {
             let Some(theirs) = other.answers.get(id).filter(|it| it.token == ours.token) else { continue };
             let pairing = Neighbours::NONE.pair([&result.id, id], theirs, ours);

@@ -9,6 +9,7 @@ use super::case::CaseVerdict;
 use super::policy::Policy;
 use crate::run::{CaseResult, Caveat, CaveatKind, Run};
 use crate::task::Answer;
+use crate::util::{Spoolable, Spooled};
 
 /// Answers' ids, by their request's hash. Duplicate requests count once, so they neither spend a budget nor grow it.
 type Questions = HashMap<String, HashSet<String>>;
@@ -52,14 +53,13 @@ pub fn by_request<'a, T>(
     groups.into_values()
 }
 
-/// `ids` gives the answers of a case that count.
-pub fn distinct_questions<'a, T>(
-    cases: impl Iterator<Item = (&'a CaseResult, T)>,
-    ids: impl Fn(&T) -> Vec<String>,
+/// Each case comes with a map whose keys are the answers that count.
+pub fn distinct_questions<'a, V: Spoolable + 'a>(
+    cases: impl Iterator<Item = (&'a CaseResult, &'a Spooled<V>)>,
 ) -> Counts {
-    let of_request = |copies: Vec<(&CaseResult, T)>| {
-        let copies = Vec::from_iter(copies.iter().map(|(expected, case)| (expected.answers.peek(), ids(case))));
-        let answers = copies.iter().flat_map(|(answers, ids)| ids.iter().map(|id| (id, &answers[id])));
+    let of_request = |copies: Vec<(&CaseResult, &Spooled<V>)>| {
+        let copies = Vec::from_iter(copies.iter().map(|(expected, counted)| (expected.answers.peek(), counted.peek())));
+        let answers = copies.iter().flat_map(|(answers, counted)| counted.keys().map(|id| (id, &answers[id])));
         counts(HashMap::<_, _>::from_iter(answers).into_values())
     };
     by_request(cases).map(of_request).fold([0; 2], |[a, b], [flips, drifts]| [a + flips, b + drifts])
@@ -92,8 +92,7 @@ impl Budget {
 
     /// The budget for all of a reference's answers, before any case has run.
     pub fn for_all(policy: &Policy, results: &[CaseResult]) -> Self {
-        let ids = |case: &&CaseResult| case.answers.peek().keys().cloned().collect();
-        Self::new(policy, distinct_questions(results.iter().zip(results), ids))
+        Self::new(policy, distinct_questions(results.iter().map(|result| (result, &result.answers))))
     }
 
     pub fn spend(&mut self, expected: &CaseResult, case: &CaseVerdict) {

@@ -189,7 +189,7 @@ impl<'a> Rules<'a> {
     }
 
     pub fn judge_case(&self, expected: &CaseResult, observed: &CaseResult) -> CaseVerdict {
-        let (expected, observed) = (&*expected.lent(), &*observed.lent());
+        let (expected, observed) = (&*expected.temporary(), &*observed.temporary());
         let mut verdict = CaseVerdict { id: expected.id.clone(), ..CaseVerdict::default() };
         verdict.reason = match (&observed.fault, &expected.refusal, &observed.refusal) {
             (Some(fault), ..) => Some(fault.clone()),

@@ -1,6 +1,7 @@
 //! A run's answers against the reference's, case by case, and their totals.
 
 use std::borrow::Cow;
+use std::cmp::Reverse;
 use std::collections::HashSet;
 
 use rayon::prelude::*;
@@ -82,18 +83,18 @@ impl Scores {
         let budget = policy.has_budget().then(|| apply_budget(&mut judged, run, reference, policy));
         let paths = judge_paths(&mut judged, run, reference, &rules, baseline.as_mut());
         let outputs = judge_outputs(&mut judged, run, reference, policy);
-        let mut failures = Vec::from_iter(judged.iter().filter(|case| !case.ok).map(|case| (case.gravity(), case)));
-        failures.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let failures = Vec::from_iter(failures.into_iter().map(|(_, case)| case.clone()));
+        let mut failures: Vec<CaseVerdict> = judged.iter().filter(|case| !case.ok).cloned().collect();
+        failures.sort_by_cached_key(|case| Reverse(case.gravity().to_bits()));
 
-        let mut scores = Self::none(reference);
+        let (mut scores, mut total_drift) = (Self::none(reference), 0.0);
         for question in judged.iter().flat_map(|case| case.questions.each()) {
             scores.count(&question);
+            total_drift += question.dp;
         }
         let matched = judged.iter().filter(|case| case.ok && case.questions.len() + case.unasked == 0).count();
         Self {
             cases_passed: judged.len() - failures.len(),
-            mean_abs_dp: scores.mean_abs_dp / scores.questions.max(1) as f64,
+            mean_abs_dp: total_drift / scores.questions.max(1) as f64,
             errors: Refusals { matched, ..scores.errors },
             failures,
             cases_not_asked: scores.cases - judged.len(),
@@ -108,11 +109,9 @@ impl Scores {
         }
     }
 
-    /// Leaves the sum of the drifts in place of their mean.
     fn count(&mut self, question: &QuestionVerdict) {
         self.questions += 1;
         self.max_abs_dp = self.max_abs_dp.max(question.dp);
-        self.mean_abs_dp += question.dp;
         self.argmax_agreement.total += usize::from(question.is_a_prediction());
         self.argmax_agreement.agree += usize::from(question.is_a_prediction() && question.argmax_ok);
         self.ties_forgiven += usize::from(question.tie_forgiven);
@@ -159,12 +158,10 @@ impl Scores {
 
 fn apply_budget(judged: &mut [CaseVerdict], run: &Run, reference: &Run, policy: &Policy) -> Budget {
     let expected = reference.by_id();
-    let measured = judged.iter().map(|case| (expected[case.id.as_str()], case));
+    let measured = judged.iter().map(|case| (expected[case.id.as_str()], &case.questions));
     let mut budget = match run.stopped_early {
         true => Budget::for_all(policy, &reference.results),
-        false => {
-            Budget::new(policy, distinct_questions(measured, |case| case.questions.peek().keys().cloned().collect()))
-        }
+        false => Budget::new(policy, distinct_questions(measured)),
     };
     judged.iter().for_each(|case| budget.spend(expected[case.id.as_str()], case));
     judged.iter_mut().for_each(|case| budget.cover(case));
