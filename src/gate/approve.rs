@@ -132,7 +132,7 @@ impl Approving<'_> {
             return Ok(None);
         };
         let (is_own, can_bypass) =
-            (is_of_same_weights(reference, &model.info), model.weights.can_bypass_quantization());
+            (is_of_same_weights(reference, &model.identify()?), model.weights.can_bypass_quantization());
         if model.weights.quantizes_activations() && !can_bypass {
             if is_own {
                 warn(

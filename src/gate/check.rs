@@ -35,8 +35,11 @@ impl Gate<'_> {
     pub fn load_run(&self, path: &Path) -> Result<JudgedRun> {
         let run = read_run(path)?;
         let local = self.target.local().zip(self.model);
-        let same_settings = local.is_none_or(|(options, model)| was_made_with(&run, options, model));
-        if !same_settings || run.redacted || run.package.manifest_sha256 != self.context.package.manifest_sha256 {
+        let package = self.model.map_or_else(|| Ok(self.context.package.clone()), Model::identify)?;
+        let same_settings = local.is_none_or(|(options, model)| {
+            was_made_with(&run, options, model) && changed_files(&run.package, &package).is_empty()
+        });
+        if !same_settings || run.redacted || run.package.manifest_sha256 != package.manifest_sha256 {
             let message = format!("{} is redacted, or used a different model, device or settings", path.display());
             let next = "pass explain the same arguments as the check that wrote it, or leave out --from";
             return Err(Failure::invalid(message, next));
@@ -103,7 +106,6 @@ fn was_made_with(run: &Run, options: &LocalOptions, model: &Model) -> bool {
         is_resolved(key) || runtime.setting(key).map_or(is_unset(key), |value: String| value == settings.get(key))
     }) && options.device.is_claimed_by(&runtime.device)
         && options.provider_options == runtime.provider_options
-        && changed_files(&run.package, &model.info).is_empty()
 }
 
 type Findings = (JudgedRun, Option<Explanation>);
@@ -119,10 +121,18 @@ pub struct Job<'a> {
 
 impl Job<'_> {
     pub fn compare(&self, sources: &Sources) -> Comparison {
-        let (title, context) = (sources.title.clone(), sources.describe(self.context.clone()));
-        let (Subject { reference, selection, model, calibration, policy, .. }, target) = match self.open(sources) {
-            Ok(opened) => opened,
-            Err(failure) => return Comparison::failed(title, context, failure, &self.policy),
+        self.try_compare(sources).unwrap_or_else(|failure| {
+            Comparison::failed(sources.title.clone(), sources.describe(self.context.clone()), failure, &self.policy)
+        })
+    }
+
+    /// Fails if the inputs cannot be used.
+    fn try_compare(&self, sources: &Sources) -> Result<Comparison> {
+        let (Subject { reference, selection, model, calibration, policy, .. }, target) = self.open(sources)?;
+        // A local run adds the model's hashes itself.
+        let context = match sources.opened().filter(|_| target.local().is_some()) {
+            Some(stored) => stored.outline(self.context.clone()),
+            None => sources.describe(self.context.clone()),
         };
         let Run { task, kept_from, .. } = reference.run;
         let context = RunContext { task, kept_from, caveats: context.caveats.and(selection), ..context };
@@ -131,10 +141,23 @@ impl Job<'_> {
             (self.run_gate)(&Gate { target, model, calibration, reference: &reference, policy, context })
         };
         let findings = target.each_gpu(&context).and_then(|gpus| gpus.iter().map(run_on).collect());
-        let failed = |failure| (vec![JudgedRun::new(context.failed(failure), Some(&reference), policy)], Vec::new());
+        model.map(Model::identify).transpose()?;
+        let failed = |failure| {
+            let package = sources.describe(RunContext::default()).package;
+            (
+                vec![JudgedRun::new(RunContext { package, ..context }.failed(failure), Some(&reference), policy)],
+                Vec::new(),
+            )
+        };
         let (hosts, mut explanations): (_, Vec<_>) = findings.unwrap_or_else(failed);
         let explanation = explanations.pop().flatten();
-        Comparison { title, reference: Some(reference), hosts, explanation, ..Comparison::default() }
+        Ok(Comparison {
+            title: sources.title.clone(),
+            reference: Some(reference),
+            hosts,
+            explanation,
+            ..Comparison::default()
+        })
     }
 
     /// If both the model and the target fail, the more severe failure is reported. On a tie, the target's is.

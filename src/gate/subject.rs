@@ -104,8 +104,12 @@ impl Sources {
 
     pub fn open(&self, policy: &Policy, target: Option<&Target>) -> Result<Subject> {
         let stored = self.stored.as_ref().map(|(_, opened)| opened.as_ref().map_err(Failure::clone)).transpose()?;
-        stored.map(StoredModel::identify).transpose()?;
-        policy.wrong_model(&self.describe(RunContext::default()).package).map_or(Ok(()), Err)?;
+        // A model whose hash is pinned is not loaded until it has been identified.
+        let hashes_while_loading = target.and_then(Target::local).is_some() && policy.expected_sha256.is_none();
+        if !hashes_while_loading {
+            stored.map(StoredModel::identify).transpose()?;
+            policy.wrong_model(&self.describe(RunContext::default()).package).map_or(Ok(()), Err)?;
+        }
         // Without a target the model is still opened, since its failure may be the more severe one.
         let needs_model = stored.is_some_and(|it| target.is_none_or(|target| target.uses_model(it.task())));
         let mut model = None;
@@ -146,7 +150,8 @@ impl Sources {
         reference.run.cases().map_err(|failure| failure.at(&reference.origin.name))?;
         policy.check_names(&reference.run)?;
         if let Some(stored) = stored.filter(|_| needs_model && model.is_none()) {
-            model = Some(stored.model(Some(&reference.run))?);
+            let open = if hashes_while_loading { StoredModel::model_while_hashing } else { StoredModel::model };
+            model = Some(open(stored, Some(&reference.run))?);
         }
         let on_cpu = || self.run_on_cpu(stored.zip(target), &reference);
         let policy = with_baseline(policy, &reference, target.map(|_| &on_cpu as _))?;

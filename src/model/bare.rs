@@ -9,13 +9,14 @@ use super::checkpoint::CheckpointFolder;
 use super::detection::{DetectedConfig, Stated};
 use super::gguf::BareGguf;
 use super::graph::BareGraph;
+use super::hashing::Hashing;
 use super::hub::{HubFolder, Layout};
 use super::paths::{Contents, is_checkpoint_file, is_weights};
 use super::vision::{PROCESSOR_FILE, VisionFiles};
 use super::weights::matrix_types;
 use super::{Model, OpenOptions, model_name, shards, test_data};
 use crate::run::{ModelInfo, Run};
-use crate::settings::{Assignments, Engine};
+use crate::settings::Engine;
 use crate::task::Task;
 use crate::task::arrays::Interface;
 use crate::util::{Failure, Result, files, some_of};
@@ -44,7 +45,7 @@ pub struct Bare {
     /// The weights file that was picked, if the user gave a folder.
     chosen: Option<Stated<String>>,
     name: String,
-    hashes: OnceLock<Result<Assignments>>,
+    hashing: OnceLock<Result<Hashing>>,
 }
 
 impl Bare {
@@ -93,7 +94,7 @@ impl Bare {
                 format!("--min-score is only for detectors, but this model's task is {} ({})", task.0, task.1);
             return Err(Failure::usage(message, "remove the flag, or pass --task detect"));
         }
-        Ok(Some(Self { format, weights_path: weights, task, chosen, name: model_name(path), hashes: OnceLock::new() }))
+        Ok(Some(Self { format, weights_path: weights, task, chosen, name: model_name(path), hashing: OnceLock::new() }))
     }
 
     pub fn task(&self) -> Task {
@@ -154,21 +155,25 @@ impl Bare {
         self.files_by_role().into_iter().map(|(_, path)| path).chain(data).collect()
     }
 
-    fn hash_files(&self) -> Result<Assignments> {
+    fn start_hashing(&self) -> Result<Hashing> {
         let mut all = self.files_by_role();
         all.extend(match &self.format {
             Format::Hub(folder) => folder.external_data()?,
             Format::Graph(graph) => graph.external_data()?,
             Format::Gguf(_) | Format::Checkpoint(_) => Vec::new(),
         });
-        let hash = |(role, path): (String, PathBuf)| {
-            files::check_present(&path)?;
-            Ok((role, files::sha256_of_file(&path)?))
-        };
-        all.into_par_iter().map(hash).collect::<Vec<_>>().into_iter().collect()
+        all.iter().try_for_each(|(_, path)| files::check_present(path))?;
+        let hash = |(role, path): (String, PathBuf)| Ok((role, files::sha256_of_file(&path)?));
+        Ok(Hashing::start(move || {
+            all.into_par_iter().map(hash).collect::<Vec<_>>().into_iter().collect::<Result<_>>().map(Some)
+        }))
     }
 
-    /// Like `info`, but without hashing the files.
+    fn hashing(&self) -> Result<Hashing> {
+        self.hashing.get_or_init(|| self.start_hashing()).clone()
+    }
+
+    /// What is known without reading the files.
     pub fn outline(&self) -> ModelInfo {
         let (name, path) = (self.name.clone(), self.name.clone());
         let is_checkpoint = self.engine() == Engine::Torch;
@@ -176,13 +181,10 @@ impl Bare {
     }
 
     pub fn info(&self) -> Result<ModelInfo> {
-        let files = self.hashes.get_or_init(|| self.hash_files()).clone()?;
-        let listed: String = files
-            .iter()
-            .filter(|(role, _)| ModelInfo::is_in_digest(role))
-            .map(|(role, hash)| format!("{hash}  {role}\n"))
-            .collect();
-        let (manifest_sha256, weights_sha256) = (Some(files::sha256(listed)), files.get("weights").cloned());
+        self.hashing()?.complete(self.info_without_hashes()?)
+    }
+
+    fn info_without_hashes(&self) -> Result<ModelInfo> {
         let name = |(role, path): (String, PathBuf)| {
             let depth = if role == "pooling" { 2 } else { 1 };
             (
@@ -195,20 +197,11 @@ impl Bare {
             Format::Gguf(file) => (matrix_types(&file.header.tensors), file.header.weight_bytes()),
             Format::Hub(_) | Format::Graph(_) | Format::Checkpoint(_) => Default::default(),
         };
-        Ok(ModelInfo {
-            manifest_sha256,
-            weights_sha256,
-            files,
-            file_names,
-            weight_types,
-            weight_bytes,
-            interface: self.interface()?,
-            ..self.outline()
-        })
+        Ok(ModelInfo { file_names, weight_types, weight_bytes, interface: self.interface()?, ..self.outline() })
     }
 
     pub fn model(&self, options: &OpenOptions, reference: Option<&Run>) -> Result<Model> {
-        let info = self.info()?;
+        let (hashing, info) = (self.hashing()?, self.info_without_hashes()?);
         let (noted, preprocessing, caveats, outputs, end_tokens) = Default::default();
         let mut detected = DetectedConfig { options, reference, caveats, outputs, end_tokens, noted, preprocessing };
         let task = detected.note("task", self.task.clone());
@@ -226,6 +219,7 @@ impl Bare {
             weights_path,
             weights,
             info,
+            hashing,
             preprocessing: detected.preprocessing,
             caveats: detected.caveats,
             end_tokens: detected.end_tokens,

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::hashing::Hashing;
 use super::weights;
 use super::weights::{Checkpoint, Gguf, Graph, Padding, Signature, Tensor, digests};
 use crate::run::{Caveat, Digests, ModelInfo};
@@ -51,13 +52,15 @@ pub enum Head {
     },
 }
 
-/// Everything that a local run needs, verified.
+/// Everything that a local run needs.
 pub struct Model {
     pub head: Head,
     /// Symlinks stay unresolved: ONNX Runtime finds external data next to the link, and llama.cpp parses its name.
     pub weights_path: PathBuf,
     pub weights: Weights,
+    /// Take the hashes from `identify`, since they may be missing or unverified here.
     pub info: ModelInfo,
+    pub(super) hashing: Hashing,
     pub preprocessing: Preprocessing,
     pub caveats: Vec<Caveat>,
     /// The tokens that end a language model's continuation.
@@ -65,6 +68,11 @@ pub struct Model {
 }
 
 impl Model {
+    /// Waits until the files are hashed. It fails if one does not match its manifest.
+    pub fn identify(&self) -> Result<ModelInfo> {
+        self.hashing.complete(self.info.clone())
+    }
+
     pub fn profile(&self) -> Option<&Profile> {
         if let Head::Decision(profile) = &self.head { Some(profile) } else { None }
     }

@@ -6,6 +6,7 @@ mod detection;
 mod discover;
 mod gguf;
 mod graph;
+mod hashing;
 mod hub;
 mod hub_id;
 mod loaded;

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
+use super::hashing::Hashing;
 use super::manifest::{ConformanceEntry, FileEntry, Manifest, verify_sha256};
 use super::weights::{Gguf, Graph, STANDARD_NAMES, Signature};
 use super::{Head, Model, Weights};
@@ -42,8 +43,15 @@ impl Folder<'_> {
         self.root.join(&entry.path)
     }
 
-    fn verify(&self, entry: &FileEntry) -> Result<()> {
-        if self.skip_hashes { Ok(()) } else { verify_sha256(&self.file(entry), entry.sha256.as_deref()) }
+    fn start_verifying(&self, entries: &[&FileEntry]) -> Hashing {
+        let stated = entries.iter().filter(|_| !self.skip_hashes).map(|entry| (self.file(entry), entry.sha256.clone()));
+        let stated = Vec::from_iter(stated);
+        Hashing::start(move || {
+            stated
+                .par_iter()
+                .find_map_first(|(path, hash)| verify_sha256(path, hash.as_deref()).err())
+                .map_or(Ok(None), Err)
+        })
     }
 
     pub fn calibration(&self) -> Result<Calibration> {
@@ -58,13 +66,12 @@ impl Folder<'_> {
         let entries: Vec<&FileEntry> = self.manifest.model_entries().filter(is_used).map(|(_, entry)| entry).collect();
         self.other_weights.into_iter().try_for_each(|path| check_format(path, self.manifest.engine()))?;
         entries.iter().try_for_each(|entry| files::check_present(&self.file(entry)))?;
-        // Parsing executes nothing, so it can overlap with hashing. A hash mismatch takes priority over a parse error.
-        let (mismatch, model) =
-            rayon::join(|| entries.par_iter().find_map_first(|entry| self.verify(entry).err()), || self.parse_model());
-        mismatch.map_or(model, Err)
+        let hashing = self.start_verifying(&entries);
+        // A hash mismatch takes priority over a parse error.
+        self.parse_model(hashing.clone()).or_else(|failure| hashing.complete(self.info.clone()).and(Err(failure)))
     }
 
-    fn parse_model(&self) -> Result<Model> {
+    fn parse_model(&self, hashing: Hashing) -> Result<Model> {
         let (manifest, calibration) = (self.manifest, self.calibration()?);
         let path = self.file(&manifest.tokenizer);
         let tokens = within(&path, Tokens::parse(&files::read_text(&path, &limits::TOKENIZER_FILE)?))?;
@@ -104,6 +111,7 @@ impl Folder<'_> {
             weights_path,
             weights,
             info,
+            hashing,
             caveats: Vec::new(),
             end_tokens: Vec::new(),
         })
@@ -112,7 +120,9 @@ impl Folder<'_> {
     pub fn conformance(&self, entry: &ConformanceEntry) -> Result<Run> {
         let path = self.file(&entry.file);
         files::check_present(&path)?;
-        self.verify(&entry.file)?;
+        if !self.skip_hashes {
+            verify_sha256(&path, entry.file.sha256.as_deref())?;
+        }
         let mut run = run::read_run(&path)?;
         if run.runtime.target != TargetKind::Imported {
             let message = format!("{} is a run, not a conformance file", path.display());

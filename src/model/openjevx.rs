@@ -61,6 +61,7 @@ pub fn model(
         weights_path,
         weights,
         info,
+        hashing: Default::default(),
         caveats: Vec::new(),
         end_tokens: Vec::new(),
     })

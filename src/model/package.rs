@@ -210,6 +210,11 @@ impl StoredModel {
 
     /// Adds this model's identity and caveats to a run's context.
     pub fn describe(&self, context: RunContext) -> RunContext {
+        RunContext { package: self.identify().unwrap_or_else(|_| self.info.clone()), ..self.outline(context) }
+    }
+
+    /// Like `describe`, but without hashing the files.
+    pub fn outline(&self, context: RunContext) -> RunContext {
         let other_weights = self.options.weights.as_ref().map(|path| {
             let file = path.file_name().unwrap_or_default().to_string_lossy();
             CaveatKind::OtherWeights.because(format!("--weights {file}: not the package's own weights"))
@@ -219,7 +224,7 @@ impl StoredModel {
         RunContext {
             task: self.task(),
             standard: if let Format::NoulXp(manifest) = &self.format { Some(manifest.standard.clone()) } else { None },
-            package: self.identify().unwrap_or_else(|_| self.info.clone()),
+            package: self.info.clone(),
             caveats: context.caveats.and(other_weights.into_iter().chain(no_hashes).chain(self.caveat.clone())),
             ..context
         }
@@ -232,6 +237,12 @@ impl StoredModel {
 
     /// `reference` supplies the preprocessing that the model's format has no place for.
     pub fn model(&self, reference: Option<&Run>) -> Result<Model> {
+        let model = self.model_while_hashing(reference)?;
+        Ok(Model { info: model.identify()?, ..model })
+    }
+
+    /// Like `model`, but it returns before the files are hashed. A local run waits for them once it has loaded the model.
+    pub fn model_while_hashing(&self, reference: Option<&Run>) -> Result<Model> {
         let mut model = match &self.format {
             Format::Bare(bare) => bare.model(&self.options, reference)?,
             Format::NoulXp(manifest) => self.folder(manifest).model()?,

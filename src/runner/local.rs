@@ -15,7 +15,7 @@ use super::{exact, runtime};
 use crate::engine::protocol::{Evidence, Logits, ModelFile, ReducedPrecision, Setup, WorkerRequest, WorkerResponse};
 use crate::model::weights::Port;
 use crate::model::{Model, Weights};
-use crate::run::{CaseResult, Execution, ModelInfo, Observed, PrefixSharing, Run, Runtime};
+use crate::run::{CaseResult, Execution, Observed, PrefixSharing, Run, Runtime};
 use crate::settings::{self, Device, Precision};
 use crate::task::decision::Profile;
 use crate::task::{Answers, Case, ChatLayout, Plan, Planned, Reply, Request, Unplanned, Values};
@@ -47,7 +47,7 @@ pub fn requested(options: &LocalOptions, model: &Model) -> Observed {
     let (device, precision) = (options.device.to_string(), Some(options.precision));
     Observed {
         runtime: Runtime { device, precision, ..Runtime::default() },
-        package: Some(ModelInfo { quantizes_activations: model.weights.quantizes_activations(), ..model.info.clone() }),
+
         caveats: runtime::temperature_caveats(options),
         preprocessing: model.preprocessing.clone(),
         labels: model.planner().labelling().map(|it| it.names.clone()).unwrap_or_default(),
@@ -224,6 +224,7 @@ impl Session for Local<'_> {
             _ => return Err(unexpected_response()),
         }
         drop(worker);
+        self.model.identify()?;
         self.prepare_language_model(cases)
     }
 

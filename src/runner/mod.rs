@@ -29,7 +29,7 @@ use session::{LARGEST_CHUNK, Progress, Session};
 pub use timing::Timing;
 
 use crate::model::Model;
-use crate::run::{CaseResult, CaveatKind, Latency, Observed, Run, RunContext, TargetKind};
+use crate::run::{CaseResult, CaveatKind, Latency, ModelInfo, Observed, Run, RunContext, TargetKind};
 use crate::settings::Device;
 use crate::task::images::ImageRequest;
 use crate::task::{Case, Source, Task, value_of};
@@ -137,6 +137,14 @@ impl Target {
             logs.for_each(|text| *text = secrets::scrub(text, line));
         }
         if self.local().is_some() {
+            // A damaged file explains any other failure.
+            match model.map(Model::identify).transpose() {
+                Ok(info) => {
+                    let quantizes_activations = model.is_some_and(|it| it.weights.quantizes_activations());
+                    observed.package = info.map(|info| ModelInfo { quantizes_activations, ..info });
+                }
+                Err(failure) => observed.error = Some(failure),
+            }
             return Run::new(context, observed);
         }
         let message = "the model's hashes are unverified: driftgate cannot check which weights produced the answers";
