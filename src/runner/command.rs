@@ -8,7 +8,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::child::{Child, Framing};
-use super::session::{Progress, Session, check_claim, parse_reply};
+use super::progress::Progress;
+use super::session::{Session, check_claim, parse_reply};
 use crate::run::{CaseResult, Observed, Runtime, TargetKind, flatten_provenance};
 use crate::settings::Device;
 use crate::task::decision::has_error_and_answers;

@@ -9,6 +9,7 @@ mod local;
 mod model_file;
 mod options;
 mod paths;
+mod progress;
 mod runtime;
 mod server;
 mod session;
@@ -24,8 +25,9 @@ use std::time::{Duration, Instant};
 pub use batching::Batching;
 pub use local::Local;
 pub use options::{Depth, LocalOptions, PathChoice};
+pub use progress::Progress;
 pub use server::{Server, Tracked};
-use session::{LARGEST_CHUNK, Progress, Session};
+use session::{LARGEST_CHUNK, Session};
 pub use timing::Timing;
 
 use crate::model::Model;
@@ -33,7 +35,7 @@ use crate::run::{CaseResult, CaveatKind, Latency, ModelInfo, Observed, Run, RunC
 use crate::settings::Device;
 use crate::task::images::ImageRequest;
 use crate::task::{Case, Source, Task, value_of};
-use crate::util::{Failure, Result, secrets};
+use crate::util::{Failure, Result, count, secrets};
 
 #[derive(Clone)]
 pub enum Place {
@@ -184,10 +186,11 @@ impl Target {
 }
 
 fn replay(mut session: Box<dyn Session + '_>, cases: &[Case], stop_at: StopAt, began: Instant) -> Observed {
-    let (progress, mut results, mut latency) = (Progress::new(cases.len()), Vec::new(), Latency::default());
+    let (mut results, mut latency) = (Vec::new(), Latency::default());
     let mut stopped_early = false;
     let error = session.prepare(cases).and_then(|()| {
         latency.load = milliseconds(began);
+        let progress = Progress::new(count(cases.len(), "case"), cases.len());
         let mut size = if stop_at.is_some() { 2 } else { LARGEST_CHUNK };
         while results.len() < cases.len() && !stopped_early {
             let done = results.len();
@@ -197,6 +200,7 @@ fn replay(mut session: Box<dyn Session + '_>, cases: &[Case], stop_at: StopAt, b
                 stop_at.is_some_and(|fails| results[done..].iter().any(fails)) && results.len() < cases.len();
             size = (size * 2).min(LARGEST_CHUNK);
         }
+        drop(progress);
         if !stopped_early {
             session.run_paths(&mut results)?;
         }

@@ -5,7 +5,8 @@ use std::collections::{HashMap, HashSet};
 use super::batching::SERVER_SLOTS;
 use super::local::Local;
 use super::options::{Depth, PathChoice};
-use super::worker::{Worker, request};
+use super::progress::Progress;
+use super::worker::{Worker, unexpected_response};
 use crate::engine::protocol::{Evidence, WorkerRequest, WorkerResponse};
 use crate::input::long_prompt::{LONG_TOKENS, SHORTEST_CONTEXT};
 use crate::model::Weights;
@@ -205,7 +206,9 @@ impl Local<'_> {
         let Work { chosen, batches, extra_padding } = work;
         let sequences = batches.concat();
         let request = WorkerRequest::RunPath { batches, extra_padding };
-        let (logits, evidence) = request!(Worker::lock(&self.worker), request, WorkerResponse::Forwarded(logits, evidence) => (logits, evidence))?;
+        let progress = Progress::new(format!("the {name} path"), 1);
+        let response = Worker::lock(&self.worker).ask(request, &|share| progress.reach(share))?;
+        let WorkerResponse::Forwarded(logits, evidence) = response else { return Err(unexpected_response()) };
         let places: HashMap<&Sequence, usize> = sequences.iter().zip(0..).collect();
         for (index, plan) in chosen {
             let own = || plan.sequences.iter().map(|sequence| places[sequence]);

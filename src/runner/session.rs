@@ -1,14 +1,10 @@
-//! The interface that every runner implements, and the progress bar.
+//! The interface that every runner implements.
 
-use std::cell::Cell;
-use std::time::{Duration, Instant};
-
-use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
-
+use super::progress::Progress;
 use crate::run::{CaseResult, Observed};
 use crate::settings::Device;
 use crate::task::Case;
-use crate::util::{Failure, ProblemKind, Result, files, notice};
+use crate::util::{Failure, ProblemKind, Result, files};
 
 /// Bounds the memory used by tokenized sequences, however many cases there are.
 pub const LARGEST_CHUNK: usize = 256;
@@ -54,42 +50,4 @@ pub fn parse_reply(bytes: &[u8]) -> Option<serde_json::Value> {
     let (text, _, _) = encoding_rs::UTF_8.decode(bytes);
 
     serde_json::from_str(&text).or_else(|_| serde_json::from_str(&files::without_python_floats(&text))).ok()
-}
-
-const STEPS_PER_CASE: f64 = 1000.0;
-const LOG_EVERY: Duration = Duration::from_secs(30);
-
-pub struct Progress {
-    bar: ProgressBar,
-    cases: usize,
-    logged: Cell<Instant>,
-}
-
-impl Progress {
-    pub fn new(cases: usize) -> Self {
-        let style =
-            ProgressStyle::with_template("{msg} {wide_bar} {percent}%, {eta} left").expect("the template is valid");
-        let bar = ProgressBar::new((cases as f64 * STEPS_PER_CASE) as u64).with_finish(ProgressFinish::AndClear);
-        let bar = bar.with_style(style).with_message(format!("running {cases} cases"));
-        Self { bar, cases, logged: Cell::new(Instant::now()) }
-    }
-
-    /// A bar that draws and logs nothing.
-    pub fn hidden() -> Self {
-        Self { bar: ProgressBar::hidden(), cases: 0, logged: Cell::new(Instant::now()) }
-    }
-
-    pub fn reach(&self, cases_done: f64) {
-        // Load time would distort the estimate of the time left.
-        if self.bar.position() == 0 {
-            self.bar.reset_eta();
-            self.logged.set(Instant::now());
-        }
-        self.bar.set_position((cases_done * STEPS_PER_CASE) as u64);
-        if self.cases > 0 && self.bar.is_hidden() && self.logged.get().elapsed() > LOG_EVERY {
-            self.logged.set(Instant::now());
-            let percent = 100.0 * cases_done / self.cases as f64;
-            notice(format_args!("{percent:.0}% of {} cases, about {} left", self.cases, HumanDuration(self.bar.eta())));
-        }
-    }
 }

@@ -1,7 +1,7 @@
 //! Runs a graph of arrays or images on the local runtime.
 
 use super::local::Local;
-use super::session::Progress;
+use super::progress::Progress;
 use super::tensor_paths::{Ran, TensorPaths, group_into_batches};
 use super::worker::{Worker, request};
 use crate::engine::protocol::{ArrayPass, Evidence, WorkerRequest, WorkerResponse};

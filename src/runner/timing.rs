@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::local::Local;
 use super::options::LocalOptions;
-use super::session::{Progress, Session};
+use super::progress::Progress;
+use super::session::Session;
 use super::worker::{Worker, request};
 use crate::engine::protocol::{WorkerRequest, WorkerResponse};
 use crate::model::Model;
@@ -34,9 +35,10 @@ impl Timing {
             Ok(std::mem::take(&mut local.observed.latency_ms.compute))
         };
         let passes = (SHORTEST_MS / pass()?).ceil().clamp(1.0, MOST_PASSES);
-        let mut timing = Self::default();
-        for _ in 0..REPEATS {
+        let (mut timing, progress) = (Self::default(), Progress::new("the timed passes".into(), REPEATS));
+        for repeat in 1..=REPEATS {
             timing.milliseconds.push((0..passes as usize).map(|_| pass()).sum::<Result<f64>>()? / passes);
+            progress.reach(repeat as f64);
         }
         timing.milliseconds.sort_by(f64::total_cmp);
         let mut worker = Worker::lock(&local.worker);

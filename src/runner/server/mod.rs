@@ -34,7 +34,8 @@ use tei::Tei;
 pub use tracked::Tracked;
 use vllm::Vllm;
 
-use super::session::{Progress, Session};
+use super::progress::Progress;
+use super::session::Session;
 use crate::model::Model;
 use crate::run::{CaseResult, CaveatKind, Observed, Run, Runtime, ServerClaims, TargetKind};
 use crate::settings::{Api, Device};
