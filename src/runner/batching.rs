@@ -2,13 +2,16 @@
 
 use crate::engine::protocol::Setup;
 use crate::model::{Model, Weights};
-use crate::run::Runtime;
+use crate::run::{Run, Runtime, TargetKind};
 use crate::settings::{Batch, Device, Engine, Key, Shapes, Switch, WeightWidth};
 use crate::task::{Plan, Sequence};
 
 /// A graph that ignores its attention mask is wrong on any padded request, so a few short ones are enough.
 const PADDED_REQUESTS: usize = 3;
 const MIXED_BATCH_SIZE: usize = 8;
+/// The most tokens in a padded batch of one request, and the most attention scores for each head. Both bound memory.
+const BATCH_TOKENS: usize = 32_768;
+const BATCH_SCORES: usize = 16 * 512 * 512;
 /// llama-server's default number of slots.
 pub const SERVER_SLOTS: u8 = 4;
 /// These providers compile the graph once per input shape.
@@ -19,6 +22,8 @@ enum Grouping {
     #[default]
     Alone,
     WholeRequests,
+    /// As much of one request as fits the bounds on a batch.
+    BoundedRequests,
     /// Up to this many sequences, all from the same request.
     WithinRequests(usize),
     /// Up to this many sequences, from any requests.
@@ -38,7 +43,7 @@ pub struct Batching {
 }
 
 impl Batching {
-    pub fn of(model: &Model, Setup { settings, device, .. }: &Setup) -> Self {
+    pub fn of(model: &Model, Setup { settings, device, .. }: &Setup, reference: Option<&Run>) -> Self {
         if let Weights::Torch(checkpoint) = &model.weights {
             let can_pad = checkpoint.loader.padding.id.is_some();
             let grouping = match settings.batch {
@@ -67,9 +72,13 @@ impl Batching {
             || (graph.asks_for_int8 && settings.weights != WeightWidth::F32)
             || (graph.dequantizes_weights && settings.int8_activations == Switch::On);
         let (takes_batches, can_pad) = (signature.takes_batches() && !fixed_shapes, padding.id.is_some());
+        // A decision model's server never divides a request, and neither did the releases that saved no `execution`.
+        let was_whole = |run: &Run| run.runtime.target == TargetKind::Local && run.runtime.execution.is_none();
+        let stays_whole = model.profile().is_some() || reference.is_some_and(was_whole);
         let grouping = match settings.batch {
             _ if !takes_batches => Grouping::Alone,
-            Batch::Auto if quantizes && can_pad => Grouping::WholeRequests,
+            Batch::Auto if quantizes && can_pad && stays_whole => Grouping::WholeRequests,
+            Batch::Auto if quantizes && can_pad => Grouping::BoundedRequests,
             Batch::Auto | Batch::Row => Grouping::Alone,
             Batch::Request => Grouping::WholeRequests,
             Batch::Mixed => Grouping::AcrossRequests(MIXED_BATCH_SIZE),
@@ -89,11 +98,12 @@ impl Batching {
 
     pub fn batches(&self, plans: &[&Plan]) -> Vec<Vec<Sequence>> {
         let requests = plans.iter().map(|plan| plan.sequences.clone());
-        let split = |all: Vec<Sequence>, size: usize| Vec::from_iter(all.chunks(size).map(<[Sequence]>::to_vec));
+        let split = |size: usize, all: Vec<Sequence>| Vec::from_iter(all.chunks(size).map(<[Sequence]>::to_vec));
         match self.grouping {
-            Grouping::Alone => split(requests.flatten().collect(), 1),
+            Grouping::Alone => split(1, requests.flatten().collect()),
             Grouping::WholeRequests => requests.collect(),
-            Grouping::WithinRequests(size) => requests.flat_map(|sequences| split(sequences, size)).collect(),
+            Grouping::BoundedRequests => requests.flat_map(|it| split(bounded_size(&it), it)).collect(),
+            Grouping::WithinRequests(size) => requests.flat_map(|sequences| split(size, sequences)).collect(),
             Grouping::AcrossRequests(size) => self.mixed(requests.flatten().collect(), size),
         }
     }
@@ -116,4 +126,9 @@ impl Batching {
             Engine::Llama => [1, size].map(|size| (Key::BatchRows, size.to_string())),
         }
     }
+}
+
+fn bounded_size(sequences: &[Sequence]) -> usize {
+    let longest = sequences.iter().map(|it| it.ids.len()).fold(1, usize::max);
+    (BATCH_TOKENS / longest).min(BATCH_SCORES / longest.pow(2)).max(1)
 }

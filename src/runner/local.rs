@@ -79,7 +79,7 @@ impl<'a> Local<'a> {
             },
             ..requested(options, model)
         };
-        let batching = Batching::of(model, &setup);
+        let batching = Batching::of(model, &setup, reference);
         let (worker, to_pad) = (worker.into(), batching.padded_sample);
         let (paths, (lengths, continuations, casts, reduced_precision)) = (options.paths.clone(), Default::default());
         Ok(Self {
