@@ -1,5 +1,6 @@
 //! `rerank`: each document gets a logit for how well it answers the query.
 
+use rayon::prelude::*;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -58,12 +59,18 @@ impl Search {
 
 fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary) -> Planned<Plan<'a>> {
     let Search { query, documents } = Search::of(request)?;
-    let pair = |document| match value_of(&model.preprocessing.pair_template) {
-        Some(template) => Text::Templated { template, query: query.clone(), document },
-        None => Text::Pair(query.clone(), document),
+    let needed = needed_bytes(&query, vocabulary)?;
+    let sequence = |document: String| {
+        // Of two texts that are both truncated, the longer may keep one token more, so the query stays the longer.
+        let query = query[..query.floor_char_boundary(needed.max(8 * document.len()))].to_owned();
+        let pair = match value_of(&model.preprocessing.pair_template) {
+            Some(template) => Text::Templated { template, query, document },
+            None => Text::Pair(query, document),
+        };
+        Ok(vocabulary.encode(pair)?.into_sequence(Read::Whole)?)
     };
-    let row = |document| Ok(vocabulary.encode(pair(document))?.into_sequence(Read::Whole)?);
-    Ok(Plan::new(documents.into_iter().map(row).collect::<Planned<_>>()?, |rows, numbers| {
+    let sequences: Vec<Planned<Sequence>> = documents.into_par_iter().map(sequence).collect();
+    Ok(Plan::new(sequences.into_iter().collect::<Planned<_>>()?, |rows, numbers| {
         let scores = finite(&numbers.concat())?;
         if scores.len() != rows.len() {
             return Err(format!("the model gave {} logits for one document", numbers[0].len()));
@@ -72,6 +79,21 @@ fn plan<'a>(model: &'a TextModel, request: &Request, vocabulary: &dyn Vocabulary
         answers[0].is_regression = model.labelling.activation == Activation::None;
         Ok(answers)
     }))
+}
+
+/// The query is tokenized again with each document, so a huge one is shortened to twice what survives truncation.
+fn needed_bytes(query: &str, vocabulary: &dyn Vocabulary) -> Result<usize> {
+    const SHORT_QUERY: usize = 8192;
+    if query.len() <= 2 * SHORT_QUERY {
+        return Ok(query.len());
+    }
+    let ids =
+        |bytes| vocabulary.encode(Text::Single(query[..query.floor_char_boundary(bytes)].into())).map(|it| it.ids);
+    let (whole, mut bytes) = (ids(query.len())?, SHORT_QUERY);
+    while bytes < query.len() && ids(bytes)? != whole {
+        bytes *= 2;
+    }
+    Ok(2 * bytes)
 }
 
 fn answers(scores: Vec<f64>, token_hashes: Vec<String>) -> Answers {
