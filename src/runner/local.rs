@@ -22,6 +22,11 @@ use crate::task::decision::Profile;
 use crate::task::{Answers, Case, ChatLayout, Plan, Planned, Reply, Request, Unplanned, Values};
 use crate::util::{Failure, Result, note, notice};
 
+/// A request may have a thousand sequences, so a chunk also ends once it has this many tokens.
+const CHUNK_TOKENS: usize = 1 << 21;
+/// Where a chunk ends must not depend on the number of threads, since it decides which sequences share a batch.
+const PLANNED_TOGETHER: usize = 8;
+
 pub struct Local<'a> {
     pub(super) model: &'a Model,
     recalibrated: Option<Profile>,
@@ -139,6 +144,60 @@ impl<'a> Local<'a> {
         Ok(Some(Forwarded { replies: plans.iter().map(reply).collect(), compute_ms, execution, evidence }))
     }
 
+    /// Answers the first cases, as many as fit the bounds on a chunk. Returns how many, or `None` if prefix sharing
+    /// changed a logit.
+    fn answer_some(
+        &mut self,
+        cases: &[Case],
+        results: &mut Vec<CaseResult>,
+        progress: &Progress,
+    ) -> Result<Option<usize>> {
+        let skipped = self.skipped_long_cases();
+        let plan = |case: &Case| match self.plan(&case.request) {
+            _ if skipped.contains_key(&case.id) => Ok(Err(None)),
+            Ok(plan) => Ok(Ok(plan)),
+            Err(Unplanned::Refused(refusal)) => Ok(Err(Some(refusal))),
+            Err(Unplanned::Failed(failure)) => Err(failure.at(format_args!("case '{}'", case.id))),
+        };
+        let mut planned = Vec::new();
+        for group in cases[..cases.len().min(LARGEST_CHUNK)].chunks(PLANNED_TOGETHER) {
+            planned.extend(group.par_iter().map(plan).collect::<Result<Vec<_>>>()?);
+            if planned.iter().flatten().map(Plan::tokens).sum::<usize>() > CHUNK_TOKENS {
+                break;
+            }
+        }
+        let (cases, done) = (&cases[..planned.len()], results.len());
+        let plans: Vec<&Plan> = planned.iter().flatten().collect();
+        let reach = |share| progress.reach(done as f64 + share * cases.len() as f64);
+        let forwarded = (!plans.is_empty()).then(|| self.forward(&plans, false, &reach)).transpose()?;
+        let lengths: Vec<_> = planned.into_iter().map(|plan| plan.map(|plan| plan.tokens())).collect();
+        let mut replies = match forwarded {
+            None => Vec::new(),
+            Some(None) => return Ok(None),
+            Some(Some(Forwarded { replies, compute_ms, execution, evidence })) => {
+                self.record_evidence(evidence);
+                self.observed.latency_ms.compute += compute_ms;
+                self.observed.runtime.execution = Some(execution);
+                replies
+            }
+        }
+        .into_iter();
+        for (case, length) in cases.iter().zip(&lengths) {
+            self.lengths.extend(length.as_ref().ok().map(|&tokens| (case.id.clone(), tokens)));
+            let (reply, outputs) = match length {
+                Ok(_) => replies.next().ok_or_else(unexpected_response)?,
+                Err(Some(refusal)) => (Reply::Refusal(refusal.0.clone()), Answers::new()),
+                Err(None) => (Reply::Answers(skipped[&case.id].clone()), Answers::new()),
+            };
+            let is_recorded_text = self.paths.depth == Depth::None && self.model.task().gives_vectors();
+            let is_full = is_recorded_text && length.as_ref().is_ok_and(|&tokens| tokens == self.model.max_length());
+            results.push(CaseResult { outputs: outputs.into(), is_full, ..CaseResult::new(case, reply) });
+        }
+        let answered =
+            lengths.into_iter().zip(&results[done..]).filter_map(|(tokens, result)| Some((tokens.ok()?, result)));
+        self.run_padded_sample(answered.collect()).map(|()| Some(cases.len()))
+    }
+
     /// `bits` has each sequence's values of each of the graph's other outputs.
     pub(super) fn with_outputs(&self, reply: Reply, bits: &[Vec<Vec<u32>>]) -> (Reply, Answers) {
         let (Weights::Onnx { signature, .. }, Reply::Answers(_)) = (&self.model.weights, &reply) else {
@@ -236,52 +295,19 @@ impl Session for Local<'_> {
         }
     }
 
-    fn answer(&mut self, cases: &[Case], results: &mut Vec<CaseResult>, progress: &Progress) -> Result<()> {
+    fn answer(&mut self, mut cases: &[Case], results: &mut Vec<CaseResult>, progress: &Progress) -> Result<()> {
         if let Some(arrays) = self.model.arrays() {
             return self.answer_tensors(arrays, cases, results, progress);
         }
-        let skipped = self.skipped_long_cases();
-        let plan = |case: &Case| match self.plan(&case.request) {
-            _ if skipped.contains_key(&case.id) => Ok(Err(None)),
-            Ok(plan) => Ok(Ok(plan)),
-            Err(Unplanned::Refused(refusal)) => Ok(Err(Some(refusal))),
-            Err(Unplanned::Failed(failure)) => Err(failure.at(format_args!("case '{}'", case.id))),
-        };
-        let (planned, done) = (cases.par_iter().map(plan).collect::<Result<Vec<_>>>()?, results.len());
-        let plans: Vec<&Plan> = planned.iter().flatten().collect();
-        let reach = |share| progress.reach(done as f64 + share * cases.len() as f64);
-        let forwarded = (!plans.is_empty()).then(|| self.forward(&plans, false, &reach)).transpose()?;
-        let lengths: Vec<_> = planned.into_iter().map(|plan| plan.map(|plan| plan.tokens())).collect();
-        let mut replies = match forwarded {
-            None => Vec::new(),
-            Some(None) => {
+        while !cases.is_empty() {
+            let Some(answered) = self.answer_some(cases, results, progress)? else {
                 notice("prefix sharing changed a logit on this host, so each sequence is run separately");
-                let all: Vec<Case> =
-                    results.drain(..).filter_map(|it| it.case()).chain(cases.iter().cloned()).collect();
-                return all.chunks(LARGEST_CHUNK).try_for_each(|chunk| self.answer(chunk, results, progress));
-            }
-            Some(Some(Forwarded { replies, compute_ms, execution, evidence })) => {
-                self.record_evidence(evidence);
-                self.observed.latency_ms.compute += compute_ms;
-                self.observed.runtime.execution = Some(execution);
-                replies
-            }
-        }
-        .into_iter();
-        for (case, length) in cases.iter().zip(&lengths) {
-            self.lengths.extend(length.as_ref().ok().map(|&tokens| (case.id.clone(), tokens)));
-            let (reply, outputs) = match length {
-                Ok(_) => replies.next().ok_or_else(unexpected_response)?,
-                Err(Some(refusal)) => (Reply::Refusal(refusal.0.clone()), Answers::new()),
-                Err(None) => (Reply::Answers(skipped[&case.id].clone()), Answers::new()),
+                let all = Vec::from_iter(results.drain(..).filter_map(|it| it.case()).chain(cases.iter().cloned()));
+                return self.answer(&all, results, progress);
             };
-            let is_recorded_text = self.paths.depth == Depth::None && self.model.task().gives_vectors();
-            let is_full = is_recorded_text && length.as_ref().is_ok_and(|&tokens| tokens == self.model.max_length());
-            results.push(CaseResult { outputs: outputs.into(), is_full, ..CaseResult::new(case, reply) });
+            cases = &cases[answered..];
         }
-        let answered =
-            lengths.into_iter().zip(&results[done..]).filter_map(|(tokens, result)| Some((tokens.ok()?, result)));
-        self.run_padded_sample(answered.collect())
+        Ok(())
     }
 
     /// Detokenizes the ids in the answers, so that a report can be rendered without the model.
