@@ -91,6 +91,12 @@ pub struct TracedPass {
     pub focus: Option<Focus>,
 }
 
+impl TracedPass {
+    pub fn first_step(&self) -> Option<usize> {
+        self.sequences.first()?.first_step()
+    }
+}
+
 /// The part of each ONNX tensor to sketch, so that passes of different shapes can be compared.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Focus {

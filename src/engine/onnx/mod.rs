@@ -8,6 +8,7 @@ mod provider;
 mod runner;
 mod self_test;
 mod session;
+mod sizes;
 mod stacks;
 mod tensors;
 mod tracing;

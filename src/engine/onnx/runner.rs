@@ -11,6 +11,7 @@ use ort::session::Session;
 use super::decode::Decoder;
 use super::provider::built;
 use super::session::Onnx;
+use super::sizes::OutputSizes;
 use super::stacks::{Stacker, Stacks};
 use super::tensors::Shape;
 use super::{arrays, session, tensors, tracing};
@@ -51,7 +52,8 @@ pub struct OnnxRunner<'a> {
     sightings: HashSet<Sighting>,
     /// The largest number of profile events per pass so far, for a graph with branches.
     events_per_pass: Option<usize>,
-    traced_tensor_bytes: Option<usize>,
+    /// Of the pass that is being traced.
+    output_sizes: Option<OutputSizes>,
 }
 
 struct Open {
@@ -75,7 +77,7 @@ impl<'a> OnnxRunner<'a> {
             drafter: None,
             sightings: HashSet::new(),
             events_per_pass: None,
-            traced_tensor_bytes: None,
+            output_sizes: None,
         };
         if !fixed_shapes {
             runner.open = Some(runner.open_session(None)?);
@@ -380,7 +382,7 @@ impl Runner for OnnxRunner<'_> {
     fn trace(&mut self, pass: &TracedPass, nodes: Range<usize>, _: Progress) -> Result<Trace> {
         (self.open, self.extra_padding) = (None, pass.extra_padding);
         let shape = self.padded_shape(&pass.sequences, None);
-        tracing::trace(self.onnx, &self.file, pass, shape, nodes, &mut self.traced_tensor_bytes)
+        tracing::trace(self.onnx, &self.file, pass, shape, nodes, &mut self.output_sizes)
     }
 
     fn evidence(&self) -> Evidence {

@@ -35,9 +35,9 @@ pub struct Onnx {
 }
 
 impl Onnx {
-    pub fn builder(&self, threads: usize) -> Result<SessionBuilder> {
-        let settings = &self.setup.settings;
-        let level = match settings.optimization {
+    /// For the CPU, with none of the run's settings.
+    pub fn plain_builder(&self, optimization: Optimization, threads: usize) -> Result<SessionBuilder> {
+        let level = match optimization {
             Optimization::Disable => GraphOptimizationLevel::Disable,
             Optimization::Basic => GraphOptimizationLevel::Level1,
             Optimization::Extended => GraphOptimizationLevel::Level2,
@@ -48,7 +48,12 @@ impl Onnx {
         let builder = built(builder.with_log_level(LogLevel::Error))?;
         // A memory pattern is cached for each shape, and sequences come in hundreds of lengths.
         let builder = built(builder.with_memory_pattern(false))?;
-        let mut builder = built(builder.with_profiling(std::env::temp_dir().join(PROFILE_PREFIX)))?;
+        Ok(built(builder.with_profiling(std::env::temp_dir().join(PROFILE_PREFIX)))?)
+    }
+
+    pub fn builder(&self, threads: usize) -> Result<SessionBuilder> {
+        let settings = &self.setup.settings;
+        let mut builder = self.plain_builder(settings.optimization, threads)?;
         for (key, value) in settings.session_options() {
             builder = built(builder.with_config_entry(key, value))?;
         }
@@ -151,13 +156,17 @@ fn explain_run_error(error: ort::Error) -> anyhow::Error {
     failure.with_detail(error.message()).into()
 }
 
-/// Ends profiling, and returns every node that has run.
-pub fn sightings(session: &mut Session, roles: &NodeRoles) -> Result<Vec<Sighting>> {
+pub fn end_profile(session: &mut Session) -> Result<Vec<ProfileEvent>> {
     let path = session.end_profiling()?;
     let profile = fs::read(&path).with_context(|| format!("cannot read ONNX Runtime's profile, {path}"))?;
     let _ = fs::remove_file(&path);
-    let events: Vec<ProfileEvent> = serde_json::from_slice(&profile)
-        .with_context(|| format!("ONNX Runtime's profile, {path}, is damaged; is that disk full?"))?;
+    serde_json::from_slice(&profile)
+        .with_context(|| format!("ONNX Runtime's profile, {path}, is damaged; is that disk full?"))
+}
+
+/// Ends profiling, and returns every node that has run.
+pub fn sightings(session: &mut Session, roles: &NodeRoles) -> Result<Vec<Sighting>> {
+    let events = end_profile(session)?;
     ensure!(events.len() < PROFILE_CAPACITY, "ONNX Runtime's profile overflowed, so some nodes were not observed");
     Ok(events.iter().filter_map(|event| event.sighting(roles)).collect())
 }

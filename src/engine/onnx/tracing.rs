@@ -4,47 +4,80 @@ use std::fs;
 use std::ops::Range;
 
 use anyhow::Context;
+use ort::session::Session;
 use ort::value::{DynValue, TensorElementType};
 use prost::Message;
 
 use super::decode::Decoder;
 use super::session::Onnx;
+use super::sizes::OutputSizes;
 use super::tensors::Shape;
 use super::{arrays, session, tensors};
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::OnnxFile;
 use crate::engine::trace::{Focus, Outputs, Sketch, Trace, TracedPass};
 use crate::model::weights::{onnx_nodes, onnx_proto as proto};
-use crate::task::Sequence;
+use crate::settings::Optimization;
 
-/// The runtime frees no output until the pass ends, so a session exposes tensors of about this many bytes.
-const EXPOSED_BYTES: usize = 128 << 20;
-/// Attention scores are the largest tensors. Sizes are unknown before the first pass, so assume this many heads.
-const HEADS: usize = 16;
-/// For a graph of arrays, assume that a tensor is this many times the size of the inputs.
-const GROWTH: usize = 8;
+/// One pass, which can be run in several sessions.
+struct Rerun<'a> {
+    onnx: &'a Onnx,
+    model: &'a OnnxFile,
+    /// The graph that is traced: the model's own, or its second one for a decode step.
+    file: &'a OnnxFile,
+    pass: &'a TracedPass,
+    shape: Shape,
+}
 
-/// `bytes_per_tensor` is the largest mean tensor size that any session has had so far. This call updates it.
+impl Rerun<'_> {
+    fn run(&self, session: &Session, outputs: &[&str]) -> anyhow::Result<Vec<DynValue>> {
+        let Self { onnx, model, file, pass, shape } = *self;
+        let inputs = match (&pass.arrays, pass.first_step()) {
+            (Some(inputs), _) => arrays::values_of(inputs)?,
+            (None, None) => tensors::inputs(file, &pass.sequences, shape)?,
+            (None, Some(first)) => {
+                let open_prompt = |_| onnx.open(model, onnx.builder(onnx.setup.threads)?, None);
+                let prompt = model.with_past.as_ref().map(open_prompt).transpose()?;
+                let ids = &pass.sequences[0].ids;
+                let (earlier, last) = ids.split_at(ids.len() - 1);
+                let mut decoder = Decoder::new((prompt.as_ref().unwrap_or(session), model), (session, file));
+                decoder.decode(earlier, first, &Meter::new(earlier.len(), &|_, _| ()))?;
+                // The inputs hold the prompt's cache, so its session must outlive this pass.
+                return session::run(session, &decoder.inputs(last)?, outputs);
+            }
+        };
+        session::run(session, &inputs, outputs)
+    }
+
+    fn measure_sizes(&self) -> anyhow::Result<OutputSizes> {
+        let builder = self.onnx.plain_builder(Optimization::Disable, self.onnx.setup.threads)?;
+        let mut session = self.onnx.open(self.file, builder, None)?;
+        self.run(&session, &self.file.signature.output_names())?;
+        OutputSizes::of(&mut session)
+    }
+}
+
+/// `sizes` are measured on the first call that wants a node.
 pub fn trace(
     onnx: &Onnx,
     model: &OnnxFile,
     pass: &TracedPass,
     shape: Shape,
     wanted: Range<usize>,
-    bytes_per_tensor: &mut Option<usize>,
+    sizes: &mut Option<OutputSizes>,
 ) -> anyhow::Result<Trace> {
-    let first_step = pass.sequences.first().and_then(Sequence::first_step);
-    let second_graph = model.with_past.as_deref().filter(|_| first_step.is_some());
-    let file = second_graph.unwrap_or(model);
+    let file = model.with_past.as_deref().filter(|_| pass.first_step().is_some()).unwrap_or(model);
+    let rerun = Rerun { onnx, model, file, pass, shape };
+    if !wanted.is_empty() {
+        // A graph that only a device can run has no known sizes.
+        sizes.get_or_insert_with(|| rerun.measure_sizes().unwrap_or_default());
+    }
     let mut bytes = fs::read(&file.path)?;
     let graph = proto::File::decode(bytes.as_slice())?.graph.context("the file contains no graph")?;
     let all = onnx_nodes(&graph);
-    let of_arrays =
-        pass.arrays.as_ref().map(|inputs| GROWTH * inputs.values().map(|it| it.bytes.len()).sum::<usize>() + 4096);
-    let guess = || of_arrays.unwrap_or(size_of::<f32>() * shape.0 * (shape.0 * HEADS / 4).max(1024));
-    let room = (EXPOSED_BYTES / bytes_per_tensor.unwrap_or_else(guess).max(guess() / 4)).max(1);
     let total = all.len();
-    let nodes: Vec<_> = all.into_iter().skip(wanted.start).take(wanted.len().min(room)).collect();
+    let mut nodes: Vec<_> = all.into_iter().skip(wanted.start).take(wanted.len()).collect();
+    nodes.truncate(sizes.as_ref().map_or(0, |sizes| sizes.fitting(&nodes)));
 
     // Protobuf merges concatenated messages, so appending the outputs avoids encoding the graph again.
     let hidden = nodes.iter().filter(|node| graph.outputs.iter().all(|output| output.name != node.key));
@@ -52,29 +85,15 @@ pub fn trace(
     proto::File { graph: Some(proto::Graph { outputs, ..Default::default() }), ..Default::default() }
         .encode(&mut bytes)?;
     let session = onnx.open(file, onnx.builder(onnx.setup.threads)?, Some(bytes))?;
-
-    let prompt = second_graph.map(|_| onnx.open(model, onnx.builder(onnx.setup.threads)?, None)).transpose()?;
-    let inputs = match (&pass.arrays, first_step) {
-        (Some(inputs), _) => arrays::values_of(inputs)?,
-        (None, None) => tensors::inputs(file, &pass.sequences, shape)?,
-        (None, Some(first)) => {
-            let ids = &pass.sequences[0].ids;
-            let (earlier, last) = ids.split_at(ids.len() - 1);
-            let mut decoder = Decoder::new((prompt.as_ref().unwrap_or(&session), model), (&session, file));
-            decoder.decode(earlier, first, &Meter::new(earlier.len(), &|_, _| ()))?;
-            decoder.inputs(last)?
-        }
-    };
     let window = pass.focus.as_ref().map(|focus| Window::of(file, pass, focus, shape.0));
 
     let mut outputs = file.signature.output_names();
     outputs.truncate(if pass.arrays.is_some() { outputs.len() } else { 1 });
     let mut names: indexmap::IndexSet<&str> = nodes.iter().map(|node| node.key.as_str()).collect();
     let output_indexes = Vec::from_iter(outputs.into_iter().map(|name| names.insert_full(name).0));
-    let (mut sketches, mut held) = (Vec::new(), 0);
-    for (index, value) in session::run(&session, &inputs, &Vec::from_iter(names))?.iter().enumerate() {
+    let mut sketches = Vec::new();
+    for (index, value) in rerun.run(&session, &Vec::from_iter(names))?.iter().enumerate() {
         let (values, mut sketch) = (tensors::floats(value).unwrap_or_default(), Sketch::default());
-        held += size_of_val(&values[..]);
         match &window {
             None => sketch.add(values.iter().copied()),
             Some(window) if output_indexes.contains(&index) || window.can_compare(value) => {
@@ -89,9 +108,6 @@ pub fn trace(
             sketch.largest_float16 = values.iter().filter(|it| it.is_finite()).fold(0.0, |most, it| it.abs().max(most));
         }
         sketches.push(sketch);
-    }
-    if !nodes.is_empty() {
-        *bytes_per_tensor = (*bytes_per_tensor).max(Some(held / sketches.len()));
     }
     let outputs = output_indexes.into_iter().map(|index| sketches[index].clone()).collect();
     Ok(Trace { outputs: Outputs(outputs), nodes: nodes.into_iter().zip(sketches).collect(), total })

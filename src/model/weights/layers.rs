@@ -10,7 +10,7 @@ const LAYER_WORDS: [&str; 6] = ["blk", "layer", "layers", "block", "blocks", "h"
 /// The metadata key in which PyTorch's exporter stores a node's module path.
 const SCOPES: &str = "pkg.torch.onnx.name_scopes";
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Node {
     /// Identifies the node across traces of this model.
     pub key: String,

@@ -57,11 +57,17 @@ type Tensors = Vec<HashMap<String, Vec<u64>>>;
 struct EventArgs {
     provider: String,
     op_name: String,
+    output_size: String,
     input_type_shape: Tensors,
     output_type_shape: Tensors,
 }
 
 impl ProfileEvent {
+    /// The node's name, and the size of all its outputs.
+    pub fn output_bytes(&self) -> Option<(String, usize)> {
+        Some((self.name.strip_suffix("_kernel_time")?.to_owned(), self.args.output_size.parse().ok()?))
+    }
+
     pub fn sighting(&self, roles: &NodeRoles) -> Option<Sighting> {
         let (name, args) = (self.name.strip_suffix("_kernel_time")?, &self.args);
         Some(Sighting {
