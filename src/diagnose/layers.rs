@@ -6,12 +6,12 @@ use std::ops::Range;
 use crate::engine::trace::{Outputs, Sketch, TracedPass};
 use crate::gate::{CauseKind, Explanation, Gate, Layers, TracedNode};
 use crate::model::Model;
-use crate::model::weights::Node;
+use crate::model::weights::{Node, NodeChoice};
 use crate::run::PathName;
-use crate::runner::{Local, LocalOptions};
+use crate::runner::{Local, LocalOptions, Progress};
 use crate::settings::{EXACT_ERROR, Engine, Key};
 use crate::task::Request;
-use crate::util::{Failure, Result, notice};
+use crate::util::{Result, count, notice};
 use crate::verdict::{CaseVerdict, JudgedRun};
 
 /// An error rarely grows a hundredfold on its way to the output, so a smaller one is noise or an unrelated fault.
@@ -19,8 +19,8 @@ const GROWTH: f64 = 100.0;
 /// If a traced run keeps less than this fraction of the drift, tracing has disabled the fusion that causes it.
 const KEPT_DRIFT: f64 = 0.25;
 const MOST_HALVINGS: usize = 48;
-/// Past this, each attention tensor needs a session of its own.
-const LONGEST_ONNX_TRACE: usize = 2048;
+/// Past this many tokens, an ONNX graph's attention tensors would each need a forward pass of their own.
+const LONGEST_FULL_TRACE: usize = 512;
 
 /// Every node of one forward pass. A node has no sketch if exposing its output makes the drift disappear.
 #[derive(Default)]
@@ -30,6 +30,23 @@ struct Traced {
     outputs: Outputs,
 }
 
+struct Traces {
+    run: Traced,
+    /// At float32, on the same weights as `run`.
+    own: Traced,
+    original: Option<Traced>,
+}
+
+impl Traces {
+    fn merge(&mut self, more: Self) {
+        let originals = self.original.as_mut().zip(more.original);
+        for (traced, more) in [(&mut self.run, more.run), (&mut self.own, more.own)].into_iter().chain(originals) {
+            traced.nodes.extend(more.nodes);
+            traced.nodes.sort_by_key(|(node, _)| node.position);
+        }
+    }
+}
+
 struct Search<'a> {
     model: Local<'a>,
     pass: &'a TracedPass,
@@ -37,13 +54,16 @@ struct Search<'a> {
     /// The float32 output, and the smallest error against it that still counts as the drift.
     drift: Option<(&'a Outputs, f64)>,
     halvings: usize,
+    progress: Progress,
 }
 
 impl Search<'_> {
     /// Exposing a tensor disables any fusion around it. If the drift then disappears, bisect to find the fused nodes.
     fn expose(&mut self, mut nodes: Range<usize>) -> Result<()> {
         while !nodes.is_empty() {
-            let trace = self.model.trace(self.pass, nodes.clone())?;
+            let reach = |share| self.progress.reach(nodes.start as f64 + share * nodes.len() as f64);
+            reach(0.0);
+            let trace = self.model.trace(self.pass, nodes.clone(), &reach)?;
             let group = nodes.start..nodes.start + trace.nodes.len();
             let drifts = self.drift.is_none_or(|(float32, least)| trace.outputs.error(float32) >= Some(least));
             if !drifts && group.len() > 1 && self.halvings < MOST_HALVINGS {
@@ -60,13 +80,17 @@ impl Search<'_> {
     }
 }
 
-fn trace_all(model: Local, pass: &TracedPass, float32: Option<&Outputs>) -> Result<Traced> {
-    let plain = model.trace(pass, 0..0)?;
+/// `side` says which of the compared models this is.
+fn trace_all(model: Local, pass: &TracedPass, float32: Option<&Outputs>, side: &str) -> Result<Traced> {
+    let progress = Progress::new(format!("the untraced pass {side}"), 1);
+    let plain = model.trace(pass, 0..0, &|share| progress.reach(share))?;
+    drop(progress);
     let drift =
         float32.and_then(|float32| Some((float32, plain.outputs.error(float32).filter(|&it| it > EXACT_ERROR)?)));
     let drift = drift.map(|(float32, error)| (float32, KEPT_DRIFT * error));
     let traced = Traced { nodes: Vec::new(), outputs: plain.outputs };
-    let mut search = Search { model, pass, traced, drift, halvings: 0 };
+    let progress = Progress::new(format!("the trace of {} {side}", count(plain.total, "node")), plain.total);
+    let mut search = Search { model, pass, traced, drift, halvings: 0, progress };
     search.expose(0..plain.total)?;
     Ok(search.traced)
 }
@@ -107,21 +131,29 @@ pub fn trace(gate: &Gate, first: &JudgedRun, original: Option<&Model>, found: &E
     let shapes = [Key::Ubatch, Key::LogitRows].map(|key| first.run().runtime.settings.get_key_value(key.name()));
     let assignments = shapes.into_iter().flatten().map(|(key, value)| (key.clone(), value.clone())).collect();
     let float32 = LocalOptions { assignments, ..options.float32_on_cpu() };
-    // Only one model is in memory at a time.
     let compare = || {
         let [pass, plain] = match on_path {
             Some((name, failure)) => start(options, model)?.path_to_trace(first.run(), name, failure)?,
             None => start(options, model)?.pass_to_trace(request, token_hash).map(|pass| [pass.clone(), pass])?,
         };
-        if model.weights.engine() == Engine::Onnx && plain.sequences.iter().any(|it| it.ids.len() > LONGEST_ONNX_TRACE)
-        {
-            let message = format!("an ONNX graph is traced on at most {LONGEST_ONNX_TRACE} tokens");
-            return Err(Failure::could_not_run(message, "record a shorter request that fails too"));
+        // Only one model is in memory at a time.
+        let trace_each = |choice: NodeChoice| -> Result<Traces> {
+            let [pass, plain] = [&pass, &plain].map(|it| TracedPass { choice: choice.clone(), ..it.clone() });
+            let own = trace_all(start(&float32, model)?, &plain, None, "at float32")?;
+            let run = trace_all(start(options, model)?, &pass, Some(&own.outputs), "with the run's settings")?;
+            let original = original.map(|it| trace_all(start(&float32, it)?, &plain, None, "on the original"));
+            Ok(Traces { run, own, original: original.transpose()? })
+        };
+        let is_long = plain.sequences.iter().any(|it| it.ids.len() > LONGEST_FULL_TRACE);
+        if model.weights.engine() != Engine::Onnx || !is_long {
+            return trace_each(NodeChoice::All).map(|traces| judge(&traces, found, on_path.is_some()));
         }
-        let own = trace_all(start(&float32, model)?, &plain, None)?;
-        let run = trace_all(start(options, model)?, &pass, Some(&own.outputs))?;
-        let original = original.map(|original| trace_all(start(&float32, original)?, &plain, None)).transpose()?;
-        Ok::<_, Failure>(judge(&run, &own, original.as_ref(), found, on_path.is_some()))
+        let mut traces = trace_each(NodeChoice::Main)?;
+        if let Some(TracedNode { name, .. }) = judge(&traces, found, on_path.is_some()).first {
+            notice(format_args!("the error shows at {name}; tracing the nodes that feed it"));
+            traces.merge(trace_each(NodeChoice::Feeding(name))?);
+        }
+        Ok(Layers { is_partial: true, ..judge(&traces, found, on_path.is_some()) })
     };
     let layers = compare().unwrap_or_else(|failure| Layers { problem: Some(failure), ..Layers::default() });
     let position =
@@ -135,8 +167,8 @@ impl Traced {
     }
 }
 
-/// `own` is the float32 trace of the same weights as `run`.
-fn judge(run: &Traced, own: &Traced, original: Option<&Traced>, found: &Explanation, is_on_path: bool) -> Layers {
+fn judge(Traces { run, own, original }: &Traces, found: &Explanation, is_on_path: bool) -> Layers {
+    let original = original.as_ref();
     let (own_nodes, original_nodes) = (own.by_key(), original.map(Traced::by_key));
     let measure = |(node, sketch): &(Node, Option<Sketch>)| {
         let (own, key) = (own_nodes.get(node.key.as_str())?, node.key.as_str());

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::weights::Node;
+use crate::model::weights::{Node, NodeChoice};
 use crate::task::Sequence;
 use crate::task::arrays::Arrays;
 
@@ -89,6 +89,7 @@ pub struct TracedPass {
     pub arrays: Option<Arrays>,
     pub extra_padding: bool,
     pub focus: Option<Focus>,
+    pub choice: NodeChoice,
 }
 
 impl TracedPass {

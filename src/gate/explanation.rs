@@ -131,6 +131,9 @@ pub struct Layers {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub position: Option<usize>,
     pub against_original: bool,
+    /// The pass is long, so `nodes` has only those that use weights or make an output, and those that feed `first`.
+    #[serde(rename = "partial", skip_serializing_if = "std::ops::Not::not")]
+    pub is_partial: bool,
     pub nodes: Vec<TracedNode>,
     /// The first node whose error is above the noise.
     pub first: Option<TracedNode>,

@@ -31,7 +31,7 @@ fn trace(gate: &Gate, case: &str) -> Result<Option<Overflow>> {
         (local.pass_to_trace(request, None)?, Overflow { case: case.into(), node: None, largest: 0.0 });
     let (mut start, mut is_masked) = (0, false);
     loop {
-        let nodes = local.trace(&pass, start..usize::MAX)?.nodes;
+        let nodes = local.trace(&pass, start..usize::MAX, &|_| ())?.nodes;
         for (node, sketch) in &nodes {
             let [negative, positive] = sketch.infinities;
             if positive > 0 || (negative > 0 && !is_masked && !NOT_ARITHMETIC.contains(&node.op.as_str())) {

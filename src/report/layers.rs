@@ -69,7 +69,9 @@ pub fn findings(layers: &Layers) -> Facts {
     let step = layers.position.map_or(String::new(), |position| format!(", the step at position {position}"));
     let traced =
         layers.path.map(|path| (Label::Plain("traced"), format!("case '{}' in the {path} path{step}", layers.case)));
-    traced.into_iter().chain([(Label::Plain("first node"), text)]).chain(fused).collect()
+    let chosen = "the nodes that use weights, and those that feed the first to diverge, since the pass is long";
+    let compared = layers.is_partial.then(|| (Label::Plain("compared"), chosen.to_owned()));
+    traced.into_iter().chain(compared).chain([(Label::Plain("first node"), text)]).chain(fused).collect()
 }
 
 /// Groups the nodes by layer. A node outside the layers joins the group before it, or else the output's.

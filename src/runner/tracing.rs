@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::local::Local;
-use super::worker::{Worker, request};
+use super::worker::{Worker, unexpected_response};
 use crate::engine::protocol::{WorkerRequest, WorkerResponse};
 use crate::engine::trace::{Focus, Trace, TracedPass};
 use crate::run::{FirstFailure, PathName, Run};
@@ -33,9 +33,12 @@ impl Local<'_> {
         Ok(TracedPass { sequences: pass, ..TracedPass::default() })
     }
 
-    pub fn trace(&self, pass: &TracedPass, nodes: Range<usize>) -> Result<Trace> {
-        let request = WorkerRequest::Trace { pass: pass.clone(), nodes };
-        request!(Worker::lock(&self.worker), request, WorkerResponse::Traced(trace) => trace)
+    /// `progress` receives the fraction of the pass that is done.
+    pub fn trace(&self, pass: &TracedPass, nodes: Range<usize>, progress: &dyn Fn(f64)) -> Result<Trace> {
+        match Worker::lock(&self.worker).ask(WorkerRequest::Trace { pass: pass.clone(), nodes }, progress)? {
+            WorkerResponse::Traced(trace) => Ok(trace),
+            _ => Err(unexpected_response()),
+        }
     }
 
     /// The pass in which a case failed on a path, and the pass to compare it with at float32. A fault in an ONNX graph is
@@ -63,7 +66,8 @@ impl Local<'_> {
         }
         let tokens = step.unwrap_or(0)..alone.ids.len();
         let focus = |sequence, of| Some(Focus { sequence, of, tokens: tokens.clone() });
-        let on_path = TracedPass { focus: focus(sequence, sequences.len()), sequences, extra_padding, arrays: None };
+        let on_path =
+            TracedPass { focus: focus(sequence, sequences.len()), sequences, extra_padding, ..TracedPass::default() };
         Ok(match self.model.weights.engine() {
             Engine::Llama | Engine::Torch => [on_path.clone(), on_path],
             Engine::Onnx => {

@@ -72,7 +72,10 @@ impl Tracer {
         let layer = weights.iter().find_map(|name| layer_named_in(name)).or_else(suffix);
         let entry = self.nodes.entry(key.clone());
         let index = entry.index();
-        entry.or_insert((Node { key, name, op: tensor.function_name(), layer, weights }, Sketch::default()));
+        entry.or_insert((
+            Node { key, name, op: tensor.function_name(), layer, weights, position: index },
+            Sketch::default(),
+        ));
         Some(index)
     }
 }

@@ -16,7 +16,7 @@ use super::{arrays, session, tensors};
 use crate::engine::lanes::Meter;
 use crate::engine::protocol::OnnxFile;
 use crate::engine::trace::{Focus, Outputs, Sketch, Trace, TracedPass};
-use crate::model::weights::{onnx_nodes, onnx_proto as proto};
+use crate::model::weights::onnx_proto as proto;
 use crate::settings::Optimization;
 
 /// One pass, which can be run in several sessions.
@@ -74,7 +74,7 @@ pub fn trace(
     }
     let mut bytes = fs::read(&file.path)?;
     let graph = proto::File::decode(bytes.as_slice())?.graph.context("the file contains no graph")?;
-    let all = onnx_nodes(&graph);
+    let all = pass.choice.of(&graph);
     let total = all.len();
     let mut nodes: Vec<_> = all.into_iter().skip(wanted.start).take(wanted.len()).collect();
     nodes.truncate(sizes.as_ref().map_or(0, |sizes| sizes.fitting(&nodes)));

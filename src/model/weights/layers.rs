@@ -1,6 +1,6 @@
 //! Finds the layer number of a node or tensor, and lists the nodes of an ONNX graph that can be traced.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +20,43 @@ pub struct Node {
     pub layer: Option<usize>,
     /// The weights that it reads.
     pub weights: Vec<String>,
+    /// Its index among an ONNX graph's nodes.
+    #[serde(default)]
+    pub position: usize,
+}
+
+/// Which of an ONNX graph's nodes to trace.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub enum NodeChoice {
+    #[default]
+    All,
+    /// The nodes that use weights or make an output. Unlike attention scores, they grow only linearly with the length.
+    Main,
+    /// The nodes on the way from the main ones to the node of this name.
+    Feeding(String),
+}
+
+impl NodeChoice {
+    pub fn of(&self, graph: &proto::Graph) -> Vec<Node> {
+        let mut nodes = onnx_nodes(graph);
+        let is_main = |node: &Node| !node.weights.is_empty() || graph.outputs.iter().any(|it| it.name == node.key);
+        match self {
+            Self::All => {}
+            Self::Main => nodes.retain(is_main),
+            Self::Feeding(name) => {
+                let producers: HashMap<&String, &proto::Node> =
+                    graph.nodes.iter().flat_map(|node| node.outputs.iter().map(move |output| (output, node))).collect();
+                let mut needed = HashSet::new();
+                for node in nodes.iter().rev() {
+                    if node.name == *name || (needed.contains(&node.key) && !is_main(node)) {
+                        needed.extend(&producers[&node.key].inputs);
+                    }
+                }
+                nodes.retain(|node| needed.contains(&node.key) && !is_main(node));
+            }
+        }
+        nodes
+    }
 }
 
 /// Returns 2 for `blk.2.ffn_up.weight` and for `/encoder/layer.2/output/Add`.
@@ -56,7 +93,7 @@ pub fn onnx_nodes(graph: &proto::Graph) -> Vec<Node> {
         for output in outputs {
             producers.insert(output, nodes.len());
             let (key, op) = (output.clone(), node.op_type.clone());
-            nodes.push(Node { key, name: name.clone(), op, layer, weights: weights.clone() });
+            nodes.push(Node { key, name: name.clone(), op, layer, weights: weights.clone(), position: nodes.len() });
         }
     }
     nodes
@@ -80,7 +117,32 @@ fn layer_of(node: &proto::Node, weights: &[String], of_input: Option<usize>) -> 
 
 #[cfg(test)]
 mod tests {
-    use super::layer_named_in;
+    use super::*;
+
+    #[test]
+    fn the_nodes_that_feed_one_end_at_the_main_nodes() {
+        let node = |inputs: &[&str], output: &str| proto::Node {
+            name: output.into(),
+            ..proto::Node::new("Op", inputs, output)
+        };
+        let nodes = vec![
+            node(&["x"], "before"),
+            node(&["x"], "mask"),
+            node(&["before", "w"], "query"),
+            node(&["query", "mask"], "scores"),
+            node(&["query"], "aside"),
+            node(&["scores", "w"], "projected"),
+            node(&["projected", "aside"], "y"),
+        ];
+        let (initializers, outputs) = (
+            vec![proto::Tensor::new("w", proto::FLOAT, &[2, 2])],
+            vec![proto::ValueInfo { name: "y".into(), kind: None }],
+        );
+        let graph = proto::Graph { nodes, initializers, outputs, ..Default::default() };
+        let names = |choice: NodeChoice| Vec::from_iter(choice.of(&graph).into_iter().map(|node| node.name));
+        assert_eq!(names(NodeChoice::Main), ["query", "projected", "y"]);
+        assert_eq!(names(NodeChoice::Feeding("projected".into())), ["mask", "scores"]);
+    }
 
     #[test]
     fn a_layer_is_read_from_each_exporters_names() {

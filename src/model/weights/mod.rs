@@ -17,7 +17,7 @@ use std::path::Path;
 pub use checkpoint::{CHECKPOINT_FILES, Checkpoint, CheckpointLoader, Library, shards_of, tensors_in};
 pub use ggml_type::GgmlType;
 pub use gguf::Gguf;
-pub use layers::{Node, layer_named_in, onnx_nodes};
+pub use layers::{Node, NodeChoice, layer_named_in, onnx_nodes};
 pub use onnx::{Graph, Port, with_float_activations};
 pub use onnx_dequantize::{with_dequantized_weights, with_unquantized_activations};
 pub use signature::{Axis, Feed, OPENJEVX_NAMES, Padding, STANDARD_NAMES, Signature};
