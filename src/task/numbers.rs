@@ -40,15 +40,28 @@ impl Pooling {
 
 /// The top-k tokens, as alternating ids and probabilities. A single NaN logit makes every probability NaN.
 pub fn top_k(logits: &[f32]) -> Vec<f32> {
+    const BLOCK: usize = 32;
     let mut top: Vec<(f32, usize)> = Vec::with_capacity(TOP_K + 1);
-    for (id, &logit) in logits.iter().enumerate() {
-        if top.len() < TOP_K || logit > top[TOP_K - 1].0 {
-            top.insert(top.partition_point(|(other, _)| *other >= logit), (logit, id));
-            top.truncate(TOP_K);
+    for (block, start) in logits.chunks(BLOCK).zip((0..).step_by(BLOCK)) {
+        // Few blocks have a candidate, and a fold without branches finds out with vector instructions.
+        if top.get(TOP_K - 1).is_some_and(|(least, _)| !block.iter().fold(false, |any, logit| any | (logit > least))) {
+            continue;
+        }
+        for (&logit, id) in block.iter().zip(start..) {
+            if top.len() < TOP_K || logit > top[TOP_K - 1].0 {
+                top.insert(top.partition_point(|(other, _)| *other >= logit), (logit, id));
+                top.truncate(TOP_K);
+            }
         }
     }
-    let weight = |logit: f32| f64::from((logit - top[0].0).exp());
-    let total: f64 = logits.iter().map(|&logit| weight(logit)).sum();
+    let largest = top[0].0;
+    let weight = |logit: f32| f64::from((logit - largest).exp());
+    // With one sum, each addition would wait for the last one, through memory since `exp` is a call.
+    let mut sums = [0.0; BLOCK];
+    for block in logits.chunks(BLOCK) {
+        sums.iter_mut().zip(block).for_each(|(sum, &logit)| *sum += weight(logit));
+    }
+    let total: f64 = sums.iter().sum();
     // A float32 represents every id below 16 million exactly.
     top.iter().flat_map(|&(logit, id)| [id as f32, (weight(logit) / total) as f32]).collect()
 }
@@ -109,6 +122,22 @@ mod tests {
         let all = [Pooling::Mean, Pooling::Cls, Pooling::Last, Pooling::Max].map(|pooling| pooled(pooling, 1.0));
         assert_eq!(all, [[1.0, 2.0], [1.0, 4.0], [0.0, 3.0], [2.0, 4.0]]);
         assert!(pooled(Pooling::Mean, f32::NAN)[0].is_nan() && pooled(Pooling::Max, f32::NAN)[0].is_nan());
+    }
+
+    #[test]
+    fn top_k_is_the_start_of_a_stable_sort() {
+        let mut random = fastrand::Rng::with_seed(7);
+        for size in [1, 31, 32, 33, 100, 1000, 4099] {
+            let logits = Vec::from_iter((0..size).map(|_| f32::from(random.i8(..)) / 16.0));
+            let mut ids = Vec::from_iter(0..size);
+            ids.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+            let expected = softmax(logits.iter().copied().map(f64::from).collect());
+            let top = top_k(&logits);
+            assert_eq!(top.len(), 2 * size.min(TOP_K));
+            for (pair, id) in top.chunks(2).zip(ids) {
+                assert!(pair[0] == id as f32 && (f64::from(pair[1]) / expected[id] - 1.0).abs() < 1e-6, "{size}");
+            }
+        }
     }
 
     #[test]
