@@ -47,8 +47,8 @@ impl Traces {
     }
 }
 
-struct Search<'a> {
-    model: Local<'a>,
+struct Search<'a, 'model> {
+    model: Local<'model>,
     pass: &'a TracedPass,
     traced: Traced,
     /// The float32 output, and the smallest error against it that still counts as the drift.
@@ -57,7 +57,7 @@ struct Search<'a> {
     progress: Progress,
 }
 
-impl Search<'_> {
+impl Search<'_, '_> {
     /// Exposing a tensor disables any fusion around it. If the drift then disappears, bisect to find the fused nodes.
     fn expose(&mut self, mut nodes: Range<usize>) -> Result<()> {
         while !nodes.is_empty() {

@@ -26,10 +26,13 @@ use crate::util::{Failure, Result, note, notice};
 const CHUNK_TOKENS: usize = 1 << 21;
 /// Where a chunk ends must not depend on the number of threads, since it decides which sequences share a batch.
 const PLANNED_TOGETHER: usize = 8;
+const PLANNED_EARLY: usize = 64;
 
 pub struct Local<'a> {
     pub(super) model: &'a Model,
     recalibrated: Option<Profile>,
+    /// The plans that were made while the model loaded, by their request's hash.
+    early_plans: Mutex<HashMap<String, Plan<'a>>>,
     pub(super) worker: Mutex<Worker>,
     pub(super) setup: Setup,
     pub(super) batching: Batching,
@@ -90,6 +93,7 @@ impl<'a> Local<'a> {
         Ok(Self {
             model,
             recalibrated,
+            early_plans: Mutex::default(),
             worker,
             setup,
             batching,
@@ -118,6 +122,9 @@ impl<'a> Local<'a> {
     }
 
     pub(super) fn plan(&self, request: &Request) -> Planned<Plan<'_>> {
+        if let Some(plan) = self.early_plans.lock().ok().and_then(|mut plans| plans.remove(request.sha256())) {
+            return Ok(plan);
+        }
         let planner = self.recalibrated.as_ref().map_or(self.model.planner(), |profile| profile);
         let mut plan = with_vocabulary(self.model, Some(&self.worker), |vocabulary| planner.plan(request, vocabulary))?;
         plan.sequences[0].ids.extend(self.continuations.get(request.sha256()).into_iter().flatten());
@@ -275,7 +282,16 @@ impl Session for Local<'_> {
         } else if matches!(&file, ModelFile::Onnx(file) if file.raise_accuracy) {
             runtime.server_settings.push("the graph's MatMulNBits nodes changed to accuracy_level=1".into());
         }
-        match worker.ask(WorkerRequest::Load(file), &|_| ())? {
+        // A decision model tokenizes its prompt for every option, which can take as long as loading.
+        let profile = self.model.profile().filter(|_| self.recalibrated.is_none());
+        let plan = |Case { request, .. }: &Case| Some((request.sha256().to_owned(), profile?.plan(request).ok()?));
+        let loading = &mut *worker;
+        let (loaded, plans) = rayon::join(
+            || loading.ask(WorkerRequest::Load(file), &|_| ()),
+            || cases.par_iter().take(PLANNED_EARLY).filter_map(plan).collect(),
+        );
+        self.early_plans = Mutex::new(plans);
+        match loaded? {
             WorkerResponse::Loaded => {}
             WorkerResponse::LoadedWith(loaded) => {
                 runtime.server_settings.push(settings::from_pretrained_line(&loaded));
