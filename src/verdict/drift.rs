@@ -160,9 +160,11 @@ fn upper_bound(flips: usize, questions: usize) -> f64 {
 
 fn metrics(judged: &[CaseVerdict], run: &Run, reference: &Run) -> Metrics {
     let figures = judged.iter().flat_map(|case| case.questions.each()).map(|it| it.figures);
-    let is_rounded = [run, reference].iter().any(|run| decimals(run.probabilities()).is_some());
+    let is_rounded = || [run, reference].iter().any(|run| decimals(run.probabilities()).is_some());
+    // Vectors and top-k lists have no logits, and are too large to read back only to find that out.
+    let has_logits = !reference.task.gives_vectors() && !reference.task.is_causal() && !is_rounded();
     let (expected, observed) = (reference.by_id(), run.by_id());
-    let logit_drifts = judged.iter().filter(|_| !is_rounded).flat_map(|case| {
+    let logit_drifts = judged.iter().filter(|_| has_logits).flat_map(|case| {
         let [was, now] = [&expected, &observed].map(|results| results[case.id.as_str()].answers.peek());
         Vec::from_iter(case.questions.peek().keys().filter_map(|id| logit_drift(&was[id], &now[id])))
     });
