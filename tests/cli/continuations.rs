@@ -19,12 +19,6 @@ fn continuation(run: &Value, id: &str) -> Vec<Value> {
     answers(run, id).into_iter().filter(|(_, it)| it["generated"] == true).map(|(_, it)| it["token"].clone()).collect()
 }
 
-fn with_context(tokens: usize) -> Folder {
-    let folder = Folder::copy_of(model("next-token"));
-    folder.edit("config.json", |config| config["max_position_embeddings"] = tokens.into());
-    folder
-}
-
 #[test]
 fn a_continuation_is_greedy_and_owes_nothing_to_the_cache() {
     let (work, broken) = (Folder::new(), changed_folder("lost-cache", "next-token"));

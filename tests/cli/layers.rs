@@ -39,6 +39,23 @@ fn the_layer_of_one_changed_tensor_is_named_in_both_formats() {
 }
 
 #[test]
+fn a_long_text_is_traced_to_a_node_that_has_no_weights() {
+    let (changed, original) = (with_context(4000), with_context(4000));
+    change("window-1024", changed.join("model.onnx"));
+    let text = original.write("text.txt", "a late refund ".repeat(4000));
+    let reference = original.save("reference.json", 0, gate!("record", original, "--requests", text));
+    let explain =
+        |model: &Folder| gate!("explain", *model, "--reference", reference, "--layers", "--against", original);
+    let printed = explain(&changed).arg("--report").arg(&changed.join("report.json")).exits(1);
+    printed.says("self_attn/o_proj/MatMul; tracing the nodes that feed it").says("since the pass is long");
+    let layers = read_json(changed.join("report.json"))["layers"].take();
+    assert_eq!((&layers["partial"], &layers["first"]["weights"]), (&json!(true), &json!([])), "{}", layers["first"]);
+    let healthy = explain(&original).report(0)["layers"].take();
+    assert_eq!((&healthy["first"], &healthy["problem"]), (&Value::Null, &Value::Null));
+    assert!(healthy["nodes"].as_array().unwrap().len() > 18);
+}
+
+#[test]
 fn a_healthy_model_has_no_diverging_node() {
     let bare = ["embed", "next-token.gguf"].map(model);
     for path in [Path::new(ENCODER), Path::new(CAUSAL), &bare[0], &bare[1]] {

@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::path::PathBuf;
 
 use serde_json::json;
 
-use crate::small_models::{change, changed_gguf, model};
+use crate::small_models::{change, changed_folder, changed_gguf, model};
 use crate::support::*;
 
 const GIB: u64 = 1 << 30;
@@ -97,4 +98,39 @@ fn a_vector_is_saved_on_one_line_and_read_in_any_layout() {
     fs::write(&reference, format!("{:#}", read_json(&reference))).unwrap();
     let check = gate!("check", model("embed"), "--reference", reference, "--precision", "float32");
     assert_eq!(number(&check.report(0)["max_abs_dp"]), 0.0);
+}
+
+fn search(folder: &Folder, query: &str) -> PathBuf {
+    let documents = Vec::from_iter((0..1024).map(|number| format!("{number} {}", "a late refund ".repeat(30))));
+    folder.write("search.jsonl", json!({"query": query, "documents": documents}).to_string())
+}
+
+#[test]
+fn a_query_of_megabytes_gives_the_scores_of_its_start() {
+    for name in ["rerank", "rerank.gguf"] {
+        let rankings = [100, 100_000].map(|repeats| {
+            let folder = Folder::new();
+            let record = gate!("record", model(name), "--task", "rerank", "--requests", search(&folder, &"where is my refund ".repeat(repeats)));
+            read_json(folder.save("reference.json", 0, record))["results"][0]["answers"]["ranking"].take()
+        });
+        assert!(rankings[0] == rankings[1] && rankings[0]["scores"].as_array().unwrap().len() == 1024, "{name}");
+    }
+}
+
+#[test]
+fn a_large_request_to_an_int8_reranker_is_divided_unless_it_must_stay_whole() {
+    let folder = changed_folder("dynamic-int8", "rerank");
+    let record = |settings: &[&str]| {
+        let record =
+            gate!("record", folder, "--precision", "fast", "--requests", search(&folder, "where is my refund"));
+        folder.save("reference.json", 0, record.arg("--force").args(settings))
+    };
+    let largest_batch = |reference: PathBuf| {
+        let check = gate!("check", folder, "--reference", reference, "--skip-path", "batch", "--tolerance", "0");
+        check.report(0)["runtime"]["execution"]["largest_batch"].take()
+    };
+    assert_eq!(largest_batch(record(&[])), 512);
+    // The last release ran it whole, and did not say so.
+    record(&["--set", "batch=request"]);
+    assert_eq!(largest_batch(folder.edit("reference.json", |run| run["runtime"]["execution"] = json!(null))), 1024);
 }

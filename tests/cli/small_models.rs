@@ -71,6 +71,12 @@ pub fn changed_folder(kind: &str, name: &str) -> Folder {
     folder
 }
 
+pub fn with_context(tokens: usize) -> Folder {
+    let folder = Folder::copy_of(model("next-token"));
+    folder.edit("config.json", |config| config["max_position_embeddings"] = tokens.into());
+    folder
+}
+
 /// A folder that holds `model.gguf`, or its shards.
 pub fn changed_gguf(kind: &str) -> Folder {
     changed_gguf_of(kind, "next-token")
