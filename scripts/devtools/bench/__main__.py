@@ -14,8 +14,9 @@ from polygraphy.json import save_json
 
 from devtools import graph_models, vision_exports
 from devtools.bench import workloads
-from devtools.bench.costs import in_turn, measure
+from devtools.bench.costs import in_turn, measure, median
 from devtools.bench.harness import ANY_VERDICT, THREADS, Harness, megabytes, row
+from devtools.bench.limits import Limits
 from devtools.bench.scale import Scale
 from devtools.paths import ROOT, Word
 from devtools.servers import Servers
@@ -24,16 +25,18 @@ RIVALS = (sys.executable, "-m", "devtools.bench.rivals")
 # llama-perplexity scores the second half of each chunk, but for its last token: 4 x 255 positions.
 CHUNKS, CHUNK_TOKENS = 4, 512
 SCORED_TOKENS = CHUNK_TOKENS // 2 - 1
+SINGLE_PATH = ("--skip-path=batch", "--skip-path=decode")
 
 
 class Bench(Harness):
     def race(self, name: str, ours: Sequence[Word], theirs: Sequence[Word]) -> dict[str, Any]:
         """Prints the row, and gives our report."""
-        own, rival, last = in_turn(ours, theirs, ANY_VERDICT)
+        turns = in_turn([ours, theirs, *self.by_earlier(ours)], ANY_VERDICT)
+        own, rival, *earlier = map(median, turns)
         run = json.loads(self.report.read_text())
-        computing = run["latency_ms"]["compute"] / 1000 / last.seconds
+        computing = run["latency_ms"]["compute"] / 1000 / turns[0][-1].seconds
         speed = f"{rival.seconds / own.seconds:.2f}x"
-        row(name, own, rival, speed, f"{computing:.0%}", f"{run['questions']} answers")
+        row(name, own, rival, speed, f"{computing:.0%}", f"{run['questions']} answers", *earlier)
         return run
 
     def against_noulxp(self, noulxp: str, package: Path) -> None:
@@ -74,7 +77,8 @@ class Bench(Harness):
         measure(*theirs, "--model", original, "--file", corpus)
         theirs += ["--model", quantized, "--kl-divergence"]
         measure(*theirs)
-        self.race("next-token", self.check(quantized, "--reference", reference, *length), theirs)
+        ours = self.check(quantized, "--reference", reference, *length, *SINGLE_PATH)
+        self.race("next-token", ours, theirs)
         smaller = base.stat().st_size / reference.stat().st_size
         row("its reference", megabytes(reference), megabytes(base), f"{smaller:.0f}x")
 
@@ -121,7 +125,7 @@ class Bench(Harness):
             row(f"{name} of 1,000 photographs", cost, "", "", f"{computing:.0%}")
 
     def added_by(self, name: str, more: Sequence[Word], fewer: Sequence[Word]) -> None:
-        costs = in_turn(more, fewer, ANY_VERDICT)[:2]
+        costs = [median(it) for it in in_turn([more, fewer], ANY_VERDICT)]
         row(name, *costs, f"{costs[0].seconds / costs[1].seconds - 1:+.0%}")
 
     def paths(self) -> None:
@@ -130,10 +134,9 @@ class Bench(Harness):
         _, long = self.record(smollm2, "long")
         _, short = self.record(smollm2, "short", "--skip-path", "long-context")
         _, embedded = self.record(minilm, "embedded")
-        alone = ["--skip-path", "batch", "--skip-path", "decode"]
         for model, reference in [(smollm2, short), (minilm, embedded)]:
             check = self.check(model, "--reference", reference)
-            self.added_by(f"{model.name}, batch and decode", check, [*check, *alone])
+            self.added_by(f"{model.name}, batch and decode", check, [*check, *SINGLE_PATH])
         checks = (self.check(smollm2, "--reference", it) for it in (long, short))
         self.added_by(f"{smollm2.name}, the long prompt", *checks)
 
@@ -220,15 +223,17 @@ def parse_arguments() -> argparse.Namespace:
         metavar="EXECUTABLE",
         help="SmolLM2's references, against this earlier driftgate",
     )
+    add("--limits", action="store_true", help="a reranker at its limits, and a long text's trace")
+    add("--earlier", metavar="EXECUTABLE", help="an earlier release, to take turns too")
     add("--out", type=Path, required=True, help="for models, requests and runs")
     return parser.parse_args()
 
 
 def main() -> None:
     arguments = parse_arguments()
-    bench = Bench(os.environ["DRIFTGATE"], arguments.out.absolute())
+    bench = Bench(os.environ["DRIFTGATE"], arguments.out.absolute(), arguments.earlier)
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    row("against a rival", "driftgate", "rival", "speed", "in compute calls", "")
+    row("against a rival", "driftgate", "rival", "speed", "in compute calls", "", "earlier")
     for package in arguments.packages:
         bench.against_noulxp(arguments.noulxp, package)
     if arguments.builtin:
@@ -250,7 +255,11 @@ def main() -> None:
         row("execution paths", "with them", "without", "added")
         bench.paths()
 
-    at_scale(Scale(bench.driftgate, bench.out), arguments)
+    at_scale(Scale(bench.driftgate, bench.out, bench.earlier), arguments)
+    if arguments.limits:
+        limits = Limits(bench.driftgate, bench.out, None)
+        limits.reranking()
+        limits.long_traces()
 
 
 def at_scale(bench: Scale, arguments: argparse.Namespace) -> None:

@@ -12,8 +12,8 @@ from tempfile import TemporaryFile
 
 from devtools.paths import Word
 
-# A quick pair is repeated until it has had this long, and the medians are taken.
-SECONDS_A_PAIR = 30
+# Quick commands are repeated until they have had this long each, on average.
+SECONDS_EACH = 15
 
 
 @dataclass(frozen=True)
@@ -57,15 +57,12 @@ def measure(*command: Word, codes: Sequence[int] = (0,)) -> Cost:
     return Cost(seconds, sum(peaks.values()) / 1e6)
 
 
-def in_turn(
-    ours: Sequence[Word], theirs: Sequence[Word], codes: Sequence[int] = (0,)
-) -> tuple[Cost, Cost, Cost]:
-    """Our median, the rival's, and our last run, whose report is the one that is left."""
-    own, rival = list[Cost](), list[Cost]()
-    while sum(cost.seconds for cost in own + rival) < SECONDS_A_PAIR:
-        rival.append(measure(*theirs, codes=codes))
-        own.append(measure(*ours, codes=codes))
-    return median(own), median(rival), own[-1]
+def in_turn(commands: Sequence[Sequence[Word]], codes: Sequence[int] = (0,)) -> list[list[Cost]]:
+    """Each command's costs. The first runs last in each round, so its report is the one left."""
+    rounds = list[list[Cost]]()
+    while sum(cost.seconds for costs in rounds for cost in costs) < SECONDS_EACH * len(commands):
+        rounds.append([measure(*command, codes=codes) for command in reversed(commands)][::-1])
+    return [list(costs) for costs in zip(*rounds, strict=True)]
 
 
 def median(costs: Sequence[Cost]) -> Cost:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from devtools.bench import seeded_gguf, workloads
-from devtools.bench.costs import in_turn, measure
+from devtools.bench.costs import in_turn, measure, median
 from devtools.bench.harness import ANY_VERDICT, THREADS, Harness, megabytes, row
 from devtools.paths import ROOT, Word
 from devtools.servers import Servers
@@ -18,14 +18,14 @@ TEXT_TOKENS = ("--max-length", "64")
 class Scale(Harness):
     def at_scale(self, model: Path, requests: Sequence[object]) -> Path:
         file, name = workloads.saved(requests, self.out / "traffic.json"), f"{len(requests):,}"
-        record, reference = self.record(model, "at-scale", "--requests", file)
-        check = measure(*self.check(model, "--reference", reference))
+        command, reference = self.recording(model, "at-scale", "--requests", file)
+        record, check = self.timed(command), self.timed(self.check(model, "--reference", reference))
         row(f"{model.name}, {name} requests", record, check, megabytes(reference))
         return file
 
     def kept(self, model: Path, traffic: Path) -> None:
-        record, reference = self.record(model, "kept", "--requests", traffic, "--keep", "200")
-        check = measure(*self.check(model, "--reference", reference))
+        command, reference = self.recording(model, "kept", "--requests", traffic, "--keep", "200")
+        record, check = self.timed(command), self.timed(self.check(model, "--reference", reference))
         row(f"{model.name}, --keep 200 of those", record, check, megabytes(reference))
 
     def fleet(self, package: Path) -> None:
@@ -37,7 +37,7 @@ class Scale(Harness):
             copy = {**json.loads(run), "label": f"host-{host}"}
             (runs / f"{host}.json").write_text(json.dumps(copy, indent=2))
         words: list[Word] = [self.out / "at-scale.json", runs, "--tolerance", "0", "--html", page]
-        cost = measure(self.driftgate, "diff", *words, codes=ANY_VERDICT)
+        cost = self.timed([self.driftgate, "diff", *words], ANY_VERDICT)
         row("diff, 100 hosts x 1,000 cases", cost, f"a page of {megabytes(page)}")
 
     def full_texts(self, count: int) -> list[Word]:
@@ -84,7 +84,8 @@ class Scale(Harness):
             ours, theirs = self.out / "ours.json", self.out / "theirs.json"
             requests = ROOT / "fixtures/requests/passages.jsonl"
             words: list[Word] = ["record", model, *THREADS, "--requests", requests, "--force", "-o"]
-            own, rival, _ = in_turn([self.driftgate, *words, ours], [earlier, *words, theirs])
+            commands: list[list[Word]] = [[self.driftgate, *words, ours], [earlier, *words, theirs]]
+            own, rival = map(median, in_turn(commands))
             flags: list[Word] = ["--tolerance", "1e-4", "--report", self.report]
             measure(self.driftgate, "diff", theirs, ours, *flags)
             drift = json.loads(self.report.read_text())["hosts"][0]["max_abs_dp"]

@@ -80,14 +80,26 @@ def minilm(models: Path) -> Path:
     return folder
 
 
-def distilbert(models: Path) -> Path:
-    folder = models / "distilbert"
+def exported(repository: str, task: str, folder: Path) -> Path:
     if not (folder / "onnx/model.onnx").exists():
-        download("distilbert/distilbert-base-uncased-finetuned-sst-2-english", folder)
-        task = ["--task", "text-classification"]
-        optimum(["export", "onnx", "--model", folder, *task, folder / "onnx"])
+        download(repository, folder)
+        optimum(["export", "onnx", "--model", folder, "--task", task, folder / "onnx"])
         shutil.copy(folder / "onnx/tokenizer.json", folder)
     return folder
+
+
+def distilbert(models: Path) -> Path:
+    repository = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    return exported(repository, "text-classification", models / "distilbert")
+
+
+def reranker(models: Path) -> Path:
+    repository = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    return exported(repository, "text-classification", models / "reranker")
+
+
+def smollm2_graph(models: Path) -> Path:
+    return exported(SMOLLM2, "text-generation-with-past", models / "smollm2-onnx")
 
 
 def smollm2(models: Path, kind: str) -> Path:
