@@ -83,7 +83,7 @@ impl<'a> LlamaRunner<'a> {
     fn run(&mut self, jobs: &[Job], max_lanes: usize, meter: &Meter) -> Result<Vec<Vec<Vec<u32>>>> {
         let Some(longest) = jobs.iter().map(|job| job.longest).max() else { return Ok(Vec::new()) };
         let shape @ ContextShape { capacity, threads, .. } = self.shape(longest, self.batch_rows);
-        let lanes = (1..=max_lanes).rfind(|&lanes| threads.is_multiple_of(lanes)).unwrap_or(1);
+        let lanes = (1..=max_lanes.min(jobs.len())).rfind(|&lanes| threads.is_multiple_of(lanes)).unwrap_or(1);
         if self.contexts.len() != lanes || self.contexts[0].capacity < capacity {
             self.contexts.clear();
             for _ in 0..lanes {
