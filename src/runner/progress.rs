@@ -25,6 +25,7 @@ impl Progress {
             ProgressStyle::with_template("{msg} {wide_bar} {percent}%, {eta} left").expect("the template is valid");
         let bar = ProgressBar::new(STEPS as u64).with_finish(ProgressFinish::AndClear);
         let bar = bar.with_style(style).with_message(format!("running {what}"));
+        bar.tick();
         Self { bar, what: Some(what), total, logged: Cell::new(Instant::now()) }
     }
 
@@ -42,9 +43,8 @@ impl Progress {
         }
         let share = done / self.total.max(1) as f64;
         self.bar.set_position((share * STEPS) as u64);
-        if let Some(what) =
-            self.what.as_ref().filter(|_| self.bar.is_hidden() && self.logged.get().elapsed() > LOG_EVERY)
-        {
+        let is_due = self.bar.is_hidden() && self.logged.get().elapsed() > LOG_EVERY && share < 1.0;
+        if let Some(what) = self.what.as_ref().filter(|_| is_due) {
             self.logged.set(Instant::now());
             notice(format_args!("{:.0}% of {what}, about {} left", 100.0 * share, HumanDuration(self.bar.eta())));
         }

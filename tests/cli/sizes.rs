@@ -110,7 +110,14 @@ fn a_query_of_megabytes_gives_the_scores_of_its_start() {
     for name in ["rerank", "rerank.gguf"] {
         let rankings = [100, 100_000].map(|repeats| {
             let folder = Folder::new();
-            let record = gate!("record", model(name), "--task", "rerank", "--requests", search(&folder, &"where is my refund ".repeat(repeats)));
+            let record = gate!(
+                "record",
+                model(name),
+                "--task",
+                "rerank",
+                "--requests",
+                search(&folder, &"where is my refund ".repeat(repeats))
+            );
             read_json(folder.save("reference.json", 0, record))["results"][0]["answers"]["ranking"].take()
         });
         assert!(rankings[0] == rankings[1] && rankings[0]["scores"].as_array().unwrap().len() == 1024, "{name}");
