@@ -25,13 +25,15 @@ RIVALS = (sys.executable, "-m", "devtools.bench.rivals")
 # llama-perplexity scores the second half of each chunk, but for its last token: 4 x 255 positions.
 CHUNKS, CHUNK_TOKENS = 4, 512
 SCORED_TOKENS = CHUNK_TOKENS // 2 - 1
+# For each command. On a shared host, the median of a few rounds can be 20% off.
+RACE_SECONDS = 25
 SINGLE_PATH = ("--skip-path=batch", "--skip-path=decode")
 
 
 class Bench(Harness):
     def race(self, name: str, ours: Sequence[Word], theirs: Sequence[Word]) -> dict[str, Any]:
         """Prints the row, and gives our report."""
-        turns = in_turn([ours, theirs, *self.by_earlier(ours)], ANY_VERDICT)
+        turns = in_turn([ours, theirs, *self.by_earlier(ours)], ANY_VERDICT, RACE_SECONDS)
         own, rival, *earlier = map(median, turns)
         run = json.loads(self.report.read_text())
         computing = run["latency_ms"]["compute"] / 1000 / turns[0][-1].seconds
