@@ -40,7 +40,7 @@ fn the_layer_of_one_changed_tensor_is_named_in_both_formats() {
 
 #[test]
 fn a_long_text_is_traced_to_a_node_that_has_no_weights() {
-    let (changed, original) = (with_context(4000), with_context(4000));
+    let (changed, original) = (with_context(2100), with_context(2100));
     change("window-1024", changed.join("model.onnx"));
     let text = original.write("text.txt", "a late refund ".repeat(4000));
     let reference = original.save("reference.json", 0, gate!("record", original, "--requests", text));
