@@ -263,6 +263,7 @@ pub enum ReducedPrecision {
     Cache,
     VulkanAttention,
     GeluTable,
+    ArmHalfSums,
     CudaFewTokens,
     CudaHalfSums,
 }

@@ -31,6 +31,10 @@ impl Machine {
             cpu_flags: cpu_flags(),
         }
     }
+
+    pub fn has_flag(&self, flag: &str) -> bool {
+        self.cpu_flags.iter().any(|present| present == flag)
+    }
 }
 
 fn cpu_flags() -> Vec<String> {

@@ -6,7 +6,10 @@ use super::LocalOptions;
 use super::worker::Worker;
 use crate::engine::protocol::{ReducedPrecision, Setup};
 use crate::model::{Model, Weights};
-use crate::settings::{Assignments, Decode, Decoding, Device, EXACT_ERROR, Precision, Settings, WeightWidth};
+use crate::run::Machine;
+use crate::settings::{
+    Assignments, Decode, Decoding, Device, EXACT_ERROR, Key, Precision, Settings, Switch, WeightWidth,
+};
 use crate::util::{Failure, ProblemKind, Result, scientific};
 
 /// `exact` is measured, not assumed. Returns the relative error of a float32 matmul on the device.
@@ -47,9 +50,16 @@ pub fn known_inexactness(options: &LocalOptions, model: &Model, setup: &Setup) -
             Some("the graph's MatMulNBits nodes request int8 activations (accuracy_level 4)")
         }
         Weights::Onnx { graph, .. } if graph.computes_in_half => Some("the graph itself computes in 16 bits"),
+        Weights::Onnx { .. } if uses_fast_math(setup) => Some("fast_math=on computes float32 matmuls in bfloat16"),
         _ => None,
     };
     overriding_setting(options, model, setup).or_else(|| of_graph().map(str::to_owned))
+}
+
+/// On any other host, ONNX Runtime ignores the option.
+fn uses_fast_math(setup: &Setup) -> bool {
+    let has_bfloat16 = || cfg!(target_os = "linux") && Machine::this().has_flag("bf16");
+    setup.settings.fast_math == Switch::On && setup.device.uses(Key::FastMath) && has_bfloat16()
 }
 
 /// A `--set` or `--provider-option` that overrides a value set by `--precision`.
@@ -89,6 +99,10 @@ pub fn describe_reduced_precision(seen: &BTreeSet<ReducedPrecision>, device: &st
                 "Vulkan rounds attention's operands to 16 bits (ubatch=1 avoids it, but is slow)"
             }
             ReducedPrecision::GeluTable => "llama.cpp's CPU backend computes GELU with a 16-bit lookup table",
+            ReducedPrecision::ArmHalfSums => {
+                "matmuls with F16 weights round their activations on cpu, and accumulate in 16 bits on this Arm CPU \
+                 (weights=f32 avoids it)"
+            }
             ReducedPrecision::CudaFewTokens => "llama.cpp's small-batch CUDA matmul kernel uses TF32 or 16 bits",
             ReducedPrecision::CudaHalfSums => {
                 "llama.cpp's small-batch CUDA kernel accumulates F16 matmuls in 16 bits \

@@ -104,6 +104,7 @@ impl Device {
             Key::CublasType => self.is_cuda(),
             Key::HalfPrecision => self.is_vulkan() || self.is_provider(OPENVINO) || self.is_provider(TENSORRT),
             Key::GpuLayers => *self != Self::Cpu,
+            Key::FastMath | Key::Kleidiai | Key::Repack => *self == Self::Cpu,
             _ => true,
         }
     }

@@ -142,6 +142,10 @@ settings! {
     DisabledPasses => disabled_passes: Passes,
     Int8Activations => int8_activations: Switch,
     Int8Saturation => int8_saturation: Switch,
+    /// Whether ONNX Runtime computes float32 matmuls in bfloat16, on a Linux Arm CPU that has those instructions.
+    FastMath => fast_math: Switch,
+    /// Whether ONNX Runtime may use KleidiAI's kernels on an Arm CPU.
+    Kleidiai => kleidiai: Switch,
     /// `f32` bypasses a graph's dynamic quantization, which no precision does.
     Activations => activations: WeightWidth,
     Batch => batch: Batch,
@@ -157,6 +161,8 @@ settings! {
     RopeScale => rope_scale: Override,
     RopeScaling => rope_scaling: RopeScaling,
     Weights => weights: WeightWidth,
+    /// Whether llama.cpp rearranges quantized weights for the CPU's own kernels.
+    Repack => repack: Switch,
     /// How many of a sequence's last tokens get logits. Above 16, the CUDA backend runs the last layer in cuBLAS.
     LogitRows => logit_rows: NonZeroU16,
     /// A negative value means all layers.
@@ -212,6 +218,8 @@ impl Engine {
                 DisabledPasses,
                 Int8Activations,
                 Int8Saturation,
+                FastMath,
+                Kleidiai,
                 Activations,
                 Weights,
                 Batch,
@@ -230,6 +238,7 @@ impl Engine {
                 RopeScale,
                 RopeScaling,
                 Weights,
+                Repack,
                 LogitRows,
                 GpuLayers,
                 Reading,

@@ -28,7 +28,7 @@ const VULKAN_REDUCED_KERNELS: [&str; 7] = [
 ];
 
 /// Other environment variables that select a kernel, a number format or a GPU.
-const NUMERIC_VARIABLES: [&str; 37] = [
+const NUMERIC_VARIABLES: [&str; 40] = [
     FPMATH_MODES[0],
     FPMATH_MODES[1],
     "ATEN_CPU_CAPABILITY",
@@ -51,7 +51,10 @@ const NUMERIC_VARIABLES: [&str; 37] = [
     "GGML_CPU_TILED_MM_FORCE",
     "GGML_METAL_BF16_DISABLE",
     "GGML_METAL_TENSOR_DISABLE",
+    "GGML_METAL_TENSOR_ENABLE",
     "GGML_METAL_FUSION_DISABLE",
+    "GGML_METAL_GRAPH_OPTIMIZE_DISABLE",
+    "GGML_METAL_CONCURRENCY_DISABLE",
     "GGML_VK_VISIBLE_DEVICES",
     "GGML_VK_DISABLE_FUSION",
     "GGML_VK_DISABLE_MULTI_ADD",
@@ -165,10 +168,12 @@ impl Settings {
 
     pub fn session_options(&self) -> Vec<(&'static str, String)> {
         let wanted = [
-            (self.int8_activations, "session.qdq_matmulnbits_accuracy_level"),
-            (self.int8_saturation, "session.x64quantprecision"),
+            (self.int8_activations == Switch::Off, "session.qdq_matmulnbits_accuracy_level"),
+            (self.int8_saturation == Switch::Off, "session.x64quantprecision"),
+            (self.fast_math == Switch::On, "mlas.enable_gemm_fastmath_arm64_bfloat16"),
+            (self.kleidiai == Switch::Off, "mlas.disable_kleidiai"),
         ];
-        let switches = wanted.into_iter().filter(|(switch, _)| *switch == Switch::Off);
+        let switches = wanted.into_iter().filter(|(is_wanted, _)| *is_wanted);
         switches.map(|(_, key)| (key, "1".into())).chain(self.disabled_passes.session_option()).collect()
     }
 
@@ -215,12 +220,13 @@ impl Settings {
             if self.ubatch.get() > USUAL_BATCH { format!("{flags} --batch-size {}", self.ubatch) } else { flags };
         let upcast = "weights converted to F32 (llama-quantize --allow-requantize IN OUT F32)";
         let (logits, batch) = (self.logit_rows.get(), self.batch_rows.get());
-        let rope = [
+        let optional = [
             self.rope_base.0.map(|base| format!(" --rope-freq-base {base}")),
             self.rope_scale.0.map(|scale| format!(" --rope-scale {scale}")),
             (self.rope_scaling != RopeScaling::Auto).then(|| format!(" --rope-scaling {}", self.rope_scaling)),
+            (self.repack == Switch::Off).then(|| " --no-repack".to_owned()),
         ];
-        let mut lines = vec![flags + &String::from_iter(rope.into_iter().flatten())];
+        let mut lines = vec![flags + &String::from_iter(optional.into_iter().flatten())];
         lines.extend((self.weights == WeightWidth::F32).then(|| upcast.to_owned()));
         lines.extend((logits > 1).then(|| format!("logits for the last {logits} tokens of a sequence")));
         lines.extend((self.reading == Reading::Shared).then(|| "prompt cache on".to_owned()));

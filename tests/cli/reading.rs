@@ -235,3 +235,25 @@ fn a_run_reports_the_batches_that_ran_and_not_those_that_were_requested() {
     assert_eq!(execution(&[]), (Some(8), Some(true)));
     assert_eq!(execution(&["--set", "shapes=fixed"]), (Some(1), Some(true)));
 }
+
+#[test]
+fn the_switches_of_cpu_kernels_are_given_to_the_server() {
+    let quantized = Folder::derived("q8_0", CAUSAL);
+    let unpacked = gate!("check", quantized, "--tag", "lang:de", "--tolerance", "0.5", "--tie-margin", "0.5");
+    unpacked.args(&["--set", "repack=off"]).exits(0).says("--no-repack");
+
+    let switched = gate!("check", ENCODER, "--tag", "lang:de", "--precision", "exact", "--tolerance", "0.5");
+    let report = switched.args(&["--set", "fast_math=on", "--set", "kleidiai=off"]).report(0);
+    let options = "mlas.enable_gemm_fastmath_arm64_bfloat16=1 mlas.disable_kleidiai=1";
+    assert!(report["runtime"]["server_settings"].to_string().contains(options), "{}", report["runtime"]);
+    let has_bfloat16 = cfg!(target_os = "linux") && report["machine"]["cpu_flags"].to_string().contains("\"bf16\"");
+    assert_eq!(report["runtime"]["partly_exact"].is_string(), has_bfloat16);
+    assert_eq!(number(&report["max_abs_dp"]) > 2e-5, has_bfloat16);
+}
+
+#[test]
+fn a_plain_build_uses_the_hosts_dot_products() {
+    let report = gate!("check", CAUSAL, "--tag", "lang:de").report(0);
+    let variant = report["runtime"]["libraries"]["CPU variant"].as_str().unwrap();
+    assert_eq!(variant.contains("DOTPROD"), report["machine"]["cpu_flags"].to_string().contains("dotprod"));
+}

@@ -61,9 +61,11 @@ fn effective_keys(model: &Model, device: &Device) -> Vec<Key> {
         (Key::Context, weights) => weights.has_long_rope(),
         (Key::Activations, weights) => weights.can_bypass_quantization(),
         (Key::Weights, Weights::Onnx { graph, .. }) => graph.asks_for_int8,
+        (Key::FastMath | Key::Kleidiai, _) if !cfg!(target_arch = "aarch64") => false,
         (Key::Weights, weights) => weights.tensors().iter().any(|tensor| tensor.is_low_precision()),
         (Key::Int8Activations, Weights::Onnx { graph, .. }) => graph.dequantizes_weights && *device == Device::Cpu,
         (Key::Int8Saturation, Weights::Onnx { graph, .. }) => graph.quantizes_activations && *device == Device::Cpu,
+        (Key::Repack, weights) => *device == Device::Cpu && weights.tensors().iter().any(|it| it.is_low_precision()),
         _ => device.uses(*key),
     };
     model.weights.engine().keys().iter().copied().filter(is_effective).collect()

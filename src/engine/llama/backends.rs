@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::{fs, io};
 
 use anyhow::ensure;
@@ -117,12 +118,21 @@ fn unloadable(device: &Device, file: PathBuf) -> Failure {
     explained.unwrap_or_else(|| Failure::not_as_asked(message, next))
 }
 
-fn linked_features() -> String {
-    // SAFETY: it returns a string that lives until the next call.
+/// What the CPU backend was compiled for. Read it only once that backend is registered.
+static CPU_FEATURES: LazyLock<Vec<String>> = LazyLock::new(|| {
+    // SAFETY: it returns a string that lives until the next call, and this is the only one.
     let info = unsafe { text(sys::llama_print_system_info()) };
-    let features =
-        info.rsplit("CPU : ").next().unwrap_or_default().split('|').filter_map(|flag| flag.trim().strip_suffix(" = 1"));
-    let is_relevant =
-        |flag: &&str| flag.starts_with("AVX") || ["NEON", "SVE", "DOTPROD", "MATMUL_INT8", "AMX_INT8"].contains(flag);
-    features.filter(is_relevant).collect::<Vec<_>>().join(" ")
+    let flags = info.rsplit("CPU : ").next().unwrap_or_default().split('|');
+    flags.filter_map(|flag| flag.trim().strip_suffix(" = 1")).map(str::to_owned).collect()
+});
+
+/// With Arm's float16 vector instructions, an F16 matmul also accumulates in float16.
+pub fn has_half_arithmetic() -> bool {
+    CPU_FEATURES.iter().any(|feature| feature == "FP16_VA")
+}
+
+fn linked_features() -> String {
+    let others = ["NEON", "FP16_VA", "SVE", "DOTPROD", "MATMUL_INT8", "AMX_INT8"];
+    let features = CPU_FEATURES.iter().map(String::as_str);
+    Vec::from_iter(features.filter(|flag| flag.starts_with("AVX") || others.contains(flag))).join(" ")
 }

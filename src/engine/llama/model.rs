@@ -15,6 +15,7 @@ use super::upcast::upcast;
 use crate::engine::backend::Progress;
 use crate::engine::protocol::{Conversion, GgufFile};
 use crate::engine::system::c_path;
+use crate::settings::Switch;
 use crate::task::{Text, kept_lengths, piece_bytes, piece_text, truncate};
 use crate::util::Failure;
 
@@ -40,7 +41,7 @@ impl LoadedModel {
             Box::leak(Box::new([if llama.on_cpu() { ptr::null_mut() } else { llama.device }, ptr::null_mut()]));
         let dequantizes = file.conversion == Some(Conversion::AsNeeded);
         let parameters = sys::llama_model_params {
-            use_extra_bufts: !dequantizes,
+            use_extra_bufts: !dequantizes && llama.setup.settings.repack == Switch::On,
             devices: devices.as_mut_ptr(),
             n_gpu_layers: if llama.on_cpu() { 0 } else { llama.setup.settings.gpu_layers },
             progress_callback: Some(alive),

@@ -3,6 +3,7 @@
 
 use llama_cpp_sys_2 as sys;
 
+use super::backends;
 use super::tensor::Tensor;
 use crate::engine::protocol::ReducedPrecision;
 use crate::model::weights::GgmlType;
@@ -70,6 +71,7 @@ impl Matmul {
             (Device::Cuda(_), sys::GGML_TYPE_F32) => cuda_own_from(4).then_some(ReducedPrecision::CudaFewTokens),
             (Device::Cuda(_), sys::GGML_TYPE_BF16) => cuda_own_from(2).then_some(ReducedPrecision::CudaFewTokens),
             (Device::Cuda(_), sys::GGML_TYPE_F16) => cuda_own_from(1).then_some(ReducedPrecision::CudaHalfSums),
+            (Device::Cpu, sys::GGML_TYPE_F16) if backends::has_half_arithmetic() => Some(ReducedPrecision::ArmHalfSums),
             (_, sys::GGML_TYPE_F32) => None,
             _ => for_weights(),
         }

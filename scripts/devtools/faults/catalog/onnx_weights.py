@@ -50,16 +50,20 @@ def pack_nibbles(values: NDArray[np.float32]) -> NDArray[np.uint8]:
     return (even[..., ::2] | even[..., 1::2] << 4).astype(np.uint8)
 
 
-def store_in_blocks(file: OnnxFile, accuracy_level: int, bits: int = 8, size: int = BLOCK) -> None:
-    """8 bits are symmetric, and 4 bits have a zero point for each block."""
+def store_in_blocks(
+    file: OnnxFile, accuracy_level: int, bits: int = 8, size: int = BLOCK, symmetric: bool = True
+) -> None:
+    """Only 4 bits can be asymmetric, with a zero point for each block."""
     graph = file.graph
     for tensor in linear_weights(graph):
         name, (inner, columns) = tensor.name, tensor.dims
         rows = np.pad(numpy_helper.to_array(tensor).T, [(0, 0), (0, -inner % size)])
         blocks = rows.reshape(columns, -1, size)
-        if bits == 8:
-            scales = np.abs(blocks).max(axis=2, keepdims=True) / 127
-            assign(tensor, (np.rint(blocks / scales) + 128).astype(np.uint8))
+        if symmetric:
+            middle = 2 ** (bits - 1)
+            scales = np.abs(blocks).max(axis=2, keepdims=True) / (middle - 1)
+            levels = np.rint(blocks / scales) + middle
+            assign(tensor, levels.astype(np.uint8) if bits == 8 else pack_nibbles(levels))
             extras = {"scales": scales}
         else:
             scales = np.ptp(blocks, axis=2, keepdims=True) / 15
@@ -82,13 +86,19 @@ def store_in_blocks(file: OnnxFile, accuracy_level: int, bits: int = 8, size: in
 @onnx_fault("int4-blocks")
 def store_in_4_bits(file: OnnxFile) -> None:
     """Turns each MatMul into a 4-bit MatMulNBits with zero points and blocks of 16."""
-    store_in_blocks(file, accuracy_level=1, bits=4, size=16)
+    store_in_blocks(file, accuracy_level=1, bits=4, size=16, symmetric=False)
 
 
 @onnx_fault("int4-blocks-of-512")
 def store_in_large_blocks(file: OnnxFile) -> None:
     """The same with blocks of 512, for which ONNX Runtime 1.26.0 gives zeros."""
-    store_in_blocks(file, accuracy_level=1, bits=4, size=512)
+    store_in_blocks(file, accuracy_level=1, bits=4, size=512, symmetric=False)
+
+
+@onnx_fault("int4-blocks-level-4")
+def store_for_kleidiai(file: OnnxFile) -> None:
+    """A symmetric 4-bit MatMulNBits that asks for int8 activations, as KleidiAI's kernels need."""
+    store_in_blocks(file, accuracy_level=4, bits=4, size=32)
 
 
 @onnx_fault("int8-blocks")
