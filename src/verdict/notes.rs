@@ -7,13 +7,24 @@ use super::ratio::MOST_LOSS;
 use super::reference::Reference;
 use super::scores::Scores;
 use crate::run::{Overflow, PathName, Run, TargetKind};
-use crate::settings::{Advice, Precision};
+use crate::settings::{Advice, Device, Precision};
 use crate::task::Unit;
 use crate::util::{count, some_of};
 
 pub fn warnings(run: &Run, reference: Option<&Reference>) -> Vec<String> {
     let log = run.runtime.log.iter().flat_map(|log| log.lines()).map(|line| format!("the command's stderr: {line}"));
-    reference.into_iter().flat_map(Reference::warnings).chain(run.package.contradictions()).chain(log).collect()
+    let of_files = reference.into_iter().flat_map(Reference::warnings).chain(run.package.contradictions());
+    of_files.chain(unused_dot_products(run)).chain(log).collect()
+}
+
+/// Cargo applies `scripts/lib/llama.cmake` only in a checkout. Without it, llama.cpp is built for the oldest Arm CPU.
+fn unused_dot_products(run: &Run) -> Option<String> {
+    let variant = run.runtime.libraries.get("CPU variant").filter(|_| run.runtime.device() == Some(Device::Cpu))?;
+    (variant.starts_with("built in") && !variant.contains("DOTPROD") && run.machine.has_flag("dotprod")).then(|| {
+        "this build of llama.cpp does not use the CPU's dot-product and float16 instructions, so a server's kernels \
+         differ: use the wheel, or install again with RUSTFLAGS='-C target-cpu=native'"
+            .into()
+    })
 }
 
 pub fn notes(run: &Run, reference: Option<&Reference>, scores: &Scores, policy: &Policy) -> Vec<String> {

@@ -6,6 +6,7 @@ mod claims;
 mod coverage;
 mod drift;
 mod examples;
+mod notes;
 mod outcomes;
 mod placement;
 mod policy;
