@@ -48,8 +48,16 @@ pub(super) fn exit_now() -> ! {
     unsafe { libc::_exit(0) }
 }
 
-/// This process's peak resident memory, in bytes. `getrusage` would include its parent's.
+/// This process's peak resident memory, in bytes.
 pub(super) fn peak_memory() -> Option<u64> {
+    if cfg!(target_os = "macos") {
+        // SAFETY: all zeros is a valid `rusage`, and getrusage only fills it.
+        return unsafe {
+            let mut usage: libc::rusage = std::mem::zeroed();
+            (libc::getrusage(libc::RUSAGE_SELF, &mut usage) == 0).then_some(usage.ru_maxrss.unsigned_abs())
+        };
+    }
+    // On Linux, `getrusage` would include the parent's peak.
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     Some(1024 * status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<u64>().ok()?)
 }
