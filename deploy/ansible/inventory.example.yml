@@ -2,7 +2,7 @@
 ---
 all:
   vars:
-    driftgate_bundle: dist/driftgate-0.1.0-linux-x86_64.tar.gz
+    driftgate_bundle: dist/driftgate-0.2.0-linux-x86_64.tar.gz
     driftgate_config: driftgate.toml
   children:
     cpu_servers:
@@ -13,7 +13,7 @@ all:
         cpu-2.example.com:
     gpu_servers:
       vars:
-        driftgate_bundle: dist/driftgate-0.1.0-linux-x86_64-cuda12.tar.gz
+        driftgate_bundle: dist/driftgate-0.2.0-linux-x86_64-cuda12.tar.gz
         driftgate_class: a40
       hosts:
         gpu-1.example.com:

@@ -1,6 +1,6 @@
 # The build context is the folder that holds the bundle and its .sha256 file:
-#   docker build -f deploy/kubernetes/Dockerfile -t driftgate:0.1.0 \
-#     --build-arg BUNDLE=driftgate-0.1.0-linux-x86_64.tar.gz dist
+#   docker build -f deploy/kubernetes/Dockerfile -t driftgate:0.2.0 \
+#     --build-arg BUNDLE=driftgate-0.2.0-linux-x86_64.tar.gz dist
 # A CUDA bundle needs a runtime image of the same major version, with cuDNN for ONNX Runtime:
 #     --build-arg BASE=nvidia/cuda:12.8.1-cudnn-runtime-ubuntu24.04
 ARG BASE=debian:13-slim

@@ -44,7 +44,7 @@ spec:
           type: RuntimeDefault
       initContainers:
         - name: driftgate
-          image: OWNER/driftgate:0.1.0
+          image: OWNER/driftgate:0.2.0
           args:
             - check
             - --config=/etc/driftgate/driftgate.toml
