@@ -81,7 +81,7 @@ fn is_usage_error(command: &str) -> bool {
     folder.write("driftgate.toml", "[gate.example]\nmodel = \"missing\"\nreference = \"missing.json\"\n");
     let words = shlex::split(command).unwrap();
     // With no PATH, `runtime install` finds no pip.
-    let mut invocation = gate!().inside(&*folder).env("PATH", "").env("XDG_DATA_HOME", &folder);
+    let mut invocation = gate!().inside(&*folder).env("PATH", "").with_data_in(&folder);
     invocation.0.env_remove("VIRTUAL_ENV").args(words).output().unwrap().status.code() == Some(2)
 }
 

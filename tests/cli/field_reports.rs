@@ -22,6 +22,7 @@ fn a_cpu_only_library_does_not_fall_back_when_cuda_is_requested() {
 
 /// ggml-org/llama.cpp#15946
 #[test]
+#[cfg_attr(target_os = "macos", ignore = "every build for a Mac has Metal")]
 fn a_build_with_no_gpu_backend_says_that_it_is_the_build() {
     for device in ["cuda", "cuda:all", "gpu"] {
         gate!("check", CAUSAL, "--device", device).exits(3).says("this build of driftgate has no CUDA backend");

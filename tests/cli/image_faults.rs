@@ -71,6 +71,7 @@ fn a_change_of_the_models_own_preprocessing_fails() {
 }
 
 #[test]
+#[cfg_attr(target_os = "macos", ignore = "Triton runs only on Linux")]
 fn a_classifier_is_gated_by_every_command_and_its_report_shows_the_pictures() {
     let folder = vision_model(
         "classify",

@@ -11,11 +11,11 @@ use crate::support::*;
 /// Without the tools' own wheel, and with a Python that has none.
 fn without_python(mut invocation: Invocation, data: &Path) -> Invocation {
     invocation.0.env_remove("ORT_DYLIB_PATH");
-    invocation.env("VIRTUAL_ENV", "").env("CONDA_PREFIX", "").env("PATH", "/nowhere").env("XDG_DATA_HOME", data)
+    invocation.env("VIRTUAL_ENV", "").env("CONDA_PREFIX", "").env("PATH", "/nowhere").with_data_in(data)
 }
 
 fn install(data: &Path, flags: &[&str]) -> PathBuf {
-    gate!("runtime", "install").args(flags).env("XDG_DATA_HOME", data).exits(0).stdout.trim().into()
+    gate!("runtime", "install").args(flags).with_data_in(data).exits(0).stdout.trim().into()
 }
 
 /// Kept between runs, since it is 250 MB.
@@ -43,9 +43,9 @@ fn a_missing_library_gives_the_command_that_fixes_it_and_1_23_works() {
     let data = Folder::new();
     without_python(gate!("check", ENCODER), &data).exits(5).says("driftgate runtime install");
     let library = install(&data, &["--version", "1.23.2"]);
-    gate!("runtime", "install", "--version", "0.0.0").env("XDG_DATA_HOME", &data).exits(5).says("pip could not fetch");
+    gate!("runtime", "install", "--version", "0.0.0").with_data_in(&data).exits(5).says("pip could not fetch");
 
-    let used = |invocation: Invocation| invocation.env("XDG_DATA_HOME", &data).report(0)["runtime"]["backend"].clone();
+    let used = |invocation: Invocation| invocation.with_data_in(&data).report(0)["runtime"]["backend"].clone();
     assert_eq!(used(without_python(gate!("check", ENCODER, "--precision", "exact"), &data)), "onnxruntime 1.23.2");
     assert_eq!(used(gate!("check", ENCODER)), "onnxruntime 1.32.0");
     assert_eq!(
@@ -67,6 +67,7 @@ fn a_named_library_that_does_not_load_is_not_replaced_by_another() {
 
 /// danielgatis/rembg#841
 #[test]
+#[cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), ignore = "it needs the GPU wheel")]
 fn the_gpu_wheel_with_no_cuda_names_the_driver_first_and_then_every_missing_library() {
     gate!("check", ENCODER, "--ort-lib", *GPU_WHEEL).exits(0);
     gate!("doctor", "--ort-lib", *GPU_WHEEL).exits(0).says("built for CUDA 13");
@@ -84,6 +85,7 @@ fn the_gpu_wheel_with_no_cuda_names_the_driver_first_and_then_every_missing_libr
 
 /// microsoft/onnxruntime#25609
 #[test]
+#[cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), ignore = "it needs the GPU wheel")]
 fn cuda_libraries_that_pip_installed_are_used_and_pointed_out() {
     let (site, library) = gpu_site();
     fs::create_dir_all(site.join("nvidia/cu13/lib")).unwrap();
@@ -127,6 +129,7 @@ fn stand_in_driver() -> Folder {
 }
 
 #[test]
+#[cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), ignore = "it needs the GPU wheel")]
 fn a_gpu_that_cuda_lost_fails_cuda_all_and_a_hidden_one_is_a_caveat() {
     let driver = stand_in_driver();
     let all =

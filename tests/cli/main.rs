@@ -34,7 +34,9 @@ mod outputs;
 mod packages;
 mod paths;
 mod privacy;
+#[cfg(target_os = "linux")]
 mod processes;
+#[cfg(target_os = "linux")]
 mod python_paths;
 mod reading;
 mod real_servers;

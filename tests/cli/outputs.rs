@@ -115,6 +115,7 @@ fn redact_leaves_request_text_out_and_runs_still_compare() {
 }
 
 #[test]
+#[cfg_attr(target_os = "macos", ignore = "it needs /dev/full")]
 fn an_output_that_cannot_be_written_is_exit_5_and_the_others_report_it() {
     let folder = Folder::new();
     gate!("check", ENCODER, "--html", "/dev/null/report.html").exits(5).says("cannot write").never_says("cases 51");

@@ -139,6 +139,7 @@ fn text_under_another_key_is_refused_and_the_key_is_named() {
 }
 
 #[test]
+#[cfg_attr(target_os = "macos", ignore = "macOS cannot limit memory")]
 fn a_state_of_15_mib_is_recorded_within_1_gb() {
     let folder = Folder::new();
     let request = json!({"state": "my parcel is late. ".repeat(820_000), "questions": {"q": {"type": "noul"}}});

@@ -18,6 +18,7 @@ fn within(bytes: u64, invocation: Invocation) -> Invocation {
 }
 
 #[test]
+#[cfg_attr(target_os = "macos", ignore = "macOS cannot limit memory")]
 fn weights_that_do_not_fit_in_memory_are_refused_with_their_size() {
     let folder = changed_gguf("f16");
     let file = folder.join("model.gguf");
@@ -78,6 +79,7 @@ fn a_run_with_more_answers_than_are_held_is_judged_to_its_last_position() {
 }
 
 #[test]
+#[cfg_attr(target_os = "macos", ignore = "macOS cannot limit memory")]
 fn a_run_is_read_without_holding_its_text() {
     let folder = Folder::new();
     let reference = folder.save("reference.json", 0, gate!("record", model("embed")));

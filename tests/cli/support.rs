@@ -41,7 +41,7 @@ pub fn older_runtime() -> &'static Path {
 
 pub fn install_runtime(version: &str) -> PathBuf {
     let install = gate!("runtime", "install", "--version", version);
-    install.env("XDG_DATA_HOME", Path::new(env!("CARGO_TARGET_TMPDIR")).join(version)).exits(0).stdout.trim().into()
+    install.with_data_in(Path::new(env!("CARGO_TARGET_TMPDIR")).join(version)).exits(0).stdout.trim().into()
 }
 
 pub fn succeed(command: &mut Command) -> String {
@@ -104,6 +104,11 @@ impl Invocation {
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.0.env(name, value);
         self
+    }
+
+    /// Where `runtime install` keeps its copy. A Mac has no variable for that folder alone.
+    pub fn with_data_in(self, folder: impl AsRef<OsStr>) -> Self {
+        self.env(if cfg!(target_os = "macos") { "HOME" } else { "XDG_DATA_HOME" }, folder)
     }
 
     #[track_caller]

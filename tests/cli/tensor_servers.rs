@@ -8,6 +8,7 @@ use crate::model_servers::triton;
 use crate::support::*;
 
 #[test]
+#[cfg_attr(target_os = "macos", ignore = "Triton runs only on Linux")]
 fn triton_passes_with_the_right_graph_and_fails_with_another() {
     let folder = detector_and(
         r#"
