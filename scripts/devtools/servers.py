@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -42,7 +42,7 @@ class Servers:
     """`folder` has the environments that `need_servers` installs."""
 
     folder: Path
-    threads: int = len(os.sched_getaffinity(0))
+    threads: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
 
     def program(self, name: str, environment: str = "llama-server") -> Path:
         return self.folder / environment / "bin" / name

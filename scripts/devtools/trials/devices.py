@@ -75,12 +75,14 @@ class DeviceChecks:
         self.exact()
         self.doctor()
         self.absent()
-        self.cpu_run()
+        is_accelerator = self.subject.device != "cpu"
+        if is_accelerator:
+            self.cpu_run()
         if self.subject.hardware == "software":
             self.needs_consent()
         if self.subject.fallback:
             self.node_on_cpu(*self.subject.fallback)
-        if self.subject.package == CAUSAL:
+        if self.subject.package == CAUSAL and is_accelerator:
             self.layer_on_cpu()
             self.scaled_lookup()
         self.bare_models()
@@ -90,10 +92,10 @@ class DeviceChecks:
         subject, run = self.subject, self.run("fast", all_cases=True)
         self.on_device(run, "fast")
         runtime = run.report["runtime"]
-        named = runtime["hardware"] == subject.hardware and bool(runtime["device_name"])
-        self.expect(
-            named, f"names its hardware: {runtime['hardware']}, {runtime['device_name']}", run
-        )
+        name = runtime["device_name"] or run.report["machine"]["processor"]
+        is_named = bool(name if subject.device == "cpu" else runtime["device_name"])
+        named = runtime["hardware"] == subject.hardware and is_named
+        self.expect(named, f"names its hardware: {runtime['hardware']}, {name}", run)
         caveats = ["software" in caveat for caveat in run.report["narrowed"]]
         software = subject.hardware == "software"
         honest = caveats == [True] * software and run.report["compatible"] != software
@@ -182,7 +184,7 @@ class DeviceChecks:
         )
         fallback = self.subject.fallback
         # The export guards its own attention with IsNaN, which several providers lack.
-        allow = () if gguf else ("--allow-cpu-op", "IsNaN")
+        allow = () if gguf or self.subject.device == "cpu" else ("--allow-cpu-op", "IsNaN")
         run = self.run("paths", *against, *allow, package=model, all_cases=True)
         for path in run.report["paths"][1:]:
             nodes = path["placement"]["nodes"]

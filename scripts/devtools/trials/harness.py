@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,8 @@ class Harness:
     binary: Path
     out: Path
     verbose: bool = False
+    # Set for every command.
+    variables: dict[str, str] = field(default_factory=dict)
     passed: int = 0
     failed: int = 0
 
@@ -62,9 +64,8 @@ class Harness:
         output = ["--force", "--output"] if words[0] == "record" else ["--report"]
         command = [str(word) for word in (*wrapper, self.binary, *words, *output, report)]
         began = time.perf_counter()
-        done = subprocess.run(
-            command, env={**os.environ, **(env or {})}, capture_output=True, text=True, check=False
-        )
+        env = {**os.environ, **self.variables, **(env or {})}
+        done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
         seconds, text = time.perf_counter() - began, done.stderr + done.stdout
         if self.verbose:
             print(f"\n$ driftgate {shlex.join(map(str, words))}  # {seconds:.1f} s\n{text}")
