@@ -7,6 +7,10 @@ on:
 permissions:
   contents: read
 
+env:
+  # The oldest macOS that ONNX Runtime's wheels support. Without it, llama.cpp would need the runner's own version.
+  MACOSX_DEPLOYMENT_TARGET: "14.0"
+
 defaults:
   run:
     shell: bash
@@ -15,7 +19,12 @@ jobs:
   bundle:
     name: ${{ matrix.platform }}
     runs-on: ${{ matrix.runner }}
-    container: ${{ matrix.image }}
+    container:
+      image: ${{ matrix.image }}
+      volumes:
+        - /usr/local/lib/android:/unused/android
+        - /usr/share/dotnet:/unused/dotnet
+        - /usr/local/.ghcup:/unused/haskell
     timeout-minutes: 360
     strategy:
       fail-fast: false
@@ -39,6 +48,12 @@ jobs:
           - platform: darwin-arm64
             runner: macos-15
     steps:
+      # A runner promises only 14 GB, and a CUDA image with its build takes more.
+      - name: Free disk space by deleting the runner's unused SDKs
+        if: matrix.image
+        run: |
+          rm -rf /unused/*/*
+          df -h .
       - name: Install the build tools on Rocky Linux
         if: contains(matrix.image, 'rockylinux')
         run: |
@@ -55,6 +70,10 @@ jobs:
           apt-get install -y -qq --no-install-recommends \
             bzip2 ca-certificates curl git g++-14 libclang-dev python3-pip python3-venv
           printf 'CC=gcc-14\nCXX=g++-14\n' >>"$GITHUB_ENV"
+      - uses: actions/setup-python@v6
+        if: runner.os == 'macOS'
+        with:
+          python-version: "3.12"
       - uses: mamba-org/setup-micromamba@v2
         if: runner.os == 'Linux'
       - uses: actions/checkout@v5
@@ -71,6 +90,8 @@ jobs:
           PLATFORM: ${{ matrix.platform }}
         run: |
           scripts/bundle
+          # No wheel is built from a CUDA bundle, and the check below unpacks another copy of it.
+          [[ $PLATFORM != *cuda* ]] || rm -rf target
           # Use the expected file name, so that a CUDA job that found no nvcc fails here.
           archive=dist/driftgate-${GITHUB_REF_NAME#v}-$PLATFORM.tar.gz
           sha256=$(cut -d ' ' -f 1 "$archive.sha256")
@@ -139,3 +160,21 @@ jobs:
           else
             gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes ./*.tar.gz ./*.sha256 ./*.whl
           fi
+
+  wheels:
+    name: Publish the wheels by trusted publishing
+    needs: publish
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    environment: pypi
+    permissions:
+      id-token: write
+    steps:
+      # The CUDA bundles have no wheel.
+      - uses: actions/download-artifact@v5
+        with:
+          pattern: "*64"
+          path: dist
+          merge-multiple: true
+      - run: rm dist/*.tar.gz*
+      - uses: pypa/gh-action-pypi-publish@release/v1
