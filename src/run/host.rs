@@ -32,6 +32,11 @@ impl Machine {
         }
     }
 
+    /// ONNX Runtime's bfloat16 matmuls exist only for Linux on Arm.
+    pub fn has_fast_math(&self) -> bool {
+        self.has_flag("bf16") && !self.platform.starts_with("macOS")
+    }
+
     pub fn has_flag(&self, flag: &str) -> bool {
         self.cpu_flags.iter().any(|present| present == flag)
     }

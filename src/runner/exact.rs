@@ -58,8 +58,7 @@ pub fn known_inexactness(options: &LocalOptions, model: &Model, setup: &Setup) -
 
 /// On any other host, ONNX Runtime ignores the option.
 fn uses_fast_math(setup: &Setup) -> bool {
-    let has_bfloat16 = || cfg!(target_os = "linux") && Machine::this().has_flag("bf16");
-    setup.settings.fast_math == Switch::On && setup.device.uses(Key::FastMath) && has_bfloat16()
+    setup.settings.fast_math == Switch::On && setup.device.uses(Key::FastMath) && Machine::this().has_fast_math()
 }
 
 /// A `--set` or `--provider-option` that overrides a value set by `--precision`.

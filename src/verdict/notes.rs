@@ -7,14 +7,19 @@ use super::ratio::MOST_LOSS;
 use super::reference::Reference;
 use super::scores::Scores;
 use crate::run::{Overflow, PathName, Run, TargetKind};
-use crate::settings::{Advice, Device, Precision};
+use crate::settings::{Advice, Device, Key, Precision, Switch};
 use crate::task::Unit;
 use crate::util::{count, some_of};
 
 pub fn warnings(run: &Run, reference: Option<&Reference>) -> Vec<String> {
     let log = run.runtime.log.iter().flat_map(|log| log.lines()).map(|line| format!("the command's stderr: {line}"));
     let of_files = reference.into_iter().flat_map(Reference::warnings).chain(run.package.contradictions());
-    of_files.chain(unused_dot_products(run)).chain(log).collect()
+    of_files.chain(unused_dot_products(run)).chain(unused_fast_math(run)).chain(log).collect()
+}
+
+fn unused_fast_math(run: &Run) -> Option<String> {
+    let message = "fast_math=on had no effect on this host: to test it, check on a Linux Arm CPU with bfloat16";
+    (run.runtime.setting(Key::FastMath) == Some(Switch::On) && !run.machine.has_fast_math()).then(|| message.into())
 }
 
 /// Cargo applies `scripts/lib/llama.cmake` only in a checkout. Without it, llama.cpp is built for the oldest Arm CPU.

@@ -248,6 +248,7 @@ fn the_switches_of_cpu_kernels_are_given_to_the_server() {
     assert!(report["runtime"]["server_settings"].to_string().contains(options), "{}", report["runtime"]);
     let has_bfloat16 = cfg!(target_os = "linux") && report["machine"]["cpu_flags"].to_string().contains("\"bf16\"");
     assert_eq!(report["runtime"]["partly_exact"].is_string(), has_bfloat16);
+    assert_eq!(report.to_string().contains("fast_math=on had no effect"), !has_bfloat16);
     assert_eq!(number(&report["max_abs_dp"]) > 2e-5, has_bfloat16);
 }
 
