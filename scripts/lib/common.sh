@@ -81,7 +81,11 @@ need_triton() {
 
 # build_with_backends FOLDER CARGO_ARGUMENT...   puts the binary in FOLDER, and llama.cpp's libraries in FOLDER/lib
 build_with_backends() {
-  local folder=$1 messages llama binary
+  local folder=$1 messages llama binary link
+  # llama-cpp-sys-2 leaves dangling links beside the binary, and fails on them if its build script runs again.
+  for link in "$TARGET"/{,*/,*/*/}{debug,release}/{,deps/,examples/}lib{ggml,llama}*; do
+    [ -e "$link" ] || rm -f "$link"
+  done
   messages=$(cargo build --locked --message-format json-render-diagnostics "${@:2}")
   llama=$(sed -n '/"build-script-executed".*llama-cpp-sys-2/s/.*"out_dir":"\([^"]*\)".*/\1/p' <<<"$messages")
   binary=$(sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' <<<"$messages")
