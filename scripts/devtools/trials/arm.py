@@ -202,6 +202,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.steps) - {*usual, "smollm2"}:
         parser.error(f"unknown steps: {', '.join(unknown)}")
+    if not arguments.emulate and (arguments.steps or arguments.cpu):
+        parser.error("steps and --cpu are for QEMU; an Arm host runs every check on its own CPU")
     harness = host = Harness(Path(os.environ["DRIFTGATE"]), arguments.out, arguments.verbose)
     with TemporaryDirectory() as work:
         if build := arguments.emulate:
