@@ -1,4 +1,4 @@
-//! Queries NVIDIA's driver for the GPUs that this process can use, and explains why a library does not load.
+//! Queries NVIDIA's driver for the GPUs that this process can use, and explains CUDA's failures.
 
 use std::ffi::{c_char, c_int};
 use std::fs::File;
@@ -14,7 +14,7 @@ use nvml_wrapper::error::NvmlError;
 use super::protocol::{Cuda, CudaGpu, Started};
 use super::system::{open_library, text};
 use crate::run::Hardware;
-use crate::util::{Failure, some_of};
+use crate::util::{Failure, ProblemKind, some_of};
 
 const DRIVER: &str = "libcuda.so.1";
 const NO_DEVICE: c_int = 100;
@@ -132,6 +132,28 @@ pub fn explain_load_failure(gpu: usize, runtime: &str, backends: &[PathBuf], or_
     })
 }
 
+/// llama.cpp aborts on any CUDA error, after it has logged the error. Any other failure is returned as it is.
+pub fn explain_cuda_crash(failure: Failure, uses_cuda_graphs: bool) -> Failure {
+    let stderr = failure.detail.as_deref().filter(|_| failure.kind == ProblemKind::Crash).unwrap_or_default();
+    let Some(error) = stderr.lines().find_map(|line| line.strip_prefix("CUDA error: ")) else { return failure };
+    let (when, next) = if error.contains("out of memory") {
+        ("", "free memory on the GPU (`nvidia-smi` lists what uses it), or lower --set ubatch")
+    } else if error.contains("no kernel image") || error.contains("PTX") {
+        (
+            "",
+            "this build has no CUDA kernels for this GPU: upgrade the NVIDIA driver, or use a bundle that was built for it",
+        )
+    } else if uses_cuda_graphs {
+        let next = "CUDA graphs are known to crash on some small models, and a server uses them too. Check again with \
+                    --set cuda_graphs=off; if that passes, serve with GGML_CUDA_DISABLE_GRAPHS=1";
+        (", with CUDA graphs on", next)
+    } else {
+        ("", failure.next.as_str())
+    };
+    let (message, next) = (format!("llama.cpp crashed in CUDA{when}: {error}"), next.to_owned());
+    Failure { message, next, ..failure }
+}
+
 /// The NVIDIA libraries that a shared library links against, excluding the driver.
 pub fn cuda_libraries_of(library: &Path) -> Vec<String> {
     let mut names = linked_libraries(library).unwrap_or_default();
@@ -151,4 +173,30 @@ fn linked_libraries(library: &Path) -> Option<Vec<String>> {
     let offsets: Vec<usize> = entries.map(|entry| entry.d_val() as usize).collect();
     let (_, strings) = elf.dynamic_symbol_table().ok()??;
     offsets.into_iter().map(|offset| Some(strings.get(offset).ok()?.to_owned())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn crash(stderr: &str, uses_cuda_graphs: bool) -> Failure {
+        let failure = Failure::could_not_run("the worker crashed (signal 6)", "see its stderr above");
+        explain_cuda_crash(failure.of_kind(ProblemKind::Crash).with_detail(stderr), uses_cuda_graphs)
+    }
+
+    #[test]
+    fn cuda_graphs_are_blamed_only_for_a_crash_that_they_could_have_caused() {
+        let illegal = "CUDA error: an illegal instruction was encountered\n  current device: 0";
+        let blamed = crash(illegal, true);
+        assert_eq!(
+            blamed.message,
+            "llama.cpp crashed in CUDA, with CUDA graphs on: an illegal instruction was encountered"
+        );
+        assert!(blamed.next.contains("--set cuda_graphs=off") && blamed.outcome.exit_code() == 5);
+        assert_eq!(crash(illegal, false).next, "see its stderr above");
+        assert!(crash("CUDA error: out of memory", true).next.starts_with("free memory on the GPU"));
+        let unbuilt = crash("CUDA error: no kernel image is available for execution on the device", true);
+        assert!(unbuilt.next.contains("no CUDA kernels for this GPU"));
+        assert_eq!(crash("GGML_ASSERT(n_tokens > 0) failed", true).message, "the worker crashed (signal 6)");
+    }
 }

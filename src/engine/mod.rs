@@ -16,6 +16,6 @@ pub mod trace;
 mod vulkan;
 mod worker;
 
-pub use cuda::{cuda_libraries_of, cuda_major};
+pub use cuda::{cuda_libraries_of, cuda_major, explain_cuda_crash};
 pub use llama::version as llama_version;
 pub use worker::serve;

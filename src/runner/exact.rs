@@ -75,7 +75,9 @@ fn overriding_setting(options: &LocalOptions, model: &Model, setup: &Setup) -> O
     };
     let (fast, requested) = (set_by(Precision::Fast), set_by(options.precision));
     let overrides = |(key, value): &(&String, &String)| {
-        requested.get(*key).is_some_and(|set| set != *value && Some(set) != fast.get(*key))
+        // CUDA graphs run the same kernels.
+        *key != Key::CudaGraphs.name()
+            && requested.get(*key).is_some_and(|set| set != *value && Some(set) != fast.get(*key))
     };
     let (key, value) = options.assignments.iter().chain(&setup.provider_options).find(overrides)?;
     Some(format!("{key}={value} overrides {}", options.precision))

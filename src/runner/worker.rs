@@ -10,7 +10,7 @@ use std::{env, io};
 use super::child::{Child, Framing};
 use crate::engine::frames::Message;
 use crate::engine::protocol::{Cuda, MatmulError, Setup, Started, VulkanDevice, WorkerRequest, WorkerResponse};
-use crate::engine::torch;
+use crate::engine::{explain_cuda_crash, torch};
 use crate::model::Model;
 use crate::run::Placement;
 use crate::settings::Engine;
@@ -21,7 +21,10 @@ pub const SUBCOMMAND: &str = "worker";
 /// Load time is mostly page faults, which huge pages reduce. Memory freed after loading should go back to the OS.
 const ALLOCATOR: &str = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=1000000";
 
-pub struct Worker(Child);
+pub struct Worker {
+    child: Child,
+    uses_cuda_graphs: bool,
+}
 
 /// Sends a request to the worker, and destructures the expected response.
 macro_rules! request {
@@ -80,7 +83,8 @@ impl Worker {
                 "check that TMPDIR is writable, and that the driftgate binary was not just replaced",
             ),
         };
-        spawn().map(Self).map_err(|error| Failure::could_not_run(format!("cannot start {what}: {error}"), next))
+        let child = spawn().map_err(|error| Failure::could_not_run(format!("cannot start {what}: {error}"), next))?;
+        Ok(Self { child, uses_cuda_graphs: false })
     }
 
     /// Spawns a worker with the environment variables of a run's settings. `library_folders` go first on the loader's
@@ -96,7 +100,7 @@ impl Worker {
             let path = env::join_paths(library_folders.into_iter().chain(inherited.iter().flat_map(env::split_paths)));
             variables.push(("LD_LIBRARY_PATH", path.ok().or(inherited)));
         }
-        Self::spawn(python, variables, timeout)
+        Ok(Self { uses_cuda_graphs: setup.settings.uses_cuda_graphs(), ..Self::spawn(python, variables, timeout)? })
     }
 
     pub fn start(mut self, setup: &Setup) -> Result<(Self, Started)> {
@@ -122,15 +126,15 @@ impl Worker {
                 "rename the file so that its path is valid UTF-8",
             )
         };
-        request.into_frames().map_err(unsendable)?.into_iter().for_each(|bytes| self.0.send(bytes));
+        request.into_frames().map_err(unsendable)?.into_iter().for_each(|bytes| self.child.send(bytes));
         loop {
-            let json = self.0.receive()?;
-            match WorkerResponse::from_frames(&json, || self.0.receive())?.ok_or_else(unexpected_response)? {
+            let json = self.child.receive().map_err(|failure| explain_cuda_crash(failure, self.uses_cuda_graphs))?;
+            match WorkerResponse::from_frames(&json, || self.child.receive())?.ok_or_else(unexpected_response)? {
                 WorkerResponse::Progress { done, total } => progress((done as f64 / total.max(1) as f64).min(1.0)),
                 WorkerResponse::Failed(failure) if failure.detail.is_none() => {
                     // Wait for the worker's stderr, which may arrive after its response.
-                    self.0.finish();
-                    return Err(failure.with_detail(&self.0.stderr_tail()));
+                    self.child.finish();
+                    return Err(failure.with_detail(&self.child.stderr_tail()));
                 }
                 WorkerResponse::Failed(failure) => return Err(failure),
                 response => return Ok(response),

@@ -101,7 +101,7 @@ impl Device {
     pub fn uses(&self, key: Key) -> bool {
         match key {
             Key::Tf32 => self.is_cuda() || self.is_provider(TENSORRT),
-            Key::CublasType => self.is_cuda(),
+            Key::CublasType | Key::CudaGraphs => self.is_cuda(),
             Key::HalfPrecision => self.is_vulkan() || self.is_provider(OPENVINO) || self.is_provider(TENSORRT),
             Key::GpuLayers => *self != Self::Cpu,
             Key::FastMath | Key::Kleidiai | Key::Repack => *self == Self::Cpu,

@@ -30,6 +30,8 @@ choices! {
     /// Whether the kernels of Vulkan, OpenVINO and TensorRT may compute in fewer than 32 bits.
     pub enum HalfPrecision { Auto, Off }
     pub enum CublasType { Auto, F32, F16, Bf16 }
+    /// `auto` is on, unless an inherited environment variable turns them off.
+    pub enum CudaGraphs { Auto, On, Off }
     pub enum Optimization { Disable, Basic, Extended, All }
     /// What one ONNX forward pass holds. `auto` is a whole request if activations are quantized, and otherwise one
     /// sequence. `mixed` pads the sequences of neighbouring requests into one batch.
@@ -151,6 +153,8 @@ settings! {
     Batch => batch: Batch,
     Shapes => shapes: Shapes,
     CublasType => cublas_type: CublasType,
+    /// Whether llama.cpp captures a decode step's kernels once, and replays them for the next steps.
+    CudaGraphs => cuda_graphs: CudaGraphs,
     FlashAttention => flash_attention: FlashAttention,
     KvCache => kv_cache: CacheType,
     /// Whether keys and values are rotated before they are quantized. Older versions of llama.cpp do not.
@@ -228,6 +232,7 @@ impl Engine {
             Self::Llama => &[
                 Tf32,
                 CublasType,
+                CudaGraphs,
                 HalfPrecision,
                 FlashAttention,
                 KvCache,

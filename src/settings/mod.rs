@@ -13,7 +13,7 @@ use clap::ValueEnum;
 pub use device::{Device, OPENVINO, TENSORRT};
 use indexmap::IndexMap;
 pub use keys::{
-    Attention, Batch, BatchCache, CacheType, CublasType, Dtype, Engine, FlashAttention, HalfPrecision, Key,
+    Attention, Batch, BatchCache, CacheType, CublasType, CudaGraphs, Dtype, Engine, FlashAttention, HalfPrecision, Key,
     Optimization, Reading, RopeScaling, Settings, Shapes, Switch, Tf32, WeightWidth,
 };
 pub use passes::Passes;
@@ -139,6 +139,7 @@ impl Settings {
             batch: Batch::Auto,
             shapes: Shapes::Auto,
             cublas_type: if exact { CublasType::F32 } else { CublasType::Auto },
+            cuda_graphs: if exact { CudaGraphs::Off } else { CudaGraphs::Auto },
             flash_attention,
             kv_cache,
             kv_rotation: Switch::On,

@@ -5,13 +5,14 @@ use std::fmt::Display;
 use std::path::PathBuf;
 
 use super::{
-    Assignments, Batch, CublasType, Device, Engine, FlashAttention, HalfPrecision, Key, OPENVINO, Reading, RopeScaling,
-    Settings, Switch, TENSORRT, Tf32, WeightWidth,
+    Assignments, Batch, CublasType, CudaGraphs, Device, Engine, FlashAttention, HalfPrecision, Key, OPENVINO, Reading,
+    RopeScaling, Settings, Switch, TENSORRT, Tf32, WeightWidth,
 };
 use crate::util::shell_line;
 
 const TF32_OVERRIDE: &str = "NVIDIA_TF32_OVERRIDE";
 const CUBLAS_TYPE: &str = "GGML_CUDA_CUBLAS_COMPUTE_TYPE";
+const NO_CUDA_GRAPHS: &str = "GGML_CUDA_DISABLE_GRAPHS";
 const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 const NO_ROTATION: &str = "LLAMA_ATTN_ROT_DISABLE";
 /// These let oneDNN compute PyTorch's float32 matmuls in 16 bits.
@@ -28,13 +29,14 @@ const VULKAN_REDUCED_KERNELS: [&str; 7] = [
 ];
 
 /// Other environment variables that select a kernel, a number format or a GPU.
-const NUMERIC_VARIABLES: [&str; 40] = [
+const NUMERIC_VARIABLES: [&str; 41] = [
     FPMATH_MODES[0],
     FPMATH_MODES[1],
     "ATEN_CPU_CAPABILITY",
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
     TF32_OVERRIDE,
     CUBLAS_TYPE,
+    NO_CUDA_GRAPHS,
     VISIBLE_GPUS,
     "CUDA_DEVICE_ORDER",
     "CUBLAS_WORKSPACE_CONFIG",
@@ -132,8 +134,9 @@ impl Settings {
             variables.push((TF32_OVERRIDE, (self.tf32 == Tf32::Off).then(|| "0".to_owned())));
         }
         if device.is_cuda() && engine == Engine::Llama {
-            // With CUDA graphs, some small models abort with "an illegal instruction was encountered".
-            variables.push(("GGML_CUDA_DISABLE_GRAPHS", Some("1".to_owned())));
+            if self.cuda_graphs != CudaGraphs::Auto {
+                variables.push((NO_CUDA_GRAPHS, (self.cuda_graphs == CudaGraphs::Off).then(|| "1".to_owned())));
+            }
             if self.cublas_type != CublasType::Auto {
                 variables.push((CUBLAS_TYPE, Some(self.cublas_type.to_string())));
             }
@@ -142,6 +145,11 @@ impl Settings {
             variables.extend(VULKAN_REDUCED_KERNELS.map(|name| (name, Some("1".to_owned()))));
         }
         variables
+    }
+
+    pub fn uses_cuda_graphs(&self) -> bool {
+        self.cuda_graphs == CudaGraphs::On
+            || (self.cuda_graphs == CudaGraphs::Auto && env::var_os(NO_CUDA_GRAPHS).is_none())
     }
 
     /// `given` holds the user's options, which override ours.
@@ -246,6 +254,21 @@ mod tests {
         let settings = Settings::new(Precision::Fast, ModelDefaults::default(), &device);
         let lines = settings.server_lines(Engine::Llama, &device, &Assignments::new());
         assert!(lines.iter().any(|line| line.starts_with("--device CUDA1 --n-gpu-layers all ")), "{lines:?}");
+    }
+
+    #[test]
+    fn cuda_graphs_are_left_on_at_fast() {
+        let device = Device::Cuda(0);
+        let variable = |precision, value: Option<&str>| {
+            let given = Assignments::from_iter(value.map(|value| ("cuda_graphs".into(), value.into())));
+            let settings = Settings::new(precision, ModelDefaults::default(), &device).with(&given).unwrap();
+            let lines = settings.server_lines(Engine::Llama, &device, &Assignments::new());
+            lines.into_iter().find(|line| line.contains(NO_CUDA_GRAPHS)).unwrap_or_default()
+        };
+        assert_eq!(variable(Precision::Fast, None), "");
+        assert_eq!(variable(Precision::Fast, Some("off")), "export GGML_CUDA_DISABLE_GRAPHS=1");
+        assert_eq!(variable(Precision::Exact, None), "export GGML_CUDA_DISABLE_GRAPHS=1");
+        assert_eq!(variable(Precision::Exact, Some("on")), "unset GGML_CUDA_DISABLE_GRAPHS");
     }
 
     #[test]

@@ -59,6 +59,7 @@ fn meaning(key: Key, change: &Change, gate: &Gate, first: &Run) -> String {
     match key {
         Key::Tf32 => "TF32 rounds matmul inputs to a 10-bit mantissa".into(),
         Key::CublasType => "cuBLAS computes matmuls in 16 bits".into(),
+        Key::CudaGraphs => "llama.cpp's CUDA graphs give different answers from its kernels run one by one".into(),
         Key::HalfPrecision => format!("{device} computes matmuls in 16 bits"),
         Key::FlashAttention => "flash attention computes in 16 bits".into(),
         Key::KvCache => match first.runtime.setting(key) {
