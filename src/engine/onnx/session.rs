@@ -147,12 +147,19 @@ pub fn run(session: &Session, inputs: &[(&str, DynValue)], outputs: &[&str]) -> 
     }
 }
 
+/// The CUDA provider loads without its kernels or cuDNN, and fails only when a node needs them.
 fn explain_run_error(error: ort::Error) -> anyhow::Error {
-    if !error.message().contains("no kernel image") {
+    let failure = if error.message().contains("no kernel image") {
+        let next =
+            "run `driftgate runtime install --cuda` for a wheel that supports the GPU, and serve with that version";
+        Failure::not_as_asked("this ONNX Runtime has no CUDA kernels for this GPU", next)
+    } else if error.message().contains("cuDNN is unavailable") {
+        let next = "add the folder with libcudnn.so.9 to LD_LIBRARY_PATH, or run `driftgate runtime install --cuda`; \
+                    remove any --provider-option enable_cudnn=0";
+        Failure::not_as_asked("this graph needs cuDNN, which is missing or turned off", next)
+    } else {
         return error.into();
-    }
-    let next = "run `driftgate runtime install --cuda` for a wheel that supports the GPU, and serve with that version";
-    let failure = Failure::not_as_asked("this ONNX Runtime has no CUDA kernels for this GPU", next);
+    };
     failure.with_detail(error.message()).into()
 }
 
