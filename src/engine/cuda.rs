@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_int};
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Context, ensure};
 use elf::ElfStream;
@@ -26,6 +27,12 @@ pub fn survey() -> Cuda {
     let mut cuda = query_gpus();
     cuda.toolkits = [12, 13].into_iter().filter(|&major| has_toolkit(major)).collect();
     cuda
+}
+
+/// TF32 came with compute capability 8.0. A GPU that the driver does not list is taken to have it.
+pub fn has_tf32(gpu: usize) -> bool {
+    static GPUS: LazyLock<Vec<CudaGpu>> = LazyLock::new(|| query_gpus().cards);
+    GPUS.get(gpu).is_none_or(|gpu| gpu.capability >= (8, 0))
 }
 
 /// Whether the dynamic loader finds every library that ONNX Runtime's CUDA provider may need.
@@ -104,7 +111,9 @@ pub fn describe(gpu: usize, started: &mut Started) -> Result<(), Failure> {
     let cuda = query_gpus();
     missing_gpu(&cuda, gpu).map_or(Ok(()), Err)?;
     started.hardware = Hardware::Gpu;
-    started.device_name = Some(cuda.cards[gpu].name.clone());
+    let CudaGpu { name, capability: (major, minor) } = &cuda.cards[gpu];
+    started.device_name = Some(name.clone());
+    started.libraries.insert("compute capability".into(), format!("{major}.{minor}"));
     started.libraries.extend(cuda.driver.map(|driver| ("NVIDIA driver".to_owned(), driver)));
     let version = cuda.version.map(|(major, minor)| format!("{major}.{minor}"));
     started.libraries.extend(version.map(|version| ("driver's CUDA".to_owned(), version)));

@@ -104,7 +104,10 @@ pub fn describe_reduced_precision(seen: &BTreeSet<ReducedPrecision>, device: &st
                 "matmuls with F16 weights round their activations on cpu, and accumulate in 16 bits on this Arm CPU \
                  (weights=f32 avoids it)"
             }
-            ReducedPrecision::CudaFewTokens => "llama.cpp's small-batch CUDA matmul kernel uses TF32 or 16 bits",
+            ReducedPrecision::CudaFewTokens => {
+                "llama.cpp's small-batch CUDA matmul kernel uses TF32 or 16 bits \
+                 (ubatch=1 avoids it in a decoder without experts, but is slow)"
+            }
             ReducedPrecision::CudaHalfSums => {
                 "llama.cpp's small-batch CUDA kernel accumulates F16 matmuls in 16 bits \
                  (logit_rows=32 avoids it in the last layer)"

@@ -5,14 +5,13 @@ use llama_cpp_sys_2 as sys;
 
 use super::backends;
 use super::tensor::Tensor;
+use crate::engine::cuda;
 use crate::engine::protocol::ReducedPrecision;
 use crate::model::weights::GgmlType;
 use crate::settings::{CUDA_OWN_KERNEL_TOKENS, Device};
 
 /// Up to this many tokens, Vulkan uses its matrix-vector kernel, which keeps its operands' types.
 const VULKAN_VECTOR_TOKENS: i64 = 8;
-/// Up to this many tokens, the CUDA backend uses its own kernel for a mixture-of-experts matmul.
-const CUDA_EXPERT_KERNEL_TOKENS: i64 = 512;
 
 /// The properties that determine a matmul's kernel.
 #[derive(Clone, Copy)]
@@ -25,6 +24,8 @@ struct Matmul {
     of_experts: bool,
     /// Whether the rows of both operands are contiguous.
     packed: bool,
+    /// Whether the device is an NVIDIA GPU with tensor cores for TF32 and BF16.
+    has_tf32: bool,
 }
 
 pub fn reduced_precision(node: Tensor, device: &Device) -> Option<ReducedPrecision> {
@@ -45,6 +46,7 @@ pub fn reduced_precision(node: Tensor, device: &Device) -> Option<ReducedPrecisi
                 per_head: !of_experts && heads * sequences > 1,
                 of_experts,
                 packed: first.has_packed_rows() && second.has_packed_rows(),
+                has_tf32: matches!(device, Device::Cuda(gpu) if cuda::has_tf32(*gpu)),
             };
             if is_reduced_cache(first) { Some(ReducedPrecision::Cache) } else { matmul.reduced_precision(device) }
         }
@@ -60,14 +62,15 @@ impl Matmul {
     fn reduced_precision(self, device: &Device) -> Option<ReducedPrecision> {
         let for_weights = || Some(ReducedPrecision::Weights(GgmlType::numbered(self.element)?.name));
         let vulkan_vector = self.tokens == 1 || (self.tokens <= VULKAN_VECTOR_TOKENS && !self.per_head);
-        let cuda_max = if self.of_experts { CUDA_EXPERT_KERNEL_TOKENS } else { CUDA_OWN_KERNEL_TOKENS.into() };
-        let cuda_own_from = |min| (min..=cuda_max).contains(&self.tokens);
+        // Experts skip the vector kernel, and in a large batch each one gets only its share of the tokens.
+        let cuda_own_from = |min| self.of_experts || (min..=CUDA_OWN_KERNEL_TOKENS.into()).contains(&self.tokens);
         match (device, self.element) {
             (Device::Vulkan(_), sys::GGML_TYPE_F32 | sys::GGML_TYPE_F16 | sys::GGML_TYPE_BF16) if vulkan_vector => None,
             // ggml_vk_mul_mat_q_f16 copies an operand that is not packed to F16, whatever the device can do.
             (Device::Vulkan(_), sys::GGML_TYPE_F32 | sys::GGML_TYPE_F16) => {
                 (!self.packed).then_some(ReducedPrecision::VulkanAttention)
             }
+            (Device::Cuda(_), sys::GGML_TYPE_F32 | sys::GGML_TYPE_BF16) if !self.has_tf32 => None,
             (Device::Cuda(_), sys::GGML_TYPE_F32) => cuda_own_from(4).then_some(ReducedPrecision::CudaFewTokens),
             (Device::Cuda(_), sys::GGML_TYPE_BF16) => cuda_own_from(2).then_some(ReducedPrecision::CudaFewTokens),
             (Device::Cuda(_), sys::GGML_TYPE_F16) => cuda_own_from(1).then_some(ReducedPrecision::CudaHalfSums),
@@ -83,7 +86,7 @@ mod tests {
     use super::*;
 
     fn matmul(element: sys::ggml_type, tokens: i64) -> Matmul {
-        Matmul { element, tokens, per_head: false, of_experts: false, packed: true }
+        Matmul { element, tokens, per_head: false, of_experts: false, packed: true, has_tf32: true }
     }
 
     #[test]
@@ -95,6 +98,21 @@ mod tests {
         let half_sums = Some(ReducedPrecision::CudaHalfSums);
         assert_eq!([1, 17].map(|tokens| reduced(sys::GGML_TYPE_F16, tokens)), [half_sums, None]);
         assert_eq!(reduced(sys::GGML_TYPE_Q8_0, 100), Some(ReducedPrecision::Weights("Q8_0".into())));
+    }
+
+    #[test]
+    fn cuda_rounds_the_matmuls_of_experts_at_any_batch_size() {
+        for tokens in [1, 16, 2048] {
+            let experts = Matmul { of_experts: true, ..matmul(sys::GGML_TYPE_F32, tokens) };
+            assert_eq!(experts.reduced_precision(&Device::Cuda(0)), Some(ReducedPrecision::CudaFewTokens));
+        }
+    }
+
+    #[test]
+    fn before_ampere_cuda_rounds_only_f16_matmuls() {
+        let reduced = |element| Matmul { has_tf32: false, ..matmul(element, 8) }.reduced_precision(&Device::Cuda(0));
+        let elements = [sys::GGML_TYPE_F32, sys::GGML_TYPE_BF16, sys::GGML_TYPE_F16];
+        assert_eq!(elements.map(reduced), [None, None, Some(ReducedPrecision::CudaHalfSums)]);
     }
 
     #[test]
