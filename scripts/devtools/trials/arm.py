@@ -98,14 +98,14 @@ class ArmChecks:
     def float16_sums(self) -> None:
         check = [*self.changed("f16", CAUSAL), *FEW]
         exact = self.run("f16-exact", *check, "--precision", "exact")
-        said = exact.report["runtime"]["partly_exact"]
+        said = exact.partly_exact or ""
         is_named = ("accumulate in 16 bits" in said) == ("fp16" in self.flags)
         self.expect(is_named, f"F16 at exact, {exact.drift:.1e}: {said}", exact)
         run = self.run("f16-float32", *check, "--precision", "float32")
         self.is_float32(run, "F16 at float32")
 
     def is_float32(self, run: Result, what: str) -> None:
-        true = run.drift <= TRUE_FLOAT32 and run.report["runtime"]["partly_exact"] is None
+        true = run.drift <= TRUE_FLOAT32 and run.partly_exact is None
         self.expect(true, f"{what} is float32, {run.drift:.1e}", run)
 
     def with_and_without(self, key: str, check: list[Word], line: str) -> None:
@@ -123,7 +123,7 @@ class ArmChecks:
             check = [*self.changed(fault, package), *FEW]
             self.with_and_without(key, check, line)
             exact = self.run(f"{fault}-exact", *check, "--precision", "exact")
-            said = exact.report["runtime"]["partly_exact"]
+            said = exact.partly_exact
             self.expect(bool(said), f"{fault} at exact is partly exact: {said}", exact)
             self.is_float32(
                 self.run(fault, *check, "--precision", "float32"), f"{fault} at float32"
@@ -135,7 +135,7 @@ class ArmChecks:
         if "bf16" not in self.flags or sys.platform != "linux":
             self.is_float32(run, "fast_math=on, which this host ignores,")
             return
-        named = "bfloat16" in run.report["runtime"]["partly_exact"]
+        named = "bfloat16" in (run.partly_exact or "")
         self.expect(run.code == 1 and named, f"fast_math=on fails, {run.drift:.1e}", run)
         why = self.run("fast-math-explain", "explain", *words)
         self.expect(why.fix == ["--set", "fast_math=off"], f"explain fixes it: {why.fix}", why)

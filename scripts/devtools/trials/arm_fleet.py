@@ -47,4 +47,6 @@ def compare(host: Harness, arm: Harness, cpus: Sequence[str], target: Path) -> N
         reports: list[Word] = ["--markdown", "report.md", "--html", "report.html"]
         fleet = host.run("fleet", "diff", "--config", "driftgate.toml", "runs", *reports)
         arm.expect(fleet.code in (0, 1), f"diff compares them, and exits {fleet.code}", fleet)
-    shutil.copytree(folder, KEPT, ignore=shutil.ignore_patterns("*.gguf"), dirs_exist_ok=True)
+    shutil.copytree(
+        folder, KEPT, ignore=shutil.ignore_patterns("*.gguf", "*.txt"), dirs_exist_ok=True
+    )

@@ -24,7 +24,7 @@ from devtools.faults.model import Model
 from devtools.faults.onnx_file import OnnxFile
 from devtools.paths import ROOT, Word
 from devtools.servers import Servers
-from devtools.trials.harness import Harness, Result, with_fault
+from devtools.trials.harness import Harness, Result, ratios, with_fault
 
 # Each fault, with its sizes from the largest down. The first must be caught.
 Faults = dict[str, tuple[Callable[[Any, float], None], Sequence[float]]]
@@ -75,13 +75,6 @@ def extremes(run: Result) -> tuple[float, float]:
     agreement = run.report["argmax_agreement"]
     drift = max(path["max_abs_dp"] for path in run.report["paths"])
     return drift, 1 - agreement["agree"] / agreement["total"]
-
-
-def ratios(run: Result) -> str:
-    nearest = max(run.report["baseline"]["ratios"], key=lambda it: it["ratio"] / it["limit"])
-    place = nearest.get("part", nearest["path"])
-    single = run.report["baseline"]["ratios"][0]["ratio"]
-    return f"{single:.2f}x; {place} {nearest['ratio']:.2f} of {nearest['limit']:.2f}"
 
 
 @dataclass

@@ -13,8 +13,8 @@ from sklearn.datasets import load_wine
 
 from devtools.converting import quietly, to_gguf
 from devtools.paths import ROOT, Word
-from devtools.trials.harness import Harness
-from devtools.trials.hub_models import DISTILBERT, MINILM, SMOLLM2, by_path, download, export
+from devtools.trials.harness import Harness, by_path
+from devtools.trials.hub_models import DISTILBERT, MINILM, SMOLLM2, download, export
 from devtools.trials.vision import CHECKPOINTS
 from devtools.vision_exports import export_checkpoint
 

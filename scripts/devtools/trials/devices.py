@@ -1,8 +1,9 @@
 """What every device must do. One body of checks, for real GPUs and for software devices."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +11,8 @@ from devtools.paths import CAUSAL, ENCODER, MODELS, Word
 from devtools.trials.harness import Harness, Result, with_fault
 
 TRUE_FLOAT32 = 2e-5
+# Some of the example packages' cases, for slow runs.
+FEW = ("--tag", "lang:de")
 MATMULS = ("MUL_MAT", "MatMul", "Gemm", "OpenVINO-EP-subgraph")
 
 
@@ -67,26 +70,24 @@ class DeviceChecks:
     def expect(self, holds: bool, claim: str, result: Result) -> None:
         self.harness.expect(holds, f"{self.subject.name}: {claim}", result)
 
+    def judge(self, holds: bool, claim: str, result: Result) -> None:
+        self.harness.judge(holds, f"{self.subject.name}: {claim}", result)
+
     def refused(self, result: Result, claim: str, *words: str) -> None:
         self.harness.refused(result, f"{self.subject.name}: {claim}", *words)
 
     def all(self) -> None:
-        self.passes()
-        self.exact()
-        self.doctor()
-        self.absent()
-        is_accelerator = self.subject.device != "cpu"
+        subject, is_accelerator = self.subject, self.subject.device != "cpu"
+        steps: list[Callable[[], None]] = [self.passes, self.exact, self.doctor, self.absent]
         if is_accelerator:
-            self.cpu_run()
-        if self.subject.hardware == "software":
-            self.needs_consent()
-        if self.subject.fallback:
-            self.node_on_cpu(*self.subject.fallback)
-        if self.subject.package == CAUSAL and is_accelerator:
-            self.layer_on_cpu()
-            self.scaled_lookup()
-        self.bare_models()
-        self.execution_paths()
+            steps.append(self.cpu_run)
+        if subject.hardware == "software":
+            steps.append(self.needs_consent)
+        if subject.fallback:
+            steps.append(partial(self.node_on_cpu, *subject.fallback))
+        if subject.package == CAUSAL and is_accelerator:
+            steps += [self.layer_on_cpu, self.scaled_lookup]
+        self.harness.attempt(*steps, self.bare_models, self.execution_paths)
 
     def passes(self) -> None:
         subject, run = self.subject, self.run("fast", all_cases=True)
@@ -95,7 +96,7 @@ class DeviceChecks:
         name = runtime["device_name"] or run.report["machine"]["processor"]
         is_named = bool(name if subject.device == "cpu" else runtime["device_name"])
         named = runtime["hardware"] == subject.hardware and is_named
-        self.expect(named, f"names its hardware: {runtime['hardware']}, {name}", run)
+        self.judge(named, f"names its hardware: {runtime['hardware']}, {name}", run)
         caveats = ["software" in caveat for caveat in run.report["narrowed"]]
         software = subject.hardware == "software"
         honest = caveats == [True] * software and run.report["compatible"] != software
@@ -103,14 +104,26 @@ class DeviceChecks:
 
     def exact(self) -> None:
         run, shortfall = self.run("exact", "--precision", "exact"), self.subject.shortfall
-        said = run.report["runtime"]["partly_exact"]
+        said = run.partly_exact
         if shortfall:
             named = run.code == 0 and "partly exact" in run.text and shortfall in (said or "")
             self.expect(named, f"exact, at {run.drift:.1e}, is partly exact: {said}", run)
             run = self.run("float32", "--precision", "float32")
-            said = run.report["runtime"]["partly_exact"]
+            said = run.partly_exact
         true = run.code == 0 and run.drift <= TRUE_FLOAT32 and said is None
         self.expect(true, f"{run.report['runtime']['precision']} is float32, {run.drift:.1e}", run)
+
+    def weight_types(self) -> None:
+        """A token at a time, Vulkan is as accurate as float32 on the same weights."""
+        for kind in ("f16", "bf16", "experts"):
+            package, name = with_fault(kind, CAUSAL, self.work), f"{self.subject.name}/{kind}-cpu"
+            self.harness.run(name, "record", package)
+            reference = ("--reference", self.harness.out / f"{name}.json")
+            run = self.run(
+                kind, *reference, "--precision", "exact", "--set", "ubatch=1", package=package
+            )
+            true = run.drift <= TRUE_FLOAT32 and run.partly_exact is None
+            self.expect(true, f"{kind}, a token at a time, is float32: {run.drift:.1e}", run)
 
     def doctor(self) -> None:
         subject = self.subject
@@ -160,10 +173,12 @@ class DeviceChecks:
         few = ("--tag", "case") if self.subject.few else ()
         name = "next-token" if gguf else "embed"
         model = MODELS / (f"{name}.gguf" if gguf else name)
-        against = ("--reference", MODELS / f"{name}.jsonl.gz", "--precision", "float32")
+        # An unoptimized graph computes shapes on the device, which the stand-in for CUDA cannot.
+        precision = "float32" if gguf or self.harness.computes else "exact"
+        against = ("--reference", MODELS / f"{name}.jsonl.gz", "--precision", precision)
         run = self.run(name, *against, *few, package=model, all_cases=True)
         self.on_device(run, f"{model.name} against PyTorch")
-        said = run.report["runtime"]["partly_exact"]
+        said = run.partly_exact
         self.expect(bool(said) or run.drift <= TRUE_FLOAT32, f"it is {said or 'float32'}", run)
         model = MODELS / ("embed.gguf" if gguf else "classify")
         first = ("--against-float32", "--precision", "exact")
@@ -191,7 +206,7 @@ class DeviceChecks:
             devices = {it["device"] for it in nodes if it["op"].startswith(MATMULS)}
             claim = f"the {path['name']} path passes, {path['max_abs_dp']:.1e}, on {devices}"
             self.expect(run.code == 0 and devices == {self.subject.evidence}, claim, run)
-        self.expect(len(run.report["paths"]) == 3, "it ran three paths", run)
+        self.judge(len(run.report["paths"]) == 3, "it ran three paths", run)
         if fallback and not gguf:
             planted = with_fault("guarded-cached-branch", model, self.work)
             run = self.run("decode-fallback", *against, *allow, package=planted, all_cases=True)

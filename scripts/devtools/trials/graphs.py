@@ -23,8 +23,8 @@ from sklearn.preprocessing import StandardScaler
 from devtools import graph_models
 from devtools.graph_models import RESNET, SAMPLE_RATE, WAV2VEC2
 from devtools.paths import Word
-from devtools.trials.baselines import Gate, ratios
-from devtools.trials.harness import Harness, Result
+from devtools.trials.baselines import Gate
+from devtools.trials.harness import Harness, Result, ratios
 
 VAD_CONTEXT, VAD_CHUNK = 64, 512
 BFLOAT16 = ["--provider-option", 'load_config={"CPU":{"INFERENCE_PRECISION_HINT":"bf16"}}']

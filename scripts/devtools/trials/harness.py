@@ -6,7 +6,8 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,11 @@ class Result:
         return list((self.report.get("placement") or {}).get("nodes", []))
 
     @property
+    def partly_exact(self) -> str | None:
+        reasons: str | None = self.report["runtime"]["partly_exact"]
+        return reasons
+
+    @property
     def causes(self) -> list[str]:
         return [cause["kind"] for cause in self.report.get("causes", [])]
 
@@ -48,8 +54,11 @@ class Harness:
     verbose: bool = False
     # Set for every command.
     variables: dict[str, str] = field(default_factory=dict)
+    # False on a stand-in that runs no kernels, where the answers are bound to differ.
+    computes: bool = True
     passed: int = 0
     failed: int = 0
+    unjudged: int = 0
 
     def run(
         self,
@@ -58,7 +67,7 @@ class Harness:
         env: Mapping[str, str] | None = None,
         wrapper: Sequence[Word] = (),
     ) -> Result:
-        """Keeps the report as NAME.json."""
+        """Keeps the report as NAME.json, and what was printed as NAME.txt."""
         report = self.out / f"{name}.json"
         report.parent.mkdir(parents=True, exist_ok=True)
         output = ["--force", "--output"] if words[0] == "record" else ["--report"]
@@ -67,28 +76,68 @@ class Harness:
         env = {**os.environ, **self.variables, **(env or {})}
         done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
         seconds, text = time.perf_counter() - began, done.stderr + done.stdout
+        transcript = f"$ driftgate {shlex.join(map(str, words))}  # {seconds:.1f} s\n{text}"
+        (self.out / f"{name}.txt").write_text(transcript)
         if self.verbose:
-            print(f"\n$ driftgate {shlex.join(map(str, words))}  # {seconds:.1f} s\n{text}")
+            print(f"\n{transcript}")
         saved = json.loads(report.read_text()) if report.is_file() else {}
         return Result(done.returncode, text, saved, seconds)
 
     def expect(self, holds: bool, claim: str, result: Result | None = None) -> None:
         """A failure shows what `result` printed."""
+        if not holds and not self.computes and result and result.code == 1:
+            self.unjudged += 1
+            self.say(f"?      {claim}")
+        else:
+            self.judge(holds, claim, result)
+
+    def judge(self, holds: bool, claim: str, result: Result | None = None) -> None:
+        """As `expect`, for a claim that does not depend on the answers."""
         self.passed += holds
         self.failed += not holds
-        print(f"{'ok    ' if holds else 'FAILED'} {claim}", flush=True)
+        self.say(f"{'ok    ' if holds else 'FAILED'} {claim}")
         if result and not holds and not self.verbose:
             print(result.text, flush=True)
 
     def refused(self, result: Result, claim: str, *words: str) -> None:
         named = all(word in result.text for word in words)
-        self.expect(
+        self.judge(
             result.code == 3 and named, f"{claim}: exit 3, naming {', '.join(words)}", result
         )
 
+    def attempt(self, *steps: Callable[[], None]) -> None:
+        """A step that raises is one failure, and the others still run."""
+        for step in steps:
+            try:
+                step()
+            except Exception:
+                self.judge(False, f"a step stopped early\n{traceback.format_exc()}")
+
+    def say(self, line: str) -> None:
+        print(line, flush=True)
+        self.out.mkdir(parents=True, exist_ok=True)
+        with (self.out / "summary.txt").open("a") as summary:
+            print(line, file=summary)
+
+    def conclude(self) -> bool:
+        """Whether something was checked, and nothing failed."""
+        unjudged = f", {self.unjudged} (marked ?) need real answers" if self.unjudged else ""
+        self.say(f"{self.passed} passed, {self.failed} failed{unjudged}")
+        return self.passed > 0 and not self.failed
+
     def finish(self) -> None:
-        print(f"{self.passed} passed, {self.failed} failed")
-        sys.exit(1 if self.failed or not self.passed else 0)
+        sys.exit(0 if self.conclude() else 1)
+
+
+def by_path(run: Result) -> str:
+    return ", ".join(f"{path['name']} {path['max_abs_dp']:.1e}" for path in run.report["paths"])
+
+
+def ratios(run: Result) -> str:
+    nearest = max(run.report["baseline"]["ratios"], key=lambda it: it["ratio"] / it["limit"])
+    place = nearest.get("part", nearest["path"])
+    single = run.report["baseline"]["ratios"][0]["ratio"]
+    return f"{single:.2f}x; {place} {nearest['ratio']:.2f} of {nearest['limit']:.2f}"
 
 
 def with_fault(fault: str, source: Path, folder: Path) -> Path:

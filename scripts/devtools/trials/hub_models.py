@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from devtools.converting import ADAPTER, optimum, to_gguf
 from devtools.paths import Word
-from devtools.trials.harness import Harness, Result
+from devtools.trials.harness import Harness, Result, by_path
 
 FLOAT32 = "1e-4"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -124,10 +124,6 @@ class HubChecks:
             f"smollm2/q8_0 fails: {run.drift:.1e}, mean KL {ours:.2e}, and {theirs:.2e} in PyTorch"
         )
         self.harness.expect(agrees, claim, run)
-
-
-def by_path(run: Result) -> str:
-    return ", ".join(f"{path['name']} {path['max_abs_dp']:.1e}" for path in run.report["paths"])
 
 
 def link(source: str, copy: str) -> None:

@@ -20,8 +20,8 @@ from devtools.faults.model import Model
 from devtools.paths import ROOT, Word
 from devtools.proxy import proxy
 from devtools.servers import Servers
-from devtools.trials.baselines import Gate, plant, plant_named, ratios
-from devtools.trials.harness import Harness, Result
+from devtools.trials.baselines import Gate, plant, plant_named
+from devtools.trials.harness import Harness, Result, ratios
 
 GENERATING = "smollm2-served"
 APIS = [[], ["--api", "openai"]]

@@ -11,10 +11,8 @@ from tempfile import TemporaryDirectory
 import onnx
 
 from devtools.paths import CAUSAL, ENCODER, ROOT, Word
-from devtools.trials.devices import DeviceChecks, Subject, on_vulkan, on_webgpu, unloadable
-from devtools.trials.harness import Harness, with_fault
-
-FEW = ("--tag", "lang:de")
+from devtools.trials.devices import FEW, DeviceChecks, Subject, on_vulkan, on_webgpu, unloadable
+from devtools.trials.harness import Harness
 
 
 class SoftwareChecks:
@@ -36,6 +34,7 @@ class SoftwareChecks:
     def vulkan(self) -> None:
         checks = self.checks(on_vulkan("software", self.work, FEW))
         checks.all()
+        checks.weight_types()
         checks.refused(checks.run("second", "--device", "vulkan:1"), "a second GPU", "vulkan:1")
         reduced = checks.run("self-test", "--precision", "exact", "--set", "half_precision=auto")
         checks.refused(reduced, "exact with 16-bit kernels allowed", "self-test")
@@ -52,18 +51,6 @@ class SoftwareChecks:
         without_loader = unloadable(self.work, "libvulkan.so.1")
         bare = self.harness.run("vulkan/no-loader", "check", CAUSAL, *FEW, env=without_loader)
         checks.expect(bare.code == 0, "with no Vulkan loader, the CPU still runs", bare)
-
-    def vulkan_weight_types(self) -> None:
-        """Against float32 on the same weights: what is not named as a shortfall must be exact."""
-        checks = self.checks(on_vulkan("software", self.work, FEW))
-        for kind in ("f16", "bf16", "experts"):
-            package = with_fault(kind, CAUSAL, self.work)
-            self.harness.run(f"vulkan/{kind}-reference", "record", package)
-            reference = ("--reference", self.harness.out / f"vulkan/{kind}-reference.json")
-            exact = ("--precision", "exact", "--set", "ubatch=1")
-            run = checks.run(kind, *reference, *exact, package=package)
-            true = run.drift <= 2e-5 and run.report["runtime"]["partly_exact"] is None
-            checks.expect(true, f"{kind}, a token at a time, is float32: {run.drift:.1e}", run)
 
     def webgpu(self) -> None:
         flags = self.runtime("onnxruntime-webgpu")
@@ -169,7 +156,6 @@ def main() -> None:
     with TemporaryDirectory() as work:
         checks = SoftwareChecks(harness, Path(work), arguments.wheels)
         checks.vulkan()
-        checks.vulkan_weight_types()
         checks.webgpu()
         checks.arrays_on_webgpu()
         checks.images_on_webgpu()

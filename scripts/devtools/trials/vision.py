@@ -20,9 +20,9 @@ from PIL import Image
 
 from devtools import graph_models, paths, vision_exports
 from devtools.paths import ROOT, Word
-from devtools.trials.baselines import Gate, ratios
+from devtools.trials.baselines import Gate
 from devtools.trials.graphs import BFLOAT16, Calibration, has_bfloat16, on_openvino
-from devtools.trials.harness import Harness, Result
+from devtools.trials.harness import Harness, Result, ratios
 
 CHECKPOINTS = {
     "resnet": "microsoft/resnet-50",
