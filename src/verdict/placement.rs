@@ -59,9 +59,13 @@ impl Placement {
                 (format!("nothing ran on {expected}: all {total} ran on the {device}: {ops}"), doctor)
             }
             (_, Some(NodeGroup { device, .. })) => {
-                let total = count(tally(weights.iter().copied(), 0).0, "weight tensor");
-                let message = format!("some layers were not offloaded to {expected}: {total} stayed on the {device}");
-                (message, "offload every layer (for a GGUF, --set gpu_layers=-1) to a device with enough memory")
+                let (total, ops) = tally(weights.iter().copied(), 6);
+                let total = count(total, "weight tensor");
+                let message =
+                    format!("some layers were not offloaded to {expected}: {total} stayed on the {device}, for {ops}");
+                let next = "offload every layer (for a GGUF, --set gpu_layers=-1) to a device with enough memory. If you did, \
+                            this backend cannot run those operators at this model's sizes or types";
+                (message, next)
             }
             (Some(NodeGroup { device, .. }), _) => (
                 format!("work fell back from {expected}: {total} ran on the {device}: {ops}{}", some_names(&nodes)),

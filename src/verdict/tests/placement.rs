@@ -30,9 +30,9 @@ fn an_operator_is_excused_only_on_the_cpu_and_only_beside_work_on_the_device() {
     assert_eq!(complaint(&[erf], &["Erf"]), "nothing ran on CUDA: all 2 nodes ran on the CPU: Erf ×2");
     assert!(complaint(&[ON_GPU, ("ROCM", Work, "Erf", 1)], &["Erf"]).contains("ran on the ROCM"));
     assert!(complaint(&[ON_GPU, ("ROCM", Shape, "Shape", 1)], &[]).contains("ran on the ROCM"));
-    assert!(
-        complaint(&[ON_GPU, ("CPU", Weights, "blk", 9)], &["blk"])
-            .starts_with("some layers were not offloaded to CUDA: 9 ")
+    assert_eq!(
+        complaint(&[ON_GPU, ("CPU", Weights, "SSM_SCAN", 9)], &["SSM_SCAN"]),
+        "some layers were not offloaded to CUDA: 9 weight tensors stayed on the CPU, for SSM_SCAN ×9"
     );
 }
 
