@@ -102,7 +102,7 @@ fetch_wheel() {
 }
 
 # shellcheck disable=SC2034  # Builds of ONNX Runtime that several scripts use.
-WEBGPU_WHEEL=onnxruntime-webgpu==1.27.0 OPENVINO_WHEEL=onnxruntime-openvino==1.24.1
+WEBGPU_WHEEL=onnxruntime-webgpu==1.27.0 OPENVINO_WHEEL=onnxruntime-openvino==1.24.1 CUDA_WHEEL=onnxruntime-gpu==1.32.0
 
 # need_wheels REQUIREMENT...   unpacks each into $TARGET/wheels/REQUIREMENT, unless that has been done
 need_wheels() {
@@ -110,6 +110,11 @@ need_wheels() {
   for wheel in "$@"; do
     [ -d "$TARGET/wheels/$wheel" ] || fetch_wheel "$TARGET/wheels/$wheel" "$wheel"
   done
+}
+
+# For tests/tools/dry_cuda.c.
+need_cuda_headers() {
+  need_wheels nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88
 }
 
 # Sets DRIFTGATE to a fresh bundle's binary, unless the caller has named one.

@@ -1,16 +1,25 @@
-"""The checks that only CUDA has: TF32, cuBLAS, ggml's own kernels and several GPUs."""
+"""The checks that only CUDA has, on the small models in this repository."""
 
+import json
+import shutil
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
-from devtools.paths import CAUSAL, ENCODER, ROOT, Word
+from devtools.paths import CAUSAL, ENCODER, MODELS, ROOT, Word
 from devtools.trials import devices
-from devtools.trials.devices import Absence, Subject, unloadable
+from devtools.trials.devices import FEW, Absence, DeviceChecks, Subject, unloadable
 from devtools.trials.harness import Harness, Result, with_fault
 
-# On real models, which are deeper than the examples.
-TRUE_FLOAT32 = 1e-4
-SMOLLM2_REFERENCE = ROOT / "references/smollm2/float32.json"
+# The limits on drift from a whole model in float32, and from one that has 16-bit matmuls.
+TRUE_FLOAT32, REDUCED_PRECISION = 1e-4, 5e-2
+PACKAGES = {"encoder": ENCODER, "causal": CAUSAL}
+DECODER = MODELS / "next-token.gguf"
+AGAINST_PYTORCH = ("--reference", MODELS / "next-token.jsonl.gz")
+
+# The number of tokens picks the kernel.
+KERNEL_SETTINGS = ("ubatch=1", "ubatch=3", "ubatch=4", "ubatch=16", "ubatch=2048", "logit_rows=32")
 
 
 def on_cuda(work: Path) -> list[Subject]:
@@ -26,120 +35,146 @@ def on_cuda(work: Path) -> list[Subject]:
     ]
 
 
+def has_tf32(run: Result) -> bool:
+    return float(run.report["runtime"]["libraries"]["compute capability"]) >= 8
+
+
+@dataclass
 class CudaChecks:
-    def __init__(self, harness: Harness, work: Path) -> None:
-        self.harness, self.work = harness, work
-        self.expect, self.refused = harness.expect, harness.refused
+    harness: Harness
+    work: Path
+
+    def all(self) -> None:
+        self.harness.attempt(self.graphs)
+        for subject in on_cuda(self.work):
+            DeviceChecks(self.harness, self.work, subject).all()
+        for name in PACKAGES:
+            self.harness.attempt(partial(self.tf32, name), partial(self.keep_runs, name))
+        self.harness.attempt(self.host, self.kernels, self.convolutions, self.keep_placements)
 
     def on_gpu(
         self,
         name: str,
-        package: Path,
+        model: Path,
         precision: str,
         *more: Word,
         command: str = "check",
         env: Mapping[str, str] | None = None,
     ) -> Result:
         target = ["--device", "cuda", "--precision", precision, "--label", Path(name).name]
-        return self.harness.run(name, command, package, *target, *more, env=env)
+        return self.harness.run(name, command, model, *target, *more, env=env)
+
+    @cached_property
+    def has_tf32(self) -> bool:
+        return has_tf32(self.on_gpu("capability", ENCODER, "exact", *FEW))
+
+    def graphs(self) -> None:
+        """A small model has crashed with them on an H200. If one does, its advice must work."""
+        crashed = False
+        models: dict[str, list[Word]] = {"causal": [CAUSAL], "decoder": [DECODER, *AGAINST_PYTORCH]}
+        for name, words in models.items():
+            check = ["check", *words, "--device", "cuda"]
+            on = self.harness.run(f"graphs/{name}-on", *check, "--set", "cuda_graphs=on")
+            advised = on.code == 5 and "--set cuda_graphs=off" in on.text
+            outcome = "crashes, and names them" if advised else f"passes, {on.drift:.1e}"
+            self.harness.expect(advised or on.code == 0, f"{name} with CUDA graphs {outcome}", on)
+            off = self.harness.run(f"graphs/{name}-off", *check, "--set", "cuda_graphs=off")
+            self.harness.expect(off.code == 0, f"{name} passes without them, {off.drift:.1e}", off)
+            crashed |= advised
+        if crashed:
+            self.harness.say("The other checks follow that advice: GGML_CUDA_DISABLE_GRAPHS=1")
+            self.harness.variables["GGML_CUDA_DISABLE_GRAPHS"] = "1"
 
     def host(self) -> None:
-        doctor = self.harness.run("doctor", "doctor", "--device", "cuda")
-        self.expect(
-            doctor.text.count("reduced precision: TF32") >= 2, "doctor sees TF32 in both runtimes"
-        )
-        absent = self.harness.run("absent", "check", CAUSAL, "--device", "cuda:999")
-        self.refused(absent, "a GPU that is not there", "cuda:999")
-        every = self.harness.run("all-gpus", "check", CAUSAL, ENCODER, "--device", "cuda:all")
-        runs = list((self.harness.out / "all-gpus.json").glob("*.cuda0.json"))
-        self.expect(every.code == 0 and len(runs) == 2, "cuda:all gives a run for each GPU")
-        chosen = self.harness.run("gpu", "check", CAUSAL, "--device", "gpu")
+        harness = self.harness
+        doctor = harness.run("doctor", "doctor", "--device", "cuda")
+        seen = doctor.text.count("reduced precision: TF32")
+        claim = f"doctor sees TF32 in {'both runtimes' if self.has_tf32 else 'neither runtime'}"
+        harness.judge(seen == 2 * self.has_tf32, claim, doctor)
+        absent = harness.run("absent", "check", CAUSAL, "--device", "cuda:999")
+        harness.refused(absent, "a GPU that is not there", "cuda:999")
+        every = harness.run("all-gpus", "check", CAUSAL, ENCODER, "--device", "cuda:all")
+        runs = list((harness.out / "all-gpus.json").glob("*.cuda0.json"))
+        harness.expect(every.code == 0, "cuda:all passes", every)
+        harness.judge(len(runs) == 2, "it gives a run for each GPU", every)
+        chosen = harness.run("gpu", "check", CAUSAL, "--device", "gpu")
         device = chosen.report["runtime"]["device"]
-        self.expect(chosen.code == 0 and device == "cuda:0", f"gpu takes {device}")
+        harness.judge(device == "cuda:0", f"gpu takes {device}", chosen)
 
-    def tf32(self, name: str, package: Path) -> None:
+    def tf32(self, name: str) -> None:
+        harness, package = self.harness, PACKAGES[name]
         fast = self.on_gpu(f"{name}/cuda-fast", package, "fast")
         env = {"NVIDIA_TF32_OVERRIDE": "1"}
-        exact = self.on_gpu(f"{name}/cuda-exact-override", package, "exact", env=env)
-        self.expect(exact.drift < TRUE_FLOAT32, f"{name}: exact under {env}, {exact.drift:.1e}")
-        further = fast.code in (0, 1) and 10 * exact.drift < fast.drift < 1
-        self.expect(further, f"{name}: fast is further off, {fast.drift:.1e}")
+        exact = self.on_gpu(f"{name}/cuda-exact", package, "exact", env=env)
+        claim = f"{name}: exact under {env}, {exact.drift:.1e}"
+        harness.expect(exact.code == 0 and exact.drift <= TRUE_FLOAT32, claim, exact)
         forced = self.on_gpu(f"{name}/self-test", package, "exact", "--set", "tf32=on")
-        self.refused(forced, f"{name}: exact with TF32 forced on", "self-test")
-        why = self.on_gpu(
-            f"{name}/explain", package, "fast", "--tolerance", "5e-5", "--layers", command="explain"
-        )
+        if not self.has_tf32:
+            claim = f"{name}: with no TF32, fast is float32 too, {fast.drift:.1e}"
+            harness.expect(fast.code == 0 and fast.drift <= TRUE_FLOAT32, claim, fast)
+            harness.expect(forced.code == 0, f"{name}: tf32=on changes nothing", forced)
+            return
+        further = 10 * exact.drift < fast.drift < 1
+        harness.expect(further, f"{name}: fast is further off, {fast.drift:.1e}", fast)
+        harness.refused(forced, f"{name}: exact with TF32 forced on", "self-test")
+        strict = ("--tolerance", "5e-5", "--layers")
+        why = self.on_gpu(f"{name}/explain", package, "fast", *strict, command="explain")
         blamed = why.causes[:1] == ["arithmetic"] and "TF32" in why.text and bool(why.fix)
-        self.expect(blamed, f"{name}: explain blames TF32, and fixes it with {why.fix}")
-        first = why.report.get("layers", {}).get("first") or {}
-        self.expect(first.get("layer") == 0, f"{name}: TF32's error starts at {first.get('name')}")
+        harness.expect(blamed, f"{name}: explain blames TF32, and fixes it with {why.fix}", why)
+        first = (why.report.get("layers") or {}).get("first") or {}
+        claim = f"{name}: TF32's error starts at {first.get('name')}"
+        harness.expect(first.get("layer") == 0, claim, why)
+
+    def weight_types(self) -> list[str]:
+        # With no TF32, the host reads which experts the GPU chose, and the stand-in chooses none.
+        has_experts = self.harness.computes or self.has_tf32
+        return ["f32", "bf16", "f16", *(["experts"] if has_experts else [])]
+
+    def with_weights(self, kind: str) -> tuple[Path, list[Word]]:
+        """The causal package, and the flags that hold it to float32 on the same weights."""
+        package, reference = with_fault(kind, CAUSAL, self.work), self.work / f"{kind}.json"
+        if not reference.exists():
+            self.harness.run(f"kernels/{kind}", "record", package)
+            shutil.copy(self.harness.out / f"kernels/{kind}.json", reference)
+        return package, ["--reference", reference, "--tag", "json"]
 
     def kernels(self) -> None:
-        """The number of tokens picks the kernel. A run that is called exact must be float32."""
-        few = ("--tag", "lang:de")
-        for kind in ("f32", "bf16", "f16", "experts"):
-            package = with_fault(kind, CAUSAL, self.work)
-            self.harness.run(f"kernels/{kind}", "record", package)
-            reference = ("--reference", self.harness.out / f"kernels/{kind}.json")
-            for setting in ("ubatch=1", "ubatch=3", "ubatch=4", "ubatch=16", "logit_rows=32"):
+        """A run that is called exact must be float32."""
+        for kind in self.weight_types():
+            package, against = self.with_weights(kind)
+            for setting in KERNEL_SETTINGS:
                 name = f"kernels/{kind}-{setting.replace('=', '-')}"
-                run = self.on_gpu(name, package, "exact", *reference, *few, "--set", setting)
-                said = run.report["runtime"]["partly_exact"]
-                honest = run.code in (0, 1) and (bool(said) or run.drift <= devices.TRUE_FLOAT32)
-                self.expect(honest, f"{kind} with {setting}: {run.drift:.1e}, {said or 'exact'}")
+                run = self.on_gpu(name, package, "exact", *against, "--set", setting)
+                honest = run.drift <= (
+                    REDUCED_PRECISION if run.partly_exact else devices.TRUE_FLOAT32
+                )
+                claim = f"{kind} with {setting}: {run.drift:.1e}, {run.partly_exact or 'exact'}"
+                self.harness.expect(run.code in (0, 1) and honest, claim, run)
 
-    def smollm2(self, bf16: Path) -> None:
-        """As a decision model, against the reference that the CPUs' runs in references/ share."""
-        f16, reference = with_fault("f16", bf16, self.work), ("--reference", SMOLLM2_REFERENCE)
-        fast = self.on_gpu("smollm2/cuda-bf16-fast", bf16, "fast", *reference)
-        exact = self.on_gpu("smollm2/cuda-bf16-exact", bf16, "exact", *reference)
-        self.is_float32(exact, "SmolLM2 bf16")
-        further = fast.code in (0, 1) and 10 * exact.drift < fast.drift < 1
-        self.expect(further, f"SmolLM2 bf16: fast is further off, {fast.drift:.1e}, {replay(fast)}")
-        plain = self.on_gpu("smollm2/cuda-f16-exact", f16, "exact", *reference)
-        self.expect(
-            "logit_rows=32" in plain.text, f"SmolLM2 f16 is partly exact: {plain.drift:.1e}"
-        )
-        rows = ("--set", "logit_rows=32")
-        fixed = self.on_gpu("smollm2/cuda-f16-exact-rows", f16, "exact", *reference, *rows)
-        self.is_float32(fixed, "SmolLM2 f16 with logit_rows=32")
+    def convolutions(self) -> None:
+        model = ROOT / "fixtures/vision/classify"
+        against: list[Word] = ["--reference", model.with_suffix(".json"), "--tolerance", "1e-4"]
+        run = self.on_gpu("images/exact", model, "exact", *against)
+        self.harness.expect(run.code == 0, f"a ResNet matches PyTorch: {run.drift:.1e}", run)
+        without = unloadable(self.work, "libcudnn.so.9", "libcudnn.so")
+        run = self.on_gpu("images/no-cudnn", model, "exact", *against, env=without)
+        self.harness.refused(run, "a ResNet with cuDNN out of reach", "needs cuDNN")
 
-    def smollm2_against_pytorch(self, bf16: Path, recorded: Path) -> None:
-        """The package's GGUF alone, against the next tokens that PyTorch gave."""
-        files = {kind: with_fault(kind, bf16, self.work) / "model.gguf" for kind in ("f16", "q8_0")}
-        reference = ("--reference", recorded)
-        run = self.on_gpu("pytorch/bf16", bf16 / "model.gguf", "exact", *reference)
-        self.is_float32(run, "SmolLM2 bf16 against PyTorch")
-        run = self.on_gpu("pytorch/f16", files["f16"], "exact", *reference)
-        said = run.report["runtime"]["partly_exact"]
-        honest = run.code in (0, 1) and (bool(said) or run.drift < TRUE_FLOAT32)
-        self.expect(honest, f"SmolLM2 f16 against PyTorch: {run.drift:.1e}, {said or 'exact'}")
-        why = self.on_gpu("pytorch/q8_0", files["q8_0"], "exact", *reference, command="explain")
-        blamed = why.code == 1 and why.causes[:1] == ["weights"]
-        self.expect(blamed, f"SmolLM2 q8_0 exits 1 at {why.drift:.1e}, for {why.causes}")
+    def keep_runs(self, name: str) -> None:
+        """With their drift report, laid out as they would be in the repository."""
+        kept = self.harness.out / "repository/references/cuda" / name
+        kept.mkdir(parents=True)
+        self.harness.run(f"{name}/cpu", "check", PACKAGES[name], "--label", "cpu")
+        labels = ("cpu", "cuda-fast", "cuda-exact")
+        runs = [shutil.copy(self.harness.out / name / f"{it}.json", kept) for it in labels]
+        reports: list[Word] = ["--markdown", kept / "report.md", "--html", kept / "report.html"]
+        fleet = self.harness.run(f"{name}/fleet", "diff", PACKAGES[name], *runs, *reports)
+        self.harness.expect(fleet.code == 0, f"{name}: diff passes the GPU and the CPU", fleet)
 
-    def is_float32(self, run: Result, what: str) -> None:
-        true = run.code == 0 and run.drift < TRUE_FLOAT32 and "partly exact" not in run.text
-        self.expect(true, f"{what} is float32: {run.drift:.1e}, {replay(run)}")
-
-    def bare(self, name: str, model: Path, *flags: Word) -> None:
-        """A real model with no manifest, as a newcomer first runs it."""
-        against = ("--against-float32", *flags)
-        fast = self.on_gpu(f"{name}/cuda-fast", model, "fast", *against)
-        exact = self.on_gpu(f"{name}/cuda-exact", model, "exact", *against)
-        said = exact.report["runtime"]["partly_exact"]
-        honest = exact.code == 0 and (bool(said) or exact.drift < TRUE_FLOAT32)
-        self.expect(honest, f"{name}: {exact.drift:.1e}, {said or 'exact'}, {replay(exact)}")
-        further = fast.code in (0, 1) and exact.drift < fast.drift < 1
-        self.expect(further, f"{name}: fast is further off, {fast.drift:.1e}, {replay(fast)}")
-
-    def base_encoder(self, package: Path) -> None:
-        for precision in ("fast", "exact"):
-            run = self.on_gpu(f"pytorch/base-{precision}", package, precision)
-            quick = run.code in (0, 1) and run.report["latency_ms"]["replay"] < 2000
-            self.expect(quick, f"base encoder {precision}: {run.drift:.1e}, {replay(run)}")
-        self.expect(run.code == 0 and run.drift < TRUE_FLOAT32, "base encoder: exact is float32")
-
-
-def replay(run: Result) -> str:
-    return f"replayed in {run.report['latency_ms']['replay']:.0f} ms of {run.seconds:.1f} s"
+    def keep_placements(self) -> None:
+        kept = self.harness.out / "repository/fixtures/placement"
+        kept.mkdir(parents=True)
+        runs = ["encoder/fast", "encoder/cpu-only-node"]
+        for name in [*runs, "causal/fast", "causal/layer-on-cpu", "causal/scaled-lookup"]:
+            placement = json.loads((self.harness.out / f"{name}.json").read_text())["placement"]
+            (kept / f"run-cuda-{name.replace('/', '-')}.json").write_text(json.dumps(placement))

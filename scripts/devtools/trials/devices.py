@@ -218,14 +218,18 @@ class DeviceChecks:
         self.expect(there, f"{what} passes, {run.drift:.1e}, with every matmul on {devices}", run)
 
 
+def first_on_loader_path(*folders: Path) -> dict[str, str]:
+    inherited = filter(None, [os.environ.get("LD_LIBRARY_PATH")])
+    return {"LD_LIBRARY_PATH": ":".join([*map(str, folders), *inherited])}
+
+
 def unloadable(work: Path, *libraries: str) -> dict[str, str]:
     """Variables under which libraries do not load: empty files of their names come first."""
     folder = work / f"without-{libraries[0]}"
     folder.mkdir(exist_ok=True)
     for library in libraries:
         (folder / library).touch()
-    inherited = os.environ.get("LD_LIBRARY_PATH")
-    return {"LD_LIBRARY_PATH": f"{folder}:{inherited}" if inherited else str(folder)}
+    return first_on_loader_path(folder)
 
 
 def vulkan_absences(work: Path) -> list[Absence]:

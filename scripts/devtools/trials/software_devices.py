@@ -1,4 +1,4 @@
-"""Run the checks of devices with no GPU: on Mesa's software device, and OpenVINO on the CPU."""
+"""Run the checks of devices with no GPU: on a software device, a stand-in for CUDA, or the CPU."""
 
 import argparse
 import json
@@ -7,11 +7,22 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import onnx
 
 from devtools.paths import CAUSAL, ENCODER, ROOT, Word
-from devtools.trials.devices import FEW, DeviceChecks, Subject, on_vulkan, on_webgpu, unloadable
+from devtools.trials import dry_cuda
+from devtools.trials.cuda import CudaChecks, on_cuda
+from devtools.trials.devices import (
+    FEW,
+    DeviceChecks,
+    Subject,
+    first_on_loader_path,
+    on_vulkan,
+    on_webgpu,
+    unloadable,
+)
 from devtools.trials.harness import Harness
 
 
@@ -104,6 +115,19 @@ class SoftwareChecks:
         run = self.harness.run("openvino/plugin", *words, "--provider-option", "device_type=GPU")
         checks.refused(run, "its plugin, asked for a GPU", "offers no device")
 
+    def cuda_provider(self) -> None:
+        """ONNX Runtime's real provider, on libraries that run no kernels."""
+        runtime = self.library("onnxruntime-gpu", "onnxruntime/capi")
+        stand_in = dry_cuda.build(self.work / "cuda", self.wheels, [runtime / dry_cuda.PROVIDER])
+        variables = first_on_loader_path(stand_in) | {"ORT_DYLIB_PATH": str(runtime)}
+        with patch.dict(os.environ, variables), patch.object(self.harness, "computes", False):
+            encoder, cuda = self.checks(on_cuda(self.work)[0]), CudaChecks(self.harness, self.work)
+            encoder.all()
+            cuda.tf32("encoder")
+            cuda.convolutions()
+            run = encoder.run("no-kernels")
+            encoder.judge(run.code == 1, "answers that no kernel computed fail", run)
+
     def choosing(self) -> None:
         """`gpu` and `auto`, first with the software device alone, then with a GPU beside it."""
         both = {"VK_DRIVER_FILES": f"{os.environ['VK_DRIVER_FILES']}:{self.pretend_gpu()}"}
@@ -160,6 +184,7 @@ def main() -> None:
         checks.arrays_on_webgpu()
         checks.images_on_webgpu()
         checks.openvino()
+        checks.cuda_provider()
         checks.choosing()
     harness.finish()
 
