@@ -23,7 +23,7 @@ from devtools.trials.devices import FEW, DeviceChecks, first_on_loader_path, on_
 from devtools.trials.gpu_models import ModelChecks
 from devtools.trials.harness import Harness
 
-STAGES = ["quick", "vulkan", "vulkan-models", "webgpu", "cuda", "cuda-models"]
+STAGES = ["quick", "cuda", "cuda-models", "vulkan", "vulkan-models", "webgpu"]
 CUDA_BACKEND = "libggml-cuda.so"
 
 
@@ -66,7 +66,7 @@ class Stages:
         os.environ["PYTHONPATH"] += f":{self.unpacked('python/gguf-*.whl')}"
 
     def models_on(self, device: str) -> ModelChecks:
-        consent = self.consent if device in ("vulkan", "webgpu") else []
+        consent = self.consent if device == "vulkan" else []
         models = find_in(self.kit, "models")
         return ModelChecks(self.harness, self.work, models, ["--device", device, *consent])
 
@@ -103,8 +103,8 @@ class Stages:
         checks = self.models_on("cuda")
         # PyTorch's own CUDA libraries do not load on the stand-in.
         torch = replace(checks, target=["--device", "cpu"]) if self.is_rehearsal else checks
-        steps = [checks.quantized, checks.bf16, checks.embedder, checks.tf32_by_layer]
-        self.harness.attempt(*steps, checks.image_classifier, torch.checkpoint)
+        steps = [checks.quantized, checks.bf16, checks.embedder, checks.image_classifier]
+        self.harness.attempt(*steps, torch.checkpoint, checks.other_weight_types)
         packages = {"smollm2": checks.decisions, "base_encoder": checks.base_encoder}
         for name, check in packages.items():
             if package := getattr(self.arguments, name):
@@ -119,20 +119,19 @@ class Stages:
             return
         runtime = self.unpacked("cuda/onnxruntime_gpu-*.whl") / "onnxruntime/capi"
         os.environ["ORT_DYLIB_PATH"] = str(runtime)
-        backend = shutil.copy(self.cuda_backend(), self.harness.binary.parents[1] / "lib/driftgate")
+        backends = self.harness.binary.parents[1] / "lib/driftgate"
+        # If it does not build, ONNX Runtime is still worth checking.
+        self.harness.attempt(partial(self.add_cuda_backend, backends))
         if self.is_rehearsal:
-            users = [Path(backend), runtime / dry_cuda.PROVIDER]
-            stand_in = dry_cuda.build(
-                self.work / "dry-cuda", self.arguments.rehearse / "wheels", users
-            )
-            os.environ |= first_on_loader_path(stand_in)
+            users = [*backends.glob(CUDA_BACKEND), runtime / dry_cuda.PROVIDER]
+            folders = [dry_cuda.build(self.work / "dry", self.arguments.rehearse / "wheels", users)]
             self.harness.computes = False
         else:
-            os.environ |= first_on_loader_path(
-                *Path(sysconfig.get_path("purelib")).glob("nvidia/*/lib")
-            )
+            # PyTorch's wheels bring CUDA and cuDNN.
+            folders = list(Path(sysconfig.get_path("purelib")).glob("nvidia/*/lib"))
+        os.environ |= first_on_loader_path(*folders)
 
-    def cuda_backend(self) -> Path:
+    def add_cuda_backend(self, backends: Path) -> None:
         """Built once. A rehearsal's has no device code, so it is kept away from the kit."""
         target: Path | None = self.arguments.rehearse
         folder = target / "gpu-rehearsal" if target else self.kit / "cuda"
@@ -141,7 +140,7 @@ class Stages:
             subprocess.run(
                 [ROOT / "scripts/cuda-backend", self.work / "llama.cpp", folder], check=True
             )
-        return folder / CUDA_BACKEND
+        shutil.copy(folder / CUDA_BACKEND, backends)
 
 
 def parse_arguments() -> argparse.Namespace:

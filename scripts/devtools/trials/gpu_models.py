@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from devtools.paths import ROOT, Word
-from devtools.trials.cuda import TRUE_FLOAT32, has_tf32
+from devtools.trials.cuda import REDUCED_PRECISION, TRUE_FLOAT32, has_tf32
 from devtools.trials.harness import Harness, Result, by_path, ratios, with_fault
 
 DECISION_RUNS = ROOT / "references/smollm2"
@@ -73,14 +73,29 @@ class ModelChecks:
             run = self.run("bf16/exact-ubatch-1", model, *exact, "--set", "ubatch=1")
         self.is_float32(run, "SmolLM2 BF16 against PyTorch")
 
-    def embedder(self) -> None:
-        self.both_precisions("minilm", self.models / "minilm", *self.against_pytorch("minilm"))
+    def other_weight_types(self) -> None:
+        bf16 = self.models / "smollm2-bf16.gguf"
+        f16, q8_0 = (with_fault(kind, bf16, self.work) / bf16.name for kind in ("f16", "q8_0"))
+        exact = [*self.against_pytorch("smollm2"), "--precision", "exact"]
+        exact += ["--skip-path", "long-context"]
+        run = self.run("f16/exact", f16, *exact)
+        honest = run.drift < (REDUCED_PRECISION if run.partly_exact else TRUE_FLOAT32)
+        claim = f"SmolLM2 F16 against PyTorch: {run.drift:.1e}, {run.partly_exact or 'exact'}"
+        self.harness.expect(run.code in (0, 1) and honest, claim, run)
+        why = self.run("q8_0/explain", q8_0, *exact, command="explain")
+        blamed = why.code == 1 and why.causes[:1] == ["weights"]
+        self.harness.expect(blamed, f"Q8_0 exits 1 at {why.drift:.1e}, for {why.causes}", why)
 
-    def tf32_by_layer(self) -> None:
+    def embedder(self) -> None:
         model, against = self.models / "minilm", self.against_pytorch("minilm")
-        if not has_tf32(self.run("minilm/capability", model, *against)):
+        exact, fast = self.both_precisions("minilm", model, *against)
+        if not has_tf32(exact):
             self.harness.say("not run explain --layers: this GPU has no TF32")
             return
+        self.harness.expect(exact.drift < fast.drift, "minilm: fast is further off", fast)
+        self.explain_tf32(model, against)
+
+    def explain_tf32(self, model: Path, against: Sequence[Word]) -> None:
         strict = ("--tolerance", str(TRUE_FLOAT32), "--layers")
         why = self.run("minilm/explain", model, *against, *strict, command="explain")
         first = (why.report.get("layers") or {}).get("first") or {}
