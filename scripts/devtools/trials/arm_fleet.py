@@ -44,9 +44,10 @@ def compare(host: Harness, arm: Harness, cpus: Sequence[str], target: Path) -> N
                 codes = (0, 1) if gate == "f16" else (0,)
                 claim = f"{label}: SmolLM2 {gate} exits {run.code}, {run.drift:.1e}"
                 arm.expect(run.code in codes and run.drift < 0.5, claim, run)
+        # `diff` would warn of the harness's transcripts among the runs.
+        for transcript in Path("runs").rglob("*.txt"):
+            transcript.unlink()
         reports: list[Word] = ["--markdown", "report.md", "--html", "report.html"]
         fleet = host.run("fleet", "diff", "--config", "driftgate.toml", "runs", *reports)
         arm.expect(fleet.code in (0, 1), f"diff compares them, and exits {fleet.code}", fleet)
-    shutil.copytree(
-        folder, KEPT, ignore=shutil.ignore_patterns("*.gguf", "*.txt"), dirs_exist_ok=True
-    )
+    shutil.copytree(folder, KEPT, ignore=shutil.ignore_patterns("*.gguf"), dirs_exist_ok=True)

@@ -100,6 +100,7 @@ class CudaChecks:
         chosen = harness.run("gpu", "check", CAUSAL, "--device", "gpu")
         device = chosen.report["runtime"]["device"]
         harness.judge(device == "cuda:0", f"gpu takes {device}", chosen)
+        harness.expect(chosen.code == 0, "and passes on it", chosen)
 
     def tf32(self, name: str) -> None:
         harness, package = self.harness, PACKAGES[name]
@@ -107,14 +108,14 @@ class CudaChecks:
         env = {"NVIDIA_TF32_OVERRIDE": "1"}
         exact = self.on_gpu(f"{name}/cuda-exact", package, "exact", env=env)
         claim = f"{name}: exact under {env}, {exact.drift:.1e}"
-        harness.expect(exact.code == 0 and exact.drift <= TRUE_FLOAT32, claim, exact)
+        harness.expect(exact.code == 0 and exact.drift < TRUE_FLOAT32, claim, exact)
         forced = self.on_gpu(f"{name}/self-test", package, "exact", "--set", "tf32=on")
         if not self.has_tf32:
             claim = f"{name}: with no TF32, fast is float32 too, {fast.drift:.1e}"
             harness.expect(fast.code == 0 and fast.drift <= TRUE_FLOAT32, claim, fast)
             harness.expect(forced.code == 0, f"{name}: tf32=on changes nothing", forced)
             return
-        further = 10 * exact.drift < fast.drift < 1
+        further = fast.code in (0, 1) and 10 * exact.drift < fast.drift < 1
         harness.expect(further, f"{name}: fast is further off, {fast.drift:.1e}", fast)
         harness.refused(forced, f"{name}: exact with TF32 forced on", "self-test")
         strict = ("--tolerance", "5e-5", "--layers")

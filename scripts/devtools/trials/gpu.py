@@ -156,6 +156,9 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := set(arguments.stages) - set(STAGES):
         parser.error(f"there is no stage {', '.join(unknown)}")
+    has_packages = arguments.smollm2 or arguments.base_encoder
+    if has_packages and "cuda-models" not in (arguments.stages or STAGES):
+        parser.error("--smollm2 and --base-encoder are only for the stage cuda-models")
     return arguments
 
 

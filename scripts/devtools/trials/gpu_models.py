@@ -69,7 +69,8 @@ class ModelChecks:
         run = self.run("bf16/exact", model, *exact)
         if run.partly_exact:
             # Its prompts of up to 16 tokens get ggml's own kernel.
-            self.harness.say(f"       BF16 is partly exact: {by_path(run)}, {replay(run)}")
+            claim = f"BF16 is partly exact: {by_path(run)}, {replay(run)}"
+            self.harness.expect(run.code in (0, 1) and run.drift < REDUCED_PRECISION, claim, run)
             run = self.run("bf16/exact-ubatch-1", model, *exact, "--set", "ubatch=1")
         self.is_float32(run, "SmolLM2 BF16 against PyTorch")
 
@@ -127,7 +128,7 @@ class ModelChecks:
         exact, fast = run_at("bf16-exact", bf16, "exact"), run_at("bf16-fast", bf16, "fast")
         self.is_float32(exact, "SmolLM2's decisions from BF16")
         claim = f"fast is further off: {fast.drift:.1e}, {replay(fast)}"
-        self.harness.expect(10 * exact.drift < fast.drift < 1, claim, fast)
+        self.harness.expect(fast.code in (0, 1) and 10 * exact.drift < fast.drift < 1, claim, fast)
         f16 = with_fault("f16", bf16, self.work)
         plain = run_at("f16-exact", f16, "exact")
         claim = f"F16 is partly exact, at {plain.drift:.1e}"
