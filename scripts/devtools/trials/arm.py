@@ -9,11 +9,10 @@ from tempfile import TemporaryDirectory
 
 from devtools.paths import CAUSAL, ENCODER, MODELS, ROOT, Word
 from devtools.trials import arm_fleet, mac
-from devtools.trials.devices import TRUE_FLOAT32, DeviceChecks, Subject
+from devtools.trials.devices import FEW, TRUE_FLOAT32, DeviceChecks, Subject
 from devtools.trials.harness import Harness, Result, with_fault
 
 VISION = ROOT / "fixtures/vision"
-FEW = ("--tag", "lang:de")
 EXACT = ("--precision", "exact", "--tolerance", "1e-4")
 TEXT_MODELS = ("classify", "multi-label", "tag", "embed", "rerank", "next-token")
 IMAGE_MODELS = ("classify", "embed", "detect")
@@ -90,10 +89,7 @@ class ArmChecks:
     def changed(self, fault: str, model: Path) -> list[Word]:
         """The arguments that check a changed model against float32 on its own weights."""
         changed = with_fault(fault, model, self.work)
-        reference = self.work / f"{changed.name}.json"
-        if not reference.exists():
-            self.host.run(str(reference.with_suffix("")), "record", changed)
-        return ["check", changed, "--reference", reference, "--tolerance", "1"]
+        return ["check", changed, *self.host.own_reference(changed), "--tolerance", "1"]
 
     def float16_sums(self) -> None:
         check = [*self.changed("f16", CAUSAL), *FEW]

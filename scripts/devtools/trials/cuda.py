@@ -122,7 +122,7 @@ class CudaChecks:
         why = self.on_gpu(f"{name}/explain", package, "fast", *strict, command="explain")
         blamed = why.causes[:1] == ["arithmetic"] and "TF32" in why.text and bool(why.fix)
         harness.expect(blamed, f"{name}: explain blames TF32, and fixes it with {why.fix}", why)
-        first = (why.report.get("layers") or {}).get("first") or {}
+        first = why.first_layer
         claim = f"{name}: TF32's error starts at {first.get('name')}"
         harness.expect(first.get("layer") == 0, claim, why)
 
@@ -133,11 +133,8 @@ class CudaChecks:
 
     def with_weights(self, kind: str) -> tuple[Path, list[Word]]:
         """The causal package, and the flags that hold it to float32 on the same weights."""
-        package, reference = with_fault(kind, CAUSAL, self.work), self.work / f"{kind}.json"
-        if not reference.exists():
-            self.harness.run(f"kernels/{kind}", "record", package)
-            shutil.copy(self.harness.out / f"kernels/{kind}.json", reference)
-        return package, ["--reference", reference, "--tag", "json"]
+        package = with_fault(kind, CAUSAL, self.work)
+        return package, [*self.harness.own_reference(package), "--tag", "json"]
 
     def kernels(self) -> None:
         """A run that is called exact must be float32."""

@@ -116,9 +116,8 @@ class DeviceChecks:
     def weight_types(self) -> None:
         """A token at a time, Vulkan is as accurate as float32 on the same weights."""
         for kind in ("f16", "bf16", "experts"):
-            package, name = with_fault(kind, CAUSAL, self.work), f"{self.subject.name}/{kind}-cpu"
-            self.harness.run(name, "record", package)
-            reference = ("--reference", self.harness.out / f"{name}.json")
+            package = with_fault(kind, CAUSAL, self.work)
+            reference = self.harness.own_reference(package)
             run = self.run(
                 kind, *reference, "--precision", "exact", "--set", "ubatch=1", package=package
             )

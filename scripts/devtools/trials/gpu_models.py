@@ -7,10 +7,9 @@ from pathlib import Path
 
 from devtools.paths import ROOT, Word
 from devtools.trials.cuda import REDUCED_PRECISION, TRUE_FLOAT32, has_tf32
-from devtools.trials.harness import Harness, Result, by_path, ratios, with_fault
+from devtools.trials.harness import DECODER_PATHS, Harness, Result, by_path, ratios, with_fault
 
 DECISION_RUNS = ROOT / "references/smollm2"
-DECODER_PATHS = ["single", "batch", "decode", "long-context"]
 
 
 def replay(run: Result) -> str:
@@ -99,7 +98,7 @@ class ModelChecks:
     def explain_tf32(self, model: Path, against: Sequence[Word]) -> None:
         strict = ("--tolerance", str(TRUE_FLOAT32), "--layers")
         why = self.run("minilm/explain", model, *against, *strict, command="explain")
-        first = (why.report.get("layers") or {}).get("first") or {}
+        first = why.first_layer
         blamed = why.causes[:1] == ["arithmetic"] and "TF32" in why.text and first.get("layer") == 0
         self.harness.expect(blamed, f"minilm: explain blames TF32, from {first.get('name')}", why)
 

@@ -14,6 +14,8 @@ from typing import Any
 
 from devtools.paths import Word
 
+DECODER_PATHS = ["single", "batch", "decode", "long-context"]
+
 
 @dataclass(frozen=True)
 class Result:
@@ -40,6 +42,11 @@ class Result:
     @property
     def causes(self) -> list[str]:
         return [cause["kind"] for cause in self.report.get("causes", [])]
+
+    @property
+    def first_layer(self) -> dict[str, Any]:
+        """Where `explain --layers` saw the error start."""
+        return (self.report.get("layers") or {}).get("first") or {}
 
     @property
     def fix(self) -> list[str] | None:
@@ -82,6 +89,13 @@ class Harness:
             print(f"\n{transcript}")
         saved = json.loads(report.read_text()) if report.is_file() else {}
         return Result(done.returncode, text, saved, seconds)
+
+    def own_reference(self, model: Path) -> list[Word]:
+        """The flags that hold a changed copy to float32 on its own weights, recorded once."""
+        reference = model.with_name(f"{model.name}.json")
+        if not reference.exists():
+            self.run(str(reference.with_suffix("")), "record", model)
+        return ["--reference", reference]
 
     def expect(self, holds: bool, claim: str, result: Result | None = None) -> None:
         """A failure shows what `result` printed."""

@@ -13,12 +13,12 @@ from transformers import AutoModelForCausalLM
 
 from devtools.converting import ADAPTER, optimum, to_gguf
 from devtools.paths import Word
-from devtools.trials.harness import Harness, Result, by_path
+from devtools.trials.harness import DECODER_PATHS, Harness, Result, by_path
 
 FLOAT32 = "1e-4"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DECODER_PATHS = ["single", "batch", "decode", "long-context"]
+
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 # With optimum's name for each one's task.
 TO_EXPORT = {
